@@ -11,7 +11,6 @@ data:
   val_size: 8
   max_length: 512
   global_batch_size: 8
-  micro_batch_size: 4
 trainer:
   max_epochs: 3
   log_every_n_steps: 2

@@ -20,6 +20,7 @@ COMMANDS = {
     "score": "Score a file of predictions.",
     "check": "Report on the data that fit would read.",
     "plan": "Estimate memory and traffic for each strategy.",
+    "doctor": "Check this machine: driver, kernels and each strategy.",
     "prepare": "Build the reference experiment's data.",
     "migrate": "Turn a LLaMA-Factory command or YAML into a config.",
     "export": "Merge a run's adapter into its base model.",

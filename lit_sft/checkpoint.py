@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import UserError, require
 from lit_sft.models.lora import Adapter
 
 FORMAT = "lit_sft"
-VERSION = 1
+VERSION = 2
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -33,6 +34,7 @@ class Checkpoint:
     schedule: dict[str, Any]
     identity: dict[str, Any]  # what must not change, by the config key that sets it
     callbacks: dict[str, Any]
+    key_scheme: KeyScheme  # how the run draws its dropout
 
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": VERSION, **vars(self)}
@@ -71,6 +73,8 @@ class Checkpoint:
         )
         version = content.pop("version")
         require(version <= VERSION, f"{path} is of format version {version}. Upgrade lit_sft.")
+        if version == 1:
+            content["key_scheme"] = "record"
         content["adapter"] = Adapter(**content["adapter"], origin=str(path))
         content["optimizer"] = OptimizerState(**content["optimizer"])
         return cls(**content)

@@ -1,5 +1,6 @@
 """LightningCLI wiring: from arguments, configs and a run's saved config to a Job."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from lit_sft.console import log
 from lit_sft.data.sources import absolute, as_list
 from lit_sft.datamodule import SPLITS, SFTDataModule
 from lit_sft.errors import UserError, require, suggest
+from lit_sft.models.lora import base_revision
 from lit_sft.module import SFTModule
 from lit_sft.run import Run
 from lit_sft.trainer import Trainer
@@ -81,6 +83,7 @@ class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Saver, "checkpoint")
         parser.link_arguments("model.name_or_path", "data.model")
+        parser.link_arguments("model.revision", "data.revision")
         parser.link_arguments("seed_everything", "data.seed")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -134,6 +137,15 @@ class CLI(LightningCLI):
         source = Run.find(given.run)
         self.run = None if (self.command, given.ckpt_path) == ("fit", "best") else source
         return source
+
+    def before_instantiate_classes(self) -> None:
+        model, data = self.config.model, self.config.data
+        # Settled in the config, so that the run's saved one has it.
+        model.revision = base_revision(model.name_or_path, model.revision, model.adapter)
+        data.revision = model.revision
+        if self.config.trainer.accelerator == "cpu":
+            # DeepSpeed takes a GPU if there is one, and decides when the strategy imports it.
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
     def instantiate_classes(self) -> None:
         try:

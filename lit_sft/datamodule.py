@@ -2,20 +2,21 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from lit_sft.console import log
-from lit_sft.data.batching import EvalBatches, Share, TrainSteps
+from lit_sft.data.batching import EvalBatches, StepMaker, TrainSteps
+from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.data.records import RecordReader
 from lit_sft.data.sources import Sources, find_files
 from lit_sft.data.splits import Tokenizer, report
 from lit_sft.data.store import Samples
 from lit_sft.data.templates import ChatFormat, chat_format
 from lit_sft.errors import at_least, require
-from lit_sft.models.source import context_length, load_config, load_tokenizer
+from lit_sft.models.source import at_revision, context_length, load_config, load_tokenizer
 
 SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 DEFAULT_TEST = "data/test.json"
@@ -35,7 +36,8 @@ class SFTDataModule(LightningDataModule):
         max_length: The most tokens in a training record, or in a prompt. Articles are cut to fit.
         max_samples: Read only so many records of each split.
         global_batch_size: Records in an optimizer step, over all devices.
-        micro_batch_size: Records that a device works on at once. Changes memory, not the result.
+        micro_batch_size: Records that a device works on at once. auto goes by tokens instead, as
+            many as suit the device and its free memory. Changes speed and memory, not the result.
         columns: Which of your columns holds each field, as in {"input": "text", "output": "title"}.
         instruction: An instruction to put before every record's text.
         encoding: The files' encoding, if not UTF-8, UTF-16 or GB18030.
@@ -43,6 +45,7 @@ class SFTDataModule(LightningDataModule):
     """
 
     trainer: Any
+    key_scheme: KeyScheme = "prefix"  # a resumed run keeps its own
 
     def __init__(
         self,
@@ -56,17 +59,20 @@ class SFTDataModule(LightningDataModule):
         max_length: int = 1024,
         max_samples: int | None = None,
         global_batch_size: int = 256,
-        micro_batch_size: int = 8,
+        micro_batch_size: int | Literal["auto"] = "auto",
         columns: dict[str, str] | None = None,
         instruction: str | None = None,
         encoding: str | None = None,
         skip_bad_records: bool = False,
+        revision: str | None = None,
     ) -> None:
         super().__init__()
         at_least(1, "data", max_length=max_length, max_samples=max_samples)
-        at_least(1, "data", global_batch_size=global_batch_size, micro_batch_size=micro_batch_size)
+        at_least(1, "data", global_batch_size=global_batch_size)
+        if micro_batch_size != "auto":
+            at_least(1, "data", micro_batch_size=micro_batch_size)
         at_least(0, "data", val_size=val_size)
-        self.model, self.seed = model, seed
+        self.model, self.seed = at_revision(model, revision), seed
         self.sources = {"train": train, "val": val, "test": test, "predict": predict}
         self.val_size, self.max_length, self.max_samples = val_size, max_length, max_samples
         self.global_batch_size, self.micro_batch_size = global_batch_size, micro_batch_size
@@ -132,27 +138,20 @@ class SFTDataModule(LightningDataModule):
             "data.val_size (in records)": len(train.dataset) - len(train),
         }
 
-    def steps(self, share: Share) -> TrainSteps:
-        return TrainSteps(
-            self.splits["train"],
-            self.global_batch_size,
-            self.micro_batch_size,
-            self.seed,
-            share,
-            lambda: self.trainer.global_step,
-        )
+    def step_maker(self, packed: bool) -> StepMaker:
+        train = self.splits["train"]
+        return StepMaker(train, self.global_batch_size, self.seed, self.key_scheme, packed)
 
     def train_dataloader(self) -> TrainSteps:
-        return self.steps(self.trainer.strategy.share)
+        trainer, module = self.trainer, self.trainer.lightning_module
+        maker = self.step_maker(packed=not module.lm.slow_reason)
+        share = trainer.strategy.share
+        return TrainSteps(maker, module.budget.limit, share, lambda: trainer.global_step)
 
     def _batches(self, split: str) -> EvalBatches:
-        # As many tokens as a micro-batch of the longest prompts and answers would hold.
-        generation = self.trainer.lightning_module.generation
-        width = self.max_length + generation.max_new_tokens
-        budget = self.micro_batch_size * width // generation.num_beams
-        return EvalBatches(
-            self.splits[split], budget, generation.max_new_tokens, self.trainer.strategy.share
-        )
+        module, share = self.trainer.lightning_module, self.trainer.strategy.share
+        tokens = module.budget.generation_tokens // module.generation.num_beams
+        return EvalBatches(self.splits[split], tokens, module.generation.max_new_tokens, share)
 
     def val_dataloader(self) -> EvalBatches | list[Any]:
         return self._batches("val") if "val" in self.splits else []

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_sft import cards
 from lit_sft.console import log
 from lit_sft.data.packing import pack
 from lit_sft.data.records import Record
@@ -41,12 +42,17 @@ class Assistant:
         found = Run.find(None if run is None else str(run))
         config, adapter = found.config(), found.adapter(ckpt_path)
         model, self._device = config["model"], torch.device(device or default_device())
-        name, dtype = model["name_or_path"], dtype_of(precision, self._device.type)
+        if self._device.type == "cuda":
+            cards.check_driver()
+            cards.check_cards([self._device])
+        name, dtype = found.base_model(), dtype_of(precision, self._device.type)
         log.info(f"Using the run {found.path}")
         self._format = chat_format(load_tokenizer(name))
         self._stop, self._decoding = stop_tokens(name, self._format.eos_id), model["generation"]
         self._instruction = config["data"]["instruction"]
-        self._lm = CausalLM(name, Lora(dropout=0), adapter, dtype, model["quantization"])
+        kernels = model.get("kernels", "auto")
+        self._lm = CausalLM(name, Lora(dropout=0), adapter, dtype, model["quantization"], kernels)
+        self._lm.choose_kernels(self._device)
         self._lm.load(self._device, adapter.tensors)
         self._lm.eval()
 

@@ -10,13 +10,19 @@ from transformers import get_scheduler
 
 from lit_sft.console import log
 from lit_sft.data.batching import EvalBatch, Step
+from lit_sft.data.dealing import Forest
 from lit_sft.data.packing import Pack
+from lit_sft.datamodule import SFTDataModule
 from lit_sft.errors import at_least, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation, generate, stop_tokens
 from lit_sft.models.lora import Adapter, Lora
 from lit_sft.models.quantization import Quantization
+from lit_sft.models.source import at_revision
+from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import Engine
+from lit_sft.parallel.budget import Budget, Budgeter, Workload, free_memory
+from lit_sft.parallel.estimate import Shape
 
 
 class SFTModule(LightningModule):
@@ -36,10 +42,14 @@ class SFTModule(LightningModule):
             auto takes the fastest that fits.
         quantization: nf4 keeps the frozen linear layers in four bits (QLoRA).
         generation: How to decode.
+        kernels: compiled fuses the elementwise ops with torch.compile, and auto does so on GPUs
+            only. plain takes each op's plain definition, attention's too.
+        revision: A hub model's branch, tag or commit. By default the one that `adapter` names.
     """
 
     trainer: Any
     lm: CausalLM
+    budget: Budget
 
     def __init__(
         self,
@@ -54,6 +64,8 @@ class SFTModule(LightningModule):
         recompute: Literal["auto", "none", "selective", "full", "offload"] = "auto",
         quantization: Quantization | None = None,
         generation: Generation = Generation(),  # noqa: B008
+        kernels: KernelChoice = "auto",
+        revision: str | None = None,
     ) -> None:
         super().__init__()
         at_least(
@@ -70,6 +82,7 @@ class SFTModule(LightningModule):
         self.learning_rate = learning_rate
         self.lr_schedule, self.warmup_steps = lr_schedule, warmup_steps
         self.recompute, self.quantization, self.generation = recompute, quantization, generation
+        self.kernels, self.source = kernels, at_revision(name_or_path, revision)
 
     @property
     def engine(self) -> Engine:
@@ -84,7 +97,7 @@ class SFTModule(LightningModule):
         """Make the model without weights, which checks the LoRA targets and the adapter."""
         if start is None and self.adapter:
             start = Adapter.load(self.adapter)
-        self.lm = CausalLM(self.name_or_path, self.lora, start, dtype, self.quantization)
+        self.lm = CausalLM(self.source, self.lora, start, dtype, self.quantization, self.kernels)
         if self.lm.slow_reason:
             log.warning(f"This model takes the slower, padded path: {self.lm.slow_reason}.")
 
@@ -100,10 +113,44 @@ class SFTModule(LightningModule):
         keys = ("lr_schedule", "learning_rate", "warmup_steps", "total_steps")
         return {key: getattr(self, key) for key in keys}
 
+    def workload(self, data: SFTDataModule, training: bool) -> Workload:
+        steps, longest = [], 0
+        if training and "train" in data.splits:
+            maker = data.step_maker(packed=not self.lm.slow_reason)
+            steps, longest = maker.survey(), maker.longest
+        elif training:  # `plan` without the data
+            steps = [Forest.unshared(data.global_batch_size, data.max_length)]
+            longest = data.max_length
+        settings = (data.max_length, data.micro_batch_size, self.recompute, self.generation)
+        return Workload(steps, longest, *settings)
+
+    def budgeter(self, engine: Engine, data: SFTDataModule, training: bool, room: int) -> Budgeter:
+        on_gpu = engine.root_device.type == "cuda"
+        workload = self.workload(data, training)
+        return Budgeter(Shape.of(self.lm), engine.spread, workload, room, on_gpu)
+
     def configure_model(self) -> None:
-        data = self.trainer.datamodule
-        self.engine.load(self.lm, self.lm.initial_adapter(data.seed))
-        self.stop = stop_tokens(self.name_or_path, data.format.eos_id)
+        data, engine = self.trainer.datamodule, self.engine
+        # The kernels come first, since the plain ones need more memory.
+        self.lm.choose_kernels(self.device, engine.gather_all)
+        self._settle_budget(data, training=self.trainer.state.fn == "fit")
+        engine.load(self.lm, self.lm.initial_adapter(data.seed))
+        self.stop = stop_tokens(self.source, data.format.eos_id)
+
+    def _settle_budget(self, data: SFTDataModule, training: bool) -> None:
+        """All ranks must deal alike, so they all go by the fullest device."""
+        room = min(self.engine.gather_all(free_memory(self.device, self.trainer.num_devices)))
+        self.budget = self.budgeter(self.engine, data, training, room).budget()
+        self.lm.recompute = self.budget.recompute
+        if not training:
+            return
+        log.info(f"A micro-batch has up to {self.budget.tokens:,} tokens.")
+        if self.recompute == "auto" and self.lm.recompute != "none":
+            advice = " --data.micro_batch_size auto may avoid that work, with the same result."
+            log.info(
+                f"Memory is short, so model.recompute is {self.lm.recompute}."
+                f"{'' if data.micro_batch_size == 'auto' else advice}"
+            )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.optimizer]

@@ -12,6 +12,7 @@ from lit_sft.checkpoint import Checkpoint
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
 from lit_sft.models.lora import Adapter
+from lit_sft.models.source import at_revision
 
 LOGS = Path("logs")
 
@@ -91,6 +92,11 @@ class Run:
         except (yaml.YAMLError, KeyError, TypeError) as error:
             raise UserError(f"{self.config_file} is not a run's config. Check --run.") from error
         return config
+
+    def base_model(self) -> str:
+        """Its folder or hub name, with the run's revision."""
+        model = self.config()["model"]
+        return at_revision(model["name_or_path"], model.get("revision"))
 
     def checkpoint(self, name: str) -> Checkpoint:
         """`last`, `best`, or a file."""

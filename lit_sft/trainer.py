@@ -1,17 +1,19 @@
 """Lightning's Trainer, with lit_sft's defaults, strategies and precision."""
 
-import os
 from typing import Any
 
+import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
+from lit_sft import cards
 from lit_sft.callbacks.progress import ProgressBar
 from lit_sft.console import out
 from lit_sft.errors import UserError, at_least, require
+from lit_sft.launchers import Launch, as_launched
 from lit_sft.models.precision import default_device, dtype_of
 from lit_sft.parallel import DDP, FSDP, DeepSpeed, Engine, SingleDevice
 
@@ -72,8 +74,12 @@ class Trainer(pl.Trainer):
         for callback in callbacks:
             if isinstance(callback, EarlyStopping):  # count before the checkpoint is written
                 callback._check_on_train_epoch_end = False
-        accelerator = default_device() if accelerator == "auto" else accelerator
-        devices, num_nodes = _as_launched(devices, num_nodes)
+        if accelerator == "auto":
+            accelerator = default_device()
+            cards.warn_of_unused_cards()
+        if accelerator in ("cuda", "gpu"):
+            cards.check_driver()
+        launch = as_launched(devices, num_nodes)
         if max_epochs is None:
             max_epochs = 5 if kwargs.get("max_steps", -1) == -1 else -1
         in_steps = isinstance(kwargs.get("val_check_interval"), int)
@@ -88,7 +94,10 @@ class Trainer(pl.Trainer):
         ):
             callbacks.append(ProgressBar())
         plugins = kwargs.pop("plugins", None) or []
-        engine = _engine(strategy, accelerator, devices, num_nodes)
+        plugins = plugins if isinstance(plugins, list) else [plugins]
+        if launch.environment and not any(isinstance(p, ClusterEnvironment) for p in plugins):
+            plugins = [*plugins, launch.environment]
+        engine = _engine(strategy, accelerator, launch)
         engine.max_grad_norm = gradient_clip_val or 0.0
         fixed: dict[str, Any] = {
             "logger": kwargs["logger"] if kwargs.get("logger") not in (None, True) else False,
@@ -101,17 +110,19 @@ class Trainer(pl.Trainer):
         super().__init__(
             accelerator=accelerator,
             strategy=engine,
-            devices=devices,
-            num_nodes=num_nodes,
+            devices=launch.devices,
+            num_nodes=launch.num_nodes,
             max_epochs=max_epochs,
             log_every_n_steps=log_every_n_steps,
             num_sanity_val_steps=num_sanity_val_steps,
             callbacks=callbacks,
             enable_progress_bar=any(isinstance(c, pl.callbacks.ProgressBar) for c in callbacks),
             # The plain plugin does nothing: the model casts, and the engine scales the loss.
-            plugins=[Precision(), *(plugins if isinstance(plugins, list) else [plugins])],
+            plugins=[Precision(), *plugins],
             **kwargs | fixed,
         )
+        if accelerator in ("cuda", "gpu"):
+            cards.check_cards(torch.device("cuda", index) for index in self.device_ids)
 
     def seek(self, step: int) -> None:
         """Make the loops go on from `step`.
@@ -140,33 +151,17 @@ class Trainer(pl.Trainer):
             self.training = True
 
 
-def _as_launched(devices: Any, num_nodes: int) -> tuple[Any, int]:
-    """The devices and nodes of the launcher that started this process, if one did."""
-    env = os.environ
-    names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")  # torchrun's and accelerate's; DeepSpeed's
-    if local := next((int(env[name]) for name in names if name in env), 0):
-        num_nodes = int(env.get("WORLD_SIZE", local)) // local
-    elif SLURMEnvironment.detect():
-        num_nodes = int(env.get("SLURM_NNODES", 1))
-        local = int(env["SLURM_NTASKS"]) // num_nodes
-        if local == 1 and num_nodes == 1:  # a plain job, which is left to start its own processes
-            env["SLURM_JOB_NAME"] = "interactive"
-            return devices, 1
-    else:
-        return devices, num_nodes
-    if "CROSS_RANK" in env:  # DeepSpeed's name for it, which Lightning does not know
-        env.setdefault("NODE_RANK", env["CROSS_RANK"])
-    # A count that differs is from the saved config of a run on other machines.
-    return devices if isinstance(devices, list) and len(devices) == local else local, num_nodes
-
-
-def _engine(strategy: str | Strategy, accelerator: str, devices: Any, num_nodes: int) -> Engine:
+def _engine(strategy: str | Strategy, accelerator: str, launch: Launch) -> Engine:
     if isinstance(strategy, Engine):
         return strategy
     if strategy == "auto":
         # A bare Trainer knows how many devices the options mean.
         chosen = pl.Trainer(
-            accelerator=accelerator, devices=devices, num_nodes=num_nodes, barebones=True
+            accelerator=accelerator,
+            devices=launch.devices,
+            num_nodes=launch.num_nodes,
+            plugins=launch.environment,
+            barebones=True,
         ).strategy
         return (
             SingleDevice(chosen.root_device) if isinstance(chosen, SingleDeviceStrategy) else DDP()

@@ -14,4 +14,5 @@ set -euo pipefail
 source .venv/bin/activate
 
 # One task is one GPU. lit_sft takes the counts of nodes and devices from SLURM.
-srun lit_sft fit --config configs/zero2.yaml "$@"
+# If one task dies, srun ends the others, which would wait for it until the timeout.
+srun --kill-on-bad-exit=1 lit_sft fit --config configs/zero2.yaml "$@"

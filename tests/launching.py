@@ -31,6 +31,12 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def call_apart(function, *arguments):
+    """In a process of its own, for what changes a process for good. Its errors are raised here."""
+    with _forks.Pool(1) as pool:
+        return pool.apply_async(function, arguments).get(LIMIT)
+
+
 def _rank(arguments, folder, environment, output, before):
     os.chdir(folder)
     os.environ.update(environment)

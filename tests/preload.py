@@ -3,13 +3,15 @@
 import gc
 import importlib
 import logging
+import os
 
 from lit_sft.console import set_up_logging
 
+os.environ["DS_ACCELERATOR"] = "cpu"  # what is launched from here never runs on a GPU
 set_up_logging()
 logging.getLogger("lit_sft").handlers.clear()  # the program adds its own
 
-from lit_sft.models.source import offline  # noqa: E402
+from lit_sft.data.hub import offline  # noqa: E402
 
 with offline():
     for name in (

@@ -6,12 +6,14 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lit_sft.data.packing import pack
+from lit_sft.data import dropout_keys
+from lit_sft.data.packing import input_length, pack
 from lit_sft.data.templates import IGNORE, Sample, chat_format
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.lora import Lora
@@ -95,6 +97,7 @@ def other(kind, folder, **changes):
 
 def load(path, lora=None, start=None, dtype=torch.float32, device="cpu", **options):
     lm = CausalLM(str(path), lora or Lora(dropout=0), start, dtype, **options)
+    lm.choose_kernels(torch.device(device))
     lm.load(torch.device(device), lm.initial_adapter(seed=0))
     return lm
 
@@ -122,7 +125,9 @@ def expected(size):
 
 
 def noisy_pack(samples):
-    return pack(samples, [[len(s.ids)] for s in samples])
+    """With the dropout keys of a training step."""
+    inputs = (s.ids[: input_length(len(s.ids), s.prompt_length)] for s in samples)
+    return pack(samples, [dropout_keys.by_prefix(np.array(ids), seed=0, step=0) for ids in inputs])
 
 
 def distance(one, other):

@@ -18,7 +18,7 @@ MONITORS = [f"val/{name}" for name in ("loss", *Scores.names)]
 
 
 class Saver(Callback):
-    """Checkpoints. One is also written after each validation, and at the end.
+    """Checkpoints. One is also written at each validation, and at the end.
 
     Args:
         every_n_train_steps: Optimizer steps between checkpoints. 0 is off.
@@ -76,6 +76,8 @@ class Saver(Callback):
             if state := checkpoint.callbacks.get(callback.state_key):
                 callback.load_state_dict(state)
         log.info(f"Resuming at step {checkpoint.step} from {checkpoint.adapter.origin}")
+        if checkpoint.key_scheme == "record":
+            log.info("This run keeps the dropout it began with, so its records share no prefix.")
         if checkpoint.schedule != module.schedule():
             log.warning(f"The schedule was {checkpoint.schedule}, and is now {module.schedule()}.")
         if checkpoint.step not in self.scores:
@@ -89,6 +91,11 @@ class Saver(Callback):
             elapsed = time.monotonic() - self._saved_at
             due |= trainer.strategy.any_rank(elapsed >= self.interval.total_seconds())
         if due:
+            self.save(trainer)
+
+    def on_validation_start(self, trainer: Any, *_: Any) -> None:
+        """Generation needs memory that training did not. If it fails, the steps are not lost."""
+        if not trainer.sanity_checking and trainer.global_step != self._saved_step:
             self.save(trainer)
 
     def on_validation_end(self, trainer: Any, *_: Any) -> None:
@@ -120,6 +127,7 @@ class Saver(Callback):
             module.schedule(),
             module.identity() | trainer.datamodule.identity(),
             {c.state_key: state for c in trainer.callbacks if (state := c.state_dict())},
+            trainer.datamodule.key_scheme,
         )
         if trainer.is_global_zero:
             adapter.save(self.run.adapter_dir)

@@ -54,7 +54,7 @@ def export(
         f"{out} exists and is not empty. Remove it, or choose another --out.",
     )
     saved, adapter = found.config(), found.adapter(ckpt_path)
-    name = saved["model"]["name_or_path"]
+    name = found.base_model()
     log.info(f"Using the run {found.path}")
 
     def tuned() -> CausalLM:
@@ -83,7 +83,7 @@ def export(
             "LoRA": {key: adapter.config[key] for key in ("r", "lora_alpha", "target_modules")}
         }
         scores = _scores(found, adapter.origin)
-        companions.card(saved, facts | scores | {"against base plus adapter": drift}, scratch)
+        companions.card(name, saved, facts | scores | {"against base plus adapter": drift}, scratch)
         scratch.replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -13,13 +13,15 @@ from lit_sft.callbacks.guards import FiniteGuard
 from lit_sft.callbacks.interrupts import Interrupts
 from lit_sft.callbacks.progress import Progress
 from lit_sft.callbacks.saving import Saver, check_monitor
+from lit_sft.callbacks.utilization import peak_flops
 from lit_sft.checkpoint import Checkpoint
 from lit_sft.console import log
 from lit_sft.datamodule import SPLITS, SFTDataModule
 from lit_sft.errors import require
 from lit_sft.models.lora import Adapter
 from lit_sft.module import SFTModule
-from lit_sft.parallel.estimate import USABLE, Shape, capacity, estimate, least_recompute
+from lit_sft.parallel.budget import capacity
+from lit_sft.parallel.estimate import Shape
 from lit_sft.run import Run
 from lit_sft.trainer import Trainer
 
@@ -37,28 +39,19 @@ class Job:
         self.data.prepare(stage)
         self.module.build(self.trainer.dtype, adapter)
         self.trainer.strategy.check(self.module, self.data, training=stage == "fit")
-        self._budget_memory(stage == "fit")
+        self._warn_of_memory(training=stage == "fit")
 
-    def _budget_memory(self, training: bool) -> None:
-        """Settle what to recompute, and warn of a model that cannot fit before it is downloaded."""
-        engine, lm, data = self.trainer.strategy, self.module.lm, self.data
-        tokens = data.steps(engine.share).largest_pack() if training else 0
-        packs = engine.share.packs(data.global_batch_size, data.micro_batch_size)
-        work = (Shape.of(lm), engine.spread, tokens, packs)
+    def _warn_of_memory(self, training: bool) -> None:
+        """Say that a model cannot fit before it is downloaded."""
+        engine = self.trainer.strategy
         room = capacity(engine.root_device, self.trainer.num_devices)
-        if training and self.module.recompute != "auto":
-            lm.recompute = self.module.recompute
-        elif training:
-            lm.recompute = least_recompute(*work, room)
-            if lm.recompute != "none":
-                log.info(
-                    f"Memory is short, so model.recompute is {lm.recompute}. A smaller "
-                    "--data.micro_batch_size may avoid that work, with the same result."
-                )
-        if (needed := estimate(*work, lm.recompute).memory) > USABLE * room:
+        budgeter = self.module.budgeter(engine, self.data, training, room)
+        budget = budgeter.budget()
+        if not budgeter.fits(budget):
             log.warning(
-                f"This job is unlikely to fit: it needs about {needed / 1e9:.1f} GB on a device "
-                f"that has {room / 1e9:.1f} GB. `lit_sft plan` shows what does fit."
+                f"This job is unlikely to fit: it needs about "
+                f"{budgeter.needs(budget).memory / 1e9:.1f} GB on a device that has "
+                f"{room / 1e9:.1f} GB. `lit_sft plan` shows what does fit."
             )
 
     def _open_run(self, resumed_at: int | None = None) -> Run:
@@ -79,6 +72,8 @@ class Job:
         trainer, module, data, saver = self.trainer, self.module, self.data, self.saver
         if self.run:
             self.run.refuse_overwriting(checkpoint)
+        if checkpoint:
+            data.key_scheme = checkpoint.key_scheme
         self.prepare("fit", checkpoint.adapter if checkpoint else None)
         for stopper in trainer.early_stopping_callbacks:
             check_monitor("Early stopping's monitor", stopper.monitor)
@@ -98,7 +93,8 @@ class Job:
             run.results_file.unlink(missing_ok=True)  # it marks a run as finished
             log.info(f"Run: {run.path}")
         self._describe()
-        progress = Progress()
+        peak = peak_flops(module.lm, trainer.strategy.root_device, trainer.world_size)
+        progress = Progress(Shape.of(module.lm), peak)
         resume = f"lit_sft fit --run {shlex.quote(str(run.path))} --ckpt_path last"
         if trainer.num_nodes > 1:
             resume += f" --trainer.num_nodes {trainer.num_nodes}"
@@ -130,7 +126,7 @@ class Job:
     def _describe(self) -> None:
         lm, engine = self.module.lm, self.trainer.strategy
         log.info(
-            f"{self.module.name_or_path}: {lm.frozen_size:,} parameters in "
+            f"{self.module.source}: {lm.frozen_size:,} parameters in "
             f"{str(lm.dtype).removeprefix('torch.')}, {lm.trained_size:,} in the adapter; "
             f"{engine.label} on {engine.world_size} × {engine.root_device.type}"
         )

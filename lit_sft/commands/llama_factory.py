@@ -21,6 +21,7 @@ def _names(value: Any) -> list[str]:
 # Their option: our key, its type, and their default where that differs from ours.
 _DIRECT: dict[str, tuple[str, Callable[[Any], Any], Any]] = {
     "seed": ("seed_everything", int, None),
+    "model_revision": ("model.revision", str, None),
     "learning_rate": ("model.learning_rate", float, 5e-5),
     "weight_decay": ("model.weight_decay", float, None),
     "warmup_ratio": ("model.warmup_steps", float, None),
@@ -45,7 +46,7 @@ _EARLY = ("resume_lora_training", "checkpoint_dir", "max_source_length")
 _WHY_NOT = {
     "output_dir": "a run gets a new folder under logs/, or the one named with --run",
     "overwrite_cache": "the cache is keyed by content",
-    "flash_attn": "torch chooses the attention kernel",
+    "flash_attn": "flash attention is used wherever the device has it",
     "template": "the model's own chat format is used",
     "packing": "records are always packed, with no effect on the result",
     "gradient_checkpointing": "model.recompute is chosen by the memory that there is",

@@ -9,22 +9,14 @@ from typing import Any
 import torch
 
 from lit_sft.console import out, print_table
-from lit_sft.data.batching import Share
 from lit_sft.datamodule import SFTDataModule
 from lit_sft.errors import UserError, require
 from lit_sft.models import quantization
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.precision import default_device, dtype_of
-from lit_sft.models.recompute import Recompute
 from lit_sft.module import SFTModule
-from lit_sft.parallel.estimate import (
-    USABLE,
-    Estimate,
-    Shape,
-    Spread,
-    capacity,
-    estimate,
-    least_recompute,
-)
+from lit_sft.parallel.budget import Budget, Budgeter, Workload, capacity
+from lit_sft.parallel.estimate import Estimate, Shape, Spread
 from lit_sft.parallel.model_parallel import refusal
 
 _DATA_PARALLEL = {
@@ -46,7 +38,7 @@ _OPERATIONS_PER_BYTE = 5000
 class Option:
     name: str
     spread: Spread
-    recompute: Recompute
+    budget: Budget
     needs: Estimate
     fits: bool
     cost: float
@@ -60,34 +52,24 @@ class Option:
 
 @dataclass
 class Planner:
-    module: SFTModule
-    data: SFTDataModule
+    lm: CausalLM
+    workload: Workload
     devices: int
     room: float
+    on_gpu: bool
 
     def option(self, name: str, shape: Shape, spread: Spread) -> Option:
-        share, data = Share(0, spread.data, spread.pipeline), self.data
-        tokens, packs = (
-            self.tokens(share),
-            share.packs(data.global_batch_size, data.micro_batch_size),
-        )
-        mode = self.module.recompute
-        if mode == "auto":
-            mode = least_recompute(shape, spread, tokens, packs, self.room)
-        needs = estimate(shape, spread, tokens, packs, mode)
-        work = 4 * shape.layers * shape.layer * tokens * packs / (spread.tensor * spread.pipeline)
-        cost = work * _ARITHMETIC[mode] / (1 - needs.idle) + _OPERATIONS_PER_BYTE * needs.traffic
-        return Option(name, spread, mode, needs, needs.memory <= USABLE * self.room, cost)
-
-    def tokens(self, share: Share) -> int:
-        data = self.data
-        if "train" in data.splits:
-            return data.steps(share).largest_pack()
-        packs = share.packs(data.global_batch_size, data.micro_batch_size)
-        return -(-data.global_batch_size // (share.ranks * packs)) * data.max_length
+        budgeter = Budgeter(shape, spread, self.workload, self.room, self.on_gpu)
+        budget = budgeter.budget()
+        needs = budgeter.needs(budget)
+        step_tokens = max(step.cost(step.everything) for step in self.workload.steps)
+        work = 4 * shape.layers * shape.layer * step_tokens / self.devices
+        work *= _ARITHMETIC[budget.recompute] / (1 - needs.idle)
+        cost = work + _OPERATIONS_PER_BYTE * needs.traffic
+        return Option(name, spread, budget, needs, budgeter.fits(budget), cost)
 
     def options(self) -> Iterator[Option]:
-        lm, devices = self.module.lm, self.devices
+        lm, devices = self.lm, self.devices
         shape = replace(Shape.of(lm), quantized=0)
         for name, spread in _DATA_PARALLEL.items():
             if not (name.startswith("zero3") and lm.adapter_config.get("use_dora")):
@@ -129,7 +111,8 @@ def plan(
         basis = "the training data"
     except UserError as error:
         basis = f"data.max_length, as the data was not read: {str(error).splitlines()[0]}"
-    planner = Planner(module, data, local * trainer.num_nodes, room)
+    workload = module.workload(data, training=True)
+    planner = Planner(module.lm, workload, local * trainer.num_nodes, room, bool(on_cards))
     options = [o for o in planner.options() if on_cards or not o.spread.offload_optimizer]
     # Weights in host memory are slow, and four bits change the result: both are last resorts.
     best = min(
@@ -148,7 +131,7 @@ def plan(
         "dtype": str(module.lm.dtype).removeprefix("torch."),
         "devices": planner.devices,
         "device_memory": round(room),
-        "micro_batch_tokens": planner.tokens(Share(0, planner.devices)),
+        "micro_batch_tokens": (best or options[0]).budget.tokens,
         "strategies": {option.name: _row(option) for option in options},
         "best": best and best.name,
         "command": best and shlex.join(["lit_sft", "fit", *arguments, *best.arguments]),
@@ -171,7 +154,8 @@ def _count(devices: int | list[int] | str, on_cards: bool) -> int:
 def _row(option: Option) -> dict[str, Any]:
     ways = {key: getattr(option.spread, key) for key in ("data", "tensor", "pipeline")}
     needs = asdict(option.needs) | {"memory": option.needs.memory}
-    return needs | ways | {"recompute": option.recompute, "fits": option.fits}
+    chosen = {"recompute": option.budget.recompute, "micro_batch_tokens": option.budget.tokens}
+    return needs | ways | chosen | {"fits": option.fits}
 
 
 def _show(report: dict[str, Any], basis: str) -> None:
@@ -179,7 +163,7 @@ def _show(report: dict[str, Any], basis: str) -> None:
         f"{report['parameters']:,} parameters in {report['dtype']}, and {report['trainable']:,} "
         f"to train.\nA micro-batch has up to {report['micro_batch_tokens']:,} tokens, by {basis}"
     )
-    sizes = ("weights", "gradients", "optimizer", "activations", "memory", "traffic")
+    sizes = ("weights", "gradients", "optimizer", "activations", "generation", "memory", "traffic")
     rows, notes = [], []
     for name, row in report["strategies"].items():
         ways = row["tensor"] * row["pipeline"]
@@ -191,11 +175,11 @@ def _show(report: dict[str, Any], basis: str) -> None:
     print_table(
         f"GB on each of {report['devices']} device(s) of {report['device_memory'] / 1e9:.3g} GB, "
         "and sent in a step",
-        ["", "weights", "grads", "optim.", "activ.", "total", "sent", "recompute"],
+        ["", "weights", "grads", "optim.", "activ.", "gen.", "total", "sent", "recompute"],
         rows,
         dense=True,
     )
-    advice = "Nothing fits. Lower --data.micro_batch_size or --data.max_length, or add devices."
+    advice = "Nothing fits. Lower --data.max_length or --data.micro_batch_size, or add devices."
     if report["best"]:
         advice = f"The best that fits is {report['best']}:\n  {report['command']}"
     out.print("\n".join([*notes, advice]), soft_wrap=True)

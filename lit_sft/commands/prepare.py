@@ -16,9 +16,9 @@ from huggingface_hub import hf_hub_download
 
 from lit_sft import files
 from lit_sft.console import log, out, print_table
+from lit_sft.data import hub
 from lit_sft.data.jsonstream import Fault, read_json
 from lit_sft.data.reading import read_rows
-from lit_sft.data.sources import hub_errors
 from lit_sft.errors import UserError, require, suggest
 
 INSTRUCTION = "为以下内容生成一个概括性的标题：\n"
@@ -109,7 +109,7 @@ def _report(names: list[str], splits: list[list[dict[str, str]]], targets: list[
 
 def _find(corpus: Corpus, local: str | None) -> list[Path]:
     if local is None:
-        with hub_errors(corpus.repository):
+        with hub.connection(corpus.repository, "dataset"):
             fetched = [
                 hf_hub_download(corpus.repository, f, repo_type="dataset") for f in corpus.files
             ]

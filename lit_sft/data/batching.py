@@ -1,28 +1,19 @@
-"""Which records go into which step, and to which rank."""
+"""Which records go into which step or batch."""
 
-import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from lit_sft.data.packing import Pack, pack
+from lit_sft.data import dropout_keys
+from lit_sft.data.dealing import Forest, PackLimit, Share, deal_step
+from lit_sft.data.packing import Pack, input_length, pack
 from lit_sft.data.store import Samples
 
-
-@dataclass(frozen=True)
-class Share:
-    """This process's part in data parallelism."""
-
-    rank: int = 0
-    ranks: int = 1
-    min_packs: int = 1
-
-    def packs(self, records: int, micro: int) -> int:
-        """The micro-batches that each rank makes of a step."""
-        return max(self.min_packs, math.ceil(records / (self.ranks * micro)))
+_STEPS_SURVEYED = 16
 
 
 @dataclass
@@ -30,9 +21,11 @@ class Step:
     """One optimizer step: this rank's packs, and the counts over all ranks."""
 
     packs: list[Pack]
-    answer_tokens: int
-    tokens: int
     records: int
+    tokens: int  # as read from the records
+    answer_tokens: int
+    computed_tokens: int  # a prefix counts once for each pack that holds it
+    attention_scores: int  # pairs of a query and a key, for one head of one layer
 
 
 @dataclass
@@ -53,68 +46,92 @@ def step_records(size: int, batch_size: int, seed: int, step: int) -> np.ndarray
     return _order(size, seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
 
-def deal(records: Sequence[int], lengths: np.ndarray, bins: int, most: int) -> list[list[int]]:
-    """Longest first, each to the lightest bin that holds fewer than `most`."""
-    dealt: list[list[int]] = [[] for _ in range(bins)]
-    loads = [(0, index) for index in range(bins)]
-    for record in sorted(records, key=lambda record: -lengths[record]):
-        load, index = heapq.heappop(loads)
-        dealt[index].append(record)
-        if len(dealt[index]) < most:
-            heapq.heappush(loads, (load + int(lengths[record]), index))
-    return dealt
+@dataclass
+class StepMaker:
+    """Makes any step from its number alone."""
 
+    samples: Samples
+    global_batch_size: int
+    seed: int
+    key_scheme: dropout_keys.KeyScheme = "prefix"
+    packed: bool = True  # False for a model that takes a padded row for each record
 
-def deal_step(
-    records: Sequence[int], lengths: np.ndarray, micro: int, share: Share
-) -> list[list[int]]:
-    """This rank's micro-batches. Every rank gets as many, and about as many tokens."""
-    count = share.packs(len(records), micro)
-    mine = deal(records, lengths, share.ranks, count * micro)[share.rank]
-    return deal(mine, lengths, count, micro)
+    def __post_init__(self) -> None:
+        self._lengths = self.samples.column("length")
+        self._prompt_lengths = self.samples.column("prompt_length")
+        self._answer_tokens = self.samples.column("answer_tokens")
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.samples) / self.global_batch_size)
+
+    @property
+    def longest(self) -> int:
+        return int(self._lengths.max())
+
+    def survey(self) -> list[Forest]:
+        """The first steps. Records are shuffled, so later ones are alike."""
+        return [self.forest(number) for number in range(_STEPS_SURVEYED)]
+
+    def forest(self, number: int) -> Forest:
+        size = len(self.samples)
+        records = step_records(size, self.global_batch_size, self.seed, number).tolist()
+        sharing = self.packed and self.key_scheme == "prefix"
+        return Forest.of(records, [self._inputs(record) for record in records], sharing)
+
+    def step(self, number: int, limit: PackLimit, share: Share) -> Step:
+        forest = self.forest(number)
+        by_rank = deal_step(forest, limit, share)
+        own = [[forest.records[place] for place in group] for group in by_rank[share.rank]]
+        groups = [group for groups in by_rank for group in groups]
+        return Step(
+            packs=[self._pack(records, number) for records in own],
+            records=len(forest.records),
+            tokens=int(self._lengths[forest.records].sum()),
+            answer_tokens=int(self._answer_tokens[forest.records].sum()),
+            computed_tokens=sum(map(forest.tokens, groups)),
+            attention_scores=sum(map(forest.scores, groups)),
+        )
+
+    def _inputs(self, record: int) -> np.ndarray:
+        length = input_length(self._lengths[record], self._prompt_lengths[record])
+        return self.samples.ids(record)[:length]
+
+    def _pack(self, records: list[int], number: int) -> Pack:
+        keys = [self._dropout_keys(record, number) for record in records]
+        return pack([self.samples[record] for record in records], keys)
+
+    def _dropout_keys(self, record: int, number: int) -> np.ndarray:
+        ids = self._inputs(record)
+        if self.key_scheme == "record":
+            return dropout_keys.by_record(len(ids), self.seed, number, record)
+        return dropout_keys.by_prefix(ids, self.seed, number)
 
 
 @dataclass
 class TrainSteps:
     """An epoch of steps. It reads on from `position()`, so resuming needs no other state."""
 
-    samples: Samples
-    global_batch_size: int
-    micro_batch_size: int
-    seed: int
+    maker: StepMaker
+    limit: PackLimit
     share: Share
     position: Callable[[], int]
 
-    def __post_init__(self) -> None:
-        self._lengths = self.samples.column("length")
-        self._answer_tokens = self.samples.column("answer_tokens")
-
     def __len__(self) -> int:
-        return math.ceil(len(self.samples) / self.global_batch_size)
+        return self.maker.steps_per_epoch
 
     def __iter__(self) -> Iterator[Step]:
-        for _ in range(len(self)):
-            yield self.step(self.position())
+        """A thread makes the next step while the device works on this one."""
+        with ThreadPoolExecutor(1, "lit_sft-packing") as thread:
+            ahead: dict[int, Future[Step]] = {}
+            for _ in range(len(self)):
+                number = self.position()
+                step = ahead[number].result() if number in ahead else self._step(number)
+                ahead = {number + 1: thread.submit(self._step, number + 1)}
+                yield step
 
-    def _deal(self, number: int) -> tuple[np.ndarray, list[list[int]]]:
-        records = step_records(len(self.samples), self.global_batch_size, self.seed, number)
-        return records, deal_step(
-            records.tolist(), self._lengths, self.micro_batch_size, self.share
-        )
-
-    def largest_pack(self) -> int:
-        """In tokens, over the first hundred steps. Packs are even, so later ones are alike."""
-        groups = (group for number in range(100) for group in self._deal(number)[1])
-        return int(max(self._lengths.max(), *(self._lengths[group].sum() for group in groups)))
-
-    def step(self, number: int) -> Step:
-        records, groups = self._deal(number)
-        packs = [
-            pack([self.samples[i] for i in group], [(self.seed, number, i) for i in group])
-            for group in groups
-        ]
-        answer_tokens, tokens = self._answer_tokens[records].sum(), self._lengths[records].sum()
-        return Step(packs, int(answer_tokens), int(tokens), len(records))
+    def _step(self, number: int) -> Step:
+        return self.maker.step(number, self.limit, self.share)
 
 
 class EvalBatches:

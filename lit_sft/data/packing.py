@@ -1,68 +1,168 @@
-"""A micro-batch: samples laid end to end, with no padding."""
+"""A micro-batch as a prefix tree: samples that begin alike share those tokens.
+
+The linear layers see one row that holds each token of the tree once, with no padding. A sample's
+path lists its tokens in that row. Its branch is the end of the path, which no earlier sample has.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_sft.data.templates import IGNORE, Sample
+from lit_sft.ops.spans import Spans
 
 # Keeps a rank with nothing to do in step with the others. It has no answer, so no weight.
 FILLER = Sample(ids=[0], labels=[IGNORE], prompt_length=1)
+_PADDING_SPAN = 128  # attention costs the square of a span's length, so padding comes in pieces
 
 
 @dataclass
 class Pack:
     ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens], from 0 in each sample
-    noise: Tensor  # [tokens], the random keys from which LoRA's dropout masks follow
-    answer_at: Tensor  # [answer tokens], the places that predict one
+    positions: Tensor  # [tokens], from 0 along each path
+    dropout_keys: Tensor  # [tokens]
+    spans: Spans  # one for each branch
+
+    # The head reads the last layer only at answers, and at the ends of prompts to generate.
+    read_at: Tensor  # [read], those tokens, with any that lie between two of one branch
+    read_spans: Spans  # with only these as queries
+    answer_rows: Tensor  # [answer tokens], the row of `read_at` that predicts each
+    prompt_rows: Tensor  # [samples], the row of `read_at` where each prompt ends
     targets: Tensor  # [answer tokens]
-    lengths: list[int]
+
+    # The samples one by one, in the order given.
+    paths: Tensor  # [samples, longest], filled up with -1
+    answer_cells: Tensor  # [answer tokens], where each is predicted in the flattened `paths`
     prompt_lengths: list[int]
     answer_lengths: list[int]
 
-    def to(self, device: torch.device) -> "Pack":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **{name: t.to(device) for name, t in tensors.items()})  # type: ignore[arg-type]
+    def to(self, device: torch.device | str) -> "Pack":
+        """The host does not wait for the copy."""
+        moved: dict[str, Any] = {
+            name: value.to(device, non_blocking=True)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | Spans)
+        }
+        return replace(self, **moved)
 
     def padded(self, size: int) -> "Pack":
-        """The pack grown to `size` tokens by one more sample, which has no answer."""
-        if not (extra := size - len(self.ids)):
+        """The pack grown to `size` tokens by branches that nothing reads."""
+        extra = size - len(self.ids)
+        if not extra:
             return self
+        branches = torch.arange(len(self.ids), size).split(_PADDING_SPAN)
+        query_lengths = [*self.spans.query_lengths, *map(len, branches)]
         return replace(
             self,
-            ids=torch.nn.functional.pad(self.ids, (0, extra)),
-            positions=torch.nn.functional.pad(self.positions, (0, extra)),
-            noise=torch.nn.functional.pad(self.noise, (0, extra)),
-            lengths=[*self.lengths, extra],
+            ids=F.pad(self.ids, (0, extra)),
+            positions=F.pad(self.positions, (0, extra)),
+            dropout_keys=F.pad(self.dropout_keys, (0, extra)),
+            spans=Spans.of([*self.spans.paths, *branches], query_lengths, size),
+            read_spans=replace(self.read_spans, gathers=True),
         )
 
 
-def pack(samples: Sequence[Sample], seeds: Sequence[Sequence[int]] = ()) -> Pack:
-    """`seeds` gives each sample its dropout noise, wherever it is packed."""
-    ids, labels = [], []
-    for sample in samples or [FILLER]:
-        # The closing EOS predicts nothing, so it is only a target.
-        length = max(len(sample.ids) - 1, sample.prompt_length)
-        ids.append(sample.ids[:length])
-        labels += [*sample.labels[1:], IGNORE][:length]
-    lengths = [len(row) for row in ids]
-    noise = [
-        np.random.default_rng(seed).integers(-(2**31), 2**31, length, dtype=np.int32)
-        for seed, length in zip(seeds or [[0]] * len(ids), lengths, strict=True)
-    ]
-    targets = torch.tensor(labels)
-    answer_at = (targets != IGNORE).nonzero().squeeze(1)
+def input_length(length: int, prompt_length: int) -> int:
+    """The closing EOS predicts nothing, so it is only a target."""
+    return max(length - 1, prompt_length)
+
+
+def common_prefix(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
+    """In this order, a sequence shares at least as much with the one before it as with any other
+    earlier one. Any alphabet's order has that property, so that of the bytes will do."""
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+
+
+def pack(samples: Sequence[Sample], dropout_keys: Sequence[np.ndarray] = ()) -> Pack:
+    """Tokens are shared only where their dropout keys agree too, so sharing changes no result."""
+    samples = samples or [FILLER]
+    ids = [np.array(s.ids[: input_length(len(s.ids), s.prompt_length)]) for s in samples]
+    keys = dropout_keys or [np.zeros(len(row), dtype=np.int32) for row in ids]
+    paths, branches = _grow_tree(ids, keys)
+    tokens = sum(length for _, length in branches)
+
+    def in_one_row(values: Sequence[np.ndarray]) -> Tensor:
+        row = np.empty(tokens, dtype=values[0].dtype)
+        for path, own in zip(paths, values, strict=True):
+            row[path] = own
+        return torch.from_numpy(row)
+
+    # The token at each position predicts the label at the next.
+    labels = [np.array(sample.labels[1:], dtype=np.int64) for sample in samples]
+    answers = [np.flatnonzero(row != IGNORE) for row in labels]
+    answer_at = np.concatenate([path[at] for path, at in zip(paths, answers, strict=True)])
+    prompt_at = [path[s.prompt_length - 1] for path, s in zip(paths, samples, strict=True)]
+    read_branches = _cut_to(branches, np.union1d(answer_at, prompt_at))
+    read_at = np.concatenate([path[-length:] for path, length in read_branches])
+    longest = max(map(len, paths))
     return Pack(
-        ids=torch.tensor([token for row in ids for token in row]),
-        positions=torch.cat([torch.arange(length) for length in lengths]),
-        noise=torch.from_numpy(np.concatenate(noise)),
-        answer_at=answer_at,
-        targets=targets[answer_at],
-        lengths=lengths,
-        prompt_lengths=[sample.prompt_length for sample in samples or [FILLER]],
-        answer_lengths=[int((row != IGNORE).sum()) for row in targets.split(lengths)],
+        ids=in_one_row(ids),
+        positions=in_one_row([np.arange(len(path)) for path in paths]),
+        dropout_keys=in_one_row(keys),
+        spans=_spans(branches, tokens),
+        read_at=torch.from_numpy(read_at),
+        read_spans=_spans(read_branches, tokens),
+        answer_rows=torch.from_numpy(read_at.searchsorted(answer_at)),
+        prompt_rows=torch.from_numpy(read_at.searchsorted(prompt_at)),
+        targets=_joined([row[at] for row, at in zip(labels, answers, strict=True)]),
+        paths=pad_sequence([torch.from_numpy(path) for path in paths], True, padding_value=-1),
+        answer_cells=_joined([row * longest + at for row, at in enumerate(answers)]),
+        prompt_lengths=[sample.prompt_length for sample in samples],
+        answer_lengths=[len(at) for at in answers],
     )
+
+
+Branch = tuple[np.ndarray, int]  # a path, and how many of its last tokens are the branch's own
+
+
+def _grow_tree(
+    ids: Sequence[np.ndarray], keys: Sequence[np.ndarray]
+) -> tuple[list[np.ndarray], list[Branch]]:
+    """Each sample's path, and the branches in the order of their tokens."""
+    paths = [np.arange(0)] * len(ids)
+    branches: list[Branch] = []
+    tokens = 0
+    order = tree_order(ids)
+    for before, index in zip([order[0], *order], order, strict=False):
+        alike = min(
+            common_prefix(ids[before], ids[index]), common_prefix(keys[before], keys[index])
+        )
+        shared = paths[before][:alike]  # empty for the first sample
+        own = len(ids[index]) - len(shared)
+        paths[index] = np.concatenate([shared, np.arange(tokens, tokens + own)])
+        tokens += own
+        if own:  # a duplicate has no token of its own
+            branches.append((paths[index], own))
+    return paths, branches
+
+
+def _cut_to(branches: Sequence[Branch], read: np.ndarray) -> list[Branch]:
+    """Each branch from the first of its tokens that is in `read` to the last."""
+    cut = []
+    for path, own in branches:
+        inside = read[read.searchsorted(path[-own]) : read.searchsorted(path[-1], "right")]
+        if len(inside):
+            end = len(path) - int(path[-1] - inside[-1])
+            cut.append((path[:end], int(inside[-1] - inside[0]) + 1))
+    return cut
+
+
+def _spans(branches: Sequence[Branch], tokens: int) -> Spans:
+    paths = [torch.from_numpy(path) for path, _ in branches]
+    return Spans.of(paths, [own for _, own in branches], tokens)
+
+
+def _joined(parts: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts))

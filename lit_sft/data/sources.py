@@ -1,12 +1,12 @@
 """What a config calls data (a file, a folder, a hub data set or a list of these) as files."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import snapshot_download
 
+from lit_sft.data import hub
 from lit_sft.errors import UserError, require, suggest
 
 Sources = str | list[str]
@@ -70,10 +70,9 @@ def _hub_files(source: str, split: str) -> list[Path]:
     parts = source.removeprefix(_HUB).strip("/").split("/", 2)
     words = _SPLIT_WORDS.get(split, "test").split("|")
     patterns = [parts[2], f"{parts[2]}/*"] if len(parts) > 2 else [f"*{word}*" for word in words]
-    with hub_errors(source):
-        root = Path(
-            snapshot_download("/".join(parts[:2]), repo_type="dataset", allow_patterns=patterns)
-        )
+    repository = "/".join(parts[:2])
+    with hub.connection(repository, "dataset"):
+        root = Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
     # The snapshot folder also holds whatever earlier calls fetched.
     wanted = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
     if len(parts) > 2:
@@ -81,18 +80,3 @@ def _hub_files(source: str, split: str) -> list[Path]:
     else:
         paths = [path for path in root.rglob("*") if wanted.search(str(path.relative_to(root)))]
     return _data_files(root, paths, f"{source} (its {split} split)")
-
-
-@contextmanager
-def hub_errors(what: str) -> Iterator[None]:
-    """Turn a failed download into advice."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub client raises its HTTP library's own classes too
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
-        raise UserError(
-            f"Could not fetch {what} from {constants.ENDPOINT}: {reason}\n"
-            "Check the name, set HF_ENDPOINT to a mirror, or give the path of a local copy."
-        ) from error

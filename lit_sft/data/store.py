@@ -53,6 +53,10 @@ class Samples:
         row = self.dataset[int(self.rows[index])]
         return Sample(row["ids"], row["labels"], row["prompt_length"], row["truncated"])
 
+    def ids(self, index: int) -> np.ndarray:
+        """Without a copy, so much cheaper than the whole sample."""
+        return self.dataset.data.column("ids")[int(self.rows[index])].values.to_numpy()
+
     def record(self, index: int) -> Record:
         values = json.loads(self.dataset.data.column("record")[int(self.rows[index])].as_py())
         return Record(**{**values, "history": tuple(map(tuple, values["history"]))})

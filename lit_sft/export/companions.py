@@ -12,7 +12,7 @@ from lit_sft import files
 from lit_sft.console import as_code
 from lit_sft.data.templates import ChatFormat
 from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.source import folder
+from lit_sft.models.source import folder, split_revision
 
 # Tools that serve Baichuan2 run its own Python. lit_sft only hands it on.
 _BAICHUAN = (
@@ -55,10 +55,10 @@ def generation_config(name_or_path: str, form: ChatFormat, settings: Generation,
     files.write_json(out / "generation_config.json", config)
 
 
-def card(run_config: dict[str, Any], facts: dict[str, Any], out: Path) -> None:
+def card(name_or_path: str, run_config: dict[str, Any], facts: dict[str, Any], out: Path) -> None:
     """Whatever comes from the user stands in YAML or in a code block, where it is only text."""
-    base = run_config["model"]["name_or_path"]
-    _copy(base, _LICENCES, out)
+    base, revision = split_revision(name_or_path)
+    _copy(name_or_path, _LICENCES, out)
     local = Path(base).is_dir()
     header = {
         "library_name": "transformers",
@@ -67,6 +67,8 @@ def card(run_config: dict[str, Any], facts: dict[str, Any], out: Path) -> None:
     }
     header |= {} if local else {"base_model": base}
     facts = {"base model": Path(base).name if local else base, **facts}
+    if revision:
+        facts["revision of the base model"] = revision
     if instruction := run_config["data"]["instruction"]:
         facts["put this, and a line break, before each text"] = instruction
     files.write(

@@ -5,20 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
+from lit_sft.console import log
 from lit_sft.data.packing import Pack
+from lit_sft.models import anatomy, recompute
+from lit_sft.models import layers as own_layers
 from lit_sft.models import lora as adapters
 from lit_sft.models import quantization as four_bits
-from lit_sft.models import recompute
-from lit_sft.models.attention import Layout, Memory, Packed
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.current import Current
 from lit_sft.models.head import Head
+from lit_sft.models.layouts import KVCache, Layout, Packed
 from lit_sft.models.loading import Loader, build_empty, put, why_not_packed
 from lit_sft.models.lora import Adapter, Lora
-from lit_sft.models.shortcuts import WhereWanted
-from lit_sft.models.source import load_config
+from lit_sft.models.shortcuts import WhereRead
+from lit_sft.models.source import load_config, split_revision
+from lit_sft.ops import cross_entropy
+from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, alone
 
 
 class CausalLM(nn.Module):
@@ -31,21 +34,27 @@ class CausalLM(nn.Module):
         start: Adapter | None = None,
         dtype: torch.dtype = torch.float32,
         quantization: four_bits.Quantization | None = None,
+        kernels: KernelChoice = "auto",
     ) -> None:
         super().__init__()
         self.config = load_config(name_or_path)
         self.dtype, self.start, self.quantization = dtype, start, quantization
-        self.current = Current()
+        self.kernels, self.current = Kernels(kernels), Current()
         self.recompute: recompute.Recompute = "none"
         self.slow_reason = why_not_packed(self.config)
-        self.skips_unwanted = not self.slow_reason
+        self.skips_unread = not self.slow_reason
         self.model = build_empty(self.config, dtype, packed=not self.slow_reason)
+        self.has_own_layers = not self.slow_reason and self.config.model_type in own_layers.FAMILY
+        if self.has_own_layers:
+            own_layers.install(self.decoder, self.kernels, self.current)
         self.loader = Loader(name_or_path, self.model, isinstance(self.head, NormHead))
         self.frozen_size = sum(parameter.numel() for parameter in self.model.parameters())
-        self.adapter_config = adapters.inject(self.model, lora, start, self.current)
-        self.adapter_config["base_model_name_or_path"] = name_or_path
+        self.adapter_config = adapters.inject(self.model, lora, start, self.kernels, self.current)
+        self.adapter_config["base_model_name_or_path"], revision = split_revision(name_or_path)
+        if revision:
+            self.adapter_config["revision"] = revision
         if not self.slow_reason:
-            self.model.set_output_embeddings(Head(self.head.weight))
+            self.model.set_output_embeddings(Head(self.head.weight, self.kernels))
         # Held apart from the module tree, which a strategy may cut up.
         self.adapter = {
             adapters.saved_name(name): parameter
@@ -87,6 +96,16 @@ class CausalLM(nn.Module):
                 tensors[name] = adapters.initial_value(name, shape, seed)
         return tensors
 
+    def choose_kernels(self, device: torch.device, gather: Gather = alone) -> None:
+        """Check the fast ops on this device, and take those that pass."""
+        # Our own attention never takes cuDNN's kernel. This keeps it from that of transformers.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        ops, sizes = anatomy.ops_of(self.model), anatomy.sizes_of(self.model)
+        self.kernels.choose(ops, sizes, device, self.dtype, gather)
+        for op, fault in self.kernels.faults.items():
+            log.warning(f"Using the plain {op}, which is slower, because {fault}.")
+        log.info(f"Kernels: {self.kernels}")
+
     def load_adapter(self, device: torch.device, adapter: dict[str, Tensor]) -> None:
         """It is fp32 whatever the base is."""
         for name, parameter in self.adapter.items():
@@ -100,8 +119,10 @@ class CausalLM(nn.Module):
         if self.quantization:
             four_bits.load(layers, self.loader, device)
         self.loader.finish(self, device)
-        if self.skips_unwanted:
-            layers[-1].mlp = WhereWanted(layers[-1].mlp, self.current)
+        if self.skips_unread and self.has_own_layers:
+            layers[-1].is_last = True
+        elif self.skips_unread:
+            layers[-1].mlp = WhereRead(layers[-1].mlp, self.current)
         recompute.apply(layers, self.recompute, self.current)
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
@@ -122,33 +143,38 @@ class CausalLM(nn.Module):
             )
         return output.last_hidden_state
 
-    def hidden(
-        self,
-        pack: Pack,
-        wanted: Tensor | None = None,
-        memory: Memory | None = None,
-        **inputs: Tensor,
-    ) -> Tensor:
-        """A pack's last hidden states. Given `wanted`, only those at these places are right."""
-        with self.current.using(pack.noise if self.training else None, wanted):
-            inputs = inputs or {"input_ids": pack.ids[None]}
-            return self.decode(pack.positions[None], Packed(pack.lengths, memory), **inputs)[0]
+    def hidden(self, pack: Pack, **inputs: Tensor) -> Tensor:
+        """The last hidden state of each of a pack's tokens."""
+        return self._run(pack, None, None, inputs)
 
-    def forward(self, pack: Pack) -> Tensor:
+    def hidden_where_read(
+        self, pack: Pack, cache: KVCache | None = None, **inputs: Tensor
+    ) -> Tensor:
+        """The last hidden states at `pack.read_at`."""
+        hidden = self._run(pack, pack.read_at, cache, inputs)
+        if self.skips_unread and self.has_own_layers:
+            return hidden  # the last layer has computed no others
+        return hidden.index_select(0, pack.read_at)
+
+    def _run(
+        self, pack: Pack, read_at: Tensor | None, cache: KVCache | None, inputs: dict[str, Tensor]
+    ) -> Tensor:
+        layout = Packed(pack, self.kernels.attention, cache)
+        inputs = inputs or {"input_ids": pack.ids[None]}
+        with self.current.using(pack.dropout_keys if self.training else None, read_at):
+            return self.decode(pack.positions[None], layout, **inputs).squeeze(0)
+
+    def forward(self, pack: Pack, **inputs: Tensor) -> Tensor:
         """The cross-entropy of each answer token."""
         if self.slow_reason:
             return self._padded_losses(pack)
-        return self.head(self.hidden(pack, pack.answer_at)[pack.answer_at], pack.targets)
+        hidden = self.hidden_where_read(pack, None, **inputs)
+        return self.head(hidden.index_select(0, pack.answer_rows), pack.targets)
 
     def _padded_losses(self, pack: Pack) -> Tensor:
         """Right for any model: a row to a sample, and the model's own logits."""
-
-        def rows(values: Tensor) -> Tensor:
-            return pad_sequence(list(values.split(pack.lengths)), batch_first=True)
-
-        real = rows(torch.ones_like(pack.ids))
-        keys = rows(pack.noise) if self.training else None
-        with self.current.using(keys), self.autocast(real.device):
-            logits = self.model(rows(pack.ids), attention_mask=real, use_cache=False).logits
-        answers = logits.flatten(0, 1)[real.flatten().nonzero()[pack.answer_at, 0]]
-        return nn.functional.cross_entropy(answers.float(), pack.targets, reduction="none")
+        ids, real = pack.ids[pack.paths], (pack.paths >= 0).long()
+        keys = pack.dropout_keys[pack.paths] if self.training else None
+        with self.current.using(keys), self.autocast(ids.device):
+            logits = self.model(ids, attention_mask=real, use_cache=False).logits
+        return cross_entropy.losses(logits.flatten(0, 1)[pack.answer_cells], pack.targets)

@@ -1,20 +1,25 @@
 """What layers must know of the tokens passing through them, and transformers has no way to tell."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
 
 class Current:
-    noise: Tensor | None = None  # each token's dropout key; None turns dropout off
-    wanted: Tensor | None = None  # the places whose output will be read; None is all
+    dropout_keys: Tensor | None = None  # one for each token; None turns dropout off
+    read_at: Tensor | None = None  # the tokens whose last hidden state will be read; None is all
 
     @contextmanager
-    def using(self, noise: Tensor | None, wanted: Tensor | None = None) -> Iterator[None]:
-        before = self.noise, self.wanted
-        self.noise, self.wanted = noise, wanted
+    def using(self, dropout_keys: Tensor | None, read_at: Tensor | None = None) -> Iterator[None]:
+        before = self.dropout_keys, self.read_at
+        self.dropout_keys, self.read_at = dropout_keys, read_at
         try:
             yield
         finally:
-            self.noise, self.wanted = before
+            self.dropout_keys, self.read_at = before
+
+    def only(self, tokens: Tensor | None) -> AbstractContextManager[None]:
+        """For layers that get only some of the tokens. None is all."""
+        keys = self.dropout_keys
+        return self.using(keys if keys is None or tokens is None else keys[tokens])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from transformers import GenerationConfig
 
 from lit_sft.data.packing import Pack
 from lit_sft.errors import at_least, require
-from lit_sft.models.attention import Memory
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.layouts import KVCache
 from lit_sft.models.source import context_length, small_files
 
 AnyRank = Callable[[bool], bool]
@@ -92,27 +92,24 @@ def generate(
         answers = _by_transformers(lm, pack, settings, stop, bool(any_rank), streamer)
         return answers, lm(pack) if any_rank or len(pack.targets) else torch.zeros(0)
     # One pass over prompts and answers gives the loss and starts the generation.
-    memory = Memory(pack.prompt_lengths, pack.ids.device)
-    starts = accumulate(pack.lengths[:-1], initial=0)
-    ends = pack.ids.new_tensor(
-        [s + n - 1 for s, n in zip(starts, pack.prompt_lengths, strict=True)]
-    )
-    hidden = lm.hidden(pack, torch.cat([pack.answer_at, ends]).unique(), memory)
-    losses, hidden = lm.head(hidden[pack.answer_at], pack.targets), hidden[ends]
-    return _greedy(lm, hidden, memory, settings.max_new_tokens, stop, any_rank or bool), losses
+    cache = KVCache(pack)
+    hidden = lm.hidden_where_read(pack, cache)
+    losses = lm.head(hidden[pack.answer_rows], pack.targets)
+    hidden = hidden[pack.prompt_rows]
+    return _greedy(lm, hidden, cache, settings.max_new_tokens, stop, any_rank or bool), losses
 
 
 def _greedy(
     lm: CausalLM,
     hidden: Tensor,
-    memory: Memory,
+    cache: KVCache,
     most: int,
     stop: Collection[int],
     any_rank: AnyRank,
 ) -> list[list[int]]:
-    room = [min(most, context_length(lm.config) - length) for length in memory.lengths]
+    room = [min(most, context_length(lm.config) - length) for length in cache.lengths]
     answers: list[list[int]] = [[] for _ in room]
-    active = list(range(len(room)))  # the sample in each row of `memory`
+    active = list(range(len(room)))  # the sample in each row of `cache`
     while True:
         best, tokens = lm.head(hidden).max(-1)
         require(best.isfinite().all(), NOT_FINITE)
@@ -124,23 +121,24 @@ def _greedy(
                     going.append(row)
         if not any_rank(bool(going)):
             return answers
-        # Rows from the end fill the gaps. With none left, one idles along for the other ranks.
+        # Rows from the end fill the gaps. Sharded ranks must all call the model, so a rank that
+        # has finished keeps one dummy row.
         spare = [row for row in going if row >= len(going)]
         rows = [row if row in going else spare.pop() for row in range(len(going))]
         active = [active[row] for row in rows]
         if len(rows) < len(tokens):
-            memory.keep(rows or [0])
+            cache.keep(rows or [0])
             tokens = tokens[rows or [0]]
-        hidden = lm.decode(memory.positions[:, None], memory, input_ids=tokens[:, None])[:, 0]
+        hidden = lm.decode(cache.positions[:, None], cache, input_ids=tokens[:, None])[:, 0]
         if active:
-            memory.advance()
+            cache.advance()
 
 
 def _by_transformers(
     lm: CausalLM, pack: Pack, settings: Generation, stop: list[int], synced: bool, streamer: Any
 ) -> list[list[int]]:
-    samples = zip(pack.ids.split(pack.lengths), pack.prompt_lengths, strict=True)
-    prompts = [ids[:length] for ids, length in samples]
+    paths = zip(pack.paths, pack.prompt_lengths, strict=True)
+    prompts = [pack.ids[path[:length]] for path, length in paths]
     ids, real = (
         pad_sequence(rows, batch_first=True, padding_side="left")
         for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])

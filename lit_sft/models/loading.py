@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_sft.console import log
 from lit_sft.errors import require
-from lit_sft.models import attention
+from lit_sft.models import layouts
 from lit_sft.models.weights import Weights
 
 Cut = Callable[[Tensor], Tensor]
@@ -30,10 +30,6 @@ PACKED_TYPES = (
 def why_not_packed(config: Any) -> str | None:
     if config.model_type not in PACKED_TYPES:
         return f"{config.model_type} is not known to give the same result when packed"
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None)
-    if window and window < config.max_position_embeddings and "sliding_attention" in layer_types:
-        return "it has sliding-window attention"
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if rope_type in ("dynamic", "longrope"):
         return "its rotary scaling depends on the length"
@@ -48,8 +44,10 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
             # The base is frozen, and its own dropout would differ from one layout to the next.
             if isinstance(value, float) and re.search("drop|jitter", key):
                 setattr(part, key, 0.0)
+        # Baichuan's own code saves this, and transformers would act on it. `recompute` decides.
+        vars(part).pop("gradient_checkpointing", None)
     softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    implementation = attention.IMPLEMENTATION if packed else "eager" if softcapped else None
+    implementation = layouts.IMPLEMENTATION if packed else "eager" if softcapped else None
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation=implementation, trust_remote_code=False

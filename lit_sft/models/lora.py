@@ -15,11 +15,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_sft import files
+from lit_sft.console import log
+from lit_sft.data.hub import offline
 from lit_sft.errors import UserError, at_least, require, suggest
 from lit_sft.models.current import Current
 from lit_sft.models.dropout import KeyedDropout
-from lit_sft.models.source import folder, offline
+from lit_sft.models.lora_linear import LoraLinear
+from lit_sft.models.source import folder, is_folder
 from lit_sft.models.weights import read_file
+from lit_sft.ops.kernels import Kernels
 
 PREFIX = "base_model.model."
 _ATTENTION_INPUTS = (
@@ -122,17 +126,20 @@ class Adapter:
     tensors: dict[str, Tensor]
     origin: str = ""
 
-    @classmethod
-    def load(cls, name_or_path: str) -> "Adapter":
-        names = ("adapter_model.safetensors", "adapter_model.bin")
-        path = folder(name_or_path, *names, config="adapter_config.json")
+    @staticmethod
+    def read_config(name_or_path: str) -> dict[str, Any]:
+        path = folder(name_or_path, config="adapter_config.json")
         try:
-            config = json.loads((path / "adapter_config.json").read_bytes())
+            return json.loads((path / "adapter_config.json").read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(
                 f"{name_or_path} has no readable adapter_config.json. Give a PEFT adapter's "
                 "folder, such as a run's adapter/."
             ) from error
+
+    @classmethod
+    def load(cls, name_or_path: str) -> "Adapter":
+        config = cls.read_config(name_or_path)
         unusual = [key for key in _REFUSED if config.get(key)]
         usual: dict[str, list[Any]] = {
             "peft_type": ["LORA"],
@@ -145,6 +152,8 @@ class Adapter:
             f"The adapter {name_or_path} is more than LoRA on linear layers: see "
             f"{', '.join(unusual)} in its config. Merge it with peft, and give that as the model.",
         )
+        names = ("adapter_model.safetensors", "adapter_model.bin")
+        path = folder(name_or_path, *names, config="adapter_config.json")
         tensors = read_file(path / (names[0] if (path / names[0]).exists() else names[1]))
         return cls(config, {key: t.float().clone() for key, t in tensors.items()}, name_or_path)
 
@@ -172,7 +181,27 @@ class Adapter:
         )
 
 
-def inject(model: Any, lora: Lora, start: Adapter | None, current: Current) -> dict[str, Any]:
+def base_revision(name_or_path: str, revision: str | None, adapter: str | None) -> str | None:
+    """The revision of the base model to load: the one given, or else the one the adapter names."""
+    config = Adapter.read_config(adapter) if adapter else {}
+    made_for, named = config.get("base_model_name_or_path"), config.get("revision")
+    if is_folder(name_or_path):
+        if revision or named:
+            log.warning(f"{name_or_path} is a folder. Check that it holds {revision or named}.")
+        return None
+    if not revision and made_for in (None, name_or_path):
+        return named
+    if named and named != revision:
+        log.warning(
+            f"The adapter was made for {made_for} at {named}, but {name_or_path} is loaded at "
+            f"{revision or 'main'}. Check --model.revision."
+        )
+    return revision
+
+
+def inject(
+    model: Any, lora: Lora, start: Adapter | None, kernels: Kernels, current: Current
+) -> dict[str, Any]:
     """Give a model LoRA layers, and return the adapter's config."""
     if start:
         lora.refuse_conflicts(start, model)
@@ -192,6 +221,7 @@ def inject(model: Any, lora: Lora, start: Adapter | None, current: Current) -> d
         if start and layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             raise start.misfit(f"it changes {name}, which lit_sft keeps frozen")
         layer.cast_input_dtype_enabled = False  # autocast does it without a copy in fp32
+        LoraLinear.adopt(layer, kernels)
         if lora.dropout:
             layer.lora_dropout["default"] = KeyedDropout(
                 lora.dropout, layer.in_features, name, current

@@ -30,10 +30,10 @@ def apply(layers: nn.ModuleList, mode: Recompute, current: Current) -> None:
 def _run(current: Current, offload: bool, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return module(*args, **kwargs)
-    noise, wanted = current.noise, current.wanted  # by the backward pass they are another pack's
+    keys, read_at = current.dropout_keys, current.read_at  # another pack's by the backward pass
 
     def again(*args: Any) -> Any:
-        with current.using(noise, wanted):
+        with current.using(keys, read_at):
             return module(*args, **kwargs)
 
     with torch.autograd.graph.save_on_cpu(args[0].is_cuda) if offload else nullcontext():

@@ -1,11 +1,11 @@
-"""Work that a frozen model's loss does not need."""
+"""Work that the loss does not need, in models that keep the layers of transformers."""
 
 from torch import Tensor, nn
 
 from lit_sft.models.current import Current
 
 
-class WhereWanted(nn.Module):
+class WhereRead(nn.Module):
     """The last MLP. No attention follows it, so it runs only where the head will look."""
 
     def __init__(self, mlp: nn.Module, current: Current) -> None:
@@ -13,9 +13,9 @@ class WhereWanted(nn.Module):
         self.mlp, self.current = mlp, current
 
     def forward(self, hidden: Tensor) -> Tensor:
-        noise, wanted = self.current.noise, self.current.wanted
-        if wanted is None:
+        read_at = self.current.read_at
+        if read_at is None:
             return self.mlp(hidden)
-        with self.current.using(None if noise is None else noise[wanted]):
-            part = self.mlp(hidden[:, wanted])
-        return part.new_zeros(hidden.shape).index_copy_(1, wanted, part)
+        with self.current.only(read_at):
+            part = self.mlp(hidden.index_select(1, read_at))
+        return part.new_zeros(hidden.shape).index_copy_(1, read_at, part)

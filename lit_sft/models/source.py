@@ -1,18 +1,19 @@
-"""A model's config and tokenizer, from a folder or the hub. None of its Python runs."""
+"""A model's config and tokenizer, from a folder or the hub. None of its Python runs.
+
+A hub model at another revision than the default goes by `name@revision` here.
+"""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
-from lit_sft.data.sources import hub_errors
+from lit_sft.data import hub
 from lit_sft.errors import UserError, require
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -22,51 +23,45 @@ TOKENIZER_FILES = (
 )
 
 
-@contextmanager
-def offline() -> Iterator[None]:
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
+def is_folder(name_or_path: str) -> bool:
+    return Path(name_or_path).expanduser().is_dir()
+
+
+def at_revision(name_or_path: str, revision: str | None) -> str:
+    return (
+        f"{name_or_path}@{revision}" if revision and not is_folder(name_or_path) else name_or_path
+    )
+
+
+def split_revision(name_or_path: str) -> tuple[str, str | None]:
+    if is_folder(name_or_path):
+        return name_or_path, None
+    name, _, revision = name_or_path.partition("@")
+    return name, revision or None
 
 
 def folder(name_or_path: str, *names: str, config: str = "config.json") -> Path:
     """The model's folder. A hub model's gets its `config`, and those of `names` that exist."""
-    path = Path(name_or_path).expanduser()
-    if path.is_dir():
+    name, revision = split_revision(name_or_path)
+    path = Path(name).expanduser()
+    if is_folder(name_or_path):
         return path
     meant_as_path = len(path.parts) > 1 and Path(path.parts[0]).is_dir()
     require(
-        _HUB_NAME.fullmatch(name_or_path) and not meant_as_path and not path.exists(),
+        _HUB_NAME.fullmatch(name) and not meant_as_path and not path.exists(),
         f"{name_or_path} is not a folder. Give a model's folder, or a hub name such as "
         "baichuan-inc/Baichuan2-13B-Chat.",
     )
-    with hub_errors(name_or_path):
-        if _lists_files(name_or_path):
-            return Path(snapshot_download(name_or_path, allow_patterns=[config, *names]))
-        for name in names:
+    with hub.connection(name, "model", revision) as server:
+        if server.lists_files:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=[config, *names]))
+        for file in names:
             try:
-                hf_hub_download(name_or_path, name)
+                hf_hub_download(name, file, revision=revision)
             except (LocalEntryNotFoundError, RemoteEntryNotFoundError) as error:
-                if not _is_refusal(error):
+                if not hub.is_refusal(error):
                     raise
-        return Path(hf_hub_download(name_or_path, config)).parent
-
-
-def _lists_files(name: str) -> bool:
-    """Some mirrors serve a model's files, but no list of them."""
-    try:
-        model_info(name, timeout=10)
-    except Exception as error:  # with no network, a snapshot falls back on the cache
-        return not _is_refusal(error)
-    return True
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether the server said that there is no such thing. A broken line says nothing."""
-    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-    return any(getattr(response, "status_code", 0) in (403, 404) for response in responses)
+        return Path(hf_hub_download(name, config, revision=revision)).parent
 
 
 @cache

@@ -17,6 +17,7 @@ from lit_sft.data.packing import Pack, pack
 from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.loading import put
+from lit_sft.models.lora_linear import LoraLinear
 from lit_sft.parallel import deepspeed_config
 from lit_sft.parallel.deepspeed_config import ZERO
 from lit_sft.parallel.engine import Engine
@@ -87,6 +88,7 @@ class DeepSpeed(Engine, DeepSpeedStrategy):
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             accelerator.is_fp16_supported = lambda: True
         if training:
+            deepspeed_config.adopt_micro_batch_size(self._user, data, self.world_size)
             deepspeed_config.refuse_contradictions(self._user, self, module, data)
         given = self._ours | self._user
         self.config = deepspeed_config.build(lm, self.max_grad_norm, self.world_size, given)
@@ -141,6 +143,11 @@ class DeepSpeed(Engine, DeepSpeedStrategy):
                 put(parameter, lm.loader.value(parameter, device))
             with partitioning:  # it splits the parameters of any module made under it
                 nn.ParameterList([parameter])
+        # ZeRO-3 gathers a weight when its own module is called. LoraLinear only reads these.
+        for layer in lm.modules():
+            if isinstance(layer, LoraLinear):
+                for matrix in (layer.lora_A["default"], layer.lora_B["default"]):
+                    deepspeed.zero.register_external_parameter(layer, matrix.weight)
 
     def setup(self, trainer: Any) -> None:
         if not trainer.training and self.stage < 3:

@@ -1,6 +1,7 @@
 """DeepSpeed's config: lit_sft's own, or a user's JSON with its "auto" values filled in."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,18 @@ def read(config: str | dict[str, Any]) -> Flat:
         ) from error
 
 
+def adopt_micro_batch_size(user: Flat, data: Any, ranks: int) -> None:
+    """A size that the user's config fixes takes the place of `auto`."""
+    if data.micro_batch_size != "auto":
+        return
+    records = user.get("train_micro_batch_size_per_gpu")
+    packs = user.get("gradient_accumulation_steps")
+    if isinstance(records, int) and records > 0:
+        data.micro_batch_size = records
+    elif isinstance(packs, int) and packs > 0:
+        data.micro_batch_size = math.ceil(data.global_batch_size / (ranks * packs))
+
+
 def refuse_contradictions(user: Flat, engine: Any, model: Any, data: Any) -> None:
     recipe, problems = _recipe(engine, model, data), []
     for key, value in user.items():
@@ -58,7 +71,8 @@ def refuse_contradictions(user: Flat, engine: Any, model: Any, data: Any) -> Non
 def _recipe(engine: Any, model: Any, data: Any) -> dict[str, tuple[str, Any]]:
     """For a DeepSpeed key, the lit_sft setting that decides it, and its value."""
     lm, stage = model.lm, engine.stage
-    packs = engine.share.packs(data.global_batch_size, data.micro_batch_size)
+    micro = data.micro_batch_size
+    packs = micro if micro == "auto" else engine.share.packs(data.global_batch_size, micro)
     schedules = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
     adam = "lit_sft's AdamW"
     return {
@@ -68,7 +82,7 @@ def _recipe(engine: Any, model: Any, data: Any) -> dict[str, tuple[str, Any]]:
         "torch_autocast.enabled": ("lit_sft", False),
         "gradient_clipping": ("trainer.gradient_clip_val", engine.max_grad_norm),
         "train_batch_size": ("data.global_batch_size", data.global_batch_size),
-        "train_micro_batch_size_per_gpu": ("data.micro_batch_size", data.micro_batch_size),
+        "train_micro_batch_size_per_gpu": ("data.micro_batch_size", micro),
         "gradient_accumulation_steps": ("data.global_batch_size", packs),
         "optimizer.type": ("model.optimizer", model.optimizer),
         "optimizer.params.lr": ("model.learning_rate", model.learning_rate),
@@ -97,6 +111,7 @@ def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[s
         "fp16.hysteresis": 1,
         "data_types.grad_accum_dtype": "fp32",
         "communication_data_type": "fp32",
+        "timers.throughput.enabled": False,  # it waits for the device at each pack
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # no faster on an adapter, and needs a compiler
     }

@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
+from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 
 from lit_sft.checkpoint import MOMENTS, OptimizerState
-from lit_sft.data.batching import Share, Step
+from lit_sft.data.batching import Step
+from lit_sft.data.dealing import Share
 from lit_sft.data.packing import Pack
 from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.recompute import MODES
 from lit_sft.parallel.estimate import Spread
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -62,9 +63,16 @@ class Engine(Strategy):
 
     # Loading
 
+    def connect(self, model: Any) -> None:
+        super().connect(model)
+        # DeepSpeed and device meshes make groups of their own, which take torch's default
+        # timeout and not that of the first group.
+        if timeout := getattr(self, "_timeout", None):
+            distributed_c10d.default_pg_timeout = timeout
+            distributed_c10d.default_pg_nccl_timeout = timeout
+
     def load(self, lm: CausalLM, adapter: dict[str, Tensor]) -> None:
         self.lm = lm
-        lm.recompute = MODES[self.highest(MODES.index(lm.recompute))]  # devices may differ
         if self.in_lockstep and self.root_device.type == "cpu":
             _give_freed_blocks_back()
         self.split()
@@ -89,10 +97,10 @@ class Engine(Strategy):
         """Leave the gradient of the step's mean loss in place, and return that loss."""
         weight = self.share.ranks / step.answer_tokens  # ranks' gradients are averaged
         total = torch.zeros((), device=self.root_device)
-        for number, pack in enumerate(step.packs, 1):
-            total += self.backpropagate(
-                pack.to(self.root_device), weight, number == len(step.packs)
-            )
+        # All are sent first. From the first pack to the last, the host never waits for the device.
+        packs = [pack.to(self.root_device) for pack in step.packs]
+        for number, pack in enumerate(packs, 1):
+            total += self.backpropagate(pack, weight, last=number == len(packs))
         return float(self.reduce(total, reduce_op="mean")) * weight
 
     def backpropagate(self, pack: Pack, weight: float, last: bool) -> Tensor:
@@ -131,13 +139,17 @@ class Engine(Strategy):
     def any_rank(self, value: bool) -> bool:
         return bool(self.highest(int(value)))
 
-    def gather(self, value: Any) -> list[Any]:
-        """One value from each data-parallel rank."""
+    def gather_all(self, value: Any) -> list[Any]:
+        """One value from each process."""
         if self.world_size == 1:
             return [value]
         gathered: list[Any] = [None] * self.world_size
-        dist.all_gather_object(gathered, (self.share.rank, value))
-        return list(dict(gathered).values())
+        dist.all_gather_object(gathered, value)
+        return gathered
+
+    def gather(self, value: Any) -> list[Any]:
+        """One value from each data-parallel rank."""
+        return list(dict(self.gather_all((self.share.rank, value))).values())
 
     # Checkpoints: whole fp32 tensors on the host. Every rank must take part.
 
@@ -173,6 +185,10 @@ class Engine(Strategy):
         """Not through the wrapper: that is entered once for each pack, not once for the step."""
         assert self.lightning_module is not None
         return self.lightning_module.training_step(*args, **kwargs)
+
+    def batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
+        """Packs are sent where they are used, once a strategy has padded them."""
+        return batch
 
     def model_to_device(self) -> None:
         """`load` has put each tensor where it belongs."""

@@ -2,18 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
-import torch
 from peft.tuners.lora import LoraLayer
 
-from lit_sft.models import quantization
+from lit_sft.models import anatomy, quantization
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import CHUNK_LOGITS
-from lit_sft.models.recompute import MODES, Recompute
-
-USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
+from lit_sft.models.recompute import Recompute
+from lit_sft.ops.attention import MOST_KEYS_KEPT
 
 
 @dataclass(frozen=True)
@@ -40,38 +36,58 @@ class Shape:
     layer: int = 0
     embedding: int = 0
     hidden: int = 0
+    query_width: int = 0  # over all heads
+    key_width: int = 0
     quantized: int = 0
+    padded: bool = False  # whether it takes the padded path, which holds all its logits
     kept_whole: int = 0  # by a layer's parts that tensor parallelism does not split
     kept_attention: int = 0
     kept_mlp: int = 0
 
     @classmethod
     def of(cls, lm: CausalLM) -> "Shape":
-        config, width = lm.config.get_text_config(), lm.dtype.itemsize
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        head = getattr(config, "head_dim", None) or hidden // heads
-        keys = getattr(config, "num_key_value_heads", None) or heads
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
-        # The 7B keeps its rotated q and k beside W_pack's whole output.
-        rotated = 0 if getattr(config, "uses_alibi", True) else heads
-        # Each LoRA layer keeps its input, and a byte of mask for each number of it.
-        lora = {"mlp": 0, "attention": 0}
-        for name, module in lm.layers[0].named_modules():
-            if isinstance(module, LoraLayer):
-                lora["mlp" if "mlp" in name else "attention"] += module.in_features * (width + 1)
+        sizes, width = anatomy.sizes_of(lm.model), lm.dtype.itemsize
+        query_width, key_width = sizes.heads * sizes.head_width, sizes.key_heads * sizes.head_width
+        # A plain norm keeps its input in fp32, and a plain SwiGLU keeps silu(gate) too.
+        norm = width if lm.has_own_layers and lm.kernels.is_fast("rms_norm") else 4
+        mlp_tensors = 2 if lm.has_own_layers and lm.kernels.is_fast("swiglu") else 3
+        attention = 2 * (query_width + key_width) * width  # its three inputs and its output
+        if not getattr(lm.config, "uses_alibi", True):
+            attention += 2 * query_width * width  # the 7B keeps W_pack's output beside q and k
+        if any(name.endswith("q_norm") for name, _ in lm.layers[0].named_modules()):
+            attention += (query_width + key_width) * norm
         return cls(
             frozen=lm.frozen_size,
             trained=lm.trained_size,
             width=width,
             layers=len(lm.layers),
             layer=sum(p.numel() for p in lm.layers[0].parameters() if not p.requires_grad),
-            embedding=config.vocab_size * hidden,
-            hidden=hidden,
+            embedding=sizes.vocabulary * sizes.hidden,
+            hidden=sizes.hidden,
+            query_width=query_width,
+            key_width=key_width,
             quantized=quantization.size(lm.layers) if lm.quantization else 0,
-            kept_whole=2 * hidden * 4 + lora["attention"],  # the two norms work in fp32
-            kept_attention=2 * (heads + keys + rotated) * head * width,
-            kept_mlp=3 * inner * width + lora["mlp"],
+            padded=bool(lm.slow_reason),
+            kept_whole=2 * sizes.hidden * norm + _kept_by_lora(lm, in_mlp=False),
+            kept_attention=attention,
+            kept_mlp=mlp_tensors * sizes.intermediate * width + _kept_by_lora(lm, in_mlp=True),
         )
+
+
+def _kept_by_lora(lm: CausalLM, in_mlp: bool) -> int:
+    """Bytes for each token, in one layer's attention or MLP."""
+    inputs = [
+        (name.rpartition(".")[2], module.in_features)
+        for name, module in lm.layers[0].named_modules()
+        if isinstance(module, LoraLayer) and ("mlp" in name) == in_mlp
+    ]
+    if lm.kernels.is_fast("lora") and not lm.adapter_config.get("use_dora"):
+        # Projections that read the same input keep it once.
+        same_input = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+        distinct = {same_input.get(name, name): features for name, features in inputs}
+        return sum(distinct.values()) * lm.dtype.itemsize
+    # Each keeps a dropped copy of its input, and a byte of mask for each number of it.
+    return sum(features for _, features in inputs) * (lm.dtype.itemsize + 1)
 
 
 @dataclass(frozen=True)
@@ -84,16 +100,27 @@ class Estimate:
     activations: int
     traffic: int
     idle: float  # the share of a step that a pipeline stage waits
+    generation: int = 0  # in place of the activations, while it validates or tests
 
     @property
     def memory(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations
+        return (
+            self.weights + self.gradients + self.optimizer + max(self.activations, self.generation)
+        )
 
 
 def estimate(
-    shape: Shape, spread: Spread, tokens: int = 0, packs: int = 1, recompute: Recompute = "none"
+    shape: Shape,
+    spread: Spread,
+    tokens: int = 0,
+    packs: int = 1,
+    recompute: Recompute = "none",
+    keys: int = 0,
 ) -> Estimate:
-    """For a step of `packs` micro-batches on each data-parallel rank, of `tokens` each."""
+    """For a step of `packs` micro-batches on each data-parallel rank, of `tokens` each.
+
+    Where records share a prefix, attention gathers more `keys` than there are tokens.
+    """
 
     def split_from(stage: int) -> int:
         return spread.data if spread.stage >= stage else 1
@@ -104,7 +131,7 @@ def estimate(
         weights=round(_weights(shape, spread)),
         gradients=shape.trained * shape.width // split_from(2),
         optimizer=optimizer // split_from(1),
-        activations=round(_activations(shape, spread, tokens, packs, recompute)),
+        activations=round(_activations(shape, spread, tokens, packs, recompute, keys)),
         traffic=round(_traffic(shape, spread, tokens, packs, recompute)),
         idle=(spread.pipeline - 1) / (packs + spread.pipeline - 1),
     )
@@ -123,17 +150,35 @@ def _weights(shape: Shape, spread: Spread) -> float:
 
 
 def _activations(
-    shape: Shape, spread: Spread, tokens: int, packs: int, recompute: Recompute
+    shape: Shape, spread: Spread, tokens: int, packs: int, recompute: Recompute, keys: int
 ) -> float:
     along = spread.tensor if spread.sequence else 1
     mlp, entry = shape.kept_mlp / spread.tensor, shape.hidden * shape.width / along
+    key_and_value = 2 * shape.key_width * shape.width / spread.tensor
+    keys_per_token = max(1, keys / max(tokens, 1))
     layer = shape.kept_whole / along + shape.kept_attention / spread.tensor + mlp
+    layer += (min(keys_per_token, MOST_KEYS_KEPT) - 1) * key_and_value
     kept = {"none": layer, "selective": layer - mlp + entry, "full": entry, "offload": 0}[recompute]
     # The first stage of a pipeline has a pack in flight for each stage.
     layers = math.ceil(shape.layers / spread.pipeline) * min(spread.pipeline, packs)
-    backward = {"none": 0, "selective": mlp}.get(recompute, layer) + mlp
-    logits = min(CHUNK_LOGITS, tokens * shape.embedding / max(shape.hidden, 1)) * (4 + shape.width)
-    return tokens * layers * kept + max(tokens * backward, logits)
+    # What exists for a moment in a layer's backward pass: what it recomputes, and the gradients
+    # of its MLP or of its gathered keys, which are summed in fp32.
+    backward = {"none": 0, "selective": mlp}.get(recompute, layer)
+    backward += max(1.5 * mlp, 3 * keys_per_token * key_and_value)
+    return tokens * layers * kept + max(tokens * backward, _logits(shape, tokens))
+
+
+def _logits(shape: Shape, tokens: int) -> float:
+    """They are held in the model's precision and in fp32, and so is their gradient if padded."""
+    logits = tokens * shape.embedding / max(shape.hidden, 1)
+    return (2 * logits if shape.padded else min(CHUNK_LOGITS, logits)) * (4 + shape.width)
+
+
+def generation_bytes(shape: Shape, spread: Spread, tokens: int) -> int:
+    """For a batch whose prompts and answers are `tokens`: its cache, and one layer's pass."""
+    cache = math.ceil(shape.layers / spread.pipeline) * 2 * shape.key_width * shape.width
+    split = (cache + shape.kept_attention + 1.5 * shape.kept_mlp) / spread.tensor
+    return round(tokens * (split + shape.kept_whole) + _logits(shape, tokens))
 
 
 def _traffic(shape: Shape, spread: Spread, tokens: int, packs: int, recompute: Recompute) -> float:
@@ -146,21 +191,3 @@ def _traffic(shape: Shape, spread: Spread, tokens: int, packs: int, recompute: R
     reduces = (5 if recompute in ("full", "offload") else 4) * shape.layers / spread.pipeline
     hops = 2 * reduces * (spread.tensor - 1) / spread.tensor + min(2, spread.pipeline - 1)
     return (numbers + hops * packs * tokens * shape.hidden) * shape.width
-
-
-def least_recompute(
-    shape: Shape, spread: Spread, tokens: int, packs: int, capacity: float
-) -> Recompute:
-    """The fastest mode that fits, or `full` if none does."""
-    needs = {mode: estimate(shape, spread, tokens, packs, mode).memory for mode in MODES}
-    return next((mode for mode in MODES if needs[mode] <= USABLE * capacity), "full")
-
-
-def capacity(device: torch.device, processes: int) -> int:
-    """A GPU's memory, or one process's part of the host's."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        total = min(total, int(text))
-    return total // processes

@@ -8,21 +8,22 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.distributed.device_mesh import init_device_mesh
 
-from lit_sft.data.batching import Share, Step
+from lit_sft.data.batching import Step
+from lit_sft.data.dealing import Share
 from lit_sft.errors import at_least, require
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.layers import FAMILY
 from lit_sft.parallel import pipeline, tensor
 from lit_sft.parallel.engine import Engine
 from lit_sft.parallel.estimate import Spread
 
-FAMILY = ("baichuan", "llama", "mistral", "qwen2", "qwen3")
 _OTHERS = "Use --config zero3 or fsdp"
 
 
 def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | None:
     """Why the model cannot be split so, with what would work."""
     config = lm.config
-    if config.model_type not in FAMILY or lm.slow_reason:
+    if not lm.has_own_layers:
         why = lm.slow_reason or f"it is none of {', '.join(FAMILY)}"
         return f"This model cannot be split by tensor or pipeline: {why}. {_OTHERS}."
     if tensor > 1 and lm.adapter_config.get("use_dora"):

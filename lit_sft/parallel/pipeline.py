@@ -66,7 +66,7 @@ def cut(lm: CausalLM, mesh: DeviceMesh) -> None:
     if stage < stages - 1:
         decoder.norm = _Norm(lm, mesh)
         lm.model.set_output_embeddings(_Head(lm, mesh))
-        lm.skips_unwanted = False
+        lm.skips_unread = False
 
 
 def share_results(lm: CausalLM, mesh: DeviceMesh) -> None:
@@ -86,10 +86,9 @@ class _Stage(nn.Module):
     def forward(self, x: Tensor, number: Tensor) -> Tensor:
         pack = self.packs[int(number)]
         inputs: Any = {"input_ids" if self.first else "inputs_embeds": x}
-        hidden = self.lm.hidden(pack, pack.answer_at, **inputs)
         if self.last:
-            return self.lm.head(hidden[pack.answer_at], pack.targets).sum()[None]
-        return hidden[None].requires_grad_()  # a stage may hold no LoRA layer
+            return self.lm(pack, **inputs).sum()[None]
+        return self.lm.hidden(pack, **inputs)[None].requires_grad_()  # it may hold no LoRA layer
 
 
 def run(lm: CausalLM, packs: list[Pack], mesh: DeviceMesh, scale: Tensor) -> Tensor:

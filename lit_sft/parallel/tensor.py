@@ -4,6 +4,7 @@ Inside a block every tensor is local. DTensor moves data, and gradients, at a bl
 adapter stays whole on each rank, which uses a slice of it: the ranks' gradients then simply add up.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,21 +35,22 @@ def _own(mesh: DeviceMesh, tensor: Tensor, dim: int = 0, groups: int = 1) -> Ten
 
 
 class _Slice(nn.Module):
-    """Part of a LoRA matrix, in place of its nn.Linear."""
+    """Part of a LoRA matrix, in place of its nn.Linear, of which LoraLinear reads the weight."""
 
-    def __init__(self, weight: nn.Parameter, cut: Cut) -> None:
+    def __init__(self, whole: nn.Parameter, cut: Cut) -> None:
         super().__init__()
-        self.weight, self.cut = weight, cut
+        self.whole, self.cut = whole, cut
 
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.cut(self.weight))
+    @property
+    def weight(self) -> Tensor:
+        return self.cut(self.whole)
 
 
 class _SplitHead(Head):
     """Split along the hidden size, like the embedding with which it may share its weight."""
 
-    def __init__(self, weight: nn.Parameter, mesh: DeviceMesh) -> None:
-        super().__init__(weight)
+    def __init__(self, head: Head, mesh: DeviceMesh) -> None:
+        super().__init__(head.weight, head.kernels)
         self.mesh = mesh
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -66,12 +68,13 @@ def split(lm: CausalLM, mesh: DeviceMesh, device: torch.device, sequence: bool) 
             for name, linear in block.named_children():
                 _split_linear(name, linear, lm.loader, mesh, device)
             _join(block, mesh, sequence)
-        if slopes := getattr(layer.self_attn, "slopes", None):
-            own = _own(mesh, torch.tensor(slopes, dtype=torch.float64))
-            layer.self_attn.slopes = tuple(own.tolist())
+        scoring = layer.self_attn.scoring
+        if scoring.slopes:
+            own = _own(mesh, torch.tensor(scoring.slopes, dtype=torch.float64))
+            layer.self_attn.scoring = replace(scoring, slopes=tuple(own.tolist()))
     if sequence:
         _split_tokens(lm.decoder.layers, mesh)
-        lm.skips_unwanted = False  # the wanted places are counted over all tokens
+        lm.skips_unread = False  # `read_at` counts over all tokens, and a rank has only its own
     embedding = lm.decoder.embed_tokens
     if isinstance(embedding, nn.Embedding):  # a pipeline's later stages have none
         lm.loader.fill(embedding, device, partial(_own, mesh, dim=1))
@@ -80,7 +83,7 @@ def split(lm: CausalLM, mesh: DeviceMesh, device: torch.device, sequence: bool) 
         )
     if isinstance(lm.head, Head):
         lm.loader.fill(lm.head, device, partial(_own, mesh, dim=1))
-        lm.model.set_output_embeddings(_SplitHead(lm.head.weight, mesh))
+        lm.model.set_output_embeddings(_SplitHead(lm.head, mesh))
 
 
 def _split_linear(
@@ -101,7 +104,7 @@ def _split_linear(
         if lora:
             lora.lora_A["default"] = _Slice(lora.lora_A["default"].weight, cut)
             if isinstance(dropout := lora.lora_dropout["default"], KeyedDropout):
-                dropout.feature_keys = _own(mesh, dropout.feature_keys)
+                dropout.feature_keys = _own(mesh, dropout.feature_keys).clone()
 
 
 def _join(block: nn.Module, mesh: DeviceMesh, sequence: bool) -> None:
@@ -110,20 +113,14 @@ def _join(block: nn.Module, mesh: DeviceMesh, sequence: bool) -> None:
     def outside() -> Placement:
         return _TOKENS if sequence and block.training else Replicate()
 
-    def whole(x: Tensor) -> Tensor:
-        return _move(x, mesh, outside(), Replicate()).to_local(grad_placements=[Partial()])
+    def enter(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        whole = _move(args[0], mesh, outside(), Replicate())
+        return whole.to_local(grad_placements=[Partial()]), *args[1:]
 
-    def enter(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if args:
-            return (whole(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": whole(kwargs["hidden_states"])}
-
-    def leave(_: nn.Module, __: Any, output: Any) -> Any:
-        if isinstance(output, tuple):  # attention's
-            return leave(block, (), output[0]), *output[1:]
+    def leave(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         return _move(output, mesh, Partial(), outside()).to_local()
 
-    block.register_forward_pre_hook(enter, with_kwargs=True)
+    block.register_forward_pre_hook(enter)
     block.register_forward_hook(leave)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from lightning.pytorch.callbacks import Callback
 
+from lit_sft.ops import swiglu
+
 
 class Strike(Callback):
     """Send a signal to one rank, or to all, when a hook is called at a step."""
@@ -72,8 +74,34 @@ class FullDisk(Callback):
 class Greed(Callback):
     """Ask for more memory than there is."""
 
-    def on_train_batch_start(self, *_):
-        torch.empty(1 << 60, dtype=torch.uint8)
+    def __init__(self, hook: str = "on_train_batch_start"):
+        setattr(self, hook, lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
+
+
+class Timeouts(Callback):
+    """No fault: notes the seconds that each of this job's process groups would wait."""
+
+    def on_train_end(self, trainer, _):
+        groups = torch.distributed.distributed_c10d._world.pg_map
+        backends = (group._get_backend(torch.device("cpu")) for group in groups)
+        seconds = [backend.options._timeout.total_seconds() for backend in backends]
+        if trainer.is_global_zero:
+            Path("timeouts.json").write_text(json.dumps(seconds))
+
+
+def break_swiglu(rank=None):
+    """Make its fast gradient 1% too large, on one rank or in every process."""
+    right = swiglu._backward
+    if rank is None or os.environ["RANK"] == str(rank):
+        swiglu._backward = lambda *arguments: tuple(1.01 * x for x in right(*arguments))
+
+
+class Kernels(Callback):
+    """No fault: notes the version of each op that this process runs."""
+
+    def on_train_start(self, trainer, module):
+        versions = json.dumps(module.lm.kernels.versions)
+        Path(f"kernels-{trainer.global_rank}.json").write_text(versions)
 
 
 class Census(Callback):
@@ -83,7 +111,8 @@ class Census(Callback):
         self.counts = []
 
     def on_train_start(self, trainer, module):
-        assert {buffer.dtype for buffer in module.lm.buffers()} == {torch.float32}  # RoPE's
+        # RoPE's frequencies, and dropout's keys
+        assert {buffer.dtype for buffer in module.lm.buffers()} == {torch.float32, torch.int32}
         frozen = (p for p in module.lm.parameters() if not p.requires_grad)
         own = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in frozen]
         total = sum(float(tensor.double().abs().sum()) for tensor in own)

@@ -38,6 +38,7 @@ def test_zero2_then_a_bare_test(cli, job):
 
     events = EventAccumulator(str(run), {"scalars": 0}).Reload()
     curves = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "memory_gb")
+    curves += ("computed_tokens_per_second",)
     assert {f"train/{name}" for name in curves} < set(events.Tags()["scalars"])
     assert [event.step for event in events.Scalars("train/loss")] == [5, 6]
     assert [event.step for event in events.Scalars("val/rouge-l")] == [3, 6]

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
 from tests.launching import ROOT, free_port
 
@@ -28,7 +29,7 @@ def test_a_launcher(cli, job, alone, launcher, strategy):
     assert_same_run(cli, alone("13b", *SGD))
 
 
-def on_two_nodes(cli, command, environment):
+def on_two_nodes(cli, command, environment, processes=2):
     """Each node has a token cache of its own."""
     port = free_port()
     nodes = [
@@ -42,7 +43,7 @@ def on_two_nodes(cli, command, environment):
     first, second = map(cli.finish, nodes)
     assert first.codes == second.codes == [0], first.text + second.text
     assert all(any((cli.folder / f"cache-{node}").glob("*.arrow")) for node in (0, 1))
-    assert "on 2 × cpu" in first.text
+    assert f"on {processes} × cpu" in first.text
 
 
 def test_two_nodes(cli, job, alone):
@@ -51,17 +52,57 @@ def test_two_nodes(cli, job, alone):
     assert_same_run(cli, alone("13b", *SGD))
 
 
+def slurm(tasks, nodes, **others):
+    """What sbatch sets. srun adds SLURM_STEP_ID."""
+    values = {"NTASKS": tasks, "NNODES": nodes, "JOB_ID": 7, "JOB_NAME": "lit_sft"}
+    values |= {"PROCID": 0, "LOCALID": 0, "NODEID": 0, **others}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
 def test_the_slurm_example_in_the_environment_that_srun_gives(cli, job, alone):
     script = (ROOT / "scripts/slurm.sbatch").read_text()
-    command = re.search(r'^srun (.*) "\$@"', script, re.MULTILINE)[1].split()
-    slurm = {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "1"}
-    slurm |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "lit_sft", "SLURM_LOCALID": "0"}
-    on_two_nodes(
-        cli,
-        (*command, *job(), *SGD, "--run", "run"),
-        lambda node: slurm | {"SLURM_PROCID": node, "SLURM_NODEID": node},
-    )
+    command = re.search(r'^srun --kill-on-bad-exit=1 (.*) "\$@"', script, re.MULTILINE)[1].split()
+    arguments = (*command, *job(), *SGD, "--run=run", "--trainer.devices=8")
+    port = {"MASTER_PORT": free_port()}
+    tasks = [
+        cli.start(*arguments, env=port | slurm(2, 1, STEP_ID=0, PROCID=task, LOCALID=task))
+        for task in (0, 1)
+    ]
+    first, second = map(cli.finish, tasks)
+    assert first.codes == second.codes == [0], first.text + second.text
+    assert "trainer.devices is 8, but the launcher started 2" in first.text
     assert_same_run(cli, alone("13b", *SGD))
+
+
+def test_with_one_slurm_task_on_each_node_that_task_starts_the_others(cli, job, alone):
+    command = ("lit_sft", "fit", *job(), *SGD, "--run=run", "--trainer.devices=2")
+    on_two_nodes(cli, command, lambda node: slurm(2, 2, STEP_ID=0, PROCID=node, NODEID=node), 4)
+    assert_same_run(cli, alone("13b", *SGD))
+
+
+def test_several_slurm_tasks_without_srun_are_refused(cli, job):
+    assert "Put srun before the command" in cli.fails("fit", *job(), env=slurm(4, 1))
+
+
+def test_deepspeed_takes_the_cpu_when_asked_to_on_a_machine_with_a_gpu(cli, job):
+    program = (
+        "import torch; torch.cuda.is_available = lambda: True\n"
+        "torch.cuda.device_count = lambda: 1\n"
+        "import os; os.environ.pop('DS_ACCELERATOR', None)\n"
+        "import sys, lit_sft.cli; lit_sft.cli.CLI('fit', sys.argv[1:])\n"
+        "import deepspeed; print(deepspeed.get_accelerator().device_name())"
+    )
+    said = cli.shell("python", "-c", program, "--config=zero2", *job()).out
+    assert said.split()[-1] == "cpu"
+
+
+@pytest.mark.parametrize("strategy", ["zero2", "tp", "pp"])
+def test_the_timeout_reaches_every_group(cli, job, strategy):
+    fit = ("fit", "--config", strategy, *job(), "--trainer.strategy.timeout=4321")
+    cli(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2)
+    timeouts = cli.json("timeouts.json")
+    assert len(timeouts) > 1
+    assert set(timeouts) == {4321}
 
 
 @pytest.mark.parametrize(("victim", "name"), [(0, "SIGTERM"), (0, "SIGKILL"), (1, "SIGKILL")])

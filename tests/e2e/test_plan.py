@@ -33,7 +33,8 @@ def test_the_13b_from_its_config_alone(plan):
     report = plan(8, 80)
     assert (report["parameters"], report["trainable"]) == (13_896_668_160, 6_553_600)
     assert report["strategies"]["ddp"]["weights"] == 2 * (13_896_668_160 + 6_553_600)
-    assert report["strategies"]["pp"]["idle"] == 1 / 9  # two stages, eight packs
+    by_records = plan(8, 80, "--data.micro_batch_size=8")
+    assert by_records["strategies"]["pp"]["idle"] == 1 / 9  # two stages, eight packs
     assert all(row["fits"] for row in report["strategies"].values())
     small = plan(1, 24)
     assert small["best"] == "qlora"
@@ -56,6 +57,4 @@ def test_fit_warns_before_it_fetches_a_model_that_cannot_fit(cli, job, models):
     (cli.folder / "huge/config.json").write_text(json.dumps(huge))
     (cli.folder / "huge/tokenizer.model").symlink_to(f"{models['13b']}/tokenizer.model")
     said = cli.fails("fit", *job(), "--model.name_or_path=huge")
-    assert (
-        said.index("recompute is full") < said.index("unlikely to fit") < said.index("has no model")
-    )
+    assert said.index("unlikely to fit") < said.index("has no model")

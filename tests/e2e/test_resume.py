@@ -29,7 +29,7 @@ def test_kills_at_several_points_change_nothing(cli, job, strategy, ranks):
     assert last(cli).step == 1
     cli.launch(*RESUME, *kill("on_validation_batch_start", 3), ranks=ranks)
     assert last(cli).step == 3
-    cli.launch(*RESUME, before=partial(kill_while_writing, "last.ckpt", 2), ranks=ranks)
+    cli.launch(*RESUME, before=partial(kill_while_writing, "last.ckpt", 3), ranks=ranks)
     assert (cli.folder / "run/checkpoints/.last.ckpt.tmp").exists()
     assert last(cli).step == 4
     cli.launch(*RESUME, *kill("on_validation_batch_start", 6), ranks=ranks)
@@ -63,7 +63,7 @@ def test_from_one_strategy_to_the_next(cli, job, alone, legs):
 
 def test_a_checkpoint_holds_no_frozen_weight(alone):
     content = torch.load(alone("llama").folder / "run/checkpoints/last.ckpt", weights_only=True)
-    assert (content["format"], content["version"]) == ("lit_sft", 1)
+    assert (content["format"], content["version"]) == ("lit_sft", 2)
     assert all(".lora_" in name for name in content["adapter"]["tensors"])
     size = sum(tensor.nbytes for tensor in content["adapter"]["tensors"].values())
     assert (alone("llama").folder / "run/checkpoints/last.ckpt").stat().st_size < 3 * size + 30_000
@@ -116,6 +116,12 @@ def test_a_dead_rank(cli, job):
 
 def test_out_of_memory(cli, job):
     assert "--data.micro_batch_size" in cli.fails("fit", *job(), *callback("Greed"))
+
+
+def test_the_steps_before_a_validation_that_runs_out_of_memory_are_saved(cli, job):
+    greed = callback("Greed", hook="on_validation_batch_start")
+    assert "Out of memory" in cli.fails("fit", *job(), "--run=run", *greed)
+    assert last(cli).step == 3
 
 
 def test_early_stopping_and_the_best_checkpoint_survive_a_resume(cli, job):

@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.e2e.faults import callback
 
 STORED = sorted((tiny.ASSETS / "stored").glob("v*"))
 
@@ -27,5 +28,15 @@ def test_a_run_gives_the_predictions_that_it_gave(cli, stored):
 
 def test_a_checkpoint_resumes_to_the_adapter_that_it_led_to(cli, stored):
     cli("fit", "--ckpt_path", "run/checkpoints/step-00000002.ckpt", "--run", "again")
+    then = load_file(stored / "run/adapter/adapter_model.safetensors")
+    assert tiny.distance(cli.adapter("again"), then) < 1e-5
+
+
+def test_it_does_so_through_a_second_resume_too(cli, stored):
+    resume = ("fit", "--ckpt_path", "run/checkpoints/step-00000002.ckpt", "--run", "again")
+    kill = callback("Strike", hook="on_train_batch_start", step=3)
+    cli.launch(*resume, "--checkpoint.every_n_train_steps=1", *kill)
+    said = cli("fit", "--run=again", "--ckpt_path=last", "--trainer.callbacks=null", ranks=2).text
+    assert "Resuming at step 3" in said
     then = load_file(stored / "run/adapter/adapter_model.safetensors")
     assert tiny.distance(cli.adapter("again"), then) < 1e-5

@@ -17,7 +17,11 @@ SGD = (
     *("--model.optimizer=sgd", "--model.learning_rate=0.05"),
     *("--trainer.gradient_clip_val=0", "--model.lora.dropout=0"),
 )
-ADAMW = ("--trainer.gradient_clip_val=0.1", "--model.weight_decay=0.1", "--model.lora.targets=all")
+# With dropout on, and with packs that share other prefixes than those of `alone` do.
+ADAMW = (
+    *("--trainer.gradient_clip_val=0.1", "--model.weight_decay=0.1", "--model.lora.targets=all"),
+    "--data.micro_batch_size=auto",
+)
 ZERO = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 STRATEGIES = ["ddp", *ZERO, "fsdp"]
 
@@ -122,6 +126,8 @@ def test_a_deepspeed_file_of_ones_own(cli, job, alone):
     message = cli.fails(*fit(typical | {"train_batch_size": 64, "bf16": {"enabled": True}}))
     assert "train_batch_size is 64, but data.global_batch_size makes it 8" in message
     assert "bf16.enabled is True, but trainer.precision" in message
+    fixed = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    cli(*fit(fixed), "--data.micro_batch_size=auto", "--trainer.max_steps=1")
     assert "stagee" in cli.fails(*fit({"zero_optimization": {"stagee": 2}}))
 
 

@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.models.attention import alibi_bias
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.generation import Generation, generate
 from lit_sft.models.lora import Adapter
 from lit_sft.models.source import load_config
+from lit_sft.ops.attention import Scoring, dense_bias
 from tests import tiny
 
 both = pytest.mark.parametrize("size", ["7b", "13b"])
@@ -29,7 +29,9 @@ def test_packed_logits_and_loss(size):
     results, samples = tiny.expected(size)
     lm, packed = tiny.load(folder(size) / "model"), pack(samples)
     stored = load_file(folder(size) / "logits.safetensors")
-    for i, logits in enumerate(lm.head(lm.hidden(packed)).split(packed.lengths)):
+    of_tokens = lm.head(lm.hidden(packed))
+    for i, path in enumerate(packed.paths):
+        logits = of_tokens[path[path >= 0]]
         torch.testing.assert_close(logits, stored[f"logits.{i}"][:-1], atol=1e-4, rtol=0)
     assert lm(packed).mean().item() == pytest.approx(results["base_loss"], abs=1e-5)
 
@@ -85,7 +87,7 @@ def test_half_precision_is_finite_and_close(size, dtype):
 
 def test_alibi():
     assert alibi_slopes(6) == (1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8)
-    bias = alibi_bias((0.5,), torch.tensor([[1001]]), 1003, torch.bfloat16)
+    bias = dense_bias(Scoring(1, (0.5,)), torch.tensor([[1001]]), 1003, torch.bfloat16)
     assert bias[0, 0, 0, -4:].tolist() == [-1, -0.5, 0, -torch.inf]
 
 
@@ -102,6 +104,17 @@ def test_none_of_the_checkpoints_python_runs(tmp_path):
         (model / f"{name}_baichuan.py").write_text("raise SystemExit('it ran')")
     assert "auto_map" in json.loads((model / "config.json").read_bytes())
     assert tiny.load(model)(pack(tiny.expected("13b")[1])).isfinite().all()
+
+
+@pytest.mark.parametrize("value", [[False], True])
+def test_gradient_checkpointing_in_the_config_decides_nothing(tmp_path, value):
+    model = shutil.copytree(folder("13b") / "model", tmp_path / "model")
+    config = json.loads((model / "config.json").read_bytes())
+    (model / "config.json").write_text(json.dumps(config | {"gradient_checkpointing": value}))
+    lm = tiny.load(model)
+    lm(pack(tiny.expected("13b")[1])).sum().backward()
+    assert all(parameter.grad is not None for parameter in lm.adapter.values())
+    assert not lm.model.is_gradient_checkpointing
 
 
 def test_baichuan_1_is_refused(tmp_path):

@@ -13,12 +13,17 @@ from lit_sft.models.lora import Adapter, Lora, saved_name
 from tests import tiny
 
 SAMPLES = tiny.expected("7b")[1]
-PACKED = [(kind, {}) for kind in PACKED_TYPES if kind != "baichuan"]
+PACKED = [(kind, {}) for kind in PACKED_TYPES if kind != "baichuan"] + [
+    ("mistral", {"sliding_window": 4}),
+    ("phi3", {"sliding_window": 4}),
+    ("qwen2", {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
+    ("smollm3", {"no_rope_layer_interval": 2}),
+    ("llama", {"hidden_act": "gelu", "attention_bias": True, "mlp_bias": True}),
+]
 PADDED = [
     ("gemma2", {"final_logit_softcapping": 2.0}),
     ("cohere", {}),
     ("granite", {"logits_scaling": 4.0}),
-    ("mistral", {"sliding_window": 4}),
     ("mixtral", {"num_local_experts": 2}),
     ("opt", {"word_embed_proj_dim": 32, "ffn_dim": 64}),
 ]
@@ -27,8 +32,9 @@ PADDED = [
 @pytest.mark.parametrize(("kind", "changes"), PACKED + PADDED)
 def test_loss_gradient_and_text_equal_those_of_peft(kind, changes, tmp_path):
     path = tiny.other(kind, tmp_path / "model", **changes)
-    lm = tiny.disturb(tiny.load(path, Lora(dropout=0, targets=None if changes else "all")))
-    assert bool(lm.slow_reason) == ((kind, changes) in PADDED)
+    padded = (kind, changes) in PADDED
+    lm = tiny.disturb(tiny.load(path, Lora(dropout=0, targets=None if padded else "all")))
+    assert bool(lm.slow_reason) == padded
     tensors = {name: p.detach() for name, p in lm.adapter.items()}
     Adapter(lm.adapter_config, tensors).save(tmp_path / "adapter")
     base = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager")
@@ -50,6 +56,8 @@ def test_loss_gradient_and_text_equal_those_of_peft(kind, changes, tmp_path):
             ours = lm.adapter[saved_name(name)].grad
             torch.testing.assert_close(ours, parameter.grad, atol=1e-4, rtol=1e-4)
     assert generate(lm, pack(SAMPLES), Generation(6), [1])[0] == texts
+    likeliest = Generation(6, do_sample=True, top_k=1)  # through transformers' own loop
+    assert generate(lm, pack(SAMPLES), likeliest, [1])[0] == texts
 
 
 def test_the_heads_chunks_do_not_show(models):
@@ -69,14 +77,6 @@ def test_rows_that_finish_early_leave_the_others_alone(models, model):
     alone = [generate(lm, pack([sample]), settings, stop)[0][0] for sample in samples]
     assert len(set(map(len, alone))) > 3
     assert generate(lm, pack(samples), settings, stop)[0] == alone
-
-
-def test_dropout_belongs_to_the_record(models):
-    lm = tiny.disturb(tiny.load(models["13b"], Lora(dropout=0.3)))
-    together = lm(tiny.noisy_pack(SAMPLES))
-    alone = torch.cat([lm(tiny.noisy_pack([sample])) for sample in SAMPLES])
-    torch.testing.assert_close(together, alone)
-    assert not torch.allclose(together, lm.eval()(tiny.noisy_pack(SAMPLES)), atol=1e-3)
 
 
 def test_weights_of_another_shape_are_refused(tmp_path):

@@ -16,6 +16,7 @@ LORA = Lora(targets="all", dropout=0.2)
 def gradients_and_bytes_kept(path, mode, dtype=torch.float32):
     lm = CausalLM(path, LORA, dtype=dtype)
     lm.recompute = mode
+    lm.choose_kernels(torch.device("cpu"))
     lm.load(torch.device("cpu"), lm.initial_adapter(0))
     tiny.disturb(lm)
     weights, kept = {p.untyped_storage().data_ptr() for p in lm.parameters()}, {}
@@ -49,4 +50,7 @@ def test_the_estimate_knows_what_a_layer_keeps(tmp_path, kind, dtype):
     two, three = (gradients_and_bytes_kept(path, "none", dtype)[1] for path in paths)
     shape = Shape.of(CausalLM(paths[0], LORA, dtype=dtype))
     guess = shape.kept_whole + shape.kept_attention + shape.kept_mlp
-    assert guess * len(tiny.noisy_pack(SAMPLES).ids) == pytest.approx(three - two, rel=0.15)
+    tokens = sum(len(tiny.noisy_pack(part).ids) for part in (SAMPLES[:3], SAMPLES[3:]))
+    # Each of the two packs also keeps the layer's adapter in half precision.
+    copies = 0 if dtype == torch.float32 else 2 * shape.trained // shape.layers * shape.width
+    assert guess * tokens + copies == pytest.approx(three - two, rel=0.15)

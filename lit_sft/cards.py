@@ -1,0 +1,87 @@
+"""Whether this build of torch can use this machine's GPUs, and which build could.
+
+Lightning asks the driver for the number of cards, so CUDA looks available even when torch cannot
+start it, or has no code for the card.
+"""
+
+import shutil
+import subprocess
+from collections.abc import Iterable
+
+import torch
+
+from lit_sft.console import log
+from lit_sft.errors import UserError, require
+
+_LEAST_DRIVER_FOR_CUDA_13 = 580
+
+
+def ask_driver(field: str) -> list[str]:
+    """One of nvidia-smi's fields for each card, or nothing if there is no driver."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [] if answer.returncode else [line.strip() for line in answer.stdout.splitlines()]
+
+
+def unused_cards() -> str | None:
+    """A message if there are cards, and torch was built for the CPU alone."""
+    if torch.version.cuda or not (cards := ask_driver("name")):
+        return None
+    return f"This torch is built for the CPU alone, so the {cards[0]} is unused. {_install('auto')}"
+
+
+def warn_of_unused_cards() -> None:
+    if message := unused_cards():
+        log.warning(message)
+
+
+def check_driver() -> None:
+    if not torch.cuda.is_available():
+        reason = unused_cards() or "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        raise UserError(f"{reason}\nOr pass --trainer.accelerator cpu.")
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        driver = next(iter(ask_driver("driver_version")), "unknown")
+        reason = str(error).partition(". ")[0]
+        too_old = "too old" in reason or "insufficient" in reason
+        fix = "Check the driver with nvidia-smi."
+        if too_old:
+            fix = f"Update the driver (CUDA 13 needs {_LEAST_DRIVER_FOR_CUDA_13}), or keep it. "
+            fix += _install("auto")
+        raise UserError(
+            f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on the driver "
+            f"{driver}: {reason}.\n{fix}"
+        ) from error
+
+
+def check_cards(devices: Iterable[torch.device]) -> None:
+    if not torch.version.cuda:  # ROCm names its architectures otherwise
+        return
+    for device in devices:
+        major, minor = torch.cuda.get_device_capability(device)
+        # CUDA 13 has dropped the cards before the T4. CUDA 12.6 lacks those after the H200.
+        build = "cu126" if (major, minor) < (7, 5) else "cu130"
+        require(
+            any(_runs_on(code, major, minor) for code in torch.cuda.get_arch_list()),
+            f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(device)} "
+            f"(compute capability {major}.{minor}). {_install(build)}",
+        )
+
+
+def _runs_on(code: str, major: int, minor: int) -> bool:
+    """Machine code (sm_80) runs on later cards of its own generation, and PTX on all later ones."""
+    kind, _, number = code.partition("_")
+    built_for = divmod(int(number.rstrip("af")), 10)
+    return built_for <= (major, minor) and (kind == "compute" or built_for[0] == major)
+
+
+def _install(build: str) -> str:
+    """uv knows where each build of torch is, and with `auto` takes the one for this driver."""
+    version = torch.__version__.partition("+")[0]
+    return (
+        "To install the torch that fits:\n  pip install uv && uv pip install "
+        f"--reinstall-package torch --torch-backend {build} torch=={version}"
+    )

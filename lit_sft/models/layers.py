@@ -1,0 +1,132 @@
+"""The decoder layer of the Llama family, written on lit_sft's ops.
+
+Each class takes over the parameters of transformers' own under the same names, so checkpoints,
+LoRA targets and strategies see no difference.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lit_sft.models.current import Current
+from lit_sft.models.layouts import Layout, Padded
+from lit_sft.ops.attention import Scoring
+from lit_sft.ops.kernels import Kernels
+
+FAMILY = ("baichuan", "llama", "mistral", "qwen2", "qwen3", "smollm3")
+_PROJECTIONS = ("W_pack", "q_proj", "k_proj", "v_proj", "o_proj")
+
+Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
+
+
+def install(decoder: Any, kernels: Kernels, current: Current) -> None:
+    for index, layer in enumerate(decoder.layers):
+        decoder.layers[index] = DecoderLayer(layer, decoder.config, kernels, current)
+    decoder.norm = RMSNorm(decoder.norm, kernels)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.weight, self.eps, self.kernels = original.weight, original.variance_epsilon, kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.gate_proj = original.gate_proj
+        self.up_proj = original.up_proj
+        self.down_proj = original.down_proj
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class SelfAttention(nn.Module):
+    W_pack: nn.Module  # Baichuan2 has this in place of the next three
+    q_proj: nn.Module
+    k_proj: nn.Module
+    v_proj: nn.Module
+    o_proj: nn.Module
+
+    def __init__(self, original: Any, config: Any, kernels: Kernels, current: Current) -> None:
+        super().__init__()
+        self.kernels, self.current = kernels, current
+        self.layer_idx, self.head_dim = original.layer_idx, original.head_dim
+        for name in _PROJECTIONS:
+            if hasattr(original, name):
+                self.add_module(name, getattr(original, name))
+        self.normalizes_heads = hasattr(original, "q_norm")  # as Qwen3 does
+        if self.normalizes_heads:
+            self.q_norm = RMSNorm(original.q_norm, kernels)
+            self.k_norm = RMSNorm(original.k_norm, kernels)
+        if config.model_type == "baichuan":
+            self.scoring: Scoring = original.scoring
+        else:
+            # Mistral has one window for all layers. The others give it layer by layer.
+            source = config if config.model_type == "mistral" else original
+            self.scoring = Scoring(original.scaling, window=getattr(source, "sliding_window", None))
+        # ALiBi takes the place of rotation, and some of SmolLM3's layers have neither.
+        self.rotates = not self.scoring.slopes and getattr(original, "use_rope", True)
+
+    def forward(
+        self, hidden: Tensor, rotary: Rotary, layout: Layout, read_at: Tensor | None
+    ) -> Tensor:
+        """The output for the tokens `read_at`, or for all."""
+        query, key, value = self._project(hidden, read_at)
+        if self.normalizes_heads:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if self.rotates:
+            cos, sin = rotary
+            query = self.kernels.rotation(query, _select(cos, read_at), _select(sin, read_at))
+            key = self.kernels.rotation(key, cos, sin)
+        attended = layout.attend(self, query, key, value, self.scoring)
+        with self.current.only(read_at):
+            return self.o_proj(attended.flatten(2))
+
+    def _project(self, hidden: Tensor, read_at: Tensor | None) -> tuple[Tensor, ...]:
+        """Queries, keys and values, as [batch, tokens, heads, width]."""
+        if hasattr(self, "W_pack"):
+            query, key, value = self.W_pack(hidden).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
+            return _select(query, read_at), key, value
+        with self.current.only(read_at):
+            query = self.q_proj(_select(hidden, read_at))
+        projected = (query, self.k_proj(hidden), self.v_proj(hidden))
+        return tuple(x.unflatten(-1, (-1, self.head_dim)) for x in projected)
+
+
+class DecoderLayer(nn.Module):
+    # No attention follows the model's last layer, so it need only compute what the head reads.
+    is_last = False
+
+    def __init__(self, original: Any, config: Any, kernels: Kernels, current: Current) -> None:
+        super().__init__()
+        self.current = current
+        self.self_attn = SelfAttention(original.self_attn, config, kernels, current)
+        self.mlp = MLP(original.mlp, kernels) if config.hidden_act == "silu" else original.mlp
+        self.input_layernorm = RMSNorm(original.input_layernorm, kernels)
+        self.post_attention_layernorm = RMSNorm(original.post_attention_layernorm, kernels)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        *,
+        position_embeddings: Rotary,
+        layout: Layout | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        read_at = self.current.read_at if self.is_last else None
+        attended = self.self_attn(
+            self.input_layernorm(hidden), position_embeddings, layout or Padded(kwargs), read_at
+        )
+        hidden = _select(hidden, read_at) + attended
+        with self.current.only(read_at):
+            return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+def _select(x: Tensor, tokens: Tensor | None) -> Tensor:
+    return x if tokens is None else x.index_select(1, tokens)

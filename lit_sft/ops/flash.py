@@ -1,0 +1,97 @@
+"""Attention as one variable-length flash call, for CUDA in half precision.
+
+The kernel takes no bias, so ALiBi is folded into the dot product. Softmax ignores a constant in a
+row, which lets the bias be slope × the key's position. Queries get 8 more columns that hold the
+slope, and keys get 8 that hold the position. Half precision can hold neither in one number, so
+the slope is a sum of three terms and the position a sum of two: six products, and two zeros to
+make up the multiple of 8 that the kernel needs.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from lit_sft.ops.attention import Attention, Scoring
+from lit_sft.ops.spans import Spans
+
+_COLUMNS = 8
+# torch 2.11 takes fewer key heads than query heads without being asked, and has no such option.
+_HAS_GQA_OPTION = "enable_gqa" in inspect.signature(varlen_attn).parameters
+_GQA: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_OPTION else {}
+
+
+def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda":
+        return "flash attention needs a GPU"
+    if dtype == torch.float32:
+        return "flash attention needs half precision"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "flash attention needs an A100 or a later card"
+    return None
+
+
+class FlashAttention(Attention):
+    def __init__(self, spans: Spans) -> None:
+        super().__init__(spans)
+        self._columns: dict[Scoring, tuple[Tensor, Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        spans, width = self.spans, value.size(-1)
+        if max(spans.query_lengths) == 1:
+            # A filler. The kernel would take its decoding path, which start-up has not checked.
+            return super().attend(query, key, value, scoring)
+        if scoring.slopes:
+            query, key, value = self._fold_alibi(query, key, value, scoring)
+        keys_to_the_left = scoring.window - 1 if scoring.window else -1
+        output = varlen_attn(
+            query,
+            key,
+            value,
+            spans.query_offsets,
+            spans.key_offsets,
+            max(spans.query_lengths),
+            max(spans.key_lengths),
+            scale=scoring.scale,
+            window_size=(keys_to_the_left, 0),
+            **_GQA,
+        )
+        assert isinstance(output, Tensor)
+        return output[..., :width]
+
+    def _fold_alibi(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if scoring not in self._columns:
+            self._columns[scoring] = (
+                _slope_columns(scoring, query.dtype).to(query.device, non_blocking=True),
+                _position_columns(self.spans.key_positions, key.dtype),
+            )
+        slopes, positions = self._columns[scoring]
+        return (
+            torch.cat([query, slopes.expand(len(query), -1, -1)], -1),
+            torch.cat([key, positions.expand(-1, key.size(1), -1)], -1),
+            F.pad(value, (0, _COLUMNS)),
+        )
+
+
+def _slope_columns(scoring: Scoring, dtype: torch.dtype) -> Tensor:
+    """[heads, 8]. The kernel scales every product, so the slopes are divided by that scale."""
+    rest = torch.tensor(scoring.slopes, dtype=torch.float64) / scoring.scale
+    terms = []
+    for _ in range(3):
+        terms.append(rest.to(dtype))
+        rest = rest - terms[-1]
+    zero = torch.zeros_like(terms[0])
+    return torch.stack([*terms, *terms, zero, zero], -1)
+
+
+def _position_columns(positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """[keys, 1, 8]. Each part has at most 8 significant bits, up to position 65,535."""
+    low = positions % 256
+    high = positions - low
+    zero = torch.zeros_like(low)
+    return torch.stack([high, high, high, low, low, low, zero, zero], -1).to(dtype)[:, None]

@@ -1,0 +1,177 @@
+"""How much a device works on at once, and what it recomputes, given its free memory."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from lit_sft.data.dealing import Forest, PackLimit, Share, deal_step
+from lit_sft.models.generation import Generation
+from lit_sft.models.recompute import MODES, Recompute
+from lit_sft.parallel.estimate import Estimate, Shape, Spread, estimate, generation_bytes
+
+USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
+_MARGIN = 1.25  # on the estimate of anything that is sized to fill the memory
+
+# Tokens in a pack. Past the most, a larger pack is no faster. Below the least, a GPU waits for
+# Python so long that recomputing is the better way to save memory.
+_MOST_ON_CPU = 512
+_MOST_ON_GPU = 16384
+_LEAST_ON_GPU = 1024
+_PREFIXES_PER_PACK = 16  # each pack computes a shared prefix anew, so it should be this much longer
+_PACKS_PER_STAGE = 4  # keeps a pipeline's stages idle for under a fifth of a step
+_MOST_PADDED_RECORDS = 8  # the estimate knows less of models that take the padded path
+
+# A batch to generate holds as many tokens as this many of the longest prompts and answers.
+_ROWS = 8
+_GREEDY_ROWS_ON_GPU = 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a job asks of memory, under any strategy."""
+
+    steps: list[Forest]  # some of its training steps, or none if it only evaluates
+    longest: int  # tokens in the longest training record
+    max_length: int
+    micro_batch_size: int | Literal["auto"]
+    recompute: Recompute | Literal["auto"]
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: PackLimit
+    recompute: Recompute = "none"
+    tokens: int = 0  # in the largest pack
+    keys: int = 0  # that attention gathers for it
+    packs: int = 1  # in a step, on each rank
+    generation_tokens: int = 0  # in a batch to generate, over all its beams
+
+
+@dataclass(frozen=True)
+class Budgeter:
+    shape: Shape
+    spread: Spread
+    workload: Workload
+    room: float  # bytes on a device
+    on_gpu: bool
+
+    def budget(self) -> Budget:
+        training = self._training() if self.workload.steps else Budget(PackLimit())
+        return replace(training, generation_tokens=self._generation_tokens())
+
+    def needs(self, budget: Budget) -> Estimate:
+        work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
+        generation = generation_bytes(self.shape, self.spread, budget.generation_tokens)
+        return replace(estimate(self.shape, self.spread, *work), generation=generation)
+
+    def fits(self, budget: Budget, margin: float = 1.0) -> bool:
+        needs = self.needs(budget)
+        return needs.memory + (margin - 1) * needs.activations <= USABLE * self.room
+
+    def _training(self) -> Budget:
+        """The fastest choice that fits: smaller packs come before recomputing."""
+        micro, recompute = self.workload.micro_batch_size, self.workload.recompute
+        if micro == "auto":
+            sizes, margin = list(self._by_tokens()), _MARGIN
+        else:
+            sizes, margin = [self._by_records(micro)], 1.0
+        for mode in MODES if recompute == "auto" else (recompute,):
+            for size in sizes:
+                if self.fits(budget := replace(size, recompute=mode), margin):
+                    return budget
+        smallest = self._of_tokens(self.workload.longest) if micro == "auto" else sizes[0]
+        return replace(smallest, recompute="full" if recompute == "auto" else recompute)
+
+    @property
+    def _share(self) -> Share:
+        return Share(0, self.spread.data, min_packs=self.spread.pipeline)
+
+    def _by_records(self, records: int) -> Budget:
+        limit, longest = PackLimit(records=records), self.workload.longest
+        tokens = keys = longest
+        packs = 1
+        for forest in self.workload.steps:
+            for groups in deal_step(forest, limit, self._share):
+                tokens = max(tokens, *map(forest.tokens, groups))
+                keys = max(keys, *map(forest.keys, groups))
+                packs = max(packs, len(groups))
+        return Budget(limit, tokens=tokens, keys=keys, packs=packs)
+
+    def _by_tokens(self) -> Iterator[Budget]:
+        """From the size that is fastest down to the least that is worth running."""
+        # Where weights are gathered for each pack, fewer packs are faster on a CPU too.
+        if self.on_gpu or self.spread.stage == 3:
+            tokens = _MOST_ON_GPU
+        else:
+            tokens = min(_MOST_ON_GPU, max(_MOST_ON_CPU, _PREFIXES_PER_PACK * self._prefix))
+        tokens = min(tokens, math.ceil(_MARGIN * self._rank_tokens))  # the whole of most steps
+        least = _LEAST_ON_GPU if self.on_gpu else 1
+        if self.spread.pipeline > 1:
+            packs = _PACKS_PER_STAGE * self.spread.pipeline
+            tokens = min(tokens, max(least, math.ceil(self._rank_tokens / packs)))
+        least = min(tokens, max(least, self.workload.longest))
+        while tokens > least:
+            yield self._of_tokens(tokens)
+            tokens = tokens * 3 // 4  # coarse, so that a little more free memory changes nothing
+        yield self._of_tokens(least)
+
+    def _of_tokens(self, tokens: int) -> Budget:
+        steps, longest = self.workload.steps, self.workload.longest
+        if self.shape.padded:
+            records = min(_MOST_PADDED_RECORDS, max(1, tokens // longest))
+            packs = self._share.packs(max(len(step.records) for step in steps), records)
+            return Budget(PackLimit(records=records), tokens=records * longest, packs=packs)
+        largest = max(tokens, longest)
+        keys_per_token = max(s.keys(s.everything) / s.cost(s.everything) for s in steps)
+        packs = max(self.spread.pipeline, math.ceil(self._rank_tokens / largest))
+        keys = math.ceil(largest * keys_per_token)
+        return Budget(PackLimit(tokens=tokens), tokens=largest, keys=keys, packs=packs)
+
+    @property
+    def _prefix(self) -> int:
+        """How many tokens a record shares with another, on average."""
+        return round(statistics.mean(n for step in self.workload.steps for n in step.shared))
+
+    @property
+    def _rank_tokens(self) -> float:
+        """A rank's part of a large step. Each rank computes the shared prefix."""
+        step = max(step.cost(step.everything) for step in self.workload.steps)
+        return (step + (self.spread.data - 1) * self._prefix) / self.spread.data
+
+    def _generation_tokens(self) -> int:
+        workload, generation = self.workload, self.workload.generation
+        if workload.micro_batch_size != "auto":
+            rows = workload.micro_batch_size
+        elif self.on_gpu and generation.is_greedy and not self.shape.padded:
+            rows = _GREEDY_ROWS_ON_GPU
+        else:
+            rows = _ROWS  # on every device alike, since a sampled text depends on its batch
+        row = workload.max_length + generation.max_new_tokens
+        spare = USABLE * self.room - estimate(self.shape, self.spread).memory
+        fitting = int(spare / (_MARGIN * generation_bytes(self.shape, self.spread, row)))
+        return row * max(min(rows, fitting), 1)
+
+
+def capacity(device: torch.device, processes: int) -> int:
+    """A GPU's memory, or one process's part of the host's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        total = min(total, int(text))
+    return total // processes
+
+
+def free_memory(device: torch.device, processes: int) -> int:
+    """The part of `capacity` that nothing is using."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return min(capacity(device, processes), psutil.virtual_memory().available // processes)

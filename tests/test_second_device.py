@@ -1,0 +1,88 @@
+"""Loading, a step and generation on a simulated device, each in a process of its own."""
+
+import pytest
+import torch
+
+from lit_sft.data.batching import Step
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.generation import Generation, generate
+from lit_sft.models.lora import Lora
+from lit_sft.ops import flash
+from lit_sft.parallel import SingleDevice
+from tests import tiny
+from tests.launching import call_apart
+from tests.models.test_sharing import SAMPLES
+
+PACKS = [tiny.noisy_pack(samples) for samples in SAMPLES.values()]
+
+
+def step_and_generate(path, recompute, device, waits=()):
+    """What a step learns and what is then generated, and the waits so far at each pack's ends."""
+    lm, engine = CausalLM(path, Lora(targets="all", dropout=0.2)), SingleDevice(device)
+    lm.recompute = recompute
+    lm.choose_kernels(device)
+    engine.load(lm, lm.initial_adapter(0))
+    assert {tensor.device for tensor in (*lm.parameters(), *lm.buffers())} == {device}
+
+    marks, backpropagate = [], engine.backpropagate
+
+    def marked(*arguments, **options):
+        marks.append(len(waits))
+        loss = backpropagate(*arguments, **options)
+        marks.append(len(waits))
+        return loss
+
+    engine.model, engine.backpropagate = lambda pack: lm(pack).sum(), marked
+    loss = engine.accumulate(Step(PACKS, 0, 0, 60, 0, 0))
+    marks.append(len(waits))
+    gradients = [parameter.grad.cpu() for parameter in lm.adapter.values()]
+    texts, losses = generate(lm.eval(), PACKS[0].to(device), Generation(40), [*range(0, 320, 16)])
+    return (loss, gradients, texts, losses.cpu()), marks, lm.kernels
+
+
+def attend_by_offsets(query, key, value, cu_seq_q, cu_seq_k, *_, scale, window_size, **__):
+    """The flash call, with no read of its offsets on the host. It knows no window."""
+    queries, keys = (torch.arange(len(x), device=x.device)[:, None] for x in (query, key))
+    spans = [(at >= ends[1:]).sum(1) for at, ends in ((queries, cu_seq_q), (keys, cu_seq_k))]
+    own_key = queries + (cu_seq_k - cu_seq_q)[spans[0] + 1, None]
+    unseen = (spans[0][:, None] != spans[1]) | (own_key < keys.T)
+    key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+    scores = (torch.einsum("qhw,khw->hqk", query, key) * scale).masked_fill(unseen, -torch.inf)
+    return torch.einsum("hqk,khw->qhw", scores.softmax(-1), value)
+
+
+def simulate(path, recompute, with_flash):
+    from tests import simulation
+
+    wanted, _, _ = step_and_generate(path, recompute, torch.device("cpu"))
+    if with_flash:
+        flash.varlen_attn, flash.why_unavailable = attend_by_offsets, lambda *_: None
+    with simulation.Simulation():
+        with pytest.raises(RuntimeError, match="two devices"):
+            torch.ones(2, device=simulation.DEVICE) + torch.ones(2)
+        results, marks, kernels = step_and_generate(
+            path, recompute, simulation.DEVICE, simulation.waits
+        )
+    assert kernels.faults == {}
+    assert kernels.versions["attention"] == ("flash" if with_flash else "plain")
+    torch.testing.assert_close(results, wanted, atol=1e-4, rtol=1e-4)
+    first, *between, last, after = marks
+    assert len(between) == 2 * len(PACKS) - 2
+    assert simulation.waits[first:last] == []
+    assert after == last + 1  # the loss is read once, at the end
+
+
+@pytest.mark.parametrize(
+    ("model", "recompute", "with_flash"),
+    [
+        ("13b", "none", False),
+        ("13b", "full", True),
+        ("7b", "selective", False),
+        ("llama", "none", True),
+        ("gpt2", "none", False),
+    ],
+)
+def test_nothing_is_on_the_wrong_device_and_a_step_never_waits(
+    models, tmp_path, model, recompute, with_flash
+):
+    call_apart(simulate, models.get(model) or tiny.other(model, tmp_path), recompute, with_flash)
