@@ -69,9 +69,9 @@ def explain(error: BaseException) -> str | None:
         return f"{text} Check the trainer.* options."
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
         return (
-            "Out of memory. Try, in this order: a smaller --data.micro_batch_size (the result "
-            "stays the same), --model.recompute full, a smaller --data.max_length, --config zero3, "
-            "or --config qlora. `lit_sft plan` shows what fits."
+            "Out of memory. Try, in this order: a small number as --data.micro_batch_size (the "
+            "result stays the same), --model.recompute full, a smaller --data.max_length, "
+            "--config zero3, or --config qlora. `lit_sft plan` shows what fits."
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return "The disk is full. Free some space, then resume with --ckpt_path last."

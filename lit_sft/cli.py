@@ -140,9 +140,9 @@ class CLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         model, data = self.config.model, self.config.data
-        # Settled in the config, so that the run's saved one has it.
-        model.revision = base_revision(model.name_or_path, model.revision, model.adapter)
-        data.revision = model.revision
+        # Settled in the config, so that the run's saved one has it. An earlier run's comes last.
+        chosen = base_revision(model.name_or_path, self.given.model.revision, model.adapter)
+        data.revision = model.revision = chosen or model.revision
         if self.config.trainer.accelerator == "cpu":
             # DeepSpeed takes a GPU if there is one, and decides when the strategy imports it.
             os.environ.setdefault("DS_ACCELERATOR", "cpu")

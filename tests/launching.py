@@ -117,9 +117,9 @@ class Launcher:
         )
 
     @staticmethod
-    def finish(process, stdin=""):
+    def finish(process, stdin="", limit=LIMIT):
         try:
-            out, err = process.communicate(stdin, LIMIT)
+            out, err = process.communicate(stdin, limit)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

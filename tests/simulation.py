@@ -48,9 +48,13 @@ class Simulation(TorchDispatchMode):
         return _execute(op, args, kwargs or {})
 
 
+def is_on_device(values):
+    return any(isinstance(x, OnDevice) for x in tree_leaves(values))
+
+
 def _execute(op, args, kwargs):
     tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-    reads_device = any(isinstance(x, OnDevice) for x in tensors)
+    reads_device = is_on_device(tensors)
     target = kwargs.get("device")
     writes_device = reads_device if target is None else torch.device(target).type == DEVICE.type
     if not (reads_device or writes_device):
@@ -89,3 +93,6 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl("empty.memory_format", _empty, "PrivateUse1")
 _library.impl("empty_strided", _empty, "PrivateUse1")
 _library.impl("_copy_from", _fill, "PrivateUse1")
+# Autocast casts nothing here, so half precision needs the fast ops, which cast for themselves.
+_any_op = torch.library.Library("_", "IMPL")
+_any_op.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

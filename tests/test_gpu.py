@@ -5,10 +5,13 @@ import torch
 
 from lit_sft.data.packing import pack
 from lit_sft.models.generation import Generation, generate
-from lit_sft.models.lora import Adapter
+from lit_sft.models.lora import Adapter, Lora
+from lit_sft.ops import flash
 from scripts.benchmark.workloads import random_model
 from tests import tiny
 from tests.e2e.test_strategies import SGD
+from tests.models.test_sharing import loss_and_gradients
+from tests.ops.test_flash import MIXED, MODELS
 
 pytestmark = pytest.mark.gpu
 
@@ -34,9 +37,40 @@ def test_the_reference_results_in_half_precision(size, dtype):
     assert tiny.distance(lm.adapter, after.tensors) < 0.1 * moved
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "zero3_offload", "fsdp"])
+@pytest.mark.parametrize(("kind", "changes"), MODELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_flash_path_is_taken_is_right_and_never_waits(kind, changes, dtype, tmp_path):
+    if reason := flash.why_unavailable(torch.device("cuda"), dtype):
+        pytest.skip(reason)
+    path = tiny.other(kind, tmp_path, **changes, initializer_range=0.05)
+    lora, packs = Lora(targets="all"), [tiny.noisy_pack(MIXED), tiny.noisy_pack([])]
+    exact = tiny.disturb(tiny.load(path, lora, kernels="plain"))
+    lm = tiny.disturb(tiny.load(path, lora, dtype=dtype, device="cuda"))
+    assert lm.kernels.faults == {}
+    assert lm.kernels.versions["attention"] == "flash"
+    on_gpu = [one.to("cuda") for one in packs]
+    loss_and_gradients(lm, on_gpu)  # compiling may wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = loss_and_gradients(lm, on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for ours, wanted in zip(results, loss_and_gradients(exact, packs), strict=True):
+        ours, wanted = (torch.cat([x.flatten().cpu() for x in parts]) for parts in (ours, wanted))
+        assert (ours - wanted).norm() < 0.03 * wanted.norm()
+
+
+def test_doctor_finds_no_fault(cli):
+    """It runs each strategy on all cards in half precision, and so on the flash path."""
+    result = cli.finish(cli.start("lit_sft", "doctor"), limit=580)
+    assert result.codes == [0], result.text
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "zero3_offload", "fsdp", "tp", "pp"])
 def test_a_strategy_on_the_gpus_that_there_are(cli, job, strategy):
     fit, ranks = ("fit", *job(), *SGD), min(2, torch.cuda.device_count())
+    if ranks == 1 and strategy in ("tp", "pp"):
+        pytest.skip("needs two GPUs")
     cli(*fit, "--run=cpu")
     on_gpu = ("--trainer.accelerator=cuda", "--trainer.precision=32-true", "--config", strategy)
     cli.shell("lit_sft", *fit, *on_gpu, "--trainer.devices", ranks, "--run=gpu")

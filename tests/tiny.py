@@ -110,7 +110,7 @@ def disturb(lm):
     """Move the adapter off its start, where half of it is zero and so has no effect."""
     generator = torch.Generator().manual_seed(0)
     for parameter in lm.adapter.values():
-        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter)
     return lm
 
 

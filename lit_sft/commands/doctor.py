@@ -55,7 +55,7 @@ def doctor(
     except UserError as error:  # nothing can run on these cards
         findings.append(Finding("GPUs", "FAULT", str(error)))
     rows = [(finding.subject, finding.verdict, finding.detail) for finding in findings]
-    print_table("This machine", ["", "", ""], rows, dense=True)
+    print_table("This machine", ["", "verdict", "detail"], rows, dense=True)
 
     faults = [finding.subject for finding in findings if finding.verdict == "FAULT"]
     if faults and any(folder.glob("*.log")):

@@ -66,6 +66,8 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
     patience = _PATIENCE_IF_CACHED if cached else _PATIENCE
     try:
         repo_info(repository, repo_type=kind, revision=revision, timeout=patience)
+    except RevisionNotFoundError:
+        return Server()  # the download will say so
     except HfHubHTTPError as error:
         return Server(lists_files=not is_refusal(error))
     except Exception as error:

@@ -29,7 +29,7 @@ def compiled(function: Function) -> Function:
             return function(first, *others)
         # It would also compile again for each state of autocast and of requires_grad.
         arguments = [x.detach() if isinstance(x, Tensor) else x for x in (first, *others)]
-        with torch.autocast(first.device.type, enabled=False):
+        with torch.autocast(first.device.type, enabled=False, cache_enabled=False):
             return graph(*arguments)
 
     return run

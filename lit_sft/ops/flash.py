@@ -11,7 +11,6 @@ import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
@@ -37,7 +36,7 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 class FlashAttention(Attention):
     def __init__(self, spans: Spans) -> None:
         super().__init__(spans)
-        self._columns: dict[Scoring, tuple[Tensor, Tensor]] = {}
+        self._columns: dict[Scoring, tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         spans, width = self.spans, value.size(-1)
@@ -69,13 +68,14 @@ class FlashAttention(Attention):
             self._columns[scoring] = (
                 _slope_columns(scoring, query.dtype).to(query.device, non_blocking=True),
                 _position_columns(self.spans.key_positions, key.dtype),
+                value.new_zeros(_COLUMNS),
             )
-        slopes, positions = self._columns[scoring]
-        return (
-            torch.cat([query, slopes.expand(len(query), -1, -1)], -1),
-            torch.cat([key, positions.expand(-1, key.size(1), -1)], -1),
-            F.pad(value, (0, _COLUMNS)),
-        )
+        slopes, positions, zeros = self._columns[scoring]
+        return _widened(query, slopes), _widened(key, positions), _widened(value, zeros)
+
+
+def _widened(x: Tensor, columns: Tensor) -> Tensor:
+    return torch.cat([x, columns.expand(*x.shape[:-1], -1)], -1)
 
 
 def _slope_columns(scoring: Scoring, dtype: torch.dtype) -> Tensor:

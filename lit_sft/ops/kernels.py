@@ -49,7 +49,7 @@ class Kernels:
         self.versions: dict[str, str] = {}  # of the ops that the model has
         self.faults: dict[str, str] = {}  # why an op is not the fast one that was meant
         for op in OPS:
-            setattr(self, op, _implementation(op, "plain"))
+            setattr(self, op, implementation(op, "plain"))
 
     def is_fast(self, op: str) -> bool:
         """Before the choice is made, whether it is meant to be."""
@@ -78,7 +78,7 @@ class Kernels:
         }
         self.versions = meant | dict.fromkeys(self.faults, "plain")
         for op, version in self.versions.items():
-            setattr(self, op, _implementation(op, version))
+            setattr(self, op, implementation(op, version))
 
     def _version(self, op: str, device: torch.device, dtype: torch.dtype) -> str:
         if self.choice == "plain":
@@ -94,7 +94,7 @@ class Kernels:
         return "; ".join(f"{version} {', '.join(ops)}" for version, ops in by_version.items())
 
 
-def _implementation(op: str, version: str) -> Any:
+def implementation(op: str, version: str) -> Any:
     if op == "attention":
         return Attention if version == "plain" else flash.FlashAttention
     if version == "plain":
@@ -127,7 +127,7 @@ def _copy(x: Any, dtype: torch.dtype) -> Any:
 
 def _results(op: str, version: str, arguments: list[Any]) -> dict[str, Tensor]:
     """The op's output and, for a fixed gradient of that, the gradient of each input."""
-    function = _implementation(op, version)
+    function = implementation(op, version)
     if op == "attention":
         function = partial(_attend, function)
     if op == "cross_entropy":

@@ -72,6 +72,11 @@ def _drop_both(
     return kept.mul_(x), grad_x
 
 
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """In one kernel. With beta 0, what the output held before is ignored."""
+    return left.new_empty(len(left), right.size(1)).addmm_(left, right, beta=0, alpha=scale)
+
+
 class _AddLora(torch.autograd.Function):
     """Keeps `x`, which the layers that read it share. Autograd would keep a mask and a dropped
     copy for each of them."""
@@ -91,18 +96,17 @@ class _AddLora(torch.autograd.Function):
         dropped = x
         if mask is not None:
             dropped = backend(_drop)(x, mask.token_keys, mask.feature_keys, mask.threshold)
-        with torch.autocast(x.device.type, enabled=False):
-            low_rank = dropped @ a.T
+        low_rank = _scaled_product(dropped, a.T, scale)
         ctx.backend, ctx.scale, ctx.mask = backend, scale, mask
         ctx.save_for_backward(x, a, b, low_rank)
         ctx.mark_dirty(result)
-        return result.addmm_(low_rank, b.T, alpha=scale)
+        return result.addmm_(low_rank, b.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, a, b, low_rank = ctx.saved_tensors
-        grad_b = (low_rank.T @ grad).mul_(ctx.scale).T
-        grad_low_rank = (grad @ b).mul_(ctx.scale)
+        grad_b = grad.T @ low_rank
+        grad_low_rank = _scaled_product(grad, b, ctx.scale)
         grad_x = grad_low_rank @ a
         if (mask := ctx.mask) is not None:
             keys = (mask.token_keys, mask.feature_keys, mask.threshold)

@@ -156,7 +156,10 @@ class Budgeter:
         row = workload.max_length + generation.max_new_tokens
         spare = USABLE * self.room - estimate(self.shape, self.spread).memory
         fitting = int(spare / (_MARGIN * generation_bytes(self.shape, self.spread, row)))
-        return row * max(min(rows, fitting), 1)
+        if fitting > 0:
+            return row * min(rows, fitting)
+        # Records then go nearly one by one, and what they need depends on their real length.
+        return (workload.longest or workload.max_length) + generation.max_new_tokens
 
 
 def capacity(device: torch.device, processes: int) -> int:

@@ -165,7 +165,9 @@ def _activations(
     # of its MLP or of its gathered keys, which are summed in fp32.
     backward = {"none": 0, "selective": mlp}.get(recompute, layer)
     backward += max(1.5 * mlp, 3 * keys_per_token * key_and_value)
-    return tokens * layers * kept + max(tokens * backward, _logits(shape, tokens))
+    # torch's pipeline keeps a buffer for what each pack of the step receives, in each direction.
+    received = min(2, spread.pipeline - 1) * packs * shape.hidden * shape.width
+    return tokens * (layers * kept + received) + max(tokens * backward, _logits(shape, tokens))
 
 
 def _logits(shape: Shape, tokens: int) -> float:
@@ -177,8 +179,9 @@ def _logits(shape: Shape, tokens: int) -> float:
 def generation_bytes(shape: Shape, spread: Spread, tokens: int) -> int:
     """For a batch whose prompts and answers are `tokens`: its cache, and one layer's pass."""
     cache = math.ceil(shape.layers / spread.pipeline) * 2 * shape.key_width * shape.width
-    split = (cache + shape.kept_attention + 1.5 * shape.kept_mlp) / spread.tensor
-    return round(tokens * (split + shape.kept_whole) + _logits(shape, tokens))
+    block = max(2 * shape.kept_attention, 1.5 * shape.kept_mlp) / spread.tensor
+    passing = max(tokens * (block + shape.kept_whole), _logits(shape, tokens))
+    return round(tokens * cache / spread.tensor + passing)
 
 
 def _traffic(shape: Shape, spread: Spread, tokens: int, packs: int, recompute: Recompute) -> float:

@@ -6,6 +6,7 @@ from jsonargparse import auto_cli
 from lit_sft.console import set_up_logging
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import memory
+from scripts.benchmark.operations import operations
 from scripts.benchmark.scale import scale
 from scripts.benchmark.training import curve, recompute, training
 from scripts.benchmark.workloads import DEVICE
@@ -14,4 +15,6 @@ if __name__ == "__main__":
     set_up_logging()
     cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else cpu, "| torch", torch.__version__)
-    auto_cli([training, generation, recompute, curve, memory, scale], as_positional=False)
+    auto_cli(
+        [training, operations, generation, recompute, curve, memory, scale], as_positional=False
+    )

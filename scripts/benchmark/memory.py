@@ -35,10 +35,9 @@ class Probe(Callback):
         self.loading = self._peak()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        engine, data = trainer.strategy, trainer.datamodule
-        tokens = data.steps(engine.share).largest_pack()
-        packs = engine.share.packs(data.global_batch_size, data.micro_batch_size)
-        guess = estimate(self.shape, engine.spread, tokens, packs, module.lm.recompute).memory
+        budget = module.budget
+        work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
+        guess = estimate(self.shape, trainer.strategy.spread, *work).memory
         self.figures = [self.loading, self._peak(), guess, self.shape.frozen * self.shape.width]
 
 

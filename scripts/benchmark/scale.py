@@ -5,7 +5,7 @@ import os
 import time
 
 from lit_sft.console import print_table
-from lit_sft.data.batching import Share
+from lit_sft.data.dealing import PackLimit, Share
 from scripts.benchmark.workloads import Workload, apart, peak_memory, reference, workload
 
 
@@ -14,7 +14,7 @@ def _tokenise(work: Workload, file: str) -> tuple[float, int]:
     data = work.job("fit", "--data.train", file).data
     start = time.perf_counter()
     data.prepare("fit")
-    data.steps(Share()).step(0)
+    data.step_maker(packed=True).step(0, PackLimit(records=8), Share())
     return time.perf_counter() - start, peak_memory()
 
 

@@ -3,13 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_sft.console import print_table
-from lit_sft.data.batching import step_records
+from lit_sft.data.batching import Step, step_records
 from lit_sft.models.lora import Adapter
 from lit_sft.models.recompute import MODES
 from lit_sft.parallel.estimate import Shape
@@ -33,29 +33,43 @@ TRL = {
     "trl-padding-free": _PLAIN | {"padding_free": True, "max_length": None},
     "trl-one-by-one": _ONE | {"gradient_accumulation_steps": BATCH},
 }
+_WHOLE_STEP = f"--data.micro_batch_size={BATCH}"
 OURS = {
     "lit_sft": [],
-    **{f"lit_sft-micro-{n}": [f"--data.micro_batch_size={n}"] for n in (1, 2, 4)},
-    **{mode: [f"--model.recompute={mode}"] for mode in MODES},
-    "qlora": ["--config=qlora", "--model.recompute=none"],
+    **{f"lit_sft-{choice}": [f"--model.kernels={choice}"] for choice in ("compiled", "plain")},
+    **{f"lit_sft-micro-{n}": [f"--data.micro_batch_size={n}"] for n in (1, 2, 4, 8)},
+    **{mode: [f"--model.recompute={mode}", _WHOLE_STEP] for mode in MODES},
+    "qlora": ["--config=qlora", "--model.recompute=none", _WHOLE_STEP],
 }
 
 
+class _Result(NamedTuple):
+    read: float  # tokens a second, as the records have them
+    computed: float  # as the linear layers see them: less what is shared, plus padding
+    peak: int
+
+
 class _Clock:
-    """Real tokens a second, leaving out the first step."""
+    """Leaves out the first step."""
 
     def __init__(self) -> None:
-        self.tokens, self.marks = 0, []
+        self.read = self.computed = 0
+        self.marks: list[tuple[int, int, float]] = []
 
-    def step(self, tokens: int = 0) -> None:
+    def add(self, read: int, computed: int) -> None:
+        self.read += read
+        self.computed += computed
+
+    def end_step(self) -> None:
         if DEVICE == "cuda":
             torch.cuda.synchronize()
-        self.tokens += tokens
-        self.marks.append((self.tokens, time.perf_counter()))
+        self.marks.append((self.read, self.computed, time.perf_counter()))
 
-    def result(self) -> tuple[float, int]:
-        (before, start), (after, end) = self.marks[0], self.marks[-1]
-        return (after - before) / (end - start), peak_memory()
+    def result(self) -> _Result:
+        read, computed, seconds = (
+            b - a for a, b in zip(self.marks[0], self.marks[-1], strict=True)
+        )
+        return _Result(read / seconds, computed / seconds, peak_memory())
 
 
 def _job(work: Workload, steps: int, *arguments: str) -> Any:
@@ -63,10 +77,14 @@ def _job(work: Workload, steps: int, *arguments: str) -> Any:
     return work.job("fit", *sizes, "--trainer.max_epochs=1", *arguments)
 
 
-def _ours(work: Workload, steps: int, arguments: list[str]) -> tuple[float, int]:
+def _ours(work: Workload, steps: int, arguments: list[str]) -> _Result:
     job, clock = _job(work, steps, *arguments), _Clock()
-    tick = LambdaCallback(on_train_batch_end=lambda _t, _m, _o, step, _i: clock.step(step.tokens))
-    job.trainer.callbacks.append(tick)
+
+    def tick(_trainer: Any, _module: Any, _outputs: Any, step: Step, _index: int) -> None:
+        clock.add(step.tokens, step.computed_tokens)
+        clock.end_step()
+
+    job.trainer.callbacks.append(LambdaCallback(on_train_batch_end=tick))
     job.fit("", None)
     return clock.result()
 
@@ -96,20 +114,20 @@ def _trl_trainer(work: Workload, job: Any, options: dict[str, Any]) -> Any:
     )
 
 
-def _trl(work: Workload, steps: int, options: dict[str, Any]) -> tuple[float, int]:
+def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
     from transformers import TrainerCallback
 
     trainer, clock = _trl_trainer(work, _job(work, steps), options), _Clock()
     take_step = trainer.training_step
 
     def counted(model: Any, batch: dict[str, Any], *rest: Any) -> Any:
-        real = batch.get("attention_mask")
-        clock.tokens += batch["input_ids"].numel() if real is None else int(real.sum())
+        real, computed = batch.get("attention_mask"), batch["input_ids"].numel()
+        clock.add(computed if real is None else int(real.sum()), computed)
         return take_step(model, batch, *rest)
 
     class Tick(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            clock.step()
+            clock.end_step()
 
     trainer.training_step = counted
     trainer.add_callback(Tick())
@@ -149,16 +167,19 @@ def _race(work: Workload, names: list[str], steps: int, rounds: int) -> None:
             results[name].append(apart(function, work, steps, *options))
     limits = [rate / needed for rate, needed in results["limit"]]
     rate = statistics.median(rate for rate, _ in results["limit"])
-    rows = [["the limit", spread(limits), "", f"{rate / 1e9:,.0f} GFLOP/s"]]
+    rows = [["the limit", "", spread(limits), f"{rate / 1e9:,.0f} GFLOP/s", ""]]
     for name in names:
-        speeds, peaks = zip(*results[name], strict=True)
-        share = statistics.median(speeds) / statistics.median(limits)
-        rows.append([name, spread(speeds), f"{statistics.median(peaks) / 1e9:.2f}", f"{share:.0%}"])
-    print_table(work.name, ["", "tokens a second", "peak GB", "of the limit"], rows)
+        read, computed, peaks = zip(*results[name], strict=True)
+        # Neither sharing nor padding counts as efficiency.
+        useful = min(statistics.median(read), statistics.median(computed))
+        share, peak = useful / statistics.median(limits), statistics.median(peaks) / 1e9
+        rows.append([name, spread(read), spread(computed), f"{share:.0%}", f"{peak:.2f}"])
+    header = ["", "read a second", "computed a second", "of the limit", "peak GB"]
+    print_table(f"{work.name}, in tokens", header, rows)
 
 
 def training(
-    workloads: str = "7b,13b" if DEVICE == "cuda" else "proportioned,smollm2",
+    workloads: str = "7b,13b" if DEVICE == "cuda" else "proportioned,system-prompt,smollm2",
     contenders: str = "lit_sft,trl,trl-packed" + ",trl-one-by-one" * (DEVICE == "cpu"),
     steps: int = 4,
     rounds: int = 1 if DEVICE == "cuda" else 3,

@@ -31,9 +31,11 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 # TRL runs on transformers' own code. At 6,144 the head is 5% of the work, as in the real 13B.
 SHAPES = {
     "proportioned": (768, 2048, 12, 6, 6144, False),
+    "system-prompt": (768, 2048, 12, 6, 6144, False),  # with the records of `_with_system_prompt`
     "proportioned-alibi": (768, 2048, 12, 6, 6144, True),
     "full-vocabulary": (768, 2048, 12, 6, 125696, True),
     "small": (128, 352, 4, 2, 6144, False),
+    "deep": (32, 88, 40, 4, 6144, True),
     "1b": (2048, 5456, 19, 16, 24576, True),
     "1b-full-vocabulary": (1536, 4096, 24, 12, 125696, True),
     "7b": (4096, 11008, 32, 32, 125696, False),
@@ -87,12 +89,13 @@ class Workload:
     name: str
     model: str
     folder: Path
+    train: Path
 
     def job(self, command: str, *arguments: str) -> Job:
         """As the command line would make it."""
         usual = [
             *("--model.name_or_path", self.model, "--data.val_size=0", "--trainer.devices=1"),
-            *(f"--data.{split}={reference()}/csl/{split}.json" for split in ("train", "test")),
+            *(f"--data.train={self.train}", f"--data.test={reference()}/csl/test.json"),
             *(f"--run={self.folder / uuid4().hex}", "--trainer.enable_progress_bar=false"),
         ]
         job = CLI(command, [*usual, *arguments]).job()
@@ -102,12 +105,28 @@ class Workload:
         return job
 
 
+def _with_system_prompt(model: str, source: Path, target: Path) -> Path:
+    """One system prompt of 400 tokens, then 60 characters of an abstract and its title."""
+    records, tokenizer = json.loads(source.read_bytes()), load_tokenizer(model)
+    text = "".join(record["input"] for record in records[-20:])
+    system = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:400])
+    rows = [
+        {"system": system, "instruction": record["input"][:60], "output": record["output"]}
+        for record in records
+    ]
+    target.write_text(json.dumps(rows))
+    return target
+
+
 @contextmanager
 def workload(name: str) -> Iterator[Workload]:
     with TemporaryDirectory() as scratch:
         folder, tokenizer = Path(scratch), reference() / "baichuan2/published/tokenizer.model"
         model = SMOLLM if name == "smollm2" else random_model(name, folder / "model", tokenizer)
-        yield Workload(name, model, folder)
+        train = reference() / "csl/train.json"
+        if name == "system-prompt":
+            train = _with_system_prompt(model, train, folder / "train.json")
+        yield Workload(name, model, folder, train)
 
 
 def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:

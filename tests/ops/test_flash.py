@@ -13,17 +13,15 @@ from tests import stand_ins, tiny
 from tests.models.test_sharing import SAMPLES, loss_and_gradients
 
 MIXED = [sample for group in SAMPLES.values() for sample in group]
+MODELS = [
+    ("baichuan", {"max_position_embeddings": None, "num_key_value_heads": 4}),
+    ("llama", {}),
+    ("mistral", {"sliding_window": 5}),
+    ("gpt2", {}),
+]
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("baichuan", {"max_position_embeddings": None, "num_key_value_heads": 4}),
-        ("llama", {}),
-        ("mistral", {"sliding_window": 5}),
-        ("gpt2", {}),
-    ],
-)
+@pytest.mark.parametrize(("kind", "changes"), MODELS)
 def test_one_call_a_layer_gives_the_plain_results(kind, changes, tmp_path, monkeypatch):
     path, lora, calls = tiny.other(kind, tmp_path, **changes), Lora(targets="all"), []
 

@@ -1,0 +1,95 @@
+"""What a GPU would be asked to launch and to wait for, counted on the simulated device."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from lit_sft.console import print_table
+from lit_sft.data.dealing import PackLimit, Share
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.lora import Lora
+from lit_sft.ops import flash, kernels
+from scripts.benchmark.workloads import Workload, apart, workload
+
+# These only make room or name a tensor anew.
+_FREE = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.ops: Counter[str] = Counter()
+        self.inside = False
+
+    def as_one(self, name: str, function: Any) -> Any:
+        """What one launch on a GPU would do, whatever it takes here."""
+
+        def counted(*arguments: Any) -> Any:
+            self.ops[name] += 1
+            self.inside = True
+            try:
+                return function(*arguments)
+            finally:
+                self.inside = False
+
+        return counted
+
+    def note(self, op: Any) -> None:
+        name = op.overloadpacket.__name__
+        if not (self.inside or op.is_view or name in _FREE):
+            self.ops[name] += 1
+
+
+def _use_gpu_kernels(lm: CausalLM, counter: _Counter) -> None:
+    """Only their number matters here, so the flash call computes nothing."""
+
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: torch.Tensor) -> torch.Tensor:
+            ctx.inputs = inputs
+            return counter.as_one("attention", torch.zeros_like)(inputs[0])
+
+        @staticmethod
+        def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return counter.as_one("attention", lambda: tuple(map(torch.zeros_like, ctx.inputs)))()
+
+    flash.varlen_attn = lambda query, key, value, *_, **__: Flash.apply(query, key, value)
+    kernels.compiled = lambda function: counter.as_one("compiled", function)
+    for op in kernels.OPS:
+        setattr(lm.kernels, op, kernels.implementation(op, "compiled"))
+
+
+def _count(work: Workload, records: int) -> tuple[dict[str, int], int]:
+    from tests import simulation
+
+    counter = _Counter()
+
+    class Counting(simulation.Simulation):
+        def __torch_dispatch__(self, op: Any, *rest: Any, **options: Any) -> Any:
+            result = super().__torch_dispatch__(op, *rest, **options)
+            if simulation.is_on_device(result):
+                counter.note(op)
+            return result
+
+    data = work.job("fit", f"--data.global_batch_size={records}", "--data.max_samples=64").data
+    data.prepare("fit")
+    (pack,) = data.step_maker(packed=True).step(0, PackLimit(), Share()).packs
+    lm = CausalLM(work.model, Lora(), dtype=torch.bfloat16)
+    _use_gpu_kernels(lm, counter)
+    with Counting():
+        lm.load(simulation.DEVICE, lm.initial_adapter(0))
+        counter.ops.clear()
+        simulation.waits.clear()
+        lm(pack.to(simulation.DEVICE)).sum().backward()
+    return dict(counter.ops), len(simulation.waits)
+
+
+def operations(records: str = "2,8,32") -> None:
+    """For one micro-batch of CSL records, forward and backward, at the 13B's depth in bf16."""
+    rows = []
+    with workload("deep") as work:
+        for count in map(int, records.split(",")):
+            ops, waits = apart(_count, work, count)
+            rows.append([count, sum(ops.values()), ops["attention"], ops["compiled"], waits])
+    print_table("one micro-batch", ["records", "ops", "attention", "compiled", "syncs"], rows)
+    print(", ".join(f"{name} {count}" for name, count in Counter(ops).most_common(12)))
