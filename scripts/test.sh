@@ -7,4 +7,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+# Much of a launch is importing and waiting, which three workers overlap even on two cores.
+OMP_NUM_THREADS=1 pytest --numprocesses=3 --dist=loadgroup "$@"

@@ -54,7 +54,7 @@ def test_recomputing_comes_before_a_pack_too_small_for_a_gpu(budgeter):
 
 
 def test_on_a_cpu_a_pack_is_small_unless_that_would_repeat_a_long_prefix(budgeter):
-    assert budgeter(500, on_gpu=False).budget().tokens <= 512
+    assert budgeter(500, on_gpu=False).budget().tokens <= 640
     assert budgeter(500, on_gpu=False, prefix=400, own=50).budget().tokens > 4000
 
 

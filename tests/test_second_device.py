@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from lightning.pytorch.accelerators import CPUAccelerator
 
+from lit_sft import trainer
 from lit_sft.data.batching import Step
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation, generate
@@ -86,3 +88,21 @@ def test_nothing_is_on_the_wrong_device_and_a_step_never_waits(
     models, tmp_path, model, recompute, with_flash
 ):
     call_apart(simulate, models.get(model) or tiny.other(model, tmp_path), recompute, with_flash)
+
+
+def train_on_the_simulated_device():
+    from tests import simulation
+
+    simulation.Simulation().__enter__()
+    CPUAccelerator.setup_device = lambda *_: None
+    trainer._engine = lambda *_: SingleDevice(simulation.DEVICE)
+
+
+def test_the_whole_command_with_validation_and_a_resume(cli, job):
+    fit = ("fit", *job(), "--data.micro_batch_size=auto", "--model.lr_schedule=constant")
+    cli(*fit, "--run=cpu")
+    there = {"before": train_on_the_simulated_device}
+    assert "on 1 × sim" in cli(*fit, "--run=sim", "--trainer.max_epochs=1", **there).text
+    cli(*fit, "--run=sim", "--ckpt_path=last", **there)
+    assert tiny.distance(cli.adapter("cpu"), cli.adapter("sim")) < 1e-5
+    assert cli.predictions("cpu/validate") == cli.predictions("sim/validate")

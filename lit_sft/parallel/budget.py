@@ -20,7 +20,7 @@ _MARGIN = 1.25  # on the estimate of anything that is sized to fill the memory
 
 # Tokens in a pack. Past the most, a larger pack is no faster. Below the least, a GPU waits for
 # Python so long that recomputing is the better way to save memory.
-_MOST_ON_CPU = 512
+_MOST_ON_CPU = 640
 _MOST_ON_GPU = 16384
 _LEAST_ON_GPU = 1024
 _PREFIXES_PER_PACK = 16  # each pack computes a shared prefix anew, so it should be this much longer

@@ -193,6 +193,10 @@ class Engine(Strategy):
     def model_to_device(self) -> None:
         """`load` has put each tensor where it belongs."""
 
+    def tensor_init_context(self, *_: Any, **__: Any) -> Any:
+        """Lightning would make the GPU the default device while the model loads."""
+        return nullcontext()
+
     def model_sharded_context(self) -> Any:
         return nullcontext()
 

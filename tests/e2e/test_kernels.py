@@ -30,7 +30,8 @@ def test_an_op_that_is_wrong_on_one_rank_is_dropped_on_all(cli, job, alone):
 )
 def test_other_kernels_give_the_same_run(cli, job, alone, kernels, layout):
     fit = ("fit", *job("llama"), *ADAMW, *layout, f"--model.kernels={kernels}", "--run=run")
-    cli(*fit, *callback("Kernels"), ranks=2)
+    # What was compiled and checked at start-up is what runs, unless a rank has one key head.
+    cli(*fit, *callback("Kernels", may_compile_again="--config=tp" in layout), ranks=2)
     versions = cli.json("kernels-1.json")
     assert {versions[op] for op in versions if op != "attention"} == {kernels}
     assert_same_run(cli, alone("llama", *ADAMW))
