@@ -4,6 +4,7 @@ Lightning asks the driver for the number of cards, so CUDA looks available even 
 start it, or has no code for the card.
 """
 
+import os
 import shutil
 import subprocess
 from collections.abc import Iterable
@@ -25,11 +26,19 @@ def ask_driver(field: str) -> list[str]:
     return [] if answer.returncode else [line.strip() for line in answer.stdout.splitlines()]
 
 
+def driver_version() -> str | None:
+    return next(iter(ask_driver("driver_version")), None)
+
+
 def unused_cards() -> str | None:
-    """A message if there are cards, and torch was built for the CPU alone."""
-    if torch.version.cuda or not (cards := ask_driver("name")):
+    """A message if the driver has cards that torch does not find, and the user has not hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.cuda.is_available() or hidden or not (cards := ask_driver("name")):
         return None
-    return f"This torch is built for the CPU alone, so the {cards[0]} is unused. {_install('auto')}"
+    why = "is built for the CPU alone"
+    if torch.version.cuda:
+        why = f"cannot start CUDA {torch.version.cuda} on the driver {driver_version()}"
+    return f"torch {torch.__version__} {why}, so the {cards[0]} is unused. {_install('auto')}"
 
 
 def warn_of_unused_cards() -> None:
@@ -44,7 +53,6 @@ def check_driver() -> None:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        driver = next(iter(ask_driver("driver_version")), "unknown")
         reason = str(error).partition(". ")[0]
         too_old = "too old" in reason or "insufficient" in reason
         fix = "Check the driver with nvidia-smi."
@@ -53,7 +61,7 @@ def check_driver() -> None:
             fix += _install("auto")
         raise UserError(
             f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on the driver "
-            f"{driver}: {reason}.\n{fix}"
+            f"{driver_version() or 'of this machine'}: {reason}.\n{fix}"
         ) from error
 
 

@@ -42,6 +42,8 @@ class Assistant:
         found = Run.find(None if run is None else str(run))
         config, adapter = found.config(), found.adapter(ckpt_path)
         model, self._device = config["model"], torch.device(device or default_device())
+        if device is None:
+            cards.warn_of_unused_cards()
         if self._device.type == "cuda":
             cards.check_driver()
             cards.check_cards([self._device])

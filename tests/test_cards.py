@@ -72,6 +72,14 @@ def test_a_cpu_build_beside_a_card(pretend, caplog):
         Trainer(accelerator="cuda")
 
 
+def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypatch):
+    pretend(is_available=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "cannot start CUDA 13.0 on the driver 535.54" in cards.unused_cards()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert cards.unused_cards() is None
+
+
 @pytest.mark.parametrize(
     ("card", "teraflops"),
     [

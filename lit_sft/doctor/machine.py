@@ -36,7 +36,7 @@ def versions() -> Iterator[Finding]:
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     yield Finding("torch", "", f"{torch.__version__}, {build}")
     yield Finding("packages", "", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
-    yield Finding("driver", "", next(iter(cards.ask_driver("driver_version")), "none"))
+    yield Finding("driver", "", cards.driver_version() or "none")
 
 
 def _version(package: str) -> str:

@@ -41,7 +41,8 @@ class FlashAttention(Attention):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         spans, width = self.spans, value.size(-1)
         if max(spans.query_lengths) == 1:
-            # A filler. The kernel would take its decoding path, which start-up has not checked.
+            # A filler pack, or the last layer of bare prompts. The kernel would take its
+            # decoding path, which the check at start-up does not cover.
             return super().attend(query, key, value, scoring)
         if scoring.slopes:
             query, key, value = self._fold_alibi(query, key, value, scoring)

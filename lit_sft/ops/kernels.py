@@ -65,17 +65,13 @@ class Kernels:
     ) -> None:
         """Take each fast op that gives its plain one's results in every process."""
         meant = {op: self._version(op, device, dtype) for op in OPS if op in ops}
-        own_faults = {
-            op: _fault(op, version, Examples(sizes, device, dtype))
-            for op, version in meant.items()
-            if version != "plain"
-        }
-        self.faults = {
-            op: f"the {meant.get(op)} version {fault}"
-            for faults in gather(own_faults)
-            for op, fault in faults.items()
-            if fault
-        }
+        own_faults = {}
+        for op, version in meant.items():
+            if version != "plain" and (
+                fault := _fault(op, version, Examples(sizes, device, dtype))
+            ):
+                own_faults[op] = f"the {version} version {fault}"
+        self.faults = {op: fault for faults in gather(own_faults) for op, fault in faults.items()}
         self.versions = meant | dict.fromkeys(self.faults, "plain")
         for op, version in self.versions.items():
             setattr(self, op, implementation(op, version))
@@ -109,7 +105,8 @@ def _fault(op: str, version: str, examples: Examples) -> str | None:
     try:
         results = _results(op, version, [_copy(x, examples.dtype) for x in arguments])
     except Exception as error:  # a compiler or a driver can raise anything
-        return f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"failed: {type(error).__name__}: {first_line.rstrip('.')}"
     for name, result in results.items():
         if result.shape != expected[name].shape:
             return f"gave a {name} of the wrong shape"

@@ -4,7 +4,9 @@ import re
 from functools import partial
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lit_sft.commands import job as job_module
 from tests.e2e.faults import break_swiglu, callback
 from tests.e2e.test_strategies import ADAMW, assert_same_run
 from tests.launching import ROOT
@@ -42,6 +44,18 @@ def test_zero3_gathers_an_adapter_that_it_was_told_not_to_keep(cli, job, alone):
     fit = ("fit", "--config=zero3", "--trainer.strategy.config", config, *job(), *ADAMW)
     cli(*fit, "--run=run", ranks=2)
     assert_same_run(cli, alone("13b", *ADAMW))
+
+
+def know_the_peak():
+    job_module.peak_flops = lambda *_: 1e9
+
+
+def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
+    said = cli("fit", *job(), "--run=run", before=know_the_peak).text
+    share = re.search(r"step 6/6 .* tokens/s \([\d,]+ computed\)  MFU (\d+)%", said)[1]
+    curve = EventAccumulator(str(cli.folder / "run")).Reload().Scalars("train/mfu")
+    assert curve[-1].value > 0
+    assert 100 * curve[-1].value == pytest.approx(int(share), abs=0.51)
 
 
 def test_doctor_finds_this_machine_sound_with_no_download(cli):
