@@ -97,14 +97,10 @@ def break_swiglu(rank=None):
 
 
 class Kernels(Callback):
-    """No fault: notes the version of each op that this process runs."""
-
-    def __init__(self, may_compile_again: bool = True):
-        self.may_compile_again = may_compile_again
+    """No fault: notes the version of each op that this process runs, and bans compiling."""
 
     def on_train_start(self, trainer, module):
-        if not self.may_compile_again:
-            torch.compiler.set_stance("fail_on_recompile")
+        torch.compiler.set_stance("fail_on_recompile")
         versions = json.dumps(module.lm.kernels.versions)
         Path(f"kernels-{trainer.global_rank}.json").write_text(versions)
 

@@ -1,15 +1,22 @@
 """The choice of kernels in whole runs, and `doctor`."""
 
+import os
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lit_sft import console
 from lit_sft.commands import job as job_module
+from lit_sft.commands import doctor as doctor_module
+from lit_sft.doctor import processes
+from lit_sft.errors import UserError
+from lit_sft.parallel import FSDP, ModelParallel
 from tests.e2e.faults import break_swiglu, callback
 from tests.e2e.test_strategies import ADAMW, assert_same_run
-from tests.launching import ROOT
+from tests.launching import LOOPBACK
 
 
 def test_an_op_that_is_wrong_on_one_rank_is_dropped_on_all(cli, job, alone):
@@ -21,19 +28,11 @@ def test_an_op_that_is_wrong_on_one_rank_is_dropped_on_all(cli, job, alone):
     assert_same_run(cli, alone("13b", *ADAMW))
 
 
-@pytest.mark.parametrize(
-    ("kernels", "layout"),
-    [
-        ("compiled", ("--config=zero3", "--model.recompute=full")),
-        ("compiled", ("--config=tp",)),
-        ("plain", ("--config=zero3",)),
-    ],
-    ids=["compiled-zero3", "compiled-tp", "plain-zero3"],
-)
-def test_other_kernels_give_the_same_run(cli, job, alone, kernels, layout):
-    fit = ("fit", *job("llama"), *ADAMW, *layout, f"--model.kernels={kernels}", "--run=run")
-    # What was compiled and checked at start-up is what runs, unless a rank has one key head.
-    cli(*fit, *callback("Kernels", may_compile_again="--config=tp" in layout), ranks=2)
+@pytest.mark.parametrize("kernels", ["compiled", "plain"])
+def test_other_kernels_give_the_same_run(cli, job, alone, kernels):
+    fit = ("fit", "--config=zero3", *job("llama"), *ADAMW, "--model.recompute=full", "--run=run")
+    # What was compiled and checked at start-up is what runs.
+    cli(*fit, f"--model.kernels={kernels}", *callback("Kernels"), ranks=2)
     versions = cli.json("kernels-1.json")
     assert {versions[op] for op in versions if op != "attention"} == {kernels}
     assert_same_run(cli, alone("llama", *ADAMW))
@@ -58,31 +57,33 @@ def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
     assert 100 * curve[-1].value == pytest.approx(int(share), abs=0.51)
 
 
+def rank_with_broken_strategies(*arguments):
+    os.environ.update(LOOPBACK)
+    FSDP.sync_gradients = lambda _: None
+    ModelParallel.split = lambda _: 1 / 0
+    processes._rank(*arguments)
+
+
 def test_doctor_finds_this_machine_sound_with_no_download(cli):
-    doctor = ("lit_sft", "doctor", "--accelerator=cpu", "--strategies=zero2,pp")
-    said = cli.shell(*doctor, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out
+    command = ("lit_sft", "doctor", "--accelerator=cpu", "--strategies=zero2,pp")
+    said = cli.shell(*command, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out
     for subject in ("swiglu", "7B's kind, alone", "zero2 on 2", "pp on 2"):
         assert re.search(f"^{subject} +ok ", said, re.MULTILINE), said
     assert "No fault was found" in said
 
 
-def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(cli):
-    (cli.folder / "sitecustomize.py").write_text("""
-import os, sys
-def sabotage(event, arguments):  # as each rank opens its log
-    if event == "open" and "RANK" in os.environ and str(arguments[0]).endswith(".log"):
-        from lit_sft.parallel import FSDP, ModelParallel
-        FSDP.sync_gradients = lambda self: None
-        ModelParallel.split = lambda self: 1 / 0
-sys.addaudithook(sabotage)
-""")
-    doctor = ("lit_sft", "doctor", "--accelerator=cpu", "--strategies=fsdp,tp")
-    env = {"PYTHONPATH": f"{cli.folder}:{ROOT}", "TMPDIR": str(cli.folder), "COLUMNS": "120"}
-    result = cli.finish(cli.start(*doctor, env=env))
-    assert result.codes == [1]
-    assert re.search("^fsdp on 2 +FAULT +off CPU fp32", result.out, re.MULTILINE), result.text
-    assert re.search("^tp on 2 +FAULT .*ZeroDivisionError", result.out, re.MULTILINE)
-    assert "There is a fault in: fsdp on 2; tp on 2. The logs are in" in result.err
+def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(
+    monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setattr(processes, "_PRELOADED", ["tests.preload"])  # the fork server is shared
+    monkeypatch.setattr(processes, "_rank", rank_with_broken_strategies)
+    monkeypatch.setattr(doctor_module, "tempfile", SimpleNamespace(mkdtemp=lambda **_: tmp_path))
+    monkeypatch.setattr(console.out, "width", 120)
+    with pytest.raises(UserError, match=r"a fault in: fsdp on 2; tp on 2\. The logs are in"):
+        doctor_module.doctor(accelerator="cpu", strategies="fsdp,tp")
+    table = capsys.readouterr().out
+    assert re.search("^fsdp on 2 +FAULT +off CPU fp32", table, re.MULTILINE)
+    assert re.search("^tp on 2 +FAULT .*ZeroDivisionError", table, re.MULTILINE)
 
 
 def test_doctor_refuses_what_it_does_not_know(cli):

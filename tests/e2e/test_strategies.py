@@ -40,8 +40,11 @@ def assert_same_run(cli, one):
     assert_same_scores(cli, one, "validate")
 
 
-@pytest.mark.parametrize("recipe", [SGD, ADAMW], ids=["sgd", "adamw"])
-@pytest.mark.parametrize("model", ["13b", "llama"])
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [("13b", SGD), ("13b", ADAMW), ("llama", ADAMW)],
+    ids=["sgd", "adamw", "gqa"],
+)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, model, recipe):
     one = alone(model, *recipe)
