@@ -9,8 +9,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_sft import console
-from lit_sft.commands import job as job_module
 from lit_sft.commands import doctor as doctor_module
+from lit_sft.commands import job as job_module
 from lit_sft.doctor import processes
 from lit_sft.errors import UserError
 from lit_sft.parallel import FSDP, ModelParallel
