@@ -66,11 +66,11 @@ class Kernels:
         """Take each fast op that gives its plain one's results in every process."""
         meant = {op: self._version(op, device, dtype) for op in OPS if op in ops}
         own_faults = {}
-        for op, version in meant.items():
-            if version != "plain" and (
-                fault := _fault(op, version, Examples(sizes, device, dtype))
-            ):
-                own_faults[op] = f"the {version} version {fault}"
+        # The check needs gradients and a true fp32, whatever modes its caller is in.
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            for op, version in meant.items():
+                if fault := _fault(op, version, Examples(sizes, device, dtype)):
+                    own_faults[op] = f"the {version} version {fault}"
         self.faults = {op: fault for faults in gather(own_faults) for op, fault in faults.items()}
         self.versions = meant | dict.fromkeys(self.faults, "plain")
         for op, version in self.versions.items():
@@ -100,6 +100,8 @@ def implementation(op: str, version: str) -> Any:
 
 def _fault(op: str, version: str, examples: Examples) -> str | None:
     """What is wrong with a version of an op, if anything. The plain one runs in fp32."""
+    if version == "plain":
+        return None
     arguments = getattr(examples, op)()
     expected = _results(op, "plain", [_copy(x, torch.float32) for x in arguments])
     try:

@@ -109,6 +109,11 @@ def test_an_op_that_fails_is_named_in_the_log_and_the_model_is_right(models, mon
     )
 
 
+def test_the_check_is_the_same_inside_a_callers_modes():
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        assert chosen().faults == {}
+
+
 def test_the_check_draws_none_of_the_runs_random_numbers():
     before = torch.get_rng_state()
     chosen()
