@@ -20,5 +20,9 @@ with offline():
     ):
         importlib.import_module(name)
 importlib.import_module("jieba").initialize()
+# peft asks for this table, whose thousand patterns each launch would compile anew.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(
+    "llama"
+)
 importlib.import_module("torch").set_num_threads(1)
 gc.freeze()  # or each fork would spend a second on collecting, and so copying, all of this
