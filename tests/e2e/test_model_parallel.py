@@ -42,7 +42,8 @@ def test_with_adamw_clipping_and_recomputation(cli, job, alone, layout, ranks, m
     [
         ("qwen2", {"tie_word_embeddings": True, "intermediate_size": 63}),
         ("qwen3", {"attention_bias": True}),
-        ("mistral", {}),
+        ("mistral", {"sliding_window": 9}),
+        ("smollm3", {"no_rope_layer_interval": 2}),
     ],
 )
 def test_the_llama_family_with_biases_ties_and_beams(cli, job, kind, changes):
