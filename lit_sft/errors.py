@@ -32,6 +32,11 @@ def at_least(minimum: float, section: str, **values: float | None) -> None:
         )
 
 
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to quote in one of our messages."""
+    return str(error).strip().partition("\n")[0] or repr(error)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,17 +17,13 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from lit_sft.doctor.processes import free_port, torchrun_environment
+
 LIMIT = 240  # seconds
 ROOT = Path(__file__).parents[1]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["tests.preload"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def call_apart(function, *arguments):
@@ -71,12 +66,9 @@ class Launcher:
         output = str(self.folder / f"launch-{self.count}")
         shared = {**LOOPBACK, "LIT_SFT_CACHE": os.environ["LIT_SFT_CACHE"], "COLUMNS": "120"}
         shared |= env or {}
-        if ranks > 1:
-            shared |= {"MASTER_PORT": free_port(), "TORCHELASTIC_RUN_ID": "test"}
-            shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-        processes = []
-        for rank in map(str, range(ranks)):
-            own = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": "0"} if ranks > 1 else {}
+        processes, port = [], free_port()
+        for rank in range(ranks):
+            own = torchrun_environment(rank, ranks, port) if ranks > 1 else {}
             work = (list(map(str, arguments)), self.folder, shared | own, output, before)
             processes.append(_forks.Process(target=_rank, args=work))
             processes[-1].start()

@@ -88,4 +88,4 @@ def _examine(
     dtype = dtype_of(precision, accelerator)
     yield Finding("trials", "", f"{devices} × {accelerator}, {str(dtype).removeprefix('torch.')}")
     yield from machine.kernels(kernels, torch.device(accelerator), dtype)
-    yield from Trials(folder, accelerator, devices, dtype, kernels).findings(strategies)
+    yield from Trials(folder, accelerator, devices, precision, kernels).findings(strategies)

@@ -62,8 +62,7 @@ class Planner:
         budgeter = Budgeter(shape, spread, self.workload, self.room, self.on_gpu)
         budget = budgeter.budget()
         needs = budgeter.needs(budget)
-        step_tokens = max(step.cost(step.everything) for step in self.workload.steps)
-        work = 4 * shape.layers * shape.layer * step_tokens / self.devices
+        work = 4 * shape.layers * shape.layer * self.workload.step_tokens / self.devices
         work *= _ARITHMETIC[budget.recompute] / (1 - needs.idle)
         cost = work + _OPERATIONS_PER_BYTE * needs.traffic
         return Option(name, spread, budget, needs, budgeter.fits(budget), cost)

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFo
 from huggingface_hub.file_download import repo_folder_name
 
 from lit_sft.console import log
-from lit_sft.errors import UserError
+from lit_sft.errors import UserError, first_line
 
 Kind = Literal["model", "dataset"]
 
@@ -48,7 +48,7 @@ def connection(repository: str, kind: Kind, revision: str | None = None) -> Iter
     except Exception as error:  # the hub client raises its HTTP library's own classes too
         raise UserError(
             f"Could not fetch {repository} from {constants.ENDPOINT}: "
-            f"{server.silence or _first_line(error)}\n{_advice(error, revision)}"
+            f"{server.silence or first_line(error)}\n{_advice(error, revision)}"
         ) from error
 
 
@@ -73,7 +73,7 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
     except Exception as error:
         if folder.exists():
             log.warning(f"{constants.ENDPOINT} does not answer. Using the cached {repository}.")
-        return Server(f"it does not answer ({_first_line(error)})")
+        return Server(f"it does not answer ({first_line(error)})")
     return Server()
 
 
@@ -91,7 +91,3 @@ def _advice(error: Exception, revision: str | None) -> str:
 def _status(error: Exception) -> int | None:
     responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
     return next((response.status_code for response in responses if response is not None), None)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or repr(error)

@@ -25,7 +25,7 @@ def run(arguments: list[str], ranks: int, log: Path) -> str | None:
     """Returns what went wrong, if anything did. All output goes to `log`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    port = _free_port()
+    port = free_port()
     processes = [
         context.Process(target=_rank, args=(arguments, rank, ranks, port, log))
         for rank in range(ranks)
@@ -52,25 +52,30 @@ def run(arguments: list[str], ranks: int, log: Path) -> str | None:
     return f"It did not end in {_TIME_LIMIT} seconds." if None in codes else None
 
 
-def _free_port() -> int:
+def free_port() -> str:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        return str(probe.getsockname()[1])
 
 
-def _rank(arguments: list[str], rank: int, ranks: int, port: int, log: Path) -> None:
-    launch = {
-        "TORCHELASTIC_RUN_ID": "doctor",
+def torchrun_environment(rank: int, ranks: int, port: str) -> dict[str, str]:
+    """What torchrun sets for one of the processes of a single machine."""
+    return {
+        "TORCHELASTIC_RUN_ID": "lit_sft",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
-        "WORLD_SIZE": ranks,
-        "LOCAL_WORLD_SIZE": ranks,
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "GROUP_RANK": 0,
-        "LIT_SFT_CACHE": log.parent / "cache",
-        "LIT_SFT_PARENT": os.getpid(),  # no rank started another, so none need watch one
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "GROUP_RANK": "0",
     }
-    os.environ.update({name: str(value) for name, value in launch.items()})
+
+
+def _rank(arguments: list[str], rank: int, ranks: int, port: str, log: Path) -> None:
+    os.environ.update(torchrun_environment(rank, ranks, port))
+    os.environ["LIT_SFT_CACHE"] = str(log.parent / "cache")
+    # No rank started another, so none need watch one.
+    os.environ["LIT_SFT_PARENT"] = str(os.getpid())
     with log.open("ab") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())

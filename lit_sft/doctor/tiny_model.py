@@ -32,9 +32,8 @@ def write(folder: Path, alibi: bool) -> Path:
     files.write(folder / "tokenizer.model", _tokenizer())
     generator = torch.Generator().manual_seed(0)
     weights = {}
-    for name, empty in build_empty(
-        load_config(str(folder)), torch.float32, False
-    ).named_parameters():
+    model = build_empty(load_config(str(folder)), torch.float32, packed=False)
+    for name, empty in model.named_parameters():
         if empty.dim() == 1:  # a norm's
             weights[name] = torch.ones(empty.shape)
         else:

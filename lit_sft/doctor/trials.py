@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.doctor import Finding, processes, tiny_model
+from lit_sft.models.precision import dtype_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.run import Run
 
@@ -28,7 +29,6 @@ _JOB = (
 _REFERENCE = ("--trainer.accelerator=cpu", "--trainer.precision=32-true", "--model.kernels=plain")
 # How far what was learned may be from the reference, as a share of its size.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.05}
-_PRECISIONS = {torch.float32: "32-true", torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
 
 
 class _Failure(Exception):
@@ -46,7 +46,7 @@ class Trials:
     folder: Path
     accelerator: str
     devices: int
-    dtype: torch.dtype
+    precision: str | None
     kernels: KernelChoice
 
     def findings(self, strategies: Sequence[str]) -> Iterator[Finding]:
@@ -73,11 +73,9 @@ class Trials:
     def _trial(
         self, subject: str, model: Path, reference: _Result, strategy: str | None, ranks: int
     ) -> Finding:
-        arguments = [
-            f"--trainer.accelerator={self.accelerator}",
-            f"--trainer.precision={_PRECISIONS[self.dtype]}",
-            f"--model.kernels={self.kernels}",
-        ]
+        arguments = [f"--trainer.accelerator={self.accelerator}", f"--model.kernels={self.kernels}"]
+        if self.precision:
+            arguments.append(f"--trainer.precision={self.precision}")
         if strategy:
             arguments.append(f"--config={strategy}")
         try:
@@ -86,7 +84,8 @@ class Trials:
             return Finding(subject, "FAULT", str(failure))
         adapter = float((result.learned - reference.learned).norm() / reference.learned.norm())
         loss = abs(result.validation_loss / reference.validation_loss - 1)
-        close = adapter <= _TOLERANCE[self.dtype] and loss <= _TOLERANCE[self.dtype]
+        tolerance = _TOLERANCE[dtype_of(self.precision, self.accelerator)]
+        close = adapter <= tolerance and loss <= tolerance
         detail = f"off CPU fp32 by {adapter:.1e} in the adapter, {loss:.1e} in the loss"
         return Finding(subject, "ok" if close else "FAULT", detail)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lit_sft.errors import first_line
 from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
 from lit_sft.ops.attention import Attention, Scoring
 from lit_sft.ops.compiling import Function, compiled, eager
@@ -107,8 +108,7 @@ def _fault(op: str, version: str, examples: Examples) -> str | None:
     try:
         results = _results(op, version, [_copy(x, examples.dtype) for x in arguments])
     except Exception as error:  # a compiler or a driver can raise anything
-        first_line = str(error).strip().partition("\n")[0]
-        return f"failed: {type(error).__name__}: {first_line.rstrip('.')}"
+        return f"failed: {type(error).__name__}: {first_line(error).rstrip('.')}"
     for name, result in results.items():
         if result.shape != expected[name].shape:
             return f"gave a {name} of the wrong shape"

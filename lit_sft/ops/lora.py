@@ -56,7 +56,7 @@ def fast(
 
 
 def _kept(x: Tensor, token_keys: Tensor, feature_keys: Tensor, threshold: int) -> Tensor:
-    """Ones and zeros as numbers: on CPU, arithmetic with booleans is several times slower."""
+    """The mask as ones and zeros in x's dtype, so that it can be multiplied in place."""
     return (token_keys[:, None] * feature_keys).ge_(threshold).to(x.dtype)
 
 

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -18,8 +19,8 @@ from lit_sft.parallel.estimate import Estimate, Shape, Spread, estimate, generat
 USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
 _MARGIN = 1.25  # on the estimate of anything that is sized to fill the memory
 
-# Tokens in a pack. Past the most, a larger pack is no faster. Below the least, a GPU waits for
-# Python so long that recomputing is the better way to save memory.
+# Tokens in a pack. On a CPU, a larger one costs much memory for little speed. The GPU's bounds are
+# estimates: below the least, it is expected to wait for Python longer than recomputing would take.
 _MOST_ON_CPU = 640
 _MOST_ON_GPU = 16384
 _LEAST_ON_GPU = 1024
@@ -42,6 +43,20 @@ class Workload:
     micro_batch_size: int | Literal["auto"]
     recompute: Recompute | Literal["auto"]
     generation: Generation
+
+    @cached_property
+    def step_tokens(self) -> float:
+        """The work of the largest step, if it were one pack."""
+        return max(step.cost(step.everything) for step in self.steps)
+
+    @cached_property
+    def prefix(self) -> int:
+        """How many tokens a record shares with another, on average."""
+        return round(statistics.mean(n for step in self.steps for n in step.shared))
+
+    @cached_property
+    def keys_per_token(self) -> float:
+        return max(step.keys(step.everything) / step.cost(step.everything) for step in self.steps)
 
 
 @dataclass(frozen=True)
@@ -110,7 +125,7 @@ class Budgeter:
         if self.on_gpu or self.spread.stage == 3:
             tokens = _MOST_ON_GPU
         else:
-            tokens = min(_MOST_ON_GPU, max(_MOST_ON_CPU, _PREFIXES_PER_PACK * self._prefix))
+            tokens = min(_MOST_ON_GPU, max(_MOST_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix))
         tokens = min(tokens, math.ceil(_MARGIN * self._rank_tokens))  # the whole of most steps
         least = _LEAST_ON_GPU if self.on_gpu else 1
         if self.spread.pipeline > 1:
@@ -129,21 +144,15 @@ class Budgeter:
             packs = self._share.packs(max(len(step.records) for step in steps), records)
             return Budget(PackLimit(records=records), tokens=records * longest, packs=packs)
         largest = max(tokens, longest)
-        keys_per_token = max(s.keys(s.everything) / s.cost(s.everything) for s in steps)
         packs = max(self.spread.pipeline, math.ceil(self._rank_tokens / largest))
-        keys = math.ceil(largest * keys_per_token)
+        keys = math.ceil(largest * self.workload.keys_per_token)
         return Budget(PackLimit(tokens=tokens), tokens=largest, keys=keys, packs=packs)
-
-    @property
-    def _prefix(self) -> int:
-        """How many tokens a record shares with another, on average."""
-        return round(statistics.mean(n for step in self.workload.steps for n in step.shared))
 
     @property
     def _rank_tokens(self) -> float:
         """A rank's part of a large step. Each rank computes the shared prefix."""
-        step = max(step.cost(step.everything) for step in self.workload.steps)
-        return (step + (self.spread.data - 1) * self._prefix) / self.spread.data
+        ranks, workload = self.spread.data, self.workload
+        return (workload.step_tokens + (ranks - 1) * workload.prefix) / ranks
 
     def _generation_tokens(self) -> int:
         workload, generation = self.workload, self.workload.generation

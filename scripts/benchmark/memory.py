@@ -1,7 +1,6 @@
 """Peak memory for each rank under each strategy, beside the estimate."""
 
 import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.console import print_table
+from lit_sft.doctor.processes import free_port, torchrun_environment
 from lit_sft.parallel.estimate import Shape, estimate
 from scripts.benchmark.workloads import DEVICE, Workload, apart, peak_memory, workload
 
@@ -41,10 +41,8 @@ class Probe(Callback):
         self.figures = [self.loading, self._peak(), guess, self.shape.frozen * self.shape.width]
 
 
-def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: int) -> list[int]:
-    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    numbers |= {"MASTER_PORT": port, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": 0}
-    os.environ.update({name: str(n) for name, n in numbers.items()}, MASTER_ADDR="127.0.0.1")
+def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str) -> list[int]:
+    os.environ.update(torchrun_environment(rank, ranks, port))
     torch.set_num_threads(1)
     job, probe = work.job("fit", *arguments), Probe()
     job.trainer.callbacks.append(probe)
@@ -70,8 +68,7 @@ def memory(
                 *(f"--data.global_batch_size={devices}", "--data.micro_batch_size=1"),
                 *(f"--data.max_length={max_length}", "--model.recompute=none"),
             ]
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
+            port = free_port()
             with ThreadPoolExecutor(devices) as pool:
                 ranks = [
                     pool.submit(apart, _rank, work, arguments, n, devices, port)

@@ -7,9 +7,10 @@ import time
 import psutil
 import pytest
 
+from lit_sft.doctor.processes import free_port
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
-from tests.launching import ROOT, free_port
+from tests.launching import ROOT
 
 LAUNCHERS = {
     "torchrun": "torchrun --nproc-per-node 2 --master-port {} -m -- lit_sft",
