@@ -9,25 +9,56 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_sft.errors import UserError
-    from lit_sft.inference import Assistant
+    from lit_sft.inference.assistant import Assistant
     from lit_sft.metrics import CharacterRouge, ReferenceScores
+    from lit_sft.models.answers import Answers
     from lit_sft.models.baichuan2 import BaichuanConfig, BaichuanForCausalLM, BaichuanTokenizer
+    from lit_sft.models.generation import Generation
+    from lit_sft.models.lora import Lora
+    from lit_sft.training.callbacks.saving import RunCheckpoint
+    from lit_sft.training.datamodule import SFTDataModule
+    from lit_sft.training.evaluation import Prediction
+    from lit_sft.training.module import SFTModule
+    from lit_sft.training.trainer import Trainer
 
+_MODULES = {
+    "Answers": "models.answers",
+    "Assistant": "inference.assistant",
+    "BaichuanConfig": "models.baichuan2",
+    "BaichuanForCausalLM": "models.baichuan2",
+    "BaichuanTokenizer": "models.baichuan2",
+    "CharacterRouge": "metrics",
+    "Generation": "models.generation",
+    "Lora": "models.lora",
+    "Prediction": "training.evaluation",
+    "ReferenceScores": "metrics",
+    "RunCheckpoint": "training.callbacks.saving",
+    "SFTDataModule": "training.datamodule",
+    "SFTModule": "training.module",
+    "Trainer": "training.trainer",
+    "UserError": "errors",
+}
 __all__ = [
+    "Answers",
     "Assistant",
     "BaichuanConfig",
     "BaichuanForCausalLM",
     "BaichuanTokenizer",
     "CharacterRouge",
+    "Generation",
+    "Lora",
+    "Prediction",
     "ReferenceScores",
+    "RunCheckpoint",
+    "SFTDataModule",
+    "SFTModule",
+    "Trainer",
     "UserError",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `lit_sft --help` need not wait for torch."""
-    if name in __all__:
-        for place in ("errors", "models.baichuan2", "inference", "metrics"):
-            if found := getattr(importlib.import_module(f"lit_sft.{place}"), name, None):
-                return found
-    raise AttributeError(f"module 'lit_sft' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lit_sft' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lit_sft.{_MODULES[name]}"), name)

@@ -1,13 +1,14 @@
 """The program: picks the command, and turns faults into messages. It imports nothing heavy."""
 
 import errno
-import importlib
+import logging
 import os
 import re
 import sys
 import threading
 import time
 from importlib.metadata import version
+from pkgutil import resolve_name
 
 from lit_sft.console import local_rank, printable, set_up_logging
 from lit_sft.errors import Interrupted, UserError, require, suggest
@@ -26,8 +27,18 @@ COMMANDS = {
     "export": "Merge a run's adapter into its base model.",
     "chat": "Talk to a run's model.",
 }
-_CONFIGURED = ("fit", "validate", "test", "predict", "check", "plan")  # they take fit's options
+# These take `fit`'s options, and their function takes the parsed CLI.
+_CONFIGURED = {
+    "fit": "fit:fit",
+    **dict.fromkeys(("validate", "test", "predict"), "evaluate:evaluate"),
+    "check": "check:check",
+    "plan": "plan:plan",
+}
 _PARENT = "LIT_SFT_PARENT"
+_LOST_PROCESS = (
+    "Another process of this job has died or does not answer. If it left no message, the system "
+    "may have killed it for lack of memory. Resume with --ckpt_path last."
+)
 
 
 def _usage() -> str:
@@ -41,7 +52,8 @@ def _usage() -> str:
 
 def dispatch(arguments: list[str]) -> None:
     # DeepSpeed's launcher puts its own option before the command.
-    command, *rest = [a for a in arguments if not a.startswith("--local_rank=")] or ["--help"]
+    arguments = [word for word in arguments if not word.startswith("--local_rank=")]
+    command, *rest = arguments or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(version("lit_sft") if command == "--version" else _usage())
         return
@@ -50,14 +62,14 @@ def dispatch(arguments: list[str]) -> None:
         f"{command} is not a command.{suggest(command, COMMANDS)} See `lit_sft --help`.",
     )
     if command in _CONFIGURED:
-        from lit_sft.cli import run_command
+        from lit_sft.cli.parser import CLI
 
-        run_command(command, rest, COMMANDS[command])
+        resolve_name(f"lit_sft.cli.{_CONFIGURED[command]}")(CLI(command, rest, COMMANDS[command]))
     else:
         from jsonargparse import auto_cli
 
-        function = getattr(importlib.import_module(f"lit_sft.commands.{command}"), command)
-        auto_cli(function, rest, prog=f"lit_sft {command}")
+        module = "doctor.command" if command == "doctor" else command
+        auto_cli(resolve_name(f"lit_sft.cli.{module}:{command}"), rest, prog=f"lit_sft {command}")
 
 
 def explain(error: BaseException) -> str | None:
@@ -79,10 +91,7 @@ def explain(error: BaseException) -> str | None:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     lost = r"Connection (closed|reset)|Broken pipe|[Tt]imed out|remote process exited"
     if isinstance(error, RuntimeError) and re.search(lost, text):
-        return (
-            "Another process of this job has died or does not answer. If it left no message, the "
-            "system may have killed it for lack of memory. Resume with --ckpt_path last."
-        )
+        return _LOST_PROCESS
     return None
 
 
@@ -99,8 +108,17 @@ def _end_with_parent() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+def _add_advice(record: logging.LogRecord) -> bool:
+    """Lightning may see a dead worker before we do. It then logs one line and kills the job."""
+    record.msg = f"{record.msg}\nError: {_LOST_PROCESS}"
+    return True
+
+
 def main() -> None:
     set_up_logging()
+    logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").addFilter(
+        _add_advice
+    )
     _end_with_parent()
     try:
         dispatch(sys.argv[1:])
@@ -113,7 +131,8 @@ def main() -> None:
         if local_rank():
             if interrupted:
                 os._exit(0)
-            time.sleep(10)  # most faults strike every process, and the first one's exit ends this
+            # Most faults strike every process. The first reports it, and its exit ends this one.
+            time.sleep(10)
         sys.stdout.flush()
         print(
             printable(message if interrupted else f"Error: {message}"), file=sys.stderr, flush=True

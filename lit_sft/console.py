@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from rich import box
 from rich.console import Console
@@ -53,16 +54,27 @@ class _ToStderr(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+@cache
+def warn_once(message: str) -> None:
+    """For checks that run more than once."""
+    log.warning(message)
+
+
+def show_log() -> None:
+    """Let one process of each machine speak."""
+    log.addHandler(_ToStderr())
+    log.setLevel(logging.INFO if local_rank() == 0 else logging.ERROR)
+    log.propagate = False
+
+
 def set_up_logging() -> None:
-    """Let one process of each machine speak, and silence the libraries unless debugging."""
+    """For the command line: show our log, and silence the libraries unless debugging."""
     for stream in (sys.stdout, sys.stderr):  # whatever the locale, Chinese must not end a run
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(
                 encoding=None if stream.isatty() else "utf-8", errors="backslashreplace"
             )
-    log.addHandler(_ToStderr())
-    log.setLevel(logging.INFO if local_rank() == 0 else logging.ERROR)
-    log.propagate = False
+    show_log()
     if os.environ.get("LIT_SFT_DEBUG"):
         return
     warnings.simplefilter("ignore")

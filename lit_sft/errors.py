@@ -1,7 +1,7 @@
 """The errors that reach a user as one message, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class UserError(Exception):
@@ -30,6 +30,13 @@ def at_least(minimum: float, section: str, **values: float | None) -> None:
             value is None or value >= minimum,
             f"{section}.{key} is {value}. Set it to {minimum} or more.",
         )
+
+
+def one_of(choices: Collection[object], section: str, **values: object) -> None:
+    """Refuse any of a config section's values that is not among `choices`."""
+    listed = ", ".join(map(str, choices))
+    for key, value in values.items():
+        require(value in choices, f"{section}.{key} is {value}. Set it to one of {listed}.")
 
 
 def first_line(error: Exception) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from lit_sft.doctor.processes import free_port, torchrun_environment
+from lit_sft.cli.doctor.processes import free_port, torchrun_environment
 
 LIMIT = 240  # seconds
 ROOT = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ from lit_sft.data.hub import offline  # noqa: E402
 
 with offline():
     for name in (
-        *("lit_sft.cli", "deepspeed", "peft.tuners.lora.bnb", "matplotlib.figure"),
+        *("lit_sft.cli.parser", "deepspeed", "peft.tuners.lora.bnb", "matplotlib.figure"),
         *("nltk.translate.bleu_score", "torch.utils.tensorboard", "tests.e2e.faults"),
     ):
         importlib.import_module(name)

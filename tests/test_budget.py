@@ -7,37 +7,40 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_sft.callbacks.utilization import step_flops
 from lit_sft.data.batching import Step
 from lit_sft.data.dealing import Forest
-from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.building import (
+    build_model,
+)
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
-from lit_sft.parallel.budget import Budgeter, Workload
-from lit_sft.parallel.estimate import Shape, Spread
+from lit_sft.parallel.budget import BudgetPlanner, Workload
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.estimate import ModelShape
+from lit_sft.training.callbacks.utilization import step_flops
 from tests import tiny
 from tests.e2e.test_plan import THIRTEEN_B
 
 
 @pytest.fixture(scope="module")
-def budgeter(tmp_path_factory):
+def planner(tmp_path_factory):
     folder = tmp_path_factory.mktemp("13b")
     (folder / "config.json").write_text(json.dumps(THIRTEEN_B))
-    shape = Shape.of(CausalLM(str(folder), Lora(), dtype=torch.bfloat16))
+    shape = ModelShape.of(build_model(str(folder), Lora(), dtype=torch.bfloat16))
 
-    def make(gigabytes, spread=None, prefix=8, own=200, micro="auto", on_gpu=True, **decoding):
+    def make(gigabytes, dims=None, prefix=8, own=200, micro="auto", on_gpu=True, **decoding):
         ids = [np.array([0] * prefix + [1 + n] * own) for n in range(256)]
         steps = [Forest.of(range(256), ids, sharing=True)]
         workload = Workload(steps, prefix + own, 1024, micro, "auto", Generation(**decoding))
-        return Budgeter(shape, spread or Spread(), workload, gigabytes * 1e9, on_gpu)
+        return BudgetPlanner(shape, dims or ParallelDims(), workload, gigabytes * 1e9, on_gpu)
 
     return make
 
 
-def test_a_pack_grows_with_the_memory_and_fills_most_of_it(budgeter):
+def test_a_pack_grows_with_the_memory_and_fills_most_of_it(planner):
     sizes = []
     for gigabytes in (40, 48, 80):
-        own = budgeter(gigabytes)
+        own = planner(gigabytes)
         budget = own.budget()
         assert budget.recompute == "none"
         spare = 0.9 * own.room - own.needs(budget).weights
@@ -46,45 +49,45 @@ def test_a_pack_grows_with_the_memory_and_fills_most_of_it(budgeter):
     assert 1024 <= sizes[0] < sizes[1] < sizes[2]
 
 
-def test_recomputing_comes_before_a_pack_too_small_for_a_gpu(budgeter):
-    budget = budgeter(34).budget()
+def test_recomputing_comes_before_a_pack_too_small_for_a_gpu(planner):
+    budget = planner(34).budget()
     assert budget.recompute != "none"
     assert budget.tokens >= 1024
-    assert not budgeter(24).fits(budgeter(24).budget())
+    assert not planner(24).fits(planner(24).budget())
 
 
-def test_on_a_cpu_a_pack_is_small_unless_that_would_repeat_a_long_prefix(budgeter):
-    assert budgeter(500, on_gpu=False).budget().tokens <= 640
-    assert budgeter(500, on_gpu=False, prefix=400, own=50).budget().tokens > 4000
+def test_on_a_cpu_a_pack_is_small_unless_that_would_repeat_a_long_prefix(planner):
+    assert planner(500, on_gpu=False).budget().tokens <= 640
+    assert planner(500, on_gpu=False, prefix=400, own=50).budget().tokens > 4000
 
 
-def test_a_number_of_records_is_kept_and_recomputed_for(budgeter):
-    budget = budgeter(40, micro=32).budget()
+def test_a_number_of_records_is_kept_and_recomputed_for(planner):
+    budget = planner(40, micro=32).budget()
     assert (budget.limit.records, budget.limit.tokens, budget.packs) == (32, None, 8)
     assert budget.tokens == 8 + 32 * 200
     assert budget.recompute == "full"
 
 
-def test_a_pipeline_gets_enough_packs_to_stay_busy(budgeter):
-    own = budgeter(80, Spread(pipeline=4))
+def test_a_pipeline_gets_enough_packs_to_stay_busy(planner):
+    own = planner(80, ParallelDims(pipeline=4))
     assert own.needs(own.budget()).idle < 0.2
 
 
-def test_generation_is_sized_by_the_memory_that_is_left(budgeter):
+def test_generation_is_sized_by_the_memory_that_is_left(planner):
     row, cache = 1024 + 512, 2 * 40 * 5120 * 2
     for micro in ("auto", 8):
-        tokens = budgeter(34, micro=micro).budget().generation_tokens
+        tokens = planner(34, micro=micro).budget().generation_tokens
         assert row <= tokens < (0.9 * 34 - 27.8) * 1e9 / cache
-    assert budgeter(80).budget().generation_tokens > 16 * row
+    assert planner(80).budget().generation_tokens > 16 * row
     # A sampled text depends on its batch, which must not change with the card.
-    assert {budgeter(n, do_sample=True).budget().generation_tokens for n in (80, 140)} == {8 * row}
+    assert {planner(n, do_sample=True).budget().generation_tokens for n in (80, 140)} == {8 * row}
 
 
 def test_mfu_counts_the_arithmetic_that_torch_counts(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 352, "head_dim": 32, "num_hidden_layers": 12}
     lm = tiny.load(tiny.other("llama", tmp_path, **sizes))
-    packed = tiny.noisy_pack([tiny.sample([9] * 20 + [n] * 30, [5, 6, 2]) for n in range(4)])
+    packed = tiny.training_pack([tiny.sample([9] * 20 + [n] * 30, [5, 6, 2]) for n in range(4)])
     with FlopCounterMode(display=False) as counter:  # it leaves the CPU's attention out
         lm(packed).sum().backward()
     step = Step([packed], 4, 4 * 53, len(packed.targets), len(packed.ids), attention_scores=0)
-    assert step_flops(Shape.of(lm), step) == pytest.approx(counter.get_total_flops(), rel=0.03)
+    assert step_flops(ModelShape.of(lm), step) == pytest.approx(counter.get_total_flops(), rel=0.03)

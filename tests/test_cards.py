@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from lit_sft import cards
-from lit_sft.callbacks.utilization import peak_flops
 from lit_sft.errors import UserError
-from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.building import (
+    build_model,
+)
 from lit_sft.models.lora import Lora
-from lit_sft.trainer import Trainer
+from lit_sft.training.callbacks.utilization import peak_flops
+from lit_sft.training.trainer import Trainer
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -98,5 +100,5 @@ def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypa
 )
 def test_a_peak_is_known_or_not_guessed(pretend, models, card, teraflops):
     pretend(built_for=None, get_device_name=card)
-    lm = CausalLM(models["13b"], Lora(), dtype=torch.bfloat16)
+    lm = build_model(models["13b"], Lora(), dtype=torch.bfloat16)
     assert peak_flops(lm, GPU, devices=8) == (teraflops and 8 * teraflops * 1e12)

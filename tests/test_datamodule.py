@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 
-from lit_sft.datamodule import SFTDataModule
+from lit_sft import SFTDataModule
 from lit_sft.errors import UserError
 from tests import tiny
 
 
 def prepared(model, stage="fit", **options):
     data = SFTDataModule(model, **{"max_length": 96} | options)
-    data.prepare(stage)
+    data.read_splits(stage)
     return data.splits
 
 

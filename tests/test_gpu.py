@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from lit_sft.data.packing import pack
-from lit_sft.models.generation import Generation, generate
-from lit_sft.models.lora import Adapter, Lora
+from lit_sft.inference.decoding import generate
+from lit_sft.models.generation import Generation
+from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
+from lit_sft.storage.adapter import read_adapter
 from scripts.benchmark.workloads import random_model
 from tests import tiny
 from tests.e2e.test_strategies import SGD
@@ -20,7 +22,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]  # one at a time
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_reference_results_in_half_precision(size, dtype):
     (results, samples), folder = tiny.expected(size), tiny.ASSETS / f"small-{size}"
-    start, after = (Adapter.load(f"{folder}/adapter-{name}") for name in ("start", "after-5-steps"))
+    start, after = (read_adapter(f"{folder}/adapter-{name}") for name in ("start", "after-5-steps"))
     packed = pack(samples).to("cuda")
     base = tiny.load(folder / "model", dtype=dtype, device="cuda").eval()
     answers, losses = generate(base, packed, Generation(12), [2])
@@ -32,9 +34,9 @@ def test_the_reference_results_in_half_precision(size, dtype):
         loss = lm(packed).mean()
         assert loss.item() == pytest.approx(wanted, rel=0.01)
         loss.backward()
-        torch.optim.SGD(lm.adapter.values(), 0.05).step()
+        torch.optim.SGD(lm.trainable.values(), 0.05).step()
     moved = tiny.distance(start.tensors, after.tensors)
-    assert tiny.distance(lm.adapter, after.tensors) < 0.1 * moved
+    assert tiny.distance(lm.trainable, after.tensors) < 0.1 * moved
 
 
 @pytest.mark.parametrize(("kind", "changes"), MODELS)
@@ -43,7 +45,7 @@ def test_the_flash_path_is_taken_is_right_and_never_waits(kind, changes, dtype, 
     if reason := flash.why_unavailable(torch.device("cuda"), dtype):
         pytest.skip(reason)
     path = tiny.other(kind, tmp_path, **changes, initializer_range=0.05)
-    lora, packs = Lora(targets="all"), [tiny.noisy_pack(MIXED), tiny.noisy_pack([])]
+    lora, packs = Lora(targets="all"), [tiny.training_pack(MIXED), tiny.training_pack([])]
     exact = tiny.disturb(tiny.load(path, lora, kernels="plain"))
     lm = tiny.disturb(tiny.load(path, lora, dtype=dtype, device="cuda"))
     assert lm.kernels.faults == {}

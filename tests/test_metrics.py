@@ -2,14 +2,11 @@ import json
 
 import pytest
 
-from lit_sft.metrics import ReferenceScores, Scores
+from lit_sft.metrics import NAMES, ReferenceScores, default_metrics, score
 
 
 def scores(*pairs):
-    metric = Scores()
-    for pair in pairs:
-        metric.add(*pair)
-    return metric.compute()
+    return score(default_metrics(), *zip(*pairs, strict=True))
 
 
 def test_the_reference_pairs(reference):
@@ -23,7 +20,7 @@ def test_the_reference_pairs(reference):
 
 @pytest.mark.parametrize("text", ["地铁五号线下月一日开通", "Council approves new bike lanes"])
 def test_the_same_text_scores_100(text):
-    assert scores((text, text)) == pytest.approx(dict.fromkeys(Scores.names, 100), abs=0.01)
+    assert scores((text, text)) == pytest.approx(dict.fromkeys(NAMES, 100), abs=0.01)
 
 
 @pytest.mark.parametrize("prediction", ["", "   ", "。", "."])

@@ -4,42 +4,46 @@ import pytest
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 
-from lit_sft import trainer
+from lit_sft import SFTDataModule, SFTModule, Trainer
 from lit_sft.data.batching import Step
-from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.generation import Generation, generate
+from lit_sft.inference.decoding import generate
+from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.parallel import SingleDevice
+from lit_sft.training import trainer
 from tests import tiny
 from tests.launching import call_apart
 from tests.models.test_sharing import SAMPLES
 
-PACKS = [tiny.noisy_pack(samples) for samples in SAMPLES.values()]
+PACKS = [tiny.training_pack(samples) for samples in SAMPLES.values()]
 
 
-def step_and_generate(path, recompute, device, waits=()):
+def step_and_generate(path, files, recompute, device, waits=()):
     """What a step learns and what is then generated, and the waits so far at each pack's ends."""
-    lm, engine = CausalLM(path, Lora(targets="all", dropout=0.2)), SingleDevice(device)
-    lm.recompute = recompute
-    lm.choose_kernels(device)
-    engine.load(lm, lm.initial_adapter(0))
+    marks, gradients = [], []
+
+    class Marked(SFTModule):
+        def training_step(self, step, batch_idx):
+            step = Step(PACKS, 0, 0, 60, 0, 0).to(device)
+            marks.append(len(waits))
+            self.outputs = super().training_step(step, batch_idx)
+            return self.outputs
+
+        def on_after_backward(self):
+            marks.append(len(waits))
+
+        def on_before_optimizer_step(self, optimizer):
+            gradients.extend(parameter.grad.cpu() for parameter in self.lm.trainable.values())
+
+    module = Marked(path, lora=Lora(targets="all", dropout=0.2), recompute=recompute)
+    options = {"max_steps": 1, "logger": False, "enable_checkpointing": False}
+    own = Trainer("cpu", SingleDevice(device), default_root_dir=files["root"], **options)
+    own.fit(module, SFTDataModule(path, train=files["train"], max_length=96))
+    lm = module.lm
     assert {tensor.device for tensor in (*lm.parameters(), *lm.buffers())} == {device}
-
-    marks, backpropagate = [], engine.backpropagate
-
-    def marked(*arguments, **options):
-        marks.append(len(waits))
-        loss = backpropagate(*arguments, **options)
-        marks.append(len(waits))
-        return loss
-
-    engine.model, engine.backpropagate = lambda pack: lm(pack).sum(), marked
-    loss = engine.accumulate(Step(PACKS, 0, 0, 60, 0, 0))
-    marks.append(len(waits))
-    gradients = [parameter.grad.cpu() for parameter in lm.adapter.values()]
     texts, losses = generate(lm.eval(), PACKS[0].to(device), Generation(40), [*range(0, 320, 16)])
-    return (loss, gradients, texts, losses.cpu()), marks, lm.kernels
+    return (module.outputs["mean_loss"], gradients, texts, losses.cpu()), marks, lm.kernels
 
 
 def attend_by_offsets(query, key, value, cu_seq_q, cu_seq_k, *_, scale, window_size, **__):
@@ -53,25 +57,24 @@ def attend_by_offsets(query, key, value, cu_seq_q, cu_seq_k, *_, scale, window_s
     return torch.einsum("hqk,khw->qhw", scores.softmax(-1), value)
 
 
-def simulate(path, recompute, with_flash):
+def simulate(path, files, recompute, with_flash):
     from tests import simulation
 
-    wanted, _, _ = step_and_generate(path, recompute, torch.device("cpu"))
+    wanted, _, _ = step_and_generate(path, files, recompute, torch.device("cpu"))
+    CPUAccelerator.setup_device = lambda *_: None
     if with_flash:
         flash.varlen_attn, flash.why_unavailable = attend_by_offsets, lambda *_: None
     with simulation.Simulation():
         with pytest.raises(RuntimeError, match="two devices"):
             torch.ones(2, device=simulation.DEVICE) + torch.ones(2)
         results, marks, kernels = step_and_generate(
-            path, recompute, simulation.DEVICE, simulation.waits
+            path, files, recompute, simulation.DEVICE, simulation.waits
         )
     assert kernels.faults == {}
     assert kernels.versions["attention"] == ("flash" if with_flash else "plain")
     torch.testing.assert_close(results, wanted, atol=1e-4, rtol=1e-4)
-    first, *between, last, after = marks
-    assert len(between) == 2 * len(PACKS) - 2
-    assert simulation.waits[first:last] == []
-    assert after == last + 1  # the loss is read once, at the end
+    assert len(marks) == 1 + len(PACKS)
+    assert simulation.waits[marks[0] : marks[-1]] == []
 
 
 @pytest.mark.parametrize(
@@ -85,9 +88,10 @@ def simulate(path, recompute, with_flash):
     ],
 )
 def test_nothing_is_on_the_wrong_device_and_a_step_never_waits(
-    models, tmp_path, model, recompute, with_flash
+    models, files, tmp_path, model, recompute, with_flash
 ):
-    call_apart(simulate, models.get(model) or tiny.other(model, tmp_path), recompute, with_flash)
+    path = models.get(model) or tiny.other(model, tmp_path)
+    call_apart(simulate, path, files | {"root": tmp_path}, recompute, with_flash)
 
 
 def train_on_the_simulated_device():
@@ -95,7 +99,7 @@ def train_on_the_simulated_device():
 
     simulation.Simulation().__enter__()
     CPUAccelerator.setup_device = lambda *_: None
-    trainer._engine = lambda *_: SingleDevice(simulation.DEVICE)
+    trainer._choose_strategy = lambda *_: SingleDevice(simulation.DEVICE)
 
 
 def test_the_whole_command_with_validation_and_a_resume(cli, job):

@@ -15,7 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from lit_sft.data import dropout_keys
 from lit_sft.data.packing import input_length, pack
 from lit_sft.data.templates import IGNORE, Sample, chat_format
-from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.building import (
+    build_model,
+    choose_kernels,
+    initial_values,
+    load_model,
+)
 from lit_sft.models.lora import Lora
 from lit_sft.models.source import load_tokenizer
 
@@ -95,10 +100,18 @@ def other(kind, folder, **changes):
     return str(folder)
 
 
-def load(path, lora=None, start=None, dtype=torch.float32, device="cpu", **options):
-    lm = CausalLM(str(path), lora or Lora(dropout=0), start, dtype, **options)
-    lm.choose_kernels(torch.device(device))
-    lm.load(torch.device(device), lm.initial_adapter(seed=0))
+def load(
+    path,
+    lora=None,
+    start=None,
+    dtype=torch.float32,
+    device="cpu",
+    quantization=None,
+    kernels="auto",
+):
+    lm = build_model(str(path), lora or Lora(dropout=0), start, dtype, quantization, kernels)
+    choose_kernels(lm, torch.device(device))
+    load_model(lm, torch.device(device), start.tensors if start else initial_values(lm, seed=0))
     return lm
 
 
@@ -109,7 +122,7 @@ def form(path):
 def disturb(lm):
     """Move the adapter off its start, where half of it is zero and so has no effect."""
     generator = torch.Generator().manual_seed(0)
-    for parameter in lm.adapter.values():
+    for parameter in lm.trainable.values():
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter)
     return lm
 
@@ -124,7 +137,7 @@ def expected(size):
     return results, [sample(s["prompt_ids"], s["answer_ids"]) for s in results["samples"]]
 
 
-def noisy_pack(samples):
+def training_pack(samples):
     """With the dropout keys of a training step."""
     inputs = (s.ids[: input_length(len(s.ids), s.prompt_length)] for s in samples)
     return pack(samples, [dropout_keys.by_prefix(np.array(ids), seed=0, step=0) for ids in inputs])

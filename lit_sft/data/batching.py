@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+import torch
 
 from lit_sft.data import dropout_keys
-from lit_sft.data.dealing import Forest, PackLimit, Share, deal_step
+from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
 from lit_sft.data.packing import Pack, input_length, pack
 from lit_sft.data.store import Samples
 
@@ -27,11 +28,19 @@ class Step:
     computed_tokens: int  # a prefix counts once for each pack that holds it
     attention_scores: int  # pairs of a query and a key, for one head of one layer
 
+    def to(self, device: torch.device) -> "Step":
+        """Lightning calls this. All packs are sent first, so that the step never waits for one."""
+        return replace(self, packs=[pack.to(device) for pack in self.packs])
+
 
 @dataclass
 class EvalBatch:
     indices: list[int]  # empty where the pack is a filler
+    references: list[str]
     pack: Pack
+
+    def to(self, device: torch.device) -> "EvalBatch":
+        return replace(self, pack=self.pack.to(device))
 
 
 @lru_cache(maxsize=1)
@@ -79,13 +88,13 @@ class StepMaker:
         sharing = self.packed and self.key_scheme == "prefix"
         return Forest.of(records, [self._inputs(record) for record in records], sharing)
 
-    def step(self, number: int, limit: PackLimit, share: Share) -> Step:
+    def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
         forest = self.forest(number)
-        by_rank = deal_step(forest, limit, share)
-        own = [[forest.records[place] for place in group] for group in by_rank[share.rank]]
+        by_rank = deal_step(forest, limit, shard)
+        own = [[forest.records[place] for place in group] for group in by_rank[shard.rank]]
         groups = [group for groups in by_rank for group in groups]
         return Step(
-            packs=[self._pack(records, number) for records in own],
+            packs=_padded([self._pack(records, number) for records in own], shard),
             records=len(forest.records),
             tokens=int(self._lengths[forest.records].sum()),
             answer_tokens=int(self._answer_tokens[forest.records].sum()),
@@ -108,13 +117,21 @@ class StepMaker:
         return dropout_keys.by_prefix(ids, self.seed, number)
 
 
+def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:
+    sizes = [len(pack.ids) for pack in packs]
+    if shard.equal_packs:
+        sizes = [max(sizes)] * len(packs)
+    sizes = [math.ceil(size / shard.token_multiple) * shard.token_multiple for size in sizes]
+    return [pack.padded(size) for pack, size in zip(packs, sizes, strict=True)]
+
+
 @dataclass
 class TrainSteps:
     """An epoch of steps. It reads on from `position()`, so resuming needs no other state."""
 
     maker: StepMaker
     limit: PackLimit
-    share: Share
+    shard: DataShard
     position: Callable[[], int]
 
     def __len__(self) -> int:
@@ -131,7 +148,7 @@ class TrainSteps:
                 yield step
 
     def _step(self, number: int) -> Step:
-        return self.maker.step(number, self.limit, self.share)
+        return self.maker.step(number, self.limit, self.shard)
 
 
 class EvalBatches:
@@ -141,19 +158,21 @@ class EvalBatches:
     memory shows at once.
     """
 
-    def __init__(self, samples: Samples, budget: int, new_tokens: int, share: Share) -> None:
-        self.samples, self.share = samples, share
+    def __init__(self, samples: Samples, budget: int, new_tokens: int, shard: DataShard) -> None:
+        self.samples, self.shard = samples, shard
         widths = np.maximum(samples.column("prompt_length") + new_tokens, samples.column("length"))
         self._order = np.argsort(-widths, kind="stable")
         self._starts = [0]
-        while (start := self._starts[-1]) < len(samples):
-            self._starts.append(start + max(1, budget // int(widths[self._order[start]])))
+        while self._starts[-1] < len(samples):
+            widest = int(widths[self._order[self._starts[-1]]])
+            self._starts.append(self._starts[-1] + max(1, budget // widest))
 
     def __len__(self) -> int:
-        return math.ceil((len(self._starts) - 1) / self.share.ranks)
+        return math.ceil((len(self._starts) - 1) / self.shard.ranks)
 
     def __iter__(self) -> Iterator[EvalBatch]:
-        for number in range(self.share.rank, len(self) * self.share.ranks, self.share.ranks):
+        for number in range(self.shard.rank, len(self) * self.shard.ranks, self.shard.ranks):
             bounds = self._starts[number : number + 2]
             indices = self._order[slice(*bounds)].tolist() if len(bounds) == 2 else []
-            yield EvalBatch(indices, pack([self.samples[index] for index in indices]))
+            references = [self.samples.record(index).output or "" for index in indices]
+            yield EvalBatch(indices, references, pack([self.samples[index] for index in indices]))

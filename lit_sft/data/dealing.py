@@ -19,12 +19,14 @@ Group = list[int]  # places in a Forest, ascending
 
 
 @dataclass(frozen=True)
-class Share:
-    """This process's part in data parallelism."""
+class DataShard:
+    """This process's part in data parallelism, and what its strategy asks of the packs."""
 
     rank: int = 0
     ranks: int = 1
     min_packs: int = 1
+    equal_packs: bool = False  # whether a step's packs are padded to one size
+    token_multiple: int = 1  # a pack's size is padded to a multiple of this
 
     def packs(self, records: int, micro: int) -> int:
         """The micro-batches that each rank makes of a step, with at most `micro` records each."""
@@ -89,11 +91,11 @@ class Forest:
         return sum(self.costs(group))
 
 
-def deal_step(forest: Forest, limit: PackLimit, share: Share) -> list[list[Group]]:
+def deal_step(forest: Forest, limit: PackLimit, shard: DataShard) -> list[list[Group]]:
     """Each rank's packs. All ranks get as many, since sharded ones must call the model in step."""
     most = limit.records or len(forest.records)
-    count = share.packs(len(forest.records), most)
-    by_rank = deal(forest, forest.everything, share.ranks, count * most)
+    count = shard.packs(len(forest.records), most)
+    by_rank = deal(forest, forest.everything, shard.ranks, count * most)
     room = max(limit.tokens, *forest.lengths) if limit.tokens else math.inf
     count = max(count, math.ceil(max(map(forest.cost, by_rank)) / room))
     while True:

@@ -17,15 +17,15 @@ from lit_sft.errors import UserError, first_line
 Kind = Literal["model", "dataset"]
 
 # Seconds to wait for an answer. The hub's own client would wait for ever.
-_PATIENCE_IF_CACHED = 5
-_PATIENCE = 30
+_TIMEOUT_IF_CACHED = 5
+_TIMEOUT = 30
 _BULK = {"model": ("*.safetensors", "*.bin"), "dataset": ("*",)}
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
 class Server:
-    silence: str | None = None  # why it gave no answer
+    why_unreachable: str | None = None
     lists_files: bool = True  # some mirrors serve a repository's files, but no list of them
 
 
@@ -43,12 +43,12 @@ def connection(repository: str, kind: Kind, revision: str | None = None) -> Iter
     """Downloads inside it read the cache if the hub is silent, and end in advice if they fail."""
     server = _probe(repository, kind, revision)
     try:
-        with offline() if server.silence else nullcontext():
+        with offline() if server.why_unreachable else nullcontext():
             yield server
     except Exception as error:  # the hub client raises its HTTP library's own classes too
         raise UserError(
             f"Could not fetch {repository} from {constants.ENDPOINT}: "
-            f"{server.silence or first_line(error)}\n{_advice(error, revision)}"
+            f"{server.why_unreachable or first_line(error)}\n{_advice(error, revision)}"
         ) from error
 
 
@@ -63,9 +63,9 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
         return Server("HF_HUB_OFFLINE is set, and the cache does not have it")
     folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type=kind)
     cached = any(any(folder.glob(f"snapshots/*/{pattern}")) for pattern in _BULK[kind])
-    patience = _PATIENCE_IF_CACHED if cached else _PATIENCE
+    timeout = _TIMEOUT_IF_CACHED if cached else _TIMEOUT
     try:
-        repo_info(repository, repo_type=kind, revision=revision, timeout=patience)
+        repo_info(repository, repo_type=kind, revision=revision, timeout=timeout)
     except RevisionNotFoundError:
         return Server()  # the download will say so
     except HfHubHTTPError as error:

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_sft.data.templates import IGNORE, Sample
-from lit_sft.ops.spans import Spans
+from lit_sft.spans import Spans
 
-# Keeps a rank with nothing to do in step with the others. It has no answer, so no weight.
+# A rank with no record must still call the model. This has no answer, so it adds no loss.
 FILLER = Sample(ids=[0], labels=[IGNORE], prompt_length=1)
 _PADDING_SPAN = 128  # attention costs the square of a span's length, so padding comes in pieces
 
@@ -81,7 +81,7 @@ def common_prefix(one: np.ndarray, other: np.ndarray) -> int:
 
 def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
     """In this order, a sequence shares at least as much with the one before it as with any other
-    earlier one. Any alphabet's order has that property, so that of the bytes will do."""
+    earlier one. Every lexicographic order has that property, so the bytes' order will do."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 

@@ -75,11 +75,11 @@ class RecordReader:
             if stopped or good == limit:
                 break
         if stopped or (self.faults and not (self.skip_bad and good)):
-            advice = "To leave bad records out instead, pass --data.skip_bad_records true."
-            mendable = not (self.skip_bad or (isinstance(row, Fault) and row.fatal))
-            raise UserError(
-                "\n  ".join(["The data has faults:", *self.faults, *[advice][:mendable]])
-            )
+            lines = ["The data has faults:", *self.faults]
+            ended_on_fatal = isinstance(row, Fault) and row.fatal
+            if not self.skip_bad and not ended_on_fatal:
+                lines.append("To leave bad records out instead, pass --data.skip_bad_records true.")
+            raise UserError("\n  ".join(lines))
 
     def _rows(self, files: Iterable[Path]) -> Iterator[tuple[str, Any]]:
         for file in files:
@@ -151,13 +151,13 @@ class RecordReader:
                 )
 
     def _lacks(self, name: str, row: dict[str, Any]) -> str:
-        wanted = self.columns.get(name, name)
-        if {_plain(wanted), _ALIASES.get(name)} & set(map(_plain, row)):
-            return f"the field {wanted!r} is empty. Fill it in"
+        column = self.columns.get(name, name)
+        if {_plain(column), _ALIASES.get(name)} & set(map(_plain, row)):
+            return f"the field {column!r} is empty. Fill it in"
         if {"messages", "conversations"} & set(map(_plain, row)):
             return f"the last {'answer' if name == 'output' else 'question'} is missing. Add it"
         return (
-            f"the field {wanted!r} is missing (it has {list(row)[:8]}).{suggest(wanted, row)} "
+            f"the field {column!r} is missing (it has {list(row)[:8]}).{suggest(column, row)} "
             f"""Add it, or map a column with --data.columns '{{"{name}": "COLUMN"}}'"""
         )
 
@@ -221,9 +221,12 @@ def _dialogue(row: dict[str, Any], key: str, output: str | None) -> tuple[str, l
     if output and isinstance(row[output], list):  # a prompt and a completion, both as messages
         items = items + row[output]
     messages = [_message(item, f"{key}[{index}]") for index, item in enumerate(items)]
-    start = int(bool(messages) and messages[0][0] == "system")
+    has_system = bool(messages) and messages[0][0] == "system"
+    system = messages[0][1] if has_system else ""
+    start = 1 if has_system else 0
     for index, (role, _) in enumerate(messages[start:]):
-        if role != (expected := ("user", "assistant")[index % 2]):
+        expected = "assistant" if index % 2 else "user"
+        if role != expected:
             raise _BadRecord(
                 f"{key}[{start + index}] has the role {role!r} where {expected!r} is due. "
                 "Let user and assistant take turns"
@@ -231,4 +234,4 @@ def _dialogue(row: dict[str, Any], key: str, output: str | None) -> tuple[str, l
     texts = [text for _, text in messages[start:]] or [""]
     if len(texts) % 2:
         texts.append(_text(row[output], output) if output else "")
-    return messages[0][1] if start else "", list(zip(texts[::2], texts[1::2], strict=True))
+    return system, list(zip(texts[::2], texts[1::2], strict=True))

@@ -74,9 +74,9 @@ def _hub_files(source: str, split: str) -> list[Path]:
     with hub.connection(repository, "dataset"):
         root = Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
     # The snapshot folder also holds whatever earlier calls fetched.
-    wanted = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
+    names_the_split = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
     if len(parts) > 2:
         paths = [*root.glob(parts[2]), *root.glob(f"{parts[2]}/**/*")]
     else:
-        paths = [path for path in root.rglob("*") if wanted.search(str(path.relative_to(root)))]
+        paths = [p for p in root.rglob("*") if names_the_split.search(str(p.relative_to(root)))]
     return _data_files(root, paths, f"{source} (its {split} split)")

@@ -14,7 +14,9 @@ _SHOWN = 5
 
 
 @dataclass
-class Tokenizer:
+class SplitBuilder:
+    """Reads, cuts and tokenises records, or finds them in the cache."""
+
     format: ChatFormat
     reader: RecordReader
     max_length: int
@@ -26,9 +28,10 @@ class Tokenizer:
 
         def produce(notes: Notes) -> Iterator[tuple[Record, Sample]]:
             records = reader.read(files, self.max_samples)
-            yield from (
-                self._to_train(records, notes) if name == "train" else self._to_score(records, name)
-            )
+            if name == "train":
+                yield from self._to_train(records, notes)
+            else:
+                yield from self._to_score(records, name)
             notes.skipped, notes.faults = reader.skipped, reader.faults
 
         return cached((self._key(), name == "train", reader, digest_files(files)), produce)
@@ -50,7 +53,8 @@ class Tokenizer:
                 yield record, sample
                 continue
             notes.too_long += 1
-            notes.first_too_long += [number][: _SHOWN - len(notes.first_too_long)]
+            if len(notes.first_too_long) < _SHOWN:
+                notes.first_too_long.append(number)
         require(
             notes.too_long < number,
             f"No training record fits in data.max_length = {self.max_length} tokens, even with "
@@ -68,12 +72,8 @@ class Tokenizer:
                     f"Record {number} of data.{name} is over {room} tokens without its article, "
                     "too long for this model. Shorten its instruction or system text."
                 )
-            yield (
-                record,
-                replace(
-                    sample, ids=sample.ids[: self.context], labels=sample.labels[: self.context]
-                ),
-            )
+            ids, labels = sample.ids[: self.context], sample.labels[: self.context]
+            yield record, replace(sample, ids=ids, labels=labels)
 
 
 def report(name: str, samples: Samples, max_length: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from datasets import Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 from lit_sft.data.records import Record
 from lit_sft.data.templates import IGNORE, Sample
@@ -69,8 +70,7 @@ class Samples:
 
 
 def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lit_sft"
-    return Path(os.environ.get("LIT_SFT_CACHE") or default)
+    return Path(os.environ.get("LIT_SFT_CACHE") or user_cache_path("lit_sft"))
 
 
 def digest_files(files: Iterable[Path]) -> list[str]:

@@ -16,7 +16,7 @@ from lit_sft.errors import UserError
 
 IGNORE = -100
 _BREAK = "\U0010fffe"  # a noncharacter: marks where text must not join up into a special token
-# For templates that print today's, which would change the data daily.
+# Some templates print today's date, which would change the data every day.
 _FIXED_DATE = date(2025, 1, 1)
 
 PLAIN_TEMPLATE = (
@@ -76,20 +76,23 @@ class ChatFormat(ABC):
         go if they would leave it under a quarter of the limit. Without `with_answer` the limit is
         on the prompt alone, so that a reference's length cannot show in the prompt.
         """
-        part, truncated = "input" if record.input else "instruction", False
+        part = "input" if record.input else "instruction"
+        truncated = False
         while True:
             sample = self.encode(record)
             excess = (len(sample.ids) if with_answer else sample.prompt_length) - limit
             if excess <= 0:
                 return replace(sample, truncated=truncated)
-            truncated, article = True, getattr(record, part)
+            truncated = True
+            article = getattr(record, part)
             ids = self._ids(self._guard(article))
             keep = len(ids) - excess
             if record.history and keep < max(1, limit // 4):
                 record = replace(record, history=record.history[1:])
                 continue
             kept = self.decode(ids[: max(keep, 0)]).rstrip("\ufffd")
-            if not (shorter := article[: min(len(kept), len(article) - 1)]):
+            shorter = article[: min(len(kept), len(article) - 1)]
+            if not shorter:
                 return None
             record = replace(record, **{part: shorter})
 
@@ -111,9 +114,8 @@ class BaichuanFormat(ChatFormat):
     def encode(self, record: Record) -> Sample:
         ids = self._ids(self._guard(record.system))
         labels = [IGNORE] * len(ids)
-        for turn, (question, answer) in enumerate(
-            [*record.history, (record.question, record.output)]
-        ):
+        turns = [*record.history, (record.question, record.output)]
+        for turn, (question, answer) in enumerate(turns):
             prompt = [self.user_id, *self._ids(self._guard(question)), self.assistant_id]
             reply = self._ids(self._guard(answer or ""))
             prompt_length = len(ids) + len(prompt)
@@ -137,7 +139,9 @@ class TemplateFormat(ChatFormat):
         before, _, after = self._render([question, answer], prompt=False).partition(_BREAK)
         prompt = self._render([question])
         lead = before[len(prompt) :] if before.startswith(prompt) else ""
-        self._prompt_end, self._answer_start = ("", lead) if lead.isspace() else (lead, "")
+        # White space is tokenised with the answer's first word. Anything else is prompt.
+        self._answer_start = lead if lead.isspace() else ""
+        self._prompt_end = "" if lead.isspace() else lead
         closing = tokenizer.convert_ids_to_tokens(self._tokenize(after.strip())[:1])
         end = closing[0] if closing and closing[0] in specials else tokenizer.eos_token
         if end is None:

@@ -65,7 +65,8 @@ def card(name_or_path: str, run_config: dict[str, Any], facts: dict[str, Any], o
         "pipeline_tag": "text-generation",
         "tags": ["lit_sft"],
     }
-    header |= {} if local else {"base_model": base}
+    if not local:
+        header["base_model"] = base
     facts = {"base model": Path(base).name if local else base, **facts}
     if revision:
         facts["revision of the base model"] = revision

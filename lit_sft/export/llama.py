@@ -42,8 +42,10 @@ def tensors(merged: Tensors) -> Tensors:
         if ".W_pack." in name:
             for part, rows in zip("qkv", tensor.chunk(3), strict=True):
                 yield name.replace("W_pack", f"{part}_proj"), rows
+        elif name == "lm_head.weight":
+            yield name, normalize(tensor, out=tensor)
         else:
-            yield name, normalize(tensor, out=tensor) if name == "lm_head.weight" else tensor
+            yield name, tensor
 
 
 def tokenizer(source: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_sft.models.current import Current
 from lit_sft.models.layouts import Layout, Padded
+from lit_sft.models.token_context import TokenContext
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.kernels import Kernels
 
@@ -19,9 +19,9 @@ _PROJECTIONS = ("W_pack", "q_proj", "k_proj", "v_proj", "o_proj")
 Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
 
 
-def install(decoder: Any, kernels: Kernels, current: Current) -> None:
+def install(decoder: Any, kernels: Kernels, context: TokenContext) -> None:
     for index, layer in enumerate(decoder.layers):
-        decoder.layers[index] = DecoderLayer(layer, decoder.config, kernels, current)
+        decoder.layers[index] = DecoderLayer(layer, decoder.config, kernels, context)
     decoder.norm = RMSNorm(decoder.norm, kernels)
 
 
@@ -53,9 +53,9 @@ class SelfAttention(nn.Module):
     v_proj: nn.Module
     o_proj: nn.Module
 
-    def __init__(self, original: Any, config: Any, kernels: Kernels, current: Current) -> None:
+    def __init__(self, original: Any, config: Any, kernels: Kernels, context: TokenContext) -> None:
         super().__init__()
-        self.kernels, self.current = kernels, current
+        self.kernels, self.context = kernels, context
         self.layer_idx, self.head_dim = original.layer_idx, original.head_dim
         for name in _PROJECTIONS:
             if hasattr(original, name):
@@ -85,7 +85,7 @@ class SelfAttention(nn.Module):
             query = self.kernels.rotation(query, _select(cos, read_at), _select(sin, read_at))
             key = self.kernels.rotation(key, cos, sin)
         attended = layout.attend(self, query, key, value, self.scoring)
-        with self.current.only(read_at):
+        with self.context.only(read_at):
             return self.o_proj(attended.flatten(2))
 
     def _project(self, hidden: Tensor, read_at: Tensor | None) -> tuple[Tensor, ...]:
@@ -93,7 +93,7 @@ class SelfAttention(nn.Module):
         if hasattr(self, "W_pack"):
             query, key, value = self.W_pack(hidden).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
             return _select(query, read_at), key, value
-        with self.current.only(read_at):
+        with self.context.only(read_at):
             query = self.q_proj(_select(hidden, read_at))
         projected = (query, self.k_proj(hidden), self.v_proj(hidden))
         return tuple(x.unflatten(-1, (-1, self.head_dim)) for x in projected)
@@ -103,10 +103,10 @@ class DecoderLayer(nn.Module):
     # No attention follows the model's last layer, so it need only compute what the head reads.
     is_last = False
 
-    def __init__(self, original: Any, config: Any, kernels: Kernels, current: Current) -> None:
+    def __init__(self, original: Any, config: Any, kernels: Kernels, context: TokenContext) -> None:
         super().__init__()
-        self.current = current
-        self.self_attn = SelfAttention(original.self_attn, config, kernels, current)
+        self.context = context
+        self.self_attn = SelfAttention(original.self_attn, config, kernels, context)
         self.mlp = MLP(original.mlp, kernels) if config.hidden_act == "silu" else original.mlp
         self.input_layernorm = RMSNorm(original.input_layernorm, kernels)
         self.post_attention_layernorm = RMSNorm(original.post_attention_layernorm, kernels)
@@ -119,12 +119,12 @@ class DecoderLayer(nn.Module):
         layout: Layout | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        read_at = self.current.read_at if self.is_last else None
+        read_at = self.context.read_at if self.is_last else None
         attended = self.self_attn(
             self.input_layernorm(hidden), position_embeddings, layout or Padded(kwargs), read_at
         )
         hidden = _select(hidden, read_at) + attended
-        with self.current.only(read_at):
+        with self.context.only(read_at):
             return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 

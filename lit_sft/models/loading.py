@@ -1,7 +1,6 @@
 """Building a model with no weights, and filling in the parts that a process holds."""
 
 import copy
-import hashlib
 import re
 from collections.abc import Callable
 from functools import cached_property
@@ -19,8 +18,8 @@ from lit_sft.models.weights import Weights
 
 Cut = Callable[[Tensor], Tensor]
 
-# Attention is all that mixes their tokens, and their head is a bare matrix. Tests hold each
-# to transformers' own forward pass.
+# In these families only attention mixes tokens, and the head is a plain matrix. The tests
+# compare each with transformers' own forward pass.
 PACKED_TYPES = (
     *("baichuan", "gemma", "gpt2", "gpt_neox", "llama", "mistral"),
     *("olmo2", "phi3", "qwen2", "qwen3", "smollm3"),
@@ -61,8 +60,7 @@ class Loader:
 
     def __init__(self, name_or_path: str, model: Any, normalize_head: bool) -> None:
         self.name_or_path, self._prefix = name_or_path, model.base_model_prefix
-        self._dtype = model.dtype
-        self._kind = "alibi" if getattr(model.config, "uses_alibi", False) else ""
+        self.dtype: torch.dtype = model.dtype
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self._shapes = {name: p.shape for p, name in self.names.items()}
         stored = model.state_dict()
@@ -72,14 +70,6 @@ class Loader:
     @cached_property
     def weights(self) -> Weights:
         return Weights(self.name_or_path)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the start of some weights: the same in any folder and file format."""
-        names, digest = sorted(self.weights.files), hashlib.sha256(self._kind.encode())
-        for name in names[:: max(1, len(names) // 16)]:
-            digest.update(self.weights.read(name).flatten()[:4096].float().numpy().tobytes())
-        return digest.hexdigest()
 
     def stored_name(self, name: str) -> str | None:
         candidates = (name, name.removeprefix(f"{self._prefix}."))
@@ -92,7 +82,7 @@ class Loader:
         log.info("transformers must convert this checkpoint, so each process reads all of it.")
         model, report = AutoModelForCausalLM.from_pretrained(
             self.weights.folder,
-            dtype=self._dtype,
+            dtype=self.dtype,
             trust_remote_code=False,
             output_loading_info=True,
         )

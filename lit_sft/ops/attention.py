@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from lit_sft.ops.spans import Spans
+from lit_sft.spans import Spans
 
 # cuDNN is left out. It builds a graph for each new shape, and its backward pass can give NaN.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

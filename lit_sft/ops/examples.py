@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.lora import Mask
-from lit_sft.ops.spans import Spans
+from lit_sft.spans import Spans
 
 # torch.compile tunes a kernel for the first sizes that it meets, and takes sizes that are equal
 # then to be equal always. So these are of a real pack's order, and prime.

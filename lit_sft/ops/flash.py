@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from lit_sft.ops.attention import Attention, Scoring
-from lit_sft.ops.spans import Spans
+from lit_sft.spans import Spans
 
 _COLUMNS = 8
 # torch 2.11 takes fewer key heads than query heads without being asked, and has no such option.

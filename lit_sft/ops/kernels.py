@@ -13,7 +13,7 @@ from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
 from lit_sft.ops.attention import Attention, Scoring
 from lit_sft.ops.compiling import Function, compiled, eager
 from lit_sft.ops.examples import Examples, Sizes
-from lit_sft.ops.spans import Spans
+from lit_sft.spans import Spans
 
 KernelChoice = Literal["auto", "compiled", "plain"]
 Gather = Callable[[Any], list[Any]]  # one value from each process

@@ -11,10 +11,11 @@ from typing import Literal
 import psutil
 import torch
 
-from lit_sft.data.dealing import Forest, PackLimit, Share, deal_step
+from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
 from lit_sft.models.generation import Generation
 from lit_sft.models.recompute import MODES, Recompute
-from lit_sft.parallel.estimate import Estimate, Shape, Spread, estimate, generation_bytes
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.estimate import Estimate, ModelShape, estimate, generation_bytes
 
 USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
 _MARGIN = 1.25  # on the estimate of anything that is sized to fill the memory
@@ -70,9 +71,9 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Budgeter:
-    shape: Shape
-    spread: Spread
+class BudgetPlanner:
+    shape: ModelShape
+    dims: ParallelDims
     workload: Workload
     room: float  # bytes on a device
     on_gpu: bool
@@ -83,8 +84,8 @@ class Budgeter:
 
     def needs(self, budget: Budget) -> Estimate:
         work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
-        generation = generation_bytes(self.shape, self.spread, budget.generation_tokens)
-        return replace(estimate(self.shape, self.spread, *work), generation=generation)
+        generation = generation_bytes(self.shape, self.dims, budget.generation_tokens)
+        return replace(estimate(self.shape, self.dims, *work), generation=generation)
 
     def fits(self, budget: Budget, margin: float = 1.0) -> bool:
         needs = self.needs(budget)
@@ -99,21 +100,22 @@ class Budgeter:
             sizes, margin = [self._by_records(micro)], 1.0
         for mode in MODES if recompute == "auto" else (recompute,):
             for size in sizes:
-                if self.fits(budget := replace(size, recompute=mode), margin):
+                budget = replace(size, recompute=mode)
+                if self.fits(budget, margin):
                     return budget
         smallest = self._of_tokens(self.workload.longest) if micro == "auto" else sizes[0]
         return replace(smallest, recompute="full" if recompute == "auto" else recompute)
 
     @property
-    def _share(self) -> Share:
-        return Share(0, self.spread.data, min_packs=self.spread.pipeline)
+    def _shard(self) -> DataShard:
+        return DataShard(0, self.dims.data, min_packs=self.dims.pipeline)
 
     def _by_records(self, records: int) -> Budget:
         limit, longest = PackLimit(records=records), self.workload.longest
         tokens = keys = longest
         packs = 1
         for forest in self.workload.steps:
-            for groups in deal_step(forest, limit, self._share):
+            for groups in deal_step(forest, limit, self._shard):
                 tokens = max(tokens, *map(forest.tokens, groups))
                 keys = max(keys, *map(forest.keys, groups))
                 packs = max(packs, len(groups))
@@ -122,14 +124,16 @@ class Budgeter:
     def _by_tokens(self) -> Iterator[Budget]:
         """From the size that is fastest down to the least that is worth running."""
         # Where weights are gathered for each pack, fewer packs are faster on a CPU too.
-        if self.on_gpu or self.spread.stage == 3:
+        if self.on_gpu or self.dims.stage == 3:
             tokens = _MOST_ON_GPU
         else:
             tokens = min(_MOST_ON_GPU, max(_MOST_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix))
-        tokens = min(tokens, math.ceil(_MARGIN * self._rank_tokens))  # the whole of most steps
+        tokens = min(
+            tokens, math.ceil(_MARGIN * self._rank_tokens)
+        )  # enough for most steps at once
         least = _LEAST_ON_GPU if self.on_gpu else 1
-        if self.spread.pipeline > 1:
-            packs = _PACKS_PER_STAGE * self.spread.pipeline
+        if self.dims.pipeline > 1:
+            packs = _PACKS_PER_STAGE * self.dims.pipeline
             tokens = min(tokens, max(least, math.ceil(self._rank_tokens / packs)))
         least = min(tokens, max(least, self.workload.longest))
         while tokens > least:
@@ -141,17 +145,17 @@ class Budgeter:
         steps, longest = self.workload.steps, self.workload.longest
         if self.shape.padded:
             records = min(_MOST_PADDED_RECORDS, max(1, tokens // longest))
-            packs = self._share.packs(max(len(step.records) for step in steps), records)
+            packs = self._shard.packs(max(len(step.records) for step in steps), records)
             return Budget(PackLimit(records=records), tokens=records * longest, packs=packs)
         largest = max(tokens, longest)
-        packs = max(self.spread.pipeline, math.ceil(self._rank_tokens / largest))
+        packs = max(self.dims.pipeline, math.ceil(self._rank_tokens / largest))
         keys = math.ceil(largest * self.workload.keys_per_token)
         return Budget(PackLimit(tokens=tokens), tokens=largest, keys=keys, packs=packs)
 
     @property
     def _rank_tokens(self) -> float:
         """A rank's part of a large step. Each rank computes the shared prefix."""
-        ranks, workload = self.spread.data, self.workload
+        ranks, workload = self.dims.data, self.workload
         return (workload.step_tokens + (ranks - 1) * workload.prefix) / ranks
 
     def _generation_tokens(self) -> int:
@@ -163,8 +167,8 @@ class Budgeter:
         else:
             rows = _ROWS  # on every device alike, since a sampled text depends on its batch
         row = workload.max_length + generation.max_new_tokens
-        spare = USABLE * self.room - estimate(self.shape, self.spread).memory
-        fitting = int(spare / (_MARGIN * generation_bytes(self.shape, self.spread, row)))
+        spare = USABLE * self.room - estimate(self.shape, self.dims).memory
+        fitting = int(spare / (_MARGIN * generation_bytes(self.shape, self.dims, row)))
         if fitting > 0:
             return row * min(rows, fitting)
         # Records then go nearly one by one, and what they need depends on their real length.

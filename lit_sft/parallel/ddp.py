@@ -1,35 +1,32 @@
 """A whole model in each process."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+import torch
+from lightning import pytorch as pl
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
-from lit_sft.data.packing import Pack
-from lit_sft.parallel.engine import Engine
+from lit_sft.parallel.base import Parallelism
+from lit_sft.parallel.strategy import SFTStrategy
 
 
-class SingleDevice(Engine, SingleDeviceStrategy):
+class SingleDevice(SFTStrategy, SingleDeviceStrategy):
     label = "one process"
-    takes_quantized = True
-
-    def sync_gradients(self) -> None:
-        pass
+    holds_whole_model = True
 
 
-class DDP(Engine, DDPStrategy):
+class DDP(SFTStrategy, DDPStrategy):
     """Data parallelism.
 
     Args:
         timeout: Seconds to wait for another process before giving up.
-        find_unused_parameters: Needed if a pack can leave some LoRA layer out, as experts may.
+        find_unused_parameters: Needed if a pack can leave a trainable layer out, as experts may.
     """
 
     label = "DDP"
-    takes_quantized = True
+    holds_whole_model = True
 
     def __init__(self, timeout: int = 1800, find_unused_parameters: bool = False) -> None:
         # Each process has read the same weights, so none need be sent.
@@ -40,14 +37,27 @@ class DDP(Engine, DDPStrategy):
             broadcast_buffers=False,
         )
 
-    def setup(self, trainer: Any) -> None:
-        if trainer.training:  # to evaluate, Lightning would broadcast all the weights
-            super().setup(trainer)
+    def setup(self, trainer: pl.Trainer) -> None:
+        super().setup(trainer)
+        if trainer.training:
+            self.configure_ddp()
 
-    def backpropagate(self, pack: Pack, weight: float, last: bool) -> Tensor:
-        assert isinstance(self.model, DistributedDataParallel)
-        with nullcontext() if last else self.model.no_sync():
-            return super().backpropagate(pack, weight, last)
 
-    def sync_gradients(self) -> None:
-        """The wrapper has done it, during the last backward pass."""
+class Stock(Parallelism):
+    """Lightning's own strategy for one device or DDP, under Lightning's own Trainer."""
+
+    label = "Lightning's strategy"
+    holds_whole_model = True
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._strategy
+
+    @contextmanager
+    def accumulate(self, is_last: bool) -> Iterator[None]:
+        # Lightning's autocast would reach the backward pass too. The model has its own.
+        with super().accumulate(is_last), torch.autocast(self.device.type, enabled=False):
+            yield

@@ -4,14 +4,17 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from jsonargparse import Namespace
 
-from lit_sft.dotted import nest
+from lit_sft.data.dealing import DataShard
 from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel.engine import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from lit_sft.parallel.base import Recipe
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.precision import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
 
 Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
@@ -27,93 +30,99 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
+def nest(flat: Flat) -> dict[str, Any]:
+    return Namespace(flat).as_dict()
+
+
 def read(config: str | dict[str, Any]) -> Flat:
     """A user's config without its "auto" values."""
     try:
-        return dict(
-            flatten(config if isinstance(config, dict) else json.loads(Path(config).read_bytes()))
-        )
+        nested = config if isinstance(config, dict) else json.loads(Path(config).read_bytes())
+        return dict(flatten(nested))
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(
             f"Could not read the DeepSpeed config {config}: {error}. Give a JSON file."
         ) from error
 
 
-def adopt_micro_batch_size(user: Flat, data: Any, ranks: int) -> None:
+def micro_batch_size(user: Flat, recipe: Recipe, ranks: int) -> int | Literal["auto"]:
     """A size that the user's config fixes takes the place of `auto`."""
-    if data.micro_batch_size != "auto":
-        return
+    if recipe.micro_batch_size != "auto":
+        return recipe.micro_batch_size
     records = user.get("train_micro_batch_size_per_gpu")
     packs = user.get("gradient_accumulation_steps")
     if isinstance(records, int) and records > 0:
-        data.micro_batch_size = records
-    elif isinstance(packs, int) and packs > 0:
-        data.micro_batch_size = math.ceil(data.global_batch_size / (ranks * packs))
+        return records
+    if isinstance(packs, int) and packs > 0:
+        return math.ceil(recipe.global_batch_size / (ranks * packs))
+    return "auto"
 
 
-def refuse_contradictions(user: Flat, engine: Any, model: Any, data: Any) -> None:
-    recipe, problems = _recipe(engine, model, data), []
+def refuse_contradictions(
+    user: Flat, recipe: Recipe, dims: ParallelDims, dtype: torch.dtype
+) -> None:
+    decided = _decided_keys(recipe, dims, dtype)
+    problems = []
     for key, value in user.items():
-        setting, ours = recipe.get(key, (None, value))
-        if str(value).lower() != str(ours).lower() and value != ours:
-            problems.append(
-                f'{key} is {value}, but {setting} makes it {ours}. Change one, or write "auto".'
-            )
-        elif (
-            setting is None
-            and key.startswith(("optimizer.params", "scheduler.params", "amp.en"))
-            and value
-        ):
+        if key in decided:
+            setting, ours = decided[key]
+            if value != ours and str(value).lower() != str(ours).lower():
+                problems.append(
+                    f'{key} is {value}, but {setting} makes it {ours}. Change one, or write "auto".'
+                )
+        elif value and key.startswith(("optimizer.params", "scheduler.params", "amp.enabled")):
             problems.append(f"{key} is not something that lit_sft can set. Remove it.")
     require(not problems, "\n  ".join(["The DeepSpeed config contradicts the recipe:", *problems]))
 
 
-def _recipe(engine: Any, model: Any, data: Any) -> dict[str, tuple[str, Any]]:
+def _decided_keys(
+    recipe: Recipe, dims: ParallelDims, dtype: torch.dtype
+) -> dict[str, tuple[str, Any]]:
     """For a DeepSpeed key, the lit_sft setting that decides it, and its value."""
-    lm, stage = model.lm, engine.stage
-    micro = data.micro_batch_size
-    packs = micro if micro == "auto" else engine.share.packs(data.global_batch_size, micro)
+    micro = recipe.micro_batch_size
+    shard = DataShard(ranks=dims.data)
+    packs = micro if micro == "auto" else shard.packs(recipe.global_batch_size, micro)
     schedules = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
     adam = "lit_sft's AdamW"
     return {
-        f"{ZERO}.stage": ("the strategy config", stage),
-        "bf16.enabled": ("trainer.precision", lm.dtype == torch.bfloat16),
-        "fp16.enabled": ("trainer.precision", lm.dtype == torch.float16),
+        f"{ZERO}.stage": ("the strategy config", dims.stage),
+        "bf16.enabled": ("trainer.precision", dtype == torch.bfloat16),
+        "fp16.enabled": ("trainer.precision", dtype == torch.float16),
         "torch_autocast.enabled": ("lit_sft", False),
-        "gradient_clipping": ("trainer.gradient_clip_val", engine.max_grad_norm),
-        "train_batch_size": ("data.global_batch_size", data.global_batch_size),
+        "gradient_clipping": ("trainer.gradient_clip_val", recipe.max_grad_norm),
+        "train_batch_size": ("data.global_batch_size", recipe.global_batch_size),
         "train_micro_batch_size_per_gpu": ("data.micro_batch_size", micro),
         "gradient_accumulation_steps": ("data.global_batch_size", packs),
-        "optimizer.type": ("model.optimizer", model.optimizer),
-        "optimizer.params.lr": ("model.learning_rate", model.learning_rate),
-        "optimizer.params.weight_decay": ("model.weight_decay", model.weight_decay),
+        "optimizer.type": ("model.optimizer", recipe.optimizer),
+        "optimizer.params.lr": ("model.learning_rate", recipe.learning_rate),
+        "optimizer.params.weight_decay": ("model.weight_decay", recipe.weight_decay),
         "optimizer.params.betas": (adam, [0.9, 0.999]),
         "optimizer.params.eps": (adam, 1e-8),
-        "scheduler.type": ("model.lr_schedule", schedules[model.lr_schedule]),
+        "scheduler.type": ("model.lr_schedule", schedules[recipe.lr_schedule]),
         "scheduler.params.warmup_min_lr": ("lit_sft's warm-up", 0),
-        "scheduler.params.warmup_max_lr": ("model.learning_rate", model.learning_rate),
-        "scheduler.params.warmup_num_steps": ("model.warmup_steps", model.warmup_steps),
+        "scheduler.params.warmup_max_lr": ("model.learning_rate", recipe.learning_rate),
+        "scheduler.params.warmup_num_steps": ("model.warmup_steps", recipe.warmup_steps),
     }
 
 
 def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[str, Any]:
-    sizes = [shape.numel() for shape in lm.adapter_shapes.values()]
+    sizes = [shape.numel() for shape in lm.trainable_shapes.values()]
     layer = lm.frozen_size // len(lm.layers)
     # DeepSpeed's own buckets are sized for training every weight, and take gigabytes.
     defaults: Flat = {
-        f"{ZERO}.reduce_bucket_size": min(lm.trained_size, 50_000_000),
+        f"{ZERO}.reduce_bucket_size": min(lm.trainable_size, 50_000_000),
         f"{ZERO}.stage3_param_persistence_threshold": max(10_000, *sizes),
         f"{ZERO}.stage3_prefetch_bucket_size": layer // 2,
         f"{ZERO}.stage3_max_live_parameters": layer,
         f"{ZERO}.stage3_max_reuse_distance": 0,
-        "fp16.initial_scale_power": int(INITIAL_LOSS_SCALE).bit_length() - 1,
+        "fp16.initial_scale_power": int(math.log2(INITIAL_LOSS_SCALE)),
         "fp16.loss_scale_window": LOSS_SCALE_WINDOW,
         "fp16.hysteresis": 1,
         "data_types.grad_accum_dtype": "fp32",
         "communication_data_type": "fp32",
         "timers.throughput.enabled": False,  # it waits for the device at each pack
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # no faster on an adapter, and needs a compiler
+        "zero_force_ds_cpu_optimizer": False,  # needs a compiler, and little is trained
     }
     fixed: Flat = {
         "bf16.enabled": lm.dtype == torch.bfloat16,

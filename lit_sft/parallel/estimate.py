@@ -3,31 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from peft.tuners.lora import LoraLayer
-
-from lit_sft.models import anatomy, quantization
+from lit_sft.models import anatomy, quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import CHUNK_LOGITS
 from lit_sft.models.recompute import Recompute
 from lit_sft.ops.attention import MOST_KEYS_KEPT
+from lit_sft.parallel.dims import ParallelDims
 
 
 @dataclass(frozen=True)
-class Spread:
-    """How a strategy lays a job over its devices."""
-
-    data: int = 1
-    stage: int = 0  # ZeRO's; FSDP splits what stage 3 does
-    tensor: int = 1
-    pipeline: int = 1
-    sequence: bool = False
-    offload_optimizer: bool = False
-    offload_parameters: bool = False
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A model's sizes: parameters as counts, and what a token leaves behind in bytes."""
+class ModelShape:
+    """Parameters as counts, and what a token keeps for the backward pass in bytes."""
 
     frozen: int
     trained: int
@@ -45,7 +31,7 @@ class Shape:
     kept_mlp: int = 0
 
     @classmethod
-    def of(cls, lm: CausalLM) -> "Shape":
+    def of(cls, lm: CausalLM) -> "ModelShape":
         sizes, width = anatomy.sizes_of(lm.model), lm.dtype.itemsize
         query_width, key_width = sizes.heads * sizes.head_width, sizes.key_heads * sizes.head_width
         # A plain norm keeps its input in fp32, and a plain SwiGLU keeps silu(gate) too.
@@ -58,7 +44,7 @@ class Shape:
             attention += (query_width + key_width) * norm
         return cls(
             frozen=lm.frozen_size,
-            trained=lm.trained_size,
+            trained=lm.trainable_size,
             width=width,
             layers=len(lm.layers),
             layer=sum(p.numel() for p in lm.layers[0].parameters() if not p.requires_grad),
@@ -67,27 +53,12 @@ class Shape:
             query_width=query_width,
             key_width=key_width,
             quantized=quantization.size(lm.layers) if lm.quantization else 0,
-            padded=bool(lm.slow_reason),
-            kept_whole=2 * sizes.hidden * norm + _kept_by_lora(lm, in_mlp=False),
+            padded=bool(lm.why_padded),
+            kept_whole=2 * sizes.hidden * norm + trainable.bytes_kept(lm, in_mlp=False),
             kept_attention=attention,
-            kept_mlp=mlp_tensors * sizes.intermediate * width + _kept_by_lora(lm, in_mlp=True),
+            kept_mlp=mlp_tensors * sizes.intermediate * width
+            + trainable.bytes_kept(lm, in_mlp=True),
         )
-
-
-def _kept_by_lora(lm: CausalLM, in_mlp: bool) -> int:
-    """Bytes for each token, in one layer's attention or MLP."""
-    inputs = [
-        (name.rpartition(".")[2], module.in_features)
-        for name, module in lm.layers[0].named_modules()
-        if isinstance(module, LoraLayer) and ("mlp" in name) == in_mlp
-    ]
-    if lm.kernels.is_fast("lora") and not lm.adapter_config.get("use_dora"):
-        # Projections that read the same input keep it once.
-        same_input = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
-        distinct = {same_input.get(name, name): features for name, features in inputs}
-        return sum(distinct.values()) * lm.dtype.itemsize
-    # Each keeps a dropped copy of its input, and a byte of mask for each number of it.
-    return sum(features for _, features in inputs) * (lm.dtype.itemsize + 1)
 
 
 @dataclass(frozen=True)
@@ -110,8 +81,8 @@ class Estimate:
 
 
 def estimate(
-    shape: Shape,
-    spread: Spread,
+    shape: ModelShape,
+    dims: ParallelDims,
     tokens: int = 0,
     packs: int = 1,
     recompute: Recompute = "none",
@@ -123,74 +94,76 @@ def estimate(
     """
 
     def split_from(stage: int) -> int:
-        return spread.data if spread.stage >= stage else 1
+        return dims.data if dims.stage >= stage else 1
 
     # Adam takes 16 bytes for a trained number, in fp32 and in mixed precision alike.
-    optimizer = 0 if spread.offload_optimizer else shape.trained * (16 - 2 * shape.width)
+    optimizer = 0 if dims.offload_optimizer else shape.trained * (16 - 2 * shape.width)
     return Estimate(
-        weights=round(_weights(shape, spread)),
+        weights=round(_weights(shape, dims)),
         gradients=shape.trained * shape.width // split_from(2),
         optimizer=optimizer // split_from(1),
-        activations=round(_activations(shape, spread, tokens, packs, recompute, keys)),
-        traffic=round(_traffic(shape, spread, tokens, packs, recompute)),
-        idle=(spread.pipeline - 1) / (packs + spread.pipeline - 1),
+        activations=round(_activations(shape, dims, tokens, packs, recompute, keys)),
+        traffic=round(_traffic(shape, dims, tokens, packs, recompute)),
+        idle=(dims.pipeline - 1) / (packs + dims.pipeline - 1),
     )
 
 
-def _weights(shape: Shape, spread: Spread) -> float:
-    if spread.stage == 3:
-        own = 0 if spread.offload_parameters else (shape.frozen + shape.trained) / spread.data
+def _weights(shape: ModelShape, dims: ParallelDims) -> float:
+    if dims.stage == 3:
+        own = 0 if dims.offload_parameters else (shape.frozen + shape.trained) / dims.data
         # The head, or a layer and the next, gathered for the moment; and a buffer to gather in.
         return (own + max(2 * shape.embedding, 3 * shape.layer)) * shape.width
     frozen = shape.frozen
-    if spread.pipeline > 1:
-        frozen = math.ceil(shape.layers / spread.pipeline) * shape.layer + shape.embedding
+    if dims.pipeline > 1:
+        frozen = math.ceil(shape.layers / dims.pipeline) * shape.layer + shape.embedding
     saved = shape.quantized * (shape.width - quantization.BYTES_PER_WEIGHT)
-    return (frozen / spread.tensor + shape.trained) * shape.width - saved
+    return (frozen / dims.tensor + shape.trained) * shape.width - saved
 
 
 def _activations(
-    shape: Shape, spread: Spread, tokens: int, packs: int, recompute: Recompute, keys: int
+    shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, recompute: Recompute, keys: int
 ) -> float:
-    along = spread.tensor if spread.sequence else 1
-    mlp, entry = shape.kept_mlp / spread.tensor, shape.hidden * shape.width / along
-    key_and_value = 2 * shape.key_width * shape.width / spread.tensor
+    along = dims.tensor if dims.sequence else 1
+    mlp, entry = shape.kept_mlp / dims.tensor, shape.hidden * shape.width / along
+    key_and_value = 2 * shape.key_width * shape.width / dims.tensor
     keys_per_token = max(1, keys / max(tokens, 1))
-    layer = shape.kept_whole / along + shape.kept_attention / spread.tensor + mlp
+    layer = shape.kept_whole / along + shape.kept_attention / dims.tensor + mlp
     layer += (min(keys_per_token, MOST_KEYS_KEPT) - 1) * key_and_value
     kept = {"none": layer, "selective": layer - mlp + entry, "full": entry, "offload": 0}[recompute]
     # The first stage of a pipeline has a pack in flight for each stage.
-    layers = math.ceil(shape.layers / spread.pipeline) * min(spread.pipeline, packs)
+    layers = math.ceil(shape.layers / dims.pipeline) * min(dims.pipeline, packs)
     # What exists for a moment in a layer's backward pass: what it recomputes, and the gradients
     # of its MLP or of its gathered keys, which are summed in fp32.
     backward = {"none": 0, "selective": mlp}.get(recompute, layer)
     backward += max(1.5 * mlp, 3 * keys_per_token * key_and_value)
     # torch's pipeline keeps a buffer for what each pack of the step receives, in each direction.
-    received = min(2, spread.pipeline - 1) * packs * shape.hidden * shape.width
+    received = min(2, dims.pipeline - 1) * packs * shape.hidden * shape.width
     return tokens * (layers * kept + received) + max(tokens * backward, _logits(shape, tokens))
 
 
-def _logits(shape: Shape, tokens: int) -> float:
+def _logits(shape: ModelShape, tokens: int) -> float:
     """They are held in the model's precision and in fp32, and so is their gradient if padded."""
     logits = tokens * shape.embedding / max(shape.hidden, 1)
     return (2 * logits if shape.padded else min(CHUNK_LOGITS, logits)) * (4 + shape.width)
 
 
-def generation_bytes(shape: Shape, spread: Spread, tokens: int) -> int:
+def generation_bytes(shape: ModelShape, dims: ParallelDims, tokens: int) -> int:
     """For a batch whose prompts and answers are `tokens`: its cache, and one layer's pass."""
-    cache = math.ceil(shape.layers / spread.pipeline) * 2 * shape.key_width * shape.width
-    block = max(2 * shape.kept_attention, 1.5 * shape.kept_mlp) / spread.tensor
+    cache = math.ceil(shape.layers / dims.pipeline) * 2 * shape.key_width * shape.width
+    block = max(2 * shape.kept_attention, 1.5 * shape.kept_mlp) / dims.tensor
     passing = max(tokens * (block + shape.kept_whole), _logits(shape, tokens))
-    return round(tokens * cache / spread.tensor + passing)
+    return round(tokens * cache / dims.tensor + passing)
 
 
-def _traffic(shape: Shape, spread: Spread, tokens: int, packs: int, recompute: Recompute) -> float:
+def _traffic(
+    shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, recompute: Recompute
+) -> float:
     """A ring sends (n - 1) / n of what it gathers or scatters, and twice that to all-reduce."""
-    devices = spread.data * spread.tensor * spread.pipeline
-    scattered = shape.trained * (packs if spread.stage >= 2 else 1)
-    gathered = 2 * packs * (shape.frozen + shape.trained) if spread.stage == 3 else shape.trained
+    devices = dims.data * dims.tensor * dims.pipeline
+    scattered = shape.trained * (packs if dims.stage >= 2 else 1)
+    gathered = 2 * packs * (shape.frozen + shape.trained) if dims.stage == 3 else shape.trained
     numbers = (scattered + gathered) * (devices - 1) / devices
     # Two all-reduces forward and two backward in each layer, and one more to recompute it.
-    reduces = (5 if recompute in ("full", "offload") else 4) * shape.layers / spread.pipeline
-    hops = 2 * reduces * (spread.tensor - 1) / spread.tensor + min(2, spread.pipeline - 1)
+    reduces = (5 if recompute in ("full", "offload") else 4) * shape.layers / dims.pipeline
+    hops = 2 * reduces * (dims.tensor - 1) / dims.tensor + min(2, dims.pipeline - 1)
     return (numbers + hops * packs * tokens * shape.hidden) * shape.width

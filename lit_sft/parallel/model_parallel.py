@@ -1,21 +1,23 @@
 """Tensor and pipeline parallelism, alone or together. The devices left over share the data."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from functools import cached_property
 
-import torch
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from torch.distributed.device_mesh import init_device_mesh
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from lit_sft.data.batching import Step
-from lit_sft.data.dealing import Share
-from lit_sft.errors import at_least, require
+from lit_sft.data.dealing import DataShard
+from lit_sft.data.packing import Pack
+from lit_sft.errors import UserError, at_least, require
+from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.layers import FAMILY
-from lit_sft.parallel import pipeline, tensor
-from lit_sft.parallel.engine import Engine
-from lit_sft.parallel.estimate import Spread
+from lit_sft.parallel import gradients, pipeline, tensor
+from lit_sft.parallel.base import Recipe
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.strategy import SFTStrategy
 
 _OTHERS = "Use --config zero3 or fsdp"
 
@@ -24,12 +26,12 @@ def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | Non
     """Why the model cannot be split so, with what would work."""
     config = lm.config
     if not lm.has_own_layers:
-        why = lm.slow_reason or f"it is none of {', '.join(FAMILY)}"
+        why = lm.why_padded or f"it is none of {', '.join(FAMILY)}"
         return f"This model cannot be split by tensor or pipeline: {why}. {_OTHERS}."
-    if tensor > 1 and lm.adapter_config.get("use_dora"):
-        return f"DoRA needs whole weights, which tensor parallelism splits. {_OTHERS}."
+    if tensor > 1 and (method := trainable.needs_whole_weights(lm)):
+        return f"{method} needs whole weights, which tensor parallelism splits. {_OTHERS}."
     heads, layers = config.num_key_value_heads, config.num_hidden_layers
-    sizes = [n for n in range(1, heads + 1) if not (heads % n or config.hidden_size % n)]
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and config.hidden_size % n == 0]
     if tensor not in sizes:
         return (
             f"The model's {heads} key heads cannot be split {tensor} ways. Set "
@@ -40,7 +42,8 @@ def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | Non
             f"The model's {layers} layers cannot fill {pipeline} stages. Set "
             f"--trainer.strategy.pipeline to {layers} or less."
         )
-    if devices % (size := tensor * pipeline):
+    size = tensor * pipeline
+    if devices % size:
         return (
             f"tensor {tensor} × pipeline {pipeline} does not divide the {devices} device(s). Set "
             f"--trainer.devices to {size}, {2 * size}, {3 * size} or another multiple."
@@ -48,7 +51,7 @@ def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | Non
     return None
 
 
-class ModelParallel(Engine, ModelParallelStrategy):
+class ModelParallel(SFTStrategy, ModelParallelStrategy):
     """Megatron-style model parallelism.
 
     Args:
@@ -67,51 +70,50 @@ class ModelParallel(Engine, ModelParallelStrategy):
         self.label = f"tensor {tensor} × pipeline {pipeline}"
         super().__init__(timeout=timedelta(seconds=timeout))
 
-    def check(self, module: Any, data: Any, training: bool) -> None:
-        super().check(module, data, training)
-        problem = refusal(module.lm, self.tensor, self.pipeline, self.world_size)
-        require(problem is None, problem or "")
-
     @property
-    def spread(self) -> Spread:
+    def dims(self) -> ParallelDims:
         data = self.world_size // (self.tensor * self.pipeline)
-        return Spread(data, tensor=self.tensor, pipeline=self.pipeline, sequence=self.sequence)
+        return ParallelDims(
+            data, tensor=self.tensor, pipeline=self.pipeline, sequence=self.sequence
+        )
 
     @property
-    def share(self) -> Share:
-        rank = self.global_rank // (self.tensor * self.pipeline)
-        return Share(rank, self.spread.data, min_packs=self.pipeline)
+    def shard(self) -> DataShard:
+        return DataShard(
+            rank=self.global_rank // (self.tensor * self.pipeline),
+            ranks=self.dims.data,
+            min_packs=self.pipeline,
+            equal_packs=self.pipeline > 1,  # a stage is built for one shape
+            token_multiple=self.tensor if self.sequence else 1,
+        )
 
-    def setup_environment(self) -> None:
+    @cached_property
+    def device_mesh(self) -> DeviceMesh:
         """Lightning's own mesh has no dimension for a pipeline."""
-        self._setup_distributed()
-        self._device_mesh = init_device_mesh(
-            self.root_device.type,
-            (self.spread.data, self.pipeline, self.tensor),
+        return init_device_mesh(
+            self.device.type,
+            (self.dims.data, self.pipeline, self.tensor),
             mesh_dim_names=("data_parallel", "pipeline", "tensor_parallel"),
         )
 
-    def split(self) -> None:
+    def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
+        super().check(lm, recipe)
+        if problem := refusal(lm, self.tensor, self.pipeline, self.world_size):
+            raise UserError(problem)
+
+    def parallelize(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
         stages, slices = self.device_mesh["pipeline"], self.device_mesh["tensor_parallel"]
         if self.pipeline > 1:
-            pipeline.cut(self.lm, stages)
+            pipeline.cut(lm, stages)
         if self.tensor > 1:
-            tensor.split(self.lm, slices, self.root_device, self.sequence)
-        if self.pipeline > 1:
-            pipeline.share_results(self.lm, stages)
+            tensor.split(lm, slices, self.device, self.sequence)
+        if self.pipeline > 1:  # after the split, which replaces the head
+            pipeline.share_results(lm, stages)
 
-    def setup(self, trainer: Any) -> None:
-        Strategy.setup(self, trainer)  # the model is loaded; Lightning's would initialise it
+    def run_pipeline(
+        self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
+    ) -> Tensor:
+        return pipeline.run(self, lm, packs, self.device_mesh["pipeline"], loss_of, weight)
 
-    def accumulate(self, step: Step) -> float:
-        longest = max(len(pack.ids) for pack in step.packs)
-        sizes = [longest if self.pipeline > 1 else len(pack.ids) for pack in step.packs]
-        multiple = self.tensor if self.sequence else 1
-        packs = [p.padded(n + -n % multiple) for p, n in zip(step.packs, sizes, strict=True)]
-        if self.pipeline == 1:
-            return super().accumulate(replace(step, packs=packs))
-        device, weight = self.root_device, self.share.ranks / step.answer_tokens
-        scale = self.scaler.scale(torch.tensor(weight, device=device))
-        packs = [pack.to(device) for pack in packs]
-        total = pipeline.run(self.lm, packs, self.device_mesh["pipeline"], scale)
-        return float(self.reduce(total, reduce_op="mean")) * self.pipeline * weight
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        gradients.all_reduce(parameters, self.dims.data)

@@ -4,11 +4,13 @@ To train, torch's 1F1B schedule moves the packs. To generate, all stages run the
 the parts that a stage lacks are stand-ins that receive, send or wait for a result.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -20,7 +22,9 @@ from lit_sft.models.causal_lm import CausalLM
 class _StandIn(nn.Module):
     def __init__(self, lm: CausalLM, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.group, self.stage, self.last = mesh.get_group(), mesh.get_local_rank(), mesh.size() - 1
+        self.group = mesh.get_group()
+        self.stage = mesh.get_local_rank()
+        self.last = mesh.size() - 1
         self.dtype, self.config = lm.dtype, lm.config
 
 
@@ -43,10 +47,10 @@ class _Norm(_StandIn):
 class _Head(_StandIn):
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
-            return self.share(hidden.new_empty(*hidden.shape[:-1], self.config.vocab_size))
-        return self.share(hidden.new_empty(len(targets), dtype=torch.float32))
+            return self.broadcast(hidden.new_empty(*hidden.shape[:-1], self.config.vocab_size))
+        return self.broadcast(hidden.new_empty(len(targets), dtype=torch.float32))
 
-    def share(self, result: Tensor) -> Tensor:
+    def broadcast(self, result: Tensor) -> Tensor:
         dist.broadcast(result, group=self.group, group_src=self.last)
         return result
 
@@ -70,50 +74,90 @@ def cut(lm: CausalLM, mesh: DeviceMesh) -> None:
 
 
 def share_results(lm: CausalLM, mesh: DeviceMesh) -> None:
-    """Let the last stage's head answer the stand-ins of the others."""
-    if mesh.get_local_rank() == mesh.size() - 1:
-        share = _Head(lm, mesh).share
-        lm.head.register_forward_hook(lambda head, _, x: x if head.training else share(x))
+    """In evaluation, the last stage's head sends its result to the stand-ins of the others."""
+    if mesh.get_local_rank() < mesh.size() - 1:
+        return
+    sender = _Head(lm, mesh)
+
+    def send(head: nn.Module, _: Any, result: Tensor) -> Tensor:
+        return result if head.training else sender.broadcast(result)
+
+    lm.head.register_forward_hook(send)
 
 
-class _Stage(nn.Module):
-    """The schedule hands over tensors alone, so a pack comes as its number."""
+class _Layers(nn.Module):
+    """One stage's part of the model. The schedule passes tensors only, so a pack is a number."""
 
-    def __init__(self, lm: CausalLM, packs: list[Pack], first: bool, last: bool) -> None:
+    def __init__(
+        self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], mesh: DeviceMesh
+    ) -> None:
         super().__init__()
-        self.lm, self.packs, self.first, self.last = lm, packs, first, last
+        self.lm, self.packs, self.loss_of = lm, packs, loss_of
+        self.is_first = mesh.get_local_rank() == 0
+        self.is_last = mesh.get_local_rank() == mesh.size() - 1
 
-    def forward(self, x: Tensor, number: Tensor) -> Tensor:
+    def forward(self, received: Tensor, number: Tensor) -> Tensor:
         pack = self.packs[int(number)]
-        inputs: Any = {"input_ids" if self.first else "inputs_embeds": x}
-        if self.last:
-            return self.lm(pack, **inputs).sum()[None]
-        return self.lm.hidden(pack, **inputs)[None].requires_grad_()  # it may hold no LoRA layer
+        if self.is_last:
+            return self.loss_of(pack, received)[None]
+        hidden = self.lm.hidden(pack, None if self.is_first else received)
+        return hidden[None].requires_grad_()  # even if this stage has nothing trainable
 
 
-def run(lm: CausalLM, packs: list[Pack], mesh: DeviceMesh, scale: Tensor) -> Tensor:
-    """Backpropagate `scale` times the packs' loss. The last stage returns that loss, unscaled."""
-    index, device, size = mesh.get_local_rank(), scale.device, len(packs[0].ids)
-    first, last = index == 0, index == mesh.size() - 1
+class _Stage(PipelineStage):
+    """Gives each backward pass what `manual_backward` would: the loss scale and the hooks."""
+
+    def __init__(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.strategy = strategy
+
+    def backward_one_chunk(
+        self, bwd_chunk_id: int, loss: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        precision, module = self.strategy.precision_plugin, self.strategy.lightning_module
+        assert module is not None
+        if not self.is_last:  # only the last stage knows the loss
+            loss = torch.zeros((), device=self.device)
+        scaled = precision.pre_backward(loss, module)
+        super().backward_one_chunk(bwd_chunk_id, scaled if self.is_last else None, *args, **kwargs)
+        precision.post_backward(scaled, module)
+
+
+def run(
+    strategy: Strategy,
+    lm: CausalLM,
+    packs: list[Pack],
+    mesh: DeviceMesh,
+    loss_of: Callable[..., Tensor],
+    weight: float,
+) -> Tensor:
+    """Backpropagate `weight` times each pack's loss. Returns the losses' sum on every stage."""
+    device = strategy.root_device
+    layers = _Layers(lm, packs, loss_of, mesh)
     ids = torch.stack([pack.ids for pack in packs])
-    hidden = torch.empty(1, size, lm.config.hidden_size, dtype=lm.dtype, device="meta")
+    shape = (1, ids.size(1), lm.config.hidden_size)
+    hidden_example = torch.empty(shape, dtype=lm.dtype, device="meta", requires_grad=True)
+    loss_example = torch.empty(1, device="meta", requires_grad=True)
     # A stage is built for one shape. Building one for each step costs less than padding all steps.
-    stage = PipelineStage(
-        _Stage(lm, packs, first, last),
-        index,
+    stage = _Stage(
+        strategy,
+        layers,
+        mesh.get_local_rank(),
         mesh.size(),
         device,
-        input_args=ids[:1] if first else hidden.requires_grad_(),
-        output_args=(torch.empty(1, device="meta") if last else hidden).requires_grad_(),
+        input_args=ids[:1] if layers.is_first else hidden_example,
+        output_args=loss_example if layers.is_last else hidden_example,
         group=mesh.get_group(),
     )
     total = torch.zeros((), device=device)
 
-    def scaled(loss: Tensor, _: Tensor) -> Tensor:
+    def weighted(loss: Tensor, _target: Tensor) -> Tensor:
         total.add_(loss.detach()[0])
-        return loss[0] * scale
+        return loss[0] * weight
 
+    schedule = Schedule1F1B(stage, len(packs), weighted, scale_grads=False)
+    inputs = (ids,) if layers.is_first else ()
     numbers = torch.arange(len(packs))
-    schedule = Schedule1F1B(stage, len(packs), scaled, scale_grads=False)
-    schedule.step(*[ids] * first, number=numbers, target=numbers, return_outputs=False)
+    schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
+    dist.all_reduce(total, group=mesh.get_group())
     return total

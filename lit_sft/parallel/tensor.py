@@ -1,7 +1,7 @@
 """Tensor parallelism: attention split by head, and the MLP by column, then by row.
 
-Inside a block every tensor is local. DTensor moves data, and gradients, at a block's two ends. The
-adapter stays whole on each rank, which uses a slice of it: the ranks' gradients then simply add up.
+Inside a block every tensor is local. DTensor moves data, and gradients, at a block's two ends.
+Trainable parameters stay whole on each rank, which uses a slice: the ranks' gradients then add up.
 """
 
 from dataclasses import replace
@@ -9,15 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.dropout import KeyedDropout
 from lit_sft.models.head import Head
-from lit_sft.models.loading import Cut, Loader
+from lit_sft.models.loading import Loader
 
 _BY_COLUMN = ("W_pack", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_ROW = ("o_proj", "down_proj")
@@ -34,18 +33,6 @@ def _own(mesh: DeviceMesh, tensor: Tensor, dim: int = 0, groups: int = 1) -> Ten
     return parts[mesh.get_local_rank()].flatten(dim, dim + 1)
 
 
-class _Slice(nn.Module):
-    """Part of a LoRA matrix, in place of its nn.Linear, of which LoraLinear reads the weight."""
-
-    def __init__(self, whole: nn.Parameter, cut: Cut) -> None:
-        super().__init__()
-        self.whole, self.cut = whole, cut
-
-    @property
-    def weight(self) -> Tensor:
-        return self.cut(self.whole)
-
-
 class _SplitHead(Head):
     """Split along the hidden size, like the embedding with which it may share its weight."""
 
@@ -54,7 +41,8 @@ class _SplitHead(Head):
         self.mesh = mesh
 
     def project(self, hidden: Tensor) -> Tensor:
-        logits = super().project(_own(self.mesh, hidden, hidden.dim() - 1))
+        own = _move(hidden, self.mesh, Replicate(), Shard(hidden.dim() - 1)).to_local()
+        logits = super().project(own)
         return _move(logits, self.mesh, Partial(), Replicate()).to_local()
 
     def project_back(self, gradient: Tensor) -> Tensor:
@@ -78,33 +66,35 @@ def split(lm: CausalLM, mesh: DeviceMesh, device: torch.device, sequence: bool) 
     embedding = lm.decoder.embed_tokens
     if isinstance(embedding, nn.Embedding):  # a pipeline's later stages have none
         lm.loader.fill(embedding, device, partial(_own, mesh, dim=1))
-        embedding.register_forward_hook(
-            lambda _, __, x: _move(x, mesh, Shard(2), Replicate()).to_local()
-        )
+        embedding.register_forward_hook(partial(_gather_features, mesh))
     if isinstance(lm.head, Head):
         lm.loader.fill(lm.head, device, partial(_own, mesh, dim=1))
         lm.model.set_output_embeddings(_SplitHead(lm.head, mesh))
 
 
+def _gather_features(mesh: DeviceMesh, _embedding: nn.Module, _ids: Any, output: Tensor) -> Tensor:
+    return _move(output, mesh, Shard(2), Replicate()).to_local()
+
+
 def _split_linear(
-    name: str, linear: Any, loader: Loader, mesh: DeviceMesh, device: torch.device
+    name: str, linear: nn.Module, loader: Loader, mesh: DeviceMesh, device: torch.device
 ) -> None:
-    lora = linear if isinstance(linear, LoraLayer) else None
-    base = lora.base_layer if lora else linear
     if name in _BY_COLUMN:
-        cut = partial(_own, mesh, groups=3 if name == "W_pack" else 1)  # q, k and v each by head
-        loader.fill(base, device, cut)
-        if lora:
-            lora.lora_B["default"] = _Slice(lora.lora_B["default"].weight, cut)
+        groups = 3 if name == "W_pack" else 1  # q, k and v are each split by head
+        own_outputs = partial(_own, mesh, groups=groups)
+        loader.fill(trainable.frozen_part(linear), device, own_outputs)
+        trainable.keep_outputs(linear, own_outputs)
     elif name in _BY_ROW:
-        cut = partial(_own, mesh, dim=1)
-        # The ranks' outputs are summed, so only the first adds the bias.
-        first = mesh.get_local_rank() == 0
-        loader.fill(base, device, lambda t: cut(t) if t.dim() == 2 else t * first)
-        if lora:
-            lora.lora_A["default"] = _Slice(lora.lora_A["default"].weight, cut)
-            if isinstance(dropout := lora.lora_dropout["default"], KeyedDropout):
-                dropout.feature_keys = _own(mesh, dropout.feature_keys).clone()
+        own_inputs = partial(_own, mesh, dim=1)
+
+        def weight_or_bias(tensor: Tensor) -> Tensor:
+            if tensor.dim() == 2:
+                return own_inputs(tensor)
+            # The ranks' outputs are summed, so only the first adds the bias.
+            return tensor if mesh.get_local_rank() == 0 else torch.zeros_like(tensor)
+
+        loader.fill(trainable.frozen_part(linear), device, weight_or_bias)
+        trainable.keep_inputs(linear, own_inputs)
 
 
 def _join(block: nn.Module, mesh: DeviceMesh, sequence: bool) -> None:

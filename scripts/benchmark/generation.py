@@ -10,31 +10,37 @@ from transformers import AutoModelForCausalLM
 
 from lit_sft.console import print_table
 from lit_sft.models.generation import stop_tokens
-from scripts.benchmark.workloads import DEVICE, Workload, apart, peak_memory, spread, workload
+from scripts.benchmark.workloads import (
+    DEVICE,
+    Workload,
+    apart,
+    dtype,
+    peak_memory,
+    spread,
+    workload,
+)
 
 Result = tuple[float, int, list[str]]
 
 
 def _ours(work: Workload, arguments: list[str]) -> Result:
-    job = work.job("test", "--base", *arguments)
-    job.evaluate("test", None, base=True)
-    folder = job.run.path / "test-base"
+    cli = work.cli("test", "--base", *arguments)
+    cli.trainer.test(cli.model, cli.datamodule)
+    folder = cli.trainer.run.path / "test-base"
     lines = (folder / "generated_predictions.jsonl").read_bytes().splitlines()
     speed = json.loads((folder / "predict_results.json").read_bytes())["predict_samples_per_second"]
     return speed, peak_memory(), [json.loads(line)["predict"] for line in lines]
 
 
 def _theirs(work: Workload, arguments: list[str]) -> Result:
-    job = work.job("test", "--base", *arguments)
-    job.data.prepare("test")
-    samples, form = job.data.splits["test"], job.data.format
+    cli = work.cli("test", "--base", *arguments)
+    cli.datamodule.read_splits("test")
+    samples, form = cli.datamodule.splits["test"], cli.datamodule.format
     prompts = [
         torch.tensor(s.ids[: s.prompt_length])
         for s in map(samples.__getitem__, range(len(samples)))
     ]
-    model = AutoModelForCausalLM.from_pretrained(
-        work.model, dtype=job.trainer.dtype, device_map=DEVICE
-    )
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
     stop, texts, start = stop_tokens(work.model, form.eos_id), [], time.perf_counter()
     for first in range(0, len(prompts), 8):
         batch = prompts[first : first + 8]
@@ -42,7 +48,7 @@ def _theirs(work: Workload, arguments: list[str]) -> Result:
             pad_sequence(rows, batch_first=True, padding_side="left").to(DEVICE)
             for rows in (batch, list(map(torch.ones_like, batch)))
         )
-        most = job.module.generation.max_new_tokens
+        most = cli.model.generation.max_new_tokens
         output = model.generate(
             ids, attention_mask=real, max_new_tokens=most, do_sample=False, eos_token_id=stop
         )

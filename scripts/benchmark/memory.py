@@ -9,9 +9,9 @@ import psutil
 import torch
 from lightning.pytorch.callbacks import Callback
 
+from lit_sft.cli.doctor.processes import free_port, torchrun_environment
 from lit_sft.console import print_table
-from lit_sft.doctor.processes import free_port, torchrun_environment
-from lit_sft.parallel.estimate import Shape, estimate
+from lit_sft.parallel.estimate import estimate
 from scripts.benchmark.workloads import DEVICE, Workload, apart, peak_memory, workload
 
 
@@ -28,25 +28,24 @@ class Probe(Callback):
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self.idle = 0 if DEVICE == "cuda" else psutil.Process().memory_info().rss
-        self.shape = Shape.of(module.lm)
         self._peak()
 
     def on_train_start(self, *_: Any) -> None:
         self.loading = self._peak()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        budget = module.budget
+        budget, shape = module.budget, module.shape
         work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
-        guess = estimate(self.shape, trainer.strategy.spread, *work).memory
-        self.figures = [self.loading, self._peak(), guess, self.shape.frozen * self.shape.width]
+        guess = estimate(shape, trainer.strategy.dims, *work).memory
+        self.figures = [self.loading, self._peak(), guess, shape.frozen * shape.width]
 
 
 def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str) -> list[int]:
     os.environ.update(torchrun_environment(rank, ranks, port))
     torch.set_num_threads(1)
-    job, probe = work.job("fit", *arguments), Probe()
-    job.trainer.callbacks.append(probe)
-    job.fit("", None)
+    cli, probe = work.cli("fit", *arguments), Probe()
+    cli.trainer.callbacks.append(probe)
+    cli.trainer.fit(cli.model, cli.datamodule)
     return probe.figures
 
 

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 
 from lit_sft.console import print_table
-from lit_sft.data.dealing import PackLimit, Share
+from lit_sft.data.dealing import DataShard, PackLimit
+from lit_sft.models.building import (
+    build_model,
+    initial_values,
+    load_model,
+)
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash, kernels
@@ -71,13 +76,14 @@ def _count(work: Workload, records: int) -> tuple[dict[str, int], int]:
                 counter.note(op)
             return result
 
-    data = work.job("fit", f"--data.global_batch_size={records}", "--data.max_samples=64").data
-    data.prepare("fit")
-    (pack,) = data.step_maker(packed=True).step(0, PackLimit(), Share()).packs
-    lm = CausalLM(work.model, Lora(), dtype=torch.bfloat16)
+    cli = work.cli("fit", f"--data.global_batch_size={records}", "--data.max_samples=64")
+    data = cli.datamodule
+    data.read_splits("fit")
+    (pack,) = data.step_maker("prefix", packed=True).step(0, PackLimit(), DataShard()).packs
+    lm = build_model(work.model, Lora(), dtype=torch.bfloat16)
     _use_gpu_kernels(lm, counter)
     with Counting():
-        lm.load(simulation.DEVICE, lm.initial_adapter(0))
+        load_model(lm, simulation.DEVICE, initial_values(lm, 0))
         counter.ops.clear()
         simulation.waits.clear()
         lm(pack.to(simulation.DEVICE)).sum().backward()

@@ -5,16 +5,16 @@ import os
 import time
 
 from lit_sft.console import print_table
-from lit_sft.data.dealing import PackLimit, Share
+from lit_sft.data.dealing import DataShard, PackLimit
 from scripts.benchmark.workloads import Workload, apart, peak_memory, reference, workload
 
 
 def _tokenise(work: Workload, file: str) -> tuple[float, int]:
     os.environ["LIT_SFT_CACHE"] = str(work.folder / "cache")
-    data = work.job("fit", "--data.train", file).data
+    data = work.cli("fit", "--data.train", file).datamodule
     start = time.perf_counter()
-    data.prepare("fit")
-    data.step_maker(packed=True).step(0, PackLimit(records=8), Share())
+    data.read_splits("fit")
+    data.step_maker("prefix", packed=True).step(0, PackLimit(records=8), DataShard())
     return time.perf_counter() - start, peak_memory()
 
 

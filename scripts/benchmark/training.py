@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
+from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
 from lit_sft.data.batching import Step, step_records
-from lit_sft.models.lora import Adapter
+from lit_sft.models.building import initial_values
 from lit_sft.models.recompute import MODES
-from lit_sft.parallel.estimate import Shape
+from lit_sft.parallel.estimate import ModelShape
+from lit_sft.storage import checkpoint
 from scripts.benchmark.workloads import (
     DEVICE,
     SHAPES,
     Workload,
     apart,
+    dtype,
     peak_memory,
     spread,
     workload,
@@ -72,9 +75,9 @@ class _Clock:
         return _Result(read / seconds, computed / seconds, peak_memory())
 
 
-def _job(work: Workload, steps: int, *arguments: str) -> Any:
+def _job(work: Workload, steps: int, *arguments: str) -> CLI:
     sizes = (f"--data.global_batch_size={BATCH}", f"--data.max_samples={steps * BATCH}")
-    return work.job("fit", *sizes, "--trainer.max_epochs=1", *arguments)
+    return work.cli("fit", *sizes, "--trainer.max_epochs=1", *arguments)
 
 
 def _ours(work: Workload, steps: int, arguments: list[str]) -> _Result:
@@ -85,31 +88,33 @@ def _ours(work: Workload, steps: int, arguments: list[str]) -> _Result:
         clock.end_step()
 
     job.trainer.callbacks.append(LambdaCallback(on_train_batch_end=tick))
-    job.fit("", None)
+    job.trainer.fit(job.model, job.datamodule)
     return clock.result()
 
 
-def _trl_trainer(work: Workload, job: Any, options: dict[str, Any]) -> Any:
+def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     """On the job's token ids, in the job's order."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM
     from trl import SFTConfig, SFTTrainer
 
-    job.prepare("fit", None)
-    samples, dtype = job.data.splits["train"], job.trainer.dtype
+    job.datamodule.prepare_data()
+    samples = job.datamodule.splits["train"]
     steps = range(len(samples) // BATCH)
     order = [samples[i] for n in steps for i in step_records(len(samples), BATCH, 42, n)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, device_map=DEVICE)
-    lora = job.module.lm.adapter_config
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
+    lora = job.model.build(dtype()).adapter_config
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-    settings |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+    settings |= {"bf16": dtype() == torch.bfloat16, "fp16": dtype() == torch.float16}
     return SFTTrainer(
         model,
-        SFTConfig(str(job.run.path), report_to=[], save_strategy="no", **settings | options),
+        SFTConfig(
+            str(job.trainer.run.path), report_to=[], save_strategy="no", **settings | options
+        ),
         train_dataset=Dataset.from_list(rows),
-        processing_class=job.data.format.tokenizer,
+        processing_class=job.datamodule.format.tokenizer,
         peft_config=LoraConfig(**lora),
     )
 
@@ -138,14 +143,15 @@ def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
 def _limit(work: Workload, steps: int) -> tuple[float, float]:
     """The best matmul rate at the model's sizes, and the operations that a token needs."""
     job = _job(work, steps)
-    job.prepare("fit", None)
-    shape, samples = Shape.of(job.module.lm), job.data.splits["train"]
+    job.datamodule.prepare_data()
+    lm = job.model.build(dtype())
+    shape, samples = ModelShape.of(lm), job.datamodule.splits["train"]
     lengths, answers = samples.column("length").astype(float), samples.column("answer_tokens")
     # Frozen weights are used twice: forward, and for the gradient of their input.
     needed = 4 * (shape.layers * shape.layer + shape.embedding * answers.sum() / lengths.sum())
     needed += 6 * (shape.trained + shape.layers * shape.hidden * (lengths**2).sum() / lengths.sum())
-    sizes = (int(lengths.mean() * BATCH), shape.hidden, job.module.lm.config.intermediate_size)
-    x, w = (torch.randn(n, sizes[1], dtype=job.trainer.dtype, device=DEVICE) for n in sizes[::2])
+    sizes = (int(lengths.mean() * BATCH), shape.hidden, lm.config.intermediate_size)
+    x, w = (torch.randn(n, sizes[1], dtype=dtype(), device=DEVICE) for n in sizes[::2])
     result, rates = x @ w.T, []
     for _ in range(15):
         start = time.perf_counter()
@@ -206,11 +212,12 @@ def _curves(work: Workload, steps: int) -> list[list[float]]:
     options = {"learning_rate": 2e-3, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
     job = _job(work, steps, *recipe)
     trainer = _trl_trainer(work, job, _PLAIN | options | {"logging_steps": 1})
-    set_peft_model_state_dict(trainer.model, Adapter({}, job.module.lm.initial_adapter(42)).tensors)
+    set_peft_model_state_dict(trainer.model, initial_values(job.model.build(dtype()), 42))
     trainer.train()
-    job.fit("", None)
+    job.trainer.fit(job.model, job.datamodule)
     theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return [job.run.checkpoint("last").callbacks["progress"]["losses"], theirs]
+    saved = checkpoint.read(job.trainer.run.last_checkpoint)
+    return [saved["callbacks"]["progress"]["losses"], theirs]
 
 
 def curve(model: str = "small", steps: int = 40) -> None:

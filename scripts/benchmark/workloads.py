@@ -17,11 +17,11 @@ from uuid import uuid4
 
 import torch
 
-from lit_sft.cli import CLI
-from lit_sft.commands.job import Job
+from lit_sft.cli.parser import CLI
 from lit_sft.console import set_up_logging
 from lit_sft.data.templates import BaichuanFormat
 from lit_sft.models.loading import build_empty
+from lit_sft.models.precision import dtype_of
 from lit_sft.models.source import load_config, load_tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,8 +56,10 @@ def random_model(shape: str, folder: Path, tokenizer: str | Path) -> str:
     """All layers share one set of values in the file, so even the 13B is written in seconds."""
     *sizes, vocabulary, alibi = SHAPES[shape]
     config = dict(zip(_SIZES, sizes, strict=True), vocab_size=vocabulary, pad_token_id=0)
-    config |= {"model_type": "baichuan"} if alibi else {"model_type": "llama"}
-    config |= {} if alibi else {"max_position_embeddings": 4096}
+    if alibi:
+        config |= {"model_type": "baichuan"}
+    else:
+        config |= {"model_type": "llama", "max_position_embeddings": 4096}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copyfile(tokenizer, folder / "tokenizer.model")
@@ -91,18 +93,22 @@ class Workload:
     folder: Path
     train: Path
 
-    def job(self, command: str, *arguments: str) -> Job:
-        """As the command line would make it."""
+    def cli(self, command: str, *arguments: str) -> CLI:
+        """The module, the data and the Trainer, as the command line would make them."""
         usual = [
             *("--model.name_or_path", self.model, "--data.val_size=0", "--trainer.devices=1"),
             *(f"--data.train={self.train}", f"--data.test={reference()}/csl/test.json"),
             *(f"--run={self.folder / uuid4().hex}", "--trainer.enable_progress_bar=false"),
         ]
-        job = CLI(command, [*usual, *arguments]).job()
+        cli = CLI(command, [*usual, *arguments])
         if self.name in SHAPES:
-            job.data.format = _Folded(load_tokenizer(self.model))
-            job.data.format.size = SHAPES[self.name][4]
-        return job
+            cli.datamodule.format = _Folded(load_tokenizer(self.model))
+            cli.datamodule.format.size = SHAPES[self.name][4]
+        return cli
+
+
+def dtype() -> torch.dtype:
+    return dtype_of(None, DEVICE)
 
 
 def _with_system_prompt(model: str, source: Path, target: Path) -> Path:

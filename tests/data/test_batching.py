@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_sft.data.batching import TrainSteps, step_records
-from lit_sft.data.dealing import Forest, PackLimit, Share, deal_step
-from lit_sft.datamodule import SFTDataModule
+from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
+from lit_sft.training.datamodule import SFTDataModule
 
 SMALL = st.integers(1, 9)
 # Of two tokens, so that many begin alike.
@@ -20,8 +20,8 @@ def forest_of(sequences):
 
 def step_maker(model, train, **options):
     data = SFTDataModule(model, train=str(train), val_size=0, **options)
-    data.prepare("fit")
-    return data.step_maker(packed=True)
+    data.read_splits("fit")
+    return data.step_maker("prefix", packed=True)
 
 
 @given(size=st.integers(1, 200), batch=st.integers(1, 64), seed=SMALL, epoch=SMALL)
@@ -34,7 +34,7 @@ def test_an_epoch_holds_each_record_once(size, batch, seed, epoch):
 @given(sequences=SEQUENCES, micro=SMALL, ranks=SMALL, least=SMALL)
 def test_a_step_is_dealt_whole_and_in_lockstep(sequences, micro, ranks, least):
     size = len(sequences)
-    dealt = deal_step(forest_of(sequences), PackLimit(records=micro), Share(0, ranks, least))
+    dealt = deal_step(forest_of(sequences), PackLimit(records=micro), DataShard(0, ranks, least))
     assert sorted(place for packs in dealt for group in packs for place in group) == [*range(size)]
     assert [len(packs) for packs in dealt] == [max(least, math.ceil(size / ranks / micro))] * ranks
     assert max(len(group) for packs in dealt for group in packs) <= micro
@@ -43,7 +43,7 @@ def test_a_step_is_dealt_whole_and_in_lockstep(sequences, micro, ranks, least):
 @given(sequences=SEQUENCES, tokens=st.integers(1, 99), ranks=SMALL)
 def test_no_pack_passes_a_limit_of_tokens(sequences, tokens, ranks):
     forest = forest_of(sequences)
-    dealt = deal_step(forest, PackLimit(tokens=tokens), Share(0, ranks))
+    dealt = deal_step(forest, PackLimit(tokens=tokens), DataShard(0, ranks))
     groups = [group for packs in dealt for group in packs]
     assert sorted(place for group in groups for place in group) == forest.everything
     assert len({len(packs) for packs in dealt}) == 1
@@ -57,14 +57,14 @@ def test_no_pack_passes_a_limit_of_tokens(sequences, tokens, ranks):
 def test_records_with_one_long_prefix_go_to_one_rank():
     sequences = [[n % 4] * 400 + [9 + n] * (20 + n % 7) for n in range(64)]
     forest = forest_of(sequences)
-    dealt = deal_step(forest, PackLimit(tokens=4096), Share(0, 4))
+    dealt = deal_step(forest, PackLimit(tokens=4096), DataShard(0, 4))
     prompts = [{sequences[forest.records[place]][0] for place in group} for (group,) in dealt]
     assert prompts == [{0}, {1}, {2}, {3}]
 
 
 def test_but_not_at_the_price_of_uneven_ranks():
     forest = forest_of([[0] * 400 + [1 + n] * 50 for n in range(64)])
-    dealt = deal_step(forest, PackLimit(tokens=4096), Share(0, 4))
+    dealt = deal_step(forest, PackLimit(tokens=4096), DataShard(0, 4))
     assert [len(group) for (group,) in dealt] == [16] * 4
 
 
@@ -72,14 +72,14 @@ def test_ranks_get_as_many_tokens_on_csl(reference, real_tokenizer_models):
     maker = step_maker(real_tokenizer_models["13b"], reference / "csl/train.json")
     for forest in maker.survey():
         for limit in (PackLimit(records=8), PackLimit(tokens=2048)):
-            dealt = deal_step(forest, limit, Share(0, 8))
+            dealt = deal_step(forest, limit, DataShard(0, 8))
             loads = [sum(map(forest.tokens, packs)) for packs in dealt]
             assert max(loads) < 1.05 * min(loads)
 
 
 def test_a_step_counts_the_tokens_of_all_ranks(models, files):
     maker = step_maker(models["13b"], files["train"], max_length=96, global_batch_size=8)
-    steps = [maker.step(0, PackLimit(records=2), Share(rank, 2)) for rank in (0, 1)]
+    steps = [maker.step(0, PackLimit(records=2), DataShard(rank, 2)) for rank in (0, 1)]
     packs = [pack for step in steps for pack in step.packs]
     assert {step.computed_tokens for step in steps} == {sum(len(pack.ids) for pack in packs)}
     assert {step.answer_tokens for step in steps} == {sum(len(pack.targets) for pack in packs)}
@@ -95,7 +95,7 @@ def test_the_next_step_is_made_while_this_one_runs(models, files):
         return number, make(number, *rest)
 
     maker.step = step
-    steps = iter(TrainSteps(maker, PackLimit(records=2), Share(), lambda: position[0]))
+    steps = iter(TrainSteps(maker, PackLimit(records=2), DataShard(), lambda: position[0]))
     assert next(steps)[0] == 0
     assert made[1].wait(60)
     position[0] = 5  # what was made ahead is not taken on trust

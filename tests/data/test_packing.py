@@ -32,7 +32,7 @@ def test_any_samples_make_a_tree(dialogues, pad):
     for question, answer, second, last in dialogues:
         labels = [IGNORE] * len(question) + answer + [IGNORE] * len(second) + last
         samples.append(Sample(question + answer + second + last, labels, len(labels) - len(last)))
-    packed = tiny.noisy_pack(samples)
+    packed = tiny.training_pack(samples)
     prefixes = {tuple(s.ids[:end]) for s in samples for end in range(1, len(s.ids))}
     assert len(packed.ids) == len(prefixes)
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lit_sft.models.lora import Adapter
+from lit_sft.storage.adapter import read_adapter, write_adapter
 from tests import tiny
 
 CASES = {
@@ -33,9 +33,9 @@ def test_fit(cli, job, models, arguments):
     shutil.copytree(models["13b"], cli.folder / "model", ignore=shutil.ignore_patterns("*.bin*"))
     tiny.write(cli.folder / "bad.json", [*tiny.records(1), {"instruction": "a", "output": None}])
     (cli.folder / "typo.yaml").write_text("model: {lora: {rnak: 4}}")
-    adapter = Adapter.load(str(tiny.ASSETS / "small-13b/adapter-start"))
+    adapter = read_adapter(str(tiny.ASSETS / "small-13b/adapter-start"))
     adapter.tensors = {key: tensor[:4].clone() for key, tensor in adapter.tensors.items()}
-    adapter.save(cli.folder / "other")
+    write_adapter(adapter, cli.folder / "other")
     message = cli.fails("fit", *job(), "--model.name_or_path", "model", *arguments.split())
     assert message.count("Error:") == 1
     for words in CASES[arguments]:

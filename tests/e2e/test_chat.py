@@ -12,8 +12,10 @@ def test_python_gives_the_answers_that_test_wrote(alone, model):
         pieces, record = [], (line["instruction"], line["input"])
         streamed = assistant.generate(*record, on_text=pieces.append)
         assert assistant.generate(*record) == streamed == "".join(pieces) == line["predict"]
-    assistant.generate("rain", on_text=pieces.append, max_new_tokens=20)
+    pieces = []
+    longer = assistant.generate("rain", on_text=pieces.append, max_new_tokens=20)
     assert len(pieces) > 3
+    assert "".join(pieces) == longer
 
 
 def test_several_turns_from_a_pipe(cli, alone):

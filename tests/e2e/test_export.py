@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_sft.data.records import Record
-from lit_sft.export import merging
-from lit_sft.models.lora import Adapter
+from lit_sft.export import shards
 from lit_sft.models.weights import Weights
+from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 from tests.e2e.test_strategies import ADAMW
 
@@ -32,7 +32,7 @@ def as_chat(record):
 
 
 def logits(model, adapter, ids, **options):
-    lm = tiny.load(model, start=Adapter.load(str(adapter)), **options).eval()
+    lm = tiny.load(model, start=read_adapter(str(adapter)), **options).eval()
     return lm.model(torch.tensor([ids])).logits[0].detach()
 
 
@@ -94,7 +94,7 @@ def test_a_merged_13b_keeps_the_published_layout_and_the_runs_answers(cli, alone
 
 
 def set_shard_size():
-    merging.SHARD_BYTES = 100_000
+    shards.SHARD_BYTES = 100_000
 
 
 @pytest.mark.parametrize(

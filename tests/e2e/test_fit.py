@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lit_sft.data.records import Record
 from lit_sft.metrics import ReferenceScores
-from lit_sft.models.lora import Adapter
+from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 from tests.e2e.faults import callback
 
@@ -67,15 +67,15 @@ def test_a_step_of_fit_is_the_step_that_torch_would_take(cli, job, models, size)
         *("--data.global_batch_size", 19, "--trainer.max_epochs", 3),
         *("--trainer.gradient_clip_val", 0.1, "--model.optimizer=sgd", "--model.learning_rate=1"),
     )
-    lm = tiny.load(models[size], start=Adapter.load(str(start)))
+    lm = tiny.load(models[size], start=read_adapter(str(start)))
     form = tiny.form(models[size])
-    everything = tiny.noisy_pack([form.encode(Record(**row)) for row in tiny.records(19)])
+    everything = tiny.training_pack([form.encode(Record(**row)) for row in tiny.records(19)])
     for rate in (0, 1, 0.5):
         lm.zero_grad()
         lm(everything).mean().backward()
-        assert torch.nn.utils.clip_grad_norm_(lm.adapter.values(), 0.1) > 0.1
-        torch.optim.SGD(lm.adapter.values(), rate, weight_decay=0.1).step()
-    assert tiny.distance(lm.adapter, cli.adapter("run")) < 1e-5
+        assert torch.nn.utils.clip_grad_norm_(lm.trainable.values(), 0.1) > 0.1
+        torch.optim.SGD(lm.trainable.values(), rate, weight_decay=0.1).step()
+    assert tiny.distance(lm.trainable, cli.adapter("run")) < 1e-5
 
 
 def test_the_choice_of_weights(cli, job, models, files):

@@ -9,11 +9,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_sft import console
-from lit_sft.commands import doctor as doctor_module
-from lit_sft.commands import job as job_module
-from lit_sft.doctor import processes
+from lit_sft.cli.doctor import command as doctor_module
+from lit_sft.cli.doctor import processes
 from lit_sft.errors import UserError
 from lit_sft.parallel import FSDP, ModelParallel
+from lit_sft.training.callbacks import progress
 from tests.e2e.faults import break_swiglu, callback
 from tests.e2e.test_strategies import ADAMW, assert_same_run
 from tests.launching import LOOPBACK
@@ -46,7 +46,7 @@ def test_zero3_gathers_an_adapter_that_it_was_told_not_to_keep(cli, job, alone):
 
 
 def know_the_peak():
-    job_module.peak_flops = lambda *_: 1e9
+    progress.peak_flops = lambda *_: 1e9
 
 
 def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
@@ -59,8 +59,8 @@ def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
 
 def rank_with_broken_strategies(*arguments):
     os.environ.update(LOOPBACK)
-    FSDP.sync_gradients = lambda _: None
-    ModelParallel.split = lambda _: 1 / 0
+    FSDP.reduce_gradients = lambda *_: None
+    ModelParallel.parallelize = lambda *_: 1 / 0
     processes._rank(*arguments)
 
 

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from lit_sft.doctor.processes import free_port
+from lit_sft.cli.doctor.processes import free_port
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
 from tests.launching import ROOT
@@ -90,7 +90,7 @@ def test_deepspeed_takes_the_cpu_when_asked_to_on_a_machine_with_a_gpu(cli, job)
         "import torch; torch.cuda.is_available = lambda: True\n"
         "torch.cuda.device_count = lambda: 1\n"
         "import os; os.environ.pop('DS_ACCELERATOR', None)\n"
-        "import sys, lit_sft.cli; lit_sft.cli.CLI('fit', sys.argv[1:])\n"
+        "import sys, lit_sft.cli.parser; lit_sft.cli.parser.CLI('fit', sys.argv[1:])\n"
         "import deepspeed; print(deepspeed.get_accelerator().device_name())"
     )
     said = cli.shell("python", "-c", program, "--config=zero2", *job()).out

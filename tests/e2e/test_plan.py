@@ -3,7 +3,8 @@ import shlex
 
 import pytest
 
-from lit_sft.parallel.estimate import Shape, Spread, estimate
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.estimate import ModelShape, estimate
 
 THIRTEEN_B = {
     **{"model_type": "baichuan", "vocab_size": 125696, "hidden_size": 5120},
@@ -24,7 +25,7 @@ def plan(cli):
 
 
 def test_the_figures_of_the_zero_paper():
-    stages = [estimate(Shape(0, 7_500_000_000), Spread(64, stage)) for stage in range(4)]
+    stages = [estimate(ModelShape(0, 7_500_000_000), ParallelDims(64, stage)) for stage in range(4)]
     assert [round(stage.memory / 1e9, 1) for stage in stages] == [120, 31.4, 16.6, 1.9]
     assert [stage.traffic / stages[0].traffic for stage in stages] == [1, 1, 1, 1.5]
 

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from lit_sft.checkpoint import Checkpoint
+from lit_sft.storage import checkpoint
+from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
 from tests.e2e.faults import callback, kill_while_writing
 
@@ -15,6 +16,11 @@ RESUME = ("fit", "--run", "run", "--ckpt_path", "last", "--trainer.callbacks", "
 
 def last(cli, name="last"):
     return Checkpoint.load(cli.folder / f"run/checkpoints/{name}.ckpt")
+
+
+def validated_steps(cli):
+    content = checkpoint.read(cli.folder / "run/checkpoints/last.ckpt")
+    return list(content["callbacks"]["saver"]["scores"])
 
 
 def kill(hook, step, **options):
@@ -38,7 +44,7 @@ def test_kills_at_several_points_change_nothing(cli, job, strategy, ranks):
     ours, theirs = (cli.json(f"{run}/train_results.json") for run in ("run", "unbroken"))
     for key in ("steps", "epoch", "train_loss", "val/loss", "best_step"):
         assert ours[key] == theirs[key]
-    assert list(last(cli).callbacks["saver"]["scores"]) == [3, 6]
+    assert validated_steps(cli) == [3, 6]
 
 
 @pytest.mark.parametrize(
@@ -145,4 +151,4 @@ def test_validation_counts_steps_across_epochs_and_kills(cli, job):
     fit = ("fit", *job(), *EVERY_STEP, "--trainer.val_check_interval=4", "--trainer.max_epochs=3")
     cli.launch(*fit, *kill("on_validation_batch_start", 4))
     cli(*RESUME)
-    assert list(last(cli).callbacks["saver"]["scores"]) == [4, 8]
+    assert validated_steps(cli) == [4, 8]

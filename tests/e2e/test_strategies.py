@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lit_sft.cli import CLI
+from lit_sft.cli.parser import CLI
 from tests import tiny
 from tests.e2e.faults import callback
 
@@ -138,10 +138,9 @@ def test_deepspeed_accepts_the_nvme_config(models):
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     arguments = ["--config=zero3_nvme", f"--model.name_or_path={models['13b']}"]
-    job = CLI("fit", [*arguments, "--trainer.devices=1"]).job()
-    job.module.build(torch.float32)
-    job.trainer.strategy.check(job.module, job.data, training=True)
-    zero = DeepSpeedZeroConfig(**job.trainer.strategy.config["zero_optimization"])
+    cli = CLI("fit", [*arguments, "--trainer.devices=1"])
+    cli.trainer.strategy.check(cli.model.build(torch.float32), None)
+    zero = DeepSpeedZeroConfig(**cli.trainer.strategy.config["zero_optimization"])
     assert (zero.stage, zero.offload_param.device) == (3, "nvme")
 
 

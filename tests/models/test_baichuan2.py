@@ -10,11 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
+from lit_sft.inference.decoding import generate
 from lit_sft.models.baichuan2.model import alibi_slopes
-from lit_sft.models.generation import Generation, generate
-from lit_sft.models.lora import Adapter
+from lit_sft.models.generation import Generation
 from lit_sft.models.source import load_config
 from lit_sft.ops.attention import Scoring, dense_bias
+from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 
 both = pytest.mark.parametrize("size", ["7b", "13b"])
@@ -60,16 +61,16 @@ def test_greedy_alone_and_batched(size):
 @both
 def test_five_steps_of_sgd(size):
     results, samples = tiny.expected(size)
-    lm = tiny.load(folder(size) / "model", start=Adapter.load(str(folder(size) / "adapter-start")))
-    optimizer = torch.optim.SGD(lm.adapter.values(), 0.05)
+    lm = tiny.load(folder(size) / "model", start=read_adapter(str(folder(size) / "adapter-start")))
+    optimizer = torch.optim.SGD(lm.trainable.values(), 0.05)
     for wanted in results["sgd_losses"]:
         loss = lm(pack(samples)).mean()
         assert loss.item() == pytest.approx(wanted, abs=1e-5)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    after = Adapter.load(str(folder(size) / "adapter-after-5-steps"))
-    assert tiny.distance(lm.adapter, after.tensors) < 1e-5
+    after = read_adapter(str(folder(size) / "adapter-after-5-steps"))
+    assert tiny.distance(lm.trainable, after.tensors) < 1e-5
 
 
 @both
@@ -81,7 +82,7 @@ def test_half_precision_is_finite_and_close(size, dtype):
         answers, losses = generate(lm, pack(samples), settings, [2])
         assert all(answers)
         assert losses.mean().item() == pytest.approx(results["base_loss"], abs=0.02)
-    assert {p.dtype for p in lm.adapter.values()} == {torch.float32}
+    assert {p.dtype for p in lm.trainable.values()} == {torch.float32}
     assert {b.dtype for b in lm.buffers()} == {torch.float32}
 
 
@@ -113,7 +114,7 @@ def test_gradient_checkpointing_in_the_config_decides_nothing(tmp_path, value):
     (model / "config.json").write_text(json.dumps(config | {"gradient_checkpointing": value}))
     lm = tiny.load(model)
     lm(pack(tiny.expected("13b")[1])).sum().backward()
-    assert all(parameter.grad is not None for parameter in lm.adapter.values())
+    assert all(parameter.grad is not None for parameter in lm.trainable.values())
     assert not lm.model.is_gradient_checkpointing
 
 

@@ -7,9 +7,11 @@ from transformers import AutoModelForCausalLM
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.models.generation import Generation, generate
+from lit_sft.inference.decoding import generate
+from lit_sft.models.generation import Generation
 from lit_sft.models.loading import PACKED_TYPES
 from lit_sft.models.lora import Adapter, Lora, saved_name
+from lit_sft.storage.adapter import write_adapter
 from tests import tiny
 
 SAMPLES = tiny.expected("7b")[1]
@@ -34,9 +36,9 @@ def test_loss_gradient_and_text_equal_those_of_peft(kind, changes, tmp_path):
     path = tiny.other(kind, tmp_path / "model", **changes)
     padded = (kind, changes) in PADDED
     lm = tiny.disturb(tiny.load(path, Lora(dropout=0, targets=None if padded else "all")))
-    assert bool(lm.slow_reason) == padded
-    tensors = {name: p.detach() for name, p in lm.adapter.items()}
-    Adapter(lm.adapter_config, tensors).save(tmp_path / "adapter")
+    assert bool(lm.why_padded) == padded
+    tensors = {name: p.detach() for name, p in lm.trainable.items()}
+    write_adapter(Adapter(lm.adapter_config, tensors), tmp_path / "adapter")
     base = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager")
     theirs = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).eval()
 
@@ -53,7 +55,7 @@ def test_loss_gradient_and_text_equal_those_of_peft(kind, changes, tmp_path):
     (losses.mean() + torch.cat(wanted).mean()).backward()
     for name, parameter in base.named_parameters():
         if parameter.requires_grad:
-            ours = lm.adapter[saved_name(name)].grad
+            ours = lm.trainable[saved_name(name)].grad
             torch.testing.assert_close(ours, parameter.grad, atol=1e-4, rtol=1e-4)
     assert generate(lm, pack(SAMPLES), Generation(6), [1])[0] == texts
     likeliest = Generation(6, do_sample=True, top_k=1)  # through transformers' own loop
@@ -65,7 +67,7 @@ def test_the_heads_chunks_do_not_show(models):
     results = []
     for lm.head.rows in (1000, 3):
         losses = lm(pack(SAMPLES))
-        results.append((losses, *torch.autograd.grad(losses.sum(), list(lm.adapter.values()))))
+        results.append((losses, *torch.autograd.grad(losses.sum(), list(lm.trainable.values()))))
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 

@@ -3,10 +3,14 @@ import pytest
 import torch
 
 from lit_sft.errors import UserError
-from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.current import Current
+from lit_sft.models.building import (
+    build_model,
+    initial_values,
+)
 from lit_sft.models.dropout import KeyedDropout
-from lit_sft.models.lora import Adapter, Lora
+from lit_sft.models.lora import Lora
+from lit_sft.models.token_context import TokenContext
+from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 
 START = str(tiny.ASSETS / "small-13b/adapter-start")
@@ -14,7 +18,7 @@ START = str(tiny.ASSETS / "small-13b/adapter-start")
 
 def test_targets(models):
     def targets(model, given):
-        return CausalLM(models[model], Lora(targets=given)).adapter_config["target_modules"]
+        return build_model(models[model], Lora(targets=given)).adapter_config["target_modules"]
 
     assert targets("13b", None) == ["W_pack"]
     assert targets("llama", None) == ["k_proj", "q_proj", "v_proj"]
@@ -26,32 +30,32 @@ def test_targets(models):
 
 
 def test_the_start_depends_on_the_seed_alone(models):
-    lm = CausalLM(models["13b"], Lora())
-    first = lm.initial_adapter(1)
+    lm = build_model(models["13b"], Lora())
+    first = initial_values(lm, 1)
     torch.manual_seed(7)
-    assert tiny.distance(first, lm.initial_adapter(1)) == 0
-    assert tiny.distance(first, lm.initial_adapter(2)) > 0.01
+    assert tiny.distance(first, initial_values(lm, 1)) == 0
+    assert tiny.distance(first, initial_values(lm, 2)) > 0.01
 
 
 def test_an_adapter_with_other_names_is_refused(models):
-    adapter = Adapter.load(START)
+    adapter = read_adapter(START)
     adapter.tensors = {key.replace("model.model", "model"): t for key, t in adapter.tensors.items()}
     with pytest.raises(UserError, match=r"does not fit this model: it lacks base_model"):
-        CausalLM(models["13b"], Lora(), adapter)
+        build_model(models["13b"], Lora(), adapter)
 
 
 def test_an_adapter_of_another_model_is_refused(models):
     with pytest.raises(UserError, match="does not fit this model"):
-        CausalLM(models["llama"], Lora(), Adapter.load(START))
+        build_model(models["llama"], Lora(), read_adapter(START))
 
 
 def test_settings_that_an_adapter_would_override_are_refused(models):
     with pytest.raises(UserError, match=r"model\.lora\.rank is 4, but the adapter .* has 8"):
-        CausalLM(models["13b"], Lora(rank=4), Adapter.load(START))
+        build_model(models["13b"], Lora(rank=4), read_adapter(START))
 
 
 def test_dropout_has_its_rate_and_no_pattern():
-    current = Current()
+    current = TokenContext()
     keys = np.random.default_rng(0).integers(-(2**31), 2**31, 20000, dtype=np.int32)
     with current.using(torch.from_numpy(keys)):
         one, two = (KeyedDropout(0.1, 64, name, current)(torch.ones(20000, 64)) for name in "ab")

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lit_sft.data.packing import pack
-from lit_sft.models.generation import Generation, generate
+from lit_sft.inference.decoding import generate
+from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from tests import tiny
 
@@ -25,7 +26,7 @@ each_model = pytest.mark.parametrize("model", ["7b", "13b", "llama"])
 
 def loss_and_gradients(lm, packs):
     losses = torch.cat([lm(one) for one in packs])
-    return losses, torch.autograd.grad(losses.mean(), list(lm.adapter.values()))
+    return losses, torch.autograd.grad(losses.mean(), list(lm.trainable.values()))
 
 
 @each_model
@@ -35,7 +36,10 @@ def test_sharing_changes_neither_loss_nor_gradient(models, model, samples):
     fast, plain = (
         tiny.disturb(tiny.load(models[model], lora, kernels=k)) for k in ("auto", "plain")
     )
-    shared, alone = tiny.noisy_pack(samples), [tiny.noisy_pack([sample]) for sample in samples]
+    shared, alone = (
+        tiny.training_pack(samples),
+        [tiny.training_pack([sample]) for sample in samples],
+    )
     assert len(shared.ids) < 0.7 * sum(len(one.ids) for one in alone)
     losses, gradients = loss_and_gradients(fast, [shared])
     for lm in (fast, plain):

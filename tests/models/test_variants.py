@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.models.lora import Adapter, Lora
+from lit_sft.storage.adapter import write_adapter
 from tests import tiny
 
 SAMPLE = tiny.expected("7b")[1][0]
@@ -32,8 +33,8 @@ def test_a_variant_starts_as_the_base_and_computes_what_peft_does(
         torch.testing.assert_close(lm(pack([SAMPLE])), wanted, atol=1e-4, rtol=0)
 
     assert_same_losses()
-    tensors = {name: p.detach() for name, p in tiny.disturb(lm).adapter.items()}
-    Adapter(lm.adapter_config, tensors).save(tmp_path)
+    tensors = {name: p.detach() for name, p in tiny.disturb(lm).trainable.items()}
+    write_adapter(Adapter(lm.adapter_config, tensors), tmp_path)
     theirs = PeftModel.from_pretrained(theirs, tmp_path)
     assert_same_losses()
 
@@ -41,7 +42,7 @@ def test_a_variant_starts_as_the_base_and_computes_what_peft_does(
 def test_a_rank_with_no_record_adds_no_gradient(models):
     lm = tiny.disturb(tiny.load(models["13b"], Lora(targets="all"), quantization="nf4"))
     lm(pack([])).sum().backward()
-    assert all(not parameter.grad.any() for parameter in lm.adapter.values())
+    assert all(not parameter.grad.any() for parameter in lm.trainable.values())
 
 
 def test_a_model_with_nothing_to_quantise(tmp_path):

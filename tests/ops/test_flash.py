@@ -8,7 +8,7 @@ from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.ops.attention import Attention, Scoring
-from lit_sft.ops.spans import Spans
+from lit_sft.spans import Spans
 from tests import stand_ins, tiny
 from tests.models.test_sharing import SAMPLES, loss_and_gradients
 
@@ -32,7 +32,7 @@ def test_one_call_a_layer_gives_the_plain_results(kind, changes, tmp_path, monke
     stand_ins.use_for_flash(monkeypatch, counted)
     fast, plain = (tiny.disturb(tiny.load(path, lora, kernels=k)) for k in ("auto", "plain"))
     assert fast.kernels.versions["attention"] == "flash"
-    for packed in (tiny.noisy_pack(MIXED), tiny.noisy_pack(MIXED[-2:]).padded(150)):
+    for packed in (tiny.training_pack(MIXED), tiny.training_pack(MIXED[-2:]).padded(150)):
         results = [loss_and_gradients(lm, [packed]) for lm in (fast, plain)]
         torch.testing.assert_close(*results, atol=1e-4, rtol=0)
         calls.clear()
@@ -67,7 +67,7 @@ def test_folded_alibi_is_no_further_from_fp64_than_the_dense_bias(dtype, monkeyp
 def test_torchs_own_function_takes_our_arguments():
     """On the meta device it checks them and gives shapes, forward and backward."""
     assert flash.varlen_attn is varlen_attn
-    spans = tiny.noisy_pack(MIXED[-8:]).spans.to("meta")
+    spans = tiny.training_pack(MIXED[-8:]).spans.to("meta")
     tokens = sum(spans.query_lengths)
     for key_heads, scoring in ((4, Scoring(0.1, alibi_slopes(4))), (2, Scoring(0.1, window=3))):
         inputs = [
@@ -91,7 +91,7 @@ def test_cudnn_is_never_a_choice(models, monkeypatch):
     assert not torch.backends.cuda.cudnn_sdp_enabled()  # for the layers of transformers
     torch.backends.cuda.enable_cudnn_sdp(True)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    lm(tiny.noisy_pack(MIXED))
+    lm(tiny.training_pack(MIXED))
     assert allowed
     assert not any(allowed)
 

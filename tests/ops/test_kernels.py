@@ -39,10 +39,10 @@ def test_compiled_ops_equal_the_plain_ones_and_compile_once(models):
         tiny.disturb(tiny.load(models["llama"], LORA, kernels=k)) for k in ("compiled", "plain")
     )
     assert fast.kernels.versions == dict.fromkeys(OPS, "compiled") | {"attention": "plain"}
-    first, *others = map(tiny.noisy_pack, [*SAMPLES.values(), []])
+    first, *others = map(tiny.training_pack, [*SAMPLES.values(), []])
     loss_and_gradients(fast, [first])  # this meets each width that the model has
     # 32 and 64 tokens are as many as the model is wide.
-    others += [tiny.noisy_pack([tiny.sample([5] * n, [2])]) for n in (2, 8, 32, 64, 200)]
+    others += [tiny.training_pack([tiny.sample([5] * n, [2])]) for n in (2, 8, 32, 64, 200)]
     with torch.compiler.set_stance("fail_on_recompile"):
         results = loss_and_gradients(fast, others)
     torch.testing.assert_close(results, loss_and_gradients(plain, others), atol=1e-5, rtol=1e-5)
@@ -104,7 +104,7 @@ def test_an_op_that_fails_is_named_in_the_log_and_the_model_is_right(models, mon
         "Kernels: plain attention, rms_norm; eager swiglu, lora, cross_entropy",
     ]
     results, samples = tiny.expected("13b")
-    assert lm(tiny.noisy_pack(samples)).mean().item() == pytest.approx(
+    assert lm(tiny.training_pack(samples)).mean().item() == pytest.approx(
         results["base_loss"], abs=1e-5
     )
 

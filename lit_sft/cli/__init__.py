@@ -1,0 +1,1 @@
+"""The command line: the parser, which run is meant, and one file for each command."""

@@ -1,0 +1,115 @@
+"""Rewriting the arguments into the one spelling that the parser knows.
+
+`--config zero2` becomes the shipped file's path. Lightning's ways to name a subclass become the
+keys `model_class` and `data_class`. The parser is then built for that class, so that its options
+keep their short names, such as `--model.learning_rate`, whichever class it is.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_sft.errors import require, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_FLAGS = ("--config", "-c")
+CLASS_KEYS = {"model": "model_class", "data": "data_class"}
+_CLASS_FLAGS = {
+    flag: key
+    for section, key in CLASS_KEYS.items()
+    for flag in (f"--{section}", f"--{section}.class_path", f"--{key}")
+}
+
+
+@dataclass
+class Arguments:
+    words: list[str] = field(default_factory=list)
+    classes: dict[str, str] = field(default_factory=dict)  # the last value of each class key
+
+    @classmethod
+    def of(cls, given: list[str]) -> "Arguments":
+        arguments = cls()
+        for flag, value in _options(given):
+            if value is None:
+                arguments.words.append(re.sub(r"^--(model|data)\.init_args\.", r"--\1.", flag))
+            elif flag in CONFIG_FLAGS:
+                arguments._add_config(flag, _shipped(value))
+            else:
+                arguments._add_class(flag, value)
+        return arguments
+
+    def _add_class(self, flag: str, value: str) -> None:
+        """`--model` also takes the whole section, as a file or inline."""
+        section = _load(value)
+        if isinstance(section, dict):
+            self._add_config("--config", _inline({flag.removeprefix("--"): section}))
+        elif value.endswith((".yaml", ".yml", ".json")):
+            self.words += [flag, value]
+        else:
+            self.classes[_CLASS_FLAGS[flag]] = value
+            self.words.append(f"--{_CLASS_FLAGS[flag]}={value}")
+
+    def _add_config(self, flag: str, value: str) -> None:
+        config = _load(value)
+        if isinstance(config, dict):
+            for section, key in CLASS_KEYS.items():
+                if _flatten_class(config, section, key):
+                    value = _inline(config)
+                if config.get(key):
+                    self.classes[key] = config[key]
+        self.words += [flag, value]
+
+
+def _options(given: list[str]) -> Iterator[tuple[str, str | None]]:
+    """Each flag that is rewritten, with its value. Any other word comes with None."""
+    words = iter(given)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag not in (*CONFIG_FLAGS, *_CLASS_FLAGS):
+            yield word, None
+        else:
+            yield flag, value if equals else next(words, None)
+
+
+def _shipped(value: str) -> str:
+    if "{" in value or Path(value).is_file():
+        return value
+    shipped = {path.stem: path for path in CONFIGS.glob("*.yaml")}
+    name = value.removeprefix("configs/").removesuffix(".yaml")
+    require(
+        name in shipped,
+        f"There is no config {value}.{suggest(name, shipped)} Give a YAML file, or one of: "
+        f"{', '.join(sorted(shipped))}.",
+    )
+    return str(shipped[name])
+
+
+def _load(file_or_text: str) -> Any:
+    """None for what cannot be read. The parser will say why."""
+    try:
+        return yaml.safe_load(
+            file_or_text if "{" in file_or_text else Path(file_or_text).read_bytes()
+        )
+    except (OSError, yaml.YAMLError):
+        return None
+
+
+def _flatten_class(config: dict[str, Any], section: str, key: str) -> bool:
+    """Rewrite `{class_path: ..., init_args: {...}}` in place. Returns whether there was one."""
+    options = config.get(section)
+    if not isinstance(options, dict) or not {"class_path", "init_args"} & options.keys():
+        return False
+    if "class_path" in options:
+        config[key] = options.pop("class_path")
+    options.update(options.pop("init_args", None) or {})
+    return True
+
+
+def _inline(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, default_flow_style=True, width=math.inf, sort_keys=False).strip()

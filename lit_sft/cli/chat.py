@@ -1,0 +1,60 @@
+"""`lit_sft chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from lit_sft.console import log, printable
+from lit_sft.errors import UserError
+from lit_sft.inference.assistant import Assistant
+
+
+def chat(
+    run: str | None = None,
+    ckpt_path: str | None = None,
+    system: str = "",
+    max_new_tokens: int | None = None,
+    precision: str | None = None,
+) -> None:
+    """Talk to a run's model. Each line is a turn; /clear forgets the earlier ones, /exit ends.
+
+    Args:
+        run: The run's folder. By default the latest.
+        ckpt_path: best, last or a file, in place of the run's adapter.
+        system: The system text.
+        max_new_tokens: The longest answer. By default the run's.
+        precision: 32-true, bf16-mixed or 16-mixed.
+    """
+    assistant = Assistant(run, ckpt_path=ckpt_path, precision=precision)
+    decoding = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
+    history: list[tuple[str, str]] = []
+    for line in _lines():
+        if line == "/exit":
+            return
+        if line == "/clear":
+            history = []
+        elif line:
+            answer = assistant.generate(
+                line, "", history=history, system=system, on_text=_show, **decoding
+            )
+            history.append((line, answer))
+            _show("\n")
+
+
+def _show(text: str) -> None:
+    print(printable(text), end="", flush=True)
+
+
+def _lines() -> Iterator[str]:
+    terminal = sys.stdin.isatty()
+    if terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing, and lines of any length)
+        log.info("/clear forgets the earlier turns. /exit or Ctrl-D ends.")
+    try:
+        while True:
+            yield input("> " if terminal else "").strip().encode().decode("utf-8-sig")
+    except EOFError:
+        return
+    except UnicodeError as error:
+        raise UserError("The input is not UTF-8. Convert it, for example with iconv.") from error

@@ -1,0 +1,84 @@
+"""Running `lit_sft` on several ranks, many times over.
+
+Importing its libraries takes longer than a tiny job does, so the ranks fork from a server that has
+imported them once. Each is a process of its own, with the environment that torchrun would give it.
+"""
+
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import time
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+_TIME_LIMIT = 240  # seconds
+_GRACE = 15  # after one rank has failed, for the first rank to say why
+# Not DeepSpeed, which chooses its device when it is imported.
+_PRELOADED = ["lit_sft.cli.parser", "matplotlib.figure", "nltk.translate.bleu_score"]
+
+
+def run(arguments: list[str], ranks: int, log: Path) -> str | None:
+    """Returns what went wrong, if anything did. All output goes to `log`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    port = free_port()
+    processes = [
+        context.Process(target=_rank, args=(arguments, rank, ranks, port, log))
+        for rank in range(ranks)
+    ]
+    deadline = time.monotonic() + _TIME_LIMIT
+    try:
+        for process in processes:
+            process.start()
+        while running := [process.sentinel for process in processes if process.is_alive()]:
+            if any(process.exitcode for process in processes):
+                deadline = min(deadline, time.monotonic() + _GRACE)
+            if not wait(running, max(0, deadline - time.monotonic())):
+                break
+        codes = [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+                process.join()
+    if any(codes):
+        said = log.read_text("utf-8", "replace").strip().splitlines() or [""]
+        errors = [line for line in said if "Error: " in line]
+        return (errors or said)[-1] or f"Its processes ended with the codes {codes}."
+    return f"It did not end in {_TIME_LIMIT} seconds." if None in codes else None
+
+
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def torchrun_environment(rank: int, ranks: int, port: str) -> dict[str, str]:
+    """What torchrun sets for one of the processes of a single machine."""
+    return {
+        "TORCHELASTIC_RUN_ID": "lit_sft",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "GROUP_RANK": "0",
+    }
+
+
+def _rank(arguments: list[str], rank: int, ranks: int, port: str, log: Path) -> None:
+    os.environ.update(torchrun_environment(rank, ranks, port))
+    os.environ["LIT_SFT_CACHE"] = str(log.parent / "cache")
+    # No rank started another, so none need watch one.
+    os.environ["LIT_SFT_PARENT"] = str(os.getpid())
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    torch.set_num_threads(1)  # the ranks would fight over the cores
+    sys.argv = ["lit_sft", *arguments]
+    runpy.run_module("lit_sft", run_name="__main__")

@@ -1,0 +1,103 @@
+"""Training a tiny Baichuan2 under each strategy, and comparing it with one CPU process in fp32."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lit_sft.cli.doctor import Finding, processes, tiny_model
+from lit_sft.models.precision import dtype_of
+from lit_sft.ops.kernels import KernelChoice
+from lit_sft.storage.run import Run
+
+# Not zero3_nvme, which needs a disk of the user's choice, nor qlora, whose result differs.
+STRATEGIES = (
+    *("ddp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"),
+    *("fsdp", "tp", "pp"),
+)
+# Three steps with dropout, then a validation. AdamW or clipping would hide a gradient's scale.
+_JOB = (
+    *(f"--data.train={tiny_model.RECORDS}", "--data.max_samples=52", "--data.val_size=4"),
+    *("--data.max_length=96", "--data.global_batch_size=16", "--trainer.max_epochs=1"),
+    *("--model.optimizer=sgd", "--model.learning_rate=0.05", "--trainer.gradient_clip_val=0"),
+    *("--model.lora.targets=all", "--model.generation.max_new_tokens=4", "--trainer.logger=false"),
+)
+_REFERENCE = ("--trainer.accelerator=cpu", "--trainer.precision=32-true", "--model.kernels=plain")
+# How far what was learned may be from the reference, as a share of its size.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.05}
+
+
+class _Failure(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Result:
+    learned: Tensor  # all of LoRA's B, which starts at zero
+    validation_loss: float
+
+
+@dataclass(frozen=True)
+class Trials:
+    folder: Path
+    accelerator: str
+    devices: int
+    precision: str | None
+    kernels: KernelChoice
+
+    def findings(self, strategies: Sequence[str]) -> Iterator[Finding]:
+        try:
+            yield from self._of_model("7B", alibi=False, strategies=())
+            yield from self._of_model("13B", alibi=True, strategies=strategies)
+        except _Failure as failure:
+            yield Finding("CPU in fp32", "FAULT", str(failure))
+
+    def _of_model(self, size: str, alibi: bool, strategies: Sequence[str]) -> Iterator[Finding]:
+        model = tiny_model.write(self.folder / size, alibi)
+        reference = self._fit(model, "reference", _REFERENCE, ranks=1)
+        yield self._trial(f"{size}'s kind, alone", model, reference, None, ranks=1)
+        for strategy in strategies:
+            in_pairs = strategy in ("tp", "pp")
+            ranks = self.devices - self.devices % 2 if in_pairs else self.devices
+            if not ranks:
+                yield Finding(strategy, "skipped", "it needs two devices")
+            elif strategy.startswith("zero") and not find_spec("deepspeed"):
+                yield Finding(strategy, "skipped", "DeepSpeed is not installed")
+            else:
+                yield self._trial(f"{strategy} on {ranks}", model, reference, strategy, ranks)
+
+    def _trial(
+        self, subject: str, model: Path, reference: _Result, strategy: str | None, ranks: int
+    ) -> Finding:
+        arguments = [f"--trainer.accelerator={self.accelerator}", f"--model.kernels={self.kernels}"]
+        if self.precision:
+            arguments.append(f"--trainer.precision={self.precision}")
+        if strategy:
+            arguments.append(f"--config={strategy}")
+        try:
+            result = self._fit(model, strategy or "alone", arguments, ranks)
+        except _Failure as failure:
+            return Finding(subject, "FAULT", str(failure))
+        adapter = float((result.learned - reference.learned).norm() / reference.learned.norm())
+        loss = abs(result.validation_loss / reference.validation_loss - 1)
+        tolerance = _TOLERANCE[dtype_of(self.precision, self.accelerator)]
+        close = adapter <= tolerance and loss <= tolerance
+        detail = f"off CPU fp32 by {adapter:.1e} in the adapter, {loss:.1e} in the loss"
+        return Finding(subject, "ok" if close else "FAULT", detail)
+
+    def _fit(self, model: Path, name: str, arguments: Sequence[str], ranks: int) -> _Result:
+        run = Run(self.folder / f"{model.name}-{name}")
+        log = self.folder / f"{run.path.name}.log"
+        command = ["fit", *arguments, *_JOB, f"--model.name_or_path={model}", f"--run={run.path}"]
+        if problem := processes.run(command, ranks, log):
+            raise _Failure(problem)
+        for line in log.read_text("utf-8", "replace").splitlines():
+            if line.startswith("Using the plain"):  # on any rank's device
+                raise _Failure(line)
+        tensors = sorted(run.adapter().tensors.items())
+        learned = torch.cat([tensor.flatten() for key, tensor in tensors if ".lora_B." in key])
+        return _Result(learned, json.loads(run.results_file.read_bytes())["val/loss"])

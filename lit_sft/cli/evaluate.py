@@ -1,0 +1,37 @@
+"""`lit_sft validate`, `test` and `predict`."""
+
+import signal
+
+from lit_sft.cli.parser import CLI
+from lit_sft.cli.report import number, print_paths
+from lit_sft.console import print_table
+from lit_sft.storage.run import Run
+from lit_sft.training.callbacks.predictions import PREDICTIONS, RESULTS, PredictionWriter
+from lit_sft.training.trainer_support import find
+
+
+def evaluate(cli: CLI) -> None:
+    trainer, model, ckpt_path = cli.trainer, cli.model, cli.checkpoint_file()
+    if not (ckpt_path or cli.config.base or model.adapter):
+        model.start_from(Run.find(cli.given.run).adapter())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save, so Ctrl-C ends it
+    if cli.command == "predict":
+        trainer.predict(model, cli.datamodule, ckpt_path=ckpt_path, return_predictions=False)
+    else:
+        getattr(trainer, cli.command)(model, cli.datamodule, ckpt_path=ckpt_path, verbose=False)
+    writer = find(trainer.callbacks, PredictionWriter)
+    if writer and trainer.is_global_zero:
+        _report(writer, [*model.scores, "samples", "samples_per_second"])
+
+
+def _report(writer: PredictionWriter, names: list[str]) -> None:
+    columns = {"all": writer.results}
+    sources = writer.results.get("by_source", {})
+    if len(sources) > 1:
+        columns |= sources
+    rows = [
+        [name, *(number(name, column.get(f"predict_{name}", "")) for column in columns.values())]
+        for name in names
+    ]
+    print_table(writer.folder.name, ["", *columns], rows)
+    print_paths({"Predictions": writer.folder / PREDICTIONS, "Scores": writer.folder / RESULTS})

@@ -1,0 +1,213 @@
+"""LightningCLI over SFTModule, SFTDataModule and Trainer, on top of a run's saved config."""
+
+import os
+import pkgutil
+import re
+import sys
+from typing import Any, NoReturn
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_sft.cli import runs
+from lit_sft.cli.arguments import CLASS_KEYS, Arguments
+from lit_sft.console import log
+from lit_sft.errors import UserError, first_line, require, suggest
+from lit_sft.storage.adapter import base_revision
+from lit_sft.storage.run import Run
+from lit_sft.training.callbacks.run_folder import RunFolder
+from lit_sft.training.callbacks.saving import RunCheckpoint
+from lit_sft.training.datamodule import SPLITS, SFTDataModule
+from lit_sft.training.module import SFTModule
+from lit_sft.training.trainer import Trainer
+
+_BASES = {"model": SFTModule, "data": SFTDataModule}
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, *_: Any) -> NoReturn:
+        unknown = re.search(
+            r"(?:[Uu]nrecognized arguments: -*|[Kk]ey '|[Oo]ption ')([\w.]+)", message
+        )
+        hint = ""
+        if unknown:
+            group = re.search(r"Group '([\w.]+)'", message)
+            key = f"{group[1]}.{unknown[1]}" if group else unknown[1]
+            hint = suggest(key, (action.dest for action in self._actions if action.dest != key))
+        raise UserError(f"{message.rstrip('.')}.{hint}\nSee `{self.prog} --help`.")
+
+
+class CLI(LightningCLI):
+    """Making one parses the arguments and makes the objects. A command then runs them."""
+
+    model: SFTModule
+    datamodule: SFTDataModule
+    trainer: Trainer  # None for `check` and `plan`, which may speak of devices that are not here
+
+    def __init__(self, command: str, arguments: list[str], description: str = "") -> None:
+        self.command = command
+        self.arguments = Arguments.of(arguments)
+        self.classes = self.arguments.classes
+        super().__init__(
+            save_config_callback=None,
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": f"lit_sft {command}",
+                "description": description,
+                "dump_header": None,
+            },
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add(
+            "--seed_everything",
+            type=int,
+            default=42,
+            help="Seeds the adapter, dropout and the data's order.",
+        )
+        add(
+            "--run",
+            type=str | None,
+            help="The run folder. By default a new one to train, else the latest.",
+        )
+        add("--ckpt_path", type=str | None, help="A checkpoint: last, best, or a file.")
+        for section, key in CLASS_KEYS.items():
+            text = f"A subclass of {_BASES[section].__name__}. `--{section} CLASS` is short for it."
+            add(f"--{key}", type=str | None, help=text)
+        if self.command in runs.EVALUATING:
+            add("--base", action="store_true", help="Use the untuned model.")
+        if self.command not in SPLITS:
+            add("--json", action="store_true", help="Print JSON in place of tables.")
+        if self.command == "plan":
+            add("--device_memory", type=float | None, help="GB on a card. By default this one's.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(
+            Trainer,
+            "trainer",
+            skip={"run"},
+            instantiate=False,
+            fail_untyped=False,
+            sub_configs=True,
+        )
+        for section, key in CLASS_KEYS.items():
+            parser.add_lightning_class_args(_import(section, self.classes.get(key)), section)
+        parser.add_class_arguments(RunCheckpoint, "checkpoint")
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        try:
+            parser.link_arguments("model.name_or_path", "data.model")
+            parser.link_arguments("model.revision", "data.revision")
+            parser.link_arguments("seed_everything", "data.seed")
+        except ValueError as error:
+            raise UserError(
+                f"{first_line(error)} Let your subclass take **kwargs, and pass them to "
+                "super().__init__."
+            ) from error
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Parse once to learn which run is meant, then again on top of that run's config."""
+        words = self.arguments.words
+        self.given = self.config = parser.parse_args(words)
+        seed = self.given.seed_everything
+        require(0 <= seed < 2**32, "seed_everything must be in [0, 2^32). Change it.")
+
+        def model_name(default: str) -> str:
+            return parser.parse_args([f"--model.name_or_path={default}", *words]).model.name_or_path
+
+        self.runs = runs.choose(self.command, self.given, model_name)
+        if source := self.runs.source:
+            saved = self._saved_config(source)
+            self.config = self.parser.parse_args(words, self.parser.parse_object(saved))
+            what = "run" if source == self.runs.target else "config of the run"
+            log.info(f"Using the {what} {source.path}")
+
+    def _saved_config(self, run: Run) -> dict[str, Any]:
+        """What of it still applies. The parser is rebuilt if it names a subclass."""
+        saved = run.config()
+        saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
+        saved["model"]["adapter"] = None  # the run's own has replaced it
+        if self.given.trainer.strategy != "auto":  # or the two strategies' options would mix
+            saved["trainer"].pop("strategy", None)
+        classes = {key: saved[key] for key in CLASS_KEYS.values() if saved.get(key)} | self.classes
+        if classes != self.classes:
+            self.classes = classes
+            self.setup_parser(False, self.parser_kwargs, {})
+        defaults = self.parser.get_defaults()
+        for section, key in CLASS_KEYS.items():
+            if saved.get(key) and saved[key] != classes[key]:  # the arguments name another class
+                saved[section] = {k: v for k, v in saved[section].items() if k in defaults[section]}
+        return saved
+
+    def before_instantiate_classes(self) -> None:
+        model, data = self.config.model, self.config.data
+        # Settled in the config, so that the run's saved one has it. An earlier run's comes last.
+        chosen = base_revision(model.name_or_path, self.given.model.revision, model.get("adapter"))
+        data.revision = model.revision = chosen or model.revision
+        if self.config.trainer.accelerator == "cpu":
+            # DeepSpeed takes a GPU if there is one, and decides when the strategy imports it.
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            # What a strategy's or a callback's constructor raises comes back only as text.
+            reasons = re.findall(r"^\s+- (?!Expected a|Does not validate)(.+)", str(error), re.M)
+            if not reasons:
+                raise
+            raise UserError(reasons[0]) from error
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        if self.command not in SPLITS:
+            return None
+        options = dict(vars(self.config_init.trainer))
+        given = options.pop("callbacks") or []
+        callbacks = given if isinstance(given, list) else [given]
+        callbacks += [self.config_init.checkpoint, RunFolder(options, self._config_to_save())]
+        run = self.runs.target.path if self.runs.target else None
+        return Trainer(**options, callbacks=callbacks, run=run)
+
+    def _config_to_save(self) -> dict[str, Any]:
+        dumped = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        # Lightning's options at their defaults are left out: a later release may not have them.
+        defaults = self.parser.get_defaults().trainer
+        changed = [key for key in dumped["trainer"] if self.config.trainer[key] != defaults[key]]
+        return {
+            "seed_everything": dumped["seed_everything"],
+            **self.classes,
+            **{section: dumped[section] for section in ("model", "data", "checkpoint")},
+            "trainer": {key: dumped["trainer"][key] for key in changed},
+        }
+
+    def checkpoint_file(self) -> str | None:
+        """The file that `--ckpt_path` means."""
+        name = self.config.ckpt_path
+        if name in ("last", "best") and self.runs.source:
+            return str(self.runs.source.checkpoint(name))
+        return name
+
+
+def _import(section: str, class_path: str | None) -> type:
+    base = _BASES[section]
+    if class_path is None:
+        return base
+    if "" not in sys.path:  # `python -m lit_sft` looks in the working folder, so `lit_sft` does
+        sys.path.append("")
+    try:
+        found = pkgutil.resolve_name(class_path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"The {section} class {class_path} cannot be imported: {first_line(error)}.\n"
+            f"Name it as --{section} MODULE.CLASS, with the module in the working folder or on "
+            f"PYTHONPATH. To do without it, pass --{section} lit_sft.{base.__name__}."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(
+            f"{class_path} is no subclass of lit_sft.{base.__name__}. Name one that is."
+        )
+    return found

@@ -1,0 +1,215 @@
+"""`lit_sft plan`: what each strategy would need, and which to choose."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_sft.cli.arguments import CONFIG_FLAGS, CONFIGS
+from lit_sft.cli.parser import CLI
+from lit_sft.console import out, print_table
+from lit_sft.data.dealing import Forest
+from lit_sft.errors import UserError, first_line, require
+from lit_sft.models import quantization, trainable
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.precision import default_device, dtype_of
+from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.estimate import Estimate, ModelShape
+from lit_sft.parallel.model_parallel import refusal
+
+_DATA_PARALLEL = {
+    "ddp": ParallelDims(),
+    "zero1": ParallelDims(stage=1),
+    "zero2": ParallelDims(stage=2),
+    "zero2_offload": ParallelDims(stage=2, offload_optimizer=True),
+    "zero3": ParallelDims(stage=3),
+    "zero3_offload": ParallelDims(stage=3, offload_optimizer=True, offload_parameters=True),
+    "fsdp": ParallelDims(stage=3),
+}
+CHOICES = (*_DATA_PARALLEL, "zero3_nvme", "tp", "pp", "qlora")
+# Only to rank the strategies that fit. A byte sent is taken to cost what it does on PCIe.
+_ARITHMETIC = {"none": 1, "selective": 1.22, "full": 1.5, "offload": 1.55}
+_OPERATIONS_PER_BYTE = 5000
+
+
+@dataclass
+class Option:
+    name: str
+    dims: ParallelDims
+    budget: Budget
+    needs: Estimate
+    fits: bool
+    cost: float
+
+    @property
+    def arguments(self) -> list[str]:
+        key = {"tp": "tensor", "pp": "pipeline"}.get(self.name)
+        size = [f"--trainer.strategy.{key}", str(getattr(self.dims, key))] if key else []
+        return ["--config", self.name, *size]
+
+
+@dataclass
+class Planner:
+    lm: CausalLM
+    workload: Workload
+    devices: int
+    room: float
+    on_gpu: bool
+
+    def option(self, name: str, shape: ModelShape, dims: ParallelDims) -> Option:
+        planner = BudgetPlanner(shape, dims, self.workload, self.room, self.on_gpu)
+        budget = planner.budget()
+        needs = planner.needs(budget)
+        work = 4 * shape.layers * shape.layer * self.workload.step_tokens / self.devices
+        work *= _ARITHMETIC[budget.recompute] / (1 - needs.idle)
+        cost = work + _OPERATIONS_PER_BYTE * needs.traffic
+        return Option(name, dims, budget, needs, planner.fits(budget), cost)
+
+    def options(self) -> Iterator[Option]:
+        lm, devices = self.lm, self.devices
+        shape = replace(ModelShape.of(lm), quantized=0)
+        for name, dims in _DATA_PARALLEL.items():
+            if not (name.startswith("zero3") and trainable.needs_whole_weights(lm)):
+                yield self.option(name, shape, replace(dims, data=devices))
+        for name in ("tp", "pp"):
+            if option := self._fewest_ways(name, shape):
+                yield option
+        if quantized := quantization.size(lm.layers):
+            yield self.option("qlora", replace(shape, quantized=quantized), ParallelDims(devices))
+
+    def _fewest_ways(self, name: str, shape: ModelShape) -> Option | None:
+        """The smallest split that fits, or else the largest that there is."""
+        option = None
+        for ways in range(2, self.devices + 1):
+            tensor, pipeline = (ways, 1) if name == "tp" else (1, ways)
+            if refusal(self.lm, tensor, pipeline, self.devices):
+                continue
+            dims = ParallelDims(self.devices // ways, tensor=tensor, pipeline=pipeline)
+            option = self.option(name, shape, dims)
+            if option.fits:
+                break
+        return option
+
+
+def plan(cli: CLI) -> None:
+    module, device_memory = cli.model, cli.config.device_memory
+    trainer = cli.config.trainer  # only its settings, since the devices need not be here
+    require(device_memory is None or device_memory > 0, "--device_memory must be above 0.")
+    device = default_device() if trainer.accelerator == "auto" else trainer.accelerator
+    on_cards = device != "cpu" or (device_memory and trainer.accelerator == "auto")
+    require(
+        device_memory or device == "cpu" or torch.cuda.is_available(),
+        "There is no GPU here to take the size from. Pass --device_memory GB.",
+    )
+    local = _count(trainer.devices, bool(on_cards))
+    here = torch.device("cuda" if on_cards else "cpu")
+    room = device_memory * 1e9 if device_memory else capacity(here, local)
+    lm = module.build(dtype_of(trainer.precision or ("bf16" if on_cards else None), device))
+    workload, basis = _workload(cli, packed=not lm.why_padded)
+    planner = Planner(lm, workload, local * trainer.num_nodes, room, bool(on_cards))
+    options = [o for o in planner.options() if on_cards or not o.dims.offload_optimizer]
+    # Weights in host memory are slow, and four bits change the result: both are last resorts.
+    best = min(
+        (option for option in options if option.fits),
+        key=lambda o: (
+            o.dims.offload_parameters,
+            (o.name == "qlora") != bool(module.quantization),
+            o.cost,
+        ),
+        default=None,
+    )
+    shape = ModelShape.of(lm)
+    report = {
+        "parameters": shape.frozen,
+        "trainable": shape.trained,
+        "dtype": str(lm.dtype).removeprefix("torch."),
+        "devices": planner.devices,
+        "device_memory": round(room),
+        "micro_batch_tokens": (best or options[0]).budget.tokens,
+        "strategies": {option.name: _row(option) for option in options},
+        "best": best and best.name,
+        "command": best and shlex.join(["lit_sft", "fit", *_for_fit(cli), *best.arguments]),
+    }
+    if cli.config.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report, basis)
+
+
+def _workload(cli: CLI, packed: bool) -> tuple[Workload, str]:
+    """Also says what the records' lengths are taken from."""
+    module, data = cli.model, cli.datamodule
+    try:
+        data.prepare_data()
+        maker = data.step_maker(module.key_scheme, packed)
+        steps, longest, basis = maker.survey(), maker.longest, "the training data"
+    except UserError as error:
+        steps, longest = [Forest.unshared(data.global_batch_size, data.max_length)], data.max_length
+        basis = f"data.max_length, as the data was not read: {first_line(error)}"
+    settings = (data.max_length, data.micro_batch_size, module.recompute, module.generation)
+    return Workload(steps, longest, *settings), basis
+
+
+def _for_fit(cli: CLI) -> list[str]:
+    """`plan`'s arguments without its own, and without the choices that it makes."""
+    options: list[list[str]] = []  # each flag with its value
+    for word in cli.arguments.words:
+        if word.startswith("-"):
+            options.append([word])
+        else:
+            options[-1].append(Path(word).stem if Path(word).parent == CONFIGS else word)
+    words = []
+    for flag, *value in options:
+        if flag.startswith(("--json", "--device_memory", "--trainer.strategy")):
+            continue
+        if flag not in CONFIG_FLAGS or value[0] not in CHOICES:
+            words += [flag, *value]
+    return words
+
+
+def _count(devices: int | list[int] | str, on_cards: bool) -> int:
+    if str(devices) in ("auto", "-1"):
+        return max(1, torch.cuda.device_count()) if on_cards else 1
+    if isinstance(devices, list) or "," in str(devices):
+        return len(str(devices).strip(",").split(","))
+    require(str(devices).isdigit() and int(devices), f"trainer.devices is {devices}. Give a count.")
+    return int(devices)
+
+
+def _row(option: Option) -> dict[str, Any]:
+    ways = {key: getattr(option.dims, key) for key in ("data", "tensor", "pipeline")}
+    needs = asdict(option.needs) | {"memory": option.needs.memory}
+    chosen = {"recompute": option.budget.recompute, "micro_batch_tokens": option.budget.tokens}
+    return needs | ways | chosen | {"fits": option.fits}
+
+
+def _show(report: dict[str, Any], basis: str) -> None:
+    out.print(
+        f"{report['parameters']:,} parameters in {report['dtype']}, and {report['trainable']:,} "
+        f"to train.\nA micro-batch has up to {report['micro_batch_tokens']:,} tokens, by {basis}"
+    )
+    sizes = ("weights", "gradients", "optimizer", "activations", "generation", "memory", "traffic")
+    rows, notes = [], []
+    for name, row in report["strategies"].items():
+        ways = row["tensor"] * row["pipeline"]
+        verdict = row["recompute"] if row["fits"] else "no fit"
+        cells = (f"{row[key] / 1e9:.{2 if row[key] < 1e10 else 1}f}" for key in sizes)
+        rows.append([name if ways == 1 else f"{name} × {ways}", *cells, verdict])
+        if row["idle"]:
+            notes.append(f"A stage of {name} is idle for {row['idle']:.0%} of each step.")
+    print_table(
+        f"GB on each of {report['devices']} device(s) of {report['device_memory'] / 1e9:.3g} GB, "
+        "and sent in a step",
+        ["", "weights", "grads", "optim.", "activ.", "gen.", "total", "sent", "recompute"],
+        rows,
+        dense=True,
+    )
+    advice = "Nothing fits. Lower --data.max_length or --data.micro_batch_size, or add devices."
+    if report["best"]:
+        advice = f"The best that fits is {report['best']}:\n  {report['command']}"
+    out.print("\n".join([*notes, advice]), soft_wrap=True)

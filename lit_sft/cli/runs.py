@@ -1,0 +1,61 @@
+"""Which run a command means."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from lit_sft.errors import require
+from lit_sft.storage.run import Run, portable
+
+EVALUATING = ("validate", "test", "predict")
+
+
+@dataclass(frozen=True)
+class Runs:
+    source: Run | None  # whose saved config applies, under the arguments
+    target: Run | None  # where the results go; None makes a new run
+
+
+def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> Runs:
+    """`model_name` tells which model the arguments name, given the default."""
+    named = Run(Path(given.run).expanduser()) if given.run else None
+    evaluating = command in EVALUATING
+    if evaluating:
+        choices = (given.base, given.model.get("adapter"), given.ckpt_path)
+        require(
+            sum(map(bool, choices)) < 2,
+            "--base, --model.adapter and --ckpt_path each choose the weights. Give one.",
+        )
+        if given.base or given.model.get("adapter"):
+            return _with_other_weights(named, given.base, model_name)
+    elif not given.ckpt_path:
+        return Runs(None, named)
+
+    if given.ckpt_path not in (None, "last", "best"):
+        return _with_checkpoint_file(named, Run.holding(given.ckpt_path), evaluating)
+    run = Run.find(given.run)
+    branches_off = command == "fit" and given.ckpt_path == "best"
+    return Runs(run, None if branches_off else run)
+
+
+def _with_checkpoint_file(named: Run | None, owner: Run | None, evaluating: bool) -> Runs:
+    if owner is None:
+        return Runs(named if named and named.config_file.exists() else None, named)
+    if evaluating:
+        return Runs(owner, named or owner)
+    return Runs(owner, named)  # training on from an old step needs a new folder
+
+
+def _with_other_weights(named: Run | None, base: bool, model_name: Callable[[str], str]) -> Runs:
+    """No run is needed, but one lends its settings, so that the scores can be compared."""
+    if named:
+        return Runs(named if named.config_file.exists() else None, named)
+    latest = Run.latest()
+    if latest is None:
+        return Runs(None, None)
+    its_model = latest.config()["model"]["name_or_path"]
+    if portable(model_name(its_model)) != portable(its_model):
+        return Runs(None, None)
+    return Runs(latest, latest if base else None)

@@ -1,1 +1,0 @@
-"""The commands that are not a Trainer loop, one to a file."""

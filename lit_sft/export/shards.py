@@ -1,0 +1,47 @@
+"""Writing weights as safetensors files, with only one file's tensors in memory."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import split_torch_state_dict_into_shards
+from huggingface_hub.constants import SAFETENSORS_INDEX_FILE
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lit_sft import files
+from lit_sft.errors import UserError, require
+from lit_sft.export.merging import Tensors
+
+SHARD_BYTES = 2_000_000_000
+
+
+def write_shards(
+    layout: dict[str, Tensor], tensors: Tensors, folder: Path, dtype: torch.dtype
+) -> None:
+    """`layout` has the names and shapes of `tensors`, which come one at a time."""
+    sizes = {name: _cast(tensor, dtype) for name, tensor in layout.items()}
+    split = split_torch_state_dict_into_shards(sizes, max_shard_size=SHARD_BYTES)
+    unfinished: dict[str, dict[str, Tensor]] = {}
+    for name, exact in tensors:
+        tensor = _cast(exact, dtype)
+        require(tensor.isfinite().all(), f"{name} does not fit in {dtype}. Pass --dtype bfloat16.")
+        file = split.tensor_to_filename[name]
+        unfinished.setdefault(file, {})[name] = tensor.contiguous()
+        if len(unfinished[file]) == len(split.filename_to_tensors[file]):
+            _write(unfinished.pop(file), folder / file)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        files.write_json(folder / SAFETENSORS_INDEX_FILE, index)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def _write(shard: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(shard, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"Could not write to {path.parent}: {error}. Free some space.") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private

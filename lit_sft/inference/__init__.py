@@ -1,0 +1,1 @@
+"""Generating text: the decoding loop, its KV cache, and `Assistant`."""

@@ -1,0 +1,103 @@
+"""ROUGE and BLEU for Chinese and English, as torchmetrics classes. Nothing is downloaded."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jieba
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.text import ROUGEScore, SacreBLEUScore
+
+jieba.setLogLevel(logging.ERROR)
+
+
+class _MeanOverRecords(Metric):
+    """Means of per-record scores, times 100. The state is sums, so ranks may hold any share."""
+
+    names: tuple[str, ...]
+    sums: Tensor
+    count: Tensor
+    higher_is_better = True
+    full_state_update = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("sums", torch.zeros(len(self.names), dtype=torch.float64), "sum")
+        self.add_state("count", torch.tensor(0), "sum")
+
+    def _score(self, prediction: str, reference: str) -> list[float]:
+        raise NotImplementedError
+
+    def update(self, predictions: Sequence[str], references: Sequence[str]) -> None:
+        for prediction, reference in zip(predictions, references, strict=True):
+            self.sums += self.sums.new_tensor(self._score(prediction, reference))
+            self.count += 1
+
+    def compute(self) -> dict[str, Tensor]:
+        return dict(zip(self.names, 100 * self.sums / self.count, strict=True))
+
+
+class ReferenceScores(_MeanOverRecords):
+    """The reference experiment's scores: ROUGE on jieba's words, sentence BLEU on characters."""
+
+    names = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
+
+    def _score(self, prediction: str, reference: str) -> list[float]:
+        # Imported late: nltk takes a second, and most ranks never score.
+        from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+        from rouge_chinese import Rouge
+
+        smoothing = SmoothingFunction().method3
+        bleu = sentence_bleu([list(reference)], list(prediction), smoothing_function=smoothing)
+        words = [" ".join(jieba.cut(text)) for text in (prediction, reference)]
+        if not all(text.split() for text in words):
+            return [bleu, 0, 0, 0]
+        # rouge-chinese recurses once for each word of either text.
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + sum(map(len, words)))
+        try:
+            rouge = Rouge().get_scores(*words)[0]
+        finally:
+            sys.setrecursionlimit(limit)
+        return [bleu, *(rouge[name]["f"] for name in self.names[1:])]
+
+
+class CharacterRouge(_MeanOverRecords):
+    """torchmetrics' ROUGE on characters, the unit of papers on LCSTS."""
+
+    names = ("char-rouge-1", "char-rouge-2", "char-rouge-l")
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rouge = ROUGEScore(
+            normalizer=_without_spaces,  # the default one deletes all but a-z and digits
+            tokenizer=list,
+            rouge_keys=("rouge1", "rouge2", "rougeL"),
+            sync_on_compute=False,
+        )
+
+    def _score(self, prediction: str, reference: str) -> list[float]:
+        self.rouge.reset()
+        self.rouge.update([prediction], [reference])
+        scores = self.rouge.compute()
+        return [float(scores[f"{key}_fmeasure"]) for key in self.rouge.rouge_keys]
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+class CorpusBleu(SacreBLEUScore):
+    """SacreBLEU with its Chinese tokenizer, times 100, for one reference to a prediction."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(tokenize="zh", **kwargs)
+
+    def update(self, predictions: Sequence[str], references: Sequence[Any]) -> None:
+        super().update(predictions, [[reference] for reference in references])
+
+    def compute(self) -> Any:
+        return {"sacrebleu": 100 * super().compute()}

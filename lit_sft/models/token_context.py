@@ -1,0 +1,25 @@
+"""Facts about the tokens of the running pass. transformers has no argument that carries them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from torch import Tensor
+
+
+class TokenContext:
+    dropout_keys: Tensor | None = None  # one for each token; None turns dropout off
+    read_at: Tensor | None = None  # the tokens whose last hidden state will be read; None is all
+
+    @contextmanager
+    def using(self, dropout_keys: Tensor | None, read_at: Tensor | None = None) -> Iterator[None]:
+        before = self.dropout_keys, self.read_at
+        self.dropout_keys, self.read_at = dropout_keys, read_at
+        try:
+            yield
+        finally:
+            self.dropout_keys, self.read_at = before
+
+    def only(self, tokens: Tensor | None) -> AbstractContextManager[None]:
+        """For layers that get only some of the tokens. None is all."""
+        keys = self.dropout_keys
+        return self.using(keys if keys is None or tokens is None else keys[tokens])

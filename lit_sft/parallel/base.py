@@ -1,0 +1,147 @@
+"""What SFTModule asks of a strategy, beyond what Lightning's Strategy offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lit_sft.data.dealing import DataShard
+from lit_sft.data.packing import Pack
+from lit_sft.errors import require
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.parallel import gradients, optimizer_state
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.storage.checkpoint import OptimizerState
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The training settings that a strategy's own options could contradict."""
+
+    global_batch_size: int
+    micro_batch_size: int | Literal["auto"]
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    lr_schedule: str
+    warmup_steps: float
+    max_grad_norm: float
+
+
+class Parallelism(ABC):
+    """The methods are in the order of a run.
+
+    As written here they suit a strategy that keeps all trainable parameters whole in every
+    process, which is every strategy but DeepSpeed.
+    """
+
+    label: str  # for the log
+    # Whether each process holds all weights unchanged, so that another stage can use them too.
+    holds_whole_model = False
+    # Whether data-parallel ranks share weights, and so must all call the model equally often.
+    in_lockstep = False
+
+    @property
+    @abstractmethod
+    def strategy(self) -> Strategy:
+        """Lightning's side: the processes, the devices and the optimizer."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.strategy.root_device
+
+    @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims(data=getattr(self.strategy, "world_size", 1))
+
+    @property
+    def shard(self) -> DataShard:
+        """Which part of each batch this process gets."""
+        return DataShard(getattr(self.strategy, "global_rank", 0), self.dims.data)
+
+    # Before the weights are fetched
+
+    def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
+        """Refuse what this strategy cannot do. There is no recipe when it only evaluates."""
+        require(
+            self.holds_whole_model or not lm.quantization,
+            f"QLoRA does not work with {self.label}, only on one device or with DDP. Pass "
+            "--config ddp, or leave --config qlora out.",
+        )
+
+    def micro_batch_size(self, recipe: Recipe) -> int | Literal["auto"]:
+        return recipe.micro_batch_size
+
+    # Loading
+
+    def parallelize(self, lm: CausalLM, values: dict[str, Tensor]) -> None:  # noqa: B027
+        """Split the empty model, and load this process's part of each weight that is split.
+
+        `values` are those of the trainable parameters. Whatever stays empty is loaded whole.
+        """
+
+    # A step
+
+    def accumulate(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Surrounds a pack's forward and backward pass. Ranks sum gradients after the last only."""
+        if is_last or not isinstance(self.strategy, ParallelStrategy):
+            return nullcontext()
+        return self.strategy.block_backward_sync()
+
+    def forward(self, pack: Pack) -> Tensor:
+        """Calls the module, through the strategy's wrapper if that must see every pack."""
+        assert self.strategy.lightning_module is not None
+        return self.strategy.lightning_module(pack)
+
+    def run_pipeline(
+        self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
+    ) -> Tensor:
+        """With `dims.pipeline` above 1, this runs all packs in place of the two methods above."""
+        raise NotImplementedError
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:  # noqa: B027
+        """Average the ranks' gradients, unless the backward pass has done so."""
+
+    def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
+        """Clip, step and clear the gradients. Returns their norm before clipping."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self.reduce_gradients(parameters)
+        norm = gradients.clip(parameters, max_norm, self._scaler)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(norm)
+
+    # Checkpoints hold whole fp32 tensors by name. Every process must make these calls.
+
+    def read_trainable(self, lm: CausalLM) -> dict[str, Tensor]:
+        return {name: p.detach().to("cpu", copy=True) for name, p in lm.trainable.items()}
+
+    @torch.no_grad()
+    def write_trainable(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
+        for name, parameter in lm.trainable.items():
+            parameter.copy_(values[name])
+
+    def read_optimizer(self, lm: CausalLM) -> OptimizerState | None:
+        """None if this model has no optimizer."""
+        if not self.strategy.optimizers:
+            return None
+        return optimizer_state.read(self.strategy.optimizers[0], lm.trainable, self._scaler)
+
+    def write_optimizer(self, lm: CausalLM, state: OptimizerState) -> None:
+        optimizer_state.write(self.strategy.optimizers[0], lm.trainable, self._scaler, state)
+
+    def release(self) -> None:
+        """Let go of the model, which is about to be dropped."""
+        self.strategy.optimizers = []
+        self.strategy.lr_scheduler_configs = []
+
+    @property
+    def _scaler(self) -> torch.amp.GradScaler | None:
+        """fp16's loss scaler."""
+        return getattr(self.strategy.precision_plugin, "scaler", None)

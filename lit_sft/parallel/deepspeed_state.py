@@ -1,0 +1,95 @@
+"""Reading and writing whole tensors in DeepSpeed's optimizer, which keeps flat slices of them."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lit_sft.data.packing import pack
+from lit_sft.storage.checkpoint import OptimizerState
+
+Engine = Any  # deepspeed.DeepSpeedEngine, which is imported only where DeepSpeed is used
+
+
+def read_masters(trainable: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return {name: safe_get_full_fp32_param(p).cpu().clone() for name, p in trainable.items()}
+
+
+def write_masters(
+    engine: Engine, trainable: dict[str, nn.Parameter], values: dict[str, Tensor]
+) -> None:
+    from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
+
+    for name, parameter in trainable.items():
+        value = values[name].to(engine.device)
+        if engine.zero_optimization_stage() == 3:
+            safe_set_local_fp32_param(parameter, _own_slice(value))
+        else:
+            safe_set_full_fp32_param(parameter, value)
+
+
+def read_optimizer(engine: Engine, trainable: dict[str, nn.Parameter]) -> OptimizerState:
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    entries = list(engine.basic_optimizer.state.values())
+    state = OptimizerState(max((int(entry.get("step", 0)) for entry in entries), default=0))
+    for kind in sorted({kind for entry in entries for kind in entry} - {"step"}):
+        state.moments[kind] = {
+            name: safe_get_full_optimizer_state(parameter, kind).cpu().clone()
+            for name, parameter in trainable.items()
+        }
+    if scaler := _dynamic_scaler(engine):
+        state.loss_scale = float(scaler.cur_scale)
+        since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
+        state.clean_steps = since_overflow % scaler.scale_window
+    return state
+
+
+def write_optimizer(
+    engine: Engine, trainable: dict[str, nn.Parameter], state: OptimizerState
+) -> None:
+    from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
+
+    if any(state.moments.values()):
+        _take_empty_step(engine)  # DeepSpeed makes room for the state at the first step
+    for entry in engine.basic_optimizer.state.values():
+        if "step" in entry:
+            entry["step"].fill_(state.updates)
+    for kind, tensors in state.moments.items():
+        for name, tensor in tensors.items():
+            value = tensor.to(engine.device)
+            if engine.zero_optimization_stage() == 3:
+                safe_set_local_optimizer_state(trainable[name], _own_slice(value), kind)
+            else:
+                safe_set_full_optimizer_state(trainable[name], value, kind)
+    if state.loss_scale and (scaler := _dynamic_scaler(engine)):
+        scaler.cur_scale = state.loss_scale
+        scaler.cur_iter = state.clean_steps
+        scaler.last_overflow_iter = -1
+
+
+def _own_slice(whole: Tensor) -> Tensor:
+    """ZeRO-3's own slicing fails where the number of ranks does not divide the size."""
+    ranks = dist.get_world_size()
+    padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks))
+    return padded.view(ranks, -1)[dist.get_rank()]
+
+
+def _take_empty_step(engine: Engine) -> None:
+    """It has no record and a learning rate of 0, so it changes no weight."""
+    groups = engine.basic_optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+    for group in groups:
+        group["lr"] = 0.0
+    engine.set_gradient_accumulation_boundary(True)
+    engine.backward(engine(pack([]).to(engine.device)))
+    engine.step()
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
+
+
+def _dynamic_scaler(engine: Engine) -> Any:
+    scaler = getattr(engine.optimizer, "loss_scaler", None)
+    return scaler if engine.fp16_enabled() and scaler and scaler.dynamic else None

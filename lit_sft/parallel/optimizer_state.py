@@ -1,0 +1,44 @@
+"""Between a torch optimizer's state, which goes by position, and a checkpoint's, by name."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lit_sft.storage.checkpoint import OptimizerState
+
+
+def read(
+    optimizer: Optimizer, trainable: dict[str, nn.Parameter], scaler: torch.amp.GradScaler | None
+) -> OptimizerState:
+    state = OptimizerState()
+    for name, parameter in trainable.items():
+        for kind, value in optimizer.state.get(parameter, {}).items():
+            if kind == "step":
+                state.updates = max(state.updates, int(value))
+            elif isinstance(value, Tensor):
+                state.moments.setdefault(kind, {})[name] = value.cpu()
+    if scaler:
+        state.loss_scale = scaler.get_scale()
+        state.clean_steps = scaler.state_dict()["_growth_tracker"]
+    return state
+
+
+def write(
+    optimizer: Optimizer,
+    trainable: dict[str, nn.Parameter],
+    scaler: torch.amp.GradScaler | None,
+    state: OptimizerState,
+) -> None:
+    """The optimizer keeps its own settings, such as the learning rate."""
+    names = {parameter: name for name, parameter in trainable.items()}
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    saved = state.by_parameter()
+    by_position = {
+        position: saved[names[parameter]]
+        for position, parameter in enumerate(parameters)
+        if names[parameter] in saved
+    }
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": by_position})
+    if scaler and state.loss_scale:
+        changes = {"scale": state.loss_scale, "_growth_tracker": state.clean_steps}
+        scaler.load_state_dict(scaler.state_dict() | changes)

@@ -1,0 +1,155 @@
+"""The checkpoint format: a Lightning checkpoint with some keys of our own.
+
+It holds whole tensors under stable names, so any strategy reads what any other wrote.
+"""
+
+import io
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+from torch import Tensor
+
+from lit_sft.data.dropout_keys import KeyScheme
+from lit_sft.errors import UserError, require
+from lit_sft.models.lora import Adapter
+
+FORMAT = "lit_sft"
+VERSION = 2
+_UNREADABLE = (OSError, RuntimeError, EOFError, KeyError, IndexError, pickle.UnpicklingError)
+
+Content = dict[str, Any]  # all of a checkpoint file
+
+
+@dataclass
+class OptimizerState:
+    updates: int = 0  # fewer than the steps, if fp16 skipped some
+    moments: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by kind, then by name
+    loss_scale: float | None = None
+    clean_steps: int = 0  # since the loss scale last changed
+
+    def by_parameter(self) -> dict[str, dict[str, Tensor]]:
+        """The state as torch arranges it, but by name."""
+        state: dict[str, dict[str, Tensor]] = {}
+        for kind, tensors in self.moments.items():
+            for name, tensor in tensors.items():
+                state.setdefault(name, {})[kind] = tensor
+                if self.updates:
+                    state[name]["step"] = torch.tensor(float(self.updates))
+        return state
+
+
+@dataclass
+class Checkpoint:
+    """lit_sft's own keys of a checkpoint."""
+
+    step: int  # also the position in the data, and in the schedule
+    adapter: Adapter
+    optimizer: OptimizerState | None  # None if only the weights were saved
+    schedule: dict[str, Any]
+    identity: dict[str, Any]  # what must not change, by the config key that sets it
+    key_scheme: KeyScheme  # how the run draws its dropout
+
+    @classmethod
+    def of(cls, content: Content, origin: str) -> "Checkpoint":
+        optimizer = content["optimizer"]
+        return cls(
+            step=content["step"],
+            adapter=Adapter(**content["adapter"], origin=origin),
+            optimizer=OptimizerState(**optimizer) if optimizer else None,
+            schedule=content["schedule"],
+            identity=content["identity"],
+            key_scheme=content["key_scheme"],
+        )
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Checkpoint":
+        return cls.of(read(path), str(path))
+
+    def add_to(self, content: Content) -> None:
+        """A tensor that stands under two keys is stored once."""
+        content.update(vars(self), format=FORMAT, version=VERSION)
+        content["adapter"] = {"config": self.adapter.config, "tensors": self.adapter.tensors}
+        if self.optimizer:
+            content["optimizer"] = vars(self.optimizer)
+            content["optimizer_states"] = [{"state": self.optimizer.by_parameter()}]
+        else:
+            content.pop("optimizer_states", None)
+
+    def check_resumable(self, identity: dict[str, Any]) -> None:
+        """Refuse to go on from here in a job with that identity, if it is another job."""
+        require(
+            self.optimizer,
+            f"{self.adapter.origin} holds no optimizer state, so it cannot be resumed. Start a new "
+            "run from it with SFTModule.load_from_checkpoint.",
+        )
+        changes = []
+        for key, then in self.identity.items():
+            if identity.get(key, then) == then:
+                continue
+            if len(str(then)) > 32:  # a digest, which would tell the reader nothing
+                changes.append(f"{key} is not what it was")
+            else:
+                changes.append(f"{key} was {then}, and is {identity[key]}")
+        require(
+            not changes,
+            f"{self.adapter.origin} belongs to another job: {'; '.join(changes)}.\n"
+            "Change that back, or start a new run from it with --model.adapter RUN/adapter.",
+        )
+
+
+def to_bytes(content: Content) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    buffer.seek(0)
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
+    require(
+        not foreign,
+        f"The checkpoint would hold {', '.join(foreign)}, which could not be loaded safely. Let "
+        "each state_dict and on_save_checkpoint add tensors, numbers, strings, lists and dicts.",
+    )
+    return buffer.getvalue()
+
+
+def read(path: str | Path) -> Content:
+    """A file of any released version, in the present one's form. No pickled code runs."""
+    filesystem, name = fsspec.url_to_fs(str(path))  # Lightning also saves to s3:// and such
+    try:
+        with filesystem.open(name, "rb") as file:
+            content = torch.load(file, "cpu", weights_only=True)
+    except FileNotFoundError as error:
+        raise UserError(f"There is no {path}. Give last, best or a file.") from error
+    except _UNREADABLE as error:
+        raise UserError(
+            f"{path} is not a whole checkpoint ({type(error).__name__}). Give another of the "
+            "run's checkpoints with --ckpt_path."
+        ) from error
+    require(
+        isinstance(content, dict) and content.get("format") == FORMAT,
+        f"{path} is not a lit_sft checkpoint. For a PEFT adapter, use --model.adapter.",
+    )
+    version = content["version"]
+    require(version <= VERSION, f"{path} is of format version {version}. Upgrade lit_sft.")
+    return _from_version_1(content) if version == 1 else content
+
+
+def _from_version_1(content: Content) -> Content:
+    """Version 1 had our keys only. Lightning's follow from them."""
+    config, identity = content["adapter"]["config"], content["identity"]
+    schedule = {key: value for key, value in content["schedule"].items() if key != "total_steps"}
+    return content | {
+        "key_scheme": "record",
+        "pytorch-lightning_version": "2.6.6",
+        "global_step": content["step"],
+        "state_dict": content["adapter"]["tensors"],
+        "hyper_parameters": {
+            "name_or_path": config["base_model_name_or_path"],
+            "lora": {"dropout": config["lora_dropout"]},
+            "optimizer": identity["model.optimizer"],
+            "quantization": identity["model.quantization"],
+            **schedule,
+        },
+    }

@@ -1,0 +1,1 @@
+"""The Lightning classes. Start at module.py."""

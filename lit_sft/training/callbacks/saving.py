@@ -1,0 +1,201 @@
+"""When the run's checkpoints and adapter are written, and which are kept."""
+
+import math
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from torch import Tensor
+
+from lit_sft.errors import at_least, one_of, require
+from lit_sft.parallel import collectives
+from lit_sft.storage.run import Run
+from lit_sft.training.callbacks import monitors
+from lit_sft.training.callbacks.resuming import validate_now, validation_is_due
+from lit_sft.training.callbacks.run_folder import run_of
+from lit_sft.training.module import SFTModule
+
+if TYPE_CHECKING:
+    from lit_sft.training.trainer import Trainer
+
+
+class RunCheckpoint(Checkpoint):
+    """Checkpoints. One is also written at each validation, and at the end.
+
+    Args:
+        every_n_train_steps: Optimizer steps between checkpoints. 0 is off.
+        every_n_epochs: Epochs between checkpoints.
+        train_time_interval: Time between checkpoints, as h:mm:ss.
+        monitor: The logged value that decides best.ckpt at each validation.
+        mode: Whether less or more is better. By default less for a loss, more for the others.
+        save_top_k: Keep the latest so many, and the best so many. -1 keeps all.
+        save_last: Keep a copy of the latest as last.ckpt.
+    """
+
+    state_key = "saver"
+
+    def __init__(
+        self,
+        every_n_train_steps: int = 800,
+        every_n_epochs: int | None = None,
+        train_time_interval: timedelta | None = None,
+        monitor: str = "val/rouge-l",
+        mode: Literal["min", "max"] | None = None,
+        save_top_k: int = 3,
+        save_last: bool = True,
+    ) -> None:
+        at_least(0, "checkpoint", every_n_train_steps=every_n_train_steps)
+        at_least(0, "checkpoint", every_n_epochs=every_n_epochs)
+        at_least(-1, "checkpoint", save_top_k=save_top_k)
+        one_of((None, "min", "max"), "checkpoint", mode=mode)
+        require(save_top_k or save_last, "checkpoint.save_top_k 0 needs checkpoint.save_last true.")
+        self.every_n_train_steps = every_n_train_steps
+        self.every_n_epochs = every_n_epochs
+        self.train_time_interval = train_time_interval
+        self.monitor = monitor
+        self.mode = mode or ("min" if "loss" in monitor else "max")
+        self.save_top_k = save_top_k
+        self.save_last = save_last
+        self.scores: dict[int, dict[str, float]] = {}  # of each validated step
+        self._run: Run | None = None
+        self._is_fitting = False
+        self._saved_step = -1
+        self._saved_at = time.monotonic()
+
+    def settings(self) -> dict[str, Any]:
+        """As a config has them."""
+        names = ("every_n_train_steps", "every_n_epochs", "monitor", "save_top_k", "save_last")
+        interval = self.train_time_interval
+        return {name: getattr(self, name) for name in (*names, "mode")} | {
+            "train_time_interval": str(interval) if interval else None
+        }
+
+    # What Lightning and its users read from a checkpoint callback
+
+    @property
+    def last_model_path(self) -> str:
+        return _if_exists(self._run.last_checkpoint) if self._run else ""
+
+    @property
+    def best_model_path(self) -> str:
+        """The latest checkpoint, if there has been no validation."""
+        best = _if_exists(self._run.best_checkpoint) if self._run else ""
+        return best or self.last_model_path
+
+    @property
+    def best_model_score(self) -> Tensor | None:
+        ranking = self.ranking()
+        return torch.tensor(self.scores[ranking[0]][self.monitor]) if ranking else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._is_fitting:  # testing an older checkpoint must not undo the later scores
+            self.scores = state_dict["scores"]
+
+    def ranking(self) -> list[int]:
+        """The validated steps, best first."""
+        sign = 1 if self.mode == "min" else -1
+        values = {step: scores.get(self.monitor, math.nan) for step, scores in self.scores.items()}
+        ranked = [step for step, value in values.items() if not math.isnan(value)]
+        return sorted(ranked, key=lambda step: sign * values[step])
+
+    # When to save
+
+    def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
+        self._run = run_of(trainer)
+        self._is_fitting = stage == "fit"
+
+    def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
+        if trainer.resumed is None:
+            return
+        no_step_is_left = trainer.fit_loop.skip  # if so, Lightning calls none of the other hooks
+        if trainer.global_step not in self.scores and validation_is_due(trainer):
+            validate_now(trainer)  # the run was stopped in this validation
+        if no_step_is_left:
+            self.on_train_end(trainer, module)
+
+    def on_train_batch_end(self, trainer: "Trainer", module: SFTModule, *_: Any) -> None:
+        due = bool(self.every_n_train_steps) and trainer.global_step % self.every_n_train_steps == 0
+        if self.train_time_interval:
+            elapsed = timedelta(seconds=time.monotonic() - self._saved_at)
+            due |= collectives.any_rank(trainer.strategy, elapsed >= self.train_time_interval)
+        if due:
+            self.save(trainer, module)
+
+    def on_validation_start(self, trainer: "Trainer", module: SFTModule) -> None:
+        """Generation needs memory that training did not. If it fails, the steps are not lost."""
+        if self._is_fitting and not trainer.sanity_checking:
+            self._save_if_unsaved(trainer, module)
+
+    def on_validation_end(self, trainer: "Trainer", module: SFTModule) -> None:
+        if not self._is_fitting or trainer.sanity_checking:
+            return
+        logged = trainer.callback_metrics
+        monitors.require_logged("checkpoint.monitor", self.monitor, list(logged))
+        names = [name for name in logged if name.startswith("val/") or name == self.monitor]
+        # A user's value may differ between ranks, and they must agree on the files to write.
+        scores = trainer.strategy.broadcast({name: float(logged[name]) for name in names})
+        self.scores[trainer.global_step] = scores
+        self.save(trainer, module)
+
+    def on_train_epoch_end(self, trainer: "Trainer", module: SFTModule) -> None:
+        if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            self.save(trainer, module)
+
+    def on_train_end(self, trainer: "Trainer", module: SFTModule) -> None:
+        if not self.scores and trainer.enable_validation:
+            validate_now(trainer)  # the run has ended before its first validation was due
+        self._save_if_unsaved(trainer, module)
+        module.origin = str(run_of(trainer).adapter_dir)
+
+    # How to save
+
+    def _save_if_unsaved(self, trainer: "Trainer", module: SFTModule) -> None:
+        if trainer.global_step != self._saved_step:
+            self.save(trainer, module)
+
+    def save(self, trainer: "Trainer", module: SFTModule) -> None:
+        run, step = run_of(trainer), trainer.global_step
+        module.save_adapter(run.adapter_dir)
+        if trainer.saves_checkpoints:
+            for name in self._names(step):
+                trainer.save_checkpoint(run.checkpoints / name, weights_only=False)
+            if trainer.is_global_zero:
+                self._remove_old(run.checkpoints, step)
+                for logger in trainer.loggers:
+                    logger.after_save_checkpoint(self)  # type: ignore[arg-type]
+        trainer.strategy.barrier()
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+
+    def _names(self, step: int) -> list[str]:
+        names = []
+        if self.save_top_k:
+            names.append(_step_file(step))
+        if self.ranking()[:1] == [step]:
+            names.append("best.ckpt")
+        if self.save_last:  # written last, so a kill cannot leave it ahead of the others
+            names.append("last.ckpt")
+        return names
+
+    def _remove_old(self, folder: Path, step: int) -> None:
+        if self.save_top_k <= 0:
+            return
+        best = {_step_file(step) for step in self.ranking()[: self.save_top_k]}
+        so_far = sorted(p for p in folder.glob("step-*.ckpt") if p.name <= _step_file(step))
+        for path in so_far[: -self.save_top_k]:
+            if path.name not in best:
+                path.unlink()
+
+
+def _step_file(step: int) -> str:
+    return f"step-{step:08d}.ckpt"
+
+
+def _if_exists(path: Path) -> str:
+    return str(path) if path.exists() else ""

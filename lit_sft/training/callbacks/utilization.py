@@ -1,0 +1,52 @@
+"""Model FLOPs utilisation (MFU): the arithmetic that a step needs, as a share of the peak."""
+
+import re
+
+import torch
+
+from lit_sft.data.batching import Step
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.parallel.estimate import ModelShape
+
+# Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
+# table lacks the A800 and the H200.
+_PEAKS = {
+    "B200": 2250,
+    "H[128]00 NVL": 835,
+    "H[18]00 PCIe": 756,
+    "G?H[128]00": 989,
+    "A[18]00": 312,
+    "L40S": 362,
+    "RTX 4090$": 165,
+    "A10": 125,
+    "L4": 121,
+    "V100-PCIE": 112,
+    "V100": 125,
+    "T4": 65,
+}
+
+
+def peak_flops(lm: CausalLM, device: torch.device, devices: int) -> float | None:
+    """Operations a second of all devices together, or None if MFU cannot be told."""
+    # On the padded path, a token may use only some of the weights.
+    if device.type != "cuda" or lm.dtype == torch.float32 or lm.why_padded:
+        return None
+    card = torch.cuda.get_device_name(device)
+    peaks = (peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", card))
+    return next((devices * peak * 1e12 for peak in peaks), None)
+
+
+def step_flops(shape: ModelShape, step: Step) -> int:
+    """A shared token counts once, and nothing that is recomputed or padded counts at all."""
+    # A frozen weight takes a multiplication and an addition forward, and again for the gradient
+    # of its input. A trained one takes two more for its own gradient.
+    before_the_last_layer = 4 * (shape.layers - 1) * shape.layer + 6 * shape.trained
+    # The last layer, like the head, is counted at the answers only.
+    at_answers = 4 * (shape.layer + shape.embedding)
+    # Attention is two products forward and four backward.
+    per_score = 12 * (shape.layers - 1) * shape.query_width
+    return (
+        before_the_last_layer * step.computed_tokens
+        + at_answers * step.answer_tokens
+        + per_score * step.attention_scores
+    )

@@ -1,0 +1,68 @@
+"""What the module checks, and says, before it trains."""
+
+from lightning.pytorch import LightningModule
+
+from lit_sft.console import log, warn_once
+from lit_sft.data.templates import chat_format
+from lit_sft.errors import require
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.source import load_tokenizer
+from lit_sft.parallel.base import Parallelism
+from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
+from lit_sft.parallel.estimate import ModelShape
+from lit_sft.training.datamodule import SFTDataModule
+
+
+def check_data(source: str, data: SFTDataModule) -> None:
+    """Ids from another model's tokenizer would train without any error."""
+    data.read_splits()
+    if data.model == source:
+        return
+    require(
+        chat_format(load_tokenizer(source)).fingerprint() == data.format.fingerprint(),
+        f"The data is tokenised for {data.model}, but the model is {source}, whose tokenizer or "
+        "chat template differs. Give SFTDataModule and SFTModule the same name and revision.",
+    )
+
+
+def check_no_other_trainable(module: LightningModule) -> None:
+    named = module.named_parameters()
+    others = [name for name, p in named if p.requires_grad and not name.startswith("lm.")]
+    require(
+        not others,
+        f"{type(module).__name__} has trainable parameters outside the language model, which "
+        f"would not be trained: {', '.join(others[:3])}. Freeze them with requires_grad_(False).",
+    )
+
+
+def warn_of_memory(
+    lm: CausalLM, parallelism: Parallelism, workload: Workload, processes: int
+) -> None:
+    """Say that a model cannot fit before it is downloaded."""
+    room = capacity(parallelism.device, processes)
+    on_gpu = parallelism.device.type == "cuda"
+    planner = BudgetPlanner(ModelShape.of(lm), parallelism.dims, workload, room, on_gpu)
+    budget = planner.budget()
+    if not planner.fits(budget):
+        warn_once(
+            f"This job is unlikely to fit: it needs about {planner.needs(budget).memory / 1e9:.1f} "
+            f"GB on a device that has {room / 1e9:.1f} GB. `lit_sft plan` shows what does fit."
+        )
+
+
+def log_model(source: str, lm: CausalLM, parallelism: Parallelism, processes: int) -> None:
+    log.info(
+        f"{source}: {lm.frozen_size:,} parameters in {str(lm.dtype).removeprefix('torch.')}, "
+        f"{lm.trainable_size:,} in the adapter; "
+        f"{parallelism.label} on {processes} × {parallelism.device.type}"
+    )
+
+
+def log_budget(budget: Budget, workload: Workload) -> None:
+    log.info(f"A micro-batch has up to {budget.tokens:,} tokens.")
+    if workload.recompute != "auto" or budget.recompute == "none":
+        return
+    message = f"Memory is short, so model.recompute is {budget.recompute}."
+    if workload.micro_batch_size != "auto":
+        message += " --data.micro_batch_size auto may avoid that work, with the same result."
+    log.info(message)

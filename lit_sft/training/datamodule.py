@@ -1,0 +1,215 @@
+"""The LightningDataModule."""
+
+import math
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+import numpy as np
+from lightning import pytorch as pl
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_sft.console import log
+from lit_sft.data.batching import EvalBatches, StepMaker, TrainSteps
+from lit_sft.data.dropout_keys import KeyScheme
+from lit_sft.data.records import RecordReader
+from lit_sft.data.sources import Sources, find_files
+from lit_sft.data.splits import SplitBuilder, report
+from lit_sft.data.store import Samples
+from lit_sft.data.templates import ChatFormat, chat_format
+from lit_sft.errors import UserError, at_least, require
+from lit_sft.models.source import at_revision, context_length, load_config, load_tokenizer
+from lit_sft.training import hyperparameters
+
+if TYPE_CHECKING:
+    from lit_sft.training.module import SFTModule
+
+SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+DEFAULT_TEST = "data/test.json"
+_MOST_HELD_OUT = 500
+
+
+class SFTDataModule(pl.LightningDataModule):
+    """The data. Each source is a file, a folder, hf://datasets/OWNER/NAME, or a list of these.
+
+    Args:
+        model: The model's folder or hub name, for its tokenizer and chat template.
+        train: The records to learn from.
+        val: The records to score during training.
+        test: The records for `test`.
+        predict: The records for `predict`, which need no output.
+        val_size: With no `val`, how much of `train` to hold out: a share or a count. 0 is none.
+            By default 1%, and at most 500 records.
+        max_length: The most tokens in a training record, or in a prompt. Articles are cut to fit.
+        max_samples: Read only so many records of each split.
+        global_batch_size: Records in an optimizer step, over all devices.
+        micro_batch_size: Records that a device works on at once. auto goes by tokens instead, as
+            many as suit the device and its free memory. Changes speed and memory, not the result.
+        columns: Which of your columns holds each field, as in {"input": "text", "output": "title"}.
+        instruction: An instruction to put before every record's text.
+        encoding: The files' encoding, if not UTF-8, UTF-16 or GB18030.
+        skip_bad_records: Count malformed records and go on, in place of stopping.
+        seed: Of the adapter's start, the dropout and the data's order. By default the one that
+            `lightning.seed_everything` was given, or 42.
+        revision: A hub model's branch, tag or commit.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        train: Sources = "data/train.json",
+        val: Sources | None = None,
+        test: Sources = DEFAULT_TEST,
+        predict: Sources | None = None,
+        val_size: float | None = None,
+        max_length: int = 1024,
+        max_samples: int | None = None,
+        global_batch_size: int = 256,
+        micro_batch_size: int | Literal["auto"] = "auto",
+        columns: dict[str, str] | None = None,
+        instruction: str | None = None,
+        encoding: str | None = None,
+        skip_bad_records: bool = False,
+        seed: int | None = None,
+        revision: str | None = None,
+    ) -> None:
+        super().__init__()
+        at_least(1, "data", max_length=max_length, max_samples=max_samples)
+        at_least(1, "data", global_batch_size=global_batch_size)
+        if micro_batch_size != "auto":
+            at_least(1, "data", micro_batch_size=micro_batch_size)
+        at_least(0, "data", val_size=val_size)
+        if seed is None:
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
+        require(0 <= seed < 2**32, "seed_everything must be in [0, 2^32). Change it.")
+        self.model = at_revision(os.fspath(model), revision)
+        self.seed = seed
+        self.save_hyperparameters(ignore="revision")  # a logger must not get it from both classes
+        self.hparams.update(model=self.model, seed=seed)
+        hyperparameters.keep_plain(self)
+        sources = {"train": train, "val": val, "test": test, "predict": predict}
+        self.sources: dict[str, Sources | None] = hyperparameters.plain(sources)
+        self.val_size = val_size
+        self.max_length = max_length
+        self.max_samples = max_samples
+        self.global_batch_size = global_batch_size
+        self.micro_batch_size = micro_batch_size
+        self.reader = RecordReader(columns or {}, instruction, encoding, skip_bad=skip_bad_records)
+        self.splits: dict[str, Samples] = {}
+        self._read_for: str | None = None  # the stage that is running, once its splits are read
+
+    @cached_property
+    def format(self) -> ChatFormat:
+        return chat_format(load_tokenizer(self.model))
+
+    @cached_property
+    def _builder(self) -> SplitBuilder:
+        context = context_length(load_config(self.model))
+        require(
+            self.max_length <= context,
+            f"data.max_length is {self.max_length}, but the model takes {context}. Lower it.",
+        )
+        return SplitBuilder(self.format, self.reader, self.max_length, context, self.max_samples)
+
+    def prepare_data(self) -> None:
+        """On one process of each machine: check and tokenise the records, into the cache."""
+        self.read_splits()
+
+    def setup(self, stage: str | None = None) -> None:
+        """On every process: map them from the cache."""
+        hyperparameters.keep_plain(self)  # a subclass may have saved them again
+        self.read_splits(stage)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self._read_for = None  # the files may change before the next stage
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._read_for = None
+
+    def read_splits(self, stage: str | None = None) -> None:
+        """Fill `splits` with what a stage needs. By default that is the Trainer's stage."""
+        stage = stage or (self.trainer and self.trainer.state.fn) or "fit"
+        stage = TrainerFn(stage).value
+        if stage == self._read_for:
+            return
+        names = ["train", "val"] if stage == "fit" else [SPLITS[stage]]
+        holds_out = "val" in names and self.sources["val"] is None
+        if holds_out:
+            names = ["train"]
+        files = {}
+        for name in names:  # all files first, since the tokenizer may need the network
+            sources = self.sources[name]
+            if sources is None:
+                raise UserError(f"There is nothing to {stage}. Pass --data.{name} FILE.")
+            files[name] = find_files(sources, name)
+        for name in names:
+            self.splits[name] = self._builder.split(name, files[name])
+            report(name, self.splits[name], self.max_length)
+        if holds_out:
+            self._hold_out()
+        require(
+            SPLITS[stage] in self.splits,
+            "There is no validation data. Pass --data.val FILE, or --data.val_size 0.05.",
+        )
+        self._read_for = stage
+
+    def _hold_out(self) -> None:
+        self.splits.pop("val", None)
+        train, size = self.splits["train"], self.val_size
+        if size is None:
+            count = min(len(train) // 100, _MOST_HELD_OUT)
+        else:
+            count = int(size) if size >= 1 else math.ceil(size * len(train))
+        require(
+            count < len(train),
+            f"data.val_size is {size}, which holds out all {len(train)} records. Lower it.",
+        )
+        if count:
+            order = np.random.RandomState(self.seed).permutation(len(train))
+            self.splits["train"] = train.select(np.sort(order[count:]))
+            self.splits["val"] = self._builder.held_out(train.select(np.sort(order[:count])))
+            log.info(f"val: {count:,} of those records are held out")
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides which tokens make up which step."""
+        train = self.splits["train"]
+        return {
+            "seed_everything": self.seed,
+            "data.global_batch_size": self.global_batch_size,
+            "data.train (as cut by data.max_length and data.max_samples)": train.notes.digest,
+            "data.val_size (in records)": len(train.dataset) - len(train),
+        }
+
+    def step_maker(self, key_scheme: KeyScheme, packed: bool) -> StepMaker:
+        train = self.splits["train"]
+        return StepMaker(train, self.global_batch_size, self.seed, key_scheme, packed)
+
+    # The sizes of packs and batches follow from the model and the devices, so from the module.
+
+    @property
+    def _module(self) -> "SFTModule":
+        if self.trainer is None:
+            raise UserError("Batches are cut for a model's devices. Give this to a Trainer.")
+        return cast("SFTModule", self.trainer.lightning_module)
+
+    def train_dataloader(self) -> TrainSteps:
+        module = self._module
+        maker = self.step_maker(module.key_scheme, packed=not module.lm.why_padded)
+        shard = module.parallelism.shard
+        return TrainSteps(maker, module.budget.limit, shard, lambda: module.global_step)
+
+    def _batches(self, split: str) -> EvalBatches:
+        module = self._module
+        tokens = module.budget.generation_tokens // module.generation.num_beams
+        new_tokens = module.generation.max_new_tokens
+        return EvalBatches(self.splits[split], tokens, new_tokens, module.parallelism.shard)
+
+    def val_dataloader(self) -> EvalBatches | list[Any]:
+        return self._batches("val") if "val" in self.splits else []
+
+    def test_dataloader(self) -> EvalBatches:
+        return self._batches("test")
+
+    def predict_dataloader(self) -> EvalBatches:
+        return self._batches("predict")

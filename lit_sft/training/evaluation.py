@@ -1,0 +1,76 @@
+"""Generating for a batch, and scoring what was generated."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torchmetrics import MetricCollection
+
+from lit_sft import metrics as text_metrics
+from lit_sft.data.batching import EvalBatch
+from lit_sft.errors import require
+from lit_sft.inference.decoding import NOT_FINITE, generate
+from lit_sft.parallel import collectives
+
+if TYPE_CHECKING:
+    from lit_sft.training.module import SFTModule
+
+
+@dataclass
+class Prediction:
+    """What the model made of one record.
+
+    Attributes:
+        index: The record's place in its split.
+        text: The generated answer.
+        reference: The record's own answer, or "" if it has none.
+        loss: The sum of the cross-entropies of the reference's tokens.
+        tokens: How many those are.
+    """
+
+    index: int
+    text: str
+    reference: str
+    loss: float
+    tokens: int
+
+
+@torch.inference_mode(False)  # what the ops cache here is used in training too
+def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
+    """The predictions for the batches of all data-parallel ranks."""
+    parallelism, data, pack = module.parallelism, module.data, batch.pack
+    if module.generation.do_sample:  # a batch holds the same records on any number of ranks
+        torch.manual_seed(data.seed + min(batch.indices, default=0))
+
+    def any_rank(value: bool) -> bool:
+        return collectives.any_rank(parallelism.strategy, value)
+
+    lockstep = any_rank if parallelism.in_lockstep else None
+    answers, losses = generate(module.lm, pack, module.generation, module.stop_tokens, lockstep)
+    by_record = losses.cpu().double().split(pack.answer_lengths)
+    own = [
+        Prediction(index, data.format.decode(answer), reference, float(loss.sum()), len(loss))
+        for index, answer, reference, loss in zip(
+            batch.indices, answers, batch.references, by_record, strict=False
+        )
+    ]
+    # Processes that split a model have the same predictions, so one list is kept for each shard.
+    by_shard = dict(collectives.all_gather(parallelism.strategy, (parallelism.shard.rank, own)))
+    predictions = [prediction for shard in by_shard.values() for prediction in shard]
+    require(all(math.isfinite(prediction.loss) for prediction in predictions), NOT_FINITE)
+    return predictions
+
+
+def score(
+    metrics: MetricCollection, predictions: list[Prediction], strategy: Strategy
+) -> dict[str, float]:
+    """The first process scores them in input order, so how they were dealt out cannot matter."""
+    scores = {}
+    if predictions and strategy.is_global_zero:
+        ordered = sorted(predictions, key=lambda prediction: prediction.index)
+        texts, references = [p.text for p in ordered], [p.reference for p in ordered]
+        scores = text_metrics.score(metrics, texts, references)
+        scores["loss"] = sum(p.loss for p in ordered) / sum(p.tokens for p in ordered)
+    return strategy.broadcast(scores)

@@ -1,0 +1,359 @@
+"""The LightningModule. Its hooks stand in the order in which Lightning calls them."""
+
+import math
+from dataclasses import replace
+from typing import Any, Literal, cast, get_args
+
+import torch
+from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import MeanMetric
+from transformers import get_scheduler
+
+from lit_sft import metrics
+from lit_sft.data.batching import EvalBatch, Step
+from lit_sft.data.packing import Pack
+from lit_sft.errors import UserError, at_least, one_of, require
+from lit_sft.models.answers import Answers
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.generation import Generation, stop_tokens
+from lit_sft.models.lora import Lora
+from lit_sft.models.precision import dtype_of
+from lit_sft.models.quantization import Quantization
+from lit_sft.ops.kernels import KernelChoice
+from lit_sft.parallel.base import Parallelism, Recipe
+from lit_sft.parallel.budget import Budget, Workload
+from lit_sft.storage.checkpoint import Checkpoint, Content
+from lit_sft.training import checks, evaluation, hyperparameters, schedulers, trainer_support
+from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.training.evaluation import Prediction
+from lit_sft.training.model_holder import IN_MEMORY, ModelHolder
+
+OptimizerName = Literal["adamw", "sgd"]
+Schedule = Literal["cosine", "linear", "constant"]
+RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
+
+
+class SFTModule(ModelHolder):
+    """The model, and how it learns.
+
+    Args:
+        name_or_path: A model's folder or hub name.
+        adapter: A PEFT adapter to continue from, or to score.
+        lora: The adapter to train.
+        optimizer: AdamW, or plain SGD.
+        learning_rate: The peak of the schedule.
+        weight_decay: On the trainable parameters.
+        lr_schedule: What follows the warm-up.
+        warmup_steps: Optimizer steps over which the rate rises from 0; below 1, their share.
+        recompute: Activations to drop and compute again, which saves memory: those of each MLP
+            (selective), of each layer (full), or those with the rest in host memory (offload).
+            auto takes the fastest that fits.
+        quantization: nf4 keeps the frozen linear layers in four bits (QLoRA).
+        generation: How to decode.
+        kernels: compiled fuses the elementwise ops with torch.compile, and auto does so on GPUs
+            only. plain takes each op's plain definition, attention's too.
+        revision: A hub model's branch, tag or commit. By default the one that `adapter` names.
+    """
+
+    # Set by `setup`.
+    budget: Budget  # how large the stage's packs and batches are; the datamodule reads it
+    stop_tokens: list[int]
+
+    def __init__(
+        self,
+        name_or_path: str = "baichuan-inc/Baichuan2-13B-Chat",
+        *,
+        adapter: str | None = None,
+        lora: Lora = Lora(),  # noqa: B008
+        optimizer: OptimizerName = "adamw",
+        learning_rate: float = 1e-5,
+        weight_decay: float = 0.0,
+        lr_schedule: Schedule = "cosine",
+        warmup_steps: int | float = 0,
+        recompute: RecomputeChoice = "auto",
+        quantization: Quantization | None = None,
+        generation: Generation = Generation(),  # noqa: B008
+        kernels: KernelChoice = "auto",
+        revision: str | None = None,
+    ) -> None:
+        lora = hyperparameters.as_dataclass(Lora, lora)
+        super().__init__(name_or_path, revision, adapter, lora, quantization, kernels)
+        self.save_hyperparameters()
+        hyperparameters.keep_plain(self)
+        at_least(0, "model", learning_rate=learning_rate, weight_decay=weight_decay)
+        at_least(0, "model", warmup_steps=warmup_steps)
+        one_of(get_args(OptimizerName), "model", optimizer=optimizer)
+        one_of(get_args(Schedule), "model", lr_schedule=lr_schedule)
+        one_of(get_args(RecomputeChoice), "model", recompute=recompute)
+        self.optimizer = optimizer
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.lr_schedule = lr_schedule
+        self.warmup_steps = warmup_steps
+        self.recompute = recompute
+        self.generation = hyperparameters.as_dataclass(Generation, generation)
+
+        # One of Lightning's batches is a whole optimizer step, which `training_step` carries out.
+        self.automatic_optimization = False
+        self.train_loss = MeanMetric(nan_strategy="disable", sync_on_compute=False)
+        self.metrics = metrics.default_metrics()  # of generated text
+        self.scores: dict[str, float] = {}  # of the latest evaluation
+        self._to_score: list[Prediction] = []
+
+    # Getting ready
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Lightning's own Trainer gets the callbacks that lit_sft's has from the start."""
+        return trainer_support.adopt(self.trainer)
+
+    def prepare_data(self) -> None:
+        """On one process of each machine: find faults, and only then download the weights."""
+        if self.is_loaded:
+            return
+        parallelism = trainer_support.parallelism_of(self.trainer)
+        lm = self.build(self._trainer_dtype)
+        checks.check_data(self.source, self.data)
+        parallelism.check(lm, self._recipe())
+        workload = self._workload(parallelism, lm)
+        checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
+        self.identity()  # it reads some weights, and so fetches them
+
+    def setup(self, stage: str) -> None:
+        """On every process: make the empty model, and size the packs for the free memory."""
+        trainer_support.finish_adopting(self.trainer)
+        hyperparameters.keep_plain(self)  # a subclass may have saved them again
+        checks.check_data(self.source, self.data)
+        self.train_loss.reset()
+        self._to_score.clear()
+        self.stop_tokens = stop_tokens(self.source, self.data.format.eos_id)
+        self._plan()
+
+    def _plan(self) -> None:
+        parallelism = trainer_support.parallelism_of(self.trainer)
+        processes = self.trainer.num_devices
+        self.prepare_model(parallelism, self._trainer_dtype, self._recipe(), processes)
+        workload = self._workload(parallelism, self.lm)
+        self.budget = self.planner(workload).budget()
+        checks.log_model(self.source, self.lm, parallelism, self.trainer.world_size)
+        if self._is_fitting:
+            self.origin = IN_MEMORY
+            checks.log_budget(self.budget, workload)
+
+    def configure_model(self) -> None:
+        """Load the weights, unless they are loaded. With no Trainer, all go to `self.device`."""
+        if not self.is_in_stage:
+            self.load_without_trainer()
+            return
+        require(
+            hasattr(self, "budget"), "Your setup leaves out SFTModule's. Add super().setup(stage)."
+        )
+        self.load(self.data.seed, self.budget.recompute)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        checks.check_no_other_trainable(self)
+        kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.optimizer]
+        parameters = self.lm.trainable.values()
+        optimizer = kind(parameters, self.learning_rate, weight_decay=self.weight_decay)
+
+        total_steps = self.trainer.estimated_stepping_batches
+        warmup_is_share = 0 < self.warmup_steps < 1
+        require(
+            math.isfinite(total_steps) or (self.lr_schedule == "constant" and not warmup_is_share),
+            "The learning rate's schedule needs an end. Set trainer.max_epochs or max_steps, or "
+            "--model.lr_schedule constant with a warm-up in steps.",
+        )
+        warmup = self.warmup_steps * total_steps if warmup_is_share else self.warmup_steps
+        name = "constant_with_warmup" if self.lr_schedule == "constant" else self.lr_schedule
+        scheduler = get_scheduler(name, optimizer, math.ceil(warmup), total_steps)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    # Training
+
+    def training_step(self, step: Step, batch_idx: int = 0) -> dict[str, Any]:
+        """One optimizer step. `step.packs` are the micro-batches of this process."""
+        parallelism = self.parallelism
+        # The step's loss is the mean over the answer tokens of all ranks. The ranks' gradients
+        # are averaged, so each rank's part of that mean is multiplied by their number.
+        weight = parallelism.dims.data / step.answer_tokens
+
+        if parallelism.dims.pipeline > 1:
+            # The stages interleave their forward and backward passes, so the loop is theirs.
+            total = parallelism.run_pipeline(self.lm, step.packs, self, weight)
+        else:
+            total = torch.zeros((), device=self.device)
+            for pack in step.packs:
+                with parallelism.accumulate(is_last=pack is step.packs[-1]):
+                    loss = parallelism.forward(pack)  # calls `self.forward`
+                    self.manual_backward(loss * weight)
+                total += loss.detach()
+
+        optimizer = cast(Optimizer, self.optimizers())
+        learning_rate = optimizer.param_groups[0]["lr"]
+        grad_norm = parallelism.update(optimizer, self.trainer.gradient_clip_val)
+        schedulers.step(self.trainer, self.global_step)
+
+        mean_loss = self.trainer.strategy.reduce(total, reduce_op="mean") * weight
+        self._log_step(mean_loss, learning_rate, grad_norm)
+        return {
+            "loss": mean_loss,
+            "mean_loss": float(mean_loss),
+            "learning_rate": learning_rate,
+            "grad_norm": grad_norm,
+        }
+
+    def forward(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
+        """The sum of a pack's losses. A pipeline's last stage gives the hidden states it got."""
+        answers = self.lm.answers(pack, inputs_embeds)
+        losses = self.compute_loss(answers)
+        if losses.shape != answers.targets.shape:
+            raise UserError(
+                f"compute_loss returned the shape {list(losses.shape)} for {len(answers.targets)} "
+                "answer tokens. Return one loss for each; the step takes their mean."
+            )
+        return losses.sum()
+
+    def compute_loss(self, answers: Answers) -> Tensor:
+        """The training loss of each answer token of one pack. Override this to change it.
+
+        Which records share a pack depends on the devices. So that the result does not, a token's
+        loss should depend on its own record only. A pack may have no answer at all.
+        """
+        return answers.cross_entropy()
+
+    def _log_step(self, loss: Tensor, learning_rate: float, grad_norm: float) -> None:
+        self.train_loss.update(loss)
+        self.log("loss", loss, prog_bar=True, logger=False)
+        self.log("train/loss", self.train_loss.compute())  # the mean since the loggers' last entry
+        self.log("train/learning_rate", learning_rate)
+        self.log("train/grad_norm", grad_norm)
+        self._log_step_number()
+        interval = getattr(self.trainer, "log_every_n_steps", 0) or 1
+        if self.global_step % interval == 0:
+            self.train_loss.reset()
+
+    def _log_step_number(self) -> None:
+        """Loggers take this as the x of the entry. Their own count would start from 0."""
+        self.log("step", float(self.global_step))
+
+    # Evaluation
+
+    def predict_step(self, batch: EvalBatch, batch_idx: int = 0) -> list[Prediction]:
+        """Generate. Every process gets the predictions of all, so all compute the same scores."""
+        predictions = evaluation.predict(self, batch)
+        self._to_score += [p for p in predictions if p.reference]
+        return predictions
+
+    def validation_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
+        return self.predict_step(batch, batch_idx)
+
+    def test_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
+        return self.predict_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._score()
+        self.log_dict({f"val/{name}": value for name, value in self.scores.items()})
+        if self._is_fitting:
+            self._log_step_number()
+
+    def on_test_epoch_end(self) -> None:
+        self._score()
+        self.log_dict({f"test/{name}": value for name, value in self.scores.items()})
+
+    def on_predict_epoch_end(self) -> None:
+        self._score()  # Lightning allows no `self.log` here
+
+    def _score(self) -> None:
+        self.scores = evaluation.score(self.metrics, self._to_score, self.trainer.strategy)
+        self._to_score.clear()
+
+    # Checkpoints. Their `state_dict` holds the trainable parameters only: see ModelHolder.
+
+    def on_save_checkpoint(self, checkpoint: Content) -> None:
+        adapter = self.adapter_in(checkpoint["state_dict"])
+        optimizer, schedule, identity = None, {}, self.identity()
+        if "optimizer_states" in checkpoint:  # not when only the weights are asked for
+            optimizer = self.parallelism.read_optimizer(self.lm)
+        if optimizer:
+            schedule = self.schedule()
+            identity |= self.data.identity()
+        ours = Checkpoint(self.global_step, adapter, optimizer, schedule, identity, self.key_scheme)
+        ours.add_to(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: Content) -> None:
+        """The optimizer and the position in the data are restored by callbacks/resuming.py."""
+        if not self.is_in_stage:  # `load_from_checkpoint` has chosen the adapter already
+            return
+        ours = Checkpoint.of(checkpoint, str(self.trainer.ckpt_path))
+        if self._is_fitting:
+            ours.check_resumable(self.identity() | self.data.identity())
+            self.key_scheme = ours.key_scheme
+        if not self.has_layers_for(ours.adapter):  # lit_sft's Trainer sees to this beforehand
+            self.start_from(ours.adapter)
+            self._plan()
+            self.configure_model()
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that a resumed run must share with its checkpoint."""
+        return {
+            "model.name_or_path": self.fingerprint,
+            "model.quantization": self.quantization,
+            "model.optimizer": self.optimizer,
+        }
+
+    def schedule(self) -> dict[str, Any]:
+        return {
+            "lr_schedule": self.lr_schedule,
+            "learning_rate": self.learning_rate,
+            "warmup_steps": self.warmup_steps,
+            "total_steps": self.trainer.estimated_stepping_batches,
+        }
+
+    # What the hooks above take from the Trainer
+
+    @property
+    def data(self) -> SFTDataModule:
+        return trainer_support.datamodule_of(self.trainer)
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self.trainer.state.fn == "fit"
+
+    @property
+    def _trainer_dtype(self) -> torch.dtype:
+        return dtype_of(self.trainer.precision, self.trainer.strategy.root_device.type)
+
+    def _recipe(self) -> Recipe | None:
+        if not self._is_fitting:
+            return None
+        return Recipe(
+            global_batch_size=self.data.global_batch_size,
+            micro_batch_size=self.data.micro_batch_size,
+            optimizer=self.optimizer,
+            learning_rate=self.learning_rate,
+            weight_decay=self.weight_decay,
+            lr_schedule=self.lr_schedule,
+            warmup_steps=self.warmup_steps,
+            max_grad_norm=trainer_support.max_grad_norm(self.trainer),
+        )
+
+    def _workload(self, parallelism: Parallelism, lm: CausalLM) -> Workload:
+        """What this stage asks of memory."""
+        data, recipe = self.data, self._recipe()
+        workload = Workload(
+            [], 0, data.max_length, data.micro_batch_size, self.recompute, self.generation
+        )
+        if recipe is None:
+            return workload
+        steps = data.step_maker(self.key_scheme, packed=not lm.why_padded)
+        return replace(
+            workload,
+            steps=steps.survey(),
+            longest=steps.longest,
+            micro_batch_size=parallelism.micro_batch_size(recipe),
+        )

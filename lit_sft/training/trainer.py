@@ -1,0 +1,317 @@
+"""Lightning's Trainer, with lit_sft's defaults, strategies and run folder."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import pytorch as pl
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_sft import cards
+from lit_sft.console import log, out, show_log
+from lit_sft.errors import UserError, at_least, require
+from lit_sft.models.precision import default_device, dtype_of
+from lit_sft.parallel import DDP, SingleDevice
+from lit_sft.parallel.conversion import convert
+from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.storage.checkpoint import Checkpoint
+from lit_sft.storage.run import Run
+from lit_sft.training import trainer_support
+from lit_sft.training.callbacks import monitors
+from lit_sft.training.callbacks.compatibility import ManualOptimization
+from lit_sft.training.callbacks.guards import FiniteGuard
+from lit_sft.training.callbacks.interrupts import Interrupts
+from lit_sft.training.callbacks.predictions import PredictionWriter
+from lit_sft.training.callbacks.progress import Progress, ProgressBar
+from lit_sft.training.callbacks.resuming import Resume
+from lit_sft.training.callbacks.run_folder import RunFolder
+from lit_sft.training.callbacks.saving import RunCheckpoint
+from lit_sft.training.callbacks.summary import Summary
+from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.training.launchers import Launch, as_launched
+from lit_sft.training.module import SFTModule
+from lit_sft.training.trainer_support import find
+
+CheckpointPath = str | Path | None
+
+# Lightning's options that would do nothing here, or harm: the value they keep, and what to use.
+_FIXED = {
+    "accumulate_grad_batches": (
+        1,
+        "It follows from data.global_batch_size and data.micro_batch_size; set those",
+    ),
+    "gradient_clip_algorithm": ("norm", "Gradients are clipped by their norm; leave it out"),
+    "overfit_batches": (0, "Use data.max_samples"),
+    "barebones": (False, "Scores need self.log; use --trainer.logger false instead"),
+}
+
+
+class Trainer(pl.Trainer):
+    """Lightning's options. A batch is an optimizer step here, so all intervals count steps.
+
+    Args:
+        strategy: One of lit_sft.parallel, or Lightning's name or class for DDP, DeepSpeed or FSDP.
+        precision: 32-true, bf16-mixed or 16-mixed. By default bf16 on GPUs that have it, fp16 on
+            others, and fp32 on CPU. The trainable parameters' master weights are always fp32.
+        max_epochs: 5 by default, or no limit if max_steps is set.
+        gradient_clip_val: The largest gradient norm. 0 is off.
+        run: The run folder. By default a new one in logs/, under `default_root_dir`.
+    """
+
+    strategy: SFTStrategy
+    callbacks: list[Callback]
+    datamodule: SFTDataModule
+    log_every_n_steps: int
+
+    def __init__(
+        self,
+        accelerator: str = "auto",
+        strategy: str | Strategy = "auto",
+        devices: int | list[int] | str = "auto",
+        num_nodes: int = 1,
+        precision: str | int | None = None,
+        max_epochs: int | None = None,
+        gradient_clip_val: float | None = 1.0,
+        log_every_n_steps: int = 5,
+        num_sanity_val_steps: int = 0,
+        callbacks: list[Callback] | Callback | None = None,
+        run: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        given = {
+            **{"accelerator": accelerator, "strategy": strategy, "devices": devices},
+            **{"num_nodes": num_nodes, "precision": precision, "max_epochs": max_epochs},
+            **{"gradient_clip_val": gradient_clip_val, "log_every_n_steps": log_every_n_steps},
+            **{"num_sanity_val_steps": num_sanity_val_steps, **kwargs},
+        }
+        _check_options(given)
+        if not log.hasHandlers():  # the program has not set logging up in its own way
+            show_log()
+        self.root = Path(kwargs.get("default_root_dir") or "")
+        self.run = Run(Path(run).expanduser()) if run else None
+        self.resumed: Checkpoint | None = None  # what the present `fit` goes on from
+        self.saves_checkpoints = kwargs.get("enable_checkpointing") is not False
+
+        accelerator = _choose_accelerator(accelerator)
+        launch = as_launched(devices, num_nodes)
+        chosen = _choose_strategy(strategy, accelerator, launch)
+        precision_plugin = chosen.make_precision_plugin(
+            dtype_of(precision, accelerator), accelerator
+        )
+        callbacks = _with_our_callbacks(callbacks, given)
+        if max_epochs is None:
+            max_epochs = 5 if kwargs.get("max_steps", -1) == -1 else -1
+        counts_steps = isinstance(kwargs.get("val_check_interval"), int)
+        if counts_steps and kwargs.get("check_val_every_n_epoch", 1) == 1:
+            kwargs["check_val_every_n_epoch"] = None  # count on across epochs, as for checkpoints
+        if kwargs.get("logger") in (None, True):
+            kwargs["logger"] = False  # RunFolder adds TensorBoard, once there is a folder
+        kwargs |= {
+            "plugins": _with_our_plugins(kwargs.get("plugins"), precision_plugin, launch),
+            "enable_progress_bar": find(callbacks, pl.callbacks.ProgressBar) is not None,
+            "enable_checkpointing": True,  # RunCheckpoint always runs, to write the adapter
+            "enable_model_summary": False,
+            "inference_mode": False,  # sharded weights are gathered in place
+        }
+        super().__init__(
+            accelerator=accelerator,
+            strategy=chosen,
+            devices=launch.devices,
+            num_nodes=launch.num_nodes,
+            max_epochs=max_epochs,
+            gradient_clip_val=gradient_clip_val,
+            log_every_n_steps=log_every_n_steps,
+            num_sanity_val_steps=num_sanity_val_steps,
+            callbacks=callbacks,
+            **kwargs,
+        )
+        if accelerator == "cuda":
+            cards.check_cards(torch.device("cuda", index) for index in self.device_ids)
+
+    @property
+    def run_checkpoint(self) -> RunCheckpoint:
+        callback = find(self.callbacks, RunCheckpoint)
+        assert callback is not None
+        return callback
+
+    # Each of the four loops is Lightning's own, after `_begin`.
+
+    def fit(
+        self,
+        model: pl.LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: pl.LightningDataModule | None = None,
+        ckpt_path: CheckpointPath = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        require(val_dataloaders is None, "Give validation data as SFTDataModule(val=...).")
+        super().fit(**self._begin("fit", model, datamodule or train_dataloaders, ckpt_path))
+
+    def validate(
+        self,
+        model: pl.LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: CheckpointPath = None,
+        verbose: bool = True,
+        datamodule: pl.LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        arguments = self._begin("validate", model, datamodule or dataloaders, ckpt_path)
+        return super().validate(**arguments, verbose=verbose)
+
+    def test(
+        self,
+        model: pl.LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: CheckpointPath = None,
+        verbose: bool = True,
+        datamodule: pl.LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        arguments = self._begin("test", model, datamodule or dataloaders, ckpt_path)
+        return super().test(**arguments, verbose=verbose)
+
+    def predict(
+        self,
+        model: pl.LightningModule | None = None,
+        dataloaders: Any = None,
+        datamodule: pl.LightningDataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: CheckpointPath = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        arguments = self._begin("predict", model, datamodule or dataloaders, ckpt_path)
+        return super().predict(**arguments, return_predictions=return_predictions)
+
+    def _begin(
+        self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
+    ) -> dict[str, Any]:
+        """Read the checkpoint and look for faults, before any other process is started."""
+        if model is None:  # as in Lightning, that means the last model at its best
+            model, ckpt_path = self.lightning_module, ckpt_path or "best"
+        if not isinstance(model, SFTModule):
+            raise UserError(f"lit_sft's Trainer runs an SFTModule, not a {type(model).__name__}.")
+        self.datamodule = data or self.datamodule
+        data = trainer_support.datamodule_of(self)
+        path = self._find_checkpoint(ckpt_path, stage) if ckpt_path else None
+        checkpoint = Checkpoint.load(path) if path else None
+        if checkpoint:  # its adapter decides the model's shape, so it must come first
+            model.start_from(checkpoint.adapter)
+        if stage == "fit":
+            monitors.check_before_training(self, model)
+            self.resumed = checkpoint
+            if checkpoint:
+                model.key_scheme = checkpoint.key_scheme
+            goes_on = self.global_step > 0 and not checkpoint  # a second `fit` of this Trainer
+            if self.run and not goes_on:
+                self.run.refuse_overwriting(path)
+
+        self.state.fn = TrainerFn(stage)
+        if self._starts_other_processes:
+            # Lightning calls these again, but only once all have started and joined.
+            model.trainer = data.trainer = self
+            data.prepare_data()
+            model.prepare_data()
+        trainer_support.adopt(self)  # even if a subclass's `configure_callbacks` does not
+        return {"model": model, "datamodule": data, "ckpt_path": path}
+
+    def _find_checkpoint(self, ckpt_path: str | Path, stage: str) -> str:
+        if ckpt_path == "best" and (
+            best := getattr(self.checkpoint_callback, "best_model_path", "")
+        ):
+            return best
+        if ckpt_path not in ("last", "best"):
+            return str(ckpt_path)
+        run = self.run or Run.find(None, self.root)
+        if stage != "fit" or ckpt_path == "last":  # training on from an older step gets a new run
+            self.run = run
+        return str(run.checkpoint(ckpt_path))
+
+    @property
+    def _starts_other_processes(self) -> bool:
+        environment = getattr(self.strategy, "cluster_environment", None)
+        return environment is not None and not environment.creates_processes_externally
+
+
+def _check_options(given: dict[str, Any]) -> None:
+    for key, (value, fix) in _FIXED.items():
+        require(given.get(key) in (None, value), f"trainer.{key} cannot be set. {fix}.")
+    at_least(0, "trainer", gradient_clip_val=given["gradient_clip_val"])
+    at_least(1, "trainer", log_every_n_steps=given["log_every_n_steps"])
+    at_least(1, "trainer", check_val_every_n_epoch=given.get("check_val_every_n_epoch"))
+    interval = given.get("val_check_interval")
+    require(
+        not isinstance(interval, int) or interval > 0,
+        f"trainer.val_check_interval is {interval}. Give a number of steps or a share of an "
+        "epoch. For no validation, pass --trainer.limit_val_batches 0.",
+    )
+
+
+def _choose_accelerator(accelerator: str) -> str:
+    if accelerator == "auto":
+        accelerator = default_device()
+        cards.warn_of_unused_cards()
+    if accelerator in ("cuda", "gpu"):
+        cards.check_driver()
+        return "cuda"
+    return accelerator
+
+
+def _choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch) -> SFTStrategy:
+    if accelerator == "cpu":
+        # DeepSpeed takes a GPU if there is one, and decides when it is imported.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    if strategy != "auto":
+        return convert(strategy)
+    # A bare Trainer knows how many devices the options mean.
+    chosen = pl.Trainer(
+        accelerator=accelerator,
+        devices=launch.devices,
+        num_nodes=launch.num_nodes,
+        plugins=launch.environment,
+        barebones=True,
+    ).strategy
+    return SingleDevice(chosen.root_device) if isinstance(chosen, SingleDeviceStrategy) else DDP()
+
+
+def _with_our_plugins(given: Any, precision: Precision, launch: Launch) -> list[Any]:
+    plugins = list(given) if isinstance(given, list) else [given] if given else []
+    require(
+        not any(isinstance(plugin, Precision) for plugin in plugins),
+        "A precision plugin cannot be set, since the model does its own casts. Use "
+        "trainer.precision, or --config qlora for four bits.",
+    )
+    if launch.environment and not any(isinstance(p, ClusterEnvironment) for p in plugins):
+        plugins.append(launch.environment)
+    return [precision, *plugins]
+
+
+def _with_our_callbacks(
+    given: list[Callback] | Callback | None, options: dict[str, Any]
+) -> list[Callback]:
+    theirs = [given] if isinstance(given, Callback) else list(given or [])
+    require(
+        options.get("enable_checkpointing") is not False or not find(theirs, ModelCheckpoint),
+        "There is a ModelCheckpoint, but trainer.enable_checkpointing is false. Drop one of them.",
+    )
+    run_folder = find(theirs, RunFolder) or RunFolder(options)
+    run_checkpoint = find(theirs, RunCheckpoint) or RunCheckpoint()
+    theirs = [callback for callback in theirs if callback not in (run_folder, run_checkpoint)]
+    wants_bar = options.get("enable_progress_bar") is not False and out.is_terminal
+    if wants_bar and not find(theirs, pl.callbacks.ProgressBar):
+        theirs.append(ProgressBar())
+    progress = Progress()
+    # The guard comes before all that could save a bad step. Lightning moves the callbacks that
+    # write checkpoints to the end, so those see every other callback's latest state.
+    return [
+        *(monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard()),
+        *(progress, PredictionWriter()),
+        *theirs,
+        *(ManualOptimization(), Summary(progress), run_checkpoint, Interrupts()),
+    ]
