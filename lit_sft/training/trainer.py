@@ -76,6 +76,7 @@ class Trainer(pl.Trainer):
         num_nodes: int = 1,
         precision: str | int | None = None,
         max_epochs: int | None = None,
+        max_steps: int = -1,
         gradient_clip_val: float | None = 1.0,
         log_every_n_steps: int = 5,
         num_sanity_val_steps: int = 0,
@@ -84,11 +85,17 @@ class Trainer(pl.Trainer):
         **kwargs: Any,
     ) -> None:
         given = {
-            **{"accelerator": accelerator, "strategy": strategy, "devices": devices},
-            **{"num_nodes": num_nodes, "precision": precision, "max_epochs": max_epochs},
-            **{"gradient_clip_val": gradient_clip_val, "log_every_n_steps": log_every_n_steps},
-            **{"num_sanity_val_steps": num_sanity_val_steps, **kwargs},
-        }
+            "accelerator": accelerator,
+            "strategy": strategy,
+            "devices": devices,
+            "num_nodes": num_nodes,
+            "precision": precision,
+            "max_epochs": max_epochs,
+            "max_steps": max_steps,
+            "gradient_clip_val": gradient_clip_val,
+            "log_every_n_steps": log_every_n_steps,
+            "num_sanity_val_steps": num_sanity_val_steps,
+        } | kwargs
         _check_options(given)
         if not log.hasHandlers():  # the program has not set logging up in its own way
             show_log()
@@ -105,7 +112,7 @@ class Trainer(pl.Trainer):
         )
         callbacks = _with_our_callbacks(callbacks, given)
         if max_epochs is None:
-            max_epochs = 5 if kwargs.get("max_steps", -1) == -1 else -1
+            max_epochs = 5 if max_steps == -1 else -1
         counts_steps = isinstance(kwargs.get("val_check_interval"), int)
         if counts_steps and kwargs.get("check_val_every_n_epoch", 1) == 1:
             kwargs["check_val_every_n_epoch"] = None  # count on across epochs, as for checkpoints
@@ -124,6 +131,7 @@ class Trainer(pl.Trainer):
             devices=launch.devices,
             num_nodes=launch.num_nodes,
             max_epochs=max_epochs,
+            max_steps=max_steps,
             gradient_clip_val=gradient_clip_val,
             log_every_n_steps=log_every_n_steps,
             num_sanity_val_steps=num_sanity_val_steps,
@@ -280,8 +288,15 @@ def _choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch)
     return SingleDevice(chosen.root_device) if isinstance(chosen, SingleDeviceStrategy) else DDP()
 
 
+def _as_list(given: Any) -> list[Any]:
+    """Lightning takes one, several or none."""
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [] if given is None else [given]
+
+
 def _with_our_plugins(given: Any, precision: Precision, launch: Launch) -> list[Any]:
-    plugins = list(given) if isinstance(given, list) else [given] if given else []
+    plugins = _as_list(given)
     require(
         not any(isinstance(plugin, Precision) for plugin in plugins),
         "A precision plugin cannot be set, since the model does its own casts. Use "
@@ -295,7 +310,7 @@ def _with_our_plugins(given: Any, precision: Precision, launch: Launch) -> list[
 def _with_our_callbacks(
     given: list[Callback] | Callback | None, options: dict[str, Any]
 ) -> list[Callback]:
-    theirs = [given] if isinstance(given, Callback) else list(given or [])
+    theirs = _as_list(given)
     require(
         options.get("enable_checkpointing") is not False or not find(theirs, ModelCheckpoint),
         "There is a ModelCheckpoint, but trainer.enable_checkpointing is false. Drop one of them.",

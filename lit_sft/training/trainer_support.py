@@ -64,6 +64,8 @@ def finish_adopting(trainer: pl.Trainer) -> None:
         all(find(_callbacks(trainer), kind) for kind in _NEEDED),
         "Your configure_callbacks leaves out SFTModule's. Add super().configure_callbacks().",
     )
+    # Lightning has put them after the user's, which should see the restored, checked state.
+    _callbacks(trainer).sort(key=lambda callback: not isinstance(callback, Resume | FiniteGuard))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # not if the user chose another
         trainer.strategy.checkpoint_io = CheckpointFiles()
 

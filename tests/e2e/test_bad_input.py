@@ -21,7 +21,12 @@ CASES = {
     "--model.generation.top_p 0.5": ["do_sample"],
     "--trainer.accumulate_grad_batches 4": ["data.global_batch_size", "data.micro_batch_size"],
     "--trainer.precision 64": ["bf16-mixed"],
-    "--trainer.strategy ddp_spawn": ["--config ddp"],
+    "--trainer.strategy ddp_spawn": ["start_method", "--config ddp"],
+    "--trainer.strategy deepspeed_stage2": ["Did you mean deepspeed_stage_2"],
+    "--trainer.val_check_interval 0": ["val_check_interval is 0", "limit_val_batches"],
+    "--trainer.barebones true": ["trainer.barebones cannot be set"],
+    "--model nowhere.Module": ["nowhere.Module cannot be imported", "PYTHONPATH"],
+    "--model lit_sft.Trainer": ["no subclass of lit_sft.SFTModule"],
     "--trainer.limit_val_batches 1.5": ["limit_val_batches", "trainer.* options"],
     "--checkpoint.monitor rouge-l": ["val/rouge-l"],
     "--ckpt_path last": ["There is no run"],
@@ -36,8 +41,7 @@ def test_fit(cli, job, models, arguments):
     adapter = read_adapter(str(tiny.ASSETS / "small-13b/adapter-start"))
     adapter.tensors = {key: tensor[:4].clone() for key, tensor in adapter.tensors.items()}
     write_adapter(adapter, cli.folder / "other")
-    message = cli.fails("fit", *job(), "--model.name_or_path", "model", *arguments.split())
-    assert message.count("Error:") == 1
+    message = cli.refuses("fit", *job(), "--model.name_or_path", "model", *arguments.split())
     for words in CASES[arguments]:
         assert words in message
     assert not (cli.folder / "logs").exists()
@@ -45,6 +49,7 @@ def test_fit(cli, job, models, arguments):
 
 def test_a_fresh_machine_is_told_what_is_missing(cli):
     message = cli.fails("fit", "--config", "configs/zero2.yaml")
+    assert message.count("Error:") == 1
     assert "data/train.json does not exist" in message
     assert "lit_sft fit --config demo" in message
     assert "There is no run in logs/" in cli.fails("test")

@@ -21,8 +21,7 @@ def test_a_model_and_data_from_a_mirror(cli, job, alone, models, files, lists):
         *["--data.train=hf://datasets/owner/data"] * lists,
     ]
     with hub.serve(root, lists) as (address, asked):
-        env = hub.environment(address, cli.folder / "home")
-        cli.shell("lit_sft", "fit", *job(), *remote, "--run=run", env=env)
+        cli("fit", *job(), *remote, "--run=run", **at(address, cli))
     assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
     assert not any(path.endswith(".py") or "test-0" in path for path in asked)
 

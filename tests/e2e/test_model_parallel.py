@@ -73,5 +73,5 @@ def test_the_llama_family_with_biases_ties_and_beams(cli, job, kind, changes):
     ],
 )
 def test_what_cannot_be_split_is_refused_at_the_start(cli, job, arguments, words):
-    assert words in cli.fails("fit", *job(), *arguments)
+    assert words in cli.refuses("fit", *job(), *arguments)
     assert not (cli.folder / "logs").exists()

@@ -87,9 +87,9 @@ def test_another_job_is_refused_by_name(cli, job, models, files):
         "model.lora.rank": 4,
     }
     for key, value in changes.items():
-        assert key in cli.fails(*RESUME, f"--{key}", value)
+        assert key in cli.refuses(*RESUME, f"--{key}", value)
     older = ("--ckpt_path", "run/checkpoints/step-00000003.ckpt")
-    assert "already holds results" in cli.fails("fit", "--run", "run", *older)
+    assert "already holds results" in cli.refuses("fit", "--run", "run", *older)
     assert (cli.folder / "run/config.yaml").read_text() == before
     cli("fit", "--run", "fork", *older)
     assert tiny.distance(cli.adapter("run"), cli.adapter("fork")) == 0

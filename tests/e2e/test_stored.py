@@ -2,9 +2,11 @@
 
 import shutil
 
+import lightning
 import pytest
 from safetensors.torch import load_file
 
+from lit_sft import SFTDataModule, SFTModule, Trainer
 from tests import tiny
 from tests.e2e.faults import callback
 
@@ -30,6 +32,22 @@ def test_a_checkpoint_resumes_to_the_adapter_that_it_led_to(cli, stored):
     cli("fit", "--ckpt_path", "run/checkpoints/step-00000002.ckpt", "--run", "again")
     then = load_file(stored / "run/adapter/adapter_model.safetensors")
     assert tiny.distance(cli.adapter("again"), then) < 1e-5
+
+
+def test_python_opens_a_checkpoint_and_lightnings_trainer_resumes_one(cli, stored, monkeypatch):
+    monkeypatch.chdir(cli.folder)
+    sizes = {"max_length": 96, "global_batch_size": 6, "val_size": 3, "seed": 42}
+    data = SFTDataModule("model", train="train.json", test="train.json", **sizes)
+    then = load_file(stored / "run/adapter/adapter_model.safetensors")
+    module = SFTModule.load_from_checkpoint("run/checkpoints/last.ckpt")
+    Trainer("cpu", run="scored").test(module, data)
+    assert cli.predictions("scored/test") == cli.predictions(stored / "run/test")
+
+    shutil.copy("run/checkpoints/step-00000002.ckpt", "alone.ckpt")  # away from its run's config
+    module = SFTModule.load_from_checkpoint("alone.ckpt", generation=module.generation)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, gradient_clip_val=1.0)
+    trainer.fit(module, data, ckpt_path="alone.ckpt")
+    assert tiny.distance(module.state_dict(), then) < 1e-5
 
 
 def test_it_does_so_through_a_second_resume_too(cli, stored):

@@ -50,5 +50,5 @@ def test_dora_and_rslora(cli, job, alone, strategy):
     ],
 )
 def test_a_combination_that_cannot_work(cli, job, strategy, arguments, words):
-    assert words in cli.fails("fit", "--config", strategy, *job(), *arguments)
+    assert words in cli.refuses("fit", "--config", strategy, *job(), *arguments)
     assert not (cli.folder / "logs").exists()

@@ -1,7 +1,5 @@
 """The package as it is installed, away from the checkout."""
 
-import pytest
-
 from tests.launching import ROOT
 
 
@@ -20,8 +18,8 @@ def test_the_wheel_runs_the_demo_from_an_empty_folder(cli, models, tmp_path_fact
     assert cli.json("run/train_results.json")["steps"] == 2
 
 
-@pytest.mark.parametrize("heavy", ["torch", "transformers", "lightning"])
-def test_help_imports_nothing_heavy(cli, heavy):
+def test_help_imports_nothing_heavy(cli):
     result = cli.shell("python", "-X", "importtime", "-m", "lit_sft", "--help")
     assert "migrate" in result.out
-    assert f" {heavy}\n" not in result.err
+    for heavy in ("torch", "transformers", "lightning"):
+        assert f" {heavy}\n" not in result.err

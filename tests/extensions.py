@@ -1,0 +1,74 @@
+"""What a user might write: subclasses, a metric and callbacks, here for configs to name."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import Callback
+from torchmetrics import MeanMetric
+
+from lit_sft import SFTDataModule, SFTModule
+
+GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+class Smoothed(SFTModule):
+    """Its loss uses both the logits and the chunked cross-entropy."""
+
+    def __init__(self, *args, smoothing: float = 0.1, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.smoothing = smoothing
+
+    def compute_loss(self, answers):
+        uniform = -F.log_softmax(answers.logits(), -1).mean(-1)
+        return (1 - self.smoothing) * answers.cross_entropy() + self.smoothing * uniform
+
+
+class WithMomentum(SFTModule):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.lm.trainable.values(), 0.05, momentum=0.9)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)]
+
+
+class Generated(SFTDataModule):
+    """Its file exists only after `prepare_data`, as a download's would."""
+
+    def __init__(self, *args, count: int = 4, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.count = count
+
+    def prepare_data(self):
+        rows = [{"instruction": f"rain {n}", "output": "noon"} for n in range(self.count)]
+        Path(self.sources["train"]).write_text(json.dumps(rows))
+
+
+class Length(MeanMetric):
+    def update(self, predictions, references):
+        super().update(torch.tensor([float(len(text)) for text in references]))
+
+
+class PeakAt(Callback):
+    """Logs `val/em`, which is best at one step."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("val/em", -abs(trainer.global_step - self.step))
+
+
+class Hooks(Callback):
+    """Counts the calls of some hooks, and the packs, in each process."""
+
+    def __init__(self):
+        self.calls = Counter()
+        for hook in (*GRADIENT_HOOKS, "on_save_checkpoint", "on_load_checkpoint"):
+            setattr(self, hook, lambda *_, hook=hook: self.calls.update([hook]))
+
+    def on_train_batch_start(self, trainer, module, step, index):
+        self.calls["packs"] += len(step.packs)
+
+    def on_fit_end(self, trainer, module):
+        Path(f"hooks-{trainer.global_rank}.json").write_text(json.dumps(self.calls))

@@ -1,0 +1,31 @@
+"""What release 0.1 offered is still there. The list was taken from that release's own code."""
+
+import inspect
+import json
+import pkgutil
+import re
+
+import pytest
+
+from lit_sft.__main__ import dispatch
+from lit_sft.cli.arguments import CONFIGS
+from tests import tiny
+
+RELEASED = json.loads((tiny.ASSETS / "released-0.1.json").read_bytes())
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        dispatch([command, "--help"])
+    offered = re.findall(r"--[\w.]+", capsys.readouterr().out)
+    assert set(RELEASED["flags"][command].split()) <= set(offered)
+
+
+def test_names_arguments_and_configs():
+    assert all(inspect.isclass(pkgutil.resolve_name(name)) for name in RELEASED["names"])
+    for name, then in RELEASED["signatures"].items():
+        parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
+        now = [p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters]
+        assert now[: len(then)] == then
+    assert set(RELEASED["configs"]) <= {path.stem for path in CONFIGS.glob("*.yaml")}

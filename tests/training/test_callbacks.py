@@ -1,0 +1,181 @@
+"""Lightning's callbacks, loggers and profilers, and a user's own, on a real run."""
+
+import csv
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lit_sft import RunCheckpoint, UserError
+from lit_sft.storage.checkpoint import Checkpoint
+from tests import tiny
+from tests.extensions import Length, PeakAt
+
+BOTH = pytest.mark.parametrize("trainer", ["ours", "stock"])
+
+
+def column(logger, name):
+    """From the file, as {step: value}."""
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        return {int(row["step"]): float(row[name]) for row in csv.DictReader(file) if row.get(name)}
+
+
+@BOTH
+def test_a_csv_logger_gets_the_settings_and_each_entry_at_once(python, trainer):
+    logger, on_disk = CSVLogger("csv"), []
+
+    def look(own, *_):
+        if own.global_step == 4:
+            on_disk.extend(column(logger, "train/loss"))
+
+    losses = []
+    note = LambdaCallback(
+        on_train_batch_start=look,
+        on_train_batch_end=lambda _, __, outputs, *___: losses.append(float(outputs["loss"])),
+    )
+    python.fit(trainer, logger=logger, log_every_n_steps=2, callbacks=note)
+    assert on_disk == [2, 4]
+    means = {step: sum(losses[step - 2 : step]) / 2 for step in (2, 4, 6)}
+    assert column(logger, "train/loss") == pytest.approx(means)
+    assert list(column(logger, "val/rouge-l")) == [3, 6]
+    settings = yaml.safe_load(Path(logger.log_dir, "hparams.yaml").read_text())
+    assert (settings["learning_rate"], settings["global_batch_size"]) == (0.002, 8)
+    assert settings["lora"]["rank"] == 8
+
+
+@BOTH
+def test_steps_go_on_after_a_resume(python, trainer):
+    every_step = ModelCheckpoint("all", "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole, rest = CSVLogger("csv", "whole"), CSVLogger("csv", "rest")
+    options = {"log_every_n_steps": 1, "val_check_interval": 2}
+    python.fit(trainer, logger=whole, callbacks=[every_step, LearningRateMonitor()], **options)
+    resumed = {"ckpt_path": "all/step=2.ckpt", "callbacks": LearningRateMonitor()}
+    python.fit(trainer, logger=rest, **resumed, **options)
+    for name, first in (("train/loss", 3), ("lr-AdamW", 2)):  # the monitor logs before a step
+        later = {step: value for step, value in column(whole, name).items() if step >= first}
+        assert column(rest, name) == later
+    rates = list(column(whole, "train/learning_rate").values())
+    assert list(column(whole, "lr-AdamW").values()) == pytest.approx(rates)
+
+
+def test_mlflow_gets_the_settings_the_curves_and_the_scores(python, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    from mlflow import MlflowClient
+
+    store = (tmp_path / "mlruns").as_uri()
+    logger = MLFlowLogger(tracking_uri=store)
+    trainer, module = python.fit(logger=logger)
+    scores = trainer.test(module, python.data())[0]
+    client = MlflowClient(store)
+    run = client.get_run(logger.run_id).data
+    assert (run.params["lora/rank"], run.params["global_batch_size"]) == ("8", "8")
+    assert run.metrics["test/loss"] == pytest.approx(scores["test/loss"])
+    assert [m.step for m in client.get_metric_history(logger.run_id, "train/loss")] == [5, 6]
+
+
+def test_the_runs_tensorboard_keeps_the_stages_apart(python):
+    trainer = python.ours()
+    module = python.module()
+    trainer.test(module, python.data())
+    trainer.fit(module, python.data())
+    assert "val/loss" in trainer.validate(module, python.data())[0]
+    trainer.test(module, python.data())
+    events = EventAccumulator(str(trainer.run.path)).Reload()
+    for section, steps in {"test-base": [0], "val": [3, 6], "validate": [6], "test": [6]}.items():
+        assert [event.step for event in events.Scalars(f"{section}/loss")] == steps
+
+
+def test_a_metric_of_the_users_is_logged_returned_and_written(python, cli):
+    module = python.module()
+    module.metrics.add_metrics({"length": Length()})
+    trainer, _ = python.fit(module=module, callbacks=RunCheckpoint(monitor="val/length"))
+    assert "val/length" in trainer.callback_metrics
+    references = [row["output"] for row in cli.json(python.files["test"])]
+    mean = pytest.approx(sum(map(len, references)) / len(references), abs=1e-4)
+    assert trainer.test(module, python.data())[0]["test/length"] == mean
+    assert cli.json(trainer.run.path / "test/predict_results.json")["predict_length"] == mean
+
+
+def test_a_value_that_a_callback_logs_chooses_the_best_checkpoint(python):
+    callbacks = [PeakAt(6), RunCheckpoint(monitor="val/em")]
+    trainer, module = python.fit(max_epochs=3, callbacks=callbacks)
+    best = Checkpoint.load(trainer.checkpoint_callback.best_model_path)
+    assert (best.step, trainer.checkpoint_callback.best_model_score) == (6, 0)
+    trainer.test(datamodule=python.data(), ckpt_path="best")
+    assert tiny.distance(module.state_dict(), best.adapter.tensors) == 0
+    assert list(trainer.checkpoint_callback.scores) == [3, 6, 9]
+
+
+def test_a_monitor_that_nobody_logs_is_named_and_no_step_is_lost(python):
+    trainer = python.ours(callbacks=[PeakAt(6), RunCheckpoint(monitor="val/emm")])
+    with pytest.raises(UserError, match=r"val/emm, which is not logged\. Did you mean val/em"):
+        trainer.fit(python.module(), python.data())
+    assert Checkpoint.load(trainer.run.last_checkpoint).step == 3
+
+
+@BOTH
+def test_model_checkpoint_and_early_stopping(python, trainer):
+    kept = ModelCheckpoint("kept", "{step}", monitor="val/em", mode="max", save_last=True)
+    timed = ModelCheckpoint("timed", "{step}", train_time_interval=timedelta(microseconds=1))
+    stopper = EarlyStopping("val/em", mode="max", patience=1)
+    own, _ = python.fit(trainer, max_epochs=9, callbacks=[PeakAt(6), kept, timed, stopper])
+    assert own.global_step == 9
+    assert own.checkpoint_callback is kept
+    assert Path(kept.best_model_path).name == "step=6.ckpt"
+    assert torch.load(timed.best_model_path, weights_only=True)["step"] == 9
+
+
+def test_early_stopping_on_the_training_loss_needs_no_validation(python):
+    trainer = python.ours(
+        max_epochs=9, callbacks=EarlyStopping("train/loss", min_delta=9, patience=1)
+    )
+    trainer.fit(python.module(), python.data(val=None))
+    assert trainer.global_step == 6
+    with pytest.raises(UserError, match="needs validation data"):
+        python.ours(callbacks=EarlyStopping("val/loss")).fit(python.module(), python.data(val=None))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("simple", "on_before_backward"), ("advanced", "compute_loss"), ("pytorch", "ProfilerStep")],
+)
+def test_a_profiler(python, name, words):
+    trainer = python.ours(profiler=name, max_epochs=3)
+    trainer.profiler.dirpath, trainer.profiler.filename = ".", "profile"
+    trainer.fit(python.module(), python.data())
+    assert words in Path("fit-profile.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_steps": 2}, {"val_check_interval": 50}, {"check_val_every_n_epoch": 9}]
+)
+def test_a_run_that_ends_before_its_first_validation_is_validated_at_its_end(python, options):
+    trainer, _ = python.fit(**options)
+    assert Checkpoint.load(trainer.run.best_checkpoint).step == trainer.global_step
+    assert list(trainer.checkpoint_callback.scores) == [trainer.global_step]
+
+
+def test_no_limit_on_the_epochs(python):
+    endless = {"max_epochs": -1, "max_time": timedelta(seconds=1)}
+    trainer, _ = python.fit(module=python.module(lr_schedule="constant"), **endless)
+    assert Checkpoint.load(trainer.run.last_checkpoint).step == trainer.global_step > 0
+    with pytest.raises(UserError, match="schedule needs an end"):
+        python.fit(**endless)
+
+
+@pytest.mark.parametrize("options", [{"fast_dev_run": True}, {"num_sanity_val_steps": 1}])
+def test_lightnings_debugging_options(python, options):
+    trainer, _ = python.fit(**options)
+    assert Checkpoint.load(trainer.run.last_checkpoint).step == trainer.global_step
+    assert 0 not in trainer.checkpoint_callback.scores
