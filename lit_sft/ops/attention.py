@@ -4,6 +4,7 @@ Queries, keys and values are [tokens, heads, width]. An object serves one forwar
 the tables that all layers share once.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ class Scoring:
 
 def aligned(size: int) -> int:
     """CUDA's kernels copy a bias unless its rows are a multiple of 16 long."""
-    return -(-size // 16) * 16
+    return math.ceil(size / 16) * 16
 
 
 def dense_bias(scoring: Scoring, queries: Tensor, keys: int, dtype: torch.dtype) -> Tensor:

@@ -109,10 +109,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             self.stage < 3 or not method,
             f"{method} reads weights that ZeRO-3 has not gathered. Use --config fsdp or zero2.",
         )
-        if device == "cpu":
-            # Gloo does this op's job without a 40 s compile, and torch has fp16 on any CPU.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-            accelerator.is_fp16_supported = lambda: True
+        self._adapt_to_cpu()
         if recipe:
             recipe = replace(recipe, micro_batch_size=self.micro_batch_size(recipe))
             deepspeed_config.refuse_contradictions(self._from_file, recipe, self.dims, lm.dtype)
@@ -123,6 +120,14 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         except (ValueError, AssertionError, TypeError) as error:
             raise UserError(f"DeepSpeed refuses its config. Correct this:\n{error}") from error
 
+    def _adapt_to_cpu(self) -> None:
+        import deepspeed
+
+        if self.device.type == "cpu":
+            # Gloo does this op's job without a 40 s compile, and torch has fp16 on any CPU.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
     def micro_batch_size(self, recipe: Recipe) -> int | Literal["auto"]:
         return deepspeed_config.micro_batch_size(self._from_file, recipe, self.world_size)
 
@@ -132,6 +137,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
     def setup_distributed(self) -> None:
         import deepspeed
 
+        self._adapt_to_cpu()
         DDPStrategy.setup_distributed(self)
         ranks = {
             "RANK": self.global_rank,

@@ -1,6 +1,6 @@
 """What the module checks, and says, before it trains."""
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 
 from lit_sft.console import log, warn_once
 from lit_sft.data.templates import chat_format
@@ -22,6 +22,16 @@ def check_data(source: str, data: SFTDataModule) -> None:
         chat_format(load_tokenizer(source)).fingerprint() == data.format.fingerprint(),
         f"The data is tokenised for {data.model}, but the model is {source}, whose tokenizer or "
         "chat template differs. Give SFTDataModule and SFTModule the same name and revision.",
+    )
+
+
+def check_schedule(trainer: Trainer, schedule: str, warmup_steps: float) -> None:
+    is_endless = trainer.max_epochs == -1 and trainer.max_steps == -1
+    needs_total = schedule != "constant" or 0 < warmup_steps < 1
+    require(
+        not (is_endless and needs_total),
+        "The learning rate's schedule needs an end. Set trainer.max_epochs or max_steps, or "
+        "--model.lr_schedule constant with a warm-up in steps.",
     )
 
 

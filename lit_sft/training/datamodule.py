@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -206,7 +207,11 @@ class SFTDataModule(pl.LightningDataModule):
         return EvalBatches(self.splits[split], tokens, new_tokens, module.parallelism.shard)
 
     def val_dataloader(self) -> EvalBatches | list[Any]:
-        return self._batches("val") if "val" in self.splits else []
+        if "val" in self.splits:
+            return self._batches("val")
+        # An empty list is Lightning's way to say none, though it warns of that.
+        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+        return []
 
     def test_dataloader(self) -> EvalBatches:
         return self._batches("test")

@@ -6,6 +6,7 @@ from typing import Any, Literal, cast, get_args
 
 import torch
 from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
@@ -116,6 +117,8 @@ class SFTModule(ModelHolder):
         parallelism = trainer_support.parallelism_of(self.trainer)
         lm = self.build(self._trainer_dtype)
         checks.check_data(self.source, self.data)
+        if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
+            checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
         parallelism.check(lm, self._recipe())
         workload = self._workload(parallelism, lm)
         checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
@@ -158,14 +161,11 @@ class SFTModule(ModelHolder):
         parameters = self.lm.trainable.values()
         optimizer = kind(parameters, self.learning_rate, weight_decay=self.weight_decay)
 
+        checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
         total_steps = self.trainer.estimated_stepping_batches
-        warmup_is_share = 0 < self.warmup_steps < 1
-        require(
-            math.isfinite(total_steps) or (self.lr_schedule == "constant" and not warmup_is_share),
-            "The learning rate's schedule needs an end. Set trainer.max_epochs or max_steps, or "
-            "--model.lr_schedule constant with a warm-up in steps.",
-        )
-        warmup = self.warmup_steps * total_steps if warmup_is_share else self.warmup_steps
+        warmup = self.warmup_steps
+        if 0 < warmup < 1:
+            warmup *= total_steps
         name = "constant_with_warmup" if self.lr_schedule == "constant" else self.lr_schedule
         scheduler = get_scheduler(name, optimizer, math.ceil(warmup), total_steps)
         return {

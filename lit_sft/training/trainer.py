@@ -1,5 +1,6 @@
 """Lightning's Trainer, with lit_sft's defaults, strategies and run folder."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -277,14 +278,19 @@ def _choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch)
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if strategy != "auto":
         return convert(strategy)
-    # A bare Trainer knows how many devices the options mean.
-    chosen = pl.Trainer(
-        accelerator=accelerator,
-        devices=launch.devices,
-        num_nodes=launch.num_nodes,
-        plugins=launch.environment,
-        barebones=True,
-    ).strategy
+    # Only a Trainer knows how many devices the options mean. This one's banner would mislead.
+    lightning_log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    lightning_log.disabled = True
+    try:
+        chosen = pl.Trainer(
+            accelerator=accelerator,
+            devices=launch.devices,
+            num_nodes=launch.num_nodes,
+            plugins=launch.environment,
+            barebones=True,
+        ).strategy
+    finally:
+        lightning_log.disabled = False
     return SingleDevice(chosen.root_device) if isinstance(chosen, SingleDeviceStrategy) else DDP()
 
 

@@ -24,6 +24,7 @@ CASES = {
     "--trainer.strategy ddp_spawn": ["start_method", "--config ddp"],
     "--trainer.strategy deepspeed_stage2": ["Did you mean deepspeed_stage_2"],
     "--trainer.val_check_interval 0": ["val_check_interval is 0", "limit_val_batches"],
+    "--trainer.max_epochs -1": ["needs an end", "--model.lr_schedule constant"],
     "--trainer.barebones true": ["trainer.barebones cannot be set"],
     "--model nowhere.Module": ["nowhere.Module cannot be imported", "PYTHONPATH"],
     "--model lit_sft.Trainer": ["no subclass of lit_sft.SFTModule"],

@@ -25,7 +25,7 @@ assert not any(name.startswith("lit_sft") for name in sys.modules)
 
 
 def as_chat(record):
-    chat = [{"role": "system", "content": record.system}] * bool(record.system)
+    chat = [{"role": "system", "content": record.system}] if record.system else []
     for question, answer in (*record.history, (record.question, record.output)):
         chat += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return chat

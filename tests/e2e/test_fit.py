@@ -15,7 +15,10 @@ from tests.e2e.faults import callback
 
 def test_zero2_then_a_bare_test(cli, job):
     fit = ("python", "-m", "lit_sft", "fit", "--config", "configs/zero2.yaml")
-    said = cli.shell(*fit, *job(), "--trainer.devices", 2).text
+    said = cli.shell(
+        *fit, *job(), "--trainer.devices", 2, env={"TORCH_EXTENSIONS_DIR": "built"}
+    ).text
+    assert not (cli.folder / "built").exists()  # DeepSpeed has compiled nothing
     assert "ZeRO-2 on 2 × cpu" in said
     assert len(said.splitlines()) < 40, said
     run = cli.folder / "logs/13b/version_0"

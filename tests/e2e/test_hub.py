@@ -16,10 +16,9 @@ def test_a_model_and_data_from_a_mirror(cli, job, alone, models, files, lists):
     (root / "owner/data/data").mkdir(parents=True)
     for split, path in files.items():
         shutil.copy(path, root / f"owner/data/data/{split}-00000.json")
-    remote = [
-        "--model.name_or_path=owner/model",
-        *["--data.train=hf://datasets/owner/data"] * lists,
-    ]
+    remote = ["--model.name_or_path=owner/model"]
+    if lists:
+        remote.append("--data.train=hf://datasets/owner/data")
     with hub.serve(root, lists) as (address, asked):
         cli("fit", *job(), *remote, "--run=run", **at(address, cli))
     assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5

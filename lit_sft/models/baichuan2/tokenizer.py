@@ -22,11 +22,13 @@ class BaichuanTokenizer(SentencePieceBackend):
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         """SentencePiece's own decoding, which joins byte tokens and keeps leading spaces."""
-        specials, text = set(self.all_special_tokens), ""
+        specials = set(self.all_special_tokens)
+        text = ""
         run: list[str] = []
         for token in tokens:
             if token in specials:
-                text, run = text + self.sp_model.decode_pieces(run) + token, []
+                text += self.sp_model.decode_pieces(run) + token
+                run = []
             else:
                 run.append(token)
         return text + self.sp_model.decode_pieces(run)

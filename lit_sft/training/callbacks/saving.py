@@ -56,7 +56,7 @@ class RunCheckpoint(Checkpoint):
         self.every_n_epochs = every_n_epochs
         self.train_time_interval = train_time_interval
         self.monitor = monitor
-        self.mode = mode or ("min" if "loss" in monitor else "max")
+        self.mode = mode
         self.save_top_k = save_top_k
         self.save_last = save_last
         self.scores: dict[int, dict[str, float]] = {}  # of each validated step
@@ -67,10 +67,15 @@ class RunCheckpoint(Checkpoint):
 
     def settings(self) -> dict[str, Any]:
         """As a config has them."""
-        names = ("every_n_train_steps", "every_n_epochs", "monitor", "save_top_k", "save_last")
         interval = self.train_time_interval
-        return {name: getattr(self, name) for name in (*names, "mode")} | {
-            "train_time_interval": str(interval) if interval else None
+        return {
+            "every_n_train_steps": self.every_n_train_steps,
+            "every_n_epochs": self.every_n_epochs,
+            "train_time_interval": str(interval) if interval else None,
+            "monitor": self.monitor,
+            "mode": self.mode,
+            "save_top_k": self.save_top_k,
+            "save_last": self.save_last,
         }
 
     # What Lightning and its users read from a checkpoint callback
@@ -99,7 +104,8 @@ class RunCheckpoint(Checkpoint):
 
     def ranking(self) -> list[int]:
         """The validated steps, best first."""
-        sign = 1 if self.mode == "min" else -1
+        mode = self.mode or ("min" if "loss" in self.monitor else "max")
+        sign = 1 if mode == "min" else -1
         values = {step: scores.get(self.monitor, math.nan) for step, scores in self.scores.items()}
         ranked = [step for step, value in values.items() if not math.isnan(value)]
         return sorted(ranked, key=lambda step: sign * values[step])
