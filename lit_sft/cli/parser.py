@@ -145,7 +145,8 @@ class CLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         model, data = self.config.model, self.config.data
-        # Settled in the config, so that the run's saved one has it. An earlier run's comes last.
+        # The revision is the argument's, or the adapter's, or the saved run's. It is written into
+        # the config, so that the new run's saved one has it.
         chosen = base_revision(model.name_or_path, self.given.model.revision, model.get("adapter"))
         data.revision = model.revision = chosen or model.revision
         if self.config.trainer.accelerator == "cpu":

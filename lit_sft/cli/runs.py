@@ -19,7 +19,7 @@ class Runs:
 
 
 def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> Runs:
-    """`model_name` tells which model the arguments name, given the default."""
+    """`model_name(default)` returns the model that the arguments name, or else `default`."""
     named = Run(Path(given.run).expanduser()) if given.run else None
     evaluating = command in EVALUATING
     if evaluating:

@@ -37,14 +37,15 @@ class Recipe:
 class Parallelism(ABC):
     """The methods are in the order of a run.
 
-    As written here they suit a strategy that keeps all trainable parameters whole in every
-    process, which is every strategy but DeepSpeed.
+    As written here they keep all trainable parameters whole in every process, and average their
+    gradients once a step.
     """
 
     label: str  # for the log
     # Whether each process holds all weights unchanged, so that another stage can use them too.
     holds_whole_model = False
-    # Whether data-parallel ranks share weights, and so must all call the model equally often.
+    # Whether each data-parallel rank holds a slice of the weights. All must then call the model
+    # equally often, also when they generate answers of different lengths.
     in_lockstep = False
 
     @property
@@ -89,7 +90,7 @@ class Parallelism(ABC):
     # A step
 
     def accumulate(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Surrounds a pack's forward and backward pass. Ranks sum gradients after the last only."""
+        """Surrounds a pack's forward and backward pass. DDP averages during the last one only."""
         if is_last or not isinstance(self.strategy, ParallelStrategy):
             return nullcontext()
         return self.strategy.block_backward_sync()
@@ -105,8 +106,9 @@ class Parallelism(ABC):
         """With `dims.pipeline` above 1, this runs all packs in place of the two methods above."""
         raise NotImplementedError
 
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:  # noqa: B027
-        """Average the ranks' gradients, unless the backward pass has done so."""
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """Average the data-parallel ranks' gradients, and sum those of a split model's parts."""
+        gradients.all_reduce(parameters, self.dims.data)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
         """Clip, step and clear the gradients. Returns their norm before clipping."""

@@ -101,8 +101,9 @@ def _from_ddp(theirs: DDPStrategy) -> SFTStrategy:
 
 
 def _from_fsdp(theirs: FSDPStrategy) -> SFTStrategy:
-    for name in theirs.kwargs.keys() - {"use_orig_params"}:  # which FSDP2 always does
-        raise _refusal(theirs, name)
+    options = [name for name in theirs.kwargs if name != "use_orig_params"]  # FSDP2 always does
+    if options:
+        raise _refusal(theirs, options[0])
     if theirs._activation_checkpointing_kwargs:
         raise _refusal(theirs, "activation_checkpointing_policy")
     return _finish(FSDP(), theirs, ["kwargs"])

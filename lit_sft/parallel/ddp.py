@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch
 from lightning import pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from torch import nn
 
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.strategy import SFTStrategy
@@ -15,6 +16,9 @@ from lit_sft.parallel.strategy import SFTStrategy
 class SingleDevice(SFTStrategy, SingleDeviceStrategy):
     label = "one process"
     holds_whole_model = True
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """There is no other process."""
 
 
 class DDP(SFTStrategy, DDPStrategy):
@@ -42,6 +46,9 @@ class DDP(SFTStrategy, DDPStrategy):
         if trainer.training:
             self.configure_ddp()
 
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """torch's wrapper has done it, during the last backward pass."""
+
 
 class Stock(Parallelism):
     """Lightning's own strategy for one device or DDP, under Lightning's own Trainer."""
@@ -61,3 +68,6 @@ class Stock(Parallelism):
         # Lightning's autocast would reach the backward pass too. The model has its own.
         with super().accumulate(is_last), torch.autocast(self.device.type, enabled=False):
             yield
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """Under DDP, torch's wrapper has done it."""

@@ -69,8 +69,9 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             "Only ZeRO-3 can offload weights. Use --config zero3_offload.",
         )
         self._engine: deepspeed_state.Engine = None
-        self._trains = False  # if so, the engine's optimizer holds the fp32 master weights
-        self._values: dict[str, Tensor] = {}  # otherwise these are they
+        self._trains = False
+        # The fp32 values of the trainable parameters. While it trains, its optimizer holds them.
+        self._values: dict[str, Tensor] = {}
         self._parameters: dict[str, nn.Parameter] = {}
         super().__init__(config={}, timeout=timedelta(seconds=timeout))
 
@@ -161,7 +162,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
                 put(parameter, given[parameter].to(self.device, lm.dtype, copy=True))
             else:
                 put(parameter, lm.loader.value(parameter, self.device))
-            with partitioning:  # it splits the parameters of any module that is made under it
+            with partitioning:  # it splits those of any new module, so a throwaway one will do
                 nn.ParameterList([parameter])
         # ZeRO-3 gathers a parameter when its own module is called, unless it is told of others.
         for module, parameter in trainable.borrowed_parameters(lm):

@@ -4,12 +4,11 @@ from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch.strategies import FSDPStrategy, Strategy
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel import gradients
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.host_memory import free_gathered_layers
 from lit_sft.parallel.strategy import SFTStrategy
@@ -27,7 +26,8 @@ class FSDP(SFTStrategy, FSDPStrategy):
 
     label = "FSDP"
     in_lockstep = True
-    precision_plugin: Any = Strategy.precision_plugin  # Lightning's takes FSDP1's plugin only
+    # FSDPStrategy's setter accepts only FSDPPrecision, so the plain Strategy's is used.
+    precision_plugin: Any = Strategy.precision_plugin
 
     def __init__(self, timeout: int = 1800) -> None:
         super().__init__(timeout=timedelta(seconds=timeout))
@@ -55,9 +55,6 @@ class FSDP(SFTStrategy, FSDPStrategy):
             lm.head.register_forward_pre_hook(_gather_for_gradient_of_logits)
         # A common root lets a layer's backward pass fetch the next one's weights.
         fully_shard(lm.decoder, mesh=mesh, ignored_params=whole)
-
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        gradients.all_reduce(parameters, self.dims.data)
 
 
 def _gather_for_gradient_of_logits(head: Any, arguments: tuple[Tensor, ...]) -> None:

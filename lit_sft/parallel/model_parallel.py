@@ -5,7 +5,7 @@ from datetime import timedelta
 from functools import cached_property
 
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_sft.data.dealing import DataShard
@@ -14,7 +14,7 @@ from lit_sft.errors import UserError, at_least, require
 from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.layers import FAMILY
-from lit_sft.parallel import gradients, pipeline, tensor
+from lit_sft.parallel import pipeline, tensor
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.strategy import SFTStrategy
@@ -114,6 +114,3 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
     ) -> Tensor:
         return pipeline.run(self, lm, packs, self.device_mesh["pipeline"], loss_of, weight)
-
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        gradients.all_reduce(parameters, self.dims.data)

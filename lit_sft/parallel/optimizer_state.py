@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_sft.errors import UserError
 from lit_sft.storage.checkpoint import OptimizerState
 
 
@@ -17,6 +18,11 @@ def read(
                 state.updates = max(state.updates, int(value))
             elif isinstance(value, Tensor):
                 state.moments.setdefault(kind, {})[name] = value.cpu()
+            elif value is not None:
+                raise UserError(
+                    f"{type(optimizer).__name__} keeps its {kind} as a {type(value).__name__}, and "
+                    "a checkpoint holds only tensors. Use an optimizer whose state is tensors."
+                )
     if scaler:
         state.loss_scale = scaler.get_scale()
         state.clean_steps = scaler.state_dict()["_growth_tracker"]

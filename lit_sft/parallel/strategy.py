@@ -16,7 +16,7 @@ from lit_sft.parallel.base import Parallelism
 
 
 class SFTStrategy(Parallelism, Strategy):
-    """Comes first among a strategy's bases, and the Lightning strategy that it builds on second.
+    """Use as `class Mine(SFTStrategy, SomeLightningStrategy)`.
 
     Lightning's strategies each wrap, cast, move and save a model in a way of their own. Here the
     model is loaded where it belongs and all checkpoints are alike, so this class turns that off.

@@ -70,7 +70,7 @@ class Checkpoint:
         return cls.of(read(path), str(path))
 
     def add_to(self, content: Content) -> None:
-        """A tensor that stands under two keys is stored once."""
+        """Add our keys to Lightning's checkpoint. torch stores a tensor with two keys once."""
         content.update(vars(self), format=FORMAT, version=VERSION)
         content["adapter"] = {"config": self.adapter.config, "tensors": self.adapter.tensors}
         if self.optimizer:

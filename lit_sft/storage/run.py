@@ -40,19 +40,18 @@ class Run:
                 return cls(parent / f"version_{number}")
 
     @classmethod
-    def latest(cls, root: Path = Path()) -> "Run | None":
-        logs = root / LOGS
-        configs = itertools.chain(logs.glob("*/config.yaml"), logs.glob("*/*/config.yaml"))
+    def latest(cls) -> "Run | None":
+        configs = itertools.chain(LOGS.glob("*/config.yaml"), LOGS.glob("*/*/config.yaml"))
         newest = max(configs, key=lambda path: path.stat().st_mtime_ns, default=None)
         return cls(newest.parent) if newest else None
 
     @classmethod
-    def find(cls, path: str | Path | None, root: Path = Path()) -> "Run":
+    def find(cls, path: str | Path | None) -> "Run":
         """The run at `path`, or the latest."""
-        run = cls(Path(path).expanduser()) if path else cls.latest(root)
+        run = cls(Path(path).expanduser()) if path else cls.latest()
         if run is None or not run.config_file.exists():
             raise UserError(
-                f"There is no run in {path or f'{root / LOGS}/'}. Name one with --run DIR, or make "
+                f"There is no run in {path or f'{LOGS}/'}. Name one with --run DIR, or make "
                 "one with `lit_sft fit`. Scoring needs none with --base or --model.adapter DIR."
             )
         return run

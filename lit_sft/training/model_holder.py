@@ -89,8 +89,7 @@ class ModelHolder(LightningModule):
         return hasattr(self, "lm") and self.lm.is_loaded
 
     @property
-    def is_in_stage(self) -> bool:
-        """Whether a Trainer is running this module now."""
+    def is_run_by_trainer(self) -> bool:
         return self._trainer is not None and self._trainer.state.status == "running"
 
     def build(self, dtype: torch.dtype) -> CausalLM:
@@ -111,9 +110,7 @@ class ModelHolder(LightningModule):
         if self._suits(parallelism, dtype):
             self.parallelism = parallelism
             return
-        if self.is_loaded:
-            self.start = self.current_adapter()
-        self._drop_model()
+        self.unload()
         lm = self.build(dtype)
         parallelism.check(lm, recipe)
 
@@ -122,7 +119,7 @@ class ModelHolder(LightningModule):
 
         building.choose_kernels(lm, parallelism.device, gather)
         self.lm, self.parallelism = lm, parallelism
-        self.shape = ModelShape.of(lm)  # after the kernels, since the plain ones keep more
+        self.shape = ModelShape.of(lm)  # only now: plain kernels keep more activations
         # All ranks must cut their packs alike, so they all go by the fullest device.
         self._room = min(gather(free_memory(parallelism.device, processes)))
 
@@ -153,6 +150,12 @@ class ModelHolder(LightningModule):
         if not self.is_loaded:
             self.prepare_model(Stock(SingleDeviceStrategy(self.device)), torch.float32, None, 1)
             self.load(_SEED_WITHOUT_TRAINER, "none")
+
+    def unload(self) -> None:
+        """Free the model, and keep its trained values for the next one."""
+        if self.is_loaded:
+            self.start = self.current_adapter()
+        self._drop_model()
 
     def _drop_model(self) -> None:
         if hasattr(self, "lm"):
@@ -214,7 +217,7 @@ class ModelHolder(LightningModule):
         ours = {name for name in state_dict if name.startswith(lora.PREFIX)}
         if ours or strict:
             adapter = self.adapter_in(state_dict)
-            adapter.origin = str(self.trainer.ckpt_path) if self.is_in_stage else IN_MEMORY
+            adapter.origin = str(self.trainer.ckpt_path) if self.is_run_by_trainer else IN_MEMORY
             self.start_from(adapter)
         others = {name: value for name, value in state_dict.items() if name not in ours}
         with self._without_model():
@@ -242,7 +245,7 @@ class ModelHolder(LightningModule):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """The module that a checkpoint of any version is of. `kwargs` replace saved settings.
+        """Rebuild the module from a checkpoint of any version. `kwargs` replace saved settings.
 
         Lightning's own would load the frozen weights at once, whole and in every process. Here
         they wait for a Trainer, which knows where they go, so `map_location` has no effect.

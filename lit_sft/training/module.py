@@ -1,4 +1,8 @@
-"""The LightningModule. Its hooks stand in the order in which Lightning calls them."""
+"""The LightningModule: getting ready, the training step, evaluation and checkpoints.
+
+A *step* is one optimizer step, and also one of Lightning's batches. A *pack* is one micro-batch:
+some records in one row without padding, where those that begin alike share their first tokens.
+"""
 
 import math
 from dataclasses import replace
@@ -23,6 +27,7 @@ from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.lora import Lora
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.quantization import Quantization
+from lit_sft.models.weights import Weights
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.parallel.budget import Budget, Workload
@@ -48,9 +53,10 @@ class SFTModule(ModelHolder):
         learning_rate: The peak of the schedule.
         weight_decay: On the trainable parameters.
         lr_schedule: What follows the warm-up.
-        warmup_steps: Optimizer steps over which the rate rises from 0; below 1, their share.
-        recompute: Activations to drop and compute again, which saves memory: those of each MLP
-            (selective), of each layer (full), or those with the rest in host memory (offload).
+        warmup_steps: Optimizer steps over which the rate rises from 0. A value below 1 is a
+            fraction of all steps.
+        recompute: Saves memory by computing activations again: those of each MLP (selective) or
+            of each layer (full). offload is full, with each layer's input kept in host memory.
             auto takes the fastest that fits.
         quantization: nf4 keeps the frozen linear layers in four bits (QLoRA).
         generation: How to decode.
@@ -60,7 +66,7 @@ class SFTModule(ModelHolder):
     """
 
     # Set by `setup`.
-    budget: Budget  # how large the stage's packs and batches are; the datamodule reads it
+    budget: Budget  # the size of packs and of batches to generate; the datamodule reads it
     stop_tokens: list[int]
 
     def __init__(
@@ -108,7 +114,7 @@ class SFTModule(ModelHolder):
 
     def configure_callbacks(self) -> list[Callback]:
         """Lightning's own Trainer gets the callbacks that lit_sft's has from the start."""
-        return trainer_support.adopt(self.trainer)
+        return trainer_support.missing_callbacks(self.trainer)
 
     def prepare_data(self) -> None:
         """On one process of each machine: find faults, and only then download the weights."""
@@ -117,24 +123,27 @@ class SFTModule(ModelHolder):
         parallelism = trainer_support.parallelism_of(self.trainer)
         lm = self.build(self._trainer_dtype)
         checks.check_data(self.source, self.data)
+        checks.check_no_other_trainable(self)
         if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
             checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
         parallelism.check(lm, self._recipe())
         workload = self._workload(parallelism, lm)
         checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
-        self.identity()  # it reads some weights, and so fetches them
+        Weights(self.source)  # downloads them
 
     def setup(self, stage: str) -> None:
         """On every process: make the empty model, and size the packs for the free memory."""
-        trainer_support.finish_adopting(self.trainer)
+        trainer_support.complete(self.trainer)
         hyperparameters.keep_plain(self)  # a subclass may have saved them again
         checks.check_data(self.source, self.data)
+        checks.check_no_other_trainable(self)
         self.train_loss.reset()
         self._to_score.clear()
         self.stop_tokens = stop_tokens(self.source, self.data.format.eos_id)
         self._plan()
 
     def _plan(self) -> None:
+        """The workload is what the job asks of memory; the budget is how it is cut to fit."""
         parallelism = trainer_support.parallelism_of(self.trainer)
         processes = self.trainer.num_devices
         self.prepare_model(parallelism, self._trainer_dtype, self._recipe(), processes)
@@ -142,12 +151,12 @@ class SFTModule(ModelHolder):
         self.budget = self.planner(workload).budget()
         checks.log_model(self.source, self.lm, parallelism, self.trainer.world_size)
         if self._is_fitting:
-            self.origin = IN_MEMORY
+            self.origin = IN_MEMORY  # from now on, no file holds the trainable values
             checks.log_budget(self.budget, workload)
 
     def configure_model(self) -> None:
         """Load the weights, unless they are loaded. With no Trainer, all go to `self.device`."""
-        if not self.is_in_stage:
+        if not self.is_run_by_trainer:
             self.load_without_trainer()
             return
         require(
@@ -156,7 +165,6 @@ class SFTModule(ModelHolder):
         self.load(self.data.seed, self.budget.recompute)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        checks.check_no_other_trainable(self)
         kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.optimizer]
         parameters = self.lm.trainable.values()
         optimizer = kind(parameters, self.learning_rate, weight_decay=self.weight_decay)
@@ -176,15 +184,15 @@ class SFTModule(ModelHolder):
     # Training
 
     def training_step(self, step: Step, batch_idx: int = 0) -> dict[str, Any]:
-        """One optimizer step. `step.packs` are the micro-batches of this process."""
+        """One optimizer step. `step.packs` are this process's; every process has as many."""
         parallelism = self.parallelism
-        # The step's loss is the mean over the answer tokens of all ranks. The ranks' gradients
-        # are averaged, so each rank's part of that mean is multiplied by their number.
+        # The step's loss is the mean over the answer tokens of all data-parallel ranks. Their
+        # gradients get averaged, not summed, so the weight also has the number of those ranks.
         weight = parallelism.dims.data / step.answer_tokens
 
         if parallelism.dims.pipeline > 1:
-            # The stages interleave their forward and backward passes, so the loop is theirs.
-            total = parallelism.run_pipeline(self.lm, step.packs, self, weight)
+            # A pipeline interleaves the packs' forward and backward passes in a loop of its own.
+            total = parallelism.run_pipeline(self.lm, step.packs, loss_of=self, weight=weight)
         else:
             total = torch.zeros((), device=self.device)
             for pack in step.packs:
@@ -195,6 +203,7 @@ class SFTModule(ModelHolder):
 
         optimizer = cast(Optimizer, self.optimizers())
         learning_rate = optimizer.param_groups[0]["lr"]
+        # Averages the ranks' gradients, unless the last backward pass has; clips; steps; clears.
         grad_norm = parallelism.update(optimizer, self.trainer.gradient_clip_val)
         schedulers.step(self.trainer, self.global_step)
 
@@ -202,13 +211,13 @@ class SFTModule(ModelHolder):
         self._log_step(mean_loss, learning_rate, grad_norm)
         return {
             "loss": mean_loss,
-            "mean_loss": float(mean_loss),
+            "mean_loss": float(mean_loss),  # read from the device once, for all callbacks
             "learning_rate": learning_rate,
             "grad_norm": grad_norm,
         }
 
     def forward(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
-        """The sum of a pack's losses. A pipeline's last stage gives the hidden states it got."""
+        """The sum of a pack's losses. A pipeline passes hidden states in as `inputs_embeds`."""
         answers = self.lm.answers(pack, inputs_embeds)
         losses = self.compute_loss(answers)
         if losses.shape != answers.targets.shape:
@@ -221,8 +230,8 @@ class SFTModule(ModelHolder):
     def compute_loss(self, answers: Answers) -> Tensor:
         """The training loss of each answer token of one pack. Override this to change it.
 
-        Which records share a pack depends on the devices. So that the result does not, a token's
-        loss should depend on its own record only. A pack may have no answer at all.
+        Let a token's loss depend on its own record only: which records share a pack changes with
+        the devices. A process that has run out of records gets a dummy pack, with no answers.
         """
         return answers.cross_entropy()
 
@@ -280,20 +289,21 @@ class SFTModule(ModelHolder):
         if "optimizer_states" in checkpoint:  # not when only the weights are asked for
             optimizer = self.parallelism.read_optimizer(self.lm)
         if optimizer:
-            schedule = self.schedule()
+            schedule = self.schedule_settings()
             identity |= self.data.identity()
         ours = Checkpoint(self.global_step, adapter, optimizer, schedule, identity, self.key_scheme)
         ours.add_to(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: Content) -> None:
         """The optimizer and the position in the data are restored by callbacks/resuming.py."""
-        if not self.is_in_stage:  # `load_from_checkpoint` has chosen the adapter already
+        if not self.is_run_by_trainer:  # `load_from_checkpoint` has chosen the adapter already
             return
         ours = Checkpoint.of(checkpoint, str(self.trainer.ckpt_path))
         if self._is_fitting:
             ours.check_resumable(self.identity() | self.data.identity())
             self.key_scheme = ours.key_scheme
-        if not self.has_layers_for(ours.adapter):  # lit_sft's Trainer sees to this beforehand
+        # Under Lightning's own Trainer, the model was built before the checkpoint was read.
+        if not self.has_layers_for(ours.adapter):
             self.start_from(ours.adapter)
             self._plan()
             self.configure_model()
@@ -306,7 +316,7 @@ class SFTModule(ModelHolder):
             "model.optimizer": self.optimizer,
         }
 
-    def schedule(self) -> dict[str, Any]:
+    def schedule_settings(self) -> dict[str, Any]:
         return {
             "lr_schedule": self.lr_schedule,
             "learning_rate": self.learning_rate,
@@ -343,7 +353,7 @@ class SFTModule(ModelHolder):
         )
 
     def _workload(self, parallelism: Parallelism, lm: CausalLM) -> Workload:
-        """What this stage asks of memory."""
+        """In `fit`, a sample of the steps shows how long the records are."""
         data, recipe = self.data, self._recipe()
         workload = Workload(
             [], 0, data.max_length, data.micro_batch_size, self.recompute, self.generation

@@ -103,6 +103,7 @@ class Trainer(pl.Trainer):
         self.root = Path(kwargs.get("default_root_dir") or "")
         self.run = Run(Path(run).expanduser()) if run else None
         self.resumed: Checkpoint | None = None  # what the present `fit` goes on from
+        self._trained: SFTModule | None = None
         self.saves_checkpoints = kwargs.get("enable_checkpointing") is not False
 
         accelerator = _choose_accelerator(accelerator)
@@ -202,13 +203,14 @@ class Trainer(pl.Trainer):
         self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
     ) -> dict[str, Any]:
         """Read the checkpoint and look for faults, before any other process is started."""
-        if model is None:  # as in Lightning, that means the last model at its best
+        if model is None:  # as in Lightning, use the previous model with its best checkpoint
             model, ckpt_path = self.lightning_module, ckpt_path or "best"
         if not isinstance(model, SFTModule):
             raise UserError(f"lit_sft's Trainer runs an SFTModule, not a {type(model).__name__}.")
         self.datamodule = data or self.datamodule
         data = trainer_support.datamodule_of(self)
-        path = self._find_checkpoint(ckpt_path, stage) if ckpt_path else None
+        self._hand_over_to(model)
+        path = self._find_checkpoint(ckpt_path) if ckpt_path else None
         checkpoint = Checkpoint.load(path) if path else None
         if checkpoint:  # its adapter decides the model's shape, so it must come first
             model.start_from(checkpoint.adapter)
@@ -217,9 +219,7 @@ class Trainer(pl.Trainer):
             self.resumed = checkpoint
             if checkpoint:
                 model.key_scheme = checkpoint.key_scheme
-            goes_on = self.global_step > 0 and not checkpoint  # a second `fit` of this Trainer
-            if self.run and not goes_on:
-                self.run.refuse_overwriting(path)
+            self._refuse_overwriting(model, path)
 
         self.state.fn = TrainerFn(stage)
         if self._starts_other_processes:
@@ -227,20 +227,40 @@ class Trainer(pl.Trainer):
             model.trainer = data.trainer = self
             data.prepare_data()
             model.prepare_data()
-        trainer_support.adopt(self)  # even if a subclass's `configure_callbacks` does not
+        trainer_support.missing_callbacks(self)  # for its checks, which a subclass might skip
         return {"model": model, "datamodule": data, "ckpt_path": path}
 
-    def _find_checkpoint(self, ckpt_path: str | Path, stage: str) -> str:
-        if ckpt_path == "best" and (
-            best := getattr(self.checkpoint_callback, "best_model_path", "")
-        ):
+    def _hand_over_to(self, model: SFTModule) -> None:
+        """The strategy serves one module at a time, and may hold the previous one's values."""
+        previous = self.lightning_module
+        if previous is model or not isinstance(previous, SFTModule):
+            return
+        if getattr(previous, "parallelism", None) is self.strategy:
+            previous.unload()
+
+    def _refuse_overwriting(self, model: SFTModule, checkpoint: str | None) -> None:
+        if self.global_step > 0 and checkpoint is None:  # a second `fit` goes on in the same run
+            require(
+                model is self._trained,
+                "This Trainer has trained another module, and would go on with that one's run and "
+                "step count. Make a new Trainer.",
+            )
+        elif self.run:
+            self.run.refuse_overwriting(checkpoint)
+        self._trained = model
+
+    def _find_checkpoint(self, ckpt_path: str | Path) -> str:
+        best = getattr(self.checkpoint_callback, "best_model_path", "")
+        if ckpt_path == "best" and best:
             return best
         if ckpt_path not in ("last", "best"):
             return str(ckpt_path)
-        run = self.run or Run.find(None, self.root)
-        if stage != "fit" or ckpt_path == "last":  # training on from an older step gets a new run
-            self.run = run
-        return str(run.checkpoint(ckpt_path))
+        if self.run is None:
+            raise UserError(
+                f"This Trainer has no run yet, so no {ckpt_path} checkpoint. Name the run with "
+                "Trainer(run=...), or give a checkpoint's file."
+            )
+        return str(self.run.checkpoint(ckpt_path))
 
     @property
     def _starts_other_processes(self) -> bool:
@@ -278,7 +298,7 @@ def _choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch)
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if strategy != "auto":
         return convert(strategy)
-    # Only a Trainer knows how many devices the options mean. This one's banner would mislead.
+    # A throwaway Trainer, with its log muted, tells how many devices the options mean.
     lightning_log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     lightning_log.disabled = True
     try:
@@ -330,9 +350,7 @@ def _with_our_callbacks(
     progress = Progress()
     # The guard comes before all that could save a bad step. Lightning moves the callbacks that
     # write checkpoints to the end, so those see every other callback's latest state.
-    return [
-        *(monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard()),
-        *(progress, PredictionWriter()),
-        *theirs,
-        *(ManualOptimization(), Summary(progress), run_checkpoint, Interrupts()),
-    ]
+    first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), progress]
+    interrupts = Interrupts(from_command_line=run_folder.config is not None)
+    last = [ManualOptimization(), Summary(progress), run_checkpoint, interrupts]
+    return [*first, PredictionWriter(), *theirs, *last]

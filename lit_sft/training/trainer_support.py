@@ -44,8 +44,8 @@ def find(callbacks: list[Callback], kind: type[C]) -> C | None:
     return next((callback for callback in callbacks if isinstance(callback, kind)), None)
 
 
-def adopt(trainer: pl.Trainer) -> list[Callback]:
-    """Refuse a Trainer that cannot run the module. Returns the callbacks that it still lacks."""
+def missing_callbacks(trainer: pl.Trainer) -> list[Callback]:
+    """Also refuses a Trainer that cannot run the module, and hides the clip value from it."""
     parallelism_of(trainer)
     datamodule_of(trainer)
     require(
@@ -59,12 +59,13 @@ def adopt(trainer: pl.Trainer) -> list[Callback]:
     return missing
 
 
-def finish_adopting(trainer: pl.Trainer) -> None:
+def complete(trainer: pl.Trainer) -> None:
+    """Once the Trainer has those callbacks: put them in order, and give it our checkpoint files."""
     require(
         all(find(_callbacks(trainer), kind) for kind in _NEEDED),
         "Your configure_callbacks leaves out SFTModule's. Add super().configure_callbacks().",
     )
-    # Lightning has put them after the user's, which should see the restored, checked state.
+    # Resume and FiniteGuard go to the front, so the user's callbacks see restored, finite state.
     _callbacks(trainer).sort(key=lambda callback: not isinstance(callback, Resume | FiniteGuard))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # not if the user chose another
         trainer.strategy.checkpoint_io = CheckpointFiles()

@@ -6,10 +6,12 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from nbclient import NotebookClient
 
 from lit_sft import SFTModule
 from lit_sft.parallel import ModelParallel
+from lit_sft.parallel.strategy import SFTStrategy
 from tests import tiny
 from tests.e2e.test_strategies import SGD
 from tests.launching import LIMIT, ROOT
@@ -75,6 +77,21 @@ def test_python_gives_the_command_lines_adapter(cli, alone, models, files, train
     assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
 
 
+class Unchanged(SFTStrategy, DDPStrategy):
+    """The start of a new strategy, as docs/python.md describes it."""
+
+    label = "mine"
+
+
+def fit_with_a_new_strategy(job):
+    fit_once(job, "ours", {"strategy": Unchanged()})
+
+
+def test_a_new_strategy_that_overrides_nothing_is_data_parallelism(cli, alone, models, files):
+    cli.call(fit_with_a_new_strategy, PythonJob(models["13b"], files), ranks=2)
+    assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
+
+
 def fit_test_and_fit(job, strategy):
     module = job.module(optimizer="sgd", learning_rate=0.05, lr_schedule="constant")
     strategy = ModelParallel(pipeline=2) if strategy == "pp" else strategy
@@ -91,6 +108,10 @@ def fit_test_and_fit(job, strategy):
     assert other.test(module, data, ckpt_path="between.ckpt")[0] == pytest.approx(scores[0])
     loaded = SFTModule.load_from_checkpoint("between.ckpt")
     assert trainer.test(loaded, data)[0] == pytest.approx(scores[0])
+    # That was a second module on one Trainer. Each keeps its own values.
+    trainer.test(module, data)
+    trainer.test(job.module(), data)
+    assert tiny.distance(module.state_dict(), loaded.state_dict()) == 0
     assert torch.load("between.ckpt", weights_only=True)["step"] == 3
 
 

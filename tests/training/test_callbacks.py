@@ -107,6 +107,19 @@ def test_a_metric_of_the_users_is_logged_returned_and_written(python, cli):
     assert cli.json(trainer.run.path / "test/predict_results.json")["predict_length"] == mean
 
 
+def test_less_is_better_where_a_metric_says_so(python):
+    class Rising(Length):
+        higher_is_better = False
+
+        def compute(self):
+            return torch.tensor(float(module.global_step))
+
+    module = python.module()
+    module.metrics.add_metrics({"rising": Rising()})
+    trainer, _ = python.fit(module=module, callbacks=RunCheckpoint(monitor="val/rising"))
+    assert Checkpoint.load(trainer.run.best_checkpoint).step == 3
+
+
 def test_a_value_that_a_callback_logs_chooses_the_best_checkpoint(python):
     callbacks = [PeakAt(6), RunCheckpoint(monitor="val/em")]
     trainer, module = python.fit(max_epochs=3, callbacks=callbacks)

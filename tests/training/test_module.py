@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from lit_sft.data.records import Record
 from lit_sft.metrics import NAMES
 from lit_sft.parallel import FSDP
 from tests import tiny
+from tests.e2e.faults import Strike
 from tests.extensions import GRADIENT_HOOKS, Hooks, Smoothed, WithMomentum
 
 BOTH = pytest.mark.parametrize("trainer", ["ours", "stock"])
@@ -222,6 +224,12 @@ class WithHead(SFTModule):
         self.extra = torch.nn.Linear(2, 2)
 
 
+class OnPlateau(SFTModule):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.lm.trainable.values(), 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)]
+
+
 class WithoutSetup(SFTModule):
     def setup(self, stage):
         pass
@@ -237,6 +245,7 @@ class WithoutCallbacks(SFTModule):
     [
         (Averaged, "one loss for each"),
         (WithHead, r"would not be trained: extra\.weight"),
+        (OnPlateau, "ReduceLROnPlateau cannot be used"),
         (WithoutSetup, r"super\(\)\.setup"),
         (WithoutCallbacks, r"super\(\)\.configure_callbacks"),
     ],
@@ -244,6 +253,38 @@ class WithoutCallbacks(SFTModule):
 def test_a_subclass_that_would_train_wrongly_is_refused(python, kind, words):
     with pytest.raises(UserError, match=words):
         python.fit("stock", python.module(kind), gradient_clip_val=None)
+
+
+def test_a_trainer_does_not_mix_up_runs(python):
+    trainer, _ = python.fit()
+    with pytest.raises(UserError, match="has trained another module"):
+        trainer.fit(python.module(), python.data())
+    with pytest.raises(UserError, match=r"Trainer\(run=...\)"):
+        python.fit(ckpt_path="last")
+    with pytest.raises(UserError, match="already holds results"):
+        python.fit(run=trainer.run.path)
+
+
+def test_ctrl_c_saves_says_how_to_go_on_and_gives_the_handlers_back(python):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    ctrl_c = Strike("on_validation_batch_start", step=3, name="SIGINT")
+    with pytest.raises(UserError, match=r"""Trainer\(run='run', ...\).fit\(.*ckpt_path="last"\)"""):
+        python.fit(run="run", callbacks=ctrl_c)
+    _, resumed = python.fit(run="run", ckpt_path="last")
+    assert distance(resumed, python.fit()[1]) == 0
+    assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+
+
+@BOTH
+def test_predict_returns_the_predictions_and_a_callback_can_log_by_batch(python, trainer):
+    def log_lengths(own, module, predictions, *_):
+        module.log("val/tokens", float(sum(p.tokens for p in predictions)), reduce_fx="sum")
+
+    own = getattr(python, trainer)(callbacks=LambdaCallback(on_validation_batch_end=log_lengths))
+    module, data = python.module(), python.data(predict=python.files["val"])
+    predictions = [p for batch in own.predict(module, data) for p in batch]
+    assert sorted(p.index for p in predictions) == [0, 1]
+    assert own.validate(module, data)[0]["val/tokens"] == sum(p.tokens for p in predictions)
 
 
 def test_other_mistakes_in_python_are_named(python, models):

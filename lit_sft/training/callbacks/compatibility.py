@@ -8,12 +8,15 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 
 
 def count_before_saving(stopper: EarlyStopping) -> None:
-    """It would count a validation at the epoch's end, after that validation's checkpoint."""
+    """Let it update its patience when a validation ends, so that the checkpoint includes that."""
     stopper._check_on_train_epoch_end = False
 
 
 class ManualOptimization(Callback):
-    """Gives back two things that Lightning denies a module that steps its own optimizer."""
+    """Makes `gradient_clip_val` and ModelCheckpoint's `train_time_interval` work.
+
+    Lightning refuses the first, and ignores the second, for a module that steps its own optimizer.
+    """
 
     hidden_clip_value: float | None = None
 
@@ -37,7 +40,10 @@ class ManualOptimization(Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, *args: Any
     ) -> None:
-        """ModelCheckpoint would ignore its `train_time_interval`. Its own call then has no work."""
+        """Call ModelCheckpoint with a stand-in for the module that claims automatic optimization.
+
+        Lightning's own call follows, and finds the step saved already.
+        """
         automatic: Any = SimpleNamespace(automatic_optimization=True)
         for callback in trainer.checkpoint_callbacks:
             if type(callback).on_train_batch_end is ModelCheckpoint.on_train_batch_end:

@@ -20,28 +20,33 @@ if TYPE_CHECKING:
 _FROM_OUTSIDE = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
+def _handle(signals: list[int], handler: Any) -> None:
+    if threading.current_thread() is threading.main_thread():  # Python allows it only there
+        for number in signals:
+            signal.signal(number, handler)
+
+
 class Interrupts(Checkpoint):
     """Replaces Lightning's handlers, which start a collective wherever the signal falls.
 
     Lightning puts the program's own handlers back at the end of each stage.
     """
 
-    _received = 0
+    def __init__(self, from_command_line: bool) -> None:
+        self.from_command_line = from_command_line
+        self._received = 0
 
     def setup(self, *_: Any, **__: Any) -> None:
         self._received = 0
 
-    def on_train_start(self, trainer: "Trainer", *_: Any) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            return  # Python allows handlers on the main thread only
-        if trainer.state.fn == "fit":
-            for number in (signal.SIGINT, *_FROM_OUTSIDE):
-                signal.signal(number, self._receive)
-        else:  # there is nothing to save
-            for number in _FROM_OUTSIDE:
-                signal.signal(number, signal.SIG_DFL)
+    def on_train_start(self, *_: Any) -> None:
+        _handle([signal.SIGINT, *_FROM_OUTSIDE], self._receive)
 
-    on_validation_start = on_test_start = on_predict_start = on_train_start  # type: ignore[assignment]
+    def on_test_start(self, trainer: "Trainer", *_: Any) -> None:
+        if trainer.state.fn != "fit":  # there is nothing to save
+            _handle(_FROM_OUTSIDE, signal.SIG_DFL)
+
+    on_validation_start = on_predict_start = on_test_start  # type: ignore[assignment]
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         if number == self._received == signal.SIGINT:
@@ -55,13 +60,19 @@ class Interrupts(Checkpoint):
         if not number:
             return
         trainer.run_checkpoint.save(trainer, module)
-        command = f"lit_sft fit --run {shlex.quote(str(run_of(trainer).path))} --ckpt_path last"
-        if trainer.num_nodes > 1:
-            command += f" --trainer.num_nodes {trainer.num_nodes}"
         raise Interrupted(
             f"Stopped by {signal.Signals(number).name}, and saved step {trainer.global_step}. "
-            f"To resume:\n  {command}",
+            f"To resume:\n  {self._how_to_resume(trainer)}",
             number,
         )
 
     on_validation_batch_end = on_train_batch_end  # type: ignore[assignment]
+
+    def _how_to_resume(self, trainer: "Trainer") -> str:
+        folder = str(run_of(trainer).path)
+        if not self.from_command_line:
+            return f'Trainer(run={folder!r}, ...).fit(model, data, ckpt_path="last")'
+        command = f"lit_sft fit --run {shlex.quote(folder)} --ckpt_path last"
+        if trainer.num_nodes > 1:
+            command += f" --trainer.num_nodes {trainer.num_nodes}"
+        return command

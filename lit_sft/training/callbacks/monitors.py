@@ -12,11 +12,26 @@ from lit_sft.training.module import SFTModule
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
-_LOGGED = [*(f"val/{name}" for name in ("loss", *metrics.NAMES)), "train/loss"]
+_OF_A_STEP = ("loss", "learning_rate", "grad_norm", "memory_gb", "mfu")
+_LOGGED = [
+    *(f"val/{name}" for name in ("loss", *metrics.NAMES)),
+    *(f"train/{name}" for name in _OF_A_STEP),
+    "train/tokens_per_second",
+    "train/computed_tokens_per_second",
+    "loss",
+]
+
+
+def natural_mode(monitor: str, module: SFTModule) -> str:
+    """Whether less ("min") or more ("max") is better."""
+    metric = dict(module.metrics.items()).get(monitor.removeprefix("val/"))
+    if metric is not None and metric.higher_is_better is not None:
+        return "max" if metric.higher_is_better else "min"
+    return "min" if "loss" in monitor else "max"
 
 
 def require_logged(key: str, monitor: str, logged: list[str]) -> None:
-    choices = [name for name in logged if "/" in name]
+    choices = [name for name in logged if name.startswith("val/")]
     require(
         monitor in logged,
         f"{key} is {monitor}, which is not logged.{suggest(monitor, logged)} "
@@ -33,13 +48,13 @@ def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
 
 
 def _only_our_names_are_logged(trainer: "Trainer", module: SFTModule) -> bool:
-    def is_silent(callback: Callback) -> bool:
+    def logs_no_other(callback: Callback) -> bool:
         return type(callback) is EarlyStopping or type(callback).__module__.startswith("lit_sft.")
 
     return (
         type(module) is SFTModule
         and len(module.metrics) == len(metrics.default_metrics())
-        and all(map(is_silent, trainer.callbacks))
+        and all(map(logs_no_other, trainer.callbacks))
     )
 
 

@@ -46,8 +46,9 @@ def _describe(checkpoint: Checkpoint, module: "SFTModule") -> None:
     log.info(f"Resuming at step {checkpoint.step} from {checkpoint.adapter.origin}")
     if checkpoint.key_scheme == "record":
         log.info("This run keeps the dropout it began with, so its records share no prefix.")
-    if checkpoint.schedule != module.schedule():
-        log.warning(f"The schedule was {checkpoint.schedule}, and is now {module.schedule()}.")
+    if checkpoint.schedule != module.schedule_settings():
+        now = module.schedule_settings()
+        log.warning(f"The schedule was {checkpoint.schedule}, and is now {now}.")
 
 
 def _seek(trainer: pl.Trainer, step: int) -> None:
@@ -66,7 +67,7 @@ def _seek(trainer: pl.Trainer, step: int) -> None:
 
 
 def validation_is_due(trainer: pl.Trainer) -> bool:
-    """Whether one follows the present step. After a restart, Lightning would skip it."""
+    """Whether a validation is due after this step. After a restart, Lightning would skip it."""
     step, every_n_epochs = trainer.global_step, trainer.check_val_every_n_epoch
     if not trainer.val_check_batch:
         return False

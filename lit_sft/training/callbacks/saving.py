@@ -30,7 +30,8 @@ class RunCheckpoint(Checkpoint):
         every_n_epochs: Epochs between checkpoints.
         train_time_interval: Time between checkpoints, as h:mm:ss.
         monitor: The logged value that decides best.ckpt at each validation.
-        mode: Whether less or more is better. By default less for a loss, more for the others.
+        mode: Whether less or more is better. By default a metric's `higher_is_better`, or else
+            less for a name with `loss` in it and more for the others.
         save_top_k: Keep the latest so many, and the best so many. -1 keeps all.
         save_last: Keep a copy of the latest as last.ckpt.
     """
@@ -61,6 +62,7 @@ class RunCheckpoint(Checkpoint):
         self.save_last = save_last
         self.scores: dict[int, dict[str, float]] = {}  # of each validated step
         self._run: Run | None = None
+        self._natural_mode = "max"
         self._is_fitting = False
         self._saved_step = -1
         self._saved_at = time.monotonic()
@@ -104,8 +106,7 @@ class RunCheckpoint(Checkpoint):
 
     def ranking(self) -> list[int]:
         """The validated steps, best first."""
-        mode = self.mode or ("min" if "loss" in self.monitor else "max")
-        sign = 1 if mode == "min" else -1
+        sign = 1 if (self.mode or self._natural_mode) == "min" else -1
         values = {step: scores.get(self.monitor, math.nan) for step, scores in self.scores.items()}
         ranked = [step for step, value in values.items() if not math.isnan(value)]
         return sorted(ranked, key=lambda step: sign * values[step])
@@ -114,6 +115,7 @@ class RunCheckpoint(Checkpoint):
 
     def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
         self._run = run_of(trainer)
+        self._natural_mode = monitors.natural_mode(self.monitor, module)
         self._is_fitting = stage == "fit"
 
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
@@ -183,7 +185,8 @@ class RunCheckpoint(Checkpoint):
         names = []
         if self.save_top_k:
             names.append(_step_file(step))
-        if self.ranking()[:1] == [step]:
+        ranking = self.ranking()
+        if ranking and ranking[0] == step:
             names.append("best.ckpt")
         if self.save_last:  # written last, so a kill cannot leave it ahead of the others
             names.append("last.ckpt")

@@ -1,0 +1,43 @@
+adapter: null
+columns: null
+encoding: null
+generation:
+  do_sample: false
+  length_penalty: 1.0
+  max_new_tokens: 5
+  no_repeat_ngram_size: 0
+  num_beams: 1
+  repetition_penalty: 1.0
+  temperature: 1.0
+  top_k: 0
+  top_p: 1.0
+global_batch_size: 6
+instruction: null
+kernels: auto
+learning_rate: 0.002
+lora:
+  alpha: 32
+  dropout: 0.1
+  rank: 8
+  targets: null
+  use_dora: false
+  use_rslora: false
+lr_schedule: cosine
+max_length: 96
+max_samples: null
+micro_batch_size: auto
+model: model
+name_or_path: model
+optimizer: adamw
+predict: null
+quantization: null
+recompute: auto
+revision: null
+seed: 42
+skip_bad_records: false
+test: train.json
+train: train.json
+val: null
+val_size: 3.0
+warmup_steps: 1
+weight_decay: 0.0
