@@ -200,6 +200,7 @@ class SFTModule(ModelHolder):
                     loss = parallelism.forward(pack)  # calls `self.forward`
                     self.manual_backward(loss * weight)
                 total += loss.detach()
+                del loss  # its graph would hold on to memory during the next pack
 
         optimizer = cast(Optimizer, self.optimizers())
         learning_rate = optimizer.param_groups[0]["lr"]

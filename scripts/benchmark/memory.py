@@ -44,6 +44,7 @@ def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str
     os.environ.update(torchrun_environment(rank, ranks, port))
     torch.set_num_threads(1)
     cli, probe = work.cli("fit", *arguments), Probe()
+    cli.model.build(torch.float32)  # an empty one, so that its imports count as idle
     cli.trainer.callbacks.append(probe)
     cli.trainer.fit(cli.model, cli.datamodule)
     return probe.figures

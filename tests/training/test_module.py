@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -253,6 +254,19 @@ class WithoutCallbacks(SFTModule):
 def test_a_subclass_that_would_train_wrongly_is_refused(python, kind, words):
     with pytest.raises(UserError, match=words):
         python.fit("stock", python.module(kind), gradient_clip_val=None)
+
+
+def test_a_packs_graph_is_freed_before_the_next_pack_runs(python):
+    module, losses, still_held = python.module(), [], []
+
+    def look(_module, _pack, loss):
+        still_held.extend(earlier() is not None for earlier in losses)
+        losses.append(weakref.ref(loss))
+
+    module.register_forward_hook(look)
+    python.ours(max_steps=1).fit(module, python.data(micro_batch_size=1))
+    assert still_held
+    assert not any(still_held)
 
 
 def test_a_trainer_does_not_mix_up_runs(python):
