@@ -1,6 +1,7 @@
 """The program: picks the command, and turns faults into messages. It imports nothing heavy."""
 
 import errno
+import gc
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ import threading
 import time
 from importlib.metadata import version
 from pkgutil import resolve_name
+from typing import Any
 
 from lit_sft.console import local_rank, printable, set_up_logging
 from lit_sft.errors import Interrupted, UserError, require, suggest
@@ -50,6 +52,16 @@ def _usage() -> str:
     )
 
 
+def _load(name: str) -> Any:
+    """Collecting garbage would take a third of the time to import torch and the rest."""
+    gc.disable()
+    try:
+        return resolve_name(f"lit_sft.cli.{name}")
+    finally:
+        gc.freeze()  # what is imported stays, so later collections can skip it too
+        gc.enable()
+
+
 def dispatch(arguments: list[str]) -> None:
     # DeepSpeed's launcher puts its own option before the command.
     arguments = [word for word in arguments if not word.startswith("--local_rank=")]
@@ -62,14 +74,13 @@ def dispatch(arguments: list[str]) -> None:
         f"{command} is not a command.{suggest(command, COMMANDS)} See `lit_sft --help`.",
     )
     if command in _CONFIGURED:
-        from lit_sft.cli.parser import CLI
-
-        resolve_name(f"lit_sft.cli.{_CONFIGURED[command]}")(CLI(command, rest, COMMANDS[command]))
+        parse, run = _load("parser:CLI"), _load(_CONFIGURED[command])
+        run(parse(command, rest, COMMANDS[command]))
     else:
         from jsonargparse import auto_cli
 
         module = "doctor.command" if command == "doctor" else command
-        auto_cli(resolve_name(f"lit_sft.cli.{module}:{command}"), rest, prog=f"lit_sft {command}")
+        auto_cli(_load(f"{module}:{command}"), rest, prog=f"lit_sft {command}")
 
 
 def explain(error: BaseException) -> str | None:

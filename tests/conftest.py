@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -21,6 +22,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("e2e")
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a collection need not walk all that the tests have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

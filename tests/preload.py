@@ -7,6 +7,7 @@ import os
 
 from lit_sft.console import set_up_logging
 
+gc.disable()  # as the program does while it imports
 os.environ["DS_ACCELERATOR"] = "cpu"  # what is launched from here never runs on a GPU
 set_up_logging()
 logging.getLogger("lit_sft").handlers.clear()  # the program adds its own
@@ -20,9 +21,12 @@ with offline():
     ):
         importlib.import_module(name)
 importlib.import_module("jieba").initialize()
+# DeepSpeed makes this table on first use, and spends a second on asking the CPU what it can do.
+dict(importlib.import_module("deepspeed").ops.__compatible_ops__)
 # peft asks for this table, whose thousand patterns each launch would compile anew.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(
     "llama"
 )
 importlib.import_module("torch").set_num_threads(1)
 gc.freeze()  # or each fork would spend a second on collecting, and so copying, all of this
+gc.enable()
