@@ -13,8 +13,11 @@ source .venv/bin/activate
 stamp=".venv/installed-$(echo "$extras" | cat - pyproject.toml constraints.txt | cksum | cut -d' ' -f1)"
 if [ ! -e "$stamp" ]; then
     echo "Installing into .venv; the first time takes a few minutes."
+    install=(pip install --quiet --no-compile --constraint constraints.txt)
     # torch comes first and alone, so that nothing else chooses its build.
-    pip install --quiet --constraint constraints.txt "$(grep '^torch==' constraints.txt)"
-    pip install --quiet --constraint constraints.txt --editable ".${extras:+[$extras]}"
+    "${install[@]}" "$(grep '^torch==' constraints.txt)"
+    "${install[@]}" --editable ".${extras:+[$extras]}"
+    # pip would compile on one core. As it does, go past the files meant for another Python.
+    python -m compileall -qq -j 0 .venv/lib lit_sft 2>/dev/null || true
     touch "$stamp"
 fi
