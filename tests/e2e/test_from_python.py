@@ -67,13 +67,24 @@ def fit_once(job, trainer, options):
     [
         ("stock", {}, 1),
         ("stock", {"strategy": "ddp", "devices": 2}, 2),
-        ("stock", {"strategy": "ddp_notebook", "devices": 2}, 1),  # it forks the two itself
         ("ours", {"strategy": "deepspeed_stage_2_offload"}, 2),
     ],
-    ids=["stock", "stock-ddp", "stock-fork", "ours-offload"],
+    ids=["stock", "stock-ddp", "ours-offload"],
 )
 def test_python_gives_the_command_lines_adapter(cli, alone, models, files, trainer, options, ranks):
     cli.call(fit_once, PythonJob(models["13b"], files), trainer, options, ranks=ranks)
+    assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
+
+
+def test_so_do_the_processes_that_a_notebook_forks(cli, alone, models, files):
+    # In a fresh process, as a kernel is. With torch's CUDA build, Lightning refuses a forked one.
+    program = (
+        "from tests.python_job import PythonJob\n"
+        f"job = PythonJob({str(models['13b'])!r}, {files!r})\n"
+        "_, module = job.fit('stock', strategy='ddp_notebook', devices=2)\n"
+        "module.save_adapter('run/adapter')"
+    )
+    cli.shell("python", "-c", program)
     assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
 
 
