@@ -74,8 +74,9 @@ def dispatch(arguments: list[str]) -> None:
         f"{command} is not a command.{suggest(command, COMMANDS)} See `lit_sft --help`.",
     )
     if command in _CONFIGURED:
-        parse, run = _load("parser:CLI"), _load(_CONFIGURED[command])
-        run(parse(command, rest, COMMANDS[command]))
+        cli_class = _load("parser:CLI")
+        run = _load(_CONFIGURED[command])
+        run(cli_class(command, rest, COMMANDS[command]))
     else:
         from jsonargparse import auto_cli
 

@@ -1,55 +1,31 @@
 """Lightning's Trainer, with lit_sft's defaults, strategies and run folder."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import pytorch as pl
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_sft import cards
-from lit_sft.console import log, out, show_log
-from lit_sft.errors import UserError, at_least, require
-from lit_sft.models.precision import default_device, dtype_of
-from lit_sft.parallel import DDP, SingleDevice
-from lit_sft.parallel.conversion import convert
+from lit_sft.console import log, show_log
+from lit_sft.errors import UserError, require
+from lit_sft.models.precision import dtype_of
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run import Run
-from lit_sft.training import trainer_support
+from lit_sft.training import trainer_options, trainer_support
 from lit_sft.training.callbacks import monitors
-from lit_sft.training.callbacks.compatibility import ManualOptimization
-from lit_sft.training.callbacks.guards import FiniteGuard
-from lit_sft.training.callbacks.interrupts import Interrupts
-from lit_sft.training.callbacks.predictions import PredictionWriter
-from lit_sft.training.callbacks.progress import Progress, ProgressBar
-from lit_sft.training.callbacks.resuming import Resume
-from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.saving import RunCheckpoint
-from lit_sft.training.callbacks.summary import Summary
 from lit_sft.training.datamodule import SFTDataModule
-from lit_sft.training.launchers import Launch, as_launched
+from lit_sft.training.launchers import as_launched
 from lit_sft.training.module import SFTModule
 from lit_sft.training.trainer_support import find
 
 CheckpointPath = str | Path | None
-
-# Lightning's options that would do nothing here, or harm: the value they keep, and what to use.
-_FIXED = {
-    "accumulate_grad_batches": (
-        1,
-        "It follows from data.global_batch_size and data.micro_batch_size; set those",
-    ),
-    "gradient_clip_algorithm": ("norm", "Gradients are clipped by their norm; leave it out"),
-    "overfit_batches": (0, "Use data.max_samples"),
-    "barebones": (False, "Scores need self.log; use --trainer.logger false instead"),
-}
 
 
 class Trainer(pl.Trainer):
@@ -97,7 +73,7 @@ class Trainer(pl.Trainer):
             "log_every_n_steps": log_every_n_steps,
             "num_sanity_val_steps": num_sanity_val_steps,
         } | kwargs
-        _check_options(given)
+        trainer_options.check_options(given)
         if not log.hasHandlers():  # the program has not set logging up in its own way
             show_log()
         self.root = Path(kwargs.get("default_root_dir") or "")
@@ -106,13 +82,13 @@ class Trainer(pl.Trainer):
         self._trained: SFTModule | None = None
         self.saves_checkpoints = kwargs.get("enable_checkpointing") is not False
 
-        accelerator = _choose_accelerator(accelerator)
+        accelerator = trainer_options.choose_accelerator(accelerator)
         launch = as_launched(devices, num_nodes)
-        chosen = _choose_strategy(strategy, accelerator, launch)
+        chosen = trainer_options.choose_strategy(strategy, accelerator, launch)
         precision_plugin = chosen.make_precision_plugin(
             dtype_of(precision, accelerator), accelerator
         )
-        callbacks = _with_our_callbacks(callbacks, given)
+        callbacks = trainer_options.with_our_callbacks(callbacks, given)
         if max_epochs is None:
             max_epochs = 5 if max_steps == -1 else -1
         counts_steps = isinstance(kwargs.get("val_check_interval"), int)
@@ -121,7 +97,9 @@ class Trainer(pl.Trainer):
         if kwargs.get("logger") in (None, True):
             kwargs["logger"] = False  # RunFolder adds TensorBoard, once there is a folder
         kwargs |= {
-            "plugins": _with_our_plugins(kwargs.get("plugins"), precision_plugin, launch),
+            "plugins": trainer_options.with_our_plugins(
+                kwargs.get("plugins"), precision_plugin, launch
+            ),
             "enable_progress_bar": find(callbacks, pl.callbacks.ProgressBar) is not None,
             "enable_checkpointing": True,  # RunCheckpoint always runs, to write the adapter
             "enable_model_summary": False,
@@ -266,91 +244,3 @@ class Trainer(pl.Trainer):
     def _starts_other_processes(self) -> bool:
         environment = getattr(self.strategy, "cluster_environment", None)
         return environment is not None and not environment.creates_processes_externally
-
-
-def _check_options(given: dict[str, Any]) -> None:
-    for key, (value, fix) in _FIXED.items():
-        require(given.get(key) in (None, value), f"trainer.{key} cannot be set. {fix}.")
-    at_least(0, "trainer", gradient_clip_val=given["gradient_clip_val"])
-    at_least(1, "trainer", log_every_n_steps=given["log_every_n_steps"])
-    at_least(1, "trainer", check_val_every_n_epoch=given.get("check_val_every_n_epoch"))
-    interval = given.get("val_check_interval")
-    require(
-        not isinstance(interval, int) or interval > 0,
-        f"trainer.val_check_interval is {interval}. Give a number of steps or a share of an "
-        "epoch. For no validation, pass --trainer.limit_val_batches 0.",
-    )
-
-
-def _choose_accelerator(accelerator: str) -> str:
-    if accelerator == "auto":
-        accelerator = default_device()
-        cards.warn_of_unused_cards()
-    if accelerator in ("cuda", "gpu"):
-        cards.check_driver()
-        return "cuda"
-    return accelerator
-
-
-def _choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch) -> SFTStrategy:
-    if accelerator == "cpu":
-        # DeepSpeed takes a GPU if there is one, and decides when it is imported.
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    if strategy != "auto":
-        return convert(strategy)
-    # A throwaway Trainer, with its log muted, tells how many devices the options mean.
-    lightning_log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    lightning_log.disabled = True
-    try:
-        chosen = pl.Trainer(
-            accelerator=accelerator,
-            devices=launch.devices,
-            num_nodes=launch.num_nodes,
-            plugins=launch.environment,
-            barebones=True,
-        ).strategy
-    finally:
-        lightning_log.disabled = False
-    return SingleDevice(chosen.root_device) if isinstance(chosen, SingleDeviceStrategy) else DDP()
-
-
-def _as_list(given: Any) -> list[Any]:
-    """Lightning takes one, several or none."""
-    if isinstance(given, list | tuple):
-        return list(given)
-    return [] if given is None else [given]
-
-
-def _with_our_plugins(given: Any, precision: Precision, launch: Launch) -> list[Any]:
-    plugins = _as_list(given)
-    require(
-        not any(isinstance(plugin, Precision) for plugin in plugins),
-        "A precision plugin cannot be set, since the model does its own casts. Use "
-        "trainer.precision, or --config qlora for four bits.",
-    )
-    if launch.environment and not any(isinstance(p, ClusterEnvironment) for p in plugins):
-        plugins.append(launch.environment)
-    return [precision, *plugins]
-
-
-def _with_our_callbacks(
-    given: list[Callback] | Callback | None, options: dict[str, Any]
-) -> list[Callback]:
-    theirs = _as_list(given)
-    require(
-        options.get("enable_checkpointing") is not False or not find(theirs, ModelCheckpoint),
-        "There is a ModelCheckpoint, but trainer.enable_checkpointing is false. Drop one of them.",
-    )
-    run_folder = find(theirs, RunFolder) or RunFolder(options)
-    run_checkpoint = find(theirs, RunCheckpoint) or RunCheckpoint()
-    theirs = [callback for callback in theirs if callback not in (run_folder, run_checkpoint)]
-    wants_bar = options.get("enable_progress_bar") is not False and out.is_terminal
-    if wants_bar and not find(theirs, pl.callbacks.ProgressBar):
-        theirs.append(ProgressBar())
-    progress = Progress()
-    # The guard comes before all that could save a bad step. Lightning moves the callbacks that
-    # write checkpoints to the end, so those see every other callback's latest state.
-    first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), progress]
-    interrupts = Interrupts(from_command_line=run_folder.config is not None)
-    last = [ManualOptimization(), Summary(progress), run_checkpoint, interrupts]
-    return [*first, PredictionWriter(), *theirs, *last]

@@ -1,0 +1,130 @@
+"""Turning the options of our Trainer into Lightning's: device, strategy, plugins, callbacks."""
+
+import logging
+import os
+from typing import Any
+
+from lightning import pytorch as pl
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+
+from lit_sft import cards
+from lit_sft.console import out
+from lit_sft.errors import at_least, require
+from lit_sft.models.precision import default_device
+from lit_sft.parallel import DDP, SingleDevice
+from lit_sft.parallel.conversion import convert
+from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.training.callbacks import monitors
+from lit_sft.training.callbacks.compatibility import ManualOptimization
+from lit_sft.training.callbacks.guards import FiniteGuard
+from lit_sft.training.callbacks.interrupts import Interrupts
+from lit_sft.training.callbacks.predictions import PredictionWriter
+from lit_sft.training.callbacks.progress import Progress, ProgressBar
+from lit_sft.training.callbacks.resuming import Resume
+from lit_sft.training.callbacks.run_folder import RunFolder
+from lit_sft.training.callbacks.saving import RunCheckpoint
+from lit_sft.training.callbacks.summary import Summary
+from lit_sft.training.launchers import Launch
+from lit_sft.training.trainer_support import find
+
+# Lightning's options that would do nothing here, or harm: the value they keep, and what to use.
+_FIXED = {
+    "accumulate_grad_batches": (
+        1,
+        "It follows from data.global_batch_size and data.micro_batch_size; set those",
+    ),
+    "gradient_clip_algorithm": ("norm", "Gradients are clipped by their norm; leave it out"),
+    "overfit_batches": (0, "Use data.max_samples"),
+    "barebones": (False, "Scores need self.log; use --trainer.logger false instead"),
+}
+
+
+def check_options(given: dict[str, Any]) -> None:
+    for key, (value, fix) in _FIXED.items():
+        require(given.get(key) in (None, value), f"trainer.{key} cannot be set. {fix}.")
+    at_least(0, "trainer", gradient_clip_val=given["gradient_clip_val"])
+    at_least(1, "trainer", log_every_n_steps=given["log_every_n_steps"])
+    at_least(1, "trainer", check_val_every_n_epoch=given.get("check_val_every_n_epoch"))
+    interval = given.get("val_check_interval")
+    require(
+        not isinstance(interval, int) or interval > 0,
+        f"trainer.val_check_interval is {interval}. Give a number of steps or a share of an "
+        "epoch. For no validation, pass --trainer.limit_val_batches 0.",
+    )
+
+
+def choose_accelerator(accelerator: str) -> str:
+    if accelerator == "auto":
+        accelerator = default_device()
+        cards.warn_of_unused_cards()
+    if accelerator in ("cuda", "gpu"):
+        cards.check_driver()
+        return "cuda"
+    return accelerator
+
+
+def choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch) -> SFTStrategy:
+    if accelerator == "cpu":
+        # DeepSpeed takes a GPU if there is one, and decides when it is imported.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    if strategy != "auto":
+        return convert(strategy)
+    # A throwaway Trainer, with its log muted, tells how many devices the options mean.
+    lightning_log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    lightning_log.disabled = True
+    try:
+        chosen = pl.Trainer(
+            accelerator=accelerator,
+            devices=launch.devices,
+            num_nodes=launch.num_nodes,
+            plugins=launch.environment,
+            barebones=True,
+        ).strategy
+    finally:
+        lightning_log.disabled = False
+    return SingleDevice(chosen.root_device) if isinstance(chosen, SingleDeviceStrategy) else DDP()
+
+
+def _as_list(given: Any) -> list[Any]:
+    """Lightning takes one, several or none."""
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def with_our_plugins(given: Any, precision: Precision, launch: Launch) -> list[Any]:
+    plugins = _as_list(given)
+    require(
+        not any(isinstance(plugin, Precision) for plugin in plugins),
+        "A precision plugin cannot be set, since the model does its own casts. Use "
+        "trainer.precision, or --config qlora for four bits.",
+    )
+    if launch.environment and not any(isinstance(p, ClusterEnvironment) for p in plugins):
+        plugins.append(launch.environment)
+    return [precision, *plugins]
+
+
+def with_our_callbacks(
+    given: list[Callback] | Callback | None, options: dict[str, Any]
+) -> list[Callback]:
+    theirs = _as_list(given)
+    require(
+        options.get("enable_checkpointing") is not False or not find(theirs, ModelCheckpoint),
+        "There is a ModelCheckpoint, but trainer.enable_checkpointing is false. Drop one of them.",
+    )
+    run_folder = find(theirs, RunFolder) or RunFolder(options)
+    run_checkpoint = find(theirs, RunCheckpoint) or RunCheckpoint()
+    theirs = [callback for callback in theirs if callback not in (run_folder, run_checkpoint)]
+    wants_bar = options.get("enable_progress_bar") is not False and out.is_terminal
+    if wants_bar and not find(theirs, pl.callbacks.ProgressBar):
+        theirs.append(ProgressBar())
+    progress = Progress()
+    # The guard comes before all that could save a bad step. Lightning moves the callbacks that
+    # write checkpoints to the end, so those see every other callback's latest state.
+    first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), progress]
+    interrupts = Interrupts(from_command_line=run_folder.config is not None)
+    last = [ManualOptimization(), Summary(progress), run_checkpoint, interrupts]
+    return [*first, PredictionWriter(), *theirs, *last]
