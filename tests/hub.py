@@ -12,6 +12,8 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants, hf_api
 
+from tests.launching import replace
+
 GATED = "owner/gated"
 
 
@@ -99,10 +101,12 @@ def silent():
 def use(address, folder):
     """`environment`, for a process that has imported the hub's client already."""
     os.environ["NO_PROXY"] = "127.0.0.1"
-    constants.ENDPOINT, constants.HF_HUB_CACHE = address, str(folder / "hub")
-    constants.HF_TOKEN_PATH = str(folder / "token")
-    constants.HUGGINGFACE_CO_URL_TEMPLATE = address + "/{repo_id}/resolve/{revision}/{filename}"
-    hf_api.api.endpoint = address
+    files = address + "/{repo_id}/resolve/{revision}/{filename}"
+    replace(constants, "ENDPOINT", address)
+    replace(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+    replace(constants, "HF_HUB_CACHE", str(folder / "hub"))
+    replace(constants, "HF_TOKEN_PATH", str(folder / "token"))
+    replace(hf_api.api, "endpoint", address)
 
 
 def digest(content):

@@ -48,6 +48,11 @@ def call_apart(function, *arguments):
         return pool.apply_async(function, arguments).get(LIMIT)
 
 
+def replace(owner, name, value):
+    """For the rest of this process. Unlike an assignment, it fails once that name has moved."""
+    patch.object(owner, name, value).start()
+
+
 def _enter(folder, output):
     os.chdir(folder)
     for stream, suffix in ((1, ".out"), (2, ".err")):

@@ -11,9 +11,9 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.parallel import SingleDevice
-from lit_sft.training import trainer
+from lit_sft.training import trainer_options
 from tests import tiny
-from tests.launching import call_apart
+from tests.launching import call_apart, replace
 from tests.models.test_sharing import SAMPLES
 
 PACKS = [tiny.training_pack(samples) for samples in SAMPLES.values()]
@@ -61,9 +61,10 @@ def simulate(path, files, recompute, with_flash):
     from tests import simulation
 
     wanted, _, _ = step_and_generate(path, files, recompute, torch.device("cpu"))
-    CPUAccelerator.setup_device = lambda *_: None
+    replace(CPUAccelerator, "setup_device", lambda *_: None)
     if with_flash:
-        flash.varlen_attn, flash.why_unavailable = attend_by_offsets, lambda *_: None
+        replace(flash, "varlen_attn", attend_by_offsets)
+        replace(flash, "why_unavailable", lambda *_: None)
     with simulation.Simulation():
         with pytest.raises(RuntimeError, match="two devices"):
             torch.ones(2, device=simulation.DEVICE) + torch.ones(2)
@@ -98,8 +99,8 @@ def train_on_the_simulated_device():
     from tests import simulation
 
     simulation.Simulation().__enter__()
-    CPUAccelerator.setup_device = lambda *_: None
-    trainer._choose_strategy = lambda *_: SingleDevice(simulation.DEVICE)
+    replace(CPUAccelerator, "setup_device", lambda *_: None)
+    replace(trainer_options, "choose_strategy", lambda *_: SingleDevice(simulation.DEVICE))
 
 
 def test_the_whole_command_with_validation_and_a_resume(cli, job):

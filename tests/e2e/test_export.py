@@ -11,6 +11,7 @@ from lit_sft.models.weights import Weights
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 from tests.e2e.test_strategies import ADAMW
+from tests.launching import replace
 
 WITHOUT_US = """
 import json, sys, torch
@@ -94,7 +95,7 @@ def test_a_merged_13b_keeps_the_published_layout_and_the_runs_answers(cli, alone
 
 
 def set_shard_size():
-    shards.SHARD_BYTES = 100_000
+    replace(shards, "SHARD_BYTES", 100_000)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from lit_sft.parallel import FSDP, ModelParallel
 from lit_sft.training.callbacks import progress
 from tests.e2e.faults import break_swiglu, callback
 from tests.e2e.test_strategies import ADAMW, assert_same_run
-from tests.launching import LOOPBACK
+from tests.launching import LOOPBACK, replace
 
 
 def test_an_op_that_is_wrong_on_one_rank_is_dropped_on_all(cli, job, alone):
@@ -46,7 +46,7 @@ def test_zero3_gathers_an_adapter_that_it_was_told_not_to_keep(cli, job, alone):
 
 
 def know_the_peak():
-    progress.peak_flops = lambda *_: 1e9
+    replace(progress, "peak_flops", lambda *_: 1e9)
 
 
 def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
@@ -59,8 +59,8 @@ def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
 
 def rank_with_broken_strategies(*arguments):
     os.environ.update(LOOPBACK)
-    FSDP.reduce_gradients = lambda *_: None
-    ModelParallel.parallelize = lambda *_: 1 / 0
+    replace(FSDP, "reduce_gradients", lambda *_: None)
+    replace(ModelParallel, "parallelize", lambda *_: 1 / 0)
     processes._rank(*arguments)
 
 
