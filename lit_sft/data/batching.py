@@ -139,13 +139,17 @@ class TrainSteps:
 
     def __iter__(self) -> Iterator[Step]:
         """A thread makes the next step while the device works on this one."""
-        with ThreadPoolExecutor(1, "lit_sft-packing") as thread:
+        thread = ThreadPoolExecutor(1, "lit_sft-packing")
+        try:
             ahead: dict[int, Future[Step]] = {}
             for _ in range(len(self)):
                 number = self.position()
                 step = ahead[number].result() if number in ahead else self._step(number)
                 ahead = {number + 1: thread.submit(self._step, number + 1)}
                 yield step
+        finally:
+            # The garbage collector may run this on that very thread, which cannot wait for itself.
+            thread.shutdown(wait=False, cancel_futures=True)
 
     def _step(self, number: int) -> Step:
         return self.maker.step(number, self.limit, self.shard)

@@ -1,5 +1,6 @@
 import math
 import threading
+from concurrent.futures import Future
 
 import numpy as np
 from hypothesis import given
@@ -100,3 +101,22 @@ def test_the_next_step_is_made_while_this_one_runs(models, files):
     assert made[1].wait(60)
     position[0] = 5  # what was made ahead is not taken on trust
     assert next(steps)[0] == 5
+
+
+def test_an_unfinished_epoch_may_be_collected_on_the_packing_thread(models, files):
+    maker = step_maker(models["13b"], files["train"], max_length=96, global_batch_size=8)
+    abandoned, outcome = threading.Event(), Future()
+
+    def step(number, *_):
+        if number == 1:
+            abandoned.wait(60)
+            try:
+                outcome.set_result(steps.close())  # as the garbage collector would
+            except RuntimeError as error:
+                outcome.set_exception(error)
+
+    maker.step = step
+    steps = iter(TrainSteps(maker, PackLimit(records=2), DataShard(), lambda: 0))
+    next(steps)
+    abandoned.set()
+    assert outcome.exception(60) is None
