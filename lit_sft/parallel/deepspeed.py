@@ -155,15 +155,23 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         if self.stage < 3:
             return
         free_gathered_layers(self.device)
-        partitioning = deepspeed.zero.Init(config_dict_or_path=self.config, dtype=lm.dtype)
         given = {parameter: values[name] for name, parameter in lm.trainable.items()}
-        for parameter in lm.parameters():
+
+        def load(parameter: nn.Parameter) -> None:
             if parameter in given:
                 put(parameter, given[parameter].to(self.device, lm.dtype, copy=True))
             else:
-                put(parameter, lm.loader.value(parameter, self.device))
-            with partitioning:  # it splits those of any new module, so a throwaway one will do
-                nn.ParameterList([parameter])
+                put(parameter, lm.loader.value(parameter, self.device).to(lm.dtype))
+
+        # zero.Init is slow to enter, as it patches every module class. So it splits the first
+        # parameter only, which can then split the others.
+        first, *others = lm.parameters()
+        load(first)
+        with deepspeed.zero.Init(config_dict_or_path=self.config, dtype=lm.dtype):
+            nn.ParameterList([first])  # it splits those of any new module
+        for parameter in others:
+            load(parameter)
+            first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
         # ZeRO-3 gathers a parameter when its own module is called, unless it is told of others.
         for module, parameter in trainable.borrowed_parameters(lm):
             deepspeed.zero.register_external_parameter(module, parameter)
