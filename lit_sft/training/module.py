@@ -114,7 +114,10 @@ class SFTModule(ModelHolder):
 
     def configure_callbacks(self) -> list[Callback]:
         """Lightning's own Trainer gets the callbacks that lit_sft's has from the start."""
-        return trainer_support.missing_callbacks(self.trainer)
+        trainer_support.check_trainer(self.trainer)
+        callbacks = trainer_support.missing_callbacks(self.trainer)
+        trainer_support.hide_clip_value(self.trainer, callbacks)
+        return callbacks
 
     def prepare_data(self) -> None:
         """On one process of each machine: find faults, and only then download the weights."""

@@ -205,7 +205,9 @@ class Trainer(pl.Trainer):
             model.trainer = data.trainer = self
             data.prepare_data()
             model.prepare_data()
-        trainer_support.missing_callbacks(self)  # for its checks, which a subclass might skip
+        # `configure_callbacks` does these too, but a subclass may have replaced it.
+        trainer_support.check_trainer(self)
+        trainer_support.hide_clip_value(self)
         return {"model": model, "datamodule": data, "ckpt_path": path}
 
     def _hand_over_to(self, model: SFTModule) -> None:

@@ -1,5 +1,6 @@
 """What SFTModule needs of a Trainer, be it lit_sft's or Lightning's own."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,19 +45,26 @@ def find(callbacks: list[Callback], kind: type[C]) -> C | None:
     return next((callback for callback in callbacks if isinstance(callback, kind)), None)
 
 
-def missing_callbacks(trainer: pl.Trainer) -> list[Callback]:
-    """Also refuses a Trainer that cannot run the module, and hides the clip value from it."""
+def check_trainer(trainer: pl.Trainer) -> None:
+    """Refuses a Trainer that cannot run the module."""
     parallelism_of(trainer)
     datamodule_of(trainer)
     require(
         trainer.gradient_clip_algorithm in (None, "norm"),
         "trainer.gradient_clip_algorithm cannot be set. Gradients are clipped by their norm.",
     )
-    missing: list[Callback] = [kind() for kind in _NEEDED if not find(_callbacks(trainer), kind)]
-    manual = find(_callbacks(trainer) + missing, ManualOptimization)
+
+
+def missing_callbacks(trainer: pl.Trainer) -> list[Callback]:
+    """Those that the module needs, and that the Trainer does not have yet."""
+    return [kind() for kind in _NEEDED if not find(_callbacks(trainer), kind)]
+
+
+def hide_clip_value(trainer: pl.Trainer, added: Sequence[Callback] = ()) -> None:
+    """Until `setup`. `added` are callbacks that the Trainer is about to get."""
+    manual = find([*_callbacks(trainer), *added], ManualOptimization)
     assert manual is not None
     manual.hide_clip_value(trainer)
-    return missing
 
 
 def complete(trainer: pl.Trainer) -> None:
