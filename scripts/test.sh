@@ -7,5 +7,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-# Much of a launch is importing and waiting, which three workers overlap even on two cores.
-OMP_NUM_THREADS=1 pytest --numprocesses=3 --dist=loadgroup "$@"
+# Each worker imports the libraries and trains the reference runs anew, so two is the fastest count
+# on two cores.
+OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadgroup "$@"

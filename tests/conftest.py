@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,13 @@ from tests.launching import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # When processes outnumber cores, gloo's thread wakes up, displaces the thread whose lock it
+    # needs, and spins. Under this policy, which children inherit, a waking thread waits its turn.
+    with suppress(AttributeError, OSError):  # only Linux has it, and not in every sandbox
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):

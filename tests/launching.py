@@ -3,9 +3,10 @@
 There are four ways, from the cheapest to the most real:
 
 - `refuses` calls the program here, for what is refused before anything runs.
-- Calling a Launcher sends the command to a group of processes that runs one after another.
-- `launch`, `fails` and `call` fork new processes, for what ends or changes a process. They fork
-  from a server that has imported the libraries, which takes ten seconds.
+- Calling a Launcher sends the command, and `call` a function, to a group of processes that runs
+  one after another.
+- `launch` and `fails` fork new processes, for what ends or changes a process. So does a call with
+  `before` or `env`. They fork from a server that has spent the ten seconds on imports.
 - `shell` and `start` are what a user's shell does.
 
 Each rank is a process, with the environment that torchrun would give it.
@@ -21,6 +22,7 @@ import time
 from contextlib import chdir, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import ClassVar
@@ -60,16 +62,14 @@ def _enter(folder, output):
             os.dup2(file.fileno(), stream)
 
 
-def _rank(environment, work, folder, output, before):
+def _rank(environment, arguments, folder, output, before):
     os.environ.update(environment)
     _enter(folder, output)
     if before:
         before()
-    work()
-
-
-def _program(arguments):
+    # Lightning starts a job's other processes from these two.
     sys.argv = ["lit_sft", *arguments]
+    replace(sys.modules["__main__"], "__spec__", find_spec("lit_sft.__main__"))
     main()
 
 
@@ -79,27 +79,42 @@ def _serve(environment, pipes):
     pipe = pipes[int(os.environ.get("RANK", 0))]
     set_up_logging()
     while True:
-        arguments, folder, output = pipe.recv()
+        work, folder, output = pipe.recv()
         _enter(folder, output)
         warn_once.cache_clear()
         small_files.cache_clear()  # it knows a folder by its relative path
         with patch.dict(os.environ):
-            dispatch(arguments)
+            work()
         sys.stdout.flush()
         pipe.send("done")
 
 
-def _start(target, arguments, ranks, env=None, daemon=False):
-    shared = {**LOOPBACK, "LIT_SFT_CACHE": os.environ["LIT_SFT_CACHE"], "COLUMNS": "120"}
-    processes, port = [], free_port()
-    for rank in range(ranks):
-        own = torchrun_environment(rank, ranks, port) if ranks > 1 else {}
-        environment = shared | (env or {}) | own
-        processes.append(
-            _forks.Process(target=target, args=(environment, *arguments), daemon=daemon)
-        )
-        processes[-1].start()
+def _as_torchrun_would(ranks):
+    """The variables of each rank. A single process is on its own."""
+    port = free_port()
+    return [torchrun_environment(rank, ranks, port) if ranks > 1 else {} for rank in range(ranks)]
+
+
+def _shared_environment():
+    own = {"LIT_SFT_CACHE": os.environ["LIT_SFT_CACHE"], "COLUMNS": "120"}
+    return LOOPBACK | own | {"PYTHONPATH": str(ROOT), "MASTER_PORT": free_port()}
+
+
+def _start(target, arguments, environments, daemon=False):
+    shared = _shared_environment()
+    processes = [
+        _forks.Process(target=target, args=(shared | own, *arguments), daemon=daemon)
+        for own in environments
+    ]
+    for process in processes:
+        process.start()
     return processes
+
+
+def _end(processes):
+    for process in processes:
+        process.kill()
+        process.join()
 
 
 class Group:
@@ -110,7 +125,7 @@ class Group:
 
     def __init__(self, ranks):
         self.pipes, theirs = zip(*(_forks.Pipe() for _ in range(ranks)), strict=True)
-        self.processes = _start(_serve, [theirs], ranks, daemon=True)
+        self.processes = _start(_serve, [theirs], _as_torchrun_would(ranks), daemon=True)
 
     @classmethod
     def run(cls, ranks, *command):
@@ -122,8 +137,7 @@ class Group:
         if all(wait([pipe, *ends], LIMIT) == [pipe] and pipe.recv() for pipe in group.pipes):
             cls.living[ranks] = group
             return True
-        for process in group.processes:
-            process.kill()
+        _end(group.processes)
         return False
 
 
@@ -148,35 +162,37 @@ class Launcher:
 
     def __call__(self, *arguments, ranks=1, **options):
         """A command that must succeed."""
-        words = list(map(str, arguments))
-        may_change_a_process = options or any("--trainer.callbacks" in word for word in words)
-        if may_change_a_process or ranks > _LARGEST_GROUP:
-            return self.call(_program, words, ranks=ranks, **options)
+        if options or ranks > _LARGEST_GROUP:
+            result = self.launch(*arguments, ranks=ranks, **options)
+            assert not any(result.codes), result.text
+            return result
+        return self.call(dispatch, list(map(str, arguments)), ranks=ranks)
+
+    def call(self, function, *arguments, ranks=1):
+        """A function that must succeed in each of the processes, and leave it as it was."""
         output = self._next_output()
-        finished = Group.run(ranks, words, self.folder, output)
+        finished = Group.run(ranks, partial(function, *arguments), self.folder, output)
         result = Result.read([0] * ranks, output)
         assert finished, result.text
         return result
 
-    def launch(self, *arguments, **options):
-        return self._fork(partial(_program, list(map(str, arguments))), **options)
+    def launch(self, *arguments, ranks=1, before=None, env=None):
+        """`before` is called in each process before the program starts."""
+        environments = [(env or {}) | own for own in _as_torchrun_would(ranks)]
+        return self.launch_in(environments, *arguments, before=before)
 
-    def call(self, function, *arguments, **options):
-        """A function that must succeed in each of the processes."""
-        result = self._fork(partial(function, *arguments), **options)
-        assert not any(result.codes), result.text
-        return result
-
-    def _fork(self, work, ranks=1, before=None, env=None):
-        """`before` is called in each process before the work starts."""
+    def launch_in(self, environments, *arguments, before=None):
+        """One process for each set of variables."""
         output = self._next_output()
-        processes = _start(_rank, (work, self.folder, output, before), ranks, env)
+        words = list(map(str, arguments))
+        processes = _start(_rank, (words, self.folder, output, before), environments)
         deadline = time.monotonic() + LIMIT
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
+            if (processes[0].exitcode or 0) > 0:  # as a launcher does once the first has failed
+                _end(processes)
         codes = [process.exitcode for process in processes]
-        for process in processes:
-            process.kill()
+        _end(processes)
         result = Result.read(codes, output)
         assert None not in codes, f"It hung:\n{result.text}"
         return result
@@ -203,12 +219,11 @@ class Launcher:
     def start(self, *command, env=None, **options):
         """A command of this environment, as a user's shell would start it."""
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        own = {"PATH": path, "PYTHONPATH": str(ROOT), "MASTER_PORT": free_port()}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         return subprocess.Popen(
             list(map(str, command)),
             cwd=self.folder,
-            env=os.environ | LOOPBACK | own | (env or {}),
+            env=os.environ | _shared_environment() | {"PATH": path} | (env or {}),
             text=True,
             start_new_session=True,
             **pipes | options,

@@ -14,12 +14,18 @@ logging.getLogger("lit_sft").handlers.clear()  # the program adds its own
 
 from lit_sft.data.hub import offline  # noqa: E402
 
+# With what the libraries import only at their first use.
+NAMES = (
+    *("lit_sft.cli.fit", "lit_sft.cli.evaluate", "tests.launching", "tests.e2e.faults"),
+    *("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"),
+    *("peft.tuners.lora.bnb", "nltk.translate.bleu_score", "torch.utils.tensorboard"),
+)
 with offline():
-    for name in (
-        *("lit_sft.cli.parser", "deepspeed", "peft.tuners.lora.bnb", "matplotlib.figure"),
-        *("nltk.translate.bleu_score", "torch.utils.tensorboard", "tests.e2e.faults"),
-    ):
+    for name in NAMES:
         importlib.import_module(name)
+# The first parser and the first plot fill their libraries' caches.
+importlib.import_module("lit_sft.cli.parser").CLI("plan", [])
+importlib.import_module("lit_sft.training.callbacks.summary")._plot([1.0], {})
 importlib.import_module("jieba").initialize()
 # DeepSpeed makes this table on first use, and spends a second on asking the CPU what it can do.
 dict(importlib.import_module("deepspeed").ops.__compatible_ops__)

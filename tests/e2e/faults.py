@@ -23,6 +23,17 @@ class Strike(Callback):
         setattr(self, hook, strike)
 
 
+class Stop(Callback):
+    """No fault: ends training after a step. Unlike a kill, that needs no new processes."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            trainer.should_stop = True
+
+
 class Poison(Callback):
     """From a step on, make the hidden states or their gradient infinite."""
 
@@ -103,6 +114,9 @@ class Kernels(Callback):
         torch.compiler.set_stance("fail_on_recompile")
         versions = json.dumps(module.lm.kernels.versions)
         Path(f"kernels-{trainer.global_rank}.json").write_text(versions)
+
+    def teardown(self, *_, **__):
+        torch.compiler.set_stance("default")
 
 
 class Census(Callback):

@@ -85,8 +85,8 @@ def test_a_merged_13b_keeps_the_published_layout_and_the_runs_answers(cli, alone
         assert tokenizer.decode(answer, skip_special_tokens=True) == line["predict"]
     assert "rouge-l" in (out / "README.md").read_text()
 
-    assert "is not empty" in cli.fails("export", "--run", run, "--out=out")
-    assert "ALiBi" in cli.fails("export", "--run", run, "--out=llama", "--format=llama")
+    assert "is not empty" in cli.refuses("export", "--run", run, "--out=out")
+    assert "ALiBi" in cli.refuses("export", "--run", run, "--out=llama", "--format=llama")
     cli("export", "--run", run, "--out=half")
     assert {t.dtype for t in load_file(cli.folder / "half/model.safetensors").values()} == {
         torch.bfloat16

@@ -7,7 +7,8 @@ import torch
 import yaml
 
 from tests import tiny
-from tests.e2e.test_resume import EVERY_STEP, RESUME, kill
+from tests.e2e.faults import callback
+from tests.e2e.test_resume import RESUME
 from tests.e2e.test_strategies import SGD, assert_same_run, assert_same_scores
 from tests.extensions import GRADIENT_HOOKS
 
@@ -47,8 +48,8 @@ def test_a_subclasss_loss_and_the_hooks_hold_under_a_strategy(cli, job, alone, s
 def test_a_run_remembers_its_subclass_however_it_was_named(cli, job, alone):
     section = {"class_path": "tests.extensions.Smoothed", "init_args": {"smoothing": 0.3}}
     (cli.folder / "sub.yaml").write_text(yaml.safe_dump({"model": section}))
-    fit = ("fit", "--config=sub.yaml", *job(), *SGD, *EVERY_STEP)
-    cli.launch(*fit, *kill("on_train_batch_start", 2))
+    fit = ("fit", "--config=sub.yaml", *job(), *SGD, "--run=run")
+    cli(*fit, *callback("Stop", step=2))
     cli(*RESUME)
     assert_same_run(cli, alone("13b", *SMOOTHED))
 
@@ -61,8 +62,8 @@ def test_a_run_remembers_its_subclass_however_it_was_named(cli, job, alone):
 
 def test_a_subclasss_optimizer_resumes_under_deepspeed(cli, job, alone):
     own = ("--model", "tests.extensions.WithMomentum", "--trainer.gradient_clip_val=0")
-    cli.launch("fit", *job(), *own, *EVERY_STEP, *kill("on_train_batch_start", 2))
-    cli.launch(*RESUME, "--config=zero3", *kill("on_train_batch_start", 4), ranks=2)
+    cli("fit", *job(), *own, "--run=run", *callback("Stop", step=2))
+    cli(*RESUME, "--config=zero3", *callback("Stop", step=4), ranks=2)
     cli(*RESUME, "--config=ddp")
     assert_same_run(cli, alone("13b", *own))
 
@@ -78,5 +79,7 @@ def test_a_callbacks_value_decides_best_and_a_branch_from_it_starts_its_own_work
     cli("fit", *job(), *peak, "--checkpoint.monitor=val/em")
     first, branch = "logs/13b/version_0", "logs/13b/version_1"
     assert torch.load(cli.folder / first / "checkpoints/best.ckpt", weights_only=True)["step"] == 3
-    cli.shell("lit_sft", "fit", "--ckpt_path=best", "--trainer.devices=2")
+    result = cli.launch("fit", "--ckpt_path=best", "--trainer.devices=2")
+    assert result.codes == [0], result.text
+    assert "on 2 × cpu" in result.text
     assert tiny.distance(cli.adapter(branch), cli.adapter(first)) < 1e-5

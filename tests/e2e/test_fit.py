@@ -31,7 +31,9 @@ def test_zero2_then_a_bare_test(cli, job):
         assert (run / name).stat().st_size
     assert cli.json(run / "train_results.json")["steps"] == 6
 
-    assert "logs/13b/version_0" in cli.shell("lit_sft", "test").text
+    tested = cli.launch("test")  # which starts its second process itself
+    assert tested.codes == [0], tested.text
+    assert "logs/13b/version_0" in tested.text
     results = cli.json(run / "test/predict_results.json")
     speeds = ("runtime", "samples_per_second", "steps_per_second")
     assert all(results[f"predict_{name}"] > 0 for name in ("loss", *speeds))
@@ -101,7 +103,7 @@ def test_the_choice_of_weights(cli, job, models, files):
     cli("predict", "--data.predict", tiny.write(cli.folder / "new.json", rows))
     lines = cli.predictions(run / "predict")
     assert [(line["id"], line["label"]) for line in lines] == [(7, ""), (8, "")]
-    assert "already holds results" in cli.fails("fit", *job(), "--run", run)
+    assert "already holds results" in cli.refuses("fit", *job(), "--run", run)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(cli, job):

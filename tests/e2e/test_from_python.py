@@ -48,12 +48,22 @@ def test_the_documented_examples_in_a_script(cli, folder):
     assert_the_examples_ran(cli)
 
 
-def test_the_documented_examples_in_a_notebook(cli, folder, monkeypatch):
+def test_a_notebook_forks_processes_and_runs_the_documented_examples(
+    cli, folder, alone, models, files, monkeypatch
+):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
-    cells = [nbformat.v4.new_code_cell(code) for code in EXAMPLES if "strategy=" not in code]
+    forking = (
+        "from tests.python_job import PythonJob\n"
+        f"job = PythonJob({str(models['13b'])!r}, {files!r})\n"
+        "_, module = job.fit('stock', strategy='ddp_notebook', devices=2)\n"
+        "module.save_adapter('forked/adapter')"
+    )
+    examples = [code for code in EXAMPLES if "strategy=" not in code]
+    cells = [nbformat.v4.new_code_cell(code) for code in (forking, *examples)]
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, timeout=LIMIT, resources={"metadata": {"path": folder}}).execute()
+    assert tiny.distance(cli.adapter("forked"), alone("13b").adapter("run")) < 1e-5
     assert_the_examples_ran(cli)
 
 
@@ -73,18 +83,6 @@ def fit_once(job, trainer, options):
 )
 def test_python_gives_the_command_lines_adapter(cli, alone, models, files, trainer, options, ranks):
     cli.call(fit_once, PythonJob(models["13b"], files), trainer, options, ranks=ranks)
-    assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
-
-
-def test_so_do_the_processes_that_a_notebook_forks(cli, alone, models, files):
-    # In a fresh process, as a kernel is. With torch's CUDA build, Lightning refuses a forked one.
-    program = (
-        "from tests.python_job import PythonJob\n"
-        f"job = PythonJob({str(models['13b'])!r}, {files!r})\n"
-        "_, module = job.fit('stock', strategy='ddp_notebook', devices=2)\n"
-        "module.save_adapter('run/adapter')"
-    )
-    cli.shell("python", "-c", program)
     assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
 
 

@@ -77,5 +77,5 @@ def test_a_local_model_needs_no_network(cli, job, models):
     with hub.serve(cli.folder) as (address, asked):
         env = hub.environment(address, cli.folder / "home")
         cli.shell("lit_sft", "fit", *job(), *local, env=env)
-        cli.shell("lit_sft", "export", "--out=merged", env=env)
+        cli("export", "--out=merged", **at(address, cli))
     assert asked == []

@@ -1,4 +1,4 @@
-"""Each way of starting the processes, with nothing preloaded."""
+"""Each way of starting the processes."""
 
 import re
 import signal
@@ -32,23 +32,15 @@ def test_a_launcher(cli, job, alone, launcher, strategy):
 
 def on_two_nodes(cli, command, environment, processes=2):
     """Each node has a token cache of its own."""
-    port = free_port()
-    nodes = [
-        cli.start(
-            *command,
-            env={"MASTER_PORT": port, "LIT_SFT_CACHE": str(cli.folder / f"cache-{node}")}
-            | environment(str(node)),
-        )
-        for node in (0, 1)
-    ]
-    first, second = map(cli.finish, nodes)
-    assert first.codes == second.codes == [0], first.text + second.text
-    assert all(any((cli.folder / f"cache-{node}").glob("*.arrow")) for node in (0, 1))
-    assert f"on {processes} × cpu" in first.text
+    nodes = [environment(node) | {"LIT_SFT_CACHE": f"cache-{node}"} for node in "01"]
+    result = cli.launch_in(nodes, *command)
+    assert result.codes == [0, 0], result.text
+    assert all(any((cli.folder / f"cache-{node}").glob("*.arrow")) for node in "01")
+    assert f"on {processes} × cpu" in result.text
 
 
 def test_two_nodes(cli, job, alone):
-    command = ("lit_sft", "fit", "--config", "zero2", *job(), *SGD, "--trainer.num_nodes", 2)
+    command = ("fit", "--config", "zero2", *job(), *SGD, "--trainer.num_nodes", 2)
     on_two_nodes(cli, (*command, "--run", "run"), lambda node: {"NODE_RANK": node})
     assert_same_run(cli, alone("13b", *SGD))
 
@@ -76,7 +68,7 @@ def test_the_slurm_example_in_the_environment_that_srun_gives(cli, job, alone):
 
 
 def test_with_one_slurm_task_on_each_node_that_task_starts_the_others(cli, job, alone):
-    command = ("lit_sft", "fit", *job(), *SGD, "--run=run", "--trainer.devices=2")
+    command = ("fit", *job(), *SGD, "--run=run", "--trainer.devices=2")
     on_two_nodes(cli, command, lambda node: slurm(2, 2, STEP_ID=0, PROCID=node, NODEID=node), 4)
     assert_same_run(cli, alone("13b", *SGD))
 
@@ -100,7 +92,9 @@ def test_deepspeed_takes_the_cpu_when_asked_to_on_a_machine_with_a_gpu(cli, job)
 @pytest.mark.parametrize("strategy", ["zero2", "tp", "pp"])
 def test_the_timeout_reaches_every_group(cli, job, strategy):
     fit = ("fit", "--config", strategy, *job(), "--trainer.strategy.timeout=4321")
-    cli(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2)
+    # New processes, since those that stay keep the groups of earlier jobs.
+    result = cli.launch(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2)
+    assert result.codes == [0, 0], result.text
     timeouts = cli.json("timeouts.json")
     assert len(timeouts) > 1
     assert set(timeouts) == {4321}

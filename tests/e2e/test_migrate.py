@@ -89,4 +89,4 @@ neftune_noise_alpha: 5
 )
 def test_what_cannot_be_migrated(cli, text, words):
     (cli.folder / "theirs").write_text(text)
-    assert words in cli.fails("migrate", "theirs")
+    assert words in cli.refuses("migrate", "theirs")

@@ -53,9 +53,9 @@ def test_from_the_hub_and_from_copies_then_scores_by_source(cli, job):
     cli("prepare", *sizes, *copies, "--out=again")
     cli("prepare", *sizes, *copies, "--out=other", "--seed=1")
     assert cli.json("again/train.json") == train != cli.json("other/train.json")
-    assert "exists" in cli.fails("prepare", *sizes, *copies)
-    assert "hold 120 different texts" in cli.fails("prepare", *copies, "--out=more")
-    assert "no folder with" in cli.fails("prepare", *copies, "--csl=nowhere", "--out=more")
+    assert "exists" in cli.refuses("prepare", *sizes, *copies)
+    assert "hold 120 different texts" in cli.refuses("prepare", *copies, "--out=more")
+    assert "no folder with" in cli.refuses("prepare", *copies, "--csl=nowhere", "--out=more")
 
     cli("test", "--base", *job(), "--data.test=data/test.json", "--run=run")
     by_source = cli.json("run/test-base/predict_results.json")["by_source"]

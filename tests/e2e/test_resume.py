@@ -59,9 +59,9 @@ def test_kills_at_several_points_change_nothing(cli, job, strategy, ranks):
     ids=lambda legs: "-".join(name for name, _ in legs),
 )
 def test_from_one_strategy_to_the_next(cli, job, alone, legs):
-    command = ("fit", *job("llama"), *EVERY_STEP)
+    command = ("fit", *job("llama"), "--run=run")
     for (strategy, ranks), step in zip(legs, (2, 4, 6), strict=True):
-        cli.launch(*command, "--config", strategy, *kill("on_train_batch_start", step), ranks=ranks)
+        cli(*command, "--config", strategy, *callback("Stop", step=step), ranks=ranks)
         assert last(cli).step == step
         command = RESUME
     assert tiny.distance(cli.adapter("run"), alone("llama").adapter("run")) < 1e-5

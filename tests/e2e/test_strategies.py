@@ -126,12 +126,12 @@ def test_a_deepspeed_file_of_ones_own(cli, job, alone):
     typical = json.loads((tiny.ASSETS / "llama-factory/ds_config.json").read_bytes())
     cli(*fit(typical), "--run", "run", ranks=2)
     assert_same_run(cli, alone("13b", *SGD))
-    message = cli.fails(*fit(typical | {"train_batch_size": 64, "bf16": {"enabled": True}}))
+    message = cli.refuses(*fit(typical | {"train_batch_size": 64, "bf16": {"enabled": True}}))
     assert "train_batch_size is 64, but data.global_batch_size makes it 8" in message
     assert "bf16.enabled is True, but trainer.precision" in message
     fixed = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
     cli(*fit(fixed), "--data.micro_batch_size=auto", "--trainer.max_steps=1")
-    assert "stagee" in cli.fails(*fit({"zero_optimization": {"stagee": 2}}))
+    assert "stagee" in cli.refuses(*fit({"zero_optimization": {"stagee": 2}}))
 
 
 def test_deepspeed_accepts_the_nvme_config(models):

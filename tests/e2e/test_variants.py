@@ -3,7 +3,8 @@
 import pytest
 
 from tests import tiny
-from tests.e2e.test_resume import EVERY_STEP, RESUME, kill
+from tests.e2e.faults import callback
+from tests.e2e.test_resume import RESUME
 from tests.e2e.test_strategies import ADAMW, assert_same_run, assert_same_scores
 
 QLORA = ("--config", "qlora")
@@ -24,8 +25,8 @@ def test_recomputation(cli, job, alone, strategy, mode):
 
 
 def test_qlora_trains_resumes_and_tests_under_ddp(cli, job, alone):
-    cli.launch("fit", *job(), *QLORA, *EVERY_STEP, *kill("on_train_batch_start", 4), ranks=2)
-    assert "model.quantization" in cli.fails(*RESUME, "--model.quantization=null")
+    cli("fit", *job(), *QLORA, "--run=run", *callback("Stop", step=4), ranks=2)
+    assert "model.quantization" in cli.refuses(*RESUME, "--model.quantization=null")
     cli(*RESUME, ranks=2)
     cli("test", "--run", "run", ranks=2)
     one = alone("13b", *QLORA)
