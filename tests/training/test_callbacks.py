@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lit_sft import RunCheckpoint, UserError
 from lit_sft.storage.checkpoint import Checkpoint
+from lit_sft.training.callbacks import monitors, progress
 from tests import tiny
 from tests.extensions import Length, PeakAt
 
@@ -128,6 +129,13 @@ def test_a_value_that_a_callback_logs_chooses_the_best_checkpoint(python):
     trainer.test(datamodule=python.data(), ckpt_path="best")
     assert tiny.distance(module.state_dict(), best.adapter.tensors) == 0
     assert list(trainer.checkpoint_callback.scores) == [3, 6, 9]
+
+
+def test_the_names_accepted_before_training_are_those_that_get_logged(python, monkeypatch):
+    monkeypatch.setattr(progress, "peak_flops", lambda *_: 1e9)
+    trainer, _ = python.fit(max_epochs=1)
+    # "step" is the loggers' x, and "mfu" is train/mfu again, for the bar.
+    assert set(trainer.callback_metrics) - {"step", "mfu"} == set(monitors._LOGGED)
 
 
 def test_a_monitor_that_nobody_logs_is_named_and_no_step_is_lost(python):
