@@ -32,6 +32,13 @@ class WithMomentum(SFTModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)]
 
 
+class WithNAdam(SFTModule):
+    """Its optimizer keeps one number for a whole parameter, which ZeRO cannot split."""
+
+    def configure_optimizers(self):
+        return torch.optim.NAdam(self.lm.trainable.values(), 0.002)
+
+
 class Generated(SFTDataModule):
     """Its file exists only after `prepare_data`, as a download's would."""
 

@@ -208,6 +208,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
         optimizer.step()  # the engine's, which clips as its config says and clears the gradients
+        deepspeed_state.check_storable(self._engine)
         if not self._engine.was_step_applied():
             return math.inf
         return float(self._engine.get_global_grad_norm())

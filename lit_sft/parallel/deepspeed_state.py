@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_sft.data.packing import pack
+from lit_sft.errors import UserError
 from lit_sft.storage.checkpoint import OptimizerState
 
 Engine = Any  # deepspeed.DeepSpeedEngine, which is imported only where DeepSpeed is used
@@ -28,6 +29,18 @@ def write_masters(
             safe_set_local_fp32_param(parameter, _own_slice(value))
         else:
             safe_set_full_fp32_param(parameter, value)
+
+
+def check_storable(engine: Engine) -> None:
+    """Only state with a number for each weight can be cut along with the weights."""
+    optimizer = engine.basic_optimizer
+    for weights, entry in optimizer.state.items():
+        for kind, value in entry.items():
+            if kind != "step" and getattr(value, "shape", None) != weights.shape:
+                raise UserError(
+                    f"ZeRO cannot split {type(optimizer).__name__}'s {kind}, which is not a number "
+                    "for each weight. Use another optimizer, or --config ddp or fsdp."
+                )
 
 
 def read_optimizer(engine: Engine, trainable: dict[str, nn.Parameter]) -> OptimizerState:

@@ -8,6 +8,17 @@ from lit_sft.errors import UserError
 from lit_sft.storage.checkpoint import OptimizerState
 
 
+def check_storable(optimizer: Optimizer) -> None:
+    """An optimizer makes its state in its first step, so this cannot be known sooner."""
+    for entry in optimizer.state.values():
+        for kind, value in entry.items():
+            if kind != "step" and not isinstance(value, Tensor | None):
+                raise UserError(
+                    f"{type(optimizer).__name__} keeps its {kind} as {type(value).__name__}, and "
+                    "a checkpoint holds only tensors. Use an optimizer whose state is tensors."
+                )
+
+
 def read(
     optimizer: Optimizer, trainable: dict[str, nn.Parameter], scaler: torch.amp.GradScaler | None
 ) -> OptimizerState:
@@ -16,13 +27,8 @@ def read(
         for kind, value in optimizer.state.get(parameter, {}).items():
             if kind == "step":
                 state.updates = max(state.updates, int(value))
-            elif isinstance(value, Tensor):
-                state.moments.setdefault(kind, {})[name] = value.cpu()
             elif value is not None:
-                raise UserError(
-                    f"{type(optimizer).__name__} keeps its {kind} as a {type(value).__name__}, and "
-                    "a checkpoint holds only tensors. Use an optimizer whose state is tensors."
-                )
+                state.moments.setdefault(kind, {})[name] = value.cpu()
     if scaler:
         state.loss_scale = scaler.get_scale()
         state.clean_steps = scaler.state_dict()["_growth_tracker"]

@@ -68,6 +68,13 @@ def test_a_subclasss_optimizer_resumes_under_deepspeed(cli, job, alone):
     assert_same_run(cli, alone("13b", *own))
 
 
+def test_optimizer_state_that_zero_cannot_split_is_refused(cli, job):
+    fit = ("fit", *job(), "--model", "tests.extensions.WithNAdam", "--config=zero2")
+    message = cli.fails(*fit, ranks=2)
+    assert "NAdam's mu_product" in message
+    assert "--config ddp" in message
+
+
 def test_a_datamodule_that_makes_its_file_in_prepare_data(cli, job):
     data = ("--data", "tests.extensions.Generated", "--data.init_args.count=5")
     said = cli("fit", *job(), *data, "--data.train=made.json", "--run=run", ranks=2).text

@@ -137,6 +137,23 @@ def test_either_trainer_resumes_the_others_checkpoint_at_any_step(python, first,
 
 
 @BOTH
+def test_optimizer_state_that_a_checkpoint_cannot_hold_is_refused_at_once(python, trainer):
+    class Counting(torch.optim.SGD):
+        def step(self, closure=None):
+            self.state[self.param_groups[0]["params"][0]]["calls"] = 1
+            return super().step(closure)
+
+    class WithCounting(SFTModule):
+        def configure_optimizers(self):
+            return Counting(self.lm.trainable.values(), 0.05)
+
+    own = getattr(python, trainer)()
+    with pytest.raises(UserError, match="Counting keeps its calls as int"):
+        own.fit(python.module(WithCounting), python.data())
+    assert own.global_step == 1
+
+
+@BOTH
 def test_a_checkpoint_of_another_job_is_refused(python, trainer):
     path = python.fit()[0].run.last_checkpoint
     with pytest.raises(UserError, match=r"data\.global_batch_size was 8, and is 4"):
