@@ -50,7 +50,7 @@ def _plot(losses: list[float], scores: dict[int, dict[str, float]]) -> bytes:
     from matplotlib.figure import Figure  # imported late, as it takes a third of a second
 
     figure = Figure(figsize=(7, 4))
-    figure.subplots_adjust(left=0.11, right=0.98, bottom=0.12, top=0.95)
+    figure.subplots_adjust(left=0.13, right=0.98, bottom=0.12, top=0.95)
     axes = figure.subplots()
     steps = np.arange(1, len(losses) + 1)
     width = max(1, len(losses) // 20)
