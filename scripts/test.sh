@@ -7,6 +7,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-# Each worker imports the libraries and trains the reference runs anew, so two is the fastest count
-# on two cores.
+# Few workers, as each one imports the libraries and trains the runs that tests compare with.
 OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadgroup "$@"

@@ -14,7 +14,7 @@ logging.getLogger("lit_sft").handlers.clear()  # the program adds its own
 
 from lit_sft.data.hub import offline  # noqa: E402
 
-# With what the libraries import only at their first use.
+# The program, and what its libraries would import only at their first use.
 NAMES = (
     *("lit_sft.cli.fit", "lit_sft.cli.evaluate", "tests.launching", "tests.e2e.faults"),
     *("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"),
