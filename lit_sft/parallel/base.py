@@ -117,6 +117,7 @@ class Parallelism(ABC):
         norm = gradients.clip(parameters, max_norm, self._scaler)
         optimizer.step()
         optimizer.zero_grad()
+        # `optimizer` is Lightning's wrapper, whose name would mean nothing in the message.
         optimizer_state.check_storable(self.strategy.optimizers[0])
         return float(norm)
 
