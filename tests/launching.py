@@ -6,7 +6,7 @@ There are four ways, from the cheapest to the most real:
 - Calling a Launcher sends the command, and `call` a function, to a group of processes that runs
   one after another.
 - `launch` and `fails` fork new processes, for what ends or changes a process. So does a call with
-  `before` or `env`. They fork from a server that has spent the ten seconds on imports.
+  `fresh`, `before` or `env`. They fork from a server that has spent the ten seconds on imports.
 - `shell` and `start` are what a user's shell does.
 
 Each rank is a process, with the environment that torchrun would give it.
@@ -160,9 +160,9 @@ class Launcher:
     def __init__(self, folder):
         self.folder, self.count = folder, 0
 
-    def __call__(self, *arguments, ranks=1, **options):
+    def __call__(self, *arguments, ranks=1, fresh=False, **options):
         """A command that must succeed."""
-        if options or ranks > _LARGEST_GROUP:
+        if fresh or options or ranks > _LARGEST_GROUP:
             result = self.launch(*arguments, ranks=ranks, **options)
             assert not any(result.codes), result.text
             return result
@@ -187,10 +187,12 @@ class Launcher:
         words = list(map(str, arguments))
         processes = _start(_rank, (words, self.folder, output, before), environments)
         deadline = time.monotonic() + LIMIT
-        for process in processes:
+        first, *others = processes
+        first.join(LIMIT)
+        if (first.exitcode or 0) > 0:  # it has reported an error, so a launcher would end the job
+            _end(others)
+        for process in others:
             process.join(max(0, deadline - time.monotonic()))
-            if (processes[0].exitcode or 0) > 0:  # as a launcher does once the first has failed
-                _end(processes)
         codes = [process.exitcode for process in processes]
         _end(processes)
         result = Result.read(codes, output)

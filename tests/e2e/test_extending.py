@@ -86,7 +86,5 @@ def test_a_callbacks_value_decides_best_and_a_branch_from_it_starts_its_own_work
     cli("fit", *job(), *peak, "--checkpoint.monitor=val/em")
     first, branch = "logs/13b/version_0", "logs/13b/version_1"
     assert torch.load(cli.folder / first / "checkpoints/best.ckpt", weights_only=True)["step"] == 3
-    result = cli.launch("fit", "--ckpt_path=best", "--trainer.devices=2")
-    assert result.codes == [0], result.text
-    assert "on 2 × cpu" in result.text
+    assert "on 2 × cpu" in cli("fit", "--ckpt_path=best", "--trainer.devices=2", fresh=True).text
     assert tiny.distance(cli.adapter(branch), cli.adapter(first)) < 1e-5

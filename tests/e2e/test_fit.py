@@ -31,8 +31,7 @@ def test_zero2_then_a_bare_test(cli, job):
         assert (run / name).stat().st_size
     assert cli.json(run / "train_results.json")["steps"] == 6
 
-    tested = cli.launch("test")  # which starts its second process itself
-    assert tested.codes == [0], tested.text
+    tested = cli("test", fresh=True)  # which starts its second process itself
     assert "logs/13b/version_0" in tested.text
     results = cli.json(run / "test/predict_results.json")
     speeds = ("runtime", "samples_per_second", "steps_per_second")

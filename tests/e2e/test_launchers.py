@@ -93,8 +93,7 @@ def test_deepspeed_takes_the_cpu_when_asked_to_on_a_machine_with_a_gpu(cli, job)
 def test_the_timeout_reaches_every_group(cli, job, strategy):
     fit = ("fit", "--config", strategy, *job(), "--trainer.strategy.timeout=4321")
     # New processes, since those that stay keep the groups of earlier jobs.
-    result = cli.launch(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2)
-    assert result.codes == [0, 0], result.text
+    cli(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2, fresh=True)
     timeouts = cli.json("timeouts.json")
     assert len(timeouts) > 1
     assert set(timeouts) == {4321}
