@@ -1,7 +1,6 @@
 """ROUGE and BLEU for Chinese and English, as torchmetrics classes. Nothing is downloaded."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.text import ROUGEScore, SacreBLEUScore
+
+from lit_sft.metrics.subsequence import lcs_length
 
 jieba.setLogLevel(logging.ERROR)
 
@@ -55,14 +56,10 @@ class ReferenceScores(_MeanOverRecords):
         words = [" ".join(jieba.cut(text)) for text in (prediction, reference)]
         if not all(text.split() for text in words):
             return [bleu, 0, 0, 0]
-        # rouge-chinese recurses once for each word of either text.
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(limit + sum(map(len, words)))
-        try:
-            rouge = Rouge().get_scores(*words)[0]
-        finally:
-            sys.setrecursionlimit(limit)
-        return [bleu, *(rouge[name]["f"] for name in self.names[1:])]
+        rouge = Rouge(metrics=["rouge-1", "rouge-2"])
+        rouge_n = [scores["f"] for scores in rouge.get_scores(*words)[0].values()]
+        predicted, referred = (_words(rouge.cut_sent(text)) for text in words)
+        return [bleu, *rouge_n, _rouge_l(predicted, referred, epsilon=1e-8)]  # rouge-chinese's
 
 
 class CharacterRouge(_MeanOverRecords):
@@ -75,7 +72,7 @@ class CharacterRouge(_MeanOverRecords):
         self.rouge = ROUGEScore(
             normalizer=_without_spaces,  # the default one deletes all but a-z and digits
             tokenizer=list,
-            rouge_keys=("rouge1", "rouge2", "rougeL"),
+            rouge_keys=("rouge1", "rouge2"),
             sync_on_compute=False,
         )
 
@@ -83,7 +80,21 @@ class CharacterRouge(_MeanOverRecords):
         self.rouge.reset()
         self.rouge.update([prediction], [reference])
         scores = self.rouge.compute()
-        return [float(scores[f"{key}_fmeasure"]) for key in self.rouge.rouge_keys]
+        rouge_n = [float(scores[f"{key}_fmeasure"]) for key in self.rouge.rouge_keys]
+        return [*rouge_n, _rouge_l(_without_spaces(prediction), _without_spaces(reference))]
+
+
+def _rouge_l(prediction: Sequence[str], reference: Sequence[str], epsilon: float = 0.0) -> float:
+    common = lcs_length(prediction, reference)
+    if not common:
+        return 0.0
+    precision, recall = common / len(prediction), common / len(reference)
+    return 2 * precision * recall / (precision + recall + epsilon)
+
+
+def _words(sentences: list[str]) -> list[str]:
+    """As rouge-chinese counts them: a sentence of only white space is one empty word."""
+    return [word for sentence in sentences if sentence for word in sentence.split() or [""]]
 
 
 def _without_spaces(text: str) -> str:
