@@ -1,6 +1,5 @@
 """The program: picks the command, and turns faults into messages. It imports nothing heavy."""
 
-import errno
 import gc
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Any
 
 from lit_sft.console import local_rank, printable, set_up_logging
 from lit_sft.errors import Interrupted, UserError, require, suggest
+from lit_sft.files import DISK_FULL, CannotWrite
 
 COMMANDS = {
     "fit": "Train an adapter. --ckpt_path last resumes.",
@@ -38,8 +38,8 @@ _CONFIGURED = {
 }
 _PARENT = "LIT_SFT_PARENT"
 _LOST_PROCESS = (
-    "Another process of this job has died or does not answer. If it left no message, the system "
-    "may have killed it for lack of memory. Resume with --ckpt_path last."
+    "Another process of this job has died or does not answer. Look for its message. If it left "
+    "none, check whether the system has killed it for lack of memory."
 )
 
 
@@ -80,13 +80,27 @@ def dispatch(arguments: list[str]) -> None:
     else:
         from jsonargparse import auto_cli
 
+        from lit_sft.cli.values import PARSER_MODE
+
         module = "doctor.command" if command == "doctor" else command
-        auto_cli(_load(f"{module}:{command}"), rest, prog=f"lit_sft {command}")
+        function = _load(f"{module}:{command}")
+        auto_cli(function, rest, prog=f"lit_sft {command}", parser_mode=PARSER_MODE)
 
 
-def explain(error: BaseException) -> str | None:
+def _how_to_go_on(arguments: list[str]) -> str:
+    command = next((word for word in arguments if word in COMMANDS), None)
+    if command == "fit":
+        return "Then resume with --ckpt_path last, or start again if it has saved no checkpoint."
+    if command in ("validate", "test", "predict"):
+        return "Then run the same command again, which goes on where this one has stopped."
+    return "Then run the same command again."
+
+
+def explain(error: BaseException, arguments: list[str]) -> str | None:
     """The message for a fault that is not a bug, or None."""
-    text = str(error)
+    text, go_on = str(error), _how_to_go_on(arguments)
+    if isinstance(error, CannotWrite) and error.disk_is_full:
+        return f"{text} {go_on}"
     if isinstance(error, UserError):
         return text
     if type(error).__name__ == "MisconfigurationException":  # Lightning's, which is slow to import
@@ -97,13 +111,13 @@ def explain(error: BaseException) -> str | None:
             "result stays the same), --model.recompute full, a smaller --data.max_length, "
             "--config zero3, or --config qlora. `lit_sft plan` shows what fits."
         )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return "The disk is full. Free some space, then resume with --ckpt_path last."
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return f"The disk is full. Free some space. {go_on}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     lost = r"Connection (closed|reset)|Broken pipe|[Tt]imed out|remote process exited"
     if isinstance(error, RuntimeError) and re.search(lost, text):
-        return _LOST_PROCESS
+        return f"{_LOST_PROCESS} {go_on}"
     return None
 
 
@@ -122,7 +136,7 @@ def _end_with_parent() -> None:
 
 def _add_advice(record: logging.LogRecord) -> bool:
     """Lightning may see a dead worker before we do. It then logs one line and kills the job."""
-    record.msg = f"{record.msg}\nError: {_LOST_PROCESS}"
+    record.msg = f"{record.msg}\nError: {_LOST_PROCESS} {_how_to_go_on(sys.argv[1:])}"
     return True
 
 
@@ -137,7 +151,7 @@ def main() -> None:
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:
-        if (message := explain(error)) is None or os.environ.get("LIT_SFT_DEBUG"):
+        if (message := explain(error, sys.argv[1:])) is None or os.environ.get("LIT_SFT_DEBUG"):
             raise
         interrupted = isinstance(error, Interrupted)
         if local_rank():

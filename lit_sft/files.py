@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -8,6 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from lit_sft.errors import UserError
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class CannotWrite(UserError):
+    def __init__(self, path: Path, error: OSError) -> None:
+        super().__init__(path, error)  # so that it can be sent to another process
+        self.path = path
+        self.reason = error.strerror or str(error)
+        self.disk_is_full = error.errno in DISK_FULL
+
+    def __str__(self) -> str:
+        if self.disk_is_full:
+            fix = "What was saved before is whole. Free some space"
+        else:
+            fix = "Choose a folder that you may write to; a run can be copied there"
+        return f"Could not write {self.path}: {self.reason}. {fix}."
 
 
 @contextmanager
@@ -24,10 +42,7 @@ def atomic(path: Path) -> Iterator[Path]:
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise UserError(
-            f"Could not write {path}: {error.strerror or error}. Free some space or choose "
-            "another folder. What was saved before is whole."
-        ) from error
+        raise CannotWrite(path, error) from error
 
 
 def write(path: Path, content: str | bytes) -> None:
@@ -36,4 +51,5 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    write(path, f"{text}\n".encode(errors="backslashreplace"))  # a path may hold any bytes

@@ -214,7 +214,7 @@ class Launcher:
         """`fails` without a process, for what is refused before anything runs."""
         with chdir(self.folder), patch.dict(os.environ), pytest.raises(Exception) as caught:
             dispatch(list(map(str, arguments)))
-        if (message := explain(caught.value)) is None:
+        if (message := explain(caught.value, arguments)) is None:
             raise caught.value
         return message
 

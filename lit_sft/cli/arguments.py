@@ -5,6 +5,7 @@ keys `model_class` and `data_class`. The parser is then built for that class, so
 keep their short names, such as `--model.learning_rate`, whichever class it is.
 """
 
+import codecs
 import math
 import re
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from typing import Any
 
 import yaml
 
-from lit_sft.errors import require, suggest
+from lit_sft.console import warn_once
+from lit_sft.errors import UserError, require, suggest
+from lit_sft.parsing import RepeatedKey, load_yaml, read_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -31,6 +34,7 @@ _CLASS_FLAGS = {
 class Arguments:
     words: list[str] = field(default_factory=list)
     classes: dict[str, str] = field(default_factory=dict)  # the last value of each class key
+    files: list[Path] = field(default_factory=list)  # the configs among them
 
     @classmethod
     def of(cls, given: list[str]) -> "Arguments":
@@ -57,6 +61,12 @@ class Arguments:
 
     def _add_config(self, flag: str, value: str) -> None:
         config = _load(value)
+        if "{" not in value:
+            self.files.append(Path(value))
+            content = Path(value).read_bytes()
+            _warn_of_lost_instruction(value, content)
+            if content.startswith(codecs.BOM_UTF16):  # from PowerShell; the parser takes UTF-8 only
+                value = _inline(config)
         if isinstance(config, dict):
             for section, key in CLASS_KEYS.items():
                 if _flatten_class(config, section, key):
@@ -91,13 +101,24 @@ def _shipped(value: str) -> str:
 
 
 def _load(file_or_text: str) -> Any:
-    """None for what cannot be read. The parser will say why."""
+    """None for what is neither a file nor YAML. The parser will say what is wrong with it."""
+    if "{" not in file_or_text:
+        path = Path(file_or_text)
+        return read_yaml(path) if path.is_file() else None
     try:
-        return yaml.safe_load(
-            file_or_text if "{" in file_or_text else Path(file_or_text).read_bytes()
-        )
-    except (OSError, yaml.YAMLError):
+        return load_yaml(file_or_text)
+    except RepeatedKey as error:
+        raise UserError(f"{file_or_text}: {error}. Join the two, or remove one.") from error
+    except yaml.YAMLError:
         return None
+
+
+def _warn_of_lost_instruction(name: str, content: bytes) -> None:
+    if re.search(rb"(?m)^ *(data\.)?instruction: +#", content):
+        warn_once(
+            f"{name}: there is no instruction, since YAML takes what follows # for a comment. Put "
+            "the text in quotes, or write null."
+        )
 
 
 def _flatten_class(config: dict[str, Any], section: str, key: str) -> bool:

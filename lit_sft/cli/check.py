@@ -33,7 +33,7 @@ def check(cli: CLI) -> None:
         data.read_splits("predict")
     # Whole files: what is held out for validation counts under `train`.
     splits = {
-        name: Samples(samples.dataset, samples.notes)
+        name: Samples(samples.dataset, samples.notes, samples.files)
         for name, samples in data.splits.items()
         if data.sources[name]
     }

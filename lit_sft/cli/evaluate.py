@@ -5,8 +5,9 @@ import signal
 from lit_sft.cli.parser import CLI
 from lit_sft.cli.report import number, print_paths
 from lit_sft.console import print_table
+from lit_sft.storage.results import PREDICTIONS, RESULTS
 from lit_sft.storage.run import Run
-from lit_sft.training.callbacks.predictions import PREDICTIONS, RESULTS, PredictionWriter
+from lit_sft.training.callbacks.predictions import PredictionWriter
 from lit_sft.training.trainer_support import find
 
 
@@ -14,7 +15,7 @@ def evaluate(cli: CLI) -> None:
     trainer, model, ckpt_path = cli.trainer, cli.model, cli.checkpoint_file()
     if not (ckpt_path or cli.config.base or model.adapter):
         model.start_from(Run.find(cli.given.run).adapter())
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save, so Ctrl-C ends it
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # predictions are saved as they come
     if cli.command == "predict":
         trainer.predict(model, cli.datamodule, ckpt_path=ckpt_path, return_predictions=False)
     else:
@@ -33,5 +34,6 @@ def _report(writer: PredictionWriter, names: list[str]) -> None:
         [name, *(number(name, column.get(f"predict_{name}", "")) for column in columns.values())]
         for name in names
     ]
-    print_table(writer.folder.name, ["", *columns], rows)
-    print_paths({"Predictions": writer.folder / PREDICTIONS, "Scores": writer.folder / RESULTS})
+    folder = writer.folder.path
+    print_table(folder.name, ["", *columns], rows)
+    print_paths({"Predictions": folder / PREDICTIONS, "Scores": folder / RESULTS})

@@ -1,9 +1,9 @@
 """`lit_sft export`."""
 
 import copy
-import json
-import os
-import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,15 +13,14 @@ from lit_sft import files
 from lit_sft.console import log, print_table
 from lit_sft.data.records import Record
 from lit_sft.data.templates import ChatFormat, chat_format
-from lit_sft.errors import require
-from lit_sft.export import companions, llama, merging
+from lit_sft.errors import Interrupted, require
+from lit_sft.export import card, companions, folder, llama, merging
 from lit_sft.export.shards import write_shards
 from lit_sft.models.building import build_model
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Adapter, Lora
 from lit_sft.models.source import load_config, load_tokenizer
-from lit_sft.storage.run import Run
+from lit_sft.storage.tuned import Tuned
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PROBE = Record(
@@ -50,17 +49,13 @@ def export(
         dtype: By default that of the base model's files.
         ckpt_path: best, last or a file, in place of the run's adapter.
     """
-    found, target = Run.find(run), Path(out).expanduser().resolve()
-    require(
-        not target.exists() or (target.is_dir() and not any(target.iterdir())),
-        f"{out} exists and is not empty. Remove it, or choose another --out.",
-    )
-    saved, adapter = found.config(), found.adapter(ckpt_path)
-    name = found.base_model()
-    log.info(f"Using the run {found.path}")
+    target = Path(out).expanduser().resolve()
+    folder.require_empty(target)
+    tuned = Tuned.open(run, ckpt_path)
+    name, adapter = tuned.base.source, tuned.adapter
 
-    def tuned() -> CausalLM:
-        return build_model(name, Lora(dropout=0), adapter, quantize=saved["model"]["quantization"])
+    def build() -> CausalLM:
+        return build_model(name, Lora(dropout=0), adapter, quantize=tuned.quantization)
 
     source, form = load_config(name), chat_format(load_tokenizer(name))
     config = (
@@ -70,31 +65,41 @@ def export(
     config["torch_dtype"] = kind
     if "dtype" in config:  # its newer name
         config["dtype"] = kind
-    # Written beside its place and moved there at the end, so that a folder that exists is whole.
-    scratch = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    scratch.mkdir(parents=True)
-    try:
-        lm = tuned()
+    with _signals_as_errors(), folder.staged(target) as scratch:
+        # The small files go first, so that a fault in one shows before the weights are read.
+        files.write_json(scratch / "config.json", config)
+        _write_tokenizer(name, config["model_type"], form, scratch)
+        companions.generation_config(name, form, tuned.generation, scratch)
+        companions.licences(name, scratch)
+        lm = build()
         layout, tensors = merging.layout(lm), merging.merged(lm, adapter.tensors)
         if format == "llama":
             layout, tensors = llama.tensors(layout), llama.tensors(tensors)
         write_shards(dict(layout), tensors, scratch, getattr(torch, kind))
-        files.write_json(scratch / "config.json", config)
-        _write_tokenizer(name, config["model_type"], form, scratch)
-        companions.generation_config(
-            name, form, Generation(**saved["model"]["generation"]), scratch
-        )
-        drift = _check(tuned(), adapter, form, scratch, kind)
-        facts = {
-            "LoRA": {key: adapter.config[key] for key in ("r", "lora_alpha", "target_modules")}
-        }
-        scores = _scores(found, adapter.origin)
-        companions.card(name, saved, facts | scores | {"against base plus adapter": drift}, scratch)
-        scratch.replace(target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        drift = _check(build(), adapter, form, scratch, kind)
+        card.write(tuned, drift, scratch)
     print_table("Drift from base plus adapter", ["", kind], drift.items())
     print(f"Exported to {out}")
+
+
+@contextmanager
+def _signals_as_errors() -> Iterator[None]:
+    """By default these end the process at once, which would leave the hidden copy behind."""
+
+    def stop(number: int, _: object) -> None:
+        raise Interrupted(
+            f"Stopped by {signal.Signals(number).name}. Nothing was exported.", number
+        )
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in deadly:  # nohup has SIGHUP ignored, and so it stays
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in deadly:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _write_tokenizer(name: str, model_type: str, form: ChatFormat, out: Path) -> None:
@@ -111,10 +116,10 @@ def _write_tokenizer(name: str, model_type: str, form: ChatFormat, out: Path) ->
 
 
 def _check(
-    tuned: CausalLM, adapter: Adapter, form: ChatFormat, folder: Path, kind: str
+    tuned: CausalLM, adapter: Adapter, form: ChatFormat, out: Path, kind: str
 ) -> dict[str, Any]:
     sample = form.encode(_PROBE)
-    prompt = load_tokenizer(str(folder)).apply_chat_template(
+    prompt = load_tokenizer(str(out)).apply_chat_template(
         [{"role": "user", "content": _PROBE.question}],
         add_generation_prompt=True,
         return_dict=False,
@@ -124,7 +129,7 @@ def _check(
         log.warning("The chat template does not give exactly the prompt that was trained on.")
     expected = merging.logits(tuned, sample.ids, adapter.tensors)
     del tuned
-    got = merging.logits(build_model(str(folder), Lora(targets="all", dropout=0)), sample.ids)
+    got = merging.logits(build_model(str(out), Lora(targets="all", dropout=0)), sample.ids)
     drift, largest = float((got - expected).abs().max()), float(expected.abs().max())
     require(
         drift <= _MOST_DRIFT[kind] * largest,
@@ -138,13 +143,3 @@ def _check(
         "same next token": f"{agreeing} of {len(got)}",
         "same prompt ids": same_ids,
     }
-
-
-def _scores(run: Run, origin: str) -> dict[str, Any]:
-    """The run's test scores, if they are this adapter's."""
-    path = run.path / "test/predict_results.json"
-    results = json.loads(path.read_bytes()) if path.exists() else {}
-    if Path(results.get("adapter") or "").parts[-2:] != Path(origin).parts[-2:]:
-        return {}
-    names = ("samples", "rouge-1", "rouge-2", "rouge-l", "bleu-4")
-    return {"test": {name: results.get(f"predict_{name}") for name in names}}

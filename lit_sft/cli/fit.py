@@ -5,6 +5,7 @@ import json
 from lit_sft.cli.parser import CLI
 from lit_sft.cli.report import number, print_paths
 from lit_sft.console import out, print_table
+from lit_sft.training.callbacks.interrupts import how_to_resume
 from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.callbacks.summary import PLOT
 
@@ -18,8 +19,10 @@ def fit(cli: CLI) -> None:
         out.print("No step was taken. Check trainer.max_epochs and trainer.max_steps.")
         return
     results = json.loads(run.results_file.read_bytes())
+    del results["provenance"]
+    stopped_by = results.pop("stopped_by", None)
     rows = [(name, number(name, value)) for name, value in results.items()]
-    print_table("Training has finished", ["", "value"], rows)
+    print_table(f"Training has {'stopped' if stopped_by else 'finished'}", ["", "value"], rows)
     print_paths(
         {
             "Adapter": run.adapter_dir,
@@ -28,3 +31,5 @@ def fit(cli: CLI) -> None:
             "Next": f"lit_sft test --run {run.path}",
         }
     )
+    if stopped_by:
+        out.print(f"{stopped_by} has stopped it. {how_to_resume(cli.trainer)}", soft_wrap=True)

@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_sft.cli import runs
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
+from lit_sft.cli.values import PARSER_MODE
 from lit_sft.console import log
 from lit_sft.errors import UserError, first_line, require, suggest
 from lit_sft.storage.adapter import base_revision
@@ -22,6 +23,11 @@ from lit_sft.training.module import SFTModule
 from lit_sft.training.trainer import Trainer
 
 _BASES = {"model": SFTModule, "data": SFTDataModule}
+# With these a `fit` was a trial, or was made quicker. They must not cut a later evaluation short.
+_ONLY_FOR_FIT = (
+    "fast_dev_run",
+    *(f"limit_{split}_batches" for split in ("train", "val", "test", "predict")),
+)
 
 
 class Parser(LightningArgumentParser):
@@ -55,6 +61,7 @@ class CLI(LightningCLI):
                 "prog": f"lit_sft {command}",
                 "description": description,
                 "dump_header": None,
+                "parser_mode": PARSER_MODE,
             },
             run=False,
             auto_configure_optimizers=False,
@@ -122,7 +129,11 @@ class CLI(LightningCLI):
         self.runs = runs.choose(self.command, self.given, model_name)
         if source := self.runs.source:
             saved = self._saved_config(source)
-            self.config = self.parser.parse_args(words, self.parser.parse_object(saved))
+            try:
+                defaults = self.parser.parse_object(saved)
+            except UserError as error:
+                raise UserError(f"In {source.config_file}: {error}") from error
+            self.config = self.parser.parse_args(words, defaults)
             what = "run" if source == self.runs.target else "config of the run"
             log.info(f"Using the {what} {source.path}")
 
@@ -131,6 +142,10 @@ class CLI(LightningCLI):
         saved = run.config()
         saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
         saved["model"]["adapter"] = None  # the run's own has replaced it
+        if self.command in runs.EVALUATING:
+            saved["trainer"] = {k: v for k, v in saved["trainer"].items() if k not in _ONLY_FOR_FIT}
+        if self.command == "predict":  # `test` and `validate` keep it, and warn
+            saved["data"]["max_samples"] = None
         if self.given.trainer.strategy != "auto":  # or the two strategies' options would mix
             saved["trainer"].pop("strategy", None)
         classes = {key: saved[key] for key in CLASS_KEYS.values() if saved.get(key)} | self.classes
@@ -169,7 +184,8 @@ class CLI(LightningCLI):
         options = dict(vars(self.config_init.trainer))
         given = options.pop("callbacks") or []
         callbacks = given if isinstance(given, list) else [given]
-        callbacks += [self.config_init.checkpoint, RunFolder(options, self._config_to_save())]
+        run_folder = RunFolder(options, self._config_to_save(), self.arguments.files)
+        callbacks += [self.config_init.checkpoint, run_folder]
         run = self.runs.target.path if self.runs.target else None
         return Trainer(**options, callbacks=callbacks, run=run)
 

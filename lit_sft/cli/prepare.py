@@ -76,8 +76,7 @@ def prepare(
         )
     require(min(train_size, test_size) > 0, "--train_size and --test_size must be 1 or more.")
     targets = [Path(out, "train.json"), Path(out, "test.json")]
-    for target in targets:
-        require(not target.exists(), f"{target} exists. Remove it, or choose another --out.")
+    _require_new(targets)
     # Local files first, so that a wrong path costs no download.
     found = {n: _find(CORPORA[n], local[n]) for n in sorted(names, key=lambda n: not local[n])}
     total = train_size + test_size
@@ -91,11 +90,17 @@ def prepare(
         "--train_size and --test_size.",
     )
     splits = [drawn[test_size:], drawn[:test_size]]
+    _require_new(targets)  # again, since the downloads take a while
     for target, records in zip(targets, splits, strict=True):
         random.Random(seed).shuffle(records)
         lines = ",\n".join(json.dumps(record, ensure_ascii=False) for record in records)
         files.write(target, f"[\n{lines}\n]\n".encode(errors="replace"))
     _report(sorted(found), splits, targets)
+
+
+def _require_new(targets: list[Path]) -> None:
+    for target in targets:
+        require(not target.exists(), f"{target} exists. Remove it, or choose another --out.")
 
 
 def _report(names: list[str], splits: list[list[dict[str, str]]], targets: list[Path]) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from jsonargparse import Namespace
 
 from lit_sft.errors import require
-from lit_sft.storage.run import Run, portable
+from lit_sft.storage.run import Run
+from lit_sft.storage.run_config import portable
 
 EVALUATING = ("validate", "test", "predict")
 

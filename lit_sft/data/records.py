@@ -48,6 +48,7 @@ class RecordReader:
     skip_bad: bool = False
     skipped: int = field(default=0, init=False, repr=False)
     faults: list[str] = field(default_factory=list, init=False, repr=False)
+    has_more: bool = field(default=False, init=False, repr=False)  # than `read` was asked for
 
     def __post_init__(self) -> None:
         for key in self.columns:
@@ -59,7 +60,8 @@ class RecordReader:
 
     def read(self, files: Iterable[Path], limit: int | None = None) -> Iterator[Record]:
         good, stopped = 0, False
-        for place, row in self._rows(files):
+        rows = self._rows(files)
+        for place, row in rows:
             try:
                 record = self._checked(row)
             except _BadRecord as fault:
@@ -80,6 +82,10 @@ class RecordReader:
             if not self.skip_bad and not ended_on_fatal:
                 lines.append("To leave bad records out instead, pass --data.skip_bad_records true.")
             raise UserError("\n  ".join(lines))
+        try:
+            self.has_more = next(rows, None) is not None
+        except UserError:  # a fault past the limit is no reason to stop
+            self.has_more = True
 
     def _rows(self, files: Iterable[Path]) -> Iterator[tuple[str, Any]]:
         for file in files:

@@ -21,6 +21,7 @@ class SplitBuilder:
     reader: RecordReader
     max_length: int
     context: int  # the model's own limit
+    vocabulary: int  # the tokens that the model has a row for
     max_samples: int | None = None
 
     def split(self, name: str, files: list[Path]) -> Samples:
@@ -33,23 +34,29 @@ class SplitBuilder:
             else:
                 yield from self._to_score(records, name)
             notes.skipped, notes.faults = reader.skipped, reader.faults
+            notes.has_more = reader.has_more
 
-        return cached((self._key(), name == "train", reader, digest_files(files)), produce)
+        digests = digest_files(files)
+        dataset, notes = cached((self._key(), name == "train", reader, digests), produce)
+        paths = [str(path.absolute()) for path in files]
+        return Samples(dataset, notes, dict(zip(paths, digests, strict=True)))
 
     def held_out(self, samples: Samples) -> Samples:
         """Training records made ready for scoring: their prompts must not depend on answers."""
         key = (self._key(), samples.dataset.cache_files, samples.rows.tolist())
-        return cached(
-            key, lambda _: self._to_score(map(samples.record, range(len(samples))), "val")
-        )
+        records = map(samples.record, range(len(samples)))
+        dataset, notes = cached(key, lambda _: self._to_score(records, "val"))
+        return Samples(dataset, notes, samples.files)
 
     def _key(self) -> tuple[object, ...]:
-        return self.format.fingerprint(), self.max_length, self.context, self.max_samples
+        limits = self.max_length, self.context, self.vocabulary, self.max_samples
+        return self.format.fingerprint(), *limits
 
     def _to_train(self, records: Iterable[Record], notes: Notes) -> Iterator[tuple[Record, Sample]]:
         number = 0
         for number, record in enumerate(records, 1):
             if sample := self.format.fit(record, self.max_length, with_answer=True):
+                self.format.check_ids(sample, self.vocabulary, f"Record {number} of data.train")
                 yield record, sample
                 continue
             notes.too_long += 1
@@ -72,6 +79,7 @@ class SplitBuilder:
                     f"Record {number} of data.{name} is over {room} tokens without its article, "
                     "too long for this model. Shorten its instruction or system text."
                 )
+            self.format.check_ids(sample, self.vocabulary, f"Record {number} of data.{name}")
             ids, labels = sample.ids[: self.context], sample.labels[: self.context]
             yield record, replace(sample, ids=ids, labels=labels)
 
@@ -79,6 +87,11 @@ class SplitBuilder:
 def report(name: str, samples: Samples, max_length: int) -> None:
     notes, tokens = samples.notes, samples.column("length").sum()
     log.info(f"{name}: {len(samples):,} records, {tokens:,} tokens")
+    if notes.has_more:
+        log.warning(
+            f"{name}: the data has more records than these, which data.max_samples leaves out. "
+            "For all of them, pass --data.max_samples null."
+        )
     if truncated := samples.column("truncated").sum():
         log.warning(
             f"{name}: {truncated:,} records were truncated to fit data.max_length = {max_length}"

@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from datasets import Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from lit_sft import checksums
+from lit_sft.console import log
 from lit_sft.data.records import Record
 from lit_sft.data.templates import IGNORE, Sample
-from lit_sft.files import atomic, write_json
+from lit_sft.errors import UserError
+from lit_sft.files import CannotWrite, atomic, write_json
 
 _FEATURES = Features(
     ids=List(Value("int32")),
@@ -28,6 +32,8 @@ _FEATURES = Features(
     record=Value("string"),
 )
 
+Produce = Callable[["Notes"], Iterator[tuple[Record, Sample]]]
+
 
 @dataclass
 class Notes:
@@ -38,13 +44,16 @@ class Notes:
     first_too_long: list[int] = field(default_factory=list)
     skipped: int = 0
     faults: list[str] = field(default_factory=list)
+    has_more: bool = False  # whether the files go on after `max_samples` records
 
 
 class Samples:
-    """Some rows of a cache file."""
+    """Some rows of a cache file. `files` are those that were read for it, with their SHA-256."""
 
-    def __init__(self, dataset: Dataset, notes: Notes, rows: np.ndarray | None = None) -> None:
-        self.dataset, self.notes = dataset, notes
+    def __init__(
+        self, dataset: Dataset, notes: Notes, files: dict[str, str], rows: np.ndarray | None = None
+    ) -> None:
+        self.dataset, self.notes, self.files = dataset, notes, files
         self.rows = np.arange(len(dataset)) if rows is None else rows
 
     def __len__(self) -> int:
@@ -66,7 +75,7 @@ class Samples:
         return self.dataset.data.column(name).to_numpy()[self.rows]
 
     def select(self, indices: np.ndarray) -> "Samples":
-        return Samples(self.dataset, self.notes, self.rows[indices])
+        return Samples(self.dataset, self.notes, self.files, self.rows[indices])
 
 
 def cache_dir() -> Path:
@@ -81,7 +90,7 @@ def digest_files(files: Iterable[Path]) -> list[str]:
     return digests
 
 
-def cached(key: Any, produce: Callable[[Notes], Iterator[tuple[Record, Sample]]]) -> Samples:
+def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     """The samples that `produce` gives. `key` must hold all that they depend on.
 
     Every process calls this. Whichever gets the lock first does the work, so machines may
@@ -90,15 +99,48 @@ def cached(key: Any, produce: Callable[[Notes], Iterator[tuple[Record, Sample]]]
     # This package's own code is part of the key: a corrected format must not meet old ids.
     code = digest_files(sorted(Path(__file__).parent.glob("*.py")))
     name = hashlib.sha256(repr((key, code)).encode()).hexdigest()[:32]
-    table, sidecar = cache_dir() / f"{name}.arrow", cache_dir() / f"{name}.json"
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_dir() / f"{name}.lock"):
-        if not (table.exists() and sidecar.exists()):
+    table = cache_dir() / f"{name}.arrow"
+    notes = _notes_if_whole(table) or _build(table, produce)
+    return Dataset.from_file(str(table)), notes
+
+
+def _build(table: Path, produce: Produce) -> Notes:
+    sidecar = table.with_suffix(".json")
+    try:
+        cache_dir().mkdir(parents=True, exist_ok=True)
+        with FileLock(table.with_suffix(".lock")):
+            if notes := _notes_if_whole(table):  # another process was first
+                return notes
+            if sidecar.exists():
+                log.warning(f"The token cache {table} is damaged, and is made again.")
             notes = Notes()
             with atomic(table) as scratch:
                 notes.digest = _write(scratch, produce(notes))
-            write_json(sidecar, asdict(notes))
-    return Samples(Dataset.from_file(str(table)), Notes(**json.loads(sidecar.read_bytes())))
+            content = {"notes": asdict(notes), "table": _checksum(table)}
+            write_json(sidecar, checksums.with_checksum(content))
+            return notes
+    except (OSError, CannotWrite) as error:
+        reason = error.reason if isinstance(error, CannotWrite) else error.strerror
+        raise UserError(
+            f"Could not write the token cache in {cache_dir()}: {reason}. Set the variable "
+            "LIT_SFT_CACHE to a folder that you may write to, on a disk with free space."
+        ) from error
+
+
+def _notes_if_whole(table: Path) -> Notes | None:
+    """Arrow's format has no checksum, so a file beside the table holds one."""
+    try:
+        content = checksums.verified(table.with_suffix(".json").read_bytes())
+        checksum = _checksum(table)
+    except OSError:
+        return None
+    return Notes(**content["notes"]) if content and content["table"] == checksum else None
+
+
+def _checksum(path: Path) -> str:
+    """Every process reads the whole table for this, so it is a fast one."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _write(path: Path, samples: Iterator[tuple[Record, Sample]]) -> str:

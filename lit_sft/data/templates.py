@@ -63,6 +63,16 @@ class ChatFormat(ABC):
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def check_ids(self, sample: Sample, vocabulary: int, where: str) -> None:
+        """Tokens can be added to a tokenizer without giving the model rows for them."""
+        largest = max(sample.ids, default=0)
+        if largest >= vocabulary:
+            raise UserError(
+                f"{where} has the token {self.tokenizer.convert_ids_to_tokens(largest)!r} (id "
+                f"{largest}), but the model's vocabulary has only {vocabulary} tokens. Leave that "
+                "text out, or use the tokenizer that the model was saved with."
+            )
+
     def _guard(self, text: str) -> str:
         return self._inside_special.sub(_BREAK, text)
 

@@ -1,18 +1,14 @@
-"""The files that go with exported weights: configs, tokenizer, licence and model card."""
+"""The files that go with exported weights: configs, tokenizer and licence."""
 
-import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from lit_sft import files
-from lit_sft.console import as_code
+from lit_sft import files, parsing
 from lit_sft.data.templates import ChatFormat
 from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.source import folder, split_revision
+from lit_sft.models.source import folder
 
 # Tools that serve Baichuan2 run its own Python. lit_sft only hands it on.
 _BAICHUAN = (
@@ -24,7 +20,7 @@ _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 
 def read_json(name_or_path: str, name: str) -> dict[str, Any]:
     path = folder(name_or_path, name) / name
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return parsing.read_json(path) if path.exists() else {}
 
 
 def _copy(name_or_path: str, names: tuple[str, ...], out: Path) -> None:
@@ -55,27 +51,5 @@ def generation_config(name_or_path: str, form: ChatFormat, settings: Generation,
     files.write_json(out / "generation_config.json", config)
 
 
-def card(name_or_path: str, run_config: dict[str, Any], facts: dict[str, Any], out: Path) -> None:
-    """Whatever comes from the user stands in YAML or in a code block, where it is only text."""
-    base, revision = split_revision(name_or_path)
+def licences(name_or_path: str, out: Path) -> None:
     _copy(name_or_path, _LICENCES, out)
-    local = Path(base).is_dir()
-    header = {
-        "library_name": "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["lit_sft"],
-    }
-    if not local:
-        header["base_model"] = base
-    facts = {"base model": Path(base).name if local else base, **facts}
-    if revision:
-        facts["revision of the base model"] = revision
-    if instruction := run_config["data"]["instruction"]:
-        facts["put this, and a line break, before each text"] = instruction
-    files.write(
-        out / "README.md",
-        f"---\n{yaml.safe_dump(header)}---\n\n# A model tuned with lit_sft\n\n"
-        "A LoRA adapter was merged into the base model in fp32. The licences of that model and "
-        "of the training data apply. Prompt it through its chat template.\n\n"
-        f"{as_code(yaml.safe_dump(facts, allow_unicode=True, sort_keys=False))}\n",
-    )

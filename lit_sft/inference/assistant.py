@@ -1,6 +1,7 @@
 """Loading a run's model to answer with, from Python or `lit_sft chat`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from os import PathLike
 from typing import Any
 
@@ -19,8 +20,8 @@ from lit_sft.models.building import build_model, choose_kernels, load_model
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.lora import Lora
 from lit_sft.models.precision import default_device, dtype_of
-from lit_sft.models.source import context_length, load_tokenizer
-from lit_sft.storage.run import Run
+from lit_sft.models.source import context_length, load_tokenizer, vocabulary_size
+from lit_sft.storage.tuned import Tuned
 
 
 class Assistant:
@@ -41,24 +42,21 @@ class Assistant:
         device: str | None = None,
         precision: str | None = None,
     ) -> None:
-        found = Run.find(None if run is None else str(run))
-        config, adapter = found.config(), found.adapter(ckpt_path)
-        model = config["model"]
         self._device = torch.device(device or default_device())
         if device is None:
             cards.warn_of_unused_cards()
         if self._device.type == "cuda":
             cards.check_driver()
             cards.check_cards([self._device])
-        name, dtype = found.base_model(), dtype_of(precision, self._device.type)
-        log.info(f"Using the run {found.path}")
+        dtype = dtype_of(precision, self._device.type)
+        tuned = Tuned.open(None if run is None else str(run), ckpt_path)
+        name, adapter = tuned.base.source, tuned.adapter
         self._format = chat_format(load_tokenizer(name))
         self._stop = stop_tokens(name, self._format.eos_id)
-        self._decoding = model["generation"]
-        self._instruction = config["data"]["instruction"]
-        kernels = model.get("kernels", "auto")
+        self._decoding = asdict(tuned.generation)
+        self._instruction = tuned.instruction
         self._lm = build_model(
-            name, Lora(dropout=0), adapter, dtype, model["quantization"], kernels
+            name, Lora(dropout=0), adapter, dtype, tuned.quantization, tuned.kernels
         )
         choose_kernels(self._lm, self._device)
         load_model(self._lm, self._device, adapter.tensors)
@@ -93,6 +91,7 @@ class Assistant:
         sample = self._format.fit(record, room, with_answer=False)
         if sample is None:
             raise UserError(f"The prompt is over {room} tokens even with its text cut. Shorten it.")
+        self._format.check_ids(sample, vocabulary_size(self._lm.config), "The prompt")
         if sample.truncated:
             log.warning(f"The prompt was cut to {room} tokens: old turns first, then the text.")
         stream = _Stream(self._format, self._stop, on_text) if on_text else None

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from transformers import GenerationConfig
-
 from lit_sft.errors import at_least, require
 from lit_sft.models.source import small_files
+from lit_sft.parsing import read_json
 
 
 @dataclass
@@ -55,8 +54,12 @@ class Generation:
 def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
     """The token that ends a learned answer, then any others that the model stops at."""
     stop = [eos_id]
-    path = small_files(name_or_path)
-    if (path / "generation_config.json").exists():
-        listed = GenerationConfig.from_pretrained(path).eos_token_id
-        stop += [listed] if isinstance(listed, int) else listed or []
+    path = small_files(name_or_path) / "generation_config.json"
+    listed = read_json(path).get("eos_token_id") if path.exists() else None
+    if listed is not None:
+        stop += listed if isinstance(listed, list) else [listed]
+    require(
+        all(isinstance(token, int) for token in stop),
+        f"{path}: eos_token_id is {listed!r}. Make it a token's id, or a list of ids.",
+    )
     return list(dict.fromkeys(stop))

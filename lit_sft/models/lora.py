@@ -1,5 +1,6 @@
 """LoRA through peft: its settings, and its place in a model."""
 
+import hashlib
 import zlib
 from dataclasses import dataclass, fields
 from typing import Any
@@ -11,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_sft import checksums
 from lit_sft.data.hub import offline
 from lit_sft.errors import UserError, at_least, require, suggest
 from lit_sft.models.dropout import KeyedDropout
@@ -108,13 +110,41 @@ class Lora:
             )
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """What an adapter came from."""
+
+    base: str  # the fingerprint of the frozen weights
+    step: int | None = None
+    train_tokens: str | None = None  # the digest of the training data
+
+
 @dataclass
 class Adapter:
     """An adapter's PEFT config, and its tensors under the names that peft saves."""
 
     config: dict[str, Any]
     tensors: dict[str, Tensor]
-    origin: str = ""
+    origin: str = ""  # where it was read from
+    provenance: Provenance | None = None  # unknown for an adapter that another program wrote
+
+    def digest(self) -> str:
+        """The same for all adapters that compute the same, wherever they are stored."""
+        return checksums.digest([self.config_digest(), self.tensors_digest()])
+
+    def config_digest(self) -> str:
+        """peft adds its defaults and shuffles the targets when it saves a config again."""
+        kept = {key: value for key, value in structure(self.config).items() if value is not False}
+        if isinstance(kept.get("target_modules"), list):
+            kept["target_modules"] = sorted(kept["target_modules"], key=str)
+        return checksums.digest(kept)
+
+    def tensors_digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name}{list(tensor.shape)}".encode())
+            digest.update(tensor.detach().cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def check_fit(self, shapes: dict[str, torch.Size]) -> None:
         problems = [f"it lacks {key}" for key in shapes if key not in self.tensors]

@@ -15,6 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
 from lit_sft.data import hub
 from lit_sft.errors import UserError, require
+from lit_sft.parsing import read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TOKENIZER_FILES = (
@@ -77,6 +78,7 @@ def load_config(name_or_path: str) -> Any:
         is_adapter = (path / "adapter_config.json").exists()
         fix = "It is an adapter: give it as --model.adapter" if is_adapter else "Check the path"
         raise UserError(f"{name_or_path} has no config.json, so it is not a model. {fix}.")
+    read_json(path / "config.json")  # so that damage is not taken for an unknown kind of model
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -109,6 +111,11 @@ def load_tokenizer(name_or_path: str) -> Any:
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise UserError(f"Could not load {name_or_path}'s tokenizer: {error}\n{fix}") from error
     return tokenizer
+
+
+def vocabulary_size(config: Any) -> int:
+    """The tokens that the model has a row for. Its tokenizer may know more."""
+    return config.get_text_config().vocab_size
 
 
 def context_length(config: Any) -> int:

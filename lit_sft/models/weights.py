@@ -1,7 +1,5 @@
 """A checkpoint's tensors, read one at a time so that no process need hold them all."""
 
-import hashlib
-import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -10,8 +8,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lit_sft.errors import UserError
-from lit_sft.models.source import folder, load_config, small_files
+from lit_sft.errors import UserError, require
+from lit_sft.models.source import folder, small_files
+from lit_sft.parsing import read_json
 
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -37,7 +36,8 @@ class Weights:
         self.folder = small_files(name_or_path)
         for layout in _LAYOUTS:
             if (index := self.folder / f"{layout}.index.json").exists():
-                shards = json.loads(index.read_bytes())["weight_map"]
+                shards = read_json(index).get("weight_map", {})
+                require(shards, f"{index} has no weight_map. Download or copy it again.")
                 self.folder = folder(name_or_path, *sorted(set(shards.values())))
                 self.files = {name: self.folder / file for name, file in shards.items()}
                 return
@@ -49,15 +49,3 @@ class Weights:
     def read(self, name: str) -> Tensor:
         """Mapped anew each time: a mapping's pages count as this process's memory until it ends."""
         return read_file(self.files[name], name)[name]
-
-
-def fingerprint(name_or_path: str) -> str:
-    """A digest of the start of some weights: the same in any folder and file format."""
-    weights = Weights(name_or_path)
-    # The same weights are another model with ALiBi than with RoPE.
-    uses_alibi = getattr(load_config(name_or_path), "uses_alibi", False)
-    digest = hashlib.sha256(b"alibi" if uses_alibi else b"")
-    names = sorted(weights.files)
-    for name in names[:: max(1, len(names) // 16)]:
-        digest.update(weights.read(name).flatten()[:4096].float().numpy().tobytes())
-    return digest.hexdigest()

@@ -1,21 +1,25 @@
 """Adapters in PEFT's layout, in a folder or on the hub."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from safetensors import safe_open
 
-from lit_sft import files
+from lit_sft import checksums, files
 from lit_sft.console import log
-from lit_sft.errors import UserError, require
-from lit_sft.models.lora import Adapter
+from lit_sft.errors import require
+from lit_sft.models.lora import Adapter, Provenance
 from lit_sft.models.source import folder, is_folder
 from lit_sft.models.weights import read_file
+from lit_sft.parsing import read_json
 
 _CONFIG = "adapter_config.json"
 _SAFETENSORS = "adapter_model.safetensors"
 _BIN = "adapter_model.bin"
+_OURS = "lit_sft"  # our key in the safetensors file's metadata
 # Keys of the config that must be unset, and keys that may have only these values.
 _UNSUPPORTED = (
     *("modules_to_save", "layer_replication", "target_parameters", "trainable_token_indices"),
@@ -37,29 +41,62 @@ def read_adapter(name_or_path: str) -> Adapter:
     require(
         not unsupported,
         f"The adapter {name_or_path} is more than LoRA on linear layers: see "
-        f"{', '.join(unsupported)} in its config. Merge it with peft, and give that as the model.",
+        f"{', '.join(unsupported)} in its {_CONFIG}. Merge it with peft, and give that as the "
+        "model.",
     )
     path = folder(name_or_path, _SAFETENSORS, _BIN, config=_CONFIG)
     file = _SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN
     tensors = {name: tensor.float().clone() for name, tensor in read_file(path / file).items()}
-    return Adapter(config, tensors, name_or_path)
+    adapter = Adapter(config, tensors, name_or_path)
+    if file == _SAFETENSORS:
+        adapter.provenance = _verify(adapter, path)
+    return adapter
+
+
+def _verify(adapter: Adapter, path: Path) -> Provenance | None:
+    """Hold an adapter to the checksums that `write_adapter` stored. Others have none."""
+    with safe_open(path / _SAFETENSORS, "pt") as file:
+        text = (file.metadata() or {}).get(_OURS)
+    if text is None:
+        return None
+    stored = checksums.verified(text) or {}
+    problem = (
+        "is damaged: it has changed since it was written. Copy it again, or use a checkpoint of "
+        f"its run. If the change is meant, save {_SAFETENSORS} again without its metadata."
+    )
+    require(stored.get("tensors") == adapter.tensors_digest(), f"{path / _SAFETENSORS} {problem}")
+    require(stored["config"] == adapter.config_digest(), f"{path / _CONFIG} {problem}")
+    return Provenance(**stored["provenance"]) if stored["provenance"] else None
 
 
 def write_adapter(adapter: Adapter, path: Path) -> None:
-    content = safetensors.torch.save(adapter.tensors, metadata={"format": "pt"})
+    """The checksums and the provenance go into the tensors' file, so a kill cannot part them."""
+    ours = {
+        "tensors": adapter.tensors_digest(),
+        "config": adapter.config_digest(),
+        "provenance": asdict(adapter.provenance) if adapter.provenance else None,
+    }
+    metadata = {"format": "pt", _OURS: json.dumps(checksums.with_checksum(ours))}
+    content = safetensors.torch.save(adapter.tensors, metadata)
     files.write_json(path / _CONFIG, adapter.config)
-    files.write(path / _SAFETENSORS, content)
+    files.write(path / _SAFETENSORS, _with_sorted_header(content))
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes metadata in a random order, but equal runs should give equal files."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+    return content[:8] + text.encode().ljust(end - 8) + content[end:]
 
 
 def _read_config(name_or_path: str) -> dict[str, Any]:
-    path = folder(name_or_path, config=_CONFIG)
-    try:
-        return json.loads((path / _CONFIG).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{name_or_path} has no readable {_CONFIG}. Give a PEFT adapter's folder, such as a "
-            "run's adapter/."
-        ) from error
+    path = folder(name_or_path, config=_CONFIG) / _CONFIG
+    require(
+        path.exists(),
+        f"{name_or_path} has no {_CONFIG}. Give a PEFT adapter's folder, such as a run's adapter/.",
+    )
+    return read_json(path)
 
 
 def base_revision(name_or_path: str, revision: str | None, adapter: str | None) -> str | None:

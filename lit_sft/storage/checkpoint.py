@@ -4,24 +4,32 @@ It holds whole tensors under stable names, so any strategy reads what any other 
 """
 
 import io
-import pickle
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import torch
 from torch import Tensor
+from torch.utils import serialization
 
 from lit_sft.data.dropout_keys import KeyScheme
-from lit_sft.errors import UserError, require
-from lit_sft.models.lora import Adapter
+from lit_sft.errors import UserError, first_line, require
+from lit_sft.models.lora import Adapter, Provenance
 
 FORMAT = "lit_sft"
 VERSION = 2
-_UNREADABLE = (OSError, RuntimeError, EOFError, KeyError, IndexError, pickle.UnpicklingError)
+# Keys of `identity`
+BASE = "model.name_or_path"
+TRAIN_TOKENS = "data.train (as cut by data.max_length and data.max_samples)"
+_IS_FOLDER = 0x10  # among the attributes of a zip's entry
 
 Content = dict[str, Any]  # all of a checkpoint file
+
+
+class Damaged(UserError):
+    """The message lacks the fix, which depends on what else the run holds."""
 
 
 @dataclass
@@ -50,18 +58,23 @@ class Checkpoint:
     adapter: Adapter
     optimizer: OptimizerState | None  # None if only the weights were saved
     schedule: dict[str, Any]
+    settings: dict[str, Any]  # what else decides the result but may change, by its config key
     identity: dict[str, Any]  # what must not change, by the config key that sets it
     key_scheme: KeyScheme  # how the run draws its dropout
 
     @classmethod
     def of(cls, content: Content, origin: str) -> "Checkpoint":
-        optimizer = content["optimizer"]
+        optimizer, identity = content["optimizer"], content["identity"]
+        provenance = Provenance(identity[BASE], content["step"], identity.get(TRAIN_TOKENS))
+        adapter = Adapter(**content["adapter"], origin=origin, provenance=provenance)
+        only_dropout = {"model.lora.dropout": adapter.config["lora_dropout"]}
         return cls(
             step=content["step"],
-            adapter=Adapter(**content["adapter"], origin=origin),
+            adapter=adapter,
             optimizer=OptimizerState(**optimizer) if optimizer else None,
             schedule=content["schedule"],
-            identity=content["identity"],
+            settings=content.get("settings", only_dropout),
+            identity=identity,
             key_scheme=content["key_scheme"],
         )
 
@@ -80,7 +93,10 @@ class Checkpoint:
             content.pop("optimizer_states", None)
 
     def check_resumable(self, identity: dict[str, Any]) -> None:
-        """Refuse to go on from here in a job with that identity, if it is another job."""
+        """Refuse to go on from here in a job with that identity, if it is another job.
+
+        The base model is left to `Base`, which knows the fingerprints of all versions.
+        """
         require(
             self.optimizer,
             f"{self.adapter.origin} holds no optimizer state, so it cannot be resumed. Start a new "
@@ -88,7 +104,7 @@ class Checkpoint:
         )
         changes = []
         for key, then in self.identity.items():
-            if identity.get(key, then) == then:
+            if key == BASE or identity.get(key, then) == then:
                 continue
             if len(str(then)) > 32:  # a digest, which would tell the reader nothing
                 changes.append(f"{key} is not what it was")
@@ -103,7 +119,9 @@ class Checkpoint:
 
 def to_bytes(content: Content) -> bytes:
     buffer = io.BytesIO()
-    torch.save(content, buffer)
+    # A program may have turned the checksums off, for files of its own.
+    with serialization.config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
+        torch.save(content, buffer)
     buffer.seek(0)
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
     require(
@@ -117,16 +135,16 @@ def to_bytes(content: Content) -> bytes:
 def read(path: str | Path) -> Content:
     """A file of any released version, in the present one's form. No pickled code runs."""
     filesystem, name = fsspec.url_to_fs(str(path))  # Lightning also saves to s3:// and such
-    try:
-        with filesystem.open(name, "rb") as file:
+    require(filesystem.isfile(name), f"There is no file {path}. Give last, best or a .ckpt file.")
+    with filesystem.open(name, "rb") as file:
+        try:
+            _verify(file)
             content = torch.load(file, "cpu", weights_only=True)
-    except FileNotFoundError as error:
-        raise UserError(f"There is no {path}. Give last, best or a file.") from error
-    except _UNREADABLE as error:
-        raise UserError(
-            f"{path} is not a whole checkpoint ({type(error).__name__}). Give another of the "
-            "run's checkpoints with --ckpt_path."
-        ) from error
+        except MemoryError:
+            raise
+        except Exception as error:  # damage can make the two readers raise nearly anything
+            reason = first_line(error)[:100].rstrip(". ")
+            raise Damaged(f"{path} is damaged, or is no checkpoint ({reason}).") from error
     require(
         isinstance(content, dict) and content.get("format") == FORMAT,
         f"{path} is not a lit_sft checkpoint. For a PEFT adapter, use --model.adapter.",
@@ -134,6 +152,17 @@ def read(path: str | Path) -> Content:
     version = content["version"]
     require(version <= VERSION, f"{path} is of format version {version}. Upgrade lit_sft.")
     return _from_version_1(content) if version == 1 else content
+
+
+def _verify(file: IO[bytes]) -> None:
+    """A checkpoint is a zip, with a CRC-32 for each part. torch writes those, and reads none."""
+    with zipfile.ZipFile(file) as archive:
+        damaged = archive.testzip()
+        # No CRC covers this bit. torch would skip such a part, and leave its tensor unset.
+        folders = [part.filename for part in archive.infolist() if part.external_attr & _IS_FOLDER]
+    if damaged or folders:
+        raise zipfile.BadZipFile(f"{damaged or folders[0]} in it fails its check")
+    file.seek(0)
 
 
 def _from_version_1(content: Content) -> Content:

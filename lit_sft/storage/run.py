@@ -1,23 +1,26 @@
 """The run folder: where it is, and what lies where in it."""
 
-import copy
 import itertools
 import re
-from dataclasses import dataclass
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from lit_sft.console import log
-from lit_sft.data.sources import absolute
+from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError, require
-from lit_sft.models.lora import Adapter
-from lit_sft.models.source import at_revision
+from lit_sft.models.lora import Adapter, Provenance
+from lit_sft.parsing import read_json
+from lit_sft.storage import checkpoint as checkpoint_files
+from lit_sft.storage import locks, run_config
 from lit_sft.storage.adapter import read_adapter
-from lit_sft.storage.checkpoint import Checkpoint
+from lit_sft.storage.checkpoint import Checkpoint, Content, Damaged
 
 LOGS = Path("logs")
+_CONFIG = "config.yaml"
+_CONFIG_BESIDE = "config.run.yaml"  # where the first is the user's own
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,9 @@ class Run:
 
     @classmethod
     def latest(cls) -> "Run | None":
-        configs = itertools.chain(LOGS.glob("*/config.yaml"), LOGS.glob("*/*/config.yaml"))
-        newest = max(configs, key=lambda path: path.stat().st_mtime_ns, default=None)
-        return cls(newest.parent) if newest else None
+        folders = itertools.chain(LOGS.glob("*/"), LOGS.glob("*/*/"))
+        runs = [run for run in map(cls, folders) if run.config_file.exists()]
+        return max(runs, key=lambda run: run.config_file.stat().st_mtime_ns, default=None)
 
     @classmethod
     def find(cls, path: str | Path | None) -> "Run":
@@ -64,7 +67,8 @@ class Run:
 
     @property
     def config_file(self) -> Path:
-        return self.path / "config.yaml"
+        beside = self.path / _CONFIG_BESIDE
+        return beside if beside.exists() else self.path / _CONFIG
 
     @property
     def checkpoints(self) -> Path:
@@ -78,18 +82,6 @@ class Run:
     def results_file(self) -> Path:
         return self.path / "train_results.json"
 
-    def holds_results(self) -> bool:
-        return any(self.adapter_dir.glob("adapter_model.*")) or any(self.checkpoints.glob("*.ckpt"))
-
-    def refuse_overwriting(self, resumed_from: str | Path | None) -> None:
-        """A run with results may only go on from where it stopped."""
-        goes_on = resumed_from and Path(resumed_from).resolve() == self.last_checkpoint.resolve()
-        require(
-            goes_on or not self.holds_results(),
-            f"{self.path} already holds results. Resume it with --ckpt_path last, or choose "
-            "another --run.",
-        )
-
     @property
     def last_checkpoint(self) -> Path:
         """last.ckpt, or the latest step's file in a run that keeps none."""
@@ -100,65 +92,143 @@ class Run:
     def best_checkpoint(self) -> Path:
         return self.checkpoints / "best.ckpt"
 
-    def config(self) -> dict[str, Any]:
-        try:
-            config = yaml.safe_load(self.config_file.read_bytes())
-            config["model"]["name_or_path"]
-        except (yaml.YAMLError, KeyError, TypeError) as error:
-            raise UserError(f"{self.config_file} is not a run's config. Check --run.") from error
-        return config
+    def holds_results(self) -> bool:
+        return any(self.adapter_dir.glob("adapter_model.*")) or any(self.checkpoints.glob("*.ckpt"))
 
-    def base_model(self) -> str:
-        """Its folder or hub name, with the run's revision."""
-        model = self.config()["model"]
-        return at_revision(model["name_or_path"], model.get("revision"))
+    # Writing
+
+    def writing(self, part: str | None, job: str) -> AbstractContextManager[None]:
+        """The lock on a folder of predictions. With no `part`, on all that only `fit` writes."""
+        lock_file = self.path / ".locks" / f"{part or 'fit'}.lock"
+        other_way = "use a copy of the run" if part else "choose another --run"
+        return locks.writing(self.path / (part or ""), lock_file, job, other_way)
+
+    def refuse_overwriting(self, resumed_from: str | Path | None) -> None:
+        """A run with results may only go on from where it stopped, unless that file is damaged."""
+        if not self.holds_results():
+            return
+        last = self.last_checkpoint
+        start = Path(resumed_from).resolve() if resumed_from else None
+        if start == last.resolve():
+            return
+        if start and start.parent == self.checkpoints.resolve() and not _is_whole(last):
+            warn_once(f"{last} is damaged or missing. What came after {start.name} is replaced.")
+            return
+        if last.exists():
+            fix = "Resume it with --ckpt_path last, or choose another --run."
+        else:
+            fix = f"It has no checkpoint to resume, so choose another --run. {self.how_to_reuse()}"
+        raise UserError(f"{self.path} already holds results. {fix}")
+
+    def write_config(self, config: dict[str, Any], given: Collection[Path]) -> None:
+        """`given` are the config files of the command. A user's own file is never replaced."""
+        path = self.config_file
+        if path.exists() and path.name == _CONFIG:
+            is_given = any(path.samefile(other) for other in given)
+            is_edited = not run_config.is_as_written(path)
+            # The config of a run with results is ours, even if the user has mended a path in it.
+            is_theirs = is_given and is_edited if self.holds_results() else is_given or is_edited
+            if is_theirs:
+                log.info(f"{path} is kept. The run's own settings are in {_CONFIG_BESIDE}.")
+                path = self.path / _CONFIG_BESIDE
+        run_config.write(path, config)
+
+    # Reading
+
+    def config(self) -> dict[str, Any]:
+        return run_config.read(self.config_file)
 
     def checkpoint(self, name: str) -> Path:
         """`last`, `best`, or a file."""
-        if name == "last":
-            path = self.last_checkpoint
-            fix = "The run ended before its first checkpoint; start it again without --ckpt_path"
-        elif name == "best":
-            path = self.best_checkpoint
-            fix = "Only a run with validation data has one; use --ckpt_path last"
+        path = {"last": self.last_checkpoint, "best": self.best_checkpoint}.get(name, Path(name))
+        if path.is_file():
+            return path
+        if name not in ("last", "best"):
+            fix = "Give last, best or a file."
+        elif self.last_checkpoint.exists():
+            fix = "Only a run that has been validated has one; use --ckpt_path last."
+        elif self.holds_results():
+            fix = self.how_to_recover()
         else:
-            path = Path(name)
-            fix = "Give last, best or a file"
-        require(path.is_file(), f"There is no {path}. {fix}.")
-        return path
+            fix = "Nothing is saved yet. If the run has ended, start it again without --ckpt_path."
+        raise UserError(f"There is no {path}. {fix}")
 
     def adapter(self, ckpt_path: str | None = None) -> Adapter:
         """The run's adapter, or that of one of its checkpoints."""
         if ckpt_path:
-            return Checkpoint.load(self.checkpoint(ckpt_path)).adapter
+            path = str(self.checkpoint(ckpt_path))
+            return Checkpoint.of(read_checkpoint(path), path).adapter
         require(
             self.holds_results(),
-            f"The run {self.path} ended before it saved anything. Name another with --run DIR.",
+            f"The run {self.path} has saved nothing yet. Wait for its first checkpoint, or name "
+            "another with --run DIR.",
         )
-        if not self.results_file.exists():
+        if not self._has_finished():
             log.warning(f"The run {self.path} has not finished. This is its last saved adapter.")
-        return read_adapter(str(self.adapter_dir))
+        try:
+            adapter = read_adapter(str(self.adapter_dir))
+        except UserError as error:
+            if not self.last_checkpoint.exists():
+                raise
+            raise UserError(f"{error}\nOr use the run's checkpoint: --ckpt_path last") from error
+        adapter.provenance = adapter.provenance or self._provenance_by_checkpoint(adapter)
+        return adapter
+
+    def _has_finished(self) -> bool:
+        with suppress(OSError, UserError):
+            return "stopped_by" not in read_json(self.results_file)
+        return False
+
+    def _provenance_by_checkpoint(self, adapter: Adapter) -> Provenance | None:
+        """For an adapter that does not hold its own, as those of version 1 do not."""
+        checkpoint = next(self._whole_checkpoints(), None)
+        if checkpoint is None or checkpoint.adapter.provenance is None:
+            log.warning(
+                f"Nothing in {self.path} tells its base model's weights. They go unchecked."
+            )
+            return None
+        if checkpoint.adapter.digest() == adapter.digest():
+            return checkpoint.adapter.provenance
+        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.adapter.origin}.")
+        return replace(checkpoint.adapter.provenance, step=None)
+
+    # After damage
+
+    def _whole_checkpoints(self) -> Iterator[Checkpoint]:
+        """last.ckpt, then the steps' files from the latest back, then best.ckpt."""
+        steps = sorted(self.checkpoints.glob("step-*.ckpt"), reverse=True)
+        for path in (self.checkpoints / "last.ckpt", *steps, self.best_checkpoint):
+            with suppress(UserError):
+                yield Checkpoint.load(path)
+
+    def how_to_recover(self) -> str:
+        whole = next(self._whole_checkpoints(), None)
+        if whole is None:
+            return f"The run has no whole checkpoint. {self.how_to_reuse()}"
+        options = shlex.join(["--run", str(self.path), "--ckpt_path", whole.adapter.origin])
+        return f"The last whole checkpoint is of step {whole.step}. To use it:\n  {options}"
+
+    def how_to_reuse(self) -> str:
+        """For a run that cannot be resumed."""
+        options = ["--config", str(self.config_file), "--model.adapter", str(self.adapter_dir)]
+        return f"To start a new run from its adapter:\n  lit_sft fit {shlex.join(options)}"
 
 
-def portable(name_or_path: str) -> str:
-    """A hub name as it is, and a path as seen from any working folder."""
-    return absolute(name_or_path) if Path(name_or_path).expanduser().exists() else name_or_path
+def step_file(step: int) -> str:
+    return f"step-{step:08d}.ckpt"
 
 
-def config_text(config: dict[str, Any]) -> str:
-    """A run's config.yaml. Its paths hold from any working folder."""
-    config = copy.deepcopy(config)
-    model, data = config["model"], config["data"]
-    for key in ("name_or_path", "adapter"):
-        if model.get(key):
-            model[key] = portable(model[key])
-    for split in ("train", "val", "test", "predict"):
-        if isinstance(data.get(split), str):
-            data[split] = absolute(data[split])
-        elif data.get(split):
-            data[split] = [absolute(source) for source in data[split]]
-    strategy = config["trainer"].get("strategy")
-    options = strategy.get("init_args", {}) if isinstance(strategy, dict) else {}
-    if isinstance(options.get("config"), str):  # DeepSpeed's file
-        options["config"] = portable(options["config"])
-    return yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+def read_checkpoint(path: str | Path) -> Content:
+    """A damaged file is refused with the way to go on."""
+    try:
+        return checkpoint_files.read(path)
+    except Damaged as error:
+        run = Run.holding(path)
+        fix = run.how_to_recover() if run else "Copy it again, or give another with --ckpt_path."
+        raise UserError(f"{error} {fix}") from error
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(UserError):
+        return bool(checkpoint_files.read(path))
+    return False

@@ -19,7 +19,14 @@ from lit_sft.data.splits import SplitBuilder, report
 from lit_sft.data.store import Samples
 from lit_sft.data.templates import ChatFormat, chat_format
 from lit_sft.errors import UserError, at_least, require
-from lit_sft.models.source import at_revision, context_length, load_config, load_tokenizer
+from lit_sft.models.source import (
+    at_revision,
+    context_length,
+    load_config,
+    load_tokenizer,
+    vocabulary_size,
+)
+from lit_sft.storage.checkpoint import TRAIN_TOKENS
 from lit_sft.training import hyperparameters
 
 if TYPE_CHECKING:
@@ -106,12 +113,15 @@ class SFTDataModule(pl.LightningDataModule):
 
     @cached_property
     def _builder(self) -> SplitBuilder:
-        context = context_length(load_config(self.model))
+        config = load_config(self.model)
+        context, vocabulary = context_length(config), vocabulary_size(config)
         require(
             self.max_length <= context,
             f"data.max_length is {self.max_length}, but the model takes {context}. Lower it.",
         )
-        return SplitBuilder(self.format, self.reader, self.max_length, context, self.max_samples)
+        return SplitBuilder(
+            self.format, self.reader, self.max_length, context, vocabulary, self.max_samples
+        )
 
     def prepare_data(self) -> None:
         """On one process of each machine: check and tokenise the records, into the cache."""
@@ -178,7 +188,7 @@ class SFTDataModule(pl.LightningDataModule):
         return {
             "seed_everything": self.seed,
             "data.global_batch_size": self.global_batch_size,
-            "data.train (as cut by data.max_length and data.max_samples)": train.notes.digest,
+            TRAIN_TOKENS: train.notes.digest,
             "data.val_size (in records)": len(train.dataset) - len(train),
         }
 

@@ -13,6 +13,7 @@ from lit_sft.data.batching import EvalBatch
 from lit_sft.errors import require
 from lit_sft.inference.decoding import NOT_FINITE, generate
 from lit_sft.parallel import collectives
+from lit_sft.parallel.base import Parallelism
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule
@@ -41,12 +42,18 @@ class Prediction:
 def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
     """The predictions for the batches of all data-parallel ranks."""
     parallelism, data, pack = module.parallelism, module.data, batch.pack
-    if module.generation.do_sample:  # a batch holds the same records on any number of ranks
-        torch.manual_seed(data.seed + min(batch.indices, default=0))
 
     def any_rank(value: bool) -> bool:
         return collectives.any_rank(parallelism.strategy, value)
 
+    # A batch is generated whole or not at all, since a text can depend on the others in it. The
+    # ranks decide together, since sharded ones must all call the model.
+    before = module.generated_before
+    if before and not any_rank(any(index not in before for index in batch.indices)):
+        return _gather(parallelism, [before[index] for index in batch.indices])
+
+    if module.generation.do_sample:  # a batch holds the same records on any number of ranks
+        torch.manual_seed(data.seed + min(batch.indices, default=0))
     lockstep = any_rank if parallelism.in_lockstep else None
     answers, losses = generate(module.lm, pack, module.generation, module.stop_tokens, lockstep)
     by_record = losses.cpu().double().split(pack.answer_lengths)
@@ -56,6 +63,10 @@ def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
             batch.indices, answers, batch.references, by_record, strict=False
         )
     ]
+    return _gather(parallelism, own)
+
+
+def _gather(parallelism: Parallelism, own: list[Prediction]) -> list[Prediction]:
     # Processes that split a model have the same predictions, so one list is kept for each shard.
     by_shard = dict(collectives.all_gather(parallelism.strategy, (parallelism.shard.rank, own)))
     predictions = [prediction for shard in by_shard.values() for prediction in shard]

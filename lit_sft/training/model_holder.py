@@ -17,9 +17,10 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lit_sft.console import warn_once
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import one_of, require
-from lit_sft.models import building, lora, weights
+from lit_sft.models import building, lora
+from lit_sft.models.base import Base
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.lora import Adapter, Lora
+from lit_sft.models.lora import Adapter, Lora, Provenance
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.recompute import Recompute
 from lit_sft.models.source import at_revision
@@ -30,9 +31,8 @@ from lit_sft.parallel.budget import BudgetPlanner, Workload, free_memory
 from lit_sft.parallel.ddp import Stock
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage import checkpoint as checkpoint_files
 from lit_sft.storage.checkpoint import Checkpoint
-from lit_sft.storage.run import Run
+from lit_sft.storage.run import Run, read_checkpoint
 
 IN_MEMORY = "memory"  # the origin of values that no file holds
 _SEED_WITHOUT_TRAINER = 42
@@ -69,6 +69,7 @@ class ModelHolder(LightningModule):
         self.kernels = kernels
         self.start: Adapter | None = None  # what the next load gives the trainable parameters
         self.origin = self.adapter  # where their values are from; None while they are untrained
+        self.provenance: Provenance | None = None  # what has made those values, if that is known
         self.key_scheme: KeyScheme = "prefix"  # of the dropout; a resumed run keeps its own
 
     @cached_property
@@ -79,8 +80,17 @@ class ModelHolder(LightningModule):
         return at_revision(self.name_or_path, revision)
 
     @cached_property
-    def fingerprint(self) -> str:
-        return weights.fingerprint(self.source)
+    def base(self) -> Base:
+        return Base(self.source)
+
+    def check_base(self) -> None:
+        """Only an adapter that was named as such may go on other weights than its own."""
+        if self.start is None:
+            return
+        if not self.adapter:
+            self.base.require_that_of(self.start)
+        elif not self.base.may_be_that_of(self.start):
+            warn_once(f"{self.adapter} was trained on other weights than those of {self.source}.")
 
     # Making the model
 
@@ -94,14 +104,18 @@ class ModelHolder(LightningModule):
 
     def build(self, dtype: torch.dtype) -> CausalLM:
         """A new empty model. Making it checks the LoRA targets and the adapter."""
-        if self.start is None and self.adapter:
-            self.start = adapter_files.read_adapter(self.adapter)
+        self._read_adapter()
         lm = building.build_model(
             self.source, self.lora, self.start, dtype, self.quantization, self.kernels
         )
         if lm.why_padded:
             warn_once(f"This model takes the slower, padded path: {lm.why_padded}.")
         return lm
+
+    def _read_adapter(self) -> None:
+        if self.start is None and self.adapter:
+            self.start = adapter_files.read_adapter(self.adapter)
+            self.provenance = self.start.provenance
 
     def prepare_model(
         self, parallelism: Parallelism, dtype: torch.dtype, recipe: Recipe | None, processes: int
@@ -111,6 +125,12 @@ class ModelHolder(LightningModule):
             self.parallelism = parallelism
             return
         self.unload()
+        self._read_adapter()
+        if self.start:
+            start = collectives.as_on_first_rank(
+                parallelism.strategy, self.start, self.start.digest()
+            )
+            self.start, self.provenance = start, start.provenance
         lm = self.build(dtype)
         parallelism.check(lm, recipe)
 
@@ -138,6 +158,7 @@ class ModelHolder(LightningModule):
 
     def load(self, seed: int, recompute: Recompute) -> None:
         if not self.lm.is_loaded:
+            self.check_base()
             # Lightning makes the GPU the default device here, but files are read on the host.
             with torch.device("cpu"):
                 start = self.start
@@ -178,7 +199,8 @@ class ModelHolder(LightningModule):
             self.parallelism.write_trainable(self.lm, adapter.tensors)
         else:
             self._drop_model()
-        self.start, self.origin = adapter, adapter.origin
+        self.start = adapter
+        self.origin, self.provenance = adapter.origin, adapter.provenance
 
     def current_adapter(self) -> Adapter:
         """Under DeepSpeed, every process must make this call."""
@@ -193,7 +215,7 @@ class ModelHolder(LightningModule):
             "its checkpoints are untouched. Lower --model.learning_rate.",
         )
         lm = self.lm if self.is_loaded else self.build(torch.float32)
-        return Adapter(lm.adapter_config, tensors)
+        return Adapter(lm.adapter_config, tensors, self.origin or IN_MEMORY, self.provenance)
 
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
         """Write the adapter in PEFT's layout. Every process calls this, and the first writes."""
@@ -217,7 +239,10 @@ class ModelHolder(LightningModule):
         ours = {name for name in state_dict if name.startswith(lora.PREFIX)}
         if ours or strict:
             adapter = self.adapter_in(state_dict)
-            adapter.origin = str(self.trainer.ckpt_path) if self.is_run_by_trainer else IN_MEMORY
+            if self.is_run_by_trainer:  # `on_load_checkpoint` has set the provenance
+                adapter.origin = str(self.trainer.ckpt_path)
+            else:
+                adapter.origin, adapter.provenance = IN_MEMORY, None
             self.start_from(adapter)
         others = {name: value for name, value in state_dict.items() if name not in ours}
         with self._without_model():
@@ -252,7 +277,7 @@ class ModelHolder(LightningModule):
         The file is always read with `weights_only=True`.
         """
         path = os.fspath(checkpoint_path)
-        content = checkpoint_files.read(path)
+        content = read_checkpoint(path)
         adapter = Checkpoint.of(content, path).adapter
         settings = content["hyper_parameters"]
         if content["version"] == 1 and (run := Run.holding(path)):
@@ -268,5 +293,5 @@ class ModelHolder(LightningModule):
         module.start_from(adapter)
         module.on_load_checkpoint(content)
         module.load_state_dict(content["state_dict"], strict=strict is not False)
-        module.origin = path
+        module.start_from(adapter)  # again: a state dict does not say where it is from
         return module

@@ -4,6 +4,7 @@ A *step* is one optimizer step, and also one of Lightning's batches. A *pack* is
 some records in one row without padding, where those that begin alike share their first tokens.
 """
 
+import inspect
 import math
 from dataclasses import replace
 from typing import Any, Literal, cast, get_args
@@ -29,9 +30,10 @@ from lit_sft.models.precision import dtype_of
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.weights import Weights
 from lit_sft.ops.kernels import KernelChoice
+from lit_sft.parallel import collectives, precision
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.parallel.budget import Budget, Workload
-from lit_sft.storage.checkpoint import Checkpoint, Content
+from lit_sft.storage.checkpoint import BASE, Checkpoint, Content
 from lit_sft.training import checks, evaluation, hyperparameters, schedulers, trainer_support
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.evaluation import Prediction
@@ -108,6 +110,7 @@ class SFTModule(ModelHolder):
         self.train_loss = MeanMetric(nan_strategy="disable", sync_on_compute=False)
         self.metrics = metrics.default_metrics()  # of generated text
         self.scores: dict[str, float] = {}  # of the latest evaluation
+        self.generated_before: dict[int, Prediction] = {}  # by a stopped job that this one resumes
         self._to_score: list[Prediction] = []
 
     # Getting ready
@@ -132,7 +135,9 @@ class SFTModule(ModelHolder):
         parallelism.check(lm, self._recipe())
         workload = self._workload(parallelism, lm)
         checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
+        stop_tokens(self.source, self.data.format.eos_id)  # checks the file that names them
         Weights(self.source)  # downloads them
+        self.check_base()
 
     def setup(self, stage: str) -> None:
         """On every process: make the empty model, and size the packs for the free memory."""
@@ -142,6 +147,7 @@ class SFTModule(ModelHolder):
         checks.check_no_other_trainable(self)
         self.train_loss.reset()
         self._to_score.clear()
+        self.generated_before = {}
         self.stop_tokens = stop_tokens(self.source, self.data.format.eos_id)
         self._plan()
 
@@ -289,22 +295,27 @@ class SFTModule(ModelHolder):
 
     def on_save_checkpoint(self, checkpoint: Content) -> None:
         adapter = self.adapter_in(checkpoint["state_dict"])
-        optimizer, schedule, identity = None, {}, self.identity()
+        optimizer, schedule, settings, identity = None, {}, {}, self.identity()
         if "optimizer_states" in checkpoint:  # not when only the weights are asked for
             optimizer = self.parallelism.read_optimizer(self.lm)
         if optimizer:
-            schedule = self.schedule_settings()
+            schedule, settings = self.schedule_settings(), self.training_settings()
             identity |= self.data.identity()
-        ours = Checkpoint(self.global_step, adapter, optimizer, schedule, identity, self.key_scheme)
+        ours = Checkpoint(
+            self.global_step, adapter, optimizer, schedule, settings, identity, self.key_scheme
+        )
         ours.add_to(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: Content) -> None:
         """The optimizer and the position in the data are restored by callbacks/resuming.py."""
         if not self.is_run_by_trainer:  # `load_from_checkpoint` has chosen the adapter already
             return
+        strategy = self.trainer.strategy
+        checkpoint.update(collectives.as_on_first_rank(strategy, checkpoint, checkpoint["step"]))
         ours = Checkpoint.of(checkpoint, str(self.trainer.ckpt_path))
+        self.check_checkpoint(ours)
+        self.provenance = ours.adapter.provenance
         if self._is_fitting:
-            ours.check_resumable(self.identity() | self.data.identity())
             self.key_scheme = ours.key_scheme
         # Under Lightning's own Trainer, the model was built before the checkpoint was read.
         if not self.has_layers_for(ours.adapter):
@@ -312,10 +323,15 @@ class SFTModule(ModelHolder):
             self._plan()
             self.configure_model()
 
+    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.base.require_that_of(checkpoint.adapter)
+        if self._is_fitting:
+            checkpoint.check_resumable(self.identity() | self.data.identity())
+
     def identity(self) -> dict[str, Any]:
         """The settings that a resumed run must share with its checkpoint."""
         return {
-            "model.name_or_path": self.fingerprint,
+            BASE: self.base.fingerprint,
             "model.quantization": self.quantization,
             "model.optimizer": self.optimizer,
         }
@@ -326,6 +342,17 @@ class SFTModule(ModelHolder):
             "learning_rate": self.learning_rate,
             "warmup_steps": self.warmup_steps,
             "total_steps": self.trainer.estimated_stepping_batches,
+        }
+
+    def training_settings(self) -> dict[str, Any]:
+        """What else decides the result, a subclass's own arguments too. A resume may change it."""
+        ours = inspect.signature(SFTModule).parameters
+        return {
+            "model.lora.dropout": self.lora.dropout,
+            "model.weight_decay": self.weight_decay,
+            "trainer.gradient_clip_val": trainer_support.max_grad_norm(self.trainer),
+            "trainer.precision": precision.NAMES[self._trainer_dtype],
+            **{f"model.{name}": value for name, value in self.hparams.items() if name not in ours},
         }
 
     # What the hooks above take from the Trainer

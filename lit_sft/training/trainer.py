@@ -1,6 +1,8 @@
 """Lightning's Trainer, with lit_sft's defaults, strategies and run folder."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,10 @@ from lit_sft.errors import UserError, require
 from lit_sft.models.precision import dtype_of
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
-from lit_sft.storage.run import Run
+from lit_sft.storage.run import Run, read_checkpoint
 from lit_sft.training import trainer_options, trainer_support
 from lit_sft.training.callbacks import monitors
+from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.saving import RunCheckpoint
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.launchers import as_launched
@@ -102,6 +105,7 @@ class Trainer(pl.Trainer):
             ),
             "enable_progress_bar": find(callbacks, pl.callbacks.ProgressBar) is not None,
             "enable_checkpointing": True,  # RunCheckpoint always runs, to write the adapter
+            "max_time": None,  # one of the callbacks has it
             "enable_model_summary": False,
             "inference_mode": False,  # sharded weights are gathered in place
         }
@@ -127,7 +131,13 @@ class Trainer(pl.Trainer):
         assert callback is not None
         return callback
 
-    # Each of the four loops is Lightning's own, after `_begin`.
+    @property
+    def run_folder(self) -> RunFolder:
+        callback = find(self.callbacks, RunFolder)
+        assert callback is not None
+        return callback
+
+    # Each of the four loops is Lightning's own, inside `_job`.
 
     def fit(
         self,
@@ -139,7 +149,8 @@ class Trainer(pl.Trainer):
         weights_only: bool | None = None,
     ) -> None:
         require(val_dataloaders is None, "Give validation data as SFTDataModule(val=...).")
-        super().fit(**self._begin("fit", model, datamodule or train_dataloaders, ckpt_path))
+        with self._job("fit", model, datamodule or train_dataloaders, ckpt_path) as arguments:
+            super().fit(**arguments)
 
     def validate(
         self,
@@ -150,8 +161,8 @@ class Trainer(pl.Trainer):
         datamodule: pl.LightningDataModule | None = None,
         weights_only: bool | None = None,
     ) -> Any:
-        arguments = self._begin("validate", model, datamodule or dataloaders, ckpt_path)
-        return super().validate(**arguments, verbose=verbose)
+        with self._job("validate", model, datamodule or dataloaders, ckpt_path) as arguments:
+            return super().validate(**arguments, verbose=verbose)
 
     def test(
         self,
@@ -162,8 +173,8 @@ class Trainer(pl.Trainer):
         datamodule: pl.LightningDataModule | None = None,
         weights_only: bool | None = None,
     ) -> Any:
-        arguments = self._begin("test", model, datamodule or dataloaders, ckpt_path)
-        return super().test(**arguments, verbose=verbose)
+        with self._job("test", model, datamodule or dataloaders, ckpt_path) as arguments:
+            return super().test(**arguments, verbose=verbose)
 
     def predict(
         self,
@@ -174,8 +185,17 @@ class Trainer(pl.Trainer):
         ckpt_path: CheckpointPath = None,
         weights_only: bool | None = None,
     ) -> Any:
-        arguments = self._begin("predict", model, datamodule or dataloaders, ckpt_path)
-        return super().predict(**arguments, return_predictions=return_predictions)
+        with self._job("predict", model, datamodule or dataloaders, ckpt_path) as arguments:
+            return super().predict(**arguments, return_predictions=return_predictions)
+
+    @contextmanager
+    def _job(
+        self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
+    ) -> Iterator[dict[str, Any]]:
+        try:
+            yield self._begin(stage, model, data, ckpt_path)
+        finally:
+            self.run_folder.unlock()
 
     def _begin(
         self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
@@ -188,8 +208,11 @@ class Trainer(pl.Trainer):
         self.datamodule = data or self.datamodule
         data = trainer_support.datamodule_of(self)
         self._hand_over_to(model)
+        # A folder that does not exist yet is locked in `setup`, so a refused job leaves none.
+        if self.run and self.run.path.exists() and self.is_global_zero:
+            self.run_folder.lock(self.run, stage, is_tuned=bool(ckpt_path or model.origin))
         path = self._find_checkpoint(ckpt_path) if ckpt_path else None
-        checkpoint = Checkpoint.load(path) if path else None
+        checkpoint = Checkpoint.of(read_checkpoint(path), path) if path else None
         if checkpoint:  # its adapter decides the model's shape, so it must come first
             model.start_from(checkpoint.adapter)
         if stage == "fit":

@@ -23,10 +23,12 @@ from lit_sft.training.callbacks.guards import FiniteGuard
 from lit_sft.training.callbacks.interrupts import Interrupts
 from lit_sft.training.callbacks.predictions import PredictionWriter
 from lit_sft.training.callbacks.progress import Progress, ProgressBar
+from lit_sft.training.callbacks.provenance import TrackProvenance
 from lit_sft.training.callbacks.resuming import Resume
 from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.saving import RunCheckpoint
 from lit_sft.training.callbacks.summary import Summary
+from lit_sft.training.callbacks.time_limit import TimeLimit
 from lit_sft.training.launchers import Launch
 from lit_sft.training.trainer_support import find
 
@@ -121,10 +123,12 @@ def with_our_callbacks(
     wants_bar = options.get("enable_progress_bar") is not False and out.is_terminal
     if wants_bar and not find(theirs, pl.callbacks.ProgressBar):
         theirs.append(ProgressBar())
+    time_limit = TimeLimit(options["max_time"]) if options.get("max_time") is not None else None
+    if time_limit:
+        theirs.append(time_limit)
     progress = Progress()
     # The guard comes before all that could save a bad step. Lightning moves the callbacks that
     # write checkpoints to the end, so those see every other callback's latest state.
-    first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), progress]
-    interrupts = Interrupts(from_command_line=run_folder.config is not None)
-    last = [ManualOptimization(), Summary(progress), run_checkpoint, interrupts]
-    return [*first, PredictionWriter(), *theirs, *last]
+    first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), TrackProvenance()]
+    last = [ManualOptimization(), Summary(progress, time_limit), run_checkpoint, Interrupts()]
+    return [*first, progress, PredictionWriter(), *theirs, *last]

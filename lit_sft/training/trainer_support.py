@@ -15,14 +15,16 @@ from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.ddp import Stock
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage import checkpoint as checkpoint_files
+from lit_sft.storage.run import read_checkpoint
 from lit_sft.training.callbacks.compatibility import ManualOptimization
 from lit_sft.training.callbacks.guards import FiniteGuard
+from lit_sft.training.callbacks.provenance import TrackProvenance
 from lit_sft.training.callbacks.resuming import Resume
 from lit_sft.training.datamodule import SFTDataModule
 
 C = TypeVar("C", bound=Callback)
 
-_NEEDED = (FiniteGuard, Resume, ManualOptimization)
+_NEEDED = (FiniteGuard, Resume, TrackProvenance, ManualOptimization)
 _USE_OURS = "Use lit_sft.Trainer, which takes the same arguments"
 
 
@@ -38,7 +40,7 @@ class CheckpointFiles(TorchCheckpointIO):
             files.write(Path(path), checkpoint_files.to_bytes(checkpoint))
 
     def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
-        return checkpoint_files.read(path)
+        return read_checkpoint(path)
 
 
 def find(callbacks: list[Callback], kind: type[C]) -> C | None:
@@ -73,8 +75,9 @@ def complete(trainer: pl.Trainer) -> None:
         all(find(_callbacks(trainer), kind) for kind in _NEEDED),
         "Your configure_callbacks leaves out SFTModule's. Add super().configure_callbacks().",
     )
-    # Resume and FiniteGuard go to the front, so the user's callbacks see restored, finite state.
-    _callbacks(trainer).sort(key=lambda callback: not isinstance(callback, Resume | FiniteGuard))
+    # These go to the front, so that the user's callbacks see restored, finite and current state.
+    first = Resume | FiniteGuard | TrackProvenance
+    _callbacks(trainer).sort(key=lambda callback: not isinstance(callback, first))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # not if the user chose another
         trainer.strategy.checkpoint_io = CheckpointFiles()
 

@@ -32,9 +32,7 @@ class Interrupts(Checkpoint):
     Lightning puts the program's own handlers back at the end of each stage.
     """
 
-    def __init__(self, from_command_line: bool) -> None:
-        self.from_command_line = from_command_line
-        self._received = 0
+    _received = 0
 
     def setup(self, *_: Any, **__: Any) -> None:
         self._received = 0
@@ -43,7 +41,7 @@ class Interrupts(Checkpoint):
         _handle([signal.SIGINT, *_FROM_OUTSIDE], self._receive)
 
     def on_test_start(self, trainer: "Trainer", *_: Any) -> None:
-        if trainer.state.fn != "fit":  # there is nothing to save
+        if trainer.state.fn != "fit":  # each prediction is saved as it comes
             _handle(_FROM_OUTSIDE, signal.SIG_DFL)
 
     on_validation_start = on_predict_start = on_test_start  # type: ignore[assignment]
@@ -62,17 +60,24 @@ class Interrupts(Checkpoint):
         trainer.run_checkpoint.save(trainer, module)
         raise Interrupted(
             f"Stopped by {signal.Signals(number).name}, and saved step {trainer.global_step}. "
-            f"To resume:\n  {self._how_to_resume(trainer)}",
+            f"{how_to_resume(trainer)}",
             number,
         )
 
     on_validation_batch_end = on_train_batch_end  # type: ignore[assignment]
 
-    def _how_to_resume(self, trainer: "Trainer") -> str:
-        folder = str(run_of(trainer).path)
-        if not self.from_command_line:
-            return f'Trainer(run={folder!r}, ...).fit(model, data, ckpt_path="last")'
-        command = f"lit_sft fit --run {shlex.quote(folder)} --ckpt_path last"
-        if trainer.num_nodes > 1:
-            command += f" --trainer.num_nodes {trainer.num_nodes}"
-        return command
+
+def how_to_resume(trainer: "Trainer") -> str:
+    run, from_command_line = run_of(trainer), trainer.run_folder.config is not None
+    if not trainer.saves_checkpoints:
+        from_python = f"Train on from SFTModule(..., adapter={str(run.adapter_dir)!r})."
+        way = run.how_to_reuse() if from_command_line else from_python
+        return f"Checkpoints are off, so there is only the adapter, and no exact resume. {way}"
+    if not from_command_line:
+        return (
+            f'To resume:\n  Trainer(run={str(run.path)!r}, ...).fit(model, data, ckpt_path="last")'
+        )
+    command = f"lit_sft fit --run {shlex.quote(str(run.path))} --ckpt_path last"
+    if trainer.num_nodes > 1:
+        command += f" --trainer.num_nodes {trainer.num_nodes}"
+    return f"To resume:\n  {command}"

@@ -1,21 +1,23 @@
 """Writing predictions as they come, and the scores of each source."""
 
-import json
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_sft import files, metrics
 from lit_sft.console import as_code, log
+from lit_sft.parallel import collectives
+from lit_sft.storage.partial import PartialFile, json_line
+from lit_sft.storage.results import PARTIAL, PREDICTIONS, RESULTS, ResultsFolder, Subject, key_of
+from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_of
 from lit_sft.training.datamodule import SPLITS
 from lit_sft.training.evaluation import Prediction
@@ -24,53 +26,91 @@ from lit_sft.training.module import SFTModule
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
-PREDICTIONS = "generated_predictions.jsonl"
-PARTIAL = "generated_predictions.partial.jsonl"
-RESULTS = "predict_results.json"
 _EXAMPLES = 5
 _MOST_SOURCES = 50  # with more values than this, `source` is not the name of a corpus
 
 
 class PredictionWriter(Callback):
-    """The first process appends each batch to a partial file, and sorts that at the end."""
+    """The first process appends each batch to a partial file, and sorts that at the end.
 
-    folder: Path
+    If that file is there from a stopped job, the module is given what it holds.
+    """
+
+    folder: ResultsFolder
     results: dict[str, Any]
 
     def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
-        self.folder = run_of(trainer).path / results_name(stage, module)
+        self.folder = ResultsFolder(run_of(trainer).path / results_name(stage, bool(module.origin)))
         self.results = {}
+        self._stage = TrainerFn(stage).value
         self._split = "val" if stage == "fit" else SPLITS[stage]
 
     def _start(self, trainer: "Trainer", module: SFTModule) -> None:
         self._samples = module.data.splits[self._split]
-        self._offsets = np.full(len(self._samples), -1)  # of each record's line in the partial file
+        self._subject = self._subject_of(trainer, module)
         self._batches = 0
         self._started = time.perf_counter()
-        if trainer.is_global_zero:
-            files.write(self.folder / PARTIAL, "")
+        module.generated_before = collectives.on_first_rank(
+            trainer.strategy, lambda: self._open(module)
+        )
+
+    def _subject_of(self, trainer: "Trainer", module: SFTModule) -> Subject:
+        adapter = module.current_adapter() if module.origin else None
+        return {
+            "stage": self._stage,
+            "provenance": provenance.describe(module, adapter, self._split),
+            "generation": asdict(module.generation),
+            "seed": module.data.seed,
+            "module": type(module).__qualname__,
+            "metrics": sorted(module.metrics),
+            "limit_batches": getattr(trainer, f"limit_{self._split}_batches"),
+        }
+
+    def _open(self, module: SFTModule) -> dict[int, Prediction]:
+        """Returns what a stopped job of the same subject has generated."""
+        self.folder.make_room_for(self._subject)
+        self._partial = PartialFile(self.folder.path / PARTIAL, key_of(self._subject))
+        # The file holds what the step returned. A subclass's step would change that a second time.
+        steps = ("validation_step", "test_step", "predict_step")
+        has_own_step = any(is_overridden(name, module, SFTModule) for name in steps)
+        self._partial.start(keep=self._stage != "fit" and not has_own_step)
+        before, seconds = {}, 0.0
+        for entry in self._partial.entries():
+            index, line = entry["index"], entry["prediction"]
+            texts = line["predict"], line["label"]
+            before[index] = Prediction(index, *texts, entry["loss"], entry["tokens"])
+            seconds = max(seconds, entry["seconds"])
+        self._started -= seconds
+        if before:
+            log.info(f"Going on: {len(before):,} of {len(self._samples):,} records were done.")
+        return before
 
     def _add(
-        self, trainer: "Trainer", _: SFTModule, predictions: list[Prediction], *__: Any
+        self, trainer: "Trainer", module: SFTModule, predictions: list[Prediction], *_: Any
     ) -> None:
         self._batches += 1
         self._seconds = time.perf_counter() - self._started
-        if not trainer.is_global_zero:
-            return
-        with (self.folder / PARTIAL).open("ab") as file:
-            for prediction in predictions:
-                fields = self._samples.record(prediction.index).fields
-                line = {**fields, "label": prediction.reference, "predict": prediction.text}
-                self._offsets[prediction.index] = file.tell()
-                file.write(_encode({"index": prediction.index, "prediction": line}))
+        if trainer.is_global_zero:
+            new = [p for p in predictions if p != module.generated_before.get(p.index)]
+            self._partial.add(map(self._entry, new))
+
+    def _entry(self, prediction: Prediction) -> dict[str, Any]:
+        fields = self._samples.record(prediction.index).fields
+        return {
+            "index": prediction.index,
+            "prediction": {**fields, "label": prediction.reference, "predict": prediction.text},
+            "loss": prediction.loss,
+            "tokens": prediction.tokens,
+            "seconds": round(self._seconds, 4),
+        }
 
     def _finish(self, trainer: "Trainer", module: SFTModule) -> None:
         """The module has computed its scores by now."""
         if not trainer.is_global_zero:
             return
-        with files.atomic(self.folder / PREDICTIONS) as scratch, scratch.open("wb") as file:
-            file.writelines(map(_encode, self._lines()))
-        count = int((self._offsets >= 0).sum())
+        with files.atomic(self.folder.path / PREDICTIONS) as scratch, scratch.open("wb") as file:
+            file.writelines(map(json_line, self._lines()))
+        count = len(self._partial)
         self.results = _prefixed(module.scores) | {
             "predict_samples": count,
             "predict_runtime": round(self._seconds, 4),
@@ -79,24 +119,26 @@ class PredictionWriter(Callback):
         }
         if by_source := self._scores_by_source(module):
             self.results["by_source"] = by_source
-        self.results["generation"] = asdict(module.generation)
-        if trainer.state.fn != "fit":
+        self.results["generation"] = self._subject["generation"]
+        if self._stage != "fit":
             self.results["adapter"] = module.origin
-        files.write_json(self.folder / RESULTS, self.results)
+        self.results["provenance"] = self._subject["provenance"]
+        self.folder.write(RESULTS, self.results)
         if module.scores and not trainer.sanity_checking:
             self._log(trainer, module.scores)
-        (self.folder / PARTIAL).unlink()
+        self._partial.path.unlink()
+        if count < len(self._samples) and self._stage != "fit":
+            log.warning(
+                f"These are only {count:,} of the {len(self._samples):,} records, because of "
+                f"trainer.limit_{self._split}_batches or trainer.fast_dev_run."
+            )
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _start  # type: ignore[assignment]
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add  # type: ignore[assignment]
     on_validation_end = on_test_end = on_predict_end = _finish  # type: ignore[assignment]
 
     def _lines(self) -> Iterator[dict[str, Any]]:
-        """In the order of the input."""
-        with (self.folder / PARTIAL).open("rb") as file:
-            for offset in self._offsets[self._offsets >= 0]:
-                file.seek(offset)
-                yield json.loads(file.readline())["prediction"]
+        return (entry["prediction"] for entry in self._partial.entries())
 
     def _scores_by_source(self, module: SFTModule) -> dict[str, Any]:
         pairs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
@@ -135,10 +177,3 @@ class PredictionWriter(Callback):
 def _prefixed(scores: dict[str, float]) -> dict[str, Any]:
     """The names that LLaMA-Factory's results have."""
     return {f"predict_{name}": value for name, value in scores.items()}
-
-
-def _encode(line: dict[str, Any]) -> bytes:
-    text = json.dumps(line, ensure_ascii=False)
-    # Some readers end a line at these three, which JSON itself leaves unescaped.
-    text = re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
-    return f"{text}\n".encode(errors="backslashreplace")

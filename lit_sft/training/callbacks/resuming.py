@@ -46,9 +46,20 @@ def _describe(checkpoint: Checkpoint, module: "SFTModule") -> None:
     log.info(f"Resuming at step {checkpoint.step} from {checkpoint.adapter.origin}")
     if checkpoint.key_scheme == "record":
         log.info("This run keeps the dropout it began with, so its records share no prefix.")
-    if checkpoint.schedule != module.schedule_settings():
-        now = module.schedule_settings()
-        log.warning(f"The schedule was {checkpoint.schedule}, and is now {now}.")
+    then = _by_config_key(checkpoint.schedule) | checkpoint.settings
+    now = _by_config_key(module.schedule_settings()) | module.training_settings()
+    changes = [
+        f"{key} was {then[key]}, and is {now[key]}"
+        for key in now
+        if then.get(key, now[key]) != now[key]
+    ]
+    if changes:
+        log.warning(f"This run goes on with other settings than it had: {'; '.join(changes)}.")
+
+
+def _by_config_key(schedule: dict[str, Any]) -> dict[str, Any]:
+    total = "the schedule's length in steps"
+    return {total if key == "total_steps" else f"model.{key}": v for key, v in schedule.items()}
 
 
 def _seek(trainer: pl.Trainer, step: int) -> None:

@@ -1,17 +1,18 @@
-"""Opening the run folder: the folder itself, its config.yaml and its TensorBoard log."""
+"""Opening the run folder: the folder itself, its locks, its config and its TensorBoard log."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_sft import files
 from lit_sft.console import log
 from lit_sft.models.source import split_revision
-from lit_sft.storage.run import Run, config_text
+from lit_sft.parallel import collectives
+from lit_sft.storage.run import Run
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.hyperparameters import plain
 from lit_sft.training.module import SFTModule
@@ -20,12 +21,12 @@ if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
 
-def results_name(stage: str, module: SFTModule) -> str:
+def results_name(stage: str, is_tuned: bool) -> str:
     """The folder of a stage's predictions, such as `test`, or `test-base` for an untuned model."""
     if stage == "fit":
         return "validate"
     name = TrainerFn(stage).value
-    return name if module.origin else f"{name}-base"
+    return name if is_tuned else f"{name}-base"
 
 
 class RunLogger(TensorBoardLogger):
@@ -50,24 +51,53 @@ class RunLogger(TensorBoardLogger):
 class RunFolder(Callback):
     """Its `setup` comes after the checks of `prepare_data`, so a refused job leaves no folder."""
 
-    def __init__(self, options: dict[str, Any], config: dict[str, Any] | None = None) -> None:
-        """`options` are the Trainer's. With no `config`, one is made from the objects' settings."""
+    def __init__(
+        self,
+        options: dict[str, Any],
+        config: dict[str, Any] | None = None,
+        config_files: Collection[Path] = (),
+    ) -> None:
+        """`options` are the Trainer's. The command line also gives its `config`, and the files that
+        it came from. Without one, a config is made from the objects' settings."""
         self.options = options
         self.config = config
+        self.config_files = config_files
+        self._locks: ExitStack | None = None  # only the first process writes, so only it has any
+
+    def lock(self, run: Run, stage: str, is_tuned: bool) -> None:
+        """Until `unlock`. `fit` writes the run itself, and any other stage its own folder."""
+        self._locks = ExitStack()
+        part = None if stage == "fit" else results_name(stage, is_tuned)
+        self._locks.enter_context(run.writing(part, TrainerFn(stage).value))
+
+    def unlock(self) -> None:
+        if self._locks:
+            self._locks.close()
+        self._locks = None
 
     def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
         if stage == "fit" and trainer.resumed:  # before its config is overwritten
-            trainer.resumed.check_resumable(module.identity() | module.data.identity())
-        if trainer.run is None:
-            new = Run.new(module.name_or_path, trainer.root) if trainer.is_global_zero else None
-            trainer.run = trainer.strategy.broadcast(new)
-        run = run_of(trainer)
+            module.check_checkpoint(trainer.resumed)
+        trainer.run = collectives.on_first_rank(
+            trainer.strategy, lambda: self._open(trainer, module, stage)
+        )
         if self.options.get("logger") in (None, True):
             trainer.loggers = [_logger(trainer, module, stage)]
-        if stage == "fit" and trainer.is_global_zero:
-            files.write(run.config_file, config_text(self.config or self._config(trainer, module)))
-            run.results_file.unlink(missing_ok=True)  # it marks a run as finished
-            log.info(f"Run: {run.path}")
+
+    def _open(self, trainer: "Trainer", module: SFTModule, stage: str) -> Run:
+        run = trainer.run or Run.new(module.name_or_path, trainer.root)
+        if self._locks is None:
+            self.lock(run, stage, bool(module.origin))
+            if stage == "fit":  # another job may have come and gone while this one read its data
+                run.refuse_overwriting(None)
+        if stage != "fit":
+            return run
+        if self._locks and "val" in module.data.splits:
+            self._locks.enter_context(run.writing(results_name(stage, is_tuned=True), "fit"))
+        run.write_config(self.config or self._config(trainer, module), self.config_files)
+        run.results_file.unlink(missing_ok=True)  # it marks a run as finished
+        log.info(f"Run: {run.path}")
+        return run
 
     def _config(self, trainer: "Trainer", module: SFTModule) -> dict[str, Any]:
         """What the command line needs to test, export or resume a run that Python has made."""
@@ -96,7 +126,7 @@ def run_of(trainer: "Trainer") -> Run:
 
 def _logger(trainer: "Trainer", module: SFTModule, stage: str) -> RunLogger:
     if stage != "fit":
-        return RunLogger(run_of(trainer), results_name(stage, module), None)
+        return RunLogger(run_of(trainer), results_name(stage, bool(module.origin)), None)
     # After a resume, TensorBoard hides the old entries of the steps that are taken again.
     return RunLogger(run_of(trainer), None, trainer.resumed.step + 1 if trainer.resumed else None)
 

@@ -10,9 +10,11 @@ import torch
 from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
+from lit_sft.console import log
 from lit_sft.errors import at_least, one_of, require
 from lit_sft.parallel import collectives
-from lit_sft.storage.run import Run
+from lit_sft.storage import best
+from lit_sft.storage.run import Run, step_file
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.resuming import validate_now, validation_is_due
 from lit_sft.training.callbacks.run_folder import run_of
@@ -36,7 +38,7 @@ class RunCheckpoint(Checkpoint):
         save_last: Keep a copy of the latest as last.ckpt.
     """
 
-    state_key = "saver"
+    state_key = best.SCORES_KEY
 
     def __init__(
         self,
@@ -62,6 +64,8 @@ class RunCheckpoint(Checkpoint):
         self.save_last = save_last
         self.scores: dict[int, dict[str, float]] = {}  # of each validated step
         self._run: Run | None = None
+        self._resumed_from: Path | None = None  # until the first save after a resume
+        self._lost: list[int] = []  # steps that cannot be the best, since no file holds them
         self._natural_mode = "max"
         self._is_fitting = False
         self._saved_step = -1
@@ -89,8 +93,8 @@ class RunCheckpoint(Checkpoint):
     @property
     def best_model_path(self) -> str:
         """The latest checkpoint, if there has been no validation."""
-        best = _if_exists(self._run.best_checkpoint) if self._run else ""
-        return best or self.last_model_path
+        path = _if_exists(self._run.best_checkpoint) if self._run else ""
+        return path or self.last_model_path
 
     @property
     def best_model_score(self) -> Tensor | None:
@@ -108,7 +112,9 @@ class RunCheckpoint(Checkpoint):
         """The validated steps, best first."""
         sign = 1 if (self.mode or self._natural_mode) == "min" else -1
         values = {step: scores.get(self.monitor, math.nan) for step, scores in self.scores.items()}
-        ranked = [step for step, value in values.items() if not math.isnan(value)]
+        ranked = [
+            step for step in values if step not in self._lost and not math.isnan(values[step])
+        ]
         return sorted(ranked, key=lambda step: sign * values[step])
 
     # When to save
@@ -121,6 +127,8 @@ class RunCheckpoint(Checkpoint):
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
         if trainer.resumed is None:
             return
+        self._resumed_from = Path(trainer.resumed.adapter.origin)
+        self._lost, self._saved_step = [], -1
         no_step_is_left = trainer.fit_loop.skip  # if so, Lightning calls none of the other hooks
         if trainer.global_step not in self.scores and validation_is_due(trainer):
             validate_now(trainer)  # the run was stopped in this validation
@@ -171,6 +179,8 @@ class RunCheckpoint(Checkpoint):
         run, step = run_of(trainer), trainer.global_step
         module.save_adapter(run.adapter_dir)
         if trainer.saves_checkpoints:
+            if self._resumed_from:
+                self._restore_best(trainer, self._resumed_from)
             for name in self._names(step):
                 trainer.save_checkpoint(run.checkpoints / name, weights_only=False)
             if trainer.is_global_zero:
@@ -181,10 +191,26 @@ class RunCheckpoint(Checkpoint):
         self._saved_step = step
         self._saved_at = time.monotonic()
 
+    def _restore_best(self, trainer: "Trainer", resumed_from: Path) -> None:
+        """After a resume, best.ckpt may be in another run, or be the best by another monitor."""
+        ranking = self.ranking()
+
+        def restore() -> list[int]:
+            scores = {step: self.scores[step] for step in ranking}
+            return best.restore(run_of(trainer), scores, trainer.global_step, resumed_from)
+
+        self._lost = collectives.on_first_rank(trainer.strategy, restore)
+        self._resumed_from = None
+        if self._lost:
+            log.warning(
+                f"By {self.monitor}, step {self._lost[0]} was the best so far, but no checkpoint "
+                "of it is left. best.ckpt and best_step are the best of those that are."
+            )
+
     def _names(self, step: int) -> list[str]:
         names = []
         if self.save_top_k:
-            names.append(_step_file(step))
+            names.append(step_file(step))
         ranking = self.ranking()
         if ranking and ranking[0] == step:
             names.append("best.ckpt")
@@ -193,17 +219,15 @@ class RunCheckpoint(Checkpoint):
         return names
 
     def _remove_old(self, folder: Path, step: int) -> None:
+        if not self.save_last:  # one from before a resume would be taken for the latest
+            (folder / "last.ckpt").unlink(missing_ok=True)
         if self.save_top_k <= 0:
             return
-        best = {_step_file(step) for step in self.ranking()[: self.save_top_k]}
-        so_far = sorted(p for p in folder.glob("step-*.ckpt") if p.name <= _step_file(step))
+        kept = {step_file(step) for step in self.ranking()[: self.save_top_k]}
+        so_far = sorted(p for p in folder.glob("step-*.ckpt") if p.name <= step_file(step))
         for path in so_far[: -self.save_top_k]:
-            if path.name not in best:
+            if path.name not in kept:
                 path.unlink()
-
-
-def _step_file(step: int) -> str:
-    return f"step-{step:08d}.ckpt"
 
 
 def _if_exists(path: Path) -> str:

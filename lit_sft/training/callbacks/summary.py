@@ -7,8 +7,11 @@ import numpy as np
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
+from lit_sft.storage.adapter import read_adapter
+from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.run_folder import run_of
+from lit_sft.training.callbacks.time_limit import TimeLimit
 from lit_sft.training.module import SFTModule
 
 if TYPE_CHECKING:
@@ -18,8 +21,9 @@ PLOT = "training_loss.png"
 
 
 class Summary(Callback):
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, time_limit: TimeLimit | None) -> None:
         self.progress = progress
+        self.time_limit = time_limit
 
     def on_fit_end(self, trainer: "Trainer", module: SFTModule) -> None:
         progress, checkpoints = self.progress, trainer.run_checkpoint
@@ -41,7 +45,12 @@ class Summary(Callback):
             results["best_step"] = ranking[0]
         if scores:
             results |= scores[max(scores)]
+        if self.time_limit and self.time_limit.has_cut_short(trainer):
+            results["stopped_by"] = "trainer.max_time"
         run = run_of(trainer)
+        # From the file, since the module's own copy may be spread over the processes.
+        adapter = read_adapter(str(run.adapter_dir))
+        results["provenance"] = provenance.describe(module, adapter, "train")
         files.write(run.path / PLOT, _plot(losses, scores))
         files.write_json(run.results_file, results)
 

@@ -1,0 +1,28 @@
+"""Checksums for the formats that have none of their own."""
+
+import hashlib
+import json
+from typing import Any
+
+_KEY = "checksum"
+
+
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold. The order of a dictionary's keys does not count."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
+    return content | {_KEY: digest(content)[:16]}
+
+
+def verified(text: str | bytes) -> dict[str, Any] | None:
+    """What was given to `with_checksum`, from its JSON. None if that has changed since."""
+    try:
+        stored = json.loads(text)
+    except ValueError:
+        return None
+    if not isinstance(stored, dict):
+        return None
+    content = {key: value for key, value in stored.items() if key != _KEY}
+    return content if with_checksum(content)[_KEY] == stored.get(_KEY) else None

@@ -1,0 +1,77 @@
+"""Which base model this is, by its weights and not by its name."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from lit_sft.errors import require
+from lit_sft.models.lora import Adapter
+from lit_sft.models.source import load_config
+from lit_sft.models.weights import Weights, read_file
+
+_BLOCKS = 4
+_BLOCK = 1024  # values
+
+
+@dataclass
+class Base:
+    source: str  # a folder, or a hub name with its revision
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of a sample of every tensor, the same in any folder and file format.
+
+        Tuning or converting a model changes whole tensors. Reading all of a 13B would take minutes.
+        """
+        samples = {}
+        for path in set(Weights(self.source).files.values()):
+            for name, tensor in read_file(path).items():
+                samples[name] = hashlib.sha256(b"".join(map(_bytes, _blocks(tensor)))).digest()
+        ordered = b"".join(samples[name] for name in sorted(samples))
+        return hashlib.sha256(self._positions() + ordered).hexdigest()
+
+    @cached_property
+    def _fingerprint_of_version_1(self) -> str:
+        """Of only some tensors. Checkpoints of that format hold this one."""
+        weights = Weights(self.source)
+        digest = hashlib.sha256(self._positions())
+        names = sorted(weights.files)
+        for name in names[:: max(1, len(names) // 16)]:
+            digest.update(_bytes(weights.read(name).flatten()[:4096]))
+        return digest.hexdigest()
+
+    def _positions(self) -> bytes:
+        """The same weights are another model with ALiBi than with RoPE."""
+        return b"alibi" if getattr(load_config(self.source), "uses_alibi", False) else b""
+
+    def may_be_that_of(self, adapter: Adapter) -> bool:
+        """False only if the adapter is known to have been trained on other weights."""
+        if adapter.provenance is None:
+            return True
+        then = adapter.provenance.base
+        return then == self.fingerprint or then == self._fingerprint_of_version_1
+
+    def require_that_of(self, adapter: Adapter) -> None:
+        require(
+            self.may_be_that_of(adapter),
+            f"{adapter.origin} was trained on another base model: the weights of {self.source} are "
+            "not the same. Restore them, or set model.name_or_path and model.revision in the run's "
+            "config to where they are.\nTo put the adapter on these weights on purpose, give "
+            "--model.adapter RUN/adapter to `test`, `predict` or a new `fit`.",
+        )
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """From its start to its end. A small tensor is covered whole."""
+    values = tensor.flatten()
+    last_start = max(0, len(values) - _BLOCK)
+    for number in range(_BLOCKS):
+        start = last_start * number // (_BLOCKS - 1)
+        yield values[start : start + _BLOCK]
+
+
+def _bytes(values: Tensor) -> bytes:
+    return values.detach().float().numpy().tobytes()

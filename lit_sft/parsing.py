@@ -1,0 +1,67 @@
+"""Reading settings in JSON and YAML. A fault names the file, and a repeated key is a fault."""
+
+import json
+from collections import Counter
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_sft.errors import UserError, first_line, require
+
+
+class RepeatedKey(yaml.YAMLError):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML's own keeps the last of two equal keys, and drops the first without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[Hashable, int] = {}
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":  # merges may repeat
+                continue
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise RepeatedKey(
+                    f"{key.value} is there twice, in lines {lines[key.value]} and {line}"
+                )
+            lines[key.value] = line
+        return node
+
+
+def load_yaml(content: str | bytes) -> Any:
+    return yaml.load(content, _Loader)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return load_yaml(path.read_bytes())
+    except RepeatedKey as error:
+        raise UserError(f"{path}: {error}. Join the two, or remove one.") from error
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1
+        raise UserError(f"{path}, line {line}: {error.problem}. Correct its YAML.") from error
+    except ValueError as error:  # such as a date that does not exist
+        raise UserError(f"{path}: {error}. Put that value in quotes.") from error
+
+
+def read_json(path: Path, fix: str = "Download or copy it again") -> dict[str, Any]:
+    """A file that holds one object."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            require(count == 1, f"{path}: {key} is there twice. Join the two, or remove one.")
+        return dict(pairs)
+
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    except ValueError as error:
+        raise UserError(f"{path} is cut short or no JSON ({first_line(error)}). {fix}.") from error
+    require(isinstance(content, dict), f"{path} holds no JSON object. {fix}.")
+    return content

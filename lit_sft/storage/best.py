@@ -1,0 +1,59 @@
+"""Making best.ckpt the right one after a resume."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from lit_sft import files
+from lit_sft.console import log
+from lit_sft.errors import UserError
+from lit_sft.storage import checkpoint
+from lit_sft.storage.run import Run, step_file
+
+SCORES_KEY = "saver"  # RunCheckpoint's, among a checkpoint's `callbacks`
+Scores = dict[str, float]
+
+
+def restore(run: Run, ranked: dict[int, Scores], present: int, resumed_from: Path) -> list[int]:
+    """Make best.ckpt the first of the `ranked` steps that a file still holds.
+
+    Returns the steps before that one. The `present` step is left to the caller, who saves it next.
+    """
+    lost = []
+    for step, scores in ranked.items():
+        if step == present:
+            break
+        folders = (run.checkpoints, resumed_from.parent)
+        files_of_step = [
+            folder / name for folder in folders for name in ("best.ckpt", step_file(step))
+        ]
+        found = next(
+            (path for path in [*files_of_step, resumed_from] if _holds(path, step, scores)), None
+        )
+        if found is None:
+            lost.append(step)
+            continue
+        if found != run.best_checkpoint:
+            content = found.read_bytes()
+            _demote(run)
+            files.write(run.best_checkpoint, content)
+            log.info(f"best.ckpt is step {step}, from {found}")
+        return lost
+    _demote(run)
+    return lost
+
+
+def _holds(path: Path, step: int, scores: Scores) -> bool:
+    """The loss tells this run's step from the same step of another."""
+    with suppress(UserError, KeyError):
+        content = checkpoint.read(path)
+        its_scores = content["callbacks"][SCORES_KEY]["scores"][step]
+        return content["step"] == step and its_scores.get("val/loss") == scores.get("val/loss")
+    return False
+
+
+def _demote(run: Run) -> None:
+    """The old best.ckpt becomes its step's file, which `save_top_k` keeps or removes like any."""
+    with suppress(UserError):
+        step = checkpoint.read(run.best_checkpoint)["step"]
+        run.best_checkpoint.replace(run.checkpoints / step_file(step))
+    run.best_checkpoint.unlink(missing_ok=True)  # a damaged one

@@ -1,0 +1,81 @@
+"""A run's config file. Its first and last lines tell it from a user's own, and show damage."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_sft import checksums, files
+from lit_sft.console import warn_once
+from lit_sft.data.sources import absolute
+from lit_sft.errors import require
+from lit_sft.parsing import read_yaml
+
+_SECTIONS = ("model", "data", "trainer")
+_FIRST_LINE = "# The settings of this run, written by lit_sft. You may edit them."
+_LAST_LINE = "# End of the settings. Their checksum was"
+
+
+def portable(name_or_path: str) -> str:
+    """A hub name as it is, and a path as seen from any working folder."""
+    return absolute(name_or_path) if Path(name_or_path).expanduser().exists() else name_or_path
+
+
+def write(path: Path, config: dict[str, Any]) -> None:
+    settings = yaml.safe_dump(_with_absolute_paths(config), allow_unicode=True, sort_keys=False)
+    files.write(path, f"{_FIRST_LINE}\n{settings}{_LAST_LINE} {_checksum(settings)}.\n")
+
+
+def read(path: Path) -> dict[str, Any]:
+    config = read_yaml(path)
+    text = _text(path)
+    if text.startswith(_FIRST_LINE):
+        require(
+            _LAST_LINE in text,
+            f"{path} is cut short: its last line is missing. Restore the file. If you have only "
+            "removed that line, remove the first too.",
+        )
+        if not is_as_written(path):
+            warn_once(
+                f"{path} has changed since it was written. Its settings are used as they are."
+            )
+    require(
+        isinstance(config, dict)
+        and all(isinstance(config.get(section), dict) for section in _SECTIONS)
+        and isinstance(config["model"].get("name_or_path"), str),
+        f"{path} is not the whole config of a run. Restore it, or choose another --run.",
+    )
+    return config
+
+
+def is_as_written(path: Path) -> bool:
+    parts = re.fullmatch(rf"{_FIRST_LINE}\n(.*){_LAST_LINE} (\w+)\.\n", _text(path), re.DOTALL)
+    return parts is not None and _checksum(parts[1]) == parts[2]
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", "replace")
+
+
+def _checksum(settings: str) -> str:
+    return checksums.digest(settings)[:16]
+
+
+def _with_absolute_paths(config: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    model, data = config["model"], config["data"]
+    for key in ("name_or_path", "adapter"):
+        if model.get(key):
+            model[key] = portable(model[key])
+    for split in ("train", "val", "test", "predict"):
+        if isinstance(data.get(split), str):
+            data[split] = absolute(data[split])
+        elif data.get(split):
+            data[split] = [absolute(source) for source in data[split]]
+    strategy = config["trainer"].get("strategy")
+    options = strategy.get("init_args", {}) if isinstance(strategy, dict) else {}
+    if isinstance(options.get("config"), str):  # DeepSpeed's file
+        options["config"] = portable(options["config"])
+    return config

@@ -1,0 +1,49 @@
+"""Keeping track of what an adapter came from, and saying so in results."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning import pytorch as pl
+from lightning.pytorch.callbacks import Callback
+
+from lit_sft.models.lora import Adapter, Provenance
+from lit_sft.storage.run_config import portable
+from lit_sft.training.model_holder import IN_MEMORY
+
+if TYPE_CHECKING:
+    from lit_sft.training.module import SFTModule
+
+
+class TrackProvenance(Callback):
+    def on_train_batch_end(self, trainer: pl.Trainer, module: "SFTModule", *_: Any) -> None:
+        tokens = module.data.splits["train"].notes.digest
+        module.provenance = Provenance(module.base.fingerprint, trainer.global_step, tokens)
+        module.origin = IN_MEMORY
+
+
+def describe(module: "SFTModule", adapter: Adapter | None, split: str) -> dict[str, Any]:
+    """The `provenance` of a file of results. The untuned model has no `adapter`."""
+    samples = module.data.splits[split]
+    return {
+        "base": {
+            "source": portable(module.source),
+            "fingerprint": module.base.fingerprint,
+            "quantization": module.quantization,
+            "dtype": str(module.lm.dtype).removeprefix("torch."),
+        },
+        "adapter": _describe_adapter(adapter, module.origin or IN_MEMORY) if adapter else None,
+        "data": {
+            "files": [{"source": path, "sha256": sha256} for path, sha256 in samples.files.items()],
+            "records": len(samples),
+            "tokens": samples.notes.digest,
+        },
+    }
+
+
+def _describe_adapter(adapter: Adapter, origin: str) -> dict[str, Any]:
+    provenance = adapter.provenance
+    return {
+        "source": origin if origin == IN_MEMORY else portable(origin),
+        "digest": adapter.digest(),
+        "step": provenance.step if provenance else None,
+        "train_tokens": provenance.train_tokens if provenance else None,
+    }
