@@ -103,7 +103,8 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
         return f"{text} {go_on}"
     if isinstance(error, UserError):
         return text
-    if type(error).__name__ == "MisconfigurationException":  # Lightning's, which is slow to import
+    # By name, since Lightning is slow to import. One of its checks raises a plain ValueError.
+    if type(error).__name__ == "MisconfigurationException" or "`val_check_interval` (" in text:
         return f"{text} Check the trainer.* options."
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
         return (

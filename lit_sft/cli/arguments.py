@@ -7,6 +7,7 @@ keep their short names, such as `--model.learning_rate`, whichever class it is.
 
 import codecs
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from lit_sft.parsing import RepeatedKey, load_yaml, read_yaml
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 CONFIG_FLAGS = ("--config", "-c")
+_SECTIONS = ("model", "data", "checkpoint", "trainer")
 CLASS_KEYS = {"model": "model_class", "data": "data_class"}
 _CLASS_FLAGS = {
     flag: key
@@ -60,14 +62,18 @@ class Arguments:
             self.words.append(f"--{_CLASS_FLAGS[flag]}={value}")
 
     def _add_config(self, flag: str, value: str) -> None:
+        """The parser gets a file's content inline, if it could not take the file as it is."""
         config = _load(value)
-        if "{" not in value:
+        if _is_file(value):
+            require(isinstance(config, dict), f"{value} holds no settings. Write `key: value`.")
             self.files.append(Path(value))
             content = Path(value).read_bytes()
             _warn_of_lost_instruction(value, content)
-            if content.startswith(codecs.BOM_UTF16):  # from PowerShell; the parser takes UTF-8 only
+            if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's
                 value = _inline(config)
         if isinstance(config, dict):
+            if _drop_empty_sections(config):
+                value = _inline(config)
             for section, key in CLASS_KEYS.items():
                 if _flatten_class(config, section, key):
                     value = _inline(config)
@@ -100,13 +106,16 @@ def _shipped(value: str) -> str:
     return str(shipped[name])
 
 
+def _is_file(value: str) -> bool:
+    return os.path.isfile(value)  # noqa: PTH113  (Path's raises for a long inline config)
+
+
 def _load(file_or_text: str) -> Any:
     """None for what is neither a file nor YAML. The parser will say what is wrong with it."""
-    if "{" not in file_or_text:
-        path = Path(file_or_text)
-        return read_yaml(path) if path.is_file() else None
+    if _is_file(file_or_text):
+        return read_yaml(Path(file_or_text))
     try:
-        return load_yaml(file_or_text)
+        return load_yaml(file_or_text) if "{" in file_or_text else None
     except RepeatedKey as error:
         raise UserError(f"{file_or_text}: {error}. Join the two, or remove one.") from error
     except yaml.YAMLError:
@@ -119,6 +128,14 @@ def _warn_of_lost_instruction(name: str, content: bytes) -> None:
             f"{name}: there is no instruction, since YAML takes what follows # for a comment. Put "
             "the text in quotes, or write null."
         )
+
+
+def _drop_empty_sections(config: dict[str, Any]) -> bool:
+    """Such as one whose keys are all commented out. Returns whether there was one."""
+    empty = [section for section in _SECTIONS if config.get(section, {}) is None]
+    for section in empty:
+        del config[section]
+    return bool(empty)
 
 
 def _flatten_class(config: dict[str, Any], section: str, key: str) -> bool:

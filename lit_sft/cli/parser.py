@@ -31,6 +31,15 @@ _ONLY_FOR_FIT = (
 
 
 class Parser(LightningArgumentParser):
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().parse_args(*args, **kwargs)
+        except UnicodeDecodeError as error:  # in a file that holds one section, as `data: a.yaml`
+            raise UserError(
+                f"The config file that begins with {error.object[:30]!r} is not UTF-8 text. Save "
+                "it as UTF-8."
+            ) from error
+
     def error(self, message: str, *_: Any) -> NoReturn:
         unknown = re.search(
             r"(?:[Uu]nrecognized arguments: -*|[Kk]ey '|[Oo]ption ')([\w.]+)", message
@@ -187,7 +196,10 @@ class CLI(LightningCLI):
         run_folder = RunFolder(options, self._config_to_save(), self.arguments.files)
         callbacks += [self.config_init.checkpoint, run_folder]
         run = self.runs.target.path if self.runs.target else None
-        return Trainer(**options, callbacks=callbacks, run=run)
+        try:
+            return Trainer(**options, callbacks=callbacks, run=run)
+        except (ValueError, TypeError, ImportError) as error:  # Lightning's checks raise all three
+            raise UserError(f"{first_line(error)}\nCheck the trainer.* options.") from error
 
     def _config_to_save(self) -> dict[str, Any]:
         dumped = yaml.safe_load(self.parser.dump(self.config, skip_none=False))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_sft.data.packing import Pack
-from lit_sft.errors import UserError, require
+from lit_sft.errors import UserError, first_line, require
 from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.loading import put
@@ -93,6 +93,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
     def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
         import deepspeed
+        from deepspeed.runtime.config import DeepSpeedConfigError
 
         super().check(lm, recipe)
         accelerator, device = deepspeed.get_accelerator(), self.device.type
@@ -112,13 +113,14 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         )
         self._adapt_to_cpu()
         if recipe:
+            deepspeed_config.refuse_unsupported(self._settings, self.device)
             recipe = replace(recipe, micro_batch_size=self.micro_batch_size(recipe))
             deepspeed_config.refuse_contradictions(self._from_file, recipe, self.dims, lm.dtype)
         max_grad_norm = recipe.max_grad_norm if recipe else 0.0
         self.config = deepspeed_config.build(lm, max_grad_norm, self.world_size, self._settings)
         try:
             deepspeed.DeepSpeedConfig(self.config)
-        except (ValueError, AssertionError, TypeError) as error:
+        except (ValueError, AssertionError, TypeError, DeepSpeedConfigError) as error:
             raise UserError(f"DeepSpeed refuses its config. Correct this:\n{error}") from error
 
     def _adapt_to_cpu(self) -> None:
@@ -177,22 +179,34 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             deepspeed.zero.register_external_parameter(module, parameter)
 
     def setup(self, trainer: pl.Trainer) -> None:
-        import deepspeed
-
         super().setup(trainer)
         self._trains = trainer.training
         if not self._trains and self.stage < 3:
             return  # these stages split nothing that evaluation uses
-        self._engine, *_ = deepspeed.initialize(
+        try:
+            self._engine = self._make_engine()
+        except (ValueError, AssertionError, TypeError) as error:  # how it checks its config
+            if not self._from_file:
+                raise
+            raise UserError(
+                f"DeepSpeed cannot start with your config: {first_line(error)}\nRemove that "
+                "setting, or leave the config out."
+            ) from error
+        self.model = self._engine
+        if self._trains:  # DeepSpeed has made its master weights from half-precision copies
+            deepspeed_state.write_masters(self._engine, self._parameters, self._values)
+
+    def _make_engine(self) -> deepspeed_state.Engine:
+        import deepspeed
+
+        engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=self.local_rank),
             model=self.model,
             optimizer=self.optimizers[0] if self._trains else None,
             config=self.config,
             dist_init_required=False,
         )
-        self.model = self._engine
-        if self._trains:  # DeepSpeed has made its master weights from half-precision copies
-            deepspeed_state.write_masters(self._engine, self._parameters, self._values)
+        return engine
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Lightning would enter the engine once for the step. It must see each pack instead."""

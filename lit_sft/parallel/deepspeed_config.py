@@ -1,6 +1,5 @@
 """DeepSpeed's config: lit_sft's own, or a user's JSON with its "auto" values filled in."""
 
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +14,20 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.precision import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from lit_sft.parsing import read_json
 
 Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
 # Settings that lit_sft carries out itself. They are checked against the recipe, then left out.
 _OURS = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
+# With another value, each of these makes DeepSpeed fail or scale the gradients wrongly.
+_NO_TP = "DeepSpeed splits only the records here, and tensor parallelism is --config tp"
+_ONLY_VALUES: dict[str, tuple[Any, str]] = {
+    "tensor_parallel.autotp_size": ((0, 1), _NO_TP),
+    "gradient_allreduce_op": (("mean",), "the loss is weighted for a mean over the ranks"),
+    "managed_gradient_accumulation": ((True,), "lit_sft tells DeepSpeed where a step ends"),
+    f"{ZERO}.compute_grad_norm": ((True,), "lit_sft logs the norm, and watches it for overflow"),
+}
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -36,13 +44,28 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 def read(config: str | dict[str, Any]) -> Flat:
     """A user's config without its "auto" values."""
-    try:
-        nested = config if isinstance(config, dict) else json.loads(Path(config).read_bytes())
-        return dict(flatten(nested))
-    except (OSError, ValueError, AttributeError) as error:
-        raise UserError(
-            f"Could not read the DeepSpeed config {config}: {error}. Give a JSON file."
-        ) from error
+    if not isinstance(config, dict):
+        require(Path(config).is_file(), f"There is no DeepSpeed config {config}. Give a JSON file.")
+        config = read_json(Path(config), "Correct it")
+    return dict(flatten(config))
+
+
+def refuse_unsupported(given: Flat, device: torch.device) -> None:
+    """What DeepSpeed would accept at first, and fail on only when the weights are loaded."""
+    only = dict(_ONLY_VALUES)
+    offloads = given.get(f"{ZERO}.offload_optimizer.device", "none") != "none"
+    if offloads or given.get(f"{ZERO}.cpu_offload"):
+        only["zero_force_ds_cpu_optimizer"] = ((False,), "lit_sft offloads torch's optimizer")
+    if "data_parallel_size" in given:  # DeepSpeed reads the two only together
+        only["sequence_parallel_size"] = ((1,), _NO_TP)
+    if device.type == "cpu":
+        for part in ("weights", "nontrainable_weights", "gradients"):
+            only[f"{ZERO}.zero_quantized_{part}"] = ((False,), "that needs a GPU")
+    for key, (values, reason) in only.items():
+        if key in given and given[key] not in values:
+            raise UserError(
+                f"The DeepSpeed config sets {key} to {given[key]}, but {reason}. Remove that key."
+            )
 
 
 def micro_batch_size(user: Flat, recipe: Recipe, ranks: int) -> int | Literal["auto"]:

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import Strategy
 from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 
+from lit_sft.errors import at_least
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import precision
 from lit_sft.parallel.base import Parallelism
@@ -44,6 +45,7 @@ class SFTStrategy(Parallelism, Strategy):
         # DeepSpeed and device meshes make process groups of their own. Those take torch's default
         # timeout, and not that of the first group.
         if timeout := getattr(self, "_timeout", None):
+            at_least(1, "trainer.strategy", timeout=timeout.total_seconds())
             distributed_c10d.default_pg_timeout = timeout
             distributed_c10d.default_pg_nccl_timeout = timeout
 

@@ -40,9 +40,9 @@ def read_adapter(name_or_path: str) -> Adapter:
             unsupported.append(key)
     require(
         not unsupported,
-        f"The adapter {name_or_path} is more than LoRA on linear layers: see "
-        f"{', '.join(unsupported)} in its {_CONFIG}. Merge it with peft, and give that as the "
-        "model.",
+        "The adapter is more than LoRA on linear layers: see "
+        f"{', '.join(unsupported)} in {name_or_path}/{_CONFIG}. Merge it with peft, and give that "
+        "as the model.",
     )
     path = folder(name_or_path, _SAFETENSORS, _BIN, config=_CONFIG)
     file = _SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN

@@ -134,7 +134,10 @@ def to_bytes(content: Content) -> bytes:
 
 def read(path: str | Path) -> Content:
     """A file of any released version, in the present one's form. No pickled code runs."""
-    filesystem, name = fsspec.url_to_fs(str(path))  # Lightning also saves to s3:// and such
+    try:
+        filesystem, name = fsspec.url_to_fs(str(path))  # Lightning also saves to s3:// and such
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Could not open {path}: {error}. Or give a local copy.") from error
     require(filesystem.isfile(name), f"There is no file {path}. Give last, best or a .ckpt file.")
     with filesystem.open(name, "rb") as file:
         try:

@@ -160,8 +160,8 @@ class Run:
             return Checkpoint.of(read_checkpoint(path), path).adapter
         require(
             self.holds_results(),
-            f"The run {self.path} has saved nothing yet. Wait for its first checkpoint, or name "
-            "another with --run DIR.",
+            f"The run {self.path} has saved nothing. If it is still going, wait for its first "
+            "checkpoint. Or name another with --run DIR.",
         )
         if not self._has_finished():
             log.warning(f"The run {self.path} has not finished. This is its last saved adapter.")

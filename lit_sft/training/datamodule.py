@@ -171,7 +171,7 @@ class SFTDataModule(pl.LightningDataModule):
         if size is None:
             count = min(len(train) // 100, _MOST_HELD_OUT)
         else:
-            count = int(size) if size >= 1 else math.ceil(size * len(train))
+            count = int(min(size, len(train))) if size >= 1 else math.ceil(size * len(train))
         require(
             count < len(train),
             f"data.val_size is {size}, which holds out all {len(train)} records. Lower it.",

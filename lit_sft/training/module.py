@@ -94,6 +94,7 @@ class SFTModule(ModelHolder):
         hyperparameters.keep_plain(self)
         at_least(0, "model", learning_rate=learning_rate, weight_decay=weight_decay)
         at_least(0, "model", warmup_steps=warmup_steps)
+        require(warmup_steps < math.inf, "model.warmup_steps is infinite. Give a number of steps.")
         one_of(get_args(OptimizerName), "model", optimizer=optimizer)
         one_of(get_args(Schedule), "model", lr_schedule=lr_schedule)
         one_of(get_args(RecomputeChoice), "model", recompute=recompute)
