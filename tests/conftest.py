@@ -1,5 +1,6 @@
 import gc
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from lit_sft.console import warn_once
 from tests import tiny
 from tests.launching import Launcher
 
@@ -97,6 +99,14 @@ def job(models, files):
         ]
 
     return arguments
+
+
+@pytest.fixture
+def logged(caplog):
+    """What lit_sft says in this process, though an earlier test may have heard the same."""
+    warn_once.cache_clear()
+    with caplog.at_level(logging.INFO, "lit_sft"):
+        yield caplog
 
 
 @pytest.fixture

@@ -1,8 +1,15 @@
 import json
+import random
+import tracemalloc
 
+import jieba
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rouge_chinese import Rouge
+from torchmetrics.functional.text import rouge_score
 
-from lit_sft.metrics import NAMES, ReferenceScores, default_metrics, score
+from lit_sft.metrics import NAMES, CharacterRouge, ReferenceScores, default_metrics, score
 
 
 def scores(*pairs):
@@ -36,3 +43,33 @@ def test_characters_are_the_unit_of_char_rouge():
 
 def test_a_long_prediction_is_scored():
     assert scores(("雨 " * 1500 + "停", "停"))["rouge-1"] == pytest.approx(200 / 3, abs=0.01)
+
+
+TEXTS = st.lists(st.sampled_from([*"雨停列车。！？?”… \n.aB", "地铁", "......"]), max_size=90).map(
+    "".join
+)
+
+
+@given(TEXTS, TEXTS)
+def test_rouge_l_is_that_of_the_libraries(prediction, reference):
+    words = [" ".join(jieba.cut(text)) for text in (prediction, reference)]
+    theirs = Rouge().get_scores(*words)[0]["rouge-l"]["f"] if all(map(str.split, words)) else 0
+    assert float(ReferenceScores()([prediction], [reference])["rouge-l"]) == 100 * theirs
+
+    by_character = {"normalizer": lambda text: "".join(text.lower().split()), "tokenizer": list}
+    theirs = rouge_score(prediction, reference, rouge_keys="rougeL", **by_character)
+    ours = CharacterRouge()([prediction], [reference])["char-rouge-l"]
+    assert float(ours) == pytest.approx(100 * float(theirs["rougeL_fmeasure"]), abs=1e-4)
+
+
+def test_two_texts_of_5000_characters_need_no_table():
+    words = random.Random(0).choices("abcdefgh", k=2500)
+    scores(("雨", "雨"))  # loads the dictionary
+    tracemalloc.start()
+    try:
+        ours = scores((" ".join(words), " ".join(words[:1000] + ["x"] * 1500)))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert ours["rouge-l"] == ours["char-rouge-l"] == 40
+    assert peak < 10e6  # the table has 6 million entries

@@ -4,11 +4,13 @@ import json
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import Callback
 
+from lit_sft import files
 from lit_sft.ops import swiglu
 
 
@@ -32,6 +34,18 @@ class Stop(Callback):
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == self.step:
             trainer.should_stop = True
+
+
+class Pause(Callback):
+    """When a hook is called at a step, note the first rank's process id and wait to be killed."""
+
+    def __init__(self, hook: str, step: int = 0):
+        def pause(trainer, *_, **__):
+            if trainer.global_step == step and trainer.is_global_zero:
+                files.write(Path("paused"), str(os.getpid()))
+                time.sleep(120)
+
+        setattr(self, hook, pause)
 
 
 class Poison(Callback):
@@ -79,7 +93,12 @@ class FullDisk(Callback):
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == self.step:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+            limit_file_size(30_000)
+
+
+def limit_file_size(size):
+    """As a full disk would, for each file on its own."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 class Greed(Callback):

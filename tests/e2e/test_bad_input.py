@@ -1,9 +1,11 @@
 """One message with the cause and the fix, before any weights are read."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
+from lit_sft.__main__ import dispatch
 from lit_sft.storage.adapter import read_adapter, write_adapter
 from tests import tiny
 
@@ -31,12 +33,27 @@ CASES = {
     "--trainer.limit_val_batches 1.5": ["limit_val_batches", "trainer.* options"],
     "--checkpoint.monitor rouge-l": ["val/rouge-l"],
     "--ckpt_path last": ["There is no run"],
+    "--ckpt_path bad.json": ["bad.json is damaged, or is no checkpoint"],
+    "--ckpt_path nowhere://a.ckpt": ["Could not open nowhere://a.ckpt"],
+    "--run bad.json": ["Could not write bad.json", "a folder that you may write to"],
+    "--model.warmup_steps .inf": ["model.warmup_steps is infinite"],
+    "--trainer.devices [0,1]": ["`devices`", "trainer.* options"],
+    "--trainer.num_nodes 0": ["`num_nodes`", "trainer.* options"],
+    "--trainer.accelerator foo": ["accelerator='foo'"],
+    "--config dup.yaml": ["dup.yaml: model is there twice, in lines 1 and 3"],
+    "--config gbk.yaml": ["gbk.yaml is not UTF-8", "Save it as UTF-8"],
+    "--data gbk.yaml": ["gbk.yaml is not UTF-8"],
+    "--trainer gbk.yaml": ["is not UTF-8"],
+    "--config bad.json": ["bad.json holds no settings"],
+    "-c zero2 --trainer.strategy.config ds_autotp.json": ["autotp_size to 2", "--config tp"],
+    "-c zero3 --trainer.strategy.config ds_force_cpu.json": ["zero_force_ds_cpu_optimizer"],
 }
 
 
 @pytest.mark.parametrize("arguments", CASES)
 def test_fit(cli, job, models, arguments):
     shutil.copytree(models["13b"], cli.folder / "model", ignore=shutil.ignore_patterns("*.bin*"))
+    shutil.copytree(tiny.ASSETS / "faults", cli.folder, dirs_exist_ok=True)
     tiny.write(cli.folder / "bad.json", [*tiny.records(1), {"instruction": "a", "output": None}])
     (cli.folder / "typo.yaml").write_text("model: {lora: {rnak: 4}}")
     adapter = read_adapter(str(tiny.ASSETS / "small-13b/adapter-start"))
@@ -46,6 +63,39 @@ def test_fit(cli, job, models, arguments):
     for words in CASES[arguments]:
         assert words in message
     assert not (cli.folder / "logs").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "model.safetensors.index.json"]
+)
+def test_a_models_file_that_is_cut_short(cli, job, models, name):
+    model = Path(shutil.copytree(models["llama"], cli.folder / "model"))
+    (model / name).write_text('{"metadata": {"total_si')
+    message = cli.refuses("fit", *job(), "--model.name_or_path", model)
+    assert f"{model / name} is cut short" in message
+    assert not (cli.folder / "logs").exists()
+
+
+@pytest.mark.parametrize(("command", "split"), [(["fit"], "train"), (["test", "--base"], "test")])
+def test_a_token_that_the_model_has_no_row_for(cli, job, command, split):
+    model = tiny.other("llama", cli.folder / "model")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"[T{n}]" for n in range(40)])
+    tokenizer.save_pretrained(model)
+    (cli.folder / "model/model.safetensors").unlink()
+    records = (f"--data.{split}", tiny.ASSETS / "faults/added_token.jsonl")
+    message = cli.refuses(*command, *job(), "--model.name_or_path", model, *records)
+    assert f"Record 1 of data.{split} has the token '[T39]'" in message
+
+
+def test_a_home_that_cannot_be_written_to(cli, job, monkeypatch):
+    (cli.folder / "home").touch()  # a file, since root may write to any folder
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cli.folder / "home/.cache"))
+    monkeypatch.delenv("LIT_SFT_CACHE")
+    assert "Set the variable LIT_SFT_CACHE" in cli.refuses("check", *job())
+    monkeypatch.setenv("LIT_SFT_CACHE", str(cli.folder / "cache"))
+    dispatch(["check", *map(str, job())])
+    assert any((cli.folder / "cache").glob("*.arrow"))
 
 
 def test_a_fresh_machine_is_told_what_is_missing(cli):

@@ -1,21 +1,27 @@
 import json
+import os
+import shutil
+import signal
+from functools import partial
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from lit_sft.data.records import Record
-from lit_sft.export import shards
+from lit_sft.export import card, folder, shards
 from lit_sft.models.weights import Weights
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
+from tests.e2e.faults import callback
 from tests.e2e.test_strategies import ADAMW
 from tests.launching import replace
 
 WITHOUT_US = """
 import json, sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 tokenizer = AutoTokenizer.from_pretrained("out")
 chats = json.load(sys.stdin)
 ids = [tokenizer.apply_chat_template(chat, return_dict=False) for chat in chats]
@@ -119,3 +125,76 @@ def test_other_models_and_kinds_of_adapter(cli, job, kind, options):
     assert [line[:4] for line in card.splitlines() if "<script>" in line] == ["    "]
     assert "\x1b" not in card
     assert str(cli.folder) not in card
+
+
+def facts(cli, out):
+    return yaml.safe_load((cli.folder / out / "README.md").read_text().split("template.\n")[1])
+
+
+def test_the_card_has_the_scores_of_this_adapter_only(cli, job):
+    cli("fit", *job("llama"), "--run=run", *callback("Stop", step=3))
+    cli("test", "--run=run")
+    early = cli.json("run/test/predict_results.json")
+    cli("fit", "--run=run", "--ckpt_path=last", "--trainer.callbacks=null")
+    assert "The card has no scores" in cli("export", "--run=run", "--out=late").text
+    assert "test" not in facts(cli, "late")
+    assert facts(cli, "late")["step"] == 6
+
+    cli("test", "--run=run")
+    cli("export", "--ckpt_path=run/checkpoints/step-00000003.ckpt", "--out=early")
+    ours, provenance = facts(cli, "early"), early["provenance"]
+    assert ours["test"]["bleu-4"] == early["predict_bleu-4"]
+    assert ours["test"]["bleu-4"] != cli.json("run/test/predict_results.json")["predict_bleu-4"]
+    assert (ours["step"], ours["training data"]) == (3, ["train.json"])
+    assert ours["digest of the adapter"] == provenance["adapter"]["digest"]
+    assert ours["digest of the training tokens"] == provenance["adapter"]["train_tokens"]
+    assert ours["fingerprint of the base model"] == provenance["base"]["fingerprint"]
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["own", "plain"])
+def test_an_export_holds_its_stop_ids_and_template(cli, job, template):
+    model = tiny.other("llama", cli.folder / "model")
+    (cli.folder / "model/chat_template.jinja").unlink()
+    tiny.tokenizer(template).save_pretrained(model)
+    GenerationConfig(eos_token_id=[7, 0]).save_pretrained(model)  # the answers end in 1
+    cli("fit", *job(), "--model.name_or_path", model, "--run=run", "--trainer.max_steps=1")
+    cli("export", "--run=run", "--out=out")
+    assert GenerationConfig.from_pretrained(cli.folder / "out").eos_token_id == [1, 7, 0]
+    record = Record("rain", "town", "noon", "ships")
+    theirs = AutoTokenizer.from_pretrained(cli.folder / "out")
+    ids = theirs.apply_chat_template(as_chat(record), return_dict=False)
+    learned = tiny.form(model).encode(record).ids
+    assert ids[: len(learned)] == learned
+
+
+def test_an_empty_folder_is_filled_and_not_replaced_since_it_may_be_a_mount_point(cli, alone):
+    out = cli.folder / "disk/out"
+    (out / "lost+found").mkdir(parents=True)
+    before = out.stat().st_ino, out.parent.stat().st_mtime_ns
+    cli("export", "--run", alone("llama").folder / "run", "--out", out)
+    assert (out.stat().st_ino, out.parent.stat().st_mtime_ns) == before
+    assert not list(out.glob(".*"))
+    assert AutoModelForCausalLM.from_pretrained(out).config.model_type == "llama"
+
+
+def signal_after_the_weights(number):
+    replace(card, "write", lambda *_: os.kill(os.getpid(), number))
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_stopped_export_leaves_nothing_and_a_killed_one_is_cleared_up(cli, alone, exists):
+    disk = cli.folder / "disk"
+    (disk / "out" if exists else disk).mkdir(parents=True)
+    empty = list(disk.rglob("*"))
+    export = ("export", "--run", alone("llama").folder / "run", "--out=disk/out")
+    stopped = cli.launch(*export, before=partial(signal_after_the_weights, signal.SIGTERM))
+    assert (stopped.codes, list(disk.rglob("*"))) == ([143], empty)
+
+    cli.launch(*export, before=partial(signal_after_the_weights, signal.SIGKILL))
+    assert list(disk.rglob("*.safetensors"))
+    cli(*export)
+    assert list(disk.rglob("*.safetensors")) == [disk / "out/model.safetensors"]
+
+    shutil.rmtree(disk / "out")
+    with folder.staged(disk / "out"):
+        assert f"in use by another export: process {os.getpid()}" in cli.refuses(*export)

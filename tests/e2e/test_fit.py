@@ -110,13 +110,3 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, job):
     assert "at step 3" in cli.fails("fit", *job(), *saving, *callback("Poison", step=2))
     assert torch.load(cli.folder / "run/checkpoints/last.ckpt", weights_only=True)["step"] == 2
     assert all(tensor.isfinite().all() for tensor in cli.adapter("run").values())
-
-
-def test_a_killed_predict_leaves_what_it_had_done(cli, job, files):
-    predict = ("predict", "--base", *job(), "--data.predict", files["train"], "--run=run")
-    cli.launch(*predict, *callback("Strike", hook="on_predict_batch_end", step=0))
-    cli(*predict, "--run=whole")
-    partial = cli.folder / "run/predict-base/generated_predictions.partial.jsonl"
-    done, whole = partial.read_bytes().splitlines(), cli.predictions("whole/predict-base")
-    assert 0 < len(done) < len(whole)
-    assert all(whole[line["index"]] == line["prediction"] for line in map(json.loads, done))

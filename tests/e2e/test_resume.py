@@ -1,5 +1,6 @@
 """Stopping a run in every way, and going on."""
 
+import shlex
 from functools import partial
 
 import pytest
@@ -104,6 +105,54 @@ def test_a_signal_to_one_rank_saves_and_says_how_to_go_on(cli, job, alone, name,
     assert command == ["lit_sft", "fit", "--run", "run", "--ckpt_path", "last"]
     cli(*command[1:], ranks=2)
     assert tiny.distance(cli.adapter("run"), alone("llama").adapter("run")) < 1e-5
+
+
+def test_a_signal_with_checkpoints_off_says_how_to_train_on_from_the_adapter(cli, job):
+    fit = ("fit", *job(), "--run=run", "--trainer.enable_checkpointing=false")
+    message = cli.fails(*fit, *kill("on_train_batch_start", 1, name="SIGTERM"))
+    assert "--ckpt_path" not in message
+    command = message.splitlines()[-1]
+    assert command in cli.refuses(*fit)
+    assert command in cli.refuses(*RESUME)
+    cli(*shlex.split(command)[1:], "--trainer.callbacks=null", "--model.learning_rate=0")
+    assert tiny.distance(cli.adapter("logs/13b/version_0"), cli.adapter("run")) == 0
+
+
+@pytest.mark.parametrize("damaged", [["last"], ["last", "step-00000006"]])
+def test_a_damaged_checkpoint_names_the_last_whole_one_which_resumes_in_place(cli, job, damaged):
+    cli("fit", *job(), *EVERY_STEP)
+    unbroken = {name: tensor.clone() for name, tensor in cli.adapter("run").items()}
+    for name in damaged:
+        path = cli.folder / f"run/checkpoints/{name}.ckpt"
+        path.write_bytes(path.read_bytes()[:-999])
+    message = cli.refuses(*RESUME)
+    assert "run/checkpoints/last.ckpt is damaged" in message
+    options = message.splitlines()[-1].split()
+    whole = f"run/checkpoints/step-{7 - len(damaged):08d}.ckpt"
+    assert options == ["--run", "run", "--ckpt_path", whole]
+    cli("fit", *options)
+    assert tiny.distance(last(cli).adapter.tensors, unbroken) == 0
+
+    (cli.folder / "run/checkpoints/last.ckpt").write_bytes(b"")
+    said = cli("fit", "--run=run", "--ckpt_path=run/checkpoints/step-00000004.ckpt").text
+    assert "What came after step-00000004.ckpt is replaced" in said
+    assert tiny.distance(last(cli).adapter.tensors, unbroken) == 0
+
+
+def test_the_time_limit_stops_a_job_and_each_resume_gets_the_time_anew(cli, job, alone):
+    said = cli("fit", *job(), "--run=run", "--trainer.max_time", '{"microseconds": 1}').text
+    assert "Training has stopped" in said
+    assert "lit_sft fit --run run --ckpt_path last" in said
+    assert cli.json("run/train_results.json")["stopped_by"] == "trainer.max_time"
+    assert "has not finished" in cli("test", "--run=run").text
+
+    # As the first release's checkpoints have it, after a day of training
+    content = checkpoint.read(cli.folder / "run/checkpoints/last.ckpt")
+    content["callbacks"]["Timer"] = {"time_elapsed": {"train": 86400.0}}
+    torch.save(content, cli.folder / "run/checkpoints/last.ckpt")
+    assert "Training has finished" in cli(*RESUME, "--trainer.max_time=00:01:00:00").text
+    assert "stopped_by" not in cli.json("run/train_results.json")
+    assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
 
 
 def test_a_full_disk(cli, job):

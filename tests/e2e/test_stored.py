@@ -58,3 +58,14 @@ def test_it_does_so_through_a_second_resume_too(cli, stored):
     assert "Resuming at step 3" in said
     then = load_file(stored / "run/adapter/adapter_model.safetensors")
     assert tiny.distance(cli.adapter("again"), then) < 1e-5
+
+
+def test_its_results_are_kept_and_its_base_is_checked(cli, stored):
+    cli("test", "--run=run")
+    for path in (stored / "run/test").iterdir():
+        assert (cli.folder / "run/test-earlier-1" / path.name).read_bytes() == path.read_bytes()
+    step = cli.json("run/test/predict_results.json")["provenance"]["adapter"]["step"]
+    assert step == cli.json("run/train_results.json")["steps"]
+    cli("export", "--run=run", "--out=out", "--dtype=float32")
+    message = cli.refuses("test", "--run=run", "--model.name_or_path=out")
+    assert "was trained on another base model" in message

@@ -132,6 +132,12 @@ def test_a_deepspeed_file_of_ones_own(cli, job, alone):
     fixed = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
     cli(*fit(fixed), "--data.micro_batch_size=auto", "--trainer.max_steps=1")
     assert "stagee" in cli.refuses(*fit({"zero_optimization": {"stagee": 2}}))
+    assert "elasticity" in cli.refuses(*fit({"elasticity": {"enabled": True}}))
+    # Each of these would scale the gradients by the number of ranks.
+    assert "gradient_allreduce_op" in cli.refuses(*fit({"gradient_allreduce_op": "sum"}))
+    by_sequence = {"sequence_parallel_size": 2, "data_parallel_size": 1}
+    assert "sequence_parallel_size" in cli.refuses(*fit(by_sequence))
+    assert "pre-scale gradients" in cli.fails(*fit({"prescale_gradients": True}))
 
 
 def test_deepspeed_accepts_the_nvme_config(models):

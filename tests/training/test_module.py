@@ -195,6 +195,25 @@ def test_the_hooks_fire_and_see_the_gradients(python, trainer):
     assert calls["on_load_checkpoint"] == 1
 
 
+@BOTH
+def test_the_model_is_in_train_mode_in_fit_also_after_validation(python, trainer):
+    modes = {}
+
+    def note(stage):
+        def look(own, module, *_):
+            modes[stage, own.global_step] = {part.training for part in module.lm.modules()}
+
+        return look
+
+    hooks = {f"on_{stage}_batch_start": note(stage) for stage in ("train", "validation", "test")}
+    own = getattr(python, trainer)(callbacks=LambdaCallback(**hooks), num_sanity_val_steps=0)
+    module = python.module()
+    own.test(module, python.data())
+    own.fit(module, python.data())
+    evaluating = {key: {False} for key in [("test", 0), ("validation", 3), ("validation", 6)]}
+    assert modes == evaluating | {("train", step): {True} for step in range(6)}
+
+
 def test_save_adapter_writes_what_a_run_does(python):
     trainer, _ = python.fit()
     python.fit("stock")[1].save_adapter("adapter")
@@ -202,6 +221,7 @@ def test_save_adapter_writes_what_a_run_does(python):
     assert tiny.distance(*(load_file(f / "adapter_model.safetensors") for f in folders)) == 0
     ours, theirs = (json.loads((f / "adapter_config.json").read_bytes()) for f in folders)
     assert ours == theirs
+    assert len({(folder / "adapter_model.safetensors").read_bytes() for folder in folders}) == 1
 
 
 def test_paths_and_lightnings_seed_are_taken(python, monkeypatch):

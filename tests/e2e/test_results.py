@@ -1,0 +1,152 @@
+"""What results say of themselves, which are kept, and going on after a kill."""
+
+import hashlib
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import Callback
+from safetensors.torch import load_file, save_file
+
+from lit_sft.training import evaluation
+from tests import tiny
+from tests.e2e.faults import limit_file_size
+from tests.e2e.test_resume import RESUME, kill
+
+PREDICTIONS = "generated_predictions.jsonl"
+PARTIAL = "generated_predictions.partial.jsonl"
+
+
+def results(cli, folder):
+    return cli.json(f"{folder}/predict_results.json")
+
+
+def test_results_name_their_base_adapter_step_and_data(cli, alone, models, files):
+    one = alone("llama")
+    of_fit = one.json("run/train_results.json")["provenance"]
+    of_test = results(one, "run/test")["provenance"]
+    for provenance, split, records in ((of_fit, "train", 19), (of_test, "test", 7)):
+        assert provenance["base"]["source"] == models["llama"]
+        assert provenance["adapter"]["source"] == str(one.folder / "run/adapter")
+        assert provenance["adapter"]["step"] == 6
+        sha256 = hashlib.sha256(Path(files[split]).read_bytes()).hexdigest()
+        assert provenance["data"]["files"] == [{"source": files[split], "sha256": sha256}]
+        assert provenance["data"]["records"] == records
+    assert of_test["adapter"] == of_fit["adapter"]
+    assert of_test["adapter"]["train_tokens"] == of_fit["data"]["tokens"]
+    assert results(one, "run/validate")["provenance"]["adapter"]["step"] == 6
+
+
+@pytest.mark.parametrize("checkpoints", ["true", "false"])
+def test_every_command_refuses_another_base(cli, job, models, checkpoints):
+    model = Path(shutil.copytree(models["llama"], cli.folder / "model"))
+    fit = ("fit", *job(), "--model.name_or_path", model, "--run=run")
+    cli(*fit, f"--trainer.enable_checkpointing={checkpoints}")
+    weights = {name: t.clone() for name, t in load_file(model / "model.safetensors").items()}
+    weights["model.layers.2.self_attn.v_proj.weight"][-1, -1] += 0.01
+    save_file(weights, model / "model.safetensors")
+
+    commands = [["test"], ["validate"], ["predict", "--data.predict=demo://test"], ["chat"]]
+    commands.append(["export", "--out=out"])
+    if checkpoints == "true":
+        commands += [[*command, "--ckpt_path=best"] for command in commands]
+        commands.append(["fit", "--ckpt_path=last"])
+    for command in commands:
+        assert "was trained on another base model" in cli.refuses(*command, "--run=run")
+    said = cli("test", "--run=run", "--model.adapter=run/adapter").text
+    assert "was trained on other weights" in said
+    of_fit, of_test = cli.json("run/train_results.json"), results(cli, "run/test")
+    assert of_fit["provenance"]["base"] != of_test["provenance"]["base"]
+
+
+def test_earlier_results_are_kept_beside_the_latest(cli, job):
+    cli("fit", *job(), "--run=run", "--checkpoint.monitor=val/loss", "--checkpoint.mode=max")
+    (cli.folder / "run/test").mkdir()
+    (cli.folder / "run/test/notes.txt").write_text("mine")
+
+    def steps():
+        folders = sorted((cli.folder / "run").glob("test*"))
+        return [results(cli, folder)["provenance"]["adapter"]["step"] for folder in folders]
+
+    cli("test", "--run=run", "--ckpt_path=last")
+    first = (cli.folder / "run/test/predict_results.json").read_bytes()
+    said = cli("test", "--run=run", "--ckpt_path=best").text
+    (kept,) = (cli.folder / "run").glob("test-step-6-*")
+    assert kept.name in said
+    assert (kept / "predict_results.json").read_bytes() == first
+    assert (steps(), len(cli.predictions(kept))) == ([3, 6], 7)
+    cli("test", "--run=run", "--ckpt_path=last")  # the same again makes no second copy
+    assert steps() == [6, 3]
+    cli("test", "--run=run", "--ckpt_path=last", "--model.generation.max_new_tokens=2")
+    assert steps() == [6, 3, 6]
+    assert (cli.folder / "run/test/notes.txt").read_text() == "mine"
+
+    cli("validate", "--run=run", "--ckpt_path=best")
+    cli(*RESUME, "--trainer.max_epochs=4")
+    folders = (cli.folder / "run").glob("validate*")
+    assert sorted(results(cli, f)["provenance"]["adapter"]["step"] for f in folders) == [3, 6, 12]
+
+
+class CountGenerated(Callback):
+    """Prints the number of records in each batch that the model is run on."""
+
+    def setup(self, *_, **__):
+        self.generate = evaluation.generate
+
+        def counting(lm, pack, *arguments):
+            print(f"generating {len(pack.prompt_lengths)}", flush=True)
+            return self.generate(lm, pack, *arguments)
+
+        evaluation.generate = counting
+
+    def teardown(self, *_, **__):
+        evaluation.generate = self.generate
+
+
+COUNT = f"--trainer.callbacks+={__name__}.CountGenerated"
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "ranks"),
+    [
+        ("predict", ["--model.generation.do_sample=true"], (1, 1)),
+        ("test", ["--config=zero3"], (2, 2)),
+        ("test", ["--config=fsdp"], (1, 3)),
+    ],
+)
+def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, options, ranks):
+    for run in ("run", "unbroken"):
+        shutil.copytree(alone("llama").folder / "run", cli.folder / run)
+    job = (command, f"--data.{command}", files["train"], "--data.micro_batch_size=1", *options)
+    whole = cli(*job, "--run=unbroken", COUNT, ranks=ranks[1])
+    cli.launch(*job, "--run=run", *kill(f"on_{command}_batch_end", 0), ranks=ranks[0])
+    partial_file = cli.folder / "run" / command / PARTIAL
+    done = list(map(json.loads, partial_file.read_bytes().splitlines()))
+    expected = cli.predictions(f"unbroken/{command}")
+    assert all(expected[line["index"]] == line["prediction"] for line in done)
+    with partial_file.open("ab") as file:
+        file.write(b'{"index": 3, "predi')
+
+    cli(*job, "--run=run", "--model.generation.max_new_tokens=1")  # another job, in between
+    rest = cli(*job, "--run=run", COUNT, ranks=ranks[1])
+    assert f"Going on: {len(done)} of 19 records" in rest.text
+    if ranks[0] == ranks[1]:  # or the ranks do the first round again, as it is not whole
+        assert rest.out.count("generating") == whole.out.count("generating") - ranks[1]
+    ours, theirs = (cli.folder / run / command / PREDICTIONS for run in ("run", "unbroken"))
+    assert ours.read_bytes() == theirs.read_bytes()
+    for name in ("loss", "bleu-4", "samples"):
+        key = f"predict_{name}"
+        assert results(cli, ours.parent)[key] == results(cli, theirs.parent)[key]
+    assert not partial_file.exists()
+
+
+def test_a_full_disk_in_predict_gets_advice_that_works(cli, job):
+    records = tiny.write(cli.folder / "many.json", tiny.records(60))
+    predict = ("predict", "--base", *job(), "--data.predict", records)
+    cli(*predict, "--run=unbroken")  # which also fills the token cache
+    message = cli.fails(*predict, "--run=run", before=partial(limit_file_size, 8000))
+    assert "Free some space. Then run the same command again" in message
+    assert "Going on" in cli(*predict, "--run=run").text
+    assert cli.predictions("run/predict-base") == cli.predictions("unbroken/predict-base")

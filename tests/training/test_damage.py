@@ -1,0 +1,198 @@
+"""Flip a bit in each kind of file that we store, or cut it short, and then use it.
+
+The outcome must be that of the whole file, if need be by a rebuild, or a refusal that names it.
+"""
+
+import io
+import random
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from peft import LoraConfig
+from safetensors.torch import load_file, save_file
+
+from lit_sft import SFTModule, UserError
+from lit_sft.console import warn_once
+from lit_sft.export import card
+from lit_sft.storage.adapter import read_adapter
+from lit_sft.storage.run import read_checkpoint
+from lit_sft.storage.tuned import Tuned
+
+
+def flipped(content, bit):
+    damaged = bytearray(content)
+    damaged[bit // 8] ^= 1 << bit % 8
+    return bytes(damaged)
+
+
+def damages(content, count):
+    """A fifth are cuts. The ends get more than their share of flips, as the headers are there."""
+    rng = random.Random(0)
+    bits = range(8 * len(content))
+    yield b""
+    for number in range(count):
+        if number % 5 == 0:
+            yield content[: rng.randrange(len(content))]
+        else:
+            yield flipped(content, rng.choice(rng.choice([bits, bits[:8000], bits[-8000:]])))
+
+
+def refusals(path, use, count, warned=None, before=lambda: None):
+    """How many of the damages are refused. With `warned`, a warning may stand for a refusal."""
+    before()
+    content, refused = path.read_bytes(), 0
+    whole = use()
+    for damaged in damages(content, count):
+        before()
+        path.write_bytes(damaged)
+        if warned:
+            warned.clear()
+        try:
+            result = use()
+        except UserError as error:
+            assert str(path) in str(error) + (warned.text if warned else "")
+            refused += 1
+        else:
+            assert result == whole or (warned and str(path) in warned.text)
+    return refused
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return value.numpy().tobytes() if isinstance(value, torch.Tensor) else value
+
+
+@pytest.fixture
+def run(python):
+    return python.fit(run="run", max_epochs=1)[0].run
+
+
+def opened():
+    """All that `export` and `chat` take from a run."""
+    tuned = Tuned.open("run", None)
+    adapter, base = tuned.adapter, tuned.base
+    settings = tuned.generation, tuned.instruction, tuned.quantization
+    return adapter.digest(), adapter.provenance, base.fingerprint, settings
+
+
+def test_a_checkpoint(run):
+    path = run.last_checkpoint
+    assert refusals(path, lambda: plain(read_checkpoint(path)), 300) > 150
+
+
+def test_a_tensor_that_the_zip_marks_as_a_folder(run):
+    """The one bit that no checksum of the zip covers, and that torch acts on."""
+    content = run.last_checkpoint.read_bytes()
+    directory = zipfile.ZipFile(io.BytesIO(content)).start_dir
+    attributes = content.index(b"archive/data/0", directory) - 8
+    run.last_checkpoint.write_bytes(flipped(content, 8 * attributes + 4))
+    with pytest.raises(UserError, match=r"last\.ckpt is damaged"):
+        SFTModule.load_from_checkpoint(run.last_checkpoint)
+
+
+def test_checkpoints_get_checksums_even_where_a_program_has_turned_them_off(python):
+    torch.serialization.set_crc32_options(False)
+    try:
+        trainer, _ = python.fit(max_steps=1)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_checkpoint(trainer.run.last_checkpoint)["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_config.json"])
+def test_an_adapter(run, name):
+    assert refusals(run.adapter_dir / name, opened, 150) > 75
+
+
+def test_an_adapter_may_be_changed_on_purpose(run):
+    digest = read_adapter("run/adapter").digest()
+    LoraConfig.from_pretrained("run/adapter").save_pretrained("run/adapter")
+    assert read_adapter("run/adapter").digest() == digest
+    path = run.adapter_dir / "adapter_model.safetensors"
+    save_file({name: tensor / 2 for name, tensor in load_file(path).items()}, path)
+    assert run.adapter().digest() != digest
+    assert run.adapter().provenance.step is None
+
+
+def test_the_config(run, logged):
+    """Users may edit it, so a change that leaves it valid is pointed out, and not refused."""
+    assert refusals(run.config_file, opened, 150, logged, warn_once.cache_clear) > 50
+
+
+def test_a_config_that_is_cut_short_is_always_refused(run):
+    lines = run.config_file.read_bytes().splitlines(keepends=True)
+    for count in range(len(lines)):
+        run.config_file.write_bytes(b"".join(lines[:count]))
+        with pytest.raises(UserError, match=r"config\.yaml is"):
+            run.config()
+
+
+def test_the_figures_of_training(run):
+    assert refusals(run.results_file, opened, 20) == 0
+
+
+def test_the_scores(python, run, logged):
+    python.ours(run="run").test(python.module(), python.data(), ckpt_path="last")
+    tuned = Tuned.open("run", None)
+    path = run.path / "test/predict_results.json"
+
+    def scores():
+        card.write(tuned, {}, Path())
+        return Path("README.md").read_text().partition("test:")[2]
+
+    whole, content = scores(), path.read_bytes()
+    assert "rouge-l" in whole
+    for damaged in damages(content, 100):
+        path.write_bytes(damaged)
+        logged.clear()
+        assert scores() in (whole, "")
+        assert scores() or f"{path} has changed" in logged.text
+
+
+@pytest.mark.parametrize("suffix", [".arrow", ".json"])
+def test_the_token_cache(python, monkeypatch, suffix, logged):
+    monkeypatch.setenv("LIT_SFT_CACHE", "cache")
+    data = python.data()
+
+    def samples():
+        data.read_splits("test")
+        test = data.splits.pop("test")
+        data.teardown()
+        return test.notes, [(test[n], test.record(n).fields) for n in range(len(test))]
+
+    samples()
+    (path,) = Path("cache").glob(f"*{suffix}")
+    assert refusals(path, samples, 40) == 0
+    assert logged.text.count("is damaged, and is made again") > 35
+
+
+class Stopped(Exception):
+    pass
+
+
+@pytest.mark.parametrize("name", ["generated_predictions.partial.jsonl", "subject.json"])
+def test_the_files_of_an_unfinished_test(python, name):
+    def stop(*_):
+        raise Stopped
+
+    module, data = python.module(), python.data(test=python.files["train"])
+    with pytest.raises(Stopped):
+        python.ours(run="run", callbacks=LambdaCallback(on_test_batch_end=stop)).test(module, data)
+    folder = Path("run/test-base")
+    unfinished = {path: path.read_bytes() for path in folder.iterdir()}
+
+    def restore():
+        for path, content in unfinished.items():
+            path.write_bytes(content)
+
+    def finish():
+        scores = python.ours(run="run").test(module, data, verbose=False)
+        return scores, (folder / "generated_predictions.jsonl").read_bytes()
+
+    assert refusals(folder / name, finish, 10, before=restore) == 0
