@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ from lit_sft.training.module import SFTModule
 from lit_sft.training.trainer_support import find
 
 CheckpointPath = str | Path | None
+# A count of batches, or a share of them. Lightning's own annotation can come out as `float | int`,
+# depending on what was imported before it, and the command line would then read 1 as "all".
+CountOrShare = int | float | None
 
 
 class Trainer(pl.Trainer):
@@ -41,6 +45,11 @@ class Trainer(pl.Trainer):
         max_epochs: 5 by default, or no limit if max_steps is set.
         gradient_clip_val: The largest gradient norm. 0 is off.
         run: The run folder. By default a new one in logs/, under `default_root_dir`.
+        val_check_interval: Validate after this many steps, this share of an epoch, or this time.
+        limit_train_batches: Use only this many steps of an epoch, or as 0.1, this share.
+        limit_val_batches: The same for validation. 0 turns it off.
+        limit_test_batches: The same for `test`.
+        limit_predict_batches: The same for `predict`.
     """
 
     strategy: SFTStrategy
@@ -62,8 +71,21 @@ class Trainer(pl.Trainer):
         num_sanity_val_steps: int = 0,
         callbacks: list[Callback] | Callback | None = None,
         run: str | os.PathLike[str] | None = None,
+        *,
+        val_check_interval: CountOrShare | str | timedelta | dict[str, int] = None,
+        limit_train_batches: CountOrShare = None,
+        limit_val_batches: CountOrShare = None,
+        limit_test_batches: CountOrShare = None,
+        limit_predict_batches: CountOrShare = None,
         **kwargs: Any,
     ) -> None:
+        kwargs |= {
+            "val_check_interval": val_check_interval,
+            "limit_train_batches": limit_train_batches,
+            "limit_val_batches": limit_val_batches,
+            "limit_test_batches": limit_test_batches,
+            "limit_predict_batches": limit_predict_batches,
+        }
         given = {
             "accelerator": accelerator,
             "strategy": strategy,
@@ -94,7 +116,7 @@ class Trainer(pl.Trainer):
         callbacks = trainer_options.with_our_callbacks(callbacks, given)
         if max_epochs is None:
             max_epochs = 5 if max_steps == -1 else -1
-        counts_steps = isinstance(kwargs.get("val_check_interval"), int)
+        counts_steps = isinstance(val_check_interval, int)
         if counts_steps and kwargs.get("check_val_every_n_epoch", 1) == 1:
             kwargs["check_val_every_n_epoch"] = None  # count on across epochs, as for checkpoints
         if kwargs.get("logger") in (None, True):
