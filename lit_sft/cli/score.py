@@ -7,6 +7,7 @@ from lit_sft.data.jsonstream import Fault
 from lit_sft.data.reading import read_rows
 from lit_sft.errors import UserError, require
 from lit_sft.metrics import ReferenceScores
+from lit_sft.storage.results import warn_if_changed
 
 
 def score(file: str) -> None:
@@ -27,5 +28,6 @@ def score(file: str) -> None:
             )
         metric.update([str(row["predict"])], [str(row["label"])])
     require(metric.count, f"{file} holds no records. Check that it is the right file.")
+    warn_if_changed(Path(file))
     scores = {f"predict_{name}": round(float(value), 4) for name, value in metric.compute().items()}
     print(json.dumps(scores, indent=2))

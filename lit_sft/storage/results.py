@@ -4,6 +4,7 @@ Its *subject* is all that decides the predictions: the weights, the data and the
 folder holds the latest job's files. Those of another subject move to a folder beside it.
 """
 
+import hashlib
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,10 @@ class ResultsFolder:
     def write(self, name: str, content: dict[str, Any]) -> None:
         files.write_json(self.path / name, checksums.with_checksum(content))
 
+    def predictions_sha256(self) -> str:
+        with (self.path / PREDICTIONS).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
     def make_room_for(self, subject: Subject) -> None:
         """Move another subject's files out, and this one's back in, to go on with them."""
         previous = self.read(SUBJECT)
@@ -73,6 +78,14 @@ class ResultsFolder:
     def _unused_place(self) -> Path:
         places = (self.path.with_name(f"{self.path.name}-earlier-{n}") for n in itertools.count(1))
         return next(place for place in places if not place.exists())
+
+
+def warn_if_changed(predictions: Path) -> None:
+    """Users edit and filter these files, so a change is pointed out, and not refused."""
+    folder = ResultsFolder(predictions.parent)
+    results = folder.read(RESULTS) if predictions.name == PREDICTIONS else None
+    if results and results["predictions_sha256"] != folder.predictions_sha256():
+        log.warning(f"{predictions} has changed since {RESULTS} was written.")
 
 
 def _move(names: tuple[str, ...], source: Path, target: Path) -> None:

@@ -140,11 +140,11 @@ def test_the_card_has_the_scores_of_this_adapter_only(cli, job):
     assert "test" not in facts(cli, "late")
     assert facts(cli, "late")["step"] == 6
 
-    cli("test", "--run=run")
+    cli("test", "--run=run", "--data.max_samples=2")
     cli("export", "--ckpt_path=run/checkpoints/step-00000003.ckpt", "--out=early")
     ours, provenance = facts(cli, "early"), early["provenance"]
     assert ours["test"]["bleu-4"] == early["predict_bleu-4"]
-    assert ours["test"]["bleu-4"] != cli.json("run/test/predict_results.json")["predict_bleu-4"]
+    assert ours["test"]["samples"] == early["predict_samples"] > 2
     assert (ours["step"], ours["training data"]) == (3, ["train.json"])
     assert ours["digest of the adapter"] == provenance["adapter"]["digest"]
     assert ours["digest of the training tokens"] == provenance["adapter"]["train_tokens"]

@@ -15,6 +15,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from lit_sft import SFTModule, UserError
+from lit_sft.cli.score import score
 from lit_sft.console import warn_once
 from lit_sft.export import card
 from lit_sft.storage.adapter import read_adapter
@@ -153,6 +154,23 @@ def test_the_scores(python, run, logged):
         logged.clear()
         assert scores() in (whole, "")
         assert scores() or f"{path} has changed" in logged.text
+
+
+def test_the_predictions(python, logged, capsys):
+    python.ours(run="run").test(python.module(), python.data())
+    path = Path("run/test-base/generated_predictions.jsonl")
+
+    def scores():
+        capsys.readouterr()
+        score(str(path))
+        return capsys.readouterr().out
+
+    assert "rouge-l" in scores()
+    assert "has changed" not in logged.text
+    assert refusals(path, scores, 100, logged) > 20
+    path.write_text('{"predict": "a", "label": "b"}')
+    scores()
+    assert f"{path} has changed" in logged.text
 
 
 @pytest.mark.parametrize("suffix", [".arrow", ".json"])

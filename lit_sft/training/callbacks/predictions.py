@@ -123,6 +123,7 @@ class PredictionWriter(Callback):
         if self._stage != "fit":
             self.results["adapter"] = module.origin
         self.results["provenance"] = self._subject["provenance"]
+        self.results["predictions_sha256"] = self.folder.predictions_sha256()
         self.folder.write(RESULTS, self.results)
         if module.scores and not trainer.sanity_checking:
             self._log(trainer, module.scores)
