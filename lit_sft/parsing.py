@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +19,16 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        lines: dict[Hashable, int] = {}
-        for key, _ in node.value:
+        lines: dict[str, int] = {}
+        for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.value == "<<":  # merges may repeat
                 continue
             line = key.start_mark.line + 1
-            if key.value in lines:
-                raise RepeatedKey(
-                    f"{key.value} is there twice, in lines {lines[key.value]} and {line}"
-                )
+            is_section = isinstance(value, yaml.MappingNode)
+            for earlier, its_line in lines.items():
+                # A section `model:` would also replace a `model.learning_rate:` above it.
+                if earlier == key.value or (is_section and earlier.startswith(f"{key.value}.")):
+                    raise RepeatedKey(f"{key.value} is there twice, in lines {its_line} and {line}")
             lines[key.value] = line
         return node
 

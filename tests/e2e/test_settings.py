@@ -87,6 +87,16 @@ def test_an_instruction_that_yaml_takes_for_a_comment_is_pointed_out(tmp_path, l
     assert "my.yaml: there is no instruction" in logged.text
 
 
+def test_a_dotted_key_is_not_lost_to_its_section(cli):
+    config = cli.folder / "my.yaml"
+    dotted, section = "model.learning_rate: 0.2\n", "model: {weight_decay: 0.1}\n"
+    config.write_text(section + dotted)
+    model = CLI("check", ["--config", str(config)]).model
+    assert (model.learning_rate, model.weight_decay) == (0.2, 0.1)
+    config.write_text(dotted + section)
+    assert "model is there twice, in lines 1 and 2" in cli.refuses("check", "--config", config)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(tmp_path, encoding):
     text = "model:\r\n  learning_rate: 1e-4\r\ndata:\r\n  instruction: 写标题\r\ntrainer:\r\n"
