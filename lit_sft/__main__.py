@@ -141,8 +141,15 @@ def _add_advice(record: logging.LogRecord) -> bool:
     return True
 
 
+def _report_from_thread(fault: threading.ExceptHookArgs) -> None:
+    """TensorBoard writes in a thread. It raises that one's error again at our next entry."""
+    if not (isinstance(fault.exc_value, OSError) and fault.exc_value.errno in DISK_FULL):
+        threading.__excepthook__(fault)
+
+
 def main() -> None:
     set_up_logging()
+    threading.excepthook = _report_from_thread
     logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").addFilter(
         _add_advice
     )

@@ -13,6 +13,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from lit_sft.console import log
 from lit_sft.errors import UserError, first_line
+from lit_sft.files import DISK_FULL
 
 Kind = Literal["model", "dataset"]
 
@@ -79,6 +80,8 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
 
 def _advice(error: Exception, revision: str | None) -> str:
     causes = (error, error.__cause__)
+    if isinstance(error, OSError) and (error.filename or error.errno in DISK_FULL):
+        return "Set the variable HF_HOME to a folder that you may write to, with free space."
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"It is gated. Accept its terms on its page, then {_LOG_IN}."
     if any(isinstance(cause, RevisionNotFoundError) for cause in causes):

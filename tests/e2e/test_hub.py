@@ -49,6 +49,14 @@ def test_a_gated_model_asks_to_log_in(cli, job, models, lists):
     assert "hf auth login" in message
 
 
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_hub(cli, job, models):
+    shutil.copytree(models["13b"], cli.folder / "hub/owner/model")
+    (cli.folder / "home").touch()
+    with hub.serve(cli.folder / "hub") as (address, _):
+        message = cli.fails("fit", *job(), "--model.name_or_path=owner/model", **at(address, cli))
+    assert "Set the variable HF_HOME" in message
+
+
 def test_a_revision_is_loaded_stored_and_taken_from_an_adapter(cli, job, alone, models):
     shutil.copytree(models["7b"], cli.folder / "hub/owner/model")
     shutil.copytree(models["13b"], cli.folder / "hub/owner/model@v2.0")

@@ -150,3 +150,10 @@ def test_a_full_disk_in_predict_gets_advice_that_works(cli, job):
     assert "Free some space. Then run the same command again" in message
     assert "Going on" in cli(*predict, "--run=run").text
     assert cli.predictions("run/predict-base") == cli.predictions("unbroken/predict-base")
+
+
+def test_a_disk_that_the_curves_fill(cli, job):
+    fit = ("fit", *job(), "--data.val=null", "--trainer.log_every_n_steps=1")
+    cli("check", *fit[1:])  # fills the token cache
+    message = cli.fails(*fit, "--trainer.max_epochs=50", before=partial(limit_file_size, 4000))
+    assert "The disk is full" in message
