@@ -7,7 +7,7 @@ from lit_sft.console import set_up_logging
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import memory
 from scripts.benchmark.operations import operations
-from scripts.benchmark.scale import scale
+from scripts.benchmark.scale import checks, scale
 from scripts.benchmark.training import curve, recompute, training
 from scripts.benchmark.workloads import DEVICE
 
@@ -16,5 +16,6 @@ if __name__ == "__main__":
     cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else cpu, "| torch", torch.__version__)
     auto_cli(
-        [training, operations, generation, recompute, curve, memory, scale], as_positional=False
+        [training, operations, generation, recompute, curve, memory, scale, checks],
+        as_positional=False,
     )
