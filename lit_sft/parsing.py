@@ -9,6 +9,8 @@ import yaml
 
 from lit_sft.errors import UserError, first_line, require
 
+_Entry = tuple[yaml.ScalarNode, Any]  # a key, and the node of its value
+
 
 class RepeatedKey(yaml.YAMLError):
     pass
@@ -19,18 +21,34 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        lines: dict[str, int] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":  # merges may repeat
-                continue
-            line = key.start_mark.line + 1
-            is_section = isinstance(value, yaml.MappingNode)
-            for earlier, its_line in lines.items():
+        entries = _entries(node)
+        for position, (key, value) in enumerate(entries):
+            above = entries[:position]
+            earlier = _find(key.value, above)
+            if not earlier and isinstance(value, yaml.MappingNode):
                 # A section `model:` would also replace a `model.learning_rate:` above it.
-                if earlier == key.value or (is_section and earlier.startswith(f"{key.value}.")):
-                    raise RepeatedKey(f"{key.value} is there twice, in lines {its_line} and {line}")
-            lines[key.value] = line
+                earlier = next((k for k, _ in above if k.value.startswith(f"{key.value}.")), None)
+            if earlier:
+                first, second = earlier.start_mark.line + 1, key.start_mark.line + 1
+                raise RepeatedKey(f"{key.value} is there twice, in lines {first} and {second}")
         return node
+
+
+def _entries(node: yaml.MappingNode) -> list[_Entry]:
+    """Without merges, which may repeat."""
+    return [(k, v) for k, v in node.value if isinstance(k, yaml.ScalarNode) and k.value != "<<"]
+
+
+def _find(name: str, entries: list[_Entry]) -> yaml.ScalarNode | None:
+    """The key for a name such as `model.learning_rate`, whether it is dotted or in its section."""
+    for key, value in entries:
+        if key.value == name:
+            return key
+        section = f"{key.value}."
+        is_its_section = isinstance(value, yaml.MappingNode) and name.startswith(section)
+        if is_its_section and (found := _find(name.removeprefix(section), _entries(value))):
+            return found
+    return None
 
 
 def load_yaml(content: str | bytes) -> Any:

@@ -97,6 +97,13 @@ def test_a_dotted_key_is_not_lost_to_its_section(cli):
     assert "model is there twice, in lines 1 and 2" in cli.refuses("check", "--config", config)
 
 
+def test_a_dotted_key_that_its_section_also_sets(cli):
+    config = cli.folder / "my.yaml"
+    config.write_text("model:\n  lora:\n    rank: 4\nmodel.lora.rank: 16\n")
+    message = cli.refuses("check", "--config", config)
+    assert "model.lora.rank is there twice, in lines 3 and 4" in message
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(tmp_path, encoding):
     text = "model:\r\n  learning_rate: 1e-4\r\ndata:\r\n  instruction: 写标题\r\ntrainer:\r\n"
