@@ -23,6 +23,14 @@ _SEPARATORS = "\t,;|"
 _TITLE_LINES = 10
 
 
+class UnknownEncoding(UserError):
+    """A caller that has an option for the encoding adds it to the message."""
+
+
+class UnknownColumns(UserError):
+    """A caller that has an option for the columns adds it to the message."""
+
+
 def read_rows(path: Path, is_header: IsHeader, encoding: str | None = None) -> Rows:
     """`is_header` finds the header of a table, and with it the separator."""
     try:
@@ -49,9 +57,8 @@ def read_rows(path: Path, is_header: IsHeader, encoding: str | None = None) -> R
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         raise UserError(f"Could not read {path}: {error}. Check that the file is whole.") from error
     except (UnicodeError, LookupError) as error:
-        raise UserError(
-            f"Could not read {path} as {encoding}: {error}. Save it as UTF-8, or name its "
-            "encoding with --data.encoding."
+        raise UnknownEncoding(
+            f"Could not read {path} as {encoding}: {error}. Save it as UTF-8."
         ) from error
 
 
@@ -80,9 +87,8 @@ def _detect_encoding(file: BinaryIO, path: Path) -> str:
         if _is_gb18030(file):
             return "gb18030"
         line += error.object.count(b"\n", 0, error.start)
-        raise UserError(
-            f"{path}, line {line}: the text is not UTF-8, UTF-16 or GB18030. Save the file as "
-            "UTF-8, or name its encoding, such as --data.encoding cp1252 or big5."
+        raise UnknownEncoding(
+            f"{path}, line {line}: the text is not UTF-8, UTF-16 or GB18030. Save it as UTF-8."
         ) from error
     return "utf-8"
 
@@ -130,10 +136,9 @@ def _find_header(text: TextIO, path: Path, is_header: IsHeader) -> tuple[int, st
         if is_header(splits[separator]):
             spaced = seen[-1].count(f"{separator} ") == seen[-1].count(separator) > 0
             return number, separator, spaced, [name.strip() for name in splits[separator]]
-    raise UserError(
+    raise UnknownColumns(
         f"{path} is not JSON, and no table with known columns: it starts with "
-        f"{seen[0][:80]!r}. Give it the header instruction,input,output, or map its columns, "
-        """such as --data.columns '{"input": "text", "output": "title"}'."""
+        f"{seen[0][:80]!r}. Check that it is the right file."
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_sft.data.jsonstream import Fault
-from lit_sft.data.reading import read_rows
+from lit_sft.data.reading import UnknownColumns, UnknownEncoding, read_rows
 from lit_sft.errors import UserError, require, suggest
 
 Turn = tuple[str, str]  # a question and its answer
@@ -90,8 +90,18 @@ class RecordReader:
     def _rows(self, files: Iterable[Path]) -> Iterator[tuple[str, Any]]:
         for file in files:
             place = None
-            for place, row in read_rows(file, self._is_header, self.encoding):
-                yield f"{file}, {place}", row
+            try:
+                for place, row in read_rows(file, self._is_header, self.encoding):
+                    yield f"{file}, {place}", row
+            except UnknownEncoding as error:
+                raise UserError(
+                    f"{error} Or name its encoding, such as --data.encoding cp1252 or big5."
+                ) from error
+            except UnknownColumns as error:
+                raise UserError(
+                    f"{error} If so, give it the header instruction,input,output, or map its "
+                    """columns, such as --data.columns '{"input": "text", "output": "title"}'."""
+                ) from error
             require(place, f"{file} holds no records. Check that it is the right file.")
 
     def _is_header(self, names: Sequence[str]) -> bool:

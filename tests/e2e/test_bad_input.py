@@ -98,6 +98,17 @@ def test_a_home_that_cannot_be_written_to(cli, job, monkeypatch):
     assert any((cli.folder / "cache").glob("*.arrow"))
 
 
+@pytest.mark.parametrize("command", [["score"], ["prepare", "--corpora", "lcsts", "--lcsts"]])
+@pytest.mark.parametrize(
+    ("content", "fix"), [(b"a,b\n", "the right file"), ("café".encode("latin-1"), "as UTF-8")]
+)
+def test_advice_names_no_option_that_the_command_lacks(cli, command, content, fix):
+    (cli.folder / "file.csv").write_bytes(content)
+    message = cli.refuses(*command, cli.folder / "file.csv")
+    assert fix in message
+    assert "--data." not in message
+
+
 def test_a_fresh_machine_is_told_what_is_missing(cli):
     message = cli.fails("fit", "--config", "configs/zero2.yaml")
     assert message.count("Error:") == 1
