@@ -20,8 +20,8 @@ Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
 # Settings that lit_sft carries out itself. They are checked against the recipe, then left out.
 _OURS = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
-# With another value, each of these makes DeepSpeed fail or scale the gradients wrongly.
 _NO_TP = "DeepSpeed splits only the records here, and tensor parallelism is --config tp"
+# With another value, each of these makes DeepSpeed fail or scale the gradients wrongly.
 _ONLY_VALUES: dict[str, tuple[Any, str]] = {
     "tensor_parallel.autotp_size": ((0, 1), _NO_TP),
     "gradient_allreduce_op": (("mean",), "the loss is weighted for a mean over the ranks"),
