@@ -27,5 +27,8 @@ def test_names_arguments_and_configs():
     for name, then in RELEASED["signatures"].items():
         parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
         now = [p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters]
-        assert now[: len(then)] == then
+        later = {name for name, p in zip(now, parameters, strict=True) if p.kind is p.KEYWORD_ONLY}
+        # A new keyword cannot move another argument, but it needs a default.
+        kept = [name for name in now if name in then or name not in later or "=" not in name]
+        assert kept[: len(then)] == then
     assert set(RELEASED["configs"]) <= {path.stem for path in CONFIGS.glob("*.yaml")}

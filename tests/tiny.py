@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +14,21 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lit_sft.data import dropout_keys
-from lit_sft.data.packing import input_length, pack
-from lit_sft.data.templates import IGNORE, Sample, chat_format
+from lit_sft.data.chat.format import joined
+from lit_sft.data.layouts import RowParser
+from lit_sft.data.packing import pack
+from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.models.building import (
     build_model,
     choose_kernels,
     initial_values,
     load_model,
 )
+from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.lora import Lora
-from lit_sft.models.source import load_tokenizer
 
 ASSETS = Path(__file__).parent / "assets"
+FAULTS = ASSETS / "faults"
 VOCABULARY = 320
 WORDS = ["the", "rain", "in", "town", "stops", "trains", "and", "ships", "at", "noon", "雨", "停"]
 CHATML = (
@@ -115,8 +119,49 @@ def load(
     return lm
 
 
-def form(path):
-    return chat_format(load_tokenizer(str(path)))
+def form(path, template=None):
+    return load_chat_format(str(path), template)
+
+
+def template(name):
+    return str(FAULTS / f"{name}.jinja")
+
+
+def fault_rows(name):
+    return list(map(json.loads, (FAULTS / f"{name}.jsonl").read_bytes().splitlines()))
+
+
+def say(*turns):
+    """Messages in OpenAI's form, each from its role and its text."""
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def dialogue(*texts):
+    """A row in which the user and the assistant take turns."""
+    return {"messages": say(*zip(cycle(("user", "assistant")), texts))}
+
+
+def dialogues(count, seed=0):
+    """Of one to three exchanges. Most answers have reasoning."""
+    rng, rows = random.Random(seed), iter(records(3 * count, seed))
+    result = []
+    for _ in range(count):
+        texts = []
+        for row in islice(rows, rng.randint(1, 3)):
+            reasoning = rng.choice(["", "<think>rain</think>", "<think>ships</think>"])
+            texts += [row["input"][:12], reasoning + row["output"][:8]]
+        result.append(dialogue(*texts))
+    return result
+
+
+def record(row):
+    return RowParser().parse(row)
+
+
+def encode(form, row):
+    """The one sequence of a record."""
+    (sample,) = joined(form.answers(record(row)))
+    return sample
 
 
 def disturb(lm):
@@ -139,8 +184,8 @@ def expected(size):
 
 def training_pack(samples):
     """With the dropout keys of a training step."""
-    inputs = (s.ids[: input_length(len(s.ids), s.prompt_length)] for s in samples)
-    return pack(samples, [dropout_keys.by_prefix(np.array(ids), seed=0, step=0) for ids in inputs])
+    keys = [dropout_keys.by_prefix(np.array(s.inputs), seed=0, step=0) for s in samples]
+    return pack(samples, keys)
 
 
 def distance(one, other):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from lit_sft.console import log, printable
 from lit_sft.errors import UserError
@@ -26,7 +27,7 @@ def chat(
         precision: 32-true, bf16-mixed or 16-mixed.
     """
     assistant = Assistant(run, ckpt_path=ckpt_path, precision=precision)
-    decoding = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
+    decoding: dict[str, Any] = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
     history: list[tuple[str, str]] = []
     for line in _lines():
         if line == "/exit":
@@ -34,15 +35,33 @@ def chat(
         if line == "/clear":
             history = []
         elif line:
+            screen = _Screen()
             answer = assistant.generate(
-                line, "", history=history, system=system, on_text=_show, **decoding
+                line,
+                history=history,
+                system=system,
+                on_text=screen.show_answer,
+                on_reasoning=screen.show_reasoning,
+                **decoding,
             )
             history.append((line, answer))
-            _show("\n")
+            screen.show_answer("\n")
 
 
-def _show(text: str) -> None:
-    print(printable(text), end="", flush=True)
+class _Screen:
+    """Reasoning goes to stderr, so that a pipe gets the answers alone."""
+
+    is_reasoning = False
+
+    def show_reasoning(self, text: str) -> None:
+        self.is_reasoning = True
+        print(printable(text), end="", file=sys.stderr, flush=True)
+
+    def show_answer(self, text: str) -> None:
+        if self.is_reasoning:
+            self.is_reasoning = False
+            print("\n", file=sys.stderr, flush=True)
+        print(printable(text), end="", flush=True)
 
 
 def _lines() -> Iterator[str]:

@@ -11,13 +11,17 @@ import numpy as np
 import torch
 from rich.text import Text
 
+from lit_sft import files
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table, printable
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.data.store import Samples
-from lit_sft.data.templates import IGNORE, ChatFormat, Sample
-from lit_sft.training.datamodule import DEFAULT_TEST
+from lit_sft.errors import require
+from lit_sft.training.datamodule import DEFAULT_TEST, SFTDataModule
 
 _BINS = 10
+_SEQUENCES_SHOWN = 3
 _BAR = 40  # characters in the longest bar
 _ENDS = 60  # tokens shown of each end of a long stretch
 
@@ -42,7 +46,11 @@ def check(cli: CLI) -> None:
     report["train"]["held_out"] = held_out
     for name in splits.keys() - {"train"}:
         report[name]["also_in_train"] = int(np.isin(texts[name][:, 0], texts["train"][:, 0]).sum())
+    sources = _sources(data)
+    if cli.config.dump:
+        _dump(data, Path(cli.config.dump).expanduser())
     if cli.config.json:
+        report["train"]["sources"] = sources
         print(json.dumps(report, indent=2))
         return
     keys = dict.fromkeys(k for split in report.values() for k in split if k != "histogram")
@@ -51,9 +59,49 @@ def check(cli: CLI) -> None:
         for key in keys
     ]
     print_table("The data", ["", *report], rows)
+    if len(sources) > 1:
+        _show_sources(sources)
     _show_histogram(report["train"]["histogram"])
     out.print("\nThe first training record. What is ⟦in brackets⟧ is learned.")
-    out.print(_tokens(splits["train"][0], data.format))
+    sequences = splits["train"].sequences(0)
+    for sequence in sequences[:_SEQUENCES_SHOWN]:
+        out.print(_tokens(sequence, data.format))
+    if len(sequences) > _SEQUENCES_SHOWN:
+        out.print(f"… and {len(sequences) - _SEQUENCES_SHOWN:,} more. --dump FILE writes all.")
+
+
+def _sources(data: SFTDataModule) -> list[dict[str, Any]]:
+    """Each one's records to train on, and its part in an epoch."""
+    train, sources = data.splits["train"], data.sources_of("train")
+    records = np.bincount(train.column("source"), minlength=len(sources)).tolist()
+    shares = data.shares(train)
+    counts = [share.count for share in shares] if shares else records
+    return [
+        {"path": source.path, "records": own, "in_an_epoch": count, "share": count / sum(counts)}
+        for source, own, count in zip(sources, records, counts, strict=True)
+    ]
+
+
+def _show_sources(sources: list[dict[str, Any]]) -> None:
+    rows = [
+        [s["path"], f"{s['records']:,}", f"{s['in_an_epoch']:,}", f"{s['share']:.1%}"]
+        for s in sources
+    ]
+    print_table("The training sources", ["", "records", "in an epoch", "share"], rows)
+
+
+def _dump(data: SFTDataModule, path: Path) -> None:
+    inputs = {Path(file).resolve() for samples in data.splits.values() for file in samples.files}
+    require(path.resolve() not in inputs, f"--dump would overwrite the data, {path}. Name another.")
+    train = data.splits["train"]
+    whole, trained = Samples(train.dataset, train.notes, train.files), set(train.rows.tolist())
+    with files.atomic(path) as scratch, scratch.open("w") as file:
+        for row, index in enumerate(whole.column("index").tolist()):
+            for sequence in whole.sequences(row):
+                line = {"record": index, "ids": sequence.ids, "labels": sequence.labels}
+                if row not in trained:
+                    line["held_out"] = True
+                print(json.dumps(line), file=file)
 
 
 def _digests(samples: Samples) -> np.ndarray:
@@ -61,21 +109,25 @@ def _digests(samples: Samples) -> np.ndarray:
 
     def hashes() -> Iterator[int]:
         for record in map(samples.record, range(len(samples))):
-            prompt = (record.system, record.history, record.question)
-            article = " ".join(record.input.split()) or prompt
-            for part in (article, prompt, (prompt, record.output)):
+            turns = [(m.role, m.content, m.reasoning, m.calls) for m in record.messages]
+            prompt, question = (record.tools, turns[:-1]), record.messages[-2]
+            article: object = prompt
+            if question.instruction_length or len(turns) == 2:
+                article = question.content[question.instruction_length :].split()
+            for part in (article, prompt, (prompt, turns[-1])):
                 yield int.from_bytes(hashlib.blake2b(repr(part).encode(), digest_size=8).digest())
 
     return np.fromiter(hashes(), np.uint64).reshape(-1, 3)
 
 
 def _describe(samples: Samples, digests: np.ndarray) -> dict[str, Any]:
-    lengths = samples.column("length")
+    lengths = samples.column("longest")
     prompts, records = (len(np.unique(digests[:, column])) for column in (1, 2))
     width = math.ceil(lengths.max() / _BINS)
     return {
         "records": len(samples),
-        "tokens": int(lengths.sum()),
+        "sequences": int(samples.column("sequences").sum()),
+        "tokens": int(samples.column("tokens").sum()),
         "answer_tokens": int(samples.column("answer_tokens").sum()),
         "median_length": int(np.median(lengths)),
         "longest": int(lengths.max()),

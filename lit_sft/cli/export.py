@@ -11,8 +11,9 @@ import torch
 
 from lit_sft import files
 from lit_sft.console import log, print_table
-from lit_sft.data.records import Record
-from lit_sft.data.templates import ChatFormat, chat_format
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.chat.template import with_fixed_date
+from lit_sft.data.records import Message, Record
 from lit_sft.errors import Interrupted, require
 from lit_sft.export import card, companions, folder, llama, merging
 from lit_sft.export.shards import write_shards
@@ -23,11 +24,8 @@ from lit_sft.models.source import load_config, load_tokenizer
 from lit_sft.storage.tuned import Tuned
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_PROBE = Record(
-    "为以下内容生成一个标题：",
-    "大雨使 12 趟列车停运。Trains will run again at noon.",
-    "大雨致列车停运 Rain stops trains",
-)
+_QUESTION = "为以下内容生成一个标题：\n大雨使 12 趟列车停运。Trains will run again at noon."
+_PROBE = Record((Message.question(_QUESTION), Message.answer("大雨致列车停运 Rain stops trains")))
 # As a share of the largest logit. Rounding stays far below this, and a wrong merge far above.
 _MOST_DRIFT = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 
@@ -57,7 +55,7 @@ def export(
     def build() -> CausalLM:
         return build_model(name, Lora(dropout=0), adapter, quantize=tuned.quantization)
 
-    source, form = load_config(name), chat_format(load_tokenizer(name))
+    source, form = load_config(name), tuned.chat_format()
     config = (
         llama.config(source) if format == "llama" else companions.read_json(name, "config.json")
     )
@@ -68,7 +66,7 @@ def export(
     with _signals_as_errors(), folder.staged(target) as scratch:
         # The small files go first, so that a fault in one shows before the weights are read.
         files.write_json(scratch / "config.json", config)
-        _write_tokenizer(name, config["model_type"], form, scratch)
+        _write_tokenizer(name, config["model_type"], form, tuned.thinks, scratch)
         companions.generation_config(name, form, tuned.generation, scratch)
         companions.licences(name, scratch)
         lm = build()
@@ -76,7 +74,7 @@ def export(
         if format == "llama":
             layout, tensors = llama.tensors(layout), llama.tensors(tensors)
         write_shards(dict(layout), tensors, scratch, getattr(torch, kind))
-        drift = _check(build(), adapter, form, scratch, kind)
+        drift = _check(build(), adapter, form, tuned.thinks, scratch, kind)
         card.write(tuned, drift, scratch)
     print_table("Drift from base plus adapter", ["", kind], drift.items())
     print(f"Exported to {out}")
@@ -102,31 +100,32 @@ def _signals_as_errors() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _write_tokenizer(name: str, model_type: str, form: ChatFormat, out: Path) -> None:
+def _write_tokenizer(name: str, model_type: str, form: ChatFormat, thinks: bool, out: Path) -> None:
+    template = form.template.for_export(thinks)
     if model_type == "baichuan":
-        companions.published_tokenizer(name, form, out)
+        companions.published_tokenizer(name, template, out)
     elif hasattr(form.tokenizer, "role_tokens"):
-        llama.tokenizer(form.tokenizer).save_pretrained(out)
+        llama.tokenizer(form.tokenizer, template).save_pretrained(out)
     else:
         tokenizer = copy.copy(form.tokenizer)
-        tokenizer.chat_template = form.template
-        if "enable_thinking" in form.template:  # it was tuned with thinking off
-            tokenizer.chat_template = "{% set enable_thinking = false %}" + form.template
+        tokenizer.chat_template = template
         tokenizer.save_pretrained(out)
 
 
 def _check(
-    tuned: CausalLM, adapter: Adapter, form: ChatFormat, out: Path, kind: str
+    tuned: CausalLM, adapter: Adapter, form: ChatFormat, thinks: bool, out: Path, kind: str
 ) -> dict[str, Any]:
-    sample = form.encode(_PROBE)
-    prompt = load_tokenizer(str(out)).apply_chat_template(
-        [{"role": "user", "content": _PROBE.question}],
+    exported = load_tokenizer(str(out))
+    prompt = exported.apply_chat_template(
+        [{"role": "user", "content": _QUESTION}],
+        chat_template=with_fixed_date(exported.chat_template),
         add_generation_prompt=True,
         return_dict=False,
     )
-    same_ids = prompt == sample.ids[: sample.prompt_length]
+    same_ids = prompt == form.prompt(_PROBE, thinks).ids
     if not same_ids:
         log.warning("The chat template does not give exactly the prompt that was trained on.")
+    sample = next(form.answers(_PROBE))
     expected = merging.logits(tuned, sample.ids, adapter.tensors)
     del tuned
     got = merging.logits(build_model(str(out), Lora(targets="all", dropout=0)), sample.ids)

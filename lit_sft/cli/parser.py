@@ -98,6 +98,8 @@ class CLI(LightningCLI):
             add("--base", action="store_true", help="Use the untuned model.")
         if self.command not in SPLITS:
             add("--json", action="store_true", help="Print JSON in place of tables.")
+        if self.command == "check":
+            add("--dump", type=str | None, help="Write each training sequence to this file.")
         if self.command == "plan":
             add("--device_memory", type=float | None, help="GB on a card. By default this one's.")
 

@@ -1,17 +1,18 @@
-"""Which records go into which step or batch."""
+"""The packs of each training step, and the batches to evaluate."""
 
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 import torch
 
 from lit_sft.data import dropout_keys
 from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
-from lit_sft.data.packing import Pack, input_length, pack
+from lit_sft.data.order import Order
+from lit_sft.data.packing import Pack, pack
+from lit_sft.data.sample import Sample
 from lit_sft.data.store import Samples
 
 _STEPS_SURVEYED = 16
@@ -37,22 +38,14 @@ class Step:
 class EvalBatch:
     indices: list[int]  # empty where the pack is a filler
     references: list[str]
-    pack: Pack
+    pack: Pack  # each record's last sequence, from whose prompt it is generated
+    # The dialogues' other sequences, which add to the loss, and the record that each belongs to
+    other_packs: list[Pack]
+    other_indices: list[list[int]]
 
     def to(self, device: torch.device) -> "EvalBatch":
-        return replace(self, pack=self.pack.to(device))
-
-
-@lru_cache(maxsize=1)
-def _order(size: int, seed: int, epoch: int) -> np.ndarray:
-    # RandomState's stream is frozen across NumPy releases, so old checkpoints resume rightly.
-    return np.random.RandomState([seed, epoch]).permutation(size)
-
-
-def step_records(size: int, batch_size: int, seed: int, step: int) -> np.ndarray:
-    """The records of a step. Nothing about devices or micro-batches enters here."""
-    epoch, index = divmod(step, math.ceil(size / batch_size))
-    return _order(size, seed, epoch)[index * batch_size : (index + 1) * batch_size]
+        others = [pack.to(device) for pack in self.other_packs]
+        return replace(self, pack=self.pack.to(device), other_packs=others)
 
 
 @dataclass
@@ -60,61 +53,61 @@ class StepMaker:
     """Makes any step from its number alone."""
 
     samples: Samples
-    global_batch_size: int
-    seed: int
+    order: Order
     key_scheme: dropout_keys.KeyScheme = "prefix"
-    packed: bool = True  # False for a model that takes a padded row for each record
+    packed: bool = True  # False for a model that takes a padded row for each sequence
 
     def __post_init__(self) -> None:
-        self._lengths = self.samples.column("length")
-        self._prompt_lengths = self.samples.column("prompt_length")
+        self._tokens = self.samples.column("tokens")
         self._answer_tokens = self.samples.column("answer_tokens")
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.samples) / self.global_batch_size)
+        self._sequences = self.samples.column("sequences")
 
     @property
     def longest(self) -> int:
-        return int(self._lengths.max())
+        return int(self.samples.column("longest").max())
 
     def survey(self) -> list[Forest]:
         """The first steps. Records are shuffled, so later ones are alike."""
-        return [self.forest(number) for number in range(_STEPS_SURVEYED)]
+        return [self._forest(self.order.records(number)) for number in range(_STEPS_SURVEYED)]
 
-    def forest(self, number: int) -> Forest:
-        size = len(self.samples)
-        records = step_records(size, self.global_batch_size, self.seed, number).tolist()
+    def _forest(self, records: np.ndarray) -> Forest:
+        inputs = [ids for record in records for ids in self.samples.inputs(record)]
         sharing = self.packed and self.key_scheme == "prefix"
-        return Forest.of(records, [self._inputs(record) for record in records], sharing)
+        # Unless they share tokens, each of a dialogue's sequences takes the memory of a record.
+        return Forest.of(inputs, sharing, len(inputs) / len(records) if sharing else 1)
 
     def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
-        forest = self.forest(number)
+        records = self.order.records(number)
+        forest = self._forest(records)
         by_rank = deal_step(forest, limit, shard)
-        own = [[forest.records[place] for place in group] for group in by_rank[shard.rank]]
+        # Each sequence as its record, and its place among that record's
+        sequences = [(int(r), place) for r in records for place in range(self._sequences[r])]
+        packs = [
+            self._pack([sequences[forest.sequences[place]] for place in group], number)
+            for group in by_rank[shard.rank]
+        ]
         groups = [group for groups in by_rank for group in groups]
         return Step(
-            packs=_padded([self._pack(records, number) for records in own], shard),
-            records=len(forest.records),
-            tokens=int(self._lengths[forest.records].sum()),
-            answer_tokens=int(self._answer_tokens[forest.records].sum()),
+            packs=_padded(packs, shard),
+            records=len(records),
+            tokens=int(self._tokens[records].sum()),
+            answer_tokens=int(self._answer_tokens[records].sum()),
             computed_tokens=sum(map(forest.tokens, groups)),
             attention_scores=sum(map(forest.scores, groups)),
         )
 
-    def _inputs(self, record: int) -> np.ndarray:
-        length = input_length(self._lengths[record], self._prompt_lengths[record])
-        return self.samples.ids(record)[:length]
+    def _pack(self, sequences: list[tuple[int, int]], number: int) -> Pack:
+        samples = [self.samples.sequence(record, place) for record, place in sequences]
+        keys = [
+            self._dropout_keys(sample, record, number)
+            for sample, (record, _) in zip(samples, sequences, strict=True)
+        ]
+        return pack(samples, keys)
 
-    def _pack(self, records: list[int], number: int) -> Pack:
-        keys = [self._dropout_keys(record, number) for record in records]
-        return pack([self.samples[record] for record in records], keys)
-
-    def _dropout_keys(self, record: int, number: int) -> np.ndarray:
-        ids = self._inputs(record)
+    def _dropout_keys(self, sample: Sample, record: int, number: int) -> np.ndarray:
         if self.key_scheme == "record":
-            return dropout_keys.by_record(len(ids), self.seed, number, record)
-        return dropout_keys.by_prefix(ids, self.seed, number)
+            return dropout_keys.by_record(len(sample.inputs), self.order.seed, number, record)
+        return dropout_keys.by_prefix(np.array(sample.inputs), self.order.seed, number)
 
 
 def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:
@@ -135,7 +128,7 @@ class TrainSteps:
     position: Callable[[], int]
 
     def __len__(self) -> int:
-        return self.maker.steps_per_epoch
+        return self.maker.order.steps_per_epoch
 
     def __iter__(self) -> Iterator[Step]:
         """A thread makes the next step while the device works on this one."""
@@ -163,8 +156,9 @@ class EvalBatches:
     """
 
     def __init__(self, samples: Samples, budget: int, new_tokens: int, shard: DataShard) -> None:
-        self.samples, self.shard = samples, shard
-        widths = np.maximum(samples.column("prompt_length") + new_tokens, samples.column("length"))
+        self.samples, self.budget, self.shard = samples, budget, shard
+        self._sequences, self._longest = samples.column("sequences"), samples.column("longest")
+        widths = np.maximum(samples.column("prompt_length") + new_tokens, self._longest)
         self._order = np.argsort(-widths, kind="stable")
         self._starts = [0]
         while self._starts[-1] < len(samples):
@@ -175,8 +169,28 @@ class EvalBatches:
         return math.ceil((len(self._starts) - 1) / self.shard.ranks)
 
     def __iter__(self) -> Iterator[EvalBatch]:
-        for number in range(self.shard.rank, len(self) * self.shard.ranks, self.shard.ranks):
-            bounds = self._starts[number : number + 2]
-            indices = self._order[slice(*bounds)].tolist() if len(bounds) == 2 else []
-            references = [self.samples.record(index).output or "" for index in indices]
-            yield EvalBatch(indices, references, pack([self.samples[index] for index in indices]))
+        samples, ranks = self.samples, self.shard.ranks
+        for first in range(0, len(self) * ranks, ranks):
+            by_rank = [self._indices(number) for number in range(first, first + ranks)]
+            indices = by_rank[self.shard.rank]
+            others = self._other_sequences(indices)
+            # Sharded ranks must all call the model as often, so some get empty packs.
+            most = max(len(self._other_sequences(theirs)) for theirs in by_rank)
+            others += [[]] * (most - len(others))
+            yield EvalBatch(
+                indices,
+                [samples.reference(index) for index in indices],
+                pack([samples.sequence(index, -1) for index in indices]),
+                [pack([samples.sequence(*pair) for pair in group]) for group in others],
+                [[index for index, _ in group] for group in others],
+            )
+
+    def _indices(self, number: int) -> list[int]:
+        bounds = self._starts[number : number + 2]
+        return self._order[slice(*bounds)].tolist() if len(bounds) == 2 else []
+
+    def _other_sequences(self, indices: list[int]) -> list[list[tuple[int, int]]]:
+        """All but the last of each record, in groups within the budget."""
+        pairs = [(index, place) for index in indices for place in range(self._sequences[index] - 1)]
+        size = max(1, self.budget // self._longest[indices].max(initial=1))
+        return [pairs[start : start + size] for start in range(0, len(pairs), size)]

@@ -1,4 +1,4 @@
-"""Dealing a step's records to ranks and packs: evenly, and with shared prefixes kept together."""
+"""Dealing a step's sequences to ranks and packs: evenly, and with shared prefixes together."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from lit_sft.data.packing import common_prefix, tree_order
 
-# A token that a record shares skips the linear layers, but attention still gathers its key and
+# A token that a sequence shares skips the linear layers, but attention still gathers its key and
 # value. It counts as this part of a token, which also bounds the keys that one pack gathers.
 SHARED_TOKEN_COST = 1 / 16
 
@@ -28,14 +28,14 @@ class DataShard:
     equal_packs: bool = False  # whether a step's packs are padded to one size
     token_multiple: int = 1  # a pack's size is padded to a multiple of this
 
-    def packs(self, records: int, micro: int) -> int:
-        """The micro-batches that each rank makes of a step, with at most `micro` records each."""
-        return max(self.min_packs, math.ceil(records / (self.ranks * micro)))
+    def packs(self, sequences: int, micro: int) -> int:
+        """The micro-batches that each rank makes of a step, with at most `micro` sequences each."""
+        return max(self.min_packs, math.ceil(sequences / (self.ranks * micro)))
 
 
 @dataclass(frozen=True)
 class PackLimit:
-    """The most that a pack may hold. A record that is longer than `tokens` raises that limit."""
+    """The most that a pack may hold. A sequence that is longer than `tokens` raises that limit."""
 
     records: int | None = None
     tokens: int | None = None
@@ -43,28 +43,29 @@ class PackLimit:
 
 @dataclass(frozen=True)
 class Forest:
-    """A step's records in tree order, which is all that dealing needs to know of their tokens."""
+    """A step's sequences in tree order, which is all that dealing needs to know of their tokens."""
 
-    records: list[int]
+    sequences: list[int]  # each one's index among those given
     lengths: list[int]
     shared: list[int]  # how many tokens each has in common with the one before it
+    per_record: float = 1  # how many of them count as one record towards a PackLimit
 
     @classmethod
-    def of(cls, records: Sequence[int], ids: Sequence[np.ndarray], sharing: bool) -> "Forest":
+    def of(cls, ids: Sequence[np.ndarray], sharing: bool, per_record: float = 1) -> "Forest":
         order = tree_order(ids)
         shared = [common_prefix(ids[a], ids[b]) if sharing else 0 for a, b in pairwise(order)]
-        return cls([records[i] for i in order], [len(ids[i]) for i in order], [0, *shared])
+        return cls(order, [len(ids[i]) for i in order], [0, *shared], per_record)
 
     @classmethod
-    def unshared(cls, records: int, length: int) -> "Forest":
-        return cls(list(range(records)), [length] * records, [0] * records)
+    def unshared(cls, count: int, length: int) -> "Forest":
+        return cls(list(range(count)), [length] * count, [0] * count)
 
     @property
     def everything(self) -> Group:
-        return list(range(len(self.records)))
+        return list(range(len(self.sequences)))
 
     def _shared_within(self, group: Group) -> Iterator[tuple[int, int]]:
-        """Each record's length, and how much of it an earlier record of the group has."""
+        """Each sequence's length, and how much of it an earlier one of the group has."""
         if group:
             yield self.lengths[group[0]], 0
         for before, place in pairwise(group):
@@ -83,7 +84,7 @@ class Forest:
         return sum(math.comb(length + 1, 2) - math.comb(shared + 1, 2) for length, shared in pairs)
 
     def costs(self, group: Group) -> list[float]:
-        """What each record adds to the work of the pack, in tokens."""
+        """What each sequence adds to the work of the pack, in tokens."""
         pairs = self._shared_within(group)
         return [length - (1 - SHARED_TOKEN_COST) * shared for length, shared in pairs]
 
@@ -93,8 +94,8 @@ class Forest:
 
 def deal_step(forest: Forest, limit: PackLimit, shard: DataShard) -> list[list[Group]]:
     """Each rank's packs. All ranks get as many, since sharded ones must call the model in step."""
-    most = limit.records or len(forest.records)
-    count = shard.packs(len(forest.records), most)
+    most = math.ceil(limit.records * forest.per_record) if limit.records else len(forest.sequences)
+    count = shard.packs(len(forest.sequences), most)
     by_rank = deal(forest, forest.everything, shard.ranks, count * most)
     room = max(limit.tokens, *forest.lengths) if limit.tokens else math.inf
     count = max(count, math.ceil(max(map(forest.cost, by_rank)) / room))
@@ -106,7 +107,7 @@ def deal_step(forest: Forest, limit: PackLimit, shard: DataShard) -> list[list[G
 
 
 def deal(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
-    """Split a group into bins of at most `most` records, so that the fullest is done soonest."""
+    """Split a group into bins of at most `most` sequences, so that the fullest is done soonest."""
 
     def work(groups: Iterable[Group]) -> tuple[float, float]:
         costs = [forest.cost(group) for group in groups]
@@ -122,7 +123,7 @@ def deal(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
 
 
 def _longest_first(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
-    """Each record goes to the lightest bin. That is the more even way, if little is shared."""
+    """Each sequence goes to the lightest bin. That is the more even way, if little is shared."""
     common = min(forest.shared[group[0] + 1 : group[-1] + 1], default=0)
     dealt: list[Group] = [[] for _ in range(bins)]
     loads = [(0.0, index) for index in range(bins)]

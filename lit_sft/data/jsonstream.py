@@ -1,16 +1,23 @@
-"""JSON arrays and JSON Lines, read one record at a time in bounded memory."""
+"""JSON arrays and JSON Lines, read one record at a time in bounded memory.
+
+The `json` module parses each record. Streaming parsers such as ijson would refuse the NaN and the
+raw control codes that real files hold, name no line for a fault, and cannot go on after one.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TextIO
+
+IsMessage = Callable[[Any], bool]
 
 MAX_RECORD = 8_000_000  # characters: some two million tokens
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is longer than {MAX_RECORD:,} characters. Split it, or close its quotes"
 _TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it"
 _CHUNK = 1 << 20
+_LEAST_PIECE = 1 << 10
 _TEXT = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have a BOM in the middle
 
 
@@ -45,6 +52,35 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(parse_float=_Decimal, object_pairs_hook=_unique, strict=False)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
+
+def loads(text: str) -> Any:
+    """`json.loads` as for a record of a file. Raises ValueError."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError as error:
+        raise ValueError(_TOO_DEEP) from error
+    if _too_deep(value):
+        raise ValueError(_TOO_DEEP)
+    return value
+
+
+def loads_own(text: str) -> Any:
+    """The reverse of `dumps`."""
+    return json.loads(text, parse_float=_Decimal)
+
+
+def dumps(value: Any) -> str:
+    """`json.dumps`, but a number that was read keeps its spelling."""
+    if isinstance(value, _Decimal):
+        return value.spelling
+    if isinstance(value, dict):
+        pairs = (f"{dumps(str(key))}: {dumps(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(dumps, value)) + "]"
+    return _ENCODER.encode(value)
 
 
 def _too_deep(value: Any) -> bool:
@@ -94,39 +130,69 @@ class _Cursor:
         self.move(end + 1)
 
     def value(self) -> Any:
+        """The next value, or the Fault in its place. The cursor moves only past a whole value."""
+        value, length = self._parse(0)
+        self.move(self.at + length)
+        return value
+
+    def first_item(self) -> Any:
+        """Of the array that starts here. The cursor stays."""
+        return self._parse(1)[0]
+
+    def _piece(self, size: int) -> str:
+        while len(self.text) - self.at < size and self.more():
+            pass
+        return self.text[self.at : self.at + size]
+
+    def _parse(self, skip: int) -> tuple[Any, int]:
+        """The value after `skip` characters, and where it ends.
+
+        `json` counts the lines of all that it was given for each error, so it gets a short piece.
+        """
+        size = _LEAST_PIECE
         while True:
+            piece = self._piece(size)
+            goes_on = len(piece) == size
+            start = len(piece) - len(piece[skip:].lstrip())
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
+                value, end = _DECODER.raw_decode(piece, start)
             except json.JSONDecodeError as error:
-                # The window may just have ended inside a string, or a token such as \u4e2d.
-                if error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16:
-                    if len(self.text) - self.at > MAX_RECORD:
-                        return Fault(TOO_LARGE)
-                    offset = error.pos - self.at
-                    if self.more():
-                        continue
-                    error.pos = offset
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                column = error.pos - self.text.rfind("\n", 0, error.pos)
-                return Fault(
-                    f"not valid JSON ({error.msg}, line {line}, column {column}). "
-                    "Check the quotes, commas and brackets there"
-                )
+                # The piece may just have ended inside a string, or a token such as \u4e2d.
+                is_at_end = error.msg.startswith("Unterminated") or error.pos > size - 16
+                if not (goes_on and is_at_end):
+                    return self._syntax_fault(error), 0
             except RecursionError:
-                return Fault(_TOO_DEEP)
+                return Fault(_TOO_DEEP), 0
             except ValueError as error:
-                return Fault(f"{error}. Correct it")
-            if end - self.at > MAX_RECORD:
-                return Fault(TOO_LARGE)
-            self.move(end)
-            return Fault(_TOO_DEEP) if _too_deep(value) else value
+                return Fault(f"{error}. Correct it"), 0
+            else:
+                if end < size:
+                    return Fault(_TOO_DEEP) if _too_deep(value) else value, end
+            if size > MAX_RECORD:
+                return Fault(TOO_LARGE), 0
+            size = min(4 * size, MAX_RECORD + 1)
+
+    def _syntax_fault(self, error: json.JSONDecodeError) -> Fault:
+        place = self.at + error.pos
+        line = self.line + error.lineno - 1
+        column = place - self.text.rfind("\n", 0, place)
+        return Fault(
+            f"not valid JSON ({error.msg}, line {line}, column {column}). "
+            "Check the quotes, commas and brackets there"
+        )
 
 
-def read_json(file: TextIO) -> Iterator[tuple[int, Any]]:
-    """Each record, or the Fault in its place, with the line on which it starts."""
+def read_json(file: TextIO, is_message: IsMessage = lambda _: False) -> Iterator[tuple[int, Any]]:
+    """Each record, or the Fault in its place, with the line on which it starts.
+
+    An array holds records, unless it starts with a message: then it is one record.
+    """
     cursor = _Cursor(file)
-    while cursor.peek():
-        if cursor.take("["):
+    has_message_lists = False  # once there was one, a broken array is a broken line
+    while character := cursor.peek():
+        if character == "[" and not has_message_lists:
+            has_message_lists = is_message(cursor.first_item())
+        if not has_message_lists and cursor.take("["):
             for line, value in _array(cursor):
                 yield line, value
                 if isinstance(value, Fault):

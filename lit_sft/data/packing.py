@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lit_sft.data.templates import IGNORE, Sample
+from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.spans import Spans
 
 # A rank with no record must still call the model. This has no answer, so it adds no loss.
@@ -68,11 +68,6 @@ class Pack:
         )
 
 
-def input_length(length: int, prompt_length: int) -> int:
-    """The closing EOS predicts nothing, so it is only a target."""
-    return max(length - 1, prompt_length)
-
-
 def common_prefix(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     differences = np.flatnonzero(one[:length] != other[:length])
@@ -88,7 +83,7 @@ def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
 def pack(samples: Sequence[Sample], dropout_keys: Sequence[np.ndarray] = ()) -> Pack:
     """Tokens are shared only where their dropout keys agree too, so sharing changes no result."""
     samples = samples or [FILLER]
-    ids = [np.array(s.ids[: input_length(len(s.ids), s.prompt_length)]) for s in samples]
+    ids = [np.array(sample.inputs) for sample in samples]
     keys = dropout_keys or [np.zeros(len(row), dtype=np.int32) for row in ids]
     paths, branches = _grow_tree(ids, keys)
     tokens = sum(length for _, length in branches)

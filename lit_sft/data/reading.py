@@ -1,185 +1,141 @@
 """The rows of a data file. Its content tells its format and encoding, whatever it is called."""
 
-import codecs
-import csv
-import gzip
 import io
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO
 
-import pyarrow as pa
+import chardet
 import pyarrow.parquet as pq
+from xopen import xopen
 
-from lit_sft.data.jsonstream import MAX_RECORD, TOO_LARGE, Fault, read_json
+from lit_sft.console import log
+from lit_sft.data.jsonstream import MAX_RECORD, TOO_LARGE, Fault, IsMessage, read_json
+from lit_sft.data.spreadsheets import read_workbook
+from lit_sft.data.tables import IsHeader, Rows, read_table
 from lit_sft.errors import UserError, require
 
-Rows = Iterator[tuple[str, Any]]  # where in the file; the row, or the Fault in its place
-IsHeader = Callable[[Sequence[str]], bool]
-
-_SEPARATORS = "\t,;|"
-_TITLE_LINES = 10
+# With all that it knows to choose from, chardet takes some of these for rarer ones.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("gb18030", "big5", "cp949", "cp932", "euc-jp"),
+)
+_BLOCK = 4096
+_SAMPLE = 200_000  # bytes, which is all that chardet looks at
+_LOOKS_LIKE_JSON = re.compile(r"\{|\[\s*([\[\]{\"\d]|$)|$")
+_PARQUET, _ZIP, _OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class UnknownEncoding(UserError):
     """A caller that has an option for the encoding adds it to the message."""
 
 
-class UnknownColumns(UserError):
-    """A caller that has an option for the columns adds it to the message."""
-
-
-def read_rows(path: Path, is_header: IsHeader, encoding: str | None = None) -> Rows:
-    """`is_header` finds the header of a table, and with it the separator."""
+def read_rows(
+    path: Path,
+    is_header: IsHeader,
+    encoding: str | None = None,
+    *,
+    is_message: IsMessage = lambda _: False,
+    remark: Callable[[str], object] = log.warning,
+) -> Rows:
+    """`is_header` finds the header of a table. A JSON array that starts with a message is one row.
+    `remark` is told of each choice that the user should know of."""
     try:
         with _open(path) as file:
             magic = file.read(4)
             file.seek(0)
             require(
-                magic not in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
-                f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.",
+                magic != _OLD_OFFICE,
+                f"{path} is an old .xls file, or has a password. Save it as .xlsx without one.",
             )
-            if magic == b"PAR1":
+            if magic == _PARQUET:
                 yield from _parquet(file)
-                return
-            encoding = encoding or _detect_encoding(file, path)
-            file.seek(0)
-            text = io.TextIOWrapper(file, encoding)
-            start = text.read(4096).lstrip("\ufeff \t\n")
-            text.seek(0)
-            if re.match(r"\{|\[\s*([\[\]{\"\d]|$)|$", start):
-                for number, (line, row) in enumerate(read_json(text), 1):
-                    yield f"line {line} (record {number})", row
+            elif magic == _ZIP:
+                yield from read_workbook(file, path, is_header, remark)
             else:
-                yield from _table(text, path, is_header)
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+                if encoding is None:
+                    encoding = _detect_encoding(file)
+                    if not encoding.startswith("utf-8"):
+                        remark(f"{path.name} is read as {encoding}.")
+                yield from _text_rows(file, path, encoding, is_header, is_message)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has an error class of its own
         raise UserError(f"Could not read {path}: {error}. Check that the file is whole.") from error
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[BinaryIO]:
+    # xopen would trust a file's name over its content, so it gets a stream that has no name.
+    with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
+        yield file
+
+
+def _detect_encoding(file: BinaryIO) -> str:
+    # Plain ASCII says nothing of the encoding, so the sample starts where that ends.
+    blocks = iter(lambda: file.read(_BLOCK), b"")
+    first = next((block for block in blocks if not block.isascii() or 0 in block), b"")
+    sample = first + file.read(_SAMPLE)
+    found = chardet.detect(
+        sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
+    )
+    return found["encoding"] or "utf-8"  # it names none for text with control codes
+
+
+def _text_rows(
+    file: BinaryIO, path: Path, encoding: str, is_header: IsHeader, is_message: IsMessage
+) -> Rows:
+    file.seek(0)
+    try:
+        text = io.TextIOWrapper(file, encoding)
+        start = text.read(_BLOCK).lstrip("\ufeff \t\n")
+        text.seek(0)
+        if _LOOKS_LIKE_JSON.match(start):
+            for number, (line, row) in enumerate(read_json(text, is_message), 1):
+                yield f"line {line} (record {number})", row
+        else:
+            yield from read_table(text, path, is_header)
+    except UnicodeDecodeError as error:
+        line = _first_undecodable_line(file, encoding)
+        raise UnknownEncoding(
+            f"{path}, line {line}: the text is not {encoding}. Save it as UTF-8."
+        ) from error
     except (UnicodeError, LookupError) as error:
         raise UnknownEncoding(
             f"Could not read {path} as {encoding}: {error}. Save it as UTF-8."
         ) from error
 
 
-def _open(path: Path) -> BinaryIO:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(BinaryIO, gzip.open(path)) if zipped else path.open("rb")
-
-
-def _detect_encoding(file: BinaryIO, path: Path) -> str:
-    head = file.read(4)
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if b"\0" in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+def _first_undecodable_line(file: BinaryIO, encoding: str) -> int:
     file.seek(0)
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-    try:
-        while chunk := file.read(1 << 20):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        file.seek(0)
-        if _is_gb18030(file):
-            return "gb18030"
-        line += error.object.count(b"\n", 0, error.start)
-        raise UnknownEncoding(
-            f"{path}, line {line}: the text is not UTF-8, UTF-16 or GB18030. Save it as UTF-8."
-        ) from error
-    return "utf-8"
-
-
-def _is_gb18030(file: BinaryIO) -> bool:
-    """Almost any bytes decode as GB18030, but only the real thing gives everyday Chinese."""
-    decoder, foreign = codecs.getincrementaldecoder("gb18030")(), ""
-    try:
-        while len(foreign) < 1000 and (chunk := file.read(1 << 16)):
-            foreign += re.sub(r"[\x00-\x7f]+", "", decoder.decode(chunk))
-    except UnicodeDecodeError:
-        return False
-    # GB2312's rows up to 0xD7 hold punctuation and the 3,755 commonest characters.
-    everyday = sum(b"\xa1" <= c.encode("gb2312", "ignore") < b"\xd8" for c in foreign)
-    return everyday > 0.7 * len(foreign)
+    text = io.TextIOWrapper(file, encoding, errors="replace")
+    line = 1
+    while chunk := text.read(_BLOCK):
+        before, found, _ = chunk.partition("\ufffd")
+        line += before.count("\n")
+        if found:
+            break
+    return line
 
 
 def _parquet(file: BinaryIO) -> Rows:
     batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         size = sum(len(value) for value in row.values() if isinstance(value, str))
-        yield f"record {number}", Fault(TOO_LARGE) if size > MAX_RECORD else row
+        yield f"record {number}", Fault(TOO_LARGE) if size > MAX_RECORD else _unpadded(row)
 
 
-def _lines(text: TextIO) -> Iterator[str]:
-    while line := text.readline(MAX_RECORD):
-        if len(line) == MAX_RECORD:
-            raise csv.Error(TOO_LARGE)
-        yield line
-
-
-def _find_header(text: TextIO, path: Path, is_header: IsHeader) -> tuple[int, str, bool, list[str]]:
-    """The header's line, its separator, whether a space follows each, and its names.
-
-    Spreadsheets put titles or `sep=;` above it.
-    """
-    seen = []
-    for number in range(1, _TITLE_LINES + 1):
-        seen.append(text.readline(1 << 16).lstrip("\ufeff").rstrip("\n"))
-        splits = {
-            separator: next(csv.reader(seen[-1:], delimiter=separator, skipinitialspace=True))
-            for separator in _SEPARATORS
-        }
-        separator = max(splits, key=lambda separator: len(splits[separator]))
-        if is_header(splits[separator]):
-            spaced = seen[-1].count(f"{separator} ") == seen[-1].count(separator) > 0
-            return number, separator, spaced, [name.strip() for name in splits[separator]]
-    raise UnknownColumns(
-        f"{path} is not JSON, and no table with known columns: it starts with "
-        f"{seen[0][:80]!r}. Check that it is the right file."
-    )
-
-
-def _table(text: TextIO, path: Path, is_header: IsHeader) -> Rows:
-    csv.field_size_limit(MAX_RECORD)
-    skipped, separator, spaced, header = _find_header(text, path, is_header)
-    names = [name.lower() for name in header if name]
-    require(len(set(names)) == len(names), f"{path} has two columns of one name. Rename one.")
-    start = text.tell()
-    # Many TSV files use no quoting at all, so that a quote at the start of a cell is text.
-    quoted = separator != "\t" or _quotes_hold(text, len(header))
-    text.seek(start)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        _lines(text), delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True
-    )
-    while True:
-        place = f"line {skipped + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield place, Fault(f"not valid CSV ({error}). Check the quotes there", fatal=True)
-            return
-        if not any(cell.strip() for cell in cells) or cells == header:
-            continue
-        if len(cells) < len(names) or any(cells[len(header) :]):
-            problem = f"{len(cells)} cells under a header of {len(names)}"
-            yield place, Fault(f"{problem}. Quote cells that hold {separator!r} or a line break")
-        else:
-            yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _quotes_hold(text: TextIO, width: int) -> bool:
-    """Whether a TSV file can have come from a writer that quotes as CSV does."""
-    try:
-        for cells in csv.reader(_lines(text), delimiter="\t", strict=True):
-            # A stray quote swallows the rows up to the next one.
-            if any("\n" in cell and cell.count("\t") >= width - 1 for cell in cells):
-                return False
-    except csv.Error:
-        return False
-    return True
+def _unpadded(value: Any, in_tools: bool = False) -> Any:
+    """Parquet gives each tool and call the arguments of all the others in the file, as null."""
+    if isinstance(value, list):
+        return [_unpadded(item, in_tools) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _unpadded(item, in_tools or key in ("tools", "tool_calls"))
+        for key, item in value.items()
+        if item is not None or not in_tools
+    }

@@ -1,14 +1,17 @@
 """From a split's files to its cached samples, and what became of each record."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 
 from lit_sft.console import log, printable
-from lit_sft.data.records import Record, RecordReader
+from lit_sft.data.encoder import Encoder
+from lit_sft.data.reader import Position, RecordReader
+from lit_sft.data.records import BadRecord, Record
+from lit_sft.data.rows import Encode, Row, rows
+from lit_sft.data.sources import Source
 from lit_sft.data.store import Notes, Samples, cached, digest_files
-from lit_sft.data.templates import ChatFormat, Sample
-from lit_sft.errors import UserError, require
+from lit_sft.errors import require
 
 _SHOWN = 5
 
@@ -17,85 +20,97 @@ _SHOWN = 5
 class SplitBuilder:
     """Reads, cuts and tokenises records, or finds them in the cache."""
 
-    format: ChatFormat
+    encoder: Encoder
     reader: RecordReader
-    max_length: int
-    context: int  # the model's own limit
-    vocabulary: int  # the tokens that the model has a row for
-    max_samples: int | None = None
 
-    def split(self, name: str, files: list[Path]) -> Samples:
-        reader = replace(self.reader, needs_output=name != "predict")
+    def to_train(self, sources: Sequence[Source]) -> Samples:
+        return self._split("train", sources, self.encoder.to_train, "train")
 
-        def produce(notes: Notes) -> Iterator[tuple[Record, Sample]]:
-            records = reader.read(files, self.max_samples)
-            if name == "train":
-                yield from self._to_train(records, notes)
-            else:
-                yield from self._to_score(records, name)
-            notes.skipped, notes.faults = reader.skipped, reader.faults
-            notes.has_more = reader.has_more
+    def to_score(self, name: str, sources: Sequence[Source], thinks: bool) -> Samples:
+        """`thinks` says whether the prompts switch thinking on."""
+        return self._split(name, sources, partial(self.encoder.to_score, thinks=thinks), thinks)
+
+    def held_out(self, samples: Samples, thinks: bool) -> Samples:
+        """Training records made ready for scoring: their prompts must not depend on answers."""
+        encode = partial(self.encoder.to_score, thinks=thinks)
+
+        def produce(notes: Notes) -> Iterator[Row]:
+            reader = replace(self.reader, skip_bad=False, findings=notes)
+            sources, indices = samples.column("source"), samples.column("index")
+            records = (
+                (Position(sources[n], indices[n]), samples.record(n)) for n in range(len(samples))
+            )
+            return self._rows("val", encode, records, reader, notes)
+
+        key = (self.encoder.key(), thinks, samples.dataset.cache_files, samples.rows.tolist())
+        return Samples(*cached(key, produce), samples.files)
+
+    def _split(
+        self, name: str, sources: Sequence[Source], encode: Encode, purpose: object
+    ) -> Samples:
+        reader = replace(self.reader, needs_answer=name != "predict")
+        files = [file for source in sources for file in source.files]
+
+        def produce(notes: Notes) -> Iterator[Row]:
+            own = replace(reader, findings=notes)
+            size = sum(file.stat().st_size for file in files)
+            return self._rows(name, encode, own.read(sources), own, notes, size)
 
         digests = digest_files(files)
-        dataset, notes = cached((self._key(), name == "train", reader, digests), produce)
+        settings = [  # the files' names are in what the user is told
+            (source.max_samples, source.columns, source.instruction, [f.name for f in source.files])
+            for source in sources
+        ]
+        dataset, notes = cached((self.encoder.key(), purpose, reader, settings, digests), produce)
         paths = [str(path.absolute()) for path in files]
         return Samples(dataset, notes, dict(zip(paths, digests, strict=True)))
 
-    def held_out(self, samples: Samples) -> Samples:
-        """Training records made ready for scoring: their prompts must not depend on answers."""
-        key = (self._key(), samples.dataset.cache_files, samples.rows.tolist())
-        records = map(samples.record, range(len(samples)))
-        dataset, notes = cached(key, lambda _: self._to_score(records, "val"))
-        return Samples(dataset, notes, samples.files)
-
-    def _key(self) -> tuple[object, ...]:
-        limits = self.max_length, self.context, self.vocabulary, self.max_samples
-        return self.format.fingerprint(), *limits
-
-    def _to_train(self, records: Iterable[Record], notes: Notes) -> Iterator[tuple[Record, Sample]]:
-        number = 0
-        for number, record in enumerate(records, 1):
-            if sample := self.format.fit(record, self.max_length, with_answer=True):
-                self.format.check_ids(sample, self.vocabulary, f"Record {number} of data.train")
-                yield record, sample
-                continue
-            notes.too_long += 1
-            if len(notes.first_too_long) < _SHOWN:
-                notes.first_too_long.append(number)
-        require(
-            notes.too_long < number,
-            f"No training record fits in data.max_length = {self.max_length} tokens, even with "
-            "its article cut. Raise it.",
-        )
-
-    def _to_score(self, records: Iterable[Record], name: str) -> Iterator[tuple[Record, Sample]]:
-        """Every record gets a prediction, so one that cannot be cut to fit is kept longer."""
-        room = self.context * 3 // 4  # the rest is for the answer
-        for number, record in enumerate(records, 1):
-            sample = self.format.fit(record, min(self.max_length, room), with_answer=False)
-            sample = sample or self.format.fit(record, room, with_answer=False)
-            if sample is None:
-                raise UserError(
-                    f"Record {number} of data.{name} is over {room} tokens without its article, "
-                    "too long for this model. Shorten its instruction or system text."
+    def _rows(
+        self,
+        name: str,
+        encode: Encode,
+        records: Iterator[tuple[Position, Record]],
+        reader: RecordReader,
+        notes: Notes,
+        size: int = 0,
+    ) -> Iterator[Row]:
+        labelled = (((position, record.place), record) for position, record in records)
+        good = 0
+        for (position, place), outcome in rows(encode, labelled, size):
+            if isinstance(outcome, BadRecord):
+                reader.refuse(place, str(outcome))
+            elif outcome is None:
+                notes.too_long += 1
+                if len(notes.first_too_long) < _SHOWN:
+                    notes.first_too_long.append(position.record + 1)
+            else:
+                good += 1
+                notes.count(outcome.pop("remarks"))
+                self.encoder.check_ids(
+                    outcome["ids"], f"Record {position.record + 1} of data.{name}"
                 )
-            self.format.check_ids(sample, self.vocabulary, f"Record {number} of data.{name}")
-            ids, labels = sample.ids[: self.context], sample.labels[: self.context]
-            yield record, replace(sample, ids=ids, labels=labels)
+                yield outcome | {"source": position.source, "index": position.record}
+        reader.raise_faults(good)
+        require(
+            good,
+            f"No training record fits in data.max_length = {self.encoder.max_length} tokens, even "
+            "with its article cut. Raise it.",
+        )
 
 
 def report(name: str, samples: Samples, max_length: int) -> None:
-    notes, tokens = samples.notes, samples.column("length").sum()
-    log.info(f"{name}: {len(samples):,} records, {tokens:,} tokens")
-    if notes.has_more:
-        log.warning(
-            f"{name}: the data has more records than these, which data.max_samples leaves out. "
-            "For all of them, pass --data.max_samples null."
-        )
+    notes, tokens = samples.notes, samples.column("tokens").sum()
+    sequences = samples.column("sequences").sum()
+    several = f" in {sequences:,} sequences" if sequences > len(samples) else ""
+    log.info(f"{name}: {len(samples):,} records{several}, {tokens:,} tokens")
+    for warning in notes.warnings:
+        log.warning(printable(f"{name}: {warning}"))
     if truncated := samples.column("truncated").sum():
         log.warning(
             f"{name}: {truncated:,} records were truncated to fit data.max_length = {max_length}"
         )
+    for remark, count in notes.counts.items():
+        log.warning(printable(f"{name}: {count:,} {remark}"))
     if notes.too_long:
         log.warning(
             f"{name}: {notes.too_long:,} records are left out: they exceed {max_length} tokens "

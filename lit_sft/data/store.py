@@ -1,8 +1,8 @@
 """Tokenised records on disk: written once, keyed by content, and memory-mapped afterwards."""
 
 import hashlib
-import json
 import os
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,38 +17,40 @@ from platformdirs import user_cache_path
 
 from lit_sft import checksums
 from lit_sft.console import log
+from lit_sft.data import jsonstream
+from lit_sft.data.reader import Findings
 from lit_sft.data.records import Record
-from lit_sft.data.templates import IGNORE, Sample
+from lit_sft.data.rows import Row
+from lit_sft.data.sample import Sample, input_length
 from lit_sft.errors import UserError
 from lit_sft.files import CannotWrite, atomic, write_json
 
+_COUNTS = (
+    *("source", "index"),  # the record's Position
+    *("prompt_length", "sequences", "longest", "tokens", "answer_tokens", "answers", "reasoned"),
+)
 _FEATURES = Features(
-    ids=List(Value("int32")),
-    labels=List(Value("int32")),
-    length=Value("int32"),
-    prompt_length=Value("int32"),
-    answer_tokens=Value("int32"),
+    ids=List(List(Value("int32"))),
+    labels=List(List(Value("int32"))),
+    prompt_lengths=List(Value("int32")),
     truncated=Value("bool"),
+    reference=Value("string"),
     record=Value("string"),
+    **dict.fromkeys(_COUNTS, Value("int32")),
 )
 
-Produce = Callable[["Notes"], Iterator[tuple[Record, Sample]]]
+Produce = Callable[["Notes"], Iterator[Row]]
 
 
 @dataclass
-class Notes:
-    """What tokenising found."""
-
+class Notes(Findings):
     digest: str = ""  # of the ids and labels, so the same for any spelling of the same records
     too_long: int = 0
     first_too_long: list[int] = field(default_factory=list)
-    skipped: int = 0
-    faults: list[str] = field(default_factory=list)
-    has_more: bool = False  # whether the files go on after `max_samples` records
 
 
 class Samples:
-    """Some rows of a cache file. `files` are those that were read for it, with their SHA-256."""
+    """Some records of a cache file. `files` are those that were read for it, with their SHA-256."""
 
     def __init__(
         self, dataset: Dataset, notes: Notes, files: dict[str, str], rows: np.ndarray | None = None
@@ -59,23 +61,41 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Sample:
-        row = self.dataset[int(self.rows[index])]
-        return Sample(row["ids"], row["labels"], row["prompt_length"], row["truncated"])
+    def sequences(self, index: int) -> list[Sample]:
+        count = self._cell("sequences", index).as_py()
+        return [self.sequence(index, place) for place in range(count)]
 
-    def ids(self, index: int) -> np.ndarray:
-        """Without a copy, so much cheaper than the whole sample."""
-        return self.dataset.data.column("ids")[int(self.rows[index])].values.to_numpy()
+    def sequence(self, index: int, place: int) -> Sample:
+        """One of a record's. Generation starts from the prompt of the last."""
+        ids, labels, prompt_length = (
+            self._cell(name, index)[place] for name in ("ids", "labels", "prompt_lengths")
+        )
+        return Sample(_array(ids).tolist(), _array(labels).tolist(), prompt_length.as_py())
+
+    def inputs(self, index: int) -> list[np.ndarray]:
+        """The ids that the model reads of each sequence. Without a copy, so much cheaper."""
+        ids = map(_array, self._cell("ids", index))
+        pairs = zip(ids, self._cell("prompt_lengths", index).as_py(), strict=True)
+        return [row[: input_length(len(row), prompt_length)] for row, prompt_length in pairs]
+
+    def reference(self, index: int) -> str:
+        return self._cell("reference", index).as_py()
 
     def record(self, index: int) -> Record:
-        values = json.loads(self.dataset.data.column("record")[int(self.rows[index])].as_py())
-        return Record(**{**values, "history": tuple(map(tuple, values["history"]))})
+        return Record.from_plain(jsonstream.loads_own(self._cell("record", index).as_py()))
+
+    def _cell(self, name: str, index: int) -> Any:
+        return self.dataset.data.column(name)[int(self.rows[index])]
 
     def column(self, name: str) -> np.ndarray:
         return self.dataset.data.column(name).to_numpy()[self.rows]
 
     def select(self, indices: np.ndarray) -> "Samples":
         return Samples(self.dataset, self.notes, self.files, self.rows[indices])
+
+
+def _array(sequence: Any) -> np.ndarray:
+    return sequence.values.to_numpy()
 
 
 def cache_dir() -> Path:
@@ -97,7 +117,8 @@ def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     share the cache or not.
     """
     # This package's own code is part of the key: a corrected format must not meet old ids.
-    code = digest_files(sorted(Path(__file__).parent.glob("*.py")))
+    files = Path(__file__).parent.rglob("*")
+    code = digest_files(sorted(path for path in files if path.suffix in (".py", ".jinja")))
     name = hashlib.sha256(repr((key, code)).encode()).hexdigest()[:32]
     table = cache_dir() / f"{name}.arrow"
     notes = _notes_if_whole(table) or _build(table, produce)
@@ -143,27 +164,15 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def _write(path: Path, samples: Iterator[tuple[Record, Sample]]) -> str:
+def _write(path: Path, rows: Iterator[Row]) -> str:
+    """Returns the digest of the tokens. A resumed run compares it, so its recipe must stay."""
     digest = hashlib.sha256()
     with ArrowWriter(features=_FEATURES, path=str(path), writer_batch_size=1000) as writer:
-        for record, sample in samples:
-            tokens = np.array([len(sample.ids), *sample.ids, *sample.labels], dtype="<i4")
-            digest.update(tokens.tobytes())
-            writer.write(
-                {
-                    "ids": tokens[1 : 1 + len(sample.ids)],
-                    "labels": tokens[1 + len(sample.ids) :],
-                    "length": len(sample.ids),
-                    "prompt_length": sample.prompt_length,
-                    "answer_tokens": len(sample.labels) - sample.labels.count(IGNORE),
-                    "truncated": sample.truncated,
-                    "record": _to_json(record),
-                }
-            )
+        for row in rows:
+            if row["sequences"] > 1:  # so that these differ from as many records
+                digest.update(struct.pack("<i", -row["sequences"]))
+            for ids, labels in zip(row["ids"], row["labels"], strict=True):
+                digest.update(struct.pack("<i", len(ids)) + ids.tobytes() + labels.tobytes())
+            writer.write(row)
         writer.finalize()
     return digest.hexdigest()
-
-
-def _to_json(record: Record) -> str:
-    text = json.dumps(vars(record), ensure_ascii=False, default=str)
-    return text.encode(errors="backslashreplace").decode()  # unused fields may hold half a pair

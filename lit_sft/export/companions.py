@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_sft import files, parsing
-from lit_sft.data.templates import ChatFormat
+from lit_sft.data.chat.format import ChatFormat
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.source import folder
 
@@ -30,11 +30,11 @@ def _copy(name_or_path: str, names: tuple[str, ...], out: Path) -> None:
             shutil.copyfile(source / name, out / name)
 
 
-def published_tokenizer(name_or_path: str, form: ChatFormat, out: Path) -> None:
+def published_tokenizer(name_or_path: str, template: str, out: Path) -> None:
     """Baichuan2's files as they are, with the chat template added."""
     _copy(name_or_path, _BAICHUAN, out)
     config = read_json(name_or_path, "tokenizer_config.json")
-    files.write_json(out / "tokenizer_config.json", config | {"chat_template": form.template})
+    files.write_json(out / "tokenizer_config.json", config | {"chat_template": template})
 
 
 def generation_config(name_or_path: str, form: ChatFormat, settings: Generation, out: Path) -> None:

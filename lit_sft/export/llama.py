@@ -48,7 +48,7 @@ def tensors(merged: Tensors) -> Tensors:
             yield name, tensor
 
 
-def tokenizer(source: Any) -> Any:
+def tokenizer(source: Any, chat_template: str) -> Any:
     """The same BPE in the tokenizers library. Llama's own class would add a leading space."""
     pieces = ModelProto.FromString(source.sp_model.serialized_model_proto()).pieces
     kind = ModelProto.SentencePiece
@@ -64,7 +64,7 @@ def tokenizer(source: Any) -> Any:
     backend.add_tokens([AddedToken(symbol, normalized=True) for symbol in symbols])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=source.chat_template,
+        chat_template=chat_template,
         model_max_length=source.model_max_length,
         clean_up_tokenization_spaces=False,
         **{

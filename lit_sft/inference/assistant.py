@@ -1,7 +1,7 @@
 """Loading a run's model to answer with, from Python or `lit_sft chat`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from os import PathLike
 from typing import Any
 
@@ -11,16 +11,20 @@ from transformers.generation import BaseStreamer
 
 from lit_sft import cards
 from lit_sft.console import log
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.chat.replies import Reply
+from lit_sft.data.encoder import Encoder
+from lit_sft.data.layouts import with_instruction
 from lit_sft.data.packing import pack
-from lit_sft.data.records import Record
-from lit_sft.data.templates import ChatFormat, chat_format
+from lit_sft.data.records import BadRecord, Message, Record
+from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
-from lit_sft.inference.decoding import generate
+from lit_sft.inference.decoding import generate, has_stopped
 from lit_sft.models.building import build_model, choose_kernels, load_model
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.lora import Lora
 from lit_sft.models.precision import default_device, dtype_of
-from lit_sft.models.source import context_length, load_tokenizer, vocabulary_size
+from lit_sft.models.source import context_length, vocabulary_size
 from lit_sft.storage.tuned import Tuned
 
 
@@ -51,7 +55,8 @@ class Assistant:
         dtype = dtype_of(precision, self._device.type)
         tuned = Tuned.open(None if run is None else str(run), ckpt_path)
         name, adapter = tuned.base.source, tuned.adapter
-        self._format = chat_format(load_tokenizer(name))
+        self._format = tuned.chat_format()
+        self._thinks = tuned.thinks
         self._stop = stop_tokens(name, self._format.eos_id)
         self._decoding = asdict(tuned.generation)
         self._instruction = tuned.instruction
@@ -70,6 +75,7 @@ class Assistant:
         history: Sequence[tuple[str, str]] = (),
         system: str = "",
         on_text: Callable[[str], object] | None = None,
+        on_reasoning: Callable[[str], object] | None = None,
         **decoding: Any,
     ) -> str:
         """The answer to a record with these fields. The run's `data.instruction` goes before it.
@@ -80,47 +86,72 @@ class Assistant:
             history: Earlier questions and their answers.
             system: The system text.
             on_text: Called with each new piece of the answer.
+            on_reasoning: The same for its reasoning, which is no part of what is returned.
             decoding: Any of `model.generation`'s keys, in place of the run's.
         """
         settings = Generation(**self._decoding | decoding)
+        messages = [Message("system", system)] if system else []
+        for question, answer in history:
+            messages += [Message("user", question), Message.answer(answer)]
+        messages.append(Message.question(instruction, input))
         if self._instruction is not None:
-            instruction, input = self._instruction, Record(instruction, input).question
-        record = Record(instruction, input, None, system, tuple(history))
+            messages = with_instruction(messages, self._instruction)
+        sample = self._prompt(Record((*messages, Message("assistant", ""))), settings)
+
+        stream = _Stream(self._format, sample.ids, self._stop, on_text, on_reasoning)
+        # The best beam is known only at the end.
+        is_live = (on_text or on_reasoning) and settings.num_beams == 1
+        prompt = pack([sample]).to(self._device)
+        streamer = stream if is_live else None
+        (tokens,), _ = generate(self._lm, prompt, settings, self._stop, streamer=streamer)
+        finished = has_stopped(self._lm, settings, sample.ids, tokens)
+        reply = self._format.read(tokens, sample.ids, finished)
+        stream.send(reply)
+        return reply.text
+
+    def _prompt(self, record: Record, settings: Generation) -> Sample:
         context = context_length(self._lm.config)
         room = context - min(settings.max_new_tokens, context // 4)
-        sample = self._format.fit(record, room, with_answer=False)
-        if sample is None:
+        encoder = Encoder(self._format, room, context, vocabulary_size(self._lm.config))
+        try:
+            fitted = encoder.prompt(record, room, self._thinks)
+        except BadRecord as fault:
+            raise UserError(f"The prompt cannot be made: {fault}.") from fault
+        if fitted is None:
             raise UserError(f"The prompt is over {room} tokens even with its text cut. Shorten it.")
-        self._format.check_ids(sample, vocabulary_size(self._lm.config), "The prompt")
-        if sample.truncated:
+        cut, sample = fitted
+        encoder.check_ids([sample.ids], "The prompt")
+        if cut is not record:
             log.warning(f"The prompt was cut to {room} tokens: old turns first, then the text.")
-        stream = _Stream(self._format, self._stop, on_text) if on_text else None
-        live = stream if settings.num_beams == 1 else None  # the best beam is known only at the end
-        prompt = pack([sample]).to(self._device)
-        (tokens,), _ = generate(self._lm, prompt, settings, self._stop, streamer=live)
-        answer = self._format.decode(tokens)
-        if stream:
-            stream.send(answer)
-        return answer
+        return sample
 
 
+@dataclass
 class _Stream(BaseStreamer):
-    """A streamer for transformers. It holds back a character of which only a part has come."""
+    """A streamer for transformers. It holds back a character or tag of which a part has come."""
 
-    def __init__(self, form: ChatFormat, stop: list[int], on_text: Callable[[str], object]) -> None:
-        self.form, self.stop, self.on_text = form, stop, on_text
-        self.tokens: list[int] = []
-        self.sent = 0
+    form: ChatFormat
+    prompt: list[int]
+    stop: list[int]
+    on_text: Callable[[str], object] | None
+    on_reasoning: Callable[[str], object] | None
+    tokens: list[int] = field(default_factory=list)
+    sent: Reply = field(default=Reply(""))
 
     def put(self, ids: Tensor) -> None:
         if ids.dim() == 1 and int(ids) not in self.stop:  # the prompt comes first, as a matrix
             self.tokens.append(int(ids))
-            self.send(self.form.decode(self.tokens).rstrip("\ufffd"))
+            self.send(self.form.read_so_far(self.tokens, self.prompt))
 
-    def send(self, text: str) -> None:
-        if len(text) > self.sent:
-            self.on_text(text[self.sent :])
-            self.sent = len(text)
+    def send(self, reply: Reply) -> None:
+        if self.on_reasoning and (piece := reply.reasoning[len(self.sent.reasoning) :]):
+            self.on_reasoning(piece)
+        if self.on_text and (piece := reply.text[len(self.sent.text) :]):
+            self.on_text(piece)
+        self.sent = Reply(
+            max(self.sent.text, reply.text, key=len),
+            max(self.sent.reasoning, reply.reasoning, key=len),
+        )
 
     def end(self) -> None:
         """The caller sends the rest."""

@@ -50,6 +50,11 @@ def generate(
     return answers, losses
 
 
+def has_stopped(lm: CausalLM, settings: Generation, prompt: list[int], answer: list[int]) -> bool:
+    """Whether the model ended the answer itself, and did not just run out of room."""
+    return len(answer) < min(settings.max_new_tokens, context_length(lm.config) - len(prompt))
+
+
 def _greedy(
     lm: CausalLM,
     hidden: Tensor,

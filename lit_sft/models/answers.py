@@ -10,7 +10,7 @@ class Answers:
 
     Attributes:
         targets: The id of each answer token.
-        lengths: How many of the rows belong to each record, in order.
+        lengths: How many of the rows belong to each sequence, in order.
     """
 
     def __init__(

@@ -53,13 +53,17 @@ class Generation:
 
 def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
     """The token that ends a learned answer, then any others that the model stops at."""
-    stop = [eos_id]
+    return list(dict.fromkeys([eos_id, *own_stop_tokens(name_or_path)]))
+
+
+def own_stop_tokens(name_or_path: str) -> list[int]:
     path = small_files(name_or_path) / "generation_config.json"
     listed = read_json(path).get("eos_token_id") if path.exists() else None
-    if listed is not None:
-        stop += listed if isinstance(listed, list) else [listed]
+    if listed is None:
+        return []
+    stop = listed if isinstance(listed, list) else [listed]
     require(
         all(isinstance(token, int) for token in stop),
         f"{path}: eos_token_id is {listed!r}. Make it a token's id, or a list of ids.",
     )
-    return list(dict.fromkeys(stop))
+    return stop

@@ -117,6 +117,7 @@ class Provenance:
     base: str  # the fingerprint of the frozen weights
     step: int | None = None
     train_tokens: str | None = None  # the digest of the training data
+    thinks: bool = False  # whether its prompts switch thinking on
 
 
 @dataclass
@@ -127,6 +128,10 @@ class Adapter:
     tensors: dict[str, Tensor]
     origin: str = ""  # where it was read from
     provenance: Provenance | None = None  # unknown for an adapter that another program wrote
+
+    @property
+    def thinks(self) -> bool:
+        return bool(self.provenance and self.provenance.thinks)
 
     def digest(self) -> str:
         """The same for all adapters that compute the same, wherever they are stored."""

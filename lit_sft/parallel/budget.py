@@ -39,7 +39,7 @@ class Workload:
     """What a job asks of memory, under any strategy."""
 
     steps: list[Forest]  # some of its training steps, or none if it only evaluates
-    longest: int  # tokens in the longest training record
+    longest: int  # tokens in the longest training sequence
     max_length: int
     micro_batch_size: int | Literal["auto"]
     recompute: Recompute | Literal["auto"]
@@ -145,7 +145,7 @@ class BudgetPlanner:
         steps, longest = self.workload.steps, self.workload.longest
         if self.shape.padded:
             records = min(_MOST_PADDED_RECORDS, max(1, tokens // longest))
-            packs = self._shard.packs(max(len(step.records) for step in steps), records)
+            packs = self._shard.packs(max(len(step.sequences) for step in steps), records)
             return Budget(PackLimit(records=records), tokens=records * longest, packs=packs)
         largest = max(tokens, longest)
         packs = max(self.dims.pipeline, math.ceil(self._rank_tokens / largest))

@@ -23,6 +23,7 @@ VERSION = 2
 # Keys of `identity`
 BASE = "model.name_or_path"
 TRAIN_TOKENS = "data.train (as cut by data.max_length and data.max_samples)"
+SHARES = "data.train's weights (in records of an epoch)"
 _IS_FOLDER = 0x10  # among the attributes of a zip's entry
 
 Content = dict[str, Any]  # all of a checkpoint file
@@ -61,11 +62,13 @@ class Checkpoint:
     settings: dict[str, Any]  # what else decides the result but may change, by its config key
     identity: dict[str, Any]  # what must not change, by the config key that sets it
     key_scheme: KeyScheme  # how the run draws its dropout
+    thinks: bool = False  # whether the run's prompts switch thinking on
 
     @classmethod
     def of(cls, content: Content, origin: str) -> "Checkpoint":
         optimizer, identity = content["optimizer"], content["identity"]
-        provenance = Provenance(identity[BASE], content["step"], identity.get(TRAIN_TOKENS))
+        thinks = content.get("thinks", False)
+        provenance = Provenance(identity[BASE], content["step"], identity.get(TRAIN_TOKENS), thinks)
         adapter = Adapter(**content["adapter"], origin=origin, provenance=provenance)
         only_dropout = {"model.lora.dropout": adapter.config["lora_dropout"]}
         return cls(
@@ -76,6 +79,7 @@ class Checkpoint:
             settings=content.get("settings", only_dropout),
             identity=identity,
             key_scheme=content["key_scheme"],
+            thinks=thinks,
         )
 
     @classmethod
@@ -103,7 +107,7 @@ class Checkpoint:
             "run from it with SFTModule.load_from_checkpoint.",
         )
         changes = []
-        for key, then in self.identity.items():
+        for key, then in ({SHARES: None} | self.identity).items():  # version 1 had no weights
             if key == BASE or identity.get(key, then) == then:
                 continue
             if len(str(then)) > 32:  # a digest, which would tell the reader nothing

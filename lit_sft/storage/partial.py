@@ -1,6 +1,5 @@
 """The file that gets predictions as they come, from which a stopped job goes on."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from lit_sft import checksums, files
 from lit_sft.console import log
+from lit_sft.data import jsonstream
 
 Entry = dict[str, Any]  # has at least "index", the record's place in its split
 
@@ -57,11 +57,11 @@ class PartialFile:
         with self.path.open("rb") as file:
             for index in sorted(self._offsets):
                 file.seek(self._offsets[index])
-                yield json.loads(file.readline())
+                yield jsonstream.loads_own(file.readline().decode())
 
 
 def json_line(value: dict[str, Any]) -> bytes:
-    text = json.dumps(value, ensure_ascii=False)
+    text = jsonstream.dumps(value)
     # Some readers end a line at these three, which JSON itself leaves unescaped.
     text = re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
     return f"{text}\n".encode(errors="backslashreplace")

@@ -9,8 +9,9 @@ import yaml
 
 from lit_sft import checksums, files
 from lit_sft.console import warn_once
-from lit_sft.data.sources import absolute
+from lit_sft.data.sources import absolute, with_absolute_paths
 from lit_sft.errors import require
+from lit_sft.models.chat_format import without_file
 from lit_sft.parsing import read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
@@ -24,7 +25,7 @@ def portable(name_or_path: str) -> str:
 
 
 def write(path: Path, config: dict[str, Any]) -> None:
-    settings = yaml.safe_dump(_with_absolute_paths(config), allow_unicode=True, sort_keys=False)
+    settings = yaml.safe_dump(_self_contained(config), allow_unicode=True, sort_keys=False)
     files.write(path, f"{_FIRST_LINE}\n{settings}{_LAST_LINE} {_checksum(settings)}.\n")
 
 
@@ -63,17 +64,17 @@ def _checksum(settings: str) -> str:
     return checksums.digest(settings)[:16]
 
 
-def _with_absolute_paths(config: dict[str, Any]) -> dict[str, Any]:
+def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     model, data = config["model"], config["data"]
     for key in ("name_or_path", "adapter"):
         if model.get(key):
             model[key] = portable(model[key])
     for split in ("train", "val", "test", "predict"):
-        if isinstance(data.get(split), str):
-            data[split] = absolute(data[split])
-        elif data.get(split):
-            data[split] = [absolute(source) for source in data[split]]
+        if data.get(split):
+            data[split] = with_absolute_paths(data[split])
+    if data.get("chat_template"):  # the adapter needs it for good, whatever becomes of its file
+        data["chat_template"] = without_file(data["chat_template"])
     strategy = config["trainer"].get("strategy")
     options = strategy.get("init_args", {}) if isinstance(strategy, dict) else {}
     if isinstance(options.get("config"), str):  # DeepSpeed's file

@@ -1,12 +1,14 @@
 """A run's model, for the commands that use it without a Trainer."""
 
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 from lit_sft.console import log
-from lit_sft.data.sources import as_list
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.sources import parse_sources, paths
 from lit_sft.errors import UserError, first_line, one_of
 from lit_sft.models.base import Base
+from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Adapter
 from lit_sft.models.quantization import Quantization
@@ -25,6 +27,11 @@ class Tuned:
     generation: Generation
     instruction: str | None
     train_sources: list[str]
+    chat_template: str | None
+    thinks: bool  # whether prompts switch thinking on
+
+    def chat_format(self) -> ChatFormat:
+        return load_chat_format(self.base.source, self.chat_template)
 
     @classmethod
     def open(cls, path: str | None, ckpt_path: str | None) -> "Tuned":
@@ -34,6 +41,7 @@ class Tuned:
         log.info(f"Using the run {run.path}")
         config, adapter = run.config(), run.adapter(ckpt_path)
         model, data = config["model"], config["data"]
+        thinking = data.get("thinking", "auto")
         try:
             tuned = cls(
                 run,
@@ -42,9 +50,12 @@ class Tuned:
                 model["quantization"],
                 model.get("kernels", "auto"),  # version 1 has no such key
                 Generation(**model["generation"]),
-                data["instruction"],
-                as_list(data["train"]),
+                _instruction(data),
+                paths(data["train"]),
+                data.get("chat_template"),
+                adapter.thinks if thinking == "auto" else thinking,
             )
+            one_of(("auto", True, False), "data", thinking=thinking)
             one_of((None, *get_args(Quantization)), "model", quantization=tuned.quantization)
             one_of(get_args(KernelChoice), "model", kernels=tuned.kernels)
         except KeyError as error:
@@ -54,3 +65,10 @@ class Tuned:
         load_config(tuned.base.source)  # says more of a wrong folder than its missing weights do
         tuned.base.require_that_of(adapter)
         return tuned
+
+
+def _instruction(data: dict[str, Any]) -> str | None:
+    """The one that all training records got. If the sources differ, a prompt must bring its own."""
+    sources = parse_sources(data["train"], "train", {"instruction": data["instruction"]})
+    instructions = {source.instruction for source in sources}
+    return instructions.pop() if len(instructions) == 1 else None

@@ -3,10 +3,9 @@
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_sft.console import log, warn_once
-from lit_sft.data.templates import chat_format
 from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.source import load_tokenizer
+from lit_sft.models.chat_format import load_chat_format
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
 from lit_sft.parallel.estimate import ModelShape
@@ -19,7 +18,7 @@ def check_data(source: str, data: SFTDataModule) -> None:
     if data.model == source:
         return
     require(
-        chat_format(load_tokenizer(source)).fingerprint() == data.format.fingerprint(),
+        load_chat_format(source, data.chat_template).fingerprint() == data.format.fingerprint(),
         f"The data is tokenised for {data.model}, but the model is {source}, whose tokenizer or "
         "chat template differs. Give SFTDataModule and SFTModule the same name and revision.",
     )

@@ -4,29 +4,28 @@ import math
 import os
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import numpy as np
 from lightning import pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_sft.console import log
+from lit_sft.console import log, warn_once
+from lit_sft.data import order
 from lit_sft.data.batching import EvalBatches, StepMaker, TrainSteps
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.columns import check_columns
 from lit_sft.data.dropout_keys import KeyScheme
-from lit_sft.data.records import RecordReader
-from lit_sft.data.sources import Sources, find_files
+from lit_sft.data.encoder import Encoder, Thinking
+from lit_sft.data.layouts import Learn
+from lit_sft.data.reader import RecordReader
+from lit_sft.data.sources import Source, Sources, parse_sources, with_files
 from lit_sft.data.splits import SplitBuilder, report
 from lit_sft.data.store import Samples
-from lit_sft.data.templates import ChatFormat, chat_format
-from lit_sft.errors import UserError, at_least, require
-from lit_sft.models.source import (
-    at_revision,
-    context_length,
-    load_config,
-    load_tokenizer,
-    vocabulary_size,
-)
-from lit_sft.storage.checkpoint import TRAIN_TOKENS
+from lit_sft.errors import UserError, at_least, first_line, one_of, require
+from lit_sft.models.chat_format import load_chat_format
+from lit_sft.models.source import at_revision, context_length, load_config, vocabulary_size
+from lit_sft.storage.checkpoint import SHARES, TRAIN_TOKENS
 from lit_sft.training import hyperparameters
 
 if TYPE_CHECKING:
@@ -38,7 +37,10 @@ _MOST_HELD_OUT = 500
 
 
 class SFTDataModule(pl.LightningDataModule):
-    """The data. Each source is a file, a folder, hf://datasets/OWNER/NAME, or a list of these.
+    """The data. Each split is a source, or a list of them.
+
+    A source is a file, a folder or hf://datasets/OWNER/NAME. Or it is a mapping with such a `path`,
+    and any of `weight`, `max_samples`, `columns` and `instruction`.
 
     Args:
         model: The model's folder or hub name, for its tokenizer and chat template.
@@ -55,7 +57,11 @@ class SFTDataModule(pl.LightningDataModule):
             many as suit the device and its free memory. Changes speed and memory, not the result.
         columns: Which of your columns holds each field, as in {"input": "text", "output": "title"}.
         instruction: An instruction to put before every record's text.
-        encoding: The files' encoding, if not UTF-8, UTF-16 or GB18030.
+        learn: Which answers of a dialogue.
+        chat_template: A Jinja file or text, or plain, in place of the model's.
+        thinking: auto learns an answer with thinking on if it has reasoning, and generates as most
+            answers were learned. true is on for all. false is off, and leaves reasoning out.
+        encoding: The files' encoding. By default it is detected.
         skip_bad_records: Count malformed records and go on, in place of stopping.
         seed: Of the adapter's start, the dropout and the data's order. By default the one that
             `lightning.seed_everything` was given, or 42.
@@ -77,6 +83,9 @@ class SFTDataModule(pl.LightningDataModule):
         micro_batch_size: int | Literal["auto"] = "auto",
         columns: dict[str, str] | None = None,
         instruction: str | None = None,
+        learn: Learn = "all",
+        chat_template: str | None = None,
+        thinking: Thinking = "auto",
         encoding: str | None = None,
         skip_bad_records: bool = False,
         seed: int | None = None,
@@ -88,6 +97,9 @@ class SFTDataModule(pl.LightningDataModule):
         if micro_batch_size != "auto":
             at_least(1, "data", micro_batch_size=micro_batch_size)
         at_least(0, "data", val_size=val_size)
+        one_of(get_args(Learn), "data", learn=learn)
+        one_of(("auto", True, False), "data", thinking=thinking)
+        check_columns(columns or {}, "data.columns")
         if seed is None:
             seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
         require(0 <= seed < 2**32, "seed_everything must be in [0, 2^32). Change it.")
@@ -103,13 +115,18 @@ class SFTDataModule(pl.LightningDataModule):
         self.max_samples = max_samples
         self.global_batch_size = global_batch_size
         self.micro_batch_size = micro_batch_size
-        self.reader = RecordReader(columns or {}, instruction, encoding, skip_bad=skip_bad_records)
+        self.columns = columns
+        self.instruction = instruction
+        self.chat_template = os.fspath(chat_template) if chat_template else None
+        self.thinking = thinking
+        self.reader = RecordReader(encoding, learn, max_samples, skip_bad_records)
         self.splits: dict[str, Samples] = {}
+        self.thinks = False  # whether the prompts to generate from switch thinking on
         self._read_for: str | None = None  # the stage that is running, once its splits are read
 
     @cached_property
     def format(self) -> ChatFormat:
-        return chat_format(load_tokenizer(self.model))
+        return load_chat_format(self.model, self.chat_template)
 
     @cached_property
     def _builder(self) -> SplitBuilder:
@@ -119,9 +136,8 @@ class SFTDataModule(pl.LightningDataModule):
             self.max_length <= context,
             f"data.max_length is {self.max_length}, but the model takes {context}. Lower it.",
         )
-        return SplitBuilder(
-            self.format, self.reader, self.max_length, context, vocabulary, self.max_samples
-        )
+        encoder = Encoder(self.format, self.max_length, context, vocabulary, self.thinking)
+        return SplitBuilder(encoder, self.reader)
 
     def prepare_data(self) -> None:
         """On one process of each machine: check and tokenise the records, into the cache."""
@@ -142,20 +158,30 @@ class SFTDataModule(pl.LightningDataModule):
         """Fill `splits` with what a stage needs. By default that is the Trainer's stage."""
         stage = stage or (self.trainer and self.trainer.state.fn) or "fit"
         stage = TrainerFn(stage).value
-        if stage == self._read_for:
+        # Lightning's own Trainer reads a checkpoint only after `setup`.
+        if stage == self._read_for and self._thinks_regardless_of_data(stage) in (
+            None,
+            self.thinks,
+        ):
             return
         names = ["train", "val"] if stage == "fit" else [SPLITS[stage]]
         holds_out = "val" in names and self.sources["val"] is None
         if holds_out:
             names = ["train"]
-        files = {}
-        for name in names:  # all files first, since the tokenizer may need the network
-            sources = self.sources[name]
-            if sources is None:
-                raise UserError(f"There is nothing to {stage}. Pass --data.{name} FILE.")
-            files[name] = find_files(sources, name)
         for name in names:
-            self.splits[name] = self._builder.split(name, files[name])
+            require(
+                self.sources[name] is not None,
+                f"There is nothing to {stage}. Pass --data.{name} FILE.",
+            )
+        # All files first, since the tokenizer may need the network.
+        sources = {name: with_files(self.sources_of(name), name) for name in names}
+        if "train" in names:
+            self.splits["train"] = self._builder.to_train(sources.pop("train"))
+            report("train", self.splits["train"], self.max_length)
+        thinks = self._thinks_regardless_of_data(stage)
+        self.thinks = self._most_answers_think() if thinks is None else thinks
+        for name in sources:
+            self.splits[name] = self._builder.to_score(name, sources[name], self.thinks)
             report(name, self.splits[name], self.max_length)
         if holds_out:
             self._hold_out()
@@ -164,6 +190,36 @@ class SFTDataModule(pl.LightningDataModule):
             "There is no validation data. Pass --data.val FILE, or --data.val_size 0.05.",
         )
         self._read_for = stage
+
+    def sources_of(self, split: str) -> list[Source]:
+        defaults = {"columns": self.columns, "instruction": self.instruction}
+        return parse_sources(self.sources[split] or [], split, defaults)
+
+    def _thinks_regardless_of_data(self, stage: str) -> bool | None:
+        """None if the training data decides. A tuned model remembers what its own decided."""
+        if not self.format.template.has_switch:
+            return False
+        if self.thinking != "auto":
+            return self.thinking
+        if stage != "fit" and self.trainer and self._module.origin:
+            return self._module.thinks
+        return None
+
+    def _most_answers_think(self) -> bool:
+        try:
+            train = self.splits.get("train") or self._builder.to_train(
+                with_files(self.sources_of("train"), "train")
+            )
+        except UserError as error:  # an untuned model can be tested without training data
+            warn_once(f"Thinking is off; --data.thinking true turns it on. {first_line(error)}")
+            return False
+        times = np.ones(len(train))  # that each record comes in an epoch
+        for share in self.shares(train) or []:
+            times[share.records] = share.count / len(share.records)
+        thinks = bool(2 * times @ train.column("reasoned") > times @ train.column("answers"))
+        if thinks:
+            log.info("Most training answers have reasoning, so generation has thinking on.")
+        return thinks
 
     def _hold_out(self) -> None:
         self.splits.pop("val", None)
@@ -177,24 +233,42 @@ class SFTDataModule(pl.LightningDataModule):
             f"data.val_size is {size}, which holds out all {len(train)} records. Lower it.",
         )
         if count:
-            order = np.random.RandomState(self.seed).permutation(len(train))
-            self.splits["train"] = train.select(np.sort(order[count:]))
-            self.splits["val"] = self._builder.held_out(train.select(np.sort(order[:count])))
+            shuffled = np.random.RandomState(self.seed).permutation(len(train))
+            held_out = train.select(np.sort(shuffled[:count]))
+            self.splits["train"] = train.select(np.sort(shuffled[count:]))
+            self.splits["val"] = self._builder.held_out(held_out, self.thinks)
             log.info(f"val: {count:,} of those records are held out")
+
+    def shares(self, train: Samples) -> list[order.Share] | None:
+        """None if no source has a weight."""
+        sources = self.sources_of("train")
+        if all(source.weight is None for source in sources):
+            return None
+        groups = [np.flatnonzero(train.column("source") == index) for index in range(len(sources))]
+        for source, group in zip(sources, groups, strict=True):
+            require(
+                len(group),
+                f"No record of {source.path} is left to train on, so it cannot get its share. "
+                "Remove it from data.train, or check data.max_samples, max_length and val_size.",
+            )
+        return order.shares(groups, [source.weight or 1 for source in sources])
 
     def identity(self) -> dict[str, Any]:
         """All that decides which tokens make up which step."""
         train = self.splits["train"]
+        shares = self.shares(train)
         return {
             "seed_everything": self.seed,
             "data.global_batch_size": self.global_batch_size,
             TRAIN_TOKENS: train.notes.digest,
+            SHARES: [share.count for share in shares] if shares else None,
             "data.val_size (in records)": len(train.dataset) - len(train),
         }
 
     def step_maker(self, key_scheme: KeyScheme, packed: bool) -> StepMaker:
         train = self.splits["train"]
-        return StepMaker(train, self.global_batch_size, self.seed, key_scheme, packed)
+        records = order.Order(len(train), self.global_batch_size, self.seed, self.shares(train))
+        return StepMaker(train, records, key_scheme, packed)
 
     # The sizes of packs and batches follow from the model and the devices, so from the module.
 
@@ -211,6 +285,7 @@ class SFTDataModule(pl.LightningDataModule):
         return TrainSteps(maker, module.budget.limit, shard, lambda: module.global_step)
 
     def _batches(self, split: str) -> EvalBatches:
+        self.read_splits()
         module = self._module
         tokens = module.budget.generation_tokens // module.generation.num_beams
         new_tokens = module.generation.max_new_tokens

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 import torch
 from lightning.pytorch.strategies import Strategy
+from torch import Tensor
 from torchmetrics import MetricCollection
 
 from lit_sft import metrics as text_metrics
 from lit_sft.data.batching import EvalBatch
+from lit_sft.data.packing import Pack
 from lit_sft.errors import require
-from lit_sft.inference.decoding import NOT_FINITE, generate
+from lit_sft.inference.decoding import NOT_FINITE, generate, has_stopped
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism
 
@@ -25,10 +27,11 @@ class Prediction:
 
     Attributes:
         index: The record's place in its split.
-        text: The generated answer.
+        text: The generated answer, without its reasoning.
         reference: The record's own answer, or "" if it has none.
-        loss: The sum of the cross-entropies of the reference's tokens.
+        loss: The sum of the cross-entropies of the tokens of the record's own answers.
         tokens: How many those are.
+        reasoning: What the model wrote in its think block.
     """
 
     index: int
@@ -36,6 +39,7 @@ class Prediction:
     reference: str
     loss: float
     tokens: int
+    reasoning: str = ""
 
 
 @torch.inference_mode(False)  # what the ops cache here is used in training too
@@ -56,14 +60,27 @@ def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
         torch.manual_seed(data.seed + min(batch.indices, default=0))
     lockstep = any_rank if parallelism.in_lockstep else None
     answers, losses = generate(module.lm, pack, module.generation, module.stop_tokens, lockstep)
-    by_record = losses.cpu().double().split(pack.answer_lengths)
-    own = [
-        Prediction(index, data.format.decode(answer), reference, float(loss.sum()), len(loss))
-        for index, answer, reference, loss in zip(
-            batch.indices, answers, batch.references, by_record, strict=False
+
+    by_record = dict(zip(batch.indices, _by_sequence(losses, pack), strict=False))
+    with torch.no_grad():
+        for other, indices in zip(batch.other_packs, batch.other_indices, strict=True):
+            for index, more in zip(indices, _by_sequence(module.lm(other), other), strict=False):
+                by_record[index] = torch.cat([by_record[index], more])
+
+    ids, paths = pack.ids.cpu(), pack.paths.cpu()
+    own = []
+    for row, (index, reference) in enumerate(zip(batch.indices, batch.references, strict=True)):
+        prompt = ids[paths[row, : pack.prompt_lengths[row]]].tolist()
+        finished = has_stopped(module.lm, module.generation, prompt, answers[row])
+        reply, loss = data.format.read(answers[row], prompt, finished), by_record[index]
+        own.append(
+            Prediction(index, reply.text, reference, float(loss.sum()), len(loss), reply.reasoning)
         )
-    ]
     return _gather(parallelism, own)
+
+
+def _by_sequence(losses: Tensor, pack: Pack) -> tuple[Tensor, ...]:
+    return losses.cpu().double().split(pack.answer_lengths)
 
 
 def _gather(parallelism: Parallelism, own: list[Prediction]) -> list[Prediction]:

@@ -83,6 +83,12 @@ class ModelHolder(LightningModule):
     def base(self) -> Base:
         return Base(self.source)
 
+    @property
+    def thinks(self) -> bool:
+        """Whether the adapter was trained for prompts that switch thinking on."""
+        self._read_adapter()
+        return bool(self.provenance and self.provenance.thinks)
+
     def check_base(self) -> None:
         """Only an adapter that was named as such may go on other weights than its own."""
         if self.start is None:

@@ -24,6 +24,7 @@ from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, one_of, require
 from lit_sft.models.answers import Answers
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.chat_format import warn_of_untrained_end
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.lora import Lora
 from lit_sft.models.precision import dtype_of
@@ -136,8 +137,9 @@ class SFTModule(ModelHolder):
         parallelism.check(lm, self._recipe())
         workload = self._workload(parallelism, lm)
         checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
-        stop_tokens(self.source, self.data.format.eos_id)  # checks the file that names them
         Weights(self.source)  # downloads them
+        if self._is_fitting:
+            warn_of_untrained_end(self.source, self.data.format, lm)
         self.check_base()
 
     def setup(self, stage: str) -> None:
@@ -305,7 +307,7 @@ class SFTModule(ModelHolder):
         ours = Checkpoint(
             self.global_step, adapter, optimizer, schedule, settings, identity, self.key_scheme
         )
-        ours.add_to(checkpoint)
+        replace(ours, thinks=adapter.thinks).add_to(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: Content) -> None:
         """The optimizer and the position in the data are restored by callbacks/resuming.py."""

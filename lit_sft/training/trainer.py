@@ -248,6 +248,7 @@ class Trainer(pl.Trainer):
         if self._starts_other_processes:
             # Lightning calls these again, but only once all have started and joined.
             model.trainer = data.trainer = self
+            self.strategy.connect(model)
             data.prepare_data()
             model.prepare_data()
         # `configure_callbacks` does these too, but a subclass may have replaced it.

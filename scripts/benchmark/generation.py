@@ -36,10 +36,8 @@ def _theirs(work: Workload, arguments: list[str]) -> Result:
     cli = work.cli("test", "--base", *arguments)
     cli.datamodule.read_splits("test")
     samples, form = cli.datamodule.splits["test"], cli.datamodule.format
-    prompts = [
-        torch.tensor(s.ids[: s.prompt_length])
-        for s in map(samples.__getitem__, range(len(samples)))
-    ]
+    sequences = (samples.sequence(index, -1) for index in range(len(samples)))
+    prompts = [torch.tensor(s.ids[: s.prompt_length]) for s in sequences]
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
     stop, texts, start = stop_tokens(work.model, form.eos_id), [], time.perf_counter()
     for first in range(0, len(prompts), 8):
@@ -52,8 +50,9 @@ def _theirs(work: Workload, arguments: list[str]) -> Result:
         output = model.generate(
             ids, attention_mask=real, max_new_tokens=most, do_sample=False, eos_token_id=stop
         )
-        for row in output[:, ids.size(1) :].tolist():
-            texts.append(form.decode(list(takewhile(lambda token: token not in stop, row))))
+        for prompt, row in zip(batch, output[:, ids.size(1) :].tolist(), strict=True):
+            answer = list(takewhile(lambda token: token not in stop, row))
+            texts.append(form.read(answer, prompt.tolist()).text)
     return len(prompts) / (time.perf_counter() - start), peak_memory(), texts
 
 

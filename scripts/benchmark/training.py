@@ -10,7 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
-from lit_sft.data.batching import Step, step_records
+from lit_sft.data.batching import Step
+from lit_sft.data.order import Order
 from lit_sft.models.building import initial_values
 from lit_sft.models.recompute import MODES
 from lit_sft.parallel.estimate import ModelShape
@@ -101,8 +102,8 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
 
     job.datamodule.prepare_data()
     samples = job.datamodule.splits["train"]
-    steps = range(len(samples) // BATCH)
-    order = [samples[i] for n in steps for i in step_records(len(samples), BATCH, 42, n)]
+    steps = map(Order(len(samples), BATCH, seed=42).records, range(len(samples) // BATCH))
+    order = [sample for step in steps for i in step for sample in samples.sequences(i)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
     lora = job.model.build(dtype()).adapter_config
@@ -146,7 +147,7 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     job.datamodule.prepare_data()
     lm = job.model.build(dtype())
     shape, samples = ModelShape.of(lm), job.datamodule.splits["train"]
-    lengths, answers = samples.column("length").astype(float), samples.column("answer_tokens")
+    lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
     # Frozen weights are used twice: forward, and for the gradient of their input.
     needed = 4 * (shape.layers * shape.layer + shape.embedding * answers.sum() / lengths.sum())
     needed += 6 * (shape.trained + shape.layers * shape.hidden * (lengths**2).sum() / lengths.sum())

@@ -19,7 +19,7 @@ import torch
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import set_up_logging
-from lit_sft.data.templates import BaichuanFormat
+from lit_sft.data.chat.tokens import BaichuanTokens
 from lit_sft.models.loading import build_empty
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.source import load_config, load_tokenizer
@@ -74,7 +74,7 @@ def random_model(shape: str, folder: Path, tokenizer: str | Path) -> str:
     return str(folder)
 
 
-class _Folded(BaichuanFormat):
+class _Folded(BaichuanTokens):
     """Real tokens and lengths, for a model with a smaller vocabulary."""
 
     size: int
@@ -82,8 +82,8 @@ class _Folded(BaichuanFormat):
     def _tokenize(self, text: str) -> list[int]:
         return [token % self.size for token in super()._tokenize(text)]
 
-    def _definition(self) -> bytes:
-        return super()._definition() + str(self.size).encode()
+    def definition(self) -> str:
+        return super().definition() + str(self.size)
 
 
 @dataclass
@@ -102,8 +102,9 @@ class Workload:
         ]
         cli = CLI(command, [*usual, *arguments])
         if self.name in SHAPES:
-            cli.datamodule.format = _Folded(load_tokenizer(self.model))
-            cli.datamodule.format.size = SHAPES[self.name][4]
+            form = cli.datamodule.format
+            form.tokens = _Folded(form.tokenizer, form.stop_ids)
+            form.tokens.size = SHAPES[self.name][4]
         return cli
 
 

@@ -6,8 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_sft.data.batching import TrainSteps, step_records
+from lit_sft.data.batching import TrainSteps
 from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
+from lit_sft.data.order import Order
 from lit_sft.training.datamodule import SFTDataModule
 
 SMALL = st.integers(1, 9)
@@ -16,7 +17,7 @@ SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=30), min_s
 
 
 def forest_of(sequences):
-    return Forest.of(range(len(sequences)), [np.array(ids) for ids in sequences], sharing=True)
+    return Forest.of([np.array(ids) for ids in sequences], sharing=True)
 
 
 def step_maker(model, train, **options):
@@ -28,7 +29,7 @@ def step_maker(model, train, **options):
 @given(size=st.integers(1, 200), batch=st.integers(1, 64), seed=SMALL, epoch=SMALL)
 def test_an_epoch_holds_each_record_once(size, batch, seed, epoch):
     steps = math.ceil(size / batch)
-    records = [step_records(size, batch, seed, epoch * steps + step) for step in range(steps)]
+    records = [Order(size, batch, seed).records(epoch * steps + step) for step in range(steps)]
     assert sorted(np.concatenate(records)) == list(range(size))
 
 
@@ -49,7 +50,7 @@ def test_no_pack_passes_a_limit_of_tokens(sequences, tokens, ranks):
     assert sorted(place for group in groups for place in group) == forest.everything
     assert len({len(packs) for packs in dealt}) == 1
     for group in groups:
-        own = [sequences[forest.records[place]] for place in group]
+        own = [sequences[forest.sequences[place]] for place in group]
         prefixes = {tuple(ids[:end]) for ids in own for end in range(1, len(ids) + 1)}
         assert forest.tokens(group) == len(prefixes) <= max(tokens, *forest.lengths)
         assert forest.scores(group) == sum(map(len, prefixes))
@@ -59,7 +60,7 @@ def test_records_with_one_long_prefix_go_to_one_rank():
     sequences = [[n % 4] * 400 + [9 + n] * (20 + n % 7) for n in range(64)]
     forest = forest_of(sequences)
     dealt = deal_step(forest, PackLimit(tokens=4096), DataShard(0, 4))
-    prompts = [{sequences[forest.records[place]][0] for place in group} for (group,) in dealt]
+    prompts = [{sequences[forest.sequences[place]][0] for place in group} for (group,) in dealt]
     assert prompts == [{0}, {1}, {2}, {3}]
 
 

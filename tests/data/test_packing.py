@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from lit_sft.data.dropout_keys import by_prefix, by_record
 from lit_sft.data.packing import pack
-from lit_sft.data.templates import IGNORE, Sample
+from lit_sft.data.sample import IGNORE, Sample
 from tests import tiny
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=6)

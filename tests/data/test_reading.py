@@ -1,28 +1,41 @@
 """Each kind of file against its clean twin, and each fault's message."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import tracemalloc
+from datetime import date
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_sft.data import jsonstream
-from lit_sft.data.records import Record, RecordReader
-from lit_sft.data.sources import find_files
+from lit_sft.data.reader import RecordReader
+from lit_sft.data.records import Message, Record
+from lit_sft.data.sources import Source, find_files
 from lit_sft.errors import UserError
+from tests import tiny
 
 ROWS = [
     {"instruction": "写一个标题", "input": '今天下雨，"列车"停运;\n明天, 恢复', "output": "大雨"},
     {"instruction": "Add", "input": "1\t2", "output": "3"},
     {"instruction": "Say </s> or NA", "input": "", "output": "NA"},
 ]
-CLEAN = [Record(**row) for row in ROWS]
+
+
+def single(instruction, input, output):
+    return Record((Message.question(instruction, input), Message.answer(output)))
+
+
+CLEAN = [single(**row) for row in ROWS]
 ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=2)
 
 
@@ -44,11 +57,30 @@ def parquet(rows):
     return buffer.getvalue()
 
 
-def read(folder, content, name="data.txt", **options):
+def workbook(sheets):
+    """By another library than the one that reads it. Each sheet is a list of rows."""
+    buffer = io.BytesIO()
+    with xlsxwriter.Workbook(buffer) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 0, row)
+    return buffer.getvalue()
+
+
+def read_files(files, reader=None, **source):
+    reader = reader or RecordReader()
+    records = [record for _, record in reader.read([Source("", files=tuple(files), **source)])]
+    reader.raise_faults(len(records))
+    return records
+
+
+def read(folder, content, name="data.txt", reader=None, **source):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(RecordReader(**options).read([folder / name]))
+    return read_files([folder / name], reader, **source)
 
 
+CELLS = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
 TWINS = {
     "array": ARRAY,
     "escaped": json.dumps(ROWS),
@@ -60,6 +92,15 @@ TWINS = {
     **{name: ARRAY.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
     "gb18030": ARRAY.encode("gb18030"),
     "gzip": gzip.compress(lines(ROWS).encode()),
+    "bzip2": bz2.compress(lines(ROWS).encode()),
+    "xz": lzma.compress(table().encode()),
+    "utf-32": ARRAY.encode("utf-32"),
+    "gb18030 after much ascii": (" " * 3_000_000 + ARRAY).encode("gb18030"),
+    "xlsx": workbook({"data": CELLS}),
+    "xlsx with titles and gaps": workbook(
+        {"notes": [["by"]], "data": [["My data", ""], [], *(["", *row] for row in CELLS), [" "]]}
+    ),
+    "xlsx in two sheets": workbook({"a": CELLS[:2], "b": [CELLS[0], *CELLS[2:]]}),
     "csv": table(),
     "csv with a bom": table().encode("utf-8-sig"),
     "csv in gb18030, zipped": gzip.compress(table().encode("gb18030")),
@@ -81,70 +122,94 @@ def test_a_file_gives_what_its_clean_twin_does(tmp_path, kind):
     assert read(tmp_path, TWINS[kind], "data.json") == CLEAN
 
 
-def say(*pairs, role="role", content="content"):
-    return [{role: who, content: text} for who, text in pairs]
-
-
-DIALOGUE = Record("Q2", "", "A2", "S", (("Q1", "A1"),))
-OPENAI = say(
-    ("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"), ("assistant", "A2")
-)
-SHAREGPT = say(
-    ("human", "Q1"), ("gpt", "A1"), ("human", "Q2"), ("gpt", "A2"), role="from", content="value"
-)
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"instruction": "Q2", "output": "A2", "system": "S", "history": [["Q1", "A1"]]},
-        {"prompt": "Q2", "completion": "A2", "system": "S", "history": '[["Q1", "A1"]]'},
-        {"messages": OPENAI},
-        {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in OPENAI]},
-        {"prompt": OPENAI[:-1], "completion": OPENAI[-1:]},
-        {"conversations": SHAREGPT, "system": "S"},
-    ],
-)
-def test_each_layout_of_a_dialogue(tmp_path, row):
-    assert read(tmp_path, lines([row])) == read(tmp_path, parquet([row])) == [DIALOGUE]
-
-
 def test_columns_of_ones_own_with_a_fixed_instruction(tmp_path):
     options = {"columns": {"input": "正文", "output": "Title"}, "instruction": "Headline:"}
     found = read(tmp_path, 'id\t正文\ttitle\n1\t"Rain" at noon\t1.50\n', **options)
-    assert found == [Record("Headline:", '"Rain" at noon', "1.50")]
-    assert read(tmp_path, '{"正文": "a", "title": 1.50}', **options)[0].output == "1.50"
+    assert found == [single("Headline:", '"Rain" at noon', "1.50")]
+    assert read(tmp_path, '{"正文": "a", "title": 1.50}', **options)[0].answers[0].content == "1.50"
 
 
 def test_a_folder_and_a_list_of_files_whose_unused_columns_differ(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines([ROWS[0] | {"id": 1}]), "utf-8")
     (tmp_path / "b.parquet").write_bytes(parquet([row | {"id": "x"} for row in ROWS[1:]]))
     (tmp_path / "README.md").write_text("not data")
-    for sources in (str(tmp_path), [str(tmp_path / "a.jsonl"), str(tmp_path / "b.parquet")]):
-        assert list(RecordReader().read(find_files(sources, "train"))) == CLEAN
+    (tmp_path / "~$open.xlsx").write_text("Excel's lock")
+    assert read_files(find_files(str(tmp_path), "train")) == CLEAN
+
+
+def test_a_name_does_not_decide_the_compression(tmp_path):
+    assert read(tmp_path, ARRAY, "unpacked-by-a-browser.json.gz") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "encoding"),
+    [
+        ("euckr.csv", "폭우로 열차 운행 중단", "cp949"),
+        ("eucjp.csv", "大雨で列車が運休", "euc_jis_2004"),
+        ("gbtrad.csv", "大雨導致列車停駛", "gb18030"),
+        ("mixed.jsonl", "大雨致列车停运", "gb18030"),
+    ],
+)
+def test_another_encoding_is_read_and_named(name, answer, encoding):
+    reader = RecordReader()
+    assert read_files([tiny.FAULTS / name], reader)[0].answers[0].content == answer
+    assert reader.findings.warnings == [f"{name} is read as {encoding}."]
+
+
+def test_a_spreadsheets_cells_are_read_as_they_are_shown(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["instruction", "output", "unused"])
+        sheet.write_column(1, 0, "abcdefg")
+        sheet.write_column(1, 1, [3, 0.1 + 0.2, True, "a\r\nb"])
+        sheet.write(5, 1, 0.15, book.add_format({"num_format": "0%"}))
+        sheet.write(6, 1, date(2024, 2, 1), book.add_format({"num_format": "d/m/yy"}))
+        sheet.write_formula(7, 1, '="x"&"y"', value="xy")
+        sheet.write_formula(7, 2, "=1/0", value="#DIV/0!")
+        hidden = book.add_worksheet("old")
+        hidden.write_row(0, 0, ["instruction", "output"])
+        hidden.write_row(1, 0, ["h", "i"])
+        hidden.hide()
+    reader = RecordReader()
+    answers = [record.answers[0].content for record in read_files([tmp_path / "a.xlsx"], reader)]
+    assert answers == ["3", "0.3", "TRUE", "a\nb", "15%", "2024-02-01", "xy"]
+    assert "['old'] are hidden" in reader.findings.warnings[0]
+    with pytest.raises(UserError, match="row 8: the cell C8 shows the error #DIV/0!"):
+        read_files([tmp_path / "a.xlsx"], columns={"input": "unused"})
+
+
+def test_text_that_a_script_has_saved_as_a_formula(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["instruction", "input", "output"])
+    book.active.append(["Explain", "=SUM(A1:A9)", "It adds."])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="B2 has a formula that was never computed"):
+        read_files([tmp_path / "a.xlsx"])
 
 
 GOOD = lines(ROWS[1:2])
 FAULTS = {
     "null": (GOOD + '{"instruction": "a", "output": null}', "line 2", "'output' is empty"),
     "list": (GOOD + '{"instruction": ["a"], "output": {}}', "line 2", "instruction[0]"),
-    "object": (GOOD + '{"instruction": "a", "output": {}}', "line 2", "'output' is an object"),
+    "object": (GOOD + '{"instruction": {}, "output": "a"}', "line 2", "'instruction' is an object"),
     "other names": ('{"text": "a", "title": "b"}', "--data.columns"),
     "a lost input": ('{"instruction": "a", "context": "b", "output": "c"}', "'context'"),
     "twice": ('{"instruction": "a", "output": "b", "output": "c"}', "'output' is there twice"),
     "half a character": ('{"instruction": "\\ud83d", "output": "b"}', "half a character"),
     "cut short": (ARRAY[:-2], "cut short"),
     "broken line": (GOOD + '{"instruction": "a",, }\n' + GOOD, "line 2", "not valid JSON"),
-    "roles": (lines([{"messages": OPENAI[:2] + OPENAI[3:]}]), "messages[2]", "'assistant' is due"),
     "a short row": (table() + "a,b\n", "line 6", "2 cells"),
     "a long row": (table() + "a,b,c,d\n", "line 6", "4 cells"),
     "an open quote": (table() + 'a,"b,c\n', "line 6", "not valid CSV"),
     "no header": ("a,b,c\n", "--data.columns"),
     "empty": ("", "no records"),
     "latin-1": ('{"instruction": "café", "output": "a"}'.encode("latin-1"), "--data.encoding"),
+    "a bad byte late": (lines(ROWS).encode() * 3000 + b'{"a": "\xe9"}', "line 9001", "not utf-8"),
     "half a gzip": (TWINS["gzip"][:-20], "whole"),
     "half a parquet": (TWINS["parquet"][:-20], "whole"),
-    "a spreadsheet": (b"PK\x03\x04rest", "Save it as CSV"),
+    "half a workbook": (TWINS["xlsx"][:-99], "damaged .xlsx"),
+    "an old workbook": (b"\xd0\xcf\x11\xe0rest", "Save it as .xlsx"),
+    "a workbook without a header": (workbook({"a": CELLS[1:]}), "--data.columns"),
     "deep": ('{"a": ' * 100_000, "nested more than 64"),
     "deep enough to parse": ('{"a": ' * 70 + "1" + "}" * 70, "nested more than 64"),
     "huge": ('{"instruction": "' + "a" * 9_000_000, "longer than 8,000,000"),
@@ -166,14 +231,24 @@ def test_several_faults_come_at_once_and_skipping_is_counted(tmp_path):
         read(tmp_path, content)
     assert str(caught.value).count("data.txt, line") == 10
     reader = RecordReader(skip_bad=True)
-    assert len(list(reader.read([tmp_path / "data.txt"]))) == reader.skipped == 12
+    assert len(read(tmp_path, content, reader=reader)) == reader.findings.skipped == 12
+
+
+def test_the_work_on_a_bad_line_does_not_grow_with_the_file(tmp_path, monkeypatch):
+    sizes, decode = [], jsonstream._DECODER.raw_decode
+    monkeypatch.setattr(
+        jsonstream._DECODER, "raw_decode", lambda s, at: sizes.append(len(s)) or decode(s, at)
+    )
+    reader = RecordReader(skip_bad=True)
+    assert len(read(tmp_path, '{"instruction": oops}\n' * 5000 + GOOD, reader=reader)) == 1
+    assert (reader.findings.skipped, max(sizes)) == (5000, 1024)
 
 
 def test_an_array_is_not_held_in_memory(tmp_path):
     path = tmp_path / "big.json"
     path.write_text(json.dumps([{"instruction": "a" * 10_000, "output": "b"}] * 4000))
     tracemalloc.start()
-    count = sum(1 for _ in RecordReader().read([path]))
+    count = sum(1 for _ in RecordReader().read([Source("", files=(path,))]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 4000
@@ -191,7 +266,8 @@ WRITERS = st.sampled_from([json.dumps, lines, table, parquet])
 def test_any_text_survives_any_format_and_window(tmp_path_factory, rows, write, window):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jsonstream, "_CHUNK", window)
-        assert read(tmp_path_factory.getbasetemp(), write(rows)) == [Record(**row) for row in rows]
+        patch.setattr(jsonstream, "_LEAST_PIECE", window)
+        assert read(tmp_path_factory.getbasetemp(), write(rows)) == [single(**row) for row in rows]
 
 
 @given(kind=st.sampled_from(list(TWINS)), at=st.integers(0, 400), junk=st.binary(max_size=4))
@@ -202,4 +278,4 @@ def test_damage_gives_records_or_a_message(tmp_path_factory, kind, at, junk):
     except UserError as error:
         assert "data.txt" in str(error)
     else:
-        assert all(record.output for record in found)
+        assert all(record.answers for record in found)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from lit_sft.data.records import Record
+from lit_sft.data.encoder import Encoder
 from tests import tiny
 
 
@@ -20,7 +20,8 @@ def test_the_counts(cli, check, models):
     test = tiny.write(cli.folder / "test.json", [rows[4] | {"input": " rain  4"}, *tiny.records(2)])
     sizes = ("--data.max_length=40", "--data.val_size=2")
     report = json.loads(check("--data.train", train, "--data.test", test, *sizes, "--json"))
-    samples = [tiny.form(models["13b"]).fit(Record(**row), 40, with_answer=True) for row in rows]
+    encoder = Encoder(tiny.form(models["13b"]), 40, 256, tiny.VOCABULARY)
+    samples = [encoder.to_train(tiny.record(row)).sequences[0] for row in rows]
     assert report["train"].items() > {
         ("records", 9),
         ("tokens", sum(len(sample.ids) for sample in samples)),

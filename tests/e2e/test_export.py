@@ -10,7 +10,6 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from lit_sft.data.records import Record
 from lit_sft.export import card, folder, shards
 from lit_sft.models.weights import Weights
 from lit_sft.storage.adapter import read_adapter
@@ -31,11 +30,8 @@ assert not any(name.startswith("lit_sft") for name in sys.modules)
 """
 
 
-def as_chat(record):
-    chat = [{"role": "system", "content": record.system}] if record.system else []
-    for question, answer in (*record.history, (record.question, record.output)):
-        chat += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    return chat
+def as_chat(row):
+    return [{"role": m.role, "content": m.content} for m in tiny.record(row).messages]
 
 
 def logits(model, adapter, ids, **options):
@@ -48,26 +44,26 @@ def assert_llama_equals(cli, model, records):
     cli.shell("python", "-c", WITHOUT_US, stdin=json.dumps(list(map(as_chat, records))))
     ids, theirs, texts = torch.load(cli.folder / "theirs.pt")
     form = tiny.form(model)
-    assert ids == [form.encode(record).ids for record in records]
+    assert ids == [tiny.encode(form, record).ids for record in records]
     assert texts == [form.tokenizer.sp_model.decode(row) for row in ids]
     ours = logits(model, cli.folder / "run/adapter", ids[0])
     torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
 
 
-AWKWARD = Record(" the  rain\n", "\t雨 🌧 <b>1.5</b> ", "stops ", "noon", (("in", " town"),))
+AWKWARD = {"instruction": " the  rain\n", "input": "\t雨 🌧 <b>1.5</b> ", "output": "stops "}
+AWKWARD |= {"system": "noon", "history": [["in", " town"]]}
 
 
 def test_a_7b_as_a_llama_in_a_process_without_lit_sft(cli, job, models):
     cli("fit", *job("7b"), *ADAMW, "--run=run")
-    assert_llama_equals(cli, models["7b"], [AWKWARD, *(Record(**r) for r in tiny.records(20))])
+    assert_llama_equals(cli, models["7b"], [AWKWARD, *tiny.records(20)])
 
 
 def test_the_same_with_the_real_tokenizer_on_real_text(cli, job, reference, real_tokenizer_models):
     model = real_tokenizer_models["7b"]
     cli("fit", *job(), "--model.name_or_path", model, "--run=run", "--trainer.max_steps=1")
     rows = json.loads((reference / "csl/test.json").read_bytes())
-    records = [Record(row["instruction"], row["input"], row["output"]) for row in rows]
-    assert_llama_equals(cli, model, [AWKWARD, *records])
+    assert_llama_equals(cli, model, [AWKWARD, *rows])
 
 
 def test_a_merged_13b_keeps_the_published_layout_and_the_runs_answers(cli, alone, models):
@@ -85,7 +81,7 @@ def test_a_merged_13b_keeps_the_published_layout_and_the_runs_answers(cli, alone
     }
     model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
     for line in cli.predictions(run / "test"):
-        chat = as_chat(Record(line["instruction"], line["input"]))[:1]
+        chat = as_chat(line)[:1]
         prompt = tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)
         answer = model.generate(**prompt)[0, prompt["input_ids"].size(1) :]
         assert tokenizer.decode(answer, skip_special_tokens=True) == line["predict"]
@@ -160,10 +156,10 @@ def test_an_export_holds_its_stop_ids_and_template(cli, job, template):
     cli("fit", *job(), "--model.name_or_path", model, "--run=run", "--trainer.max_steps=1")
     cli("export", "--run=run", "--out=out")
     assert GenerationConfig.from_pretrained(cli.folder / "out").eos_token_id == [1, 7, 0]
-    record = Record("rain", "town", "noon", "ships")
+    record = {"instruction": "rain", "input": "town", "output": "noon", "system": "ships"}
     theirs = AutoTokenizer.from_pretrained(cli.folder / "out")
     ids = theirs.apply_chat_template(as_chat(record), return_dict=False)
-    learned = tiny.form(model).encode(record).ids
+    learned = tiny.encode(tiny.form(model), record).ids
     assert ids[: len(learned)] == learned
 
 

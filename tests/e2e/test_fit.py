@@ -6,7 +6,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lit_sft.data.records import Record
 from lit_sft.metrics import ReferenceScores
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
@@ -73,7 +72,7 @@ def test_a_step_of_fit_is_the_step_that_torch_would_take(cli, job, models, size)
     )
     lm = tiny.load(models[size], start=read_adapter(str(start)))
     form = tiny.form(models[size])
-    everything = tiny.training_pack([form.encode(Record(**row)) for row in tiny.records(19)])
+    everything = tiny.training_pack([tiny.encode(form, row) for row in tiny.records(19)])
     for rate in (0, 1, 0.5):
         lm.zero_grad()
         lm(everything).mean().backward()

@@ -68,7 +68,7 @@ def test_text_that_yaml_could_take_for_something_else_stays_text(tmp_path, text)
     config = tmp_path / "my.yaml"
     config.write_text(yaml.safe_dump({"data": {"instruction": text}}))
     for arguments in ([f"--data.instruction={text}"], ["--config", str(config)]):
-        assert CLI("check", arguments).datamodule.reader.instruction == text
+        assert CLI("check", arguments).datamodule.instruction == text
 
 
 def test_such_text_lasts_from_fit_to_test_and_export(cli, job):
@@ -109,4 +109,4 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
     text = "model:\r\n  learning_rate: 1e-4\r\ndata:\r\n  instruction: 写标题\r\ntrainer:\r\n"
     (tmp_path / "my.yaml").write_bytes(text.encode(encoding))
     cli = CLI("check", ["--config", str(tmp_path / "my.yaml")])
-    assert (cli.model.learning_rate, cli.datamodule.reader.instruction) == (1e-4, "写标题")
+    assert (cli.model.learning_rate, cli.datamodule.instruction) == (1e-4, "写标题")

@@ -30,7 +30,7 @@ def planner(tmp_path_factory):
 
     def make(gigabytes, dims=None, prefix=8, own=200, micro="auto", on_gpu=True, **decoding):
         ids = [np.array([0] * prefix + [1 + n] * own) for n in range(256)]
-        steps = [Forest.of(range(256), ids, sharing=True)]
+        steps = [Forest.of(ids, sharing=True)]
         workload = Workload(steps, prefix + own, 1024, micro, "auto", Generation(**decoding))
         return BudgetPlanner(shape, dims or ParallelDims(), workload, gigabytes * 1e9, on_gpu)
 

@@ -182,7 +182,7 @@ def test_the_token_cache(python, monkeypatch, suffix, logged):
         data.read_splits("test")
         test = data.splits.pop("test")
         data.teardown()
-        return test.notes, [(test[n], test.record(n).fields) for n in range(len(test))]
+        return test.notes, [(test.sequences(n), test.record(n).fields) for n in range(len(test))]
 
     samples()
     (path,) = Path("cache").glob(f"*{suffix}")

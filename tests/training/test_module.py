@@ -12,7 +12,6 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from safetensors.torch import load_file
 
 from lit_sft import Assistant, Lora, SFTDataModule, SFTModule, UserError
-from lit_sft.data.records import Record
 from lit_sft.metrics import NAMES
 from lit_sft.parallel import FSDP
 from tests import tiny
@@ -169,7 +168,8 @@ def test_a_subclass_trains_on_its_own_loss(python):
     lm = tiny.load(python.name, start=module.current_adapter())
     python.ours(max_steps=1, gradient_clip_val=0).fit(module, python.data(global_batch_size=19))
 
-    samples = [tiny.form(python.name).encode(Record(**row)) for row in tiny.records(19)]
+    form = tiny.form(python.name)
+    samples = [tiny.encode(form, row) for row in tiny.records(19)]
     logits = torch.cat([lm.model(torch.tensor([s.ids[:-1]])).logits[0] for s in samples])
     labels = torch.tensor([label for s in samples for label in s.labels[1:]])
     torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.3).backward()

@@ -77,8 +77,9 @@ class PredictionWriter(Callback):
         before, seconds = {}, 0.0
         for entry in self._partial.entries():
             index, line = entry["index"], entry["prediction"]
-            texts = line["predict"], line["label"]
-            before[index] = Prediction(index, *texts, entry["loss"], entry["tokens"])
+            texts = line["predict"], entry["reference"]
+            loss = entry["loss"], entry["tokens"]
+            before[index] = Prediction(index, *texts, *loss, entry["reasoning"])
             seconds = max(seconds, entry["seconds"])
         self._started -= seconds
         if before:
@@ -98,7 +99,9 @@ class PredictionWriter(Callback):
         fields = self._samples.record(prediction.index).fields
         return {
             "index": prediction.index,
-            "prediction": {**fields, "label": prediction.reference, "predict": prediction.text},
+            "prediction": _line(fields, prediction),
+            "reference": prediction.reference,
+            "reasoning": prediction.reasoning,
             "loss": prediction.loss,
             "tokens": prediction.tokens,
             "seconds": round(self._seconds, 4),
@@ -143,9 +146,10 @@ class PredictionWriter(Callback):
 
     def _scores_by_source(self, module: SFTModule) -> dict[str, Any]:
         pairs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
-        for line in self._lines():
-            if line["label"] and line.get("source") not in (None, ""):
-                pairs[str(line["source"])].append((line["predict"], line["label"]))
+        for entry in self._partial.entries():
+            line = entry["prediction"]
+            if entry["reference"] and line.get("source") not in (None, ""):
+                pairs[str(line["source"])].append((line["predict"], entry["reference"]))
         if len(pairs) > _MOST_SOURCES:
             return {}
         by_source = {}
@@ -173,6 +177,17 @@ class PredictionWriter(Callback):
             if "rouge-l" in scores:  # a subclass may have replaced the metrics
                 line += f"  ROUGE-L {scores['rouge-l']:.2f}"
             log.info(line)
+
+
+def _line(fields: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
+    """A record's own field that one of ours would replace moves to `record_<name>`."""
+    ours = {"label": prediction.reference, "predict": prediction.text}
+    if not prediction.reference and "label" in fields:
+        del ours["label"]
+    if prediction.reasoning:
+        ours["reasoning"] = prediction.reasoning
+    clashes = [name for name in ours if name in fields and str(fields[name]) != ours[name]]
+    return fields | {f"record_{name}": fields[name] for name in clashes} | ours
 
 
 def _prefixed(scores: dict[str, float]) -> dict[str, Any]:

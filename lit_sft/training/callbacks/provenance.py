@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class TrackProvenance(Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, module: "SFTModule", *_: Any) -> None:
         tokens = module.data.splits["train"].notes.digest
-        module.provenance = Provenance(module.base.fingerprint, trainer.global_step, tokens)
+        step, thinks = trainer.global_step, module.data.thinks
+        module.provenance = Provenance(module.base.fingerprint, step, tokens, thinks)
         module.origin = IN_MEMORY
 
 

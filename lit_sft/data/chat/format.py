@@ -1,0 +1,114 @@
+"""A model's chat format: from a record to its sequences."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from lit_sft.data.chat.prompts import Place, prompts
+from lit_sft.data.chat.replies import Context, Replies, Reply
+from lit_sft.data.chat.shapes import OTHER_TEMPLATE, Unsuited
+from lit_sft.data.chat.template import ChatTemplate
+from lit_sft.data.chat.tokens import BaichuanTokens, Retokenizer, Tokens
+from lit_sft.data.records import Message, Record, ToolCall
+from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.errors import UserError
+
+_PROMPT_END = 16  # tokens; enough to see whether a prompt has opened a think block
+
+
+class ChatFormat:
+    """`stop_ids` are those that the model's own files name."""
+
+    def __init__(self, tokenizer: Any, template: str, stop_ids: Collection[int] = ()) -> None:
+        self.tokenizer, self.stop_ids = tokenizer, stop_ids
+        kind = BaichuanTokens if hasattr(tokenizer, "role_tokens") else Tokens
+        self.tokens = kind(tokenizer, stop_ids)
+        try:
+            self.template = ChatTemplate(tokenizer, template)
+            self.replies = Replies(self.template, self.tokens)
+        except Unsuited as error:
+            raise UserError(
+                f"Even on a single turn, {error.args[0]}. To use this model, {OTHER_TEMPLATE}."
+            ) from error
+        self.eos_id = self.replies.end_id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process makes its own, since the caches inside cannot be pickled."""
+        return type(self), (self.tokenizer, self.template.source, self.stop_ids)
+
+    def fingerprint(self) -> str:
+        """Of all that decides the ids."""
+        parts = self.tokens.definition(), self.template.source, sorted(self.tokens.stops.items())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def prompt(self, record: Record, thinking: bool = False) -> Sample:
+        """What the model is given to generate the record's last answer."""
+        record = self._guarded(record)
+        text = self.template.render(record.messages[:-1], record.tools, thinking=thinking)
+        ids = self.tokens.ids(text)
+        return Sample(ids, [IGNORE] * len(ids), len(ids))
+
+    def answers(self, record: Record, always_thinks: bool = False) -> Iterator[Sample]:
+        """For each learned answer: its prompt, its reply and its end token. Thinking is on for an
+        answer that has reasoning."""
+        record = self._guarded(record)
+        places = [
+            Place(index, always_thinks or bool(message.reasoning))
+            for index, message in enumerate(record.messages)
+            if message.learned
+        ]
+        tokenizer = Retokenizer(self.tokens)
+        for place, text in zip(places, prompts(self.template, record, places), strict=True):
+            before, answer = record.messages[place.message - 1 : place.message + 1]
+            context = Context(place.thinking, bool(record.tools), before.role == "tool")
+            reply_text, end_id = self.replies.write(answer, context)
+            prompt = tokenizer.ids(text)
+            # Some tokenizers put a space before any text, so the reply is read in its context.
+            whole = tokenizer.ids(text + reply_text)
+            if whole[: len(prompt)] != prompt:  # its first token has merged with the prompt's last
+                whole = prompt + self.tokens.ids(reply_text)
+            reply = [*whole[len(prompt) :], end_id]
+            yield Sample(prompt + reply, [IGNORE] * len(prompt) + reply, len(prompt))
+
+    def read(self, ids: list[int], prompt: list[int], finished: bool = True) -> Reply:
+        """The answer and the reasoning in what the model wrote after `prompt`."""
+        return self.replies.read(ids, prompt[-_PROMPT_END:], finished)
+
+    def read_so_far(self, ids: list[int], prompt: list[int]) -> Reply:
+        """The part of `read` that no further token can change."""
+        return self.replies.read_so_far(ids, prompt[-_PROMPT_END:])
+
+    def _guarded(self, record: Record) -> Record:
+        tools = tuple(self.tokens.guard(record.tools))
+        return Record(tuple(map(self._guarded_message, record.messages)), tools)
+
+    def _guarded_message(self, message: Message) -> Message:
+        guard = self.tokens.guard
+        return replace(
+            message,
+            content=guard(message.content),
+            reasoning=guard(message.reasoning),
+            calls=tuple(ToolCall(guard(c.name), guard(c.arguments), c.id) for c in message.calls),
+            call_id=guard(message.call_id),
+            tool_name=guard(message.tool_name),
+        )
+
+
+def joined(answers: Iterator[Sample]) -> list[Sample]:
+    """As few sequences as will do: an answer that the next prompt holds unchanged is learned there.
+
+    Its end token need not be there, as that is only a target. Baichuan2 has none between turns.
+    """
+    sequences: list[Sample] = []
+    for answer in answers:
+        if sequences and _continues(answer, sequences[-1]):
+            earlier = sequences.pop().labels
+            answer.labels[: len(earlier)] = earlier
+        sequences.append(answer)
+    return sequences
+
+
+def _continues(later: Sample, earlier: Sample) -> bool:
+    length = len(earlier.ids)
+    return later.prompt_length >= length and later.ids[: length - 1] == earlier.ids[:-1]

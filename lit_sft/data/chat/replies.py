@@ -1,0 +1,168 @@
+"""What the model writes for an answer, and the reverse: the answer in what it has written.
+
+A template shows that on a short trial dialogue, with marks for the answer's text and reasoning.
+What it puts around the marks is the *frame*. The texts go into it as they are, untrimmed.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from os.path import commonprefix
+from typing import NamedTuple
+
+from lit_sft.data.chat import shapes
+from lit_sft.data.chat.shapes import CALL, QUESTION, RESULT, Unsuited
+from lit_sft.data.chat.template import ChatTemplate, last_tag
+from lit_sft.data.chat.tokens import Tokens, any_of
+from lit_sft.data.records import THINK_TAGS, BadRecord, Message
+from lit_sft.errors import require
+
+_TEXT, _REASONING, _ANCHOR = "LitSftText", "LitSftReasoning", "LitSftAnchor"
+_MARKS = any_of([_TEXT, _REASONING])
+_OPEN, _CLOSE = (tag.strip() for tag in THINK_TAGS)
+
+
+class Context(NamedTuple):
+    """All that a frame depends on, beside the answer."""
+
+    thinking: bool
+    has_tools: bool = False
+    after_result: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    reasoning: str = ""
+
+
+class Replies:
+    def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
+        self._template, self._tokens = template, tokens
+        self._cached_frame = lru_cache(self._frame)
+
+        _, plain = self._rendered(Message("assistant", _TEXT), Context(thinking=False))
+        lead, _, closing = plain.partition(_TEXT)
+        reasoned = Message("assistant", _TEXT, reasoning=_REASONING)
+        prompt, body = self._rendered(reasoned, Context(thinking=True))
+        opening, self._middle, _ = _MARKS.split(body, 2)
+        self._leads = (self._lead_after_result(), lead)  # what stands before an answer's text
+        self._opener = opening.strip() or last_tag(prompt)
+        self._closer = self._middle.removesuffix(lead).strip() or self._middle.strip()
+
+        end = self._end_token(closing, opening + self._middle)
+        self.end_id: int = tokens.tokenizer.convert_tokens_to_ids(end)
+        self._stops = tokens.stops | {end: self.end_id}
+        self._any_stop = any_of(self._stops)
+        self._closing = closing.partition(end)[0].strip() if end in closing else ""
+
+    def _lead_after_result(self) -> str:
+        context = Context(thinking=False, has_tools=True, after_result=True)
+        return self._rendered(Message("assistant", _TEXT), context)[1].partition(_TEXT)[0]
+
+    def _end_token(self, closing: str, inside: str) -> str:
+        """The first token in an answer's closing that the model is known to stop at. If there is
+        none, as for a base model, the first special one that does not also stand inside a reply."""
+        turns = [Message("user", "?"), Message("assistant", _TEXT), Message("user", _ANCHOR)]
+        between_turns = self._template.render(turns).partition(_TEXT)[2].partition(_ANCHOR)[0]
+        # Some templates add an EOS to the whole dialogue, after the token that ends a turn.
+        stops = [s for s in any_of(self._tokens.stops).findall(closing) if s in between_turns]
+        specials = [token for token in self._tokens.special.findall(closing) if token not in inside]
+        end = next(iter(stops + specials), self._tokens.tokenizer.eos_token)
+        require(end, "The tokenizer has no EOS token. Set eos_token in its config.")
+        return end
+
+    def write(self, answer: Message, context: Context) -> tuple[str, int]:
+        """For a guarded answer: the text that follows the prompt, and the token that ends it."""
+        # Under a template that knows no think blocks, that is only text.
+        if _OPEN in self._template.source and answer.content.lstrip().startswith(_OPEN):
+            raise BadRecord(f"an answer opens {_OPEN} and never closes it. Add {_CLOSE}")
+        marks = Message(
+            "assistant",
+            _TEXT if answer.content else "",
+            calls=answer.calls,
+            reasoning=_REASONING if answer.reasoning else "",
+            think_tags=answer.think_tags,
+        )
+        frame, end_id = (self._frame if answer.calls else self._cached_frame)(marks, context)
+        texts = {_TEXT: answer.content, _REASONING: answer.reasoning}
+        return _MARKS.sub(lambda match: texts[match[0]], frame), end_id
+
+    def _frame(self, answer: Message, context: Context) -> tuple[str, int]:
+        prompt, body = self._rendered(answer, context)
+        if prompt.rstrip().endswith(self._opener) and self._closer not in body:
+            body = self._middle + body.lstrip()  # the prompt opens a block, so the reply closes it
+
+        stop = self._any_stop.search(body)
+        frame, rest = (body[: stop.start()], body[stop.end() :]) if stop else (body.rstrip(), "")
+        if _MARKS.search(rest) or any(call.name in rest for call in answer.calls):
+            raise Unsuited("the chat template would stop the model in the middle of an answer")
+        if not answer.calls:
+            # White space before the end would come back with each prediction.
+            before, mark, closing = frame.rpartition(_TEXT)
+            if mark and not (stop and closing.strip()):
+                frame = before + mark
+        return frame, self._stops[stop[0]] if stop else self.end_id
+
+    def _rendered(self, answer: Message, context: Context) -> tuple[str, str]:
+        """The end of the trial's prompt, and all that the template writes for the answer."""
+        turns = (QUESTION, CALL, RESULT) if context.after_result else (QUESTION,)
+        messages = [shapes.marked(turn, index) for index, turn in enumerate(turns)]
+        messages[-1] = replace(messages[-1], content=_ANCHOR)
+        tools = [shapes.TOOL] if context.has_tools else []
+
+        def after_anchor(messages: list[Message], prompt: bool) -> str:
+            text = self._template.render(messages, tools, prompt=prompt, thinking=context.thinking)
+            return text.rpartition(_ANCHOR)[2]
+
+        prompt, whole = after_anchor(messages, True), after_anchor([*messages, answer], False)
+        if whole.startswith(prompt):
+            body = whole.removeprefix(prompt)
+        elif answer.calls or answer.reasoning or answer.think_tags or not answer.content:
+            # The prompt ends in something that a finished turn lacks, such as an open think block.
+            same = commonprefix([prompt, whole])  # noqa: RUF071  (of texts, not of paths)
+            body = whole.removeprefix(re.sub(r"<[^<>]*$", "", same))  # not in the middle of a tag
+        else:
+            body = whole[whole.find(_TEXT) :]
+        if answer.content and _TEXT not in body:
+            raise Unsuited("the chat template drops the text of an answer")
+        if answer.reasoning and _REASONING not in body:
+            opening = "" if prompt.rstrip().endswith(_OPEN) else THINK_TAGS[0]
+            closing = "" if body.lstrip().startswith(_CLOSE) else THINK_TAGS[1]
+            body = opening + _REASONING + closing + body.lstrip()
+        return prompt, body
+
+    def read(self, ids: list[int], prompt_end: list[int], finished: bool) -> Reply:
+        """`ids` are what the model wrote after a prompt that ends in `prompt_end`, without the end
+        token. They are `finished` if the model stopped by itself."""
+        return self._read(self._tokens.decode(ids), prompt_end, finished)
+
+    def read_so_far(self, ids: list[int], prompt_end: list[int]) -> Reply:
+        """Holds back an end that may turn out to be part of a character, or of the frame."""
+        text = self._tokens.decode(ids).rstrip("\ufffd")
+        if self._opener.startswith(text.lstrip()):
+            return Reply("")
+        for part in (self._closing, *self._leads, self._closer):
+            sizes = (size for size in range(len(part) - 1, 0, -1) if text.endswith(part[:size]))
+            text = text[: len(text) - next(sizes, 0)]
+        return self._read(text, prompt_end, finished=False)
+
+    def _without_lead(self, text: str) -> str:
+        lead = max((lead for lead in self._leads if text.startswith(lead)), key=len, default="")
+        return text.removeprefix(lead)
+
+    def _read(self, text: str, prompt_end: list[int], finished: bool) -> Reply:
+        reasoning = ""
+        is_open = self._tokens.decode(prompt_end).rstrip().endswith(self._opener)
+        if is_open or text.lstrip().startswith(self._opener):
+            inside = text.lstrip().removeprefix(self._opener)
+            reasoning, closed, text = inside.partition(self._closer)
+            text = self._without_lead(text).lstrip()
+            if finished and not closed:  # a model that was tuned to answer at once
+                reasoning, text = "", inside
+        else:
+            answer = Message.answer(self._without_lead(text))
+            reasoning, text = answer.reasoning, answer.content
+        if self._closing and text.rstrip().endswith(self._closing):
+            text = text.rstrip().removesuffix(self._closing)
+        return Reply(self._tokens.unguard(text), self._tokens.unguard(reasoning).strip())

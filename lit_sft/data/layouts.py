@@ -1,0 +1,206 @@
+"""From a row in any of the usual layouts to a record."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from lit_sft.data.columns import Columns, plain
+from lit_sft.data.dialogues import NOT_TEXT, DialogueParser, with_reasoning
+from lit_sft.data.jsonstream import Fault
+from lit_sft.data.records import BadRecord, Message, Record
+from lit_sft.data.tools import read_tools
+from lit_sft.data.values import as_list, as_text, as_text_or_json, is_blank, kind
+
+Learn = Literal["all", "last"]
+Keys = dict[str, str]  # for each of our fields that has a value, the row's key
+
+_PREFERENCE = "this is preference data, and lit_sft learns from good answers only"
+_MEDIA = ("image", "video", "audio")
+
+
+class RowParser:
+    def __init__(
+        self,
+        columns: Mapping[str, str] | None = None,
+        instruction: str | None = None,
+        learn: Learn = "all",
+        needs_answer: bool = True,
+    ) -> None:
+        self.columns = Columns(columns or {})
+        self.instruction = instruction
+        self.learn = learn
+        self.needs_answer = needs_answer
+        self.remarks: Counter[str] = Counter()  # what was read, but perhaps not as expected
+        self.dialogues = DialogueParser(columns or {}, self.remarks)
+
+    def parse(self, row: Any, place: str = "") -> Record:
+        if isinstance(row, list) and row and self.dialogues.is_message(row[0]):
+            row = {self.columns.mapped.get("messages", "messages"): row}
+        if not isinstance(row, dict):
+            raise BadRecord(f"{kind(row)} in place of a record. Write an object with fields")
+        found = self.columns.match(tuple(row))
+        keys = {name: key for name, key in found.items() if not is_blank(row[key])}
+        for key in keys.values():
+            if isinstance(row[key], Fault):  # a spreadsheet's cell
+                raise BadRecord(row[key].message)
+        unused = {plain(key): row[key] for key in row if key not in found.values()}
+        unused = {key: value for key, value in unused.items() if value not in (None, "", [], "[]")}
+
+        is_dialogue = "messages" in keys or (
+            "instruction" in keys and isinstance(row[keys["instruction"]], list)
+        )
+        messages = self._dialogue(row, keys) if is_dialogue else self._instruction(row, keys)
+        messages = [m for m in messages if m.content or m.role != "system"]
+        if "system" in keys and not (messages and messages[0].role == "system"):
+            messages.insert(0, Message("system", as_text(row[keys["system"]], keys["system"])))
+        if is_dialogue:
+            self._remark_on_fields_beside(messages, row, keys)
+        self._check_media(unused, messages, is_dialogue)
+        if self.needs_answer:
+            _refuse_preference(unused, messages, is_dialogue or "completion" in found.values())
+        for key in unused.keys() & {"reasoning", "thinking"}:
+            mapping = f"""--data.columns '{{"reasoning": "{key}"}}'"""
+            self.remarks[f"records have a field {key!r}, which is learned only with {mapping}"] += 1
+
+        self._require_question_and_answer(messages, row, is_dialogue)
+        messages = self._ending_on_an_answer(self._with_learned_chosen(messages))
+        if self.instruction is not None:
+            messages = with_instruction(messages, self.instruction)
+        fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
+        return Record(tuple(messages), self._tools(row, keys, is_dialogue), fields, place)
+
+    def _instruction(self, row: dict[str, Any], keys: Keys) -> list[Message]:
+        messages = []
+        for turn in as_list(row[keys["history"]], "history") if "history" in keys else []:
+            if self.dialogues.is_message(turn):
+                messages += self.dialogues.parse([turn], "history")
+            elif isinstance(turn, list) and len(turn) == 2:
+                messages.append(Message("user", as_text(turn[0], "history")))
+                messages.append(Message.answer(as_text_or_json(turn[1], "history")))
+            else:
+                raise BadRecord(
+                    "the field 'history' is no list of pairs. Write [[question, answer], ...]"
+                )
+        parts = [
+            as_text(row[keys[n]], keys[n]) if n in keys else "" for n in ("instruction", "input")
+        ]
+        return [*messages, Message.question(*parts), *self._output(row, keys)]
+
+    def _dialogue(self, row: dict[str, Any], keys: Keys) -> list[Message]:
+        key = keys.get("messages") or keys["instruction"]
+        items = as_list(row[key], key)
+        output = row[keys["output"]] if "output" in keys else None
+        if isinstance(output, list) and output and self.dialogues.is_message(output[0]):
+            return self.dialogues.parse(items + output, key)  # a prompt and a completion
+        messages = self.dialogues.parse(items, key)
+        if messages and messages[-1].role != "assistant":
+            messages += self._output(row, keys)
+        return messages
+
+    @staticmethod
+    def _output(row: dict[str, Any], keys: Keys) -> list[Message]:
+        if "output" not in keys:
+            return []
+        answer = Message.answer(as_text_or_json(row[keys["output"]], keys["output"]))
+        if "reasoning" in keys:
+            answer = with_reasoning(answer, row[keys["reasoning"]], keys["reasoning"])
+        return [answer]
+
+    def _remark_on_fields_beside(
+        self, messages: list[Message], row: dict[str, Any], keys: Keys
+    ) -> None:
+        """They often repeat a message. If not, something of the record goes unused."""
+        for name in keys.keys() & {"system", "instruction", "input", "output", "history"}:
+            value = row[keys[name]]
+            if isinstance(value, str):
+                is_used = any(Message.answer(value).content in m.content for m in messages)
+            else:
+                is_used = name != "history" or not value
+            if not is_used:
+                self.remarks[f"dialogues also have a field {keys[name]!r}, which is not used"] += 1
+
+    def _tools(self, row: dict[str, Any], keys: Keys, is_dialogue: bool) -> tuple[Any, ...]:
+        if "tools" not in keys:
+            return ()
+        try:
+            return read_tools(row[keys["tools"]], keys["tools"])
+        except BadRecord:
+            if is_dialogue or "tools" in self.columns.mapped:
+                raise
+        key = keys["tools"]
+        self.remarks[f"records have a field {key!r} that defines no tool, and is not shown"] += 1
+        return ()
+
+    def _check_media(
+        self, unused: dict[str, Any], messages: list[Message], is_dialogue: bool
+    ) -> None:
+        for name in _MEDIA:
+            for key in unused.keys() & {name, f"{name}s"}:
+                # An article's picture is only one of its other fields.
+                is_shown = any(f"<{name}>" in message.content for message in messages)
+                if is_dialogue or is_shown or key != name:
+                    raise BadRecord(
+                        f"it has the field {key!r}: {NOT_TEXT}. To learn the text alone, remove "
+                        "that field"
+                    )
+                self.remarks[f"records have a field {key!r}, which the model is not shown"] += 1
+
+    def _require_question_and_answer(
+        self, messages: list[Message], row: dict[str, Any], is_dialogue: bool
+    ) -> None:
+        questions = [message.content.strip() for message in messages if message.role == "user"]
+        if not is_dialogue:
+            if not questions[-1]:
+                name = "input" if self.instruction else "instruction"
+                raise BadRecord(self.columns.missing(name, tuple(row)))
+            if self.needs_answer and not messages[-1].learned:
+                raise BadRecord(self.columns.missing("output", tuple(row)))
+        elif not any(questions):
+            raise BadRecord("it has no question. Add a message of the user's")
+
+    def _with_learned_chosen(self, messages: list[Message]) -> list[Message]:
+        """A greeting answers nothing, so no prompt leads to it."""
+        first_question = next(i for i, message in enumerate(messages) if message.role == "user")
+        places = [i for i, m in enumerate(messages) if m.learned and i > first_question]
+        chosen = set(places[-1:] if self.learn == "last" else places)
+        return [
+            replace(message, learned=False) if message.learned and index not in chosen else message
+            for index, message in enumerate(messages)
+        ]
+
+    def _ending_on_an_answer(self, messages: list[Message]) -> list[Message]:
+        if not self.needs_answer:
+            is_open = messages[-1].role != "assistant"
+            return [*messages, Message("assistant", "")] if is_open else messages
+        places = [index for index, message in enumerate(messages) if message.learned]
+        if not places:
+            raise BadRecord(
+                "it has no answer to learn. Add one that is not empty, and not marked as context"
+            )
+        if places[-1] < len(messages) - 1:
+            self.remarks["records go on after their last answer, and that end is not used"] += 1
+        return messages[: places[-1] + 1]
+
+
+def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    """It goes before the last question."""
+    last = max(index for index, message in enumerate(messages) if message.role == "user")
+    question = Message.question(instruction, messages[last].content)
+    return [*messages[:last], question, *messages[last + 1 :]]
+
+
+def _refuse_preference(unused: dict[str, Any], messages: list[Message], may_be_kto: bool) -> None:
+    """A record that also holds its good answer in the usual place is no fault."""
+    ends_on_answer = bool(messages) and messages[-1].role == "assistant"
+    if "rejected" in unused and "chosen" in unused and not ends_on_answer:
+        is_text = isinstance(unused["chosen"], str)
+        mapping = """'{"output": "chosen"}'""" if is_text else """'{"messages": "chosen"}'"""
+        raise BadRecord(
+            f"it has 'chosen' and 'rejected': {_PREFERENCE}. To learn the chosen ones, pass "
+            f"--data.columns {mapping}"
+        )
+    # Beside an instruction, a `label` is more likely the class of the text.
+    for key in ("kto_tag", "label") if may_be_kto else ("kto_tag",):
+        if str(unused.get(key)).lower() == "false":
+            raise BadRecord(f"its {key!r} is false: {_PREFERENCE}. Remove such records")

@@ -1,0 +1,100 @@
+"""From records to the rows of the token cache, on all cores if there are many."""
+
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from itertools import islice
+from typing import Any, TypeVar
+
+import loky
+import numpy as np
+
+from lit_sft.data import jsonstream
+from lit_sft.data.encoder import Encoded
+from lit_sft.data.records import BadRecord, Record
+from lit_sft.data.sample import IGNORE
+
+Encode = Callable[[Record], Encoded | None]
+Row = dict[str, Any]
+Outcome = Row | BadRecord | None  # None for a record that does not fit
+Label = TypeVar("Label")
+
+# A process needs seconds to start, in which this one would do about as much.
+_RECORDS_BEFORE_WORKERS = 2000
+_BYTES_PER_WORKER = 8_000_000
+_CHUNK = 200  # records
+_IDLE_SECONDS = 30  # after which a worker ends, as it must if this process was killed
+
+_encode_in_worker: Encode
+
+
+def rows(
+    encode: Encode, records: Iterable[tuple[Label, Record]], size: int = 0
+) -> Iterator[tuple[Label, Outcome]]:
+    """In the order given. `size` is that of the records' files, in bytes."""
+    records = iter(records)
+    workers = min(loky.cpu_count(), size // _BYTES_PER_WORKER)
+    is_alone = workers < 2 or multiprocessing.current_process().daemon  # a daemon has no children
+    for label, record in records if is_alone else islice(records, _RECORDS_BEFORE_WORKERS):
+        yield label, _outcome(encode, record)
+    if not is_alone:
+        yield from _in_workers(encode, records, workers)
+
+
+def _in_workers(
+    encode: Encode, records: Iterator[tuple[Label, Record]], workers: int
+) -> Iterator[tuple[Label, Outcome]]:
+    # Unlike multiprocessing's, loky's processes inherit no locks and run no user's script again.
+    with loky.ProcessPoolExecutor(
+        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(encode,)
+    ) as pool:
+        pending: deque[tuple[tuple[Label, ...], Future[list[Outcome]]]] = deque()
+        while True:
+            if chunk := list(islice(records, _CHUNK)):
+                labels, own = zip(*chunk, strict=True)
+                pending.append((labels, pool.submit(_work, own)))
+            if not pending:
+                return
+            if not chunk or len(pending) > 2 * workers:
+                labels, outcomes = pending.popleft()
+                yield from zip(labels, outcomes.result(), strict=True)
+
+
+def _start_worker(encode: Encode) -> None:
+    global _encode_in_worker
+    _encode_in_worker = encode
+
+
+def _work(records: Iterable[Record]) -> list[Outcome]:
+    return [_outcome(_encode_in_worker, record) for record in records]
+
+
+def _outcome(encode: Encode, record: Record) -> Outcome:
+    try:
+        encoded = encode(record)
+    except BadRecord as fault:
+        return fault
+    return _row(record, encoded) if encoded else None
+
+
+def _row(record: Record, encoded: Encoded) -> Row:
+    sequences = encoded.sequences
+    labels = [np.array(sequence.labels, dtype="<i4") for sequence in sequences]
+    text = jsonstream.dumps(record.to_plain())
+    return {
+        "ids": [np.array(sequence.ids, dtype="<i4") for sequence in sequences],
+        "labels": labels,
+        "prompt_lengths": [sequence.prompt_length for sequence in sequences],
+        "prompt_length": sequences[-1].prompt_length,
+        "sequences": len(sequences),
+        "longest": max(map(len, labels)),
+        "tokens": sum(map(len, labels)),
+        "answer_tokens": sum(np.count_nonzero(row != IGNORE) for row in labels),
+        "answers": encoded.answers,
+        "reasoned": encoded.reasoned,
+        "truncated": encoded.truncated,
+        "reference": encoded.reference,
+        "record": text.encode(errors="backslashreplace").decode(),  # a field may hold half a pair
+        "remarks": encoded.remarks,
+    }

@@ -1,0 +1,55 @@
+"""A field's value as the text, list or object that it should be, or else a BadRecord."""
+
+import math
+from typing import Any
+
+from lit_sft.data import jsonstream
+from lit_sft.data.records import BadRecord
+
+
+def kind(value: Any) -> str:
+    kinds = {list: "a list", dict: "an object", str: "a string", bool: "true or false"}
+    return kinds.get(type(value)) or repr(value)[:40]
+
+
+def is_blank(value: Any) -> bool:
+    is_nan = isinstance(value, float) and math.isnan(value)  # pandas' empty cell
+    return value is None or value == "" or is_nan
+
+
+def as_text(value: Any, name: str) -> str:
+    if is_blank(value):
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRecord(f"the field {name!r} is {kind(value)}. Make it a string")
+    text = str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise BadRecord(f"the field {name!r} has half a character, {half}. Remove it") from error
+    return text
+
+
+def as_text_or_json(value: Any, name: str) -> str:
+    return as_text(jsonstream.dumps(value) if isinstance(value, dict | list) else value, name)
+
+
+def as_json(value: Any, name: str) -> Any:
+    """A table's cell, and some layouts, hold JSON as text. Other text comes back as it is."""
+    if isinstance(value, str):
+        try:
+            value = jsonstream.loads(value)
+        except ValueError:
+            return value
+    if isinstance(value, dict | list):
+        as_text_or_json(value, name)  # refuses half a character anywhere inside
+    return value
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str):
+        value = as_json(value, name)
+    if not isinstance(value, list):
+        raise BadRecord(f"the field {name!r} is {kind(value)}. Make it a JSON list")
+    return value

@@ -1,0 +1,295 @@
+"""From a record to its tokens, under Baichuan2's format and templates that each have one habit."""
+
+import json
+import pickle
+from itertools import groupby
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lit_sft.data.chat.format import joined
+from lit_sft.data.chat.replies import Reply
+from lit_sft.data.chat.shapes import Unsuited
+from lit_sft.data.encoder import Encoder
+from lit_sft.data.records import BadRecord
+from lit_sft.data.sample import IGNORE
+from lit_sft.errors import UserError
+from tests import tiny
+
+TEXT = st.lists(st.sampled_from([*tiny.WORDS, " ", "\n", "🙂", "é"]), min_size=1).map("".join)
+WORDY = TEXT.filter(str.strip)
+END = "<|im_end|>"
+
+
+@pytest.fixture(scope="module", params=["baichuan", "own", "plain"])
+def form(request, models):
+    if request.param == "baichuan":
+        return tiny.form(models["13b"])
+    return tiny.form(models["llama"], "plain" if request.param == "plain" else None)
+
+
+@pytest.fixture
+def under(models):
+    return lambda name: tiny.form(models["llama"], tiny.template(name))
+
+
+def encoder(form, limit=4096, thinking="auto"):
+    return Encoder(form, limit, 8192, tiny.VOCABULARY, thinking)
+
+
+def sequences(form, row, **options):
+    return encoder(form, **options).to_train(tiny.record(row)).sequences
+
+
+def learned(sample):
+    return [label for label in sample.labels if label != IGNORE]
+
+
+def shown(form, sample):
+    """The text, with what is learned in ⟦brackets⟧."""
+    parts = []
+    pairs = zip(sample.ids, sample.labels, strict=True)
+    for is_learned, run in groupby(pairs, key=lambda pair: pair[1] != IGNORE):
+        ids = [label if is_learned else token for token, label in run]
+        text = form.tokens.decode(ids).replace("\U0010fffe", "")
+        parts.append(f"⟦{text}⟧" if is_learned else text)
+    return "".join(parts)
+
+
+def answers_of(form, row, **options):
+    texts = (shown(form, sample) for sample in sequences(form, row, **options))
+    return [part.partition("⟧")[0] for text in texts for part in text.split("⟦")[1:]]
+
+
+def test_the_reference_token_ids(reference, end_to_end, real_tokenizer_models):
+    form = tiny.form(real_tokenizer_models["13b"])
+    rows = [case["record"] for case in end_to_end["encodings"][:3]]
+    rows += json.loads((reference / "csl/test.json").read_bytes())[:16]
+    for row, case in zip(rows, end_to_end["encodings"], strict=True):
+        sample = tiny.encode(form, row)
+        assert sample.ids[: sample.prompt_length] == case["prompt_ids"]
+        assert sample.ids[sample.prompt_length :] == case["answer_ids"]
+
+
+def test_each_answer_and_its_end_are_learned(form):
+    sample = tiny.encode(form, tiny.dialogue("ships", "trains", "rain", "noon"))
+    answers = [form.tokenizer.encode(text, add_special_tokens=False) for text in ("trains", "noon")]
+    assert learned(sample) == [*answers[0], form.eos_id, *answers[1], form.eos_id]
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one(under):
+    form = under("dated")
+    assert "Day: 2025-01-01" in shown(form, tiny.encode(form, tiny.fault_rows("plain")[0]))
+
+
+@pytest.mark.parametrize(
+    ("template", "data", "first"),
+    [
+        ("thinking", "two_turns", "noon"),
+        ("system_last", "two_turns", "noon"),
+        ("trims", "two_turns_trailing_newline", "noon\n"),
+    ],
+)
+def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each_answer(
+    under, template, data, first
+):
+    form, (row,) = under(template), tiny.fault_rows(data)
+    assert answers_of(form, row) == [first + END, "town" + END]
+    for sample, end in zip(sequences(form, row), (-3, -1), strict=True):
+        assert sample.ids[: sample.prompt_length] == form.tokenizer.apply_chat_template(
+            row["messages"][:end],
+            chat_template=form.template.source,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            return_dict=False,
+        )
+
+
+@pytest.mark.parametrize(
+    ("template", "data", "end"),
+    [
+        ("thinking", "think", "⟦<think>\ntrains\n</think>\n\nnoon"),
+        ("thinking", "reasoning_field", "⟦<think>\ntrains\n</think>\n\nnoon"),
+        ("thinking", "plain", "<think>\n\n</think>\n\n⟦noon"),
+        ("opens_think", "think", "<think>\n⟦trains\n</think>\n\nnoon"),
+        ("opens_think", "reasoning_field", "<think>\n⟦trains\n</think>\n\nnoon"),
+        ("opens_think", "plain", "<think>\n⟦\n</think>\n\nnoon"),
+        ("trims", "reasoning_field", "⟦<think>\ntrains\n</think>\n\nnoon"),
+    ],
+)
+def test_there_is_one_closed_think_block_and_it_is_read_back(under, template, data, end):
+    form = under(template)
+    sample = tiny.encode(form, tiny.fault_rows(data)[0])
+    assert shown(form, sample).endswith(f"assistant\n{end}{END}⟧")
+    prompt, reply = sample.ids[: sample.prompt_length], sample.ids[sample.prompt_length : -1]
+    whole = Reply("noon", "" if data == "plain" else "trains")
+    assert form.read(reply, prompt) == whole
+    for length in range(len(reply)):  # a stream never shows what it would have to take back
+        part = form.read_so_far(reply[:length], prompt)
+        assert whole.text.startswith(part.text)
+        assert whole.reasoning.startswith(part.reasoning)
+
+
+def test_thinking_on_or_off_for_all(under):
+    form, row = under("thinking"), tiny.dialogue("a", "<think>why</think>b", "c", "d")
+    with_reasoning = f"<think>\nwhy\n</think>\n\nb{END}"
+    assert answers_of(form, row) == [with_reasoning, "d" + END]
+    assert answers_of(form, row, thinking=True) == [
+        with_reasoning,
+        f"<think>\n\n</think>\n\nd{END}",
+    ]
+    assert answers_of(form, row, thinking=False) == ["b" + END, "d" + END]
+    remarks = encoder(form, thinking=False).to_train(tiny.record(row)).remarks
+    assert remarks == {"records' reasoning is left out, as data.thinking is false": 1}
+
+
+def test_a_think_block_that_never_closes_is_refused(under):
+    with pytest.raises(BadRecord, match="never closes"):
+        sequences(under("thinking"), tiny.dialogue("a", "<think>why b"))
+
+
+def test_the_plain_rendering_of_tools(models):
+    form = tiny.form(models["13b"])
+    (openai,), (sharegpt,) = tiny.fault_rows("tools_openai"), tiny.fault_rows("tools_sharegpt")
+    assert sequences(form, openai) == sequences(form, sharegpt)
+    assert shown(form, tiny.encode(form, openai)) == (
+        f"You can call these tools:\n{json.dumps(openai['tools'][0])}"
+        "<reserved_106>rain in town?<reserved_107>"
+        '⟦<tool_call>\n{"name": "forecast", "arguments": {"town": "Port"}}\n</tool_call></s>⟧'
+        "<tool_response>\nrain at noon\n</tool_response><reserved_107>⟦at noon</s>⟧"
+    )
+
+
+def test_tools_that_are_never_called_are_still_shown(form):
+    row = tiny.dialogue("rain", "noon") | {"tools": tiny.fault_rows("tools_openai")[0]["tools"]}
+    assert "The weather in a town" in shown(form, tiny.encode(form, row))
+
+
+def test_real_chats_keep_all_their_text_up_to_the_last_answer(form):
+    for row in tiny.fault_rows("real_chat_shapes"):
+        text = shown(form, tiny.encode(form, row))
+        assert text.count("⟦") == 1
+        assert "⟦noon" in text
+        assert all(m["content"] in text for m in row["messages"] if m["content"] != "thanks")
+
+
+def test_two_answers_in_a_row_are_each_learned(form):
+    row = {"messages": tiny.say(("user", "rain"), ("assistant", "noon"), ("assistant", "town"))}
+    end = form.tokenizer.convert_ids_to_tokens(form.eos_id)
+    assert answers_of(form, row) == ["noon" + end, "town" + end]
+
+
+def test_a_record_of_which_the_template_drops_a_part_is_refused(models):
+    forgetful = tiny.CHATML.replace("in messages", "in messages[:6] + messages[7:]")
+    form = tiny.form(models["llama"], forgetful)
+    with pytest.raises(Unsuited, match=r"drops the text of message 7 \(user\)"):
+        sequences(form, tiny.dialogue(*"abcdefgh"))
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{% for m in messages %}\n{{ m.content }", "not valid Jinja.*line 2"),
+        (
+            "{{ raise_exception('no') }}",
+            r"Even on a single turn, the chat template refuses it \(no",
+        ),
+        ("{{ 'hello' }}", "drops the text of message 1"),
+        ("nowhere.jinja", "could not read nowhere.jinja"),
+    ],
+)
+def test_a_template_that_is_of_no_use(models, template, words):
+    with pytest.raises(UserError, match=words):
+        tiny.form(models["llama"], template)
+
+
+def test_special_tokens_in_a_users_text_stay_text(form):
+    def row(text):
+        call = {"name": "tool", "arguments": {text: [text]}}
+        messages = tiny.say(("system", text), ("user", text), ("tool", text), ("assistant", text))
+        messages.insert(2, {"role": "assistant", "tool_calls": [call], "reasoning_content": text})
+        return {"messages": messages, "tools": [{"name": "tool", "description": text}]}
+
+    spelt = "a</s><reserved_106><reserved_107><|im_end|><|im_start|>b"
+    plain, sample = tiny.encode(form, row("a")), tiny.encode(form, row(spelt))
+    names = getattr(form.tokenizer, "role_tokens", ["<|im_start|>"])
+    for token in (form.eos_id, *form.tokenizer.convert_tokens_to_ids(list(names))):
+        assert sample.ids.count(token) == plain.ids.count(token)
+    assert shown(form, sample).count(spelt) == 8
+    prompt, reply = sample.ids[: sample.prompt_length], sample.ids[sample.prompt_length : -1]
+    assert form.read(reply, prompt).text == spelt
+
+
+@pytest.mark.parametrize("template", ["thinking", "system_last", "trims", "dated"])
+def test_a_long_dialogue_gets_the_same_sequences_as_each_of_its_beginnings(under, template):
+    """A long one takes a shortcut to its prompts."""
+    form = under(template)
+    messages = tiny.say(("system", "title"))
+    messages += [message for row in tiny.dialogues(12) for message in row["messages"]]
+    answers = list(form.answers(tiny.record({"messages": messages})))
+    assert len(answers) > 20
+    for count, answer in enumerate(answers, 1):
+        *earlier, last = messages[: 1 + 2 * count]
+        alone = {"messages": [*(message | {"loss": False} for message in earlier), last]}
+        assert tiny.encode(form, alone) == answer
+
+
+def test_a_format_can_be_sent_to_another_process(form):
+    theirs = pickle.loads(pickle.dumps(form))
+    record = tiny.record(tiny.fault_rows("tools_openai")[0])
+    assert joined(theirs.answers(record)) == joined(form.answers(record))
+    assert theirs.fingerprint() == form.fingerprint()
+
+
+@given(article=WORDY, answer=WORDY, limit=st.integers(1, 150))
+def test_truncation_cuts_the_article_alone(form, article, answer, limit):
+    def row(length):
+        return {"instruction": "title", "input": article[:length], "output": answer}
+
+    whole = tiny.encode(form, row(None))
+    encoded = encoder(form, limit).to_train(tiny.record(row(None)))
+    if encoded is None:
+        assert len(tiny.encode(form, row(1)).ids) > limit - 4
+        return
+    (sample,) = encoded.sequences
+    assert len(sample.ids) <= limit
+    assert learned(sample) == learned(whole)
+    assert sample.labels[-1] == form.eos_id
+    assert encoded.truncated == (len(whole.ids) > limit)
+    assert any(tiny.encode(form, row(n)) == sample for n in range(len(article), 0, -1))
+
+
+def test_a_long_dialogue_loses_its_oldest_exchanges_and_says_so(form):
+    messages = tiny.dialogue(*(f"{n} rain" for n in range(400)))["messages"]
+    system = tiny.say(("system", "title"))
+    encoded = encoder(form, 200).to_train(tiny.record({"messages": system + messages}))
+    kept = 2 * encoded.answers
+    assert encoded.sequences == [tiny.encode(form, {"messages": system + messages[-kept:]})]
+    assert len(tiny.encode(form, {"messages": system + messages[-kept - 2 :]}).ids) > 200
+    assert encoded.remarks == {"answers of truncated dialogues are not learned": 200 - kept // 2}
+
+
+@pytest.mark.parametrize("shape", ["turns", "characters"])
+def test_what_is_far_past_the_limit_is_never_tokenised(form, monkeypatch, shape):
+    def characters_tokenised(size):
+        texts = ["rain"] * size if shape == "turns" else ["rain " * size * 50, "noon"]
+        lengths, tokenize = [], form.tokens._tokenize
+        with monkeypatch.context() as patch:
+            patch.setattr(form.tokens, "_tokenize", lambda t: lengths.append(len(t)) or tokenize(t))
+            sequences(form, tiny.dialogue(*texts), limit=100)
+        return sum(lengths)
+
+    assert characters_tokenised(4000) == characters_tokenised(400)
+
+
+def test_a_test_prompt_does_not_depend_on_its_reference(form):
+    row = {"instruction": "title", "input": "rain " * 99}
+    short, long = (
+        encoder(form, 60).to_score(tiny.record(row | {"output": answer}), thinks=False)
+        for answer in ("noon", "noon " * 99)
+    )
+    prompts = [s.ids[: s.prompt_length] for s in (*short.sequences, *long.sequences)]
+    assert prompts[0] == prompts[1]
+    assert long.reference == form.read(learned(long.sequences[0])[:-1], prompts[1]).text
+    assert long.reference == "noon " * 99

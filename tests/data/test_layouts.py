@@ -1,0 +1,181 @@
+"""Each way to write a record against its clean twin, and what is refused."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from lit_sft.data.layouts import RowParser
+from lit_sft.data.reader import RecordReader
+from lit_sft.data.records import BadRecord, Message, Record
+from lit_sft.errors import UserError
+from tests import tiny
+from tests.data.test_reading import lines, parquet, read, read_files, table
+
+OPENAI = tiny.say(("system", "S")) + tiny.dialogue("Q1", "A1", "Q2", "A2")["messages"]
+SHAREGPT = [
+    {"from": who, "value": text}
+    for who, text in (("human", "Q1"), ("gpt", "A1"), ("human", "Q2"), ("gpt", "A2"))
+]
+DIALOGUE = Record(
+    tuple(Message(m["role"], m["content"], learned=m["role"] == "assistant") for m in OPENAI)
+)
+
+
+def fault_file(name, **source):
+    return read_files([tiny.FAULTS / name], **source)
+
+
+def learned(record):
+    return [answer.content for answer in record.answers]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Q2", "output": "A2", "system": "S", "history": [["Q1", "A1"]]},
+        {"prompt": "Q2", "completion": "A2", "system": "S", "history": '[["Q1", "A1"]]'},
+        {"query": "Q2", "response": "A2", "system": "S", "history": OPENAI[1:3]},
+        {"messages": OPENAI},
+        {"messages": json.dumps(OPENAI)},
+        {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in OPENAI]},
+        {"prompt": OPENAI[:-1], "completion": OPENAI[-1:]},
+        {"conversations": SHAREGPT, "system": "S"},
+        {"conversation": [{"system": "S", "input": "Q1", "output": "A1"}, *SHAREGPT[2:]]},
+    ],
+)
+def test_each_layout_of_a_dialogue(tmp_path, row):
+    assert read(tmp_path, lines([row])) == [DIALOGUE]
+    if "conversation" not in row:  # a table's messages all have the same keys
+        assert read(tmp_path, parquet([row])) == [DIALOGUE]
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("value_parts", [("rain", "noon")]),
+        ("bare_message_lists", [("rain", "noon"), ("ships", "town")]),
+        ("turn_pairs", [("rain", "noon")]),
+        ("query_response", [("ships", "town", "rain", "noon")]),
+        ("object_output", [("rain in town", '{"weather": "雨", "trains": 0}')]),
+    ],
+)
+def test_other_layouts(name, texts):
+    assert fault_file(f"{name}.jsonl") == [tiny.record(tiny.dialogue(*own)) for own in texts]
+
+
+def test_tags_of_ones_own():
+    names = {"system": "rules", "user": "Customer", "assistant": "Agent"}
+    row = {"log": [{"who": names[m["role"]], "said": m["content"]} for m in OPENAI]}
+    columns = {"messages": "log", "role_tag": "who", "content_tag": "said"}
+    columns |= {f"{role}_tag": name for role, name in names.items()}
+    assert RowParser(columns).parse(row) == DIALOGUE
+
+
+@pytest.mark.parametrize(
+    "flag", [{"loss": False}, {"train": False}, {"loss_weight": 0}, {"weight": 0.0}]
+)
+def test_a_flagged_answer_is_only_context(flag):
+    record = tiny.record({"messages": [*OPENAI[:2], OPENAI[2] | flag, *OPENAI[3:]]})
+    assert [m.content for m in record.messages] == [m["content"] for m in OPENAI]
+    assert learned(record) == ["A2"]
+
+
+def test_which_answers_are_learned():
+    for name in ("loss_false.jsonl", "empty_earlier_answer.jsonl"):
+        assert list(map(learned, fault_file(name))) == [["town"]]
+    assert list(map(learned, fault_file("real_chat_shapes.jsonl"))) == [["noon"]] * 4
+    assert learned(RowParser(learn="last").parse({"messages": OPENAI})) == ["A2"]
+
+
+def test_a_closing_question_is_counted_in_training_and_answered_in_predict():
+    row, training = tiny.dialogue("rain", "noon", "thanks"), RowParser()
+    assert training.parse(row) == tiny.record(tiny.dialogue("rain", "noon"))
+    assert training.remarks == {
+        "records go on after their last answer, and that end is not used": 1
+    }
+    to_predict = RowParser(needs_answer=False).parse(row)
+    assert [message.content for message in to_predict.messages] == ["rain", "noon", "thanks", ""]
+
+
+def test_tools_are_the_same_in_each_spelling_and_kind_of_file(tmp_path):
+    (record,) = fault_file("tools_openai.jsonl")
+    assert fault_file("tools_sharegpt.jsonl") == [record]
+    assert [message.learned for message in record.messages] == [False, True, False, True]
+    assert record.messages[1].calls[0].arguments == {"town": "Port"}
+    (row,) = tiny.fault_rows("tools_openai")
+    assert read(tmp_path, parquet([row])) == [record]
+    cells = {key: json.dumps(value) for key, value in row.items()}
+    assert read(tmp_path, table([cells])) == [record]
+    assert Record.from_plain(json.loads(json.dumps(record.to_plain()))) == record
+
+
+def test_results_are_paired_with_their_calls_in_any_order():
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in ("a", "b")]
+    results = [{"role": "tool", "tool_call_id": name, "content": "1"} for name in ("b", "a")]
+    messages = [OPENAI[1], {"role": "assistant", "tool_calls": calls}, *results, OPENAI[2]]
+    _, caller, first, second, _ = tiny.record({"messages": messages}).messages
+    assert [(m.call_id, m.tool_name) for m in (second, first)] == [
+        (call.id, call.name) for call in caller.calls
+    ]
+
+
+def test_reasoning_is_the_same_in_a_block_and_in_a_field():
+    (in_block,), (in_field,) = fault_file("think.jsonl"), fault_file("reasoning_field.jsonl")
+    assert replace(in_block.messages[-1], think_tags=None) == in_field.messages[-1]
+    row = {"instruction": "rain", "why": "trains", "output": "noon"}
+    assert RowParser({"reasoning": "why"}).parse(row) == in_field
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (tiny.dialogue("a", "b") | {"output": "c"}, "also have a field 'output'"),
+        ({"instruction": "a", "output": "b", "reasoning": "c"}, "learned only with"),
+        ({"instruction": "a", "output": "b", "image": "c.png"}, "'image', which the model is not"),
+        ({"messages": [OPENAI[1] | {"name": "Ann"}, OPENAI[2]]}, "have a `name`"),
+    ],
+)
+def test_a_part_that_the_model_does_not_get_is_remarked_on(row, words):
+    parser = RowParser()
+    parser.parse(row)
+    (remark,) = parser.remarks
+    assert words in remark
+
+
+def calling(call):
+    return {"messages": [OPENAI[1], {"role": "assistant", "tool_calls": [call]}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (tiny.fault_rows("rejected_label")[0], "preference data"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, 'preference data.*"output": "chosen"'),
+        ({"messages": OPENAI[:2], "chosen": OPENAI[2], "rejected": OPENAI[4]}, "preference data"),
+        ({"chosen": OPENAI, "rejected": OPENAI}, 'preference data.*"messages": "chosen"'),
+        (tiny.fault_rows("with_image")[0], "image, audio or video data"),
+        (tiny.dialogue([{"type": "image_url", "image_url": {}}], "b"), "image, audio or video"),
+        ({"messages": tiny.say(("customer", "a"))}, "role 'customer'.*user_tag"),
+        ({"messages": [OPENAI[1], OPENAI[2] | {"weight": 0.5}]}, "whole or not at all"),
+        ({"messages": [OPENAI[1], OPENAI[2] | {"loss": False}]}, "no answer to learn"),
+        ({"messages": [OPENAI[0], OPENAI[2]]}, "no question"),
+        (calling({"name": "a", "arguments": "{town"}), "no JSON object"),
+        (calling({"arguments": {}}), "has a tool call that is not"),
+        ({"messages": OPENAI, "tools": "a clock"}, "no JSON list of tools"),
+    ],
+)
+def test_what_is_refused(row, words):
+    with pytest.raises(BadRecord, match=words):
+        tiny.record(row)
+
+
+def test_a_mapped_column_that_no_record_has_is_an_error():
+    with pytest.raises(UserError, match=r"maps input to 'txet'.*Did you mean text"):
+        fault_file("colmiss.json", columns={"input": "txet"})
+
+
+def test_a_rejected_answer_can_be_skipped():
+    reader = RecordReader(skip_bad=True)
+    assert list(map(learned, fault_file("rejected_label.jsonl", reader=reader))) == [["noon"]]
+    assert reader.findings.skipped == 1
