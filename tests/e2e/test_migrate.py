@@ -41,7 +41,7 @@ def test_a_yaml_file_with_an_old_adapter_and_columns_of_its_own(cli, models):
     tiny.write(
         cli.folder / "a.json", [{"q": r["input"], "a": r["output"]} for r in tiny.records(9)]
     )
-    entry = {"file_name": "a.json", "columns": {"prompt": "q", "response": "a", "tools": "t"}}
+    entry = {"file_name": "a.json", "columns": {"prompt": "q", "response": "a", "kto_tag": "t"}}
     (cli.folder / "dataset_info.json").write_text(json.dumps({"mine": entry}))
     (cli.folder / "theirs.yaml").write_text(f"""
 model_name_or_path: {models["7b"]}
@@ -68,7 +68,7 @@ neftune_noise_alpha: 5
         result.out.replace("seed_everything: 7\n", "")
         == cli("migrate", "theirs.yaml", "--devices=3").out
     )
-    for words in ("neftune_noise_alpha", "tools", "2 × 1 × 3"):
+    for words in ("neftune_noise_alpha", "kto_tag", "2 × 1 × 3"):
         assert words in result.err
     (cli.folder / "ours.yaml").write_text(result.out)
     assert "step 3  val loss" in cli("fit", "--config", "ours.yaml", "--run=run").text
@@ -77,12 +77,99 @@ neftune_noise_alpha: 5
     assert cli.json("before/test/predict_results.json")["adapter"] == "old"
 
 
+@pytest.fixture
+def migrated(cli):
+    """The config for a file among LLaMA-Factory's data, and what is said of it."""
+    shutil.copytree(tiny.FAULTS / "lf", cli.folder, dirs_exist_ok=True)
+
+    def migrate(name, text=None):
+        if text:
+            (cli.folder / name).write_text(text)
+        result = cli("migrate", name)
+        (cli.folder / "ours.yaml").write_text(result.out)
+        return yaml.safe_load(result.out), result.err
+
+    return migrate
+
+
+def test_the_defaults_of_an_old_release_and_each_guess(migrated):
+    config, said = migrated("old_defaults.sh")
+    assert config["data"]["max_length"] == 1024
+    assert "lora_alpha is not given, and 16 is a guess: the default was 32 up to v0.2.2" in said
+    assert "lora_dropout is not given, and 0.0 is a guess: the default was 0.1 up to v0.4.0" in said
+
+
+def test_shell_variables_are_filled_in(migrated):
+    assert migrated("variable.sh")[0]["model"]["name_or_path"] == "m"
+    script = """
+ROOT=/models  # it's shared
+export NAME="$ROOT/my model" GPUS=0,1
+LORA='--lora_rank 4'
+RATE=${RATE:-3e-4}
+OUT=saves/$(date +%F)
+CUDA_VISIBLE_DEVICES=$GPUS lmf train --model_name_or_path "${NAME}" $LORA \\
+    --learning_rate=$RATE --output_dir $OUT
+"""
+    config, said = migrated("go.sh", script)
+    model = config["model"]
+    assert model["name_or_path"] == "/models/my model"
+    assert (model["lora"]["rank"], model["learning_rate"]) == (4, 3e-4)
+    assert "8 × 1 × 2 GPU(s)" in said
+
+
+def test_data_sets_of_two_layouts(cli, migrated, models):
+    migrated("mixed_layouts.yaml")
+    small = ("--model.name_or_path", models["llama"], "--data.max_length=64")
+    report = json.loads(cli("check", "--config=ours.yaml", *small, "--json").out)
+    assert [source["records"] for source in report["train"]["sources"]] == [2, 1]
+
+
+def test_mixing_history_tools_and_tags(cli, migrated, models):
+    (row,) = tiny.fault_rows("tools_sharegpt")
+    roles = {"human": "client", "gpt": "agent", "function_call": "act", "observation": "seen"}
+    log = [{"who": roles[m["from"]], "said": m["value"]} for m in row["conversations"]]
+    tiny.write(cli.folder / "data/calls.json", [{"log": log, "kit": row["tools"]}] * 3)
+    tags = {"role_tag": "who", "content_tag": "said", "user_tag": "client"}
+    tags |= {"assistant_tag": "agent", "function_tag": "act", "observation_tag": "seen"}
+    calls = {
+        "file_name": "calls.json",
+        "columns": {"messages": "log", "tools": "kit"},
+        "tags": tags,
+    }
+    info = {"plain": {"file_name": "plain.jsonl"}, "calls": calls}
+    tiny.write(cli.folder / "data/dataset_info.json", info)
+    theirs = {"model_name_or_path": models["llama"], "dataset": "plain,calls", "max_samples": 2}
+    theirs |= {"mix_strategy": "interleave_over", "interleave_probs": "0.75,0.25"}
+    _, said = migrated("theirs.yaml", yaml.safe_dump(theirs | {"mask_history": True}))
+    assert "Not carried over" not in said
+
+    model = tiny.other("llama", cli.folder / "long", max_position_embeddings=2048)
+    arguments = ("--config=ours.yaml", "--model.name_or_path", model, "--json", "--dump=all.jsonl")
+    sources = json.loads(cli("check", *arguments).out)["train"]["sources"]
+    assert [(s["records"], s["share"]) for s in sources] == [(2, 0.75), (2, 0.25)]
+    last = json.loads((cli.folder / "all.jsonl").read_text().splitlines()[-1])
+    wanted = list(tiny.form(model).answers(tiny.record(row)))[-1]
+    assert (last["ids"], last["labels"]) == (wanted.ids, wanted.labels)
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [({"ranking": True}, "preference data"), ({"columns": {"images": "i"}}, "image, audio")],
+)
+def test_a_data_set_that_cannot_be_migrated(cli, entry, words):
+    tiny.write(cli.folder / "dataset_info.json", {"a": entry})
+    (cli.folder / "theirs").write_text("model_name_or_path: m\ndataset: a")
+    assert words in cli.refuses("migrate", "theirs")
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("python src/train_bash.py --stage dpo --model_name_or_path m", "stage is dpo"),
         ("model_name_or_path: m\nfinetuning_type: full", "does only lora"),
         ("python src/train.py --model_name_or_path $MODEL", "shell variable"),
+        ("M=a\nif true; then\nM=b\nfi\nlmf train --model_name_or_path $M", "no one value"),
+        ("lmf train --model_name_or_path m $MORE", "shell variable in $MORE"),
         ("model_name_or_path: m\ncutoff_len: long", "cutoff_len is 'long'"),
         ("hello", "0 LLaMA-Factory commands"),
     ],

@@ -1,0 +1,111 @@
+"""From the data sets that a run names, and their dataset_info.json, to our sources."""
+
+import json
+from typing import Any
+
+from lit_sft.cli.llama_factory.options import Options, flag, names
+from lit_sft.data.dialogues import NOT_TEXT, TAGS
+from lit_sft.errors import UserError, require
+
+_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
+_COLUMNS |= {name: name for name in ("history", "system", "messages", "tools")}
+_MEDIA = {"images", "videos", "audios"}
+_OF_NO_EFFECT = {"formatting", "file_sha1", "ms_hub_url", "om_hub_url"}
+
+Source = dict[str, Any]
+
+
+class DataSets:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.folder = options.find(options.take("dataset_dir", default="data"))
+        listing = self.folder / "dataset_info.json"
+        listing = listing if listing.exists() else options.folder / listing.name
+        try:
+            self.info = json.loads(listing.read_bytes()) if listing.exists() else {}
+        except ValueError as error:
+            raise UserError(f"{listing} is not valid JSON: {error}. Mend it.") from error
+
+    def config(self) -> dict[str, Any]:
+        """The splits, and the keys of `data` that are the same for all their sources."""
+        left, take = self.options.left, self.options.take
+        is_training = flag(left.get("do_train", "do_predict" not in left))
+        limit = take("max_samples", int)  # theirs is for each data set
+        splits = {}
+        for option, split in (("dataset", "train"), ("eval_dataset", "val")):
+            if sources := [self._source(name, limit) for name in take(option, names, [])]:
+                splits[split if is_training else "test"] = sources
+        if "train" in splits:
+            self._mix(splits["train"])
+
+        every = [source for sources in splits.values() for source in sources]
+        shared = {"columns": _take_if_shared(every, "columns")}
+        if len(every) == len(splits):  # ours is for a whole split
+            shared["max_samples"] = _take_if_shared(every, "max_samples")
+        return {split: _shortest(sources) for split, sources in splits.items()} | shared
+
+    def _source(self, name: str, limit: int | None) -> Source:
+        entry, notes = dict(self.info.get(name, {})), self.options.notes
+        columns = {key: value for key, value in (entry.pop("columns", None) or {}).items() if value}
+        tags = {key: value for key, value in (entry.pop("tags", None) or {}).items() if value}
+        require(
+            not entry.pop("ranking", False),
+            f"The data set {name} is preference data, and lit_sft learns from good answers only. "
+            "Leave it out.",
+        )
+        require(not _MEDIA & columns.keys(), f"The data set {name}: {NOT_TEXT}. Leave it out.")
+        if hub := entry.pop("hf_hub_url", None):
+            path = f"hf://datasets/{hub}"
+        else:
+            if "file_name" not in entry:
+                notes.append(f"No dataset_info.json gives a file for {name}. Check the guess.")
+            path = str(self.folder / entry.pop("file_name", f"{name}.json"))
+        if count := entry.pop("num_samples", None):
+            limit = min(count, limit or count)
+            notes.append(
+                f"num_samples of {name} now takes its first {count} records, and not a random "
+                "draw. To repeat records, give the source a weight."
+            )
+        ours = {_COLUMNS[k]: v for k, v in columns.items() if _COLUMNS.get(k, v) != v}
+        ours |= {tag: value for tag, value in tags.items() if tag in TAGS}
+        lost = {*entry, *(columns.keys() - _COLUMNS.keys()), *(tags.keys() - TAGS)} - _OF_NO_EFFECT
+        if lost:
+            notes.append(f"Not carried over from the data set {name}: {', '.join(sorted(lost))}.")
+        source = {"path": path, "max_samples": limit, "columns": ours}
+        return {key: value for key, value in source.items() if value}
+
+    def _mix(self, sources: list[Source]) -> None:
+        strategy = self.options.take("mix_strategy", default="concat")
+        if strategy == "concat" or len(sources) == 1:
+            return
+        require(strategy.startswith("interleave"), f"mix_strategy is {strategy}. Correct it.")
+        weights = self.options.take("interleave_probs", _numbers, [1] * len(sources))
+        require(
+            len(weights) == len(sources) and min(weights) > 0,
+            f"interleave_probs is {weights}. Give a number above 0 for each of the "
+            f"{len(sources)} data sets.",
+        )
+        for source, weight in zip(sources, weights, strict=True):
+            source["weight"] = weight
+        self.options.notes.append(
+            f"The data sets keep the shares that {strategy} gave them. But an epoch now has as "
+            "many records as they have together, so the number of steps may differ."
+        )
+
+
+def _numbers(value: Any) -> list[float]:
+    return list(map(float, names(value)))
+
+
+def _take_if_shared(sources: list[Source], key: str) -> Any:
+    values = [source.get(key) for source in sources]
+    if not values or any(value != values[0] for value in values):
+        return None
+    for source in sources:
+        source.pop(key, None)
+    return values[0]
+
+
+def _shortest(sources: list[Source]) -> Any:
+    entries = [source if len(source) > 1 else source["path"] for source in sources]
+    return entries[0] if len(entries) == 1 else entries
