@@ -243,7 +243,7 @@ class SFTModule(ModelHolder):
     def compute_loss(self, answers: Answers) -> Tensor:
         """The training loss of each answer token of one pack. Override this to change it.
 
-        Let a token's loss depend on its own record only: which records share a pack changes with
+        Let a token's loss depend on its own sequence only: which ones share a pack changes with
         the devices. A process that has run out of records gets a dummy pack, with no answers.
         """
         return answers.cross_entropy()

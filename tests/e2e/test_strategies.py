@@ -59,6 +59,28 @@ def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, model, re
         ]
 
 
+@pytest.fixture(scope="session")
+def conversations(tmp_path_factory):
+    """Arguments for two sources, of dialogues that each become several sequences."""
+    folder = tmp_path_factory.mktemp("conversations")
+    one, two, val = (
+        tiny.write(folder / f"{count}.json", tiny.dialogues(count, seed=count))
+        for count in (8, 2, 3)
+    )
+    train = json.dumps([{"path": one, "weight": 1}, {"path": two, "weight": 1}])
+    return (
+        *("--data.train", train, "--data.val", val, "--data.max_length=200"),
+        *("--data.chat_template", tiny.template("thinking"), "--trainer.max_epochs=1"),
+    )
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp", "tp", "pp"])
+def test_the_same_with_a_mix_of_dialogues(cli, job, alone, conversations, strategy):
+    arguments = (*job("llama"), *ADAMW, *conversations, "--data.micro_batch_size=1")
+    cli("fit", "--config", strategy, *arguments, "--run", "run", ranks=2)
+    assert_same_run(cli, alone("llama", *ADAMW, *conversations))
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_fewer_records_than_ranks_and_beam_search(cli, alone, files, strategy):
     one = alone("13b", *SGD)

@@ -1,10 +1,12 @@
 import logging
 import os
 import shutil
+from unittest.mock import patch
 
 import pytest
 
 from lit_sft import SFTDataModule
+from lit_sft.data import rows as tokenising
 from lit_sft.errors import UserError
 from tests import tiny
 
@@ -56,3 +58,24 @@ def test_held_out_records_are_not_trained_on(models, files):
     assert "val" not in prepared(models["13b"], train=files["train"], val_size=0)
     with pytest.raises(UserError, match="holds out all 19"):
         prepared(models["13b"], train=files["train"], val_size=19)
+
+
+def test_several_processes_tokenise_as_one_does(models, tmp_path, monkeypatch):
+    content = tiny.dialogues(60)
+    content[50] = tiny.dialogue("a", "\U0010fffe")  # a fault that only the encoder finds
+    file = tiny.write(tmp_path / "a.json", content)
+
+    def read(cache):
+        monkeypatch.setenv("LIT_SFT_CACHE", str(tmp_path / cache))
+        return prepared(models["13b"], train=file, skip_bad_records=True)["train"]
+
+    alone = read("one")
+    monkeypatch.setattr(tokenising.loky, "cpu_count", lambda: 2)
+    for name, value in {"_BYTES_PER_WORKER": 1, "_RECORDS_BEFORE_WORKERS": 3, "_CHUNK": 4}.items():
+        monkeypatch.setattr(tokenising, name, value)
+    with patch.object(tokenising, "_in_workers", wraps=tokenising._in_workers) as in_workers:
+        together = read("two")
+    in_workers.assert_called_once()
+    assert together.notes == alone.notes
+    assert together.notes.skipped == 1
+    assert together.dataset.data.table.equals(alone.dataset.data.table)
