@@ -1,4 +1,4 @@
-"""What release 0.1 offered is still there. The list was taken from that release's own code."""
+"""What release 0.1 offered is still there. The lists were taken from that release's own code."""
 
 import inspect
 import json
@@ -20,6 +20,13 @@ def test_flags(command, capsys):
         dispatch([command, "--help"])
     offered = re.findall(r"--[\w.]+", capsys.readouterr().out)
     assert set(RELEASED["flags"][command].split()) <= set(offered)
+
+
+@pytest.mark.parametrize(("model", "key"), [("13b", "baichuan"), ("llama", "own")])
+def test_records_are_learned_as_they_were(models, model, key):
+    form = tiny.form(models[model])
+    for case in json.loads((tiny.ASSETS / "released-0.1-records.json").read_bytes()):
+        assert tiny.shown(form, tiny.encode(form, case["row"])) == case[key]
 
 
 def test_names_arguments_and_configs():

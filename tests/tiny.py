@@ -4,7 +4,7 @@ import io
 import json
 import random
 import shutil
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from lit_sft.data import dropout_keys
 from lit_sft.data.chat.format import joined
+from lit_sft.data.chat.tokens import BREAK
 from lit_sft.data.layouts import RowParser
 from lit_sft.data.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
@@ -162,6 +163,17 @@ def encode(form, row):
     """The one sequence of a record."""
     (sample,) = joined(form.answers(record(row)))
     return sample
+
+
+def shown(form, sample):
+    """Its text, with what is learned in ⟦brackets⟧."""
+    parts = []
+    pairs = zip(sample.ids, sample.labels, strict=True)
+    for is_learned, run in groupby(pairs, key=lambda pair: pair[1] != IGNORE):
+        ids = [label if is_learned else token for token, label in run]
+        text = form.tokens.decode(ids).replace(BREAK, "")
+        parts.append(f"⟦{text}⟧" if is_learned else text)
+    return "".join(parts)
 
 
 def disturb(lm):

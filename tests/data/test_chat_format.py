@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from itertools import groupby
 
 import pytest
 from hypothesis import given
@@ -16,6 +15,7 @@ from lit_sft.data.records import BadRecord
 from lit_sft.data.sample import IGNORE
 from lit_sft.errors import UserError
 from tests import tiny
+from tests.tiny import shown
 
 TEXT = st.lists(st.sampled_from([*tiny.WORDS, " ", "\n", "🙂", "é"]), min_size=1).map("".join)
 WORDY = TEXT.filter(str.strip)
@@ -44,17 +44,6 @@ def sequences(form, row, **options):
 
 def learned(sample):
     return [label for label in sample.labels if label != IGNORE]
-
-
-def shown(form, sample):
-    """The text, with what is learned in ⟦brackets⟧."""
-    parts = []
-    pairs = zip(sample.ids, sample.labels, strict=True)
-    for is_learned, run in groupby(pairs, key=lambda pair: pair[1] != IGNORE):
-        ids = [label if is_learned else token for token, label in run]
-        text = form.tokens.decode(ids).replace("\U0010fffe", "")
-        parts.append(f"⟦{text}⟧" if is_learned else text)
-    return "".join(parts)
 
 
 def answers_of(form, row, **options):
