@@ -19,7 +19,9 @@ import torch
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import set_up_logging
+from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.tokens import BaichuanTokens
+from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE
 from lit_sft.models.loading import build_empty
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.source import load_config, load_tokenizer
@@ -74,9 +76,7 @@ def random_model(shape: str, folder: Path, tokenizer: str | Path) -> str:
     return str(folder)
 
 
-class _Folded(BaichuanTokens):
-    """Real tokens and lengths, for a model with a smaller vocabulary."""
-
+class _FoldedTokens(BaichuanTokens):
     size: int
 
     def _tokenize(self, text: str) -> list[int]:
@@ -84,6 +84,18 @@ class _Folded(BaichuanTokens):
 
     def definition(self) -> str:
         return super().definition() + str(self.size)
+
+
+class _Folded(ChatFormat):
+    """Real tokens and lengths, for a model with a smaller vocabulary."""
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        super().__init__(tokenizer, CHAT_TEMPLATE)
+        self.tokens = _FoldedTokens(tokenizer, self.stop_ids)
+        self.tokens.size = self.size = size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.tokenizer, self.size)
 
 
 @dataclass
@@ -102,9 +114,7 @@ class Workload:
         ]
         cli = CLI(command, [*usual, *arguments])
         if self.name in SHAPES:
-            form = cli.datamodule.format
-            form.tokens = _Folded(form.tokenizer, form.stop_ids)
-            form.tokens.size = SHAPES[self.name][4]
+            cli.datamodule.format = _Folded(load_tokenizer(self.model), SHAPES[self.name][4])
         return cli
 
 
