@@ -42,6 +42,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str) -> None:
         self.tokenizer = tokenizer
         self.source = source
+        self._dated_source = with_fixed_date(source)
         self._switch = "enable_thinking" if "enable_thinking" in source else "thinking"
         self._sound_shapes: set[Shape] = set()
         self._set_lacks([])
@@ -103,17 +104,20 @@ class ChatTemplate:
         thinking: bool = False,
     ) -> str:
         """With `prompt`, the text ends where the next answer begins."""
+        # Most prompts are a lone question, for which the plain rendering would only cost time.
+        is_lone = not tools and [message.role for message in messages] == ["user"]
+        template = self._dated_source if is_lone else self._dated
         try:
             return self.tokenizer.apply_chat_template(
                 list(map(self._as_dict, messages)),
                 tools=list(tools) or None,
-                chat_template=self._dated,
+                chat_template=template,
                 tokenize=False,
                 add_generation_prompt=prompt,
                 **{self._switch: thinking},
             )
         except TemplateSyntaxError as error:
-            line = error.lineno - self._dated.removesuffix(self.source).count("\n")
+            line = error.lineno - template.removesuffix(self.source).count("\n")
             raise UserError(
                 f"The chat template is not valid Jinja: {error.message} (line {line}). Correct it."
             ) from error

@@ -80,10 +80,13 @@ class Tokens:
         return self._protected.sub(lambda match: match[0] + BREAK, text)
 
     def ids(self, guarded: str) -> list[int]:
-        return [token for piece in _ANY_BREAK.split(guarded) for token in self._tokenize(piece)]
+        ids = []
+        for piece in filter(None, _ANY_BREAK.split(guarded)):
+            ids += self._tokenize(piece)
+        return ids
 
     def _tokenize(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Guarded text, in which special tokens can be told from text that spells them."""
@@ -121,7 +124,7 @@ class BaichuanTokens(Tokens):
         for index, part in enumerate(self._around_tokens.split(guarded)):
             if index % 2:
                 ids.append(self.tokenizer.sp_model.piece_to_id(part))
-            else:
+            elif part:
                 # SentencePiece never reads a control token from text, so that may stay whole.
                 text = self._guarded_control.sub(lambda match: match[0].replace(BREAK, ""), part)
                 ids += super().ids(text)
