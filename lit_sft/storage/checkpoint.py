@@ -62,7 +62,6 @@ class Checkpoint:
     settings: dict[str, Any]  # what else decides the result but may change, by its config key
     identity: dict[str, Any]  # what must not change, by the config key that sets it
     key_scheme: KeyScheme  # how the run draws its dropout
-    thinks: bool = False  # whether the run's prompts switch thinking on
 
     @classmethod
     def of(cls, content: Content, origin: str) -> "Checkpoint":
@@ -79,7 +78,6 @@ class Checkpoint:
             settings=content.get("settings", only_dropout),
             identity=identity,
             key_scheme=content["key_scheme"],
-            thinks=thinks,
         )
 
     @classmethod
@@ -88,7 +86,7 @@ class Checkpoint:
 
     def add_to(self, content: Content) -> None:
         """Add our keys to Lightning's checkpoint. torch stores a tensor with two keys once."""
-        content.update(vars(self), format=FORMAT, version=VERSION)
+        content.update(vars(self), thinks=self.adapter.thinks, format=FORMAT, version=VERSION)
         content["adapter"] = {"config": self.adapter.config, "tensors": self.adapter.tensors}
         if self.optimizer:
             content["optimizer"] = vars(self.optimizer)

@@ -307,7 +307,7 @@ class SFTModule(ModelHolder):
         ours = Checkpoint(
             self.global_step, adapter, optimizer, schedule, settings, identity, self.key_scheme
         )
-        replace(ours, thinks=adapter.thinks).add_to(checkpoint)
+        ours.add_to(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: Content) -> None:
         """The optimizer and the position in the data are restored by callbacks/resuming.py."""

@@ -78,7 +78,7 @@ def test_a_model_that_learned_to_reason_does_so_everywhere(python, cli, models):
     job = job_on(models["llama"], rows)
     lora = Lora(targets="all", dropout=0)
     module = job.module(lora=lora, learning_rate=0.02, generation=Generation(max_new_tokens=40))
-    trainer = job.ours(max_epochs=-1, max_steps=60, run="run", enable_checkpointing=False)
+    trainer = job.ours(max_epochs=-1, max_steps=60, run="run")
     trainer.fit(module, job.data(chat_template=template))
     # The run needs neither of these again.
     Path(template).unlink()
@@ -93,7 +93,7 @@ def test_a_model_that_learned_to_reason_does_so_everywhere(python, cli, models):
     answer = Assistant("run").generate("rain", on_text=text.append, on_reasoning=reasoning.append)
     assert (answer, "".join(text), "".join(reasoning)) == ("noon", "noon", "trains")
 
-    cli("export", "--run=run", "--out=out", "--dtype=float32")
+    cli("export", "--run=run", "--ckpt_path=last", "--out=out", "--dtype=float32")
     tokenizer, lm = (
         AutoTokenizer.from_pretrained("out"),
         AutoModelForCausalLM.from_pretrained("out"),
