@@ -1,13 +1,15 @@
 """A list of messages, in any of the usual spellings."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from lit_sft.data import jsonstream, parts
 from lit_sft.data.records import BadRecord, Message, ToolCall, call_id
-from lit_sft.data.tools import read_calls
-from lit_sft.data.values import as_text, as_text_or_json, is_blank
+from lit_sft.data.tools import read_calls, untagged_result
+from lit_sft.data.values import as_text, as_text_or_json, first_value, has_value, is_blank
 
 _CALL = "function_call"  # a role of ShareGPT's, whose text is the assistant's call
 _ROLES = {
@@ -27,12 +29,18 @@ _ROLE_TAGS = {
 }
 TAGS = ("role_tag", "content_tag", *_ROLE_TAGS)
 
-_FLAGS = ("loss", "train", "weight", "loss_weight")
+_FLAGS = ("loss", "loss_mask", "loss_weight", "train", "train_on_turn", "training", "weight")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = ("tool_calls", "function_call")
-_MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
-NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
+# What a message may have beside its role and its content
+_OTHER_KEYS = {
+    "system": {*_FLAGS, "tools"},
+    "user": {*_FLAGS},
+    "assistant": {*_FLAGS, *_REASONING, *_CALLS, "refusal"},
+    "tool": {*_FLAGS, "tool_call_id", "name"},
+    _CALL: {*_FLAGS, *_REASONING},
+}
 
 
 class DialogueParser:
@@ -51,6 +59,9 @@ class DialogueParser:
             return False
         return any(key in item for key in (*self.content_keys, *_CALLS))
 
+    def is_reply(self, item: Any) -> bool:
+        return self.is_message(item) and self.roles[self._role_name(item)] in ("assistant", _CALL)
+
     def parse(self, items: list[Any], name: str) -> list[Message]:
         messages: list[Message] = []
         for index, item in enumerate(items):
@@ -59,10 +70,10 @@ class DialogueParser:
                 if is_call and messages and messages[-1].role == "assistant":
                     message = _joined(messages.pop(), message)
                 messages.append(message)
-        return list(_with_results_paired(messages, name))
+        return list(_in_order_of_calls(_with_results_paired(messages, name)))
 
     def _role_name(self, item: dict[str, Any]) -> str:
-        return str(_first(item, self.role_keys) or "").strip().lower()
+        return str(first_value(item, self.role_keys) or "").strip().lower()
 
     def _messages(self, item: Any, name: str) -> list[Message]:
         if self.is_message(item):
@@ -86,68 +97,66 @@ class DialogueParser:
 
     def _message(self, item: dict[str, Any], name: str) -> Message:
         role = self.roles[self._role_name(item)]
-        content = _first(item, (*self.content_keys, "refusal"))
-        if any(item.get(key) for key in _MEDIA):
-            raise BadRecord(f"{name} has media: {NOT_TEXT}. Remove them")
-        if role == _CALL:
-            return self._answer(item | {"tool_calls": content}, "", name)
-        text = _content(content, name, may_be_json=role in ("assistant", "tool"))
+        self._check_other_keys(item, role, name)
+        content = first_value(item, (*self.content_keys, "refusal"))
+        reasoning = ""
+        if parts.is_parts(content, may_be_data=role not in ("user", "system")):
+            content, reasoning = parts.text_and_reasoning(content, name)
+        if reasoning and role != "assistant":
+            raise BadRecord(f"{name} has reasoning, but is not the assistant's. Move it")
         if role == "tool":
-            given_id, tool = (as_text(item.get(key), name) for key in ("tool_call_id", "name"))
-            return Message("tool", text, call_id=given_id, tool_name=tool)
-        if item.get("name"):
-            self.remarks["messages have a `name`, which the model is not shown"] += 1
+            return _result(item, content, name)
+        if role == _CALL:
+            return self._call(item, content, name)
+        if content == []:
+            content = ""
         if role == "assistant":
-            return self._answer(item, text, name)
-        if _first(item, _CALLS):
-            raise BadRecord(f"{name} has tool calls, but is not the assistant's. Move them")
-        return Message("system" if role == "system" else "user", text)
+            answer = self._answer(item, as_text_or_json(content, name), name)
+            return with_reasoning(answer, reasoning, name)
+        return Message("system" if role == "system" else "user", as_text(content, name))
+
+    def _check_other_keys(self, item: dict[str, Any], role: str, name: str) -> None:
+        others = item.keys() - {*self.role_keys, *self.content_keys} - _OTHER_KEYS[role]
+        for key in sorted(key for key in others if has_value(item[key])):
+            if key in parts.MEDIA:
+                raise BadRecord(f"{name} has media: {parts.NOT_TEXT}. Remove them")
+            if key in _CALLS:
+                raise BadRecord(f"{name} has tool calls, but is not the assistant's. Move them")
+            self.remarks[f"messages have a field {key!r}, which the model is not shown"] += 1
+
+    def _call(self, item: dict[str, Any], content: Any, name: str) -> Message:
+        """A think block may stand before its JSON."""
+        text = Message.answer(content if isinstance(content, str) else "")
+        call = self._answer(item | {"tool_calls": text.content or content}, "", name)
+        return with_reasoning(call, text.reasoning, name)
 
     def _answer(self, item: dict[str, Any], text: str, name: str) -> Message:
-        answer = with_reasoning(Message.answer(text), _first(item, _REASONING), name)
-        calls = read_calls(_first(item, _CALLS), name)
+        answer = Message.answer(text)
+        for key in _REASONING:
+            if not isinstance(item.get(key), bool):  # some logs note whether thinking was on
+                answer = with_reasoning(answer, item.get(key), f"{name}.{key}")
+        calls = next((calls for key in _CALLS if (calls := read_calls(item.get(key), name))), ())
         learned = _is_flagged_to_learn(item, name) and (answer.learned or bool(calls))
         return replace(answer, calls=calls, learned=learned)
 
 
+def _result(item: dict[str, Any], content: Any, name: str) -> Message:
+    if isinstance(content, bool):
+        content = jsonstream.dumps(content)
+    text = untagged_result(as_text_or_json(content, name))
+    given_id, tool = (as_text(item.get(key), name) for key in ("tool_call_id", "name"))
+    return Message("tool", text, call_id=given_id, tool_name=tool)
+
+
 def with_reasoning(answer: Message, value: Any, name: str) -> Message:
     reasoning = as_text(value, name).strip()
+    # Some data sets keep the tags inside the field.
+    reasoning = reasoning.removeprefix("<think>").removesuffix("</think>").strip()
     if not reasoning or reasoning == answer.reasoning:
         return answer
     if answer.reasoning:
-        raise BadRecord(
-            f"{name} has other reasoning in a field than in its <think> block. Keep one"
-        )
-    # Some data sets keep the tags inside the field.
-    reasoning = reasoning.removeprefix("<think>").removesuffix("</think>").strip()
+        raise BadRecord(f"{name} gives an answer that has reasoning a second one. Keep one")
     return replace(answer, reasoning=reasoning, think_tags=None)
-
-
-def _first(item: dict[str, Any], keys: Iterable[str]) -> Any:
-    return next((item[key] for key in keys if not is_blank(item.get(key))), None)
-
-
-def _content(content: Any, name: str, may_be_json: bool) -> str:
-    """OpenAI's content may be a list of typed parts."""
-    if isinstance(content, list) and content and all(map(_is_part, content)):
-        return "".join(_text_of_part(part, name) for part in content)
-    if content == []:
-        return ""
-    return as_text_or_json(content, name) if may_be_json else as_text(content, name)
-
-
-def _is_part(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return False
-    kind = str(part.get("type"))
-    return "text" in part or kind in _MEDIA or kind.endswith(("text", "_image", "_audio", "_url"))
-
-
-def _text_of_part(part: dict[str, Any], name: str) -> str:
-    kind = str(part.get("type") or "text")
-    if not kind.endswith("text"):
-        raise BadRecord(f"{name} has a part of the type {kind!r}: {NOT_TEXT}. Remove that part")
-    return as_text(_first(part, ("text", "value", "content")), name)
 
 
 def _is_flagged_to_learn(item: dict[str, Any], name: str) -> bool:
@@ -186,6 +195,8 @@ def _with_results_paired(messages: list[Message], name: str) -> Iterator[Message
                 )
             _, call = waiting.pop(_index_of_call(message, waiting))
             message = replace(message, call_id=call.id, tool_name=call.name)
+        elif message.role == "tool":  # a further result, which stays behind the others
+            message = replace(message, call_id=call_id(count))
         elif message.role == "assistant":
             waiting = []
             for call in message.calls:
@@ -193,6 +204,12 @@ def _with_results_paired(messages: list[Message], name: str) -> Iterator[Message
                 waiting.append((call.id, replace(call, id=call_id(count))))
             message = replace(message, calls=tuple(call for _, call in waiting))
         yield message
+
+
+def _in_order_of_calls(messages: Iterator[Message]) -> Iterator[Message]:
+    """Results come as they are ready. But few templates show ids, so their order must tell."""
+    for _, run in groupby(messages, key=lambda message: message.role):
+        yield from sorted(run, key=lambda message: message.call_id)  # only results have one
 
 
 def _index_of_call(result: Message, waiting: list[tuple[str, ToolCall]]) -> int:

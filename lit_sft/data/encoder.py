@@ -80,7 +80,7 @@ class Encoder:
         if fitted is None:
             raise BadRecord(
                 f"it is over {room} tokens without its article, too long for this model. Shorten "
-                "its instruction or system text"
+                "its instruction, system text, tools or calls"
             )
         cut, prompt = fitted
         encoded = Encoded([prompt], truncated=cut is not given)
@@ -115,6 +115,10 @@ class Encoder:
     def _as_configured(self, record: Record) -> Record:
         if self.thinking is not False or not any(m.reasoning for m in record.messages):
             return record
+        if not all(answer.content.strip() or answer.calls for answer in record.answers):
+            raise BadRecord(
+                "an answer has only reasoning, and data.thinking is false. Add the answer's text"
+            )
         return replace(record, messages=tuple(m.without_reasoning() for m in record.messages))
 
     def _with_answer_clipped(self, record: Record, limit: int) -> Record:

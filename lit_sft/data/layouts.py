@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from lit_sft.data.columns import Columns, plain
-from lit_sft.data.dialogues import NOT_TEXT, DialogueParser, with_reasoning
+from lit_sft.data.dialogues import DialogueParser, with_reasoning
 from lit_sft.data.jsonstream import Fault
+from lit_sft.data.parts import NOT_TEXT
 from lit_sft.data.records import BadRecord, Message, Record
-from lit_sft.data.tools import read_tools
-from lit_sft.data.values import as_list, as_text, as_text_or_json, is_blank, kind
+from lit_sft.data.tools import read_tools, unpadded_calls
+from lit_sft.data.values import as_list, as_text, as_text_or_json, has_value, is_blank, kind
 
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # for each of our fields that has a value, the row's key
@@ -45,7 +46,7 @@ class RowParser:
             if isinstance(row[key], Fault):  # a spreadsheet's cell
                 raise BadRecord(row[key].message)
         unused = {plain(key): row[key] for key in row if key not in found.values()}
-        unused = {key: value for key, value in unused.items() if value not in (None, "", [], "[]")}
+        unused = {key: value for key, value in unused.items() if has_value(value)}
 
         is_dialogue = "messages" in keys or (
             "instruction" in keys and isinstance(row[keys["instruction"]], list)
@@ -54,38 +55,43 @@ class RowParser:
         messages = [m for m in messages if m.content or m.role != "system"]
         if "system" in keys and not (messages and messages[0].role == "system"):
             messages.insert(0, Message("system", as_text(row[keys["system"]], keys["system"])))
+        if "reasoning" in keys:
+            messages = _with_last_reasoning(messages, row[keys["reasoning"]], keys["reasoning"])
         if is_dialogue:
             self._remark_on_fields_beside(messages, row, keys)
         self._check_media(unused, messages, is_dialogue)
         if self.needs_answer:
             _refuse_preference(unused, messages, is_dialogue or "completion" in found.values())
-        for key in unused.keys() & {"reasoning", "thinking"}:
-            mapping = f"""--data.columns '{{"reasoning": "{key}"}}'"""
-            self.remarks[f"records have a field {key!r}, which is learned only with {mapping}"] += 1
+        self._remark_on_unused(unused)
 
         self._require_question_and_answer(messages, row, is_dialogue)
         messages = self._ending_on_an_answer(self._with_learned_chosen(messages))
         if self.instruction is not None:
             messages = with_instruction(messages, self.instruction)
+        if tools := self._tools(row, keys, is_dialogue):
+            messages = [unpadded_calls(message, tools) for message in messages]
         fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
-        return Record(tuple(messages), self._tools(row, keys, is_dialogue), fields, place)
+        return Record(tuple(messages), tools, fields, place)
 
     def _instruction(self, row: dict[str, Any], keys: Keys) -> list[Message]:
-        messages = []
-        for turn in as_list(row[keys["history"]], "history") if "history" in keys else []:
-            if self.dialogues.is_message(turn):
-                messages += self.dialogues.parse([turn], "history")
-            elif isinstance(turn, list) and len(turn) == 2:
-                messages.append(Message("user", as_text(turn[0], "history")))
-                messages.append(Message.answer(as_text_or_json(turn[1], "history")))
-            else:
-                raise BadRecord(
-                    "the field 'history' is no list of pairs. Write [[question, answer], ...]"
-                )
+        history = as_list(row[keys["history"]], "history") if "history" in keys else []
         parts = [
             as_text(row[keys[n]], keys[n]) if n in keys else "" for n in ("instruction", "input")
         ]
-        return [*messages, Message.question(*parts), *self._output(row, keys)]
+        return [*self._history(history), Message.question(*parts), *self._output(row, keys)]
+
+    def _history(self, turns: list[Any]) -> list[Message]:
+        if any(map(self.dialogues.is_message, turns)):
+            return self.dialogues.parse(turns, "history")
+        messages = []
+        for turn in turns:
+            if not (isinstance(turn, list) and len(turn) == 2):
+                raise BadRecord(
+                    "the field 'history' is no list of pairs. Write [[question, answer], ...]"
+                )
+            messages.append(Message("user", as_text(turn[0], "history")))
+            messages.append(Message.answer(as_text_or_json(turn[1], "history")))
+        return messages
 
     def _dialogue(self, row: dict[str, Any], keys: Keys) -> list[Message]:
         key = keys.get("messages") or keys["instruction"]
@@ -98,14 +104,21 @@ class RowParser:
             messages += self._output(row, keys)
         return messages
 
-    @staticmethod
-    def _output(row: dict[str, Any], keys: Keys) -> list[Message]:
+    def _output(self, row: dict[str, Any], keys: Keys) -> list[Message]:
         if "output" not in keys:
             return []
-        answer = Message.answer(as_text_or_json(row[keys["output"]], keys["output"]))
-        if "reasoning" in keys:
-            answer = with_reasoning(answer, row[keys["reasoning"]], keys["reasoning"])
-        return [answer]
+        key = keys["output"]
+        items = row[key] if isinstance(row[key], list) else [row[key]]
+        if items and self.dialogues.is_reply(items[0]):
+            return self.dialogues.parse(items, key)
+        return [Message.answer(as_text_or_json(row[key], key))]
+
+    def _remark_on_unused(self, unused: dict[str, Any]) -> None:
+        for key in unused.keys() & {"reasoning", "thinking"}:
+            mapping = f"""--data.columns '{{"reasoning": "{key}"}}'"""
+            self.remarks[f"records have a field {key!r}, which is learned only with {mapping}"] += 1
+        for key in unused.keys() & {"tool_calls", "function_call"}:
+            self.remarks[f"records have a field {key!r}, which is learned only in a message"] += 1
 
     def _remark_on_fields_beside(
         self, messages: list[Message], row: dict[str, Any], keys: Keys
@@ -122,7 +135,9 @@ class RowParser:
 
     def _tools(self, row: dict[str, Any], keys: Keys, is_dialogue: bool) -> tuple[Any, ...]:
         if "tools" not in keys:
-            return ()
+            # ChatGLM's data has them on the system message.
+            items = as_list(row[keys["messages"]], "messages") if "messages" in keys else [{}]
+            return read_tools(items[0].get("tools"), "tools")
         try:
             return read_tools(row[keys["tools"]], keys["tools"])
         except BadRecord:
@@ -181,6 +196,14 @@ class RowParser:
         if places[-1] < len(messages) - 1:
             self.remarks["records go on after their last answer, and that end is not used"] += 1
         return messages[: places[-1] + 1]
+
+
+def _with_last_reasoning(messages: list[Message], value: Any, name: str) -> list[Message]:
+    answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    return [
+        with_reasoning(message, value, name) if index in answers[-1:] else message
+        for index, message in enumerate(messages)
+    ]
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:

@@ -49,9 +49,11 @@ class RecordReader:
     needs_answer: bool = True
     findings: Findings = field(default_factory=Findings, repr=False)
     _rows_read: int = field(default=0, init=False, repr=False)
+    _has_several_sources: bool = field(default=False, init=False, repr=False)
 
     def read(self, sources: Sequence[Source]) -> Iterator[tuple[Position, Record]]:
         """The good records. Call `raise_faults` afterwards."""
+        self._has_several_sources = len(sources) > 1
         total, cut_short, left_out = 0, False, []
         for index, source in enumerate(sources):
             count = 0
@@ -87,6 +89,8 @@ class RecordReader:
 
     def _error(self, can_skip: bool) -> UserError:
         lines = ["The data has faults:", *self.findings.faults]
+        if self._has_several_sources and any("--data.columns" in line for line in lines):
+            lines.append("To map the columns of one source alone, give it `columns` of its own.")
         if can_skip and not self.skip_bad:
             lines.append("To leave bad records out instead, pass --data.skip_bad_records true.")
         return UserError("\n  ".join(lines))

@@ -1,16 +1,22 @@
 """Tool definitions and calls, in OpenAI's and in ShareGPT's spelling."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
-from lit_sft.data.records import BadRecord, ToolCall
-from lit_sft.data.values import as_json, as_text, is_blank, kind
+from lit_sft.data.records import BadRecord, Message, ToolCall
+from lit_sft.data.values import as_json, as_text, first_value, has_value, kind
+
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
+_TAGGED_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.DOTALL)
 
 
 def read_tools(value: Any, name: str) -> tuple[dict[str, Any], ...]:
     tools = []
     for tool in _one_or_more(value, name):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not function.get("name"):
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRecord(
                 f"the field {name!r} is no JSON list of tools. Give each a name, a description "
                 "and parameters"
@@ -18,33 +24,72 @@ def read_tools(value: Any, name: str) -> tuple[dict[str, Any], ...]:
         function = {key: item for key, item in function.items() if key != "type"}
         if isinstance(function.get("parameters"), str):
             function["parameters"] = as_json(function["parameters"], name)
-        tools.append({"type": "function", "function": function})
+        tools.append({"type": "function", "function": _unpadded_schema(function)})
     return tuple(tools)
+
+
+def _unpadded_schema(value: Any) -> Any:
+    """In data that was once a table, each tool has the keys of all the others, as null."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _unpadded_schema(item)
+        for key, item in value.items()
+        if item is not None or key in ("default", "const")
+    }
+
+
+def unpadded_calls(message: Message, tools: tuple[dict[str, Any], ...]) -> Message:
+    """So has each call. A null is meant only for an argument that its own tool declares."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+
+    def unpadded(call: ToolCall) -> ToolCall:
+        schema = schemas.get(call.name)
+        if not isinstance(schema, dict):
+            return call
+        declared = schema.get("properties") or schema
+        arguments = {k: v for k, v in call.arguments.items() if v is not None or k in declared}
+        return replace(call, arguments=arguments)
+
+    return replace(message, calls=tuple(map(unpadded, message.calls)))
 
 
 def read_calls(value: Any, name: str) -> tuple[ToolCall, ...]:
     """With the ids that the record gives them, if any."""
-    calls = []
-    for call in _one_or_more(value, name):
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not function.get("name"):
-            raise BadRecord(
-                f'{name} has a tool call that is not {{"name": ..., "arguments": ...}}. Correct it'
-            )
-        given = function.get("arguments", function.get("parameters"))
-        arguments = {} if is_blank(given) else as_json(given, name)
-        if not isinstance(arguments, dict):
-            raise BadRecord(
-                f"{name} calls a tool with arguments that are {kind(arguments)}, and no JSON "
-                "object. Correct them"
-            )
-        tool = as_text(function["name"], name)
-        calls.append(ToolCall(tool, arguments, as_text(call.get("id"), name)))
-    return tuple(calls)
+    if isinstance(value, str) and value and not _TAGGED_CALL.sub("", value):
+        return sum((read_calls(text, name) for text in _TAGGED_CALL.findall(value)), ())
+    return tuple(_call(call, name) for call in _one_or_more(value, name))
+
+
+def _call(call: Any, name: str) -> ToolCall:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    known = {"name", "id", "type", "index", *_ARGUMENTS}
+    if not (
+        isinstance(function, dict)
+        and function.get("name")
+        and not any(has_value(function[key]) for key in function.keys() - known)
+    ):
+        raise BadRecord(
+            f'{name} has a tool call that is not {{"name": ..., "arguments": ...}}. Correct it'
+        )
+    given = first_value(function, _ARGUMENTS)
+    arguments = {} if given is None else as_json(given, name)
+    if not isinstance(arguments, dict):
+        raise BadRecord(
+            f"{name} calls a tool with arguments that are {kind(arguments)}, and no JSON "
+            "object. Correct them"
+        )
+    return ToolCall(as_text(function["name"], name), arguments, as_text(call.get("id"), name))
+
+
+def untagged_result(text: str) -> str:
+    """Some data sets keep one template's tags around a result. The model's own will be added."""
+    results = _TAGGED_RESULT.findall(text)
+    return results[0] if len(results) == 1 and _TAGGED_RESULT.fullmatch(text.strip()) else text
 
 
 def _one_or_more(value: Any, name: str) -> list[Any]:
     value = as_json(value, name)
-    if is_blank(value):
+    if not has_value(value):
         return []
     return value if isinstance(value, list) else [value]

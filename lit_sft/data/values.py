@@ -1,6 +1,7 @@
 """A field's value as the text, list or object that it should be, or else a BadRecord."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from lit_sft.data import jsonstream
@@ -15,6 +16,17 @@ def kind(value: Any) -> str:
 def is_blank(value: Any) -> bool:
     is_nan = isinstance(value, float) and math.isnan(value)  # pandas' empty cell
     return value is None or value == "" or is_nan
+
+
+def has_value(value: Any) -> bool:
+    """Tables pad a list or an object that a row lacks, each in its own way."""
+    if isinstance(value, dict):
+        return any(map(has_value, value.values()))
+    return not is_blank(value) and value not in ([], "[]")
+
+
+def first_value(fields: dict[str, Any], keys: Iterable[str]) -> Any:
+    return next((fields[key] for key in keys if not is_blank(fields.get(key))), None)
 
 
 def as_text(value: Any, name: str) -> str:

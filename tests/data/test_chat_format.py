@@ -133,6 +133,11 @@ def test_thinking_on_or_off_for_all(under):
     assert remarks == {"records' reasoning is left out, as data.thinking is false": 1}
 
 
+def test_an_answer_of_reasoning_alone_is_refused_with_thinking_off(under):
+    with pytest.raises(BadRecord, match="only reasoning"):
+        sequences(under("thinking"), tiny.dialogue("a", "<think>why</think>"), thinking=False)
+
+
 def test_a_think_block_that_never_closes_is_refused(under):
     with pytest.raises(BadRecord, match="never closes"):
         sequences(under("thinking"), tiny.dialogue("a", "<think>why b"))
@@ -247,6 +252,17 @@ def test_truncation_cuts_the_article_alone(form, article, answer, limit):
     assert sample.labels[-1] == form.eos_id
     assert encoded.truncated == (len(whole.ids) > limit)
     assert any(tiny.encode(form, row(n)) == sample for n in range(len(article), 0, -1))
+
+
+def test_the_longest_results_are_cut_to_one_length(form):
+    def row(*results):
+        calls = [{"name": "a", "arguments": {}}] * len(results)
+        messages = tiny.say(("user", "rain"), *(("tool", text) for text in results))
+        messages.insert(1, {"role": "assistant", "tool_calls": calls})
+        return {"messages": messages + tiny.say(("assistant", "noon"))}
+
+    wanted = tiny.encode(form, row("x" * 20, "x" * 20, "xx"))
+    assert sequences(form, row("x" * 900, "x" * 90, "xx"), limit=len(wanted.ids)) == [wanted]
 
 
 def test_a_long_dialogue_loses_its_oldest_exchanges_and_says_so(form):

@@ -1,6 +1,8 @@
 """Each way to write a record against its clean twin, and what is refused."""
 
+import copy
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -40,6 +42,8 @@ def learned(record):
         {"messages": json.dumps(OPENAI)},
         {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in OPENAI]},
         {"prompt": OPENAI[:-1], "completion": OPENAI[-1:]},
+        {"prompt": OPENAI[:-1], "completion": OPENAI[-1]},
+        {"prompt": "Q2", "completion": OPENAI[-1:], "system": "S", "history": [["Q1", "A1"]]},
         {"conversations": SHAREGPT, "system": "S"},
         {"conversation": [{"system": "S", "input": "Q1", "output": "A1"}, *SHAREGPT[2:]]},
     ],
@@ -110,14 +114,72 @@ def test_tools_are_the_same_in_each_spelling_and_kind_of_file(tmp_path):
     assert Record.from_plain(json.loads(json.dumps(record.to_plain()))) == record
 
 
-def test_results_are_paired_with_their_calls_in_any_order():
-    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in ("a", "b")]
-    results = [{"role": "tool", "tool_call_id": name, "content": "1"} for name in ("b", "a")]
+def test_results_are_put_in_the_order_of_their_calls():
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "ba"]
     messages = [OPENAI[1], {"role": "assistant", "tool_calls": calls}, *results, OPENAI[2]]
-    _, caller, first, second, _ = tiny.record({"messages": messages}).messages
-    assert [(m.call_id, m.tool_name) for m in (second, first)] == [
-        (call.id, call.name) for call in caller.calls
+    _, caller, *results, _ = tiny.record({"messages": messages}).messages
+    assert [(m.call_id, m.tool_name, m.content) for m in results] == [
+        (call.id, call.name, f"of {call.name}") for call in caller.calls
     ]
+
+
+CALL = '{"name": "forecast", "arguments": {"town": "Port"}}'
+HITS = [{"type": "article", "text": "rain"}, {"id": 2, "text": "noon"}]
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        (0, {"role": "user", "content": [{"text": "rain in town?", "index": 0}]}),
+        (0, {"role": "user", "content": "rain in town?", "tool_calls": "[]", "image": math.nan}),
+        (0, {"role": "user", "content": "rain in town?", "function_call": {"name": None}}),
+        (1, {"role": "assistant", "tool_calls": [{"name": "forecast", "args": {"town": "Port"}}]}),
+        (1, {"role": "assistant", "function_call": json.loads(CALL), "thinking": False}),
+        (1, {"role": "function_call", "content": f"<tool_call>\n{CALL}\n</tool_call>"}),
+        (1, {"role": "function_call", "content": CALL.replace("}}", ', "padding": null}}')}),
+        (2, {"role": "tool", "content": "<tool_response>\nrain at noon\n</tool_response>"}),
+        (2, {"role": "tool", "content": [{"type": "text", "text": "rain at noon"}]}),
+    ],
+)
+def test_other_spellings_of_a_message_among_tools(place, message):
+    (row,) = tiny.fault_rows("tools_openai")
+    clean = tiny.record(row)
+    row["messages"][place] = message
+    assert tiny.record(row) == clean
+
+
+def test_other_spellings_of_the_tools():
+    (row,) = tiny.fault_rows("tools_openai")
+    clean = tiny.record(copy.deepcopy(row))
+    system = {"role": "system", "content": "", "tools": row["tools"]}
+    assert tiny.record({"messages": [system, *row["messages"]]}) == clean
+    row["tools"][0]["function"]["parameters"]["properties"]["padding"] = None
+    assert tiny.record(row) == clean
+
+
+def test_a_null_stays_where_the_tool_has_such_an_argument():
+    (row,) = tiny.fault_rows("tools_openai")
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"town": None}
+    assert tiny.record(row).messages[1].calls[0].arguments == {"town": None}
+
+
+@pytest.mark.parametrize("value", [HITS, [], True, {"text": "rain"}])
+def test_a_result_that_is_data_stays_whole(value):
+    (row,) = tiny.fault_rows("tools_openai")
+    row["messages"][2]["content"] = value
+    assert tiny.record(row).messages[2].content == json.dumps(value)
+
+
+def test_an_answer_that_is_data_stays_whole():
+    assert learned(tiny.record(tiny.dialogue("rain", HITS))) == [json.dumps(HITS)]
+
+
+def test_reasoning_before_a_call_of_sharegpts():
+    (row,) = tiny.fault_rows("tools_sharegpt")
+    row["conversations"][1]["value"] = f"<think>trains</think>\n{CALL}"
+    call = tiny.record(row).messages[1]
+    assert (call.reasoning, call.calls[0].arguments) == ("trains", {"town": "Port"})
 
 
 def test_reasoning_is_the_same_in_a_block_and_in_a_field():
@@ -125,6 +187,9 @@ def test_reasoning_is_the_same_in_a_block_and_in_a_field():
     assert replace(in_block.messages[-1], think_tags=None) == in_field.messages[-1]
     row = {"instruction": "rain", "why": "trains", "output": "noon"}
     assert RowParser({"reasoning": "why"}).parse(row) == in_field
+    beside = tiny.dialogue("rain", "noon") | {"reasoning_content": "trains"}
+    parts = [{"type": "thinking", "thinking": "trains"}, {"type": "text", "text": "noon"}]
+    assert tiny.record(beside) == tiny.record(tiny.dialogue("rain", parts)) == in_field
 
 
 @pytest.mark.parametrize(
@@ -133,7 +198,8 @@ def test_reasoning_is_the_same_in_a_block_and_in_a_field():
         (tiny.dialogue("a", "b") | {"output": "c"}, "also have a field 'output'"),
         ({"instruction": "a", "output": "b", "reasoning": "c"}, "learned only with"),
         ({"instruction": "a", "output": "b", "image": "c.png"}, "'image', which the model is not"),
-        ({"messages": [OPENAI[1] | {"name": "Ann"}, OPENAI[2]]}, "have a `name`"),
+        ({"messages": [OPENAI[1] | {"name": "Ann"}, OPENAI[2]]}, "have a field 'name'"),
+        ({"instruction": "a", "output": "b", "tool_calls": [CALL]}, "only in a message"),
     ],
 )
 def test_a_part_that_the_model_does_not_get_is_remarked_on(row, words):
@@ -161,6 +227,8 @@ def calling(call):
         ({"messages": [OPENAI[1], OPENAI[2] | {"loss": False}]}, "no answer to learn"),
         ({"messages": [OPENAI[0], OPENAI[2]]}, "no question"),
         (calling({"name": "a", "arguments": "{town"}), "no JSON object"),
+        (calling({"name": "a", "params": {"b": 1}}), "has a tool call that is not"),
+        (tiny.dialogue("a", [{"type": "tool_use", "name": "b"}]), "Write a call as tool_calls"),
         (calling({"arguments": {}}), "has a tool call that is not"),
         ({"messages": OPENAI, "tools": "a clock"}, "no JSON list of tools"),
     ],

@@ -55,6 +55,12 @@ CASES = {
         ]
     },
 }
+CASES["reasoning around a tool call"] = CASES["a tool call"] | {
+    "messages": [
+        message | {"reasoning_content": f"Thought {n}."} if n % 2 else message
+        for n, message in enumerate(CASES["a tool call"]["messages"])
+    ]
+}
 
 
 def tokenizer_for(template):
@@ -86,7 +92,7 @@ def rendered(tokenizer, row, end, **options):
 
 
 def texts_of(message):
-    texts = [message["content"], message.get("reasoning_content")]
+    texts = [message.get("reasoning_content"), message["content"]]
     if "tool_calls" in message:
         texts += ["forecast", "Port"]
     return list(filter(None, texts))
@@ -128,11 +134,12 @@ def check_the_rule(form, row):
         assert prompt == rendered(tokenizer, row, place, **options)
 
         text, end = tokenizer.decode(reply[:-1]), tokenizer.convert_ids_to_tokens(reply[-1])
-        assert all(part in text for part in texts_of(answer))
+        places_of_parts = [text.index(part) for part in texts_of(answer)]
+        assert places_of_parts == sorted(places_of_parts)
         assert reply[-1] in tokenizer.added_tokens_decoder
         assert reply[-1] not in reply[:-1]
         whole = rendered(tokenizer, row, place + 1, chat_template=template, tokenize=False)
-        assert end == "</s>" or end in whole.rpartition(texts_of(answer)[0].strip())[2]
+        assert end == "</s>" or end in whole.rpartition(texts_of(answer)[-1].strip())[2]
         if "tool_calls" not in answer:
             read = form.read(reply[:-1], prompt)
             assert read.text == answer["content"]

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from lit_sft.cli.llama_factory.options import Options, flag, names
-from lit_sft.data.dialogues import NOT_TEXT, TAGS
+from lit_sft.data.dialogues import TAGS
+from lit_sft.data.parts import NOT_TEXT
 from lit_sft.errors import UserError, require
 
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}

@@ -40,6 +40,9 @@ class Replies:
     def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
         self._template, self._tokens = template, tokens
         self._cached_frame = lru_cache(self._frame)
+        self._think_tags = THINK_TAGS  # for reasoning that the template leaves out
+        if not template.shows_reasoning():
+            self._think_tags = self._think_tags_before_a_call()
 
         _, plain = self._rendered(Message("assistant", _TEXT), Context(thinking=False))
         lead, _, closing = plain.partition(_TEXT)
@@ -55,6 +58,14 @@ class Replies:
         self._stops = tokens.stops | {end: self.end_id}
         self._any_stop = any_of(self._stops)
         self._closing = closing.partition(end)[0].strip() if end in closing else ""
+
+    def _think_tags_before_a_call(self) -> tuple[str, str]:
+        call, context = shapes.marked(CALL, 0), Context(thinking=True, has_tools=True)
+        _, without = self._rendered(call, context)
+        _, body = self._rendered(replace(call, reasoning=_REASONING), context)
+        opening, _, rest = body.partition(_REASONING)
+        is_clear = opening.strip() and rest.endswith(without)
+        return (opening, rest.removesuffix(without)) if is_clear else THINK_TAGS
 
     def _lead_after_result(self) -> str:
         context = Context(thinking=False, has_tools=True, after_result=True)
@@ -121,16 +132,27 @@ class Replies:
         elif answer.calls or answer.reasoning or answer.think_tags or not answer.content:
             # The prompt ends in something that a finished turn lacks, such as an open think block.
             same = commonprefix([prompt, whole])  # noqa: RUF071  (of texts, not of paths)
-            body = whole.removeprefix(re.sub(r"<[^<>]*$", "", same))  # not in the middle of a tag
+            same = re.sub(r"<[^<>]*$", "", same)  # not in the middle of a tag
+            body, prompt_end = whole.removeprefix(same), prompt.removeprefix(same)
+            if prompt_end + _REASONING in body:  # the prompt leaves out a header
+                body = body[body.index(_REASONING) :]
         else:
             body = whole[whole.find(_TEXT) :]
         if answer.content and _TEXT not in body:
             raise Unsuited("the chat template drops the text of an answer")
+        if self._puts_reasoning_last(answer, body):
+            _, body = self._rendered(answer.without_reasoning(), context)
         if answer.reasoning and _REASONING not in body:
-            opening = "" if prompt.rstrip().endswith(_OPEN) else THINK_TAGS[0]
-            closing = "" if body.lstrip().startswith(_CLOSE) else THINK_TAGS[1]
+            opening, closing = self._think_tags
+            opening = "" if prompt.rstrip().endswith(opening.strip()) else opening
+            closing = "" if body.lstrip().startswith(closing.strip()) else closing
             body = opening + _REASONING + closing + body.lstrip()
         return prompt, body
+
+    def _puts_reasoning_last(self, answer: Message, body: str) -> bool:
+        """The plain rendering makes it a part of the text, which some write after the calls."""
+        is_plain = "reasoning" in self._template.lacks
+        return is_plain and any(body.find(c.name) < body.find(_REASONING) for c in answer.calls)
 
     def read(self, ids: list[int], prompt_end: list[int], finished: bool) -> Reply:
         """`ids` are what the model wrote after a prompt that ends in `prompt_end`, without the end

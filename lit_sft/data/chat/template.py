@@ -14,7 +14,7 @@ from jinja2 import TemplateSyntaxError
 
 from lit_sft.data.chat import shapes
 from lit_sft.data.chat.shapes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, Shape, Unsuited
-from lit_sft.data.records import Message, Record
+from lit_sft.data.records import Message, Record, ToolCall
 from lit_sft.errors import UserError, first_line
 
 PLAIN_TEMPLATE = (
@@ -82,14 +82,17 @@ class ChatTemplate:
             self._set_lacks([*others, "argument objects"])  # some take them only as JSON text
             if fails(*call, has_tools=True):
                 self._set_lacks([*others, "calls"])
-        note("reasoning", not self._shows_reasoning())
+        # Some write it only before a call. Their model still writes it so before any answer.
+        calls = () if "calls" in self.lacks else shapes.marked(CALL, 0).calls
+        note("reasoning", not (self.shows_reasoning() or self.shows_reasoning(calls)))
 
     def _prompts_after_an_answer(self) -> bool:
         question, answer = Message("user", "?"), Message("assistant", "!")
         return last_tag(self.render([question, answer])) == last_tag(self.render([question]))
 
-    def _shows_reasoning(self) -> bool:
-        turn = [Message("user", "?"), Message("assistant", "!", reasoning="TheReasoning")]
+    def shows_reasoning(self, calls: tuple[ToolCall, ...] = ()) -> bool:
+        answer = Message("assistant", "" if calls else "!", calls=calls, reasoning="TheReasoning")
+        turn = [Message("user", "?"), answer]
         try:
             return "TheReasoning" in self.render(turn, prompt=False, thinking=True)
         except Unsuited:

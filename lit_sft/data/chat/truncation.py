@@ -14,8 +14,8 @@ _CHARACTERS_PER_TOKEN = 4  # a first guess
 
 @dataclass
 class Truncation:
-    """Only the article is cut: the message before the last answer, past its instruction. The oldest
-    exchanges go if they would leave it under a quarter of the limit."""
+    """Only articles are cut: the last question past its instruction, and the tools' results since.
+    The oldest exchanges go if they would leave those under a quarter of the limit."""
 
     tokens: Tokens
     encode: Callable[[Record], Sample]  # the sequence that must fit
@@ -32,7 +32,7 @@ class Truncation:
             starts = _exchange_starts(record)
             if len(starts) > 1 and not self._leaves_enough(record, excess):
                 record = self._with_most_exchanges(record, starts)
-            elif shorter := self._with_shorter_article(record, excess):
+            elif shorter := self._with_shorter_articles(record, excess):
                 record = shorter
             else:
                 return None
@@ -52,7 +52,8 @@ class Truncation:
         return record
 
     def _leaves_enough(self, record: Record, excess: int) -> bool:
-        return len(self._article_ids(record)) - excess >= max(1, self.limit // 4)
+        length = sum(map(len, self._articles(record).values()))
+        return length - excess >= max(1, self.limit // 4)
 
     def _will_do(self, record: Record) -> bool:
         excess = len(self.encode(record).ids) - self.limit
@@ -65,21 +66,36 @@ class Truncation:
         last = len(starts) - 1
         return _from_exchange(record, starts, bisect_left(range(last), True, lo=1, key=will_do))
 
-    def _article_ids(self, record: Record) -> list[int]:
-        message = record.messages[-2]
-        if message.role == "assistant":  # an answer is never cut
-            return []
-        return self.tokens.ids(self.tokens.guard(message.content[message.instruction_length :]))
+    def _articles(self, record: Record) -> dict[int, list[int]]:
+        """The ids of each, by the place of its message."""
+        start = _exchange_starts(record)[-1]
+        return {
+            place: self.tokens.ids(self.tokens.guard(message.content[message.instruction_length :]))
+            for place, message in enumerate(record.messages[start:], start)
+            if message.role in ("user", "tool")
+        }
 
-    def _with_shorter_article(self, record: Record, excess: int) -> Record | None:
-        *earlier, message, answer = record.messages
-        ids = self._article_ids(record)[:-excess]
-        kept = self.tokens.unguard(self.tokens.decode(ids)).rstrip("\ufffd")
-        end = min(message.instruction_length + len(kept), len(message.content) - 1)
-        if end <= message.instruction_length:
+    def _with_shorter_articles(self, record: Record, excess: int) -> Record | None:
+        """The longest are cut, all to one length."""
+        articles = self._articles(record)
+        lengths = list(map(len, articles.values()))
+
+        def saves_too_little(most: int) -> bool:
+            return sum(max(0, length - most) for length in lengths) < excess
+
+        most = bisect_left(range(max(lengths) + 1), True, key=saves_too_little) - 1
+        if most < 1:
             return None
-        cut = replace(message, content=message.content[:end])
-        return replace(record, messages=(*earlier, cut, answer))
+        messages = list(record.messages)
+        for place, ids in articles.items():
+            if len(ids) > most:
+                message = messages[place]
+                kept = self.tokens.unguard(self.tokens.decode(ids[:most])).rstrip("\ufffd")
+                end = min(message.instruction_length + len(kept), len(message.content) - 1)
+                if end <= message.instruction_length:
+                    return None
+                messages[place] = replace(message, content=message.content[:end])
+        return replace(record, messages=tuple(messages))
 
 
 def clip(tokens: Tokens, message: Message, limit: int) -> Message:
