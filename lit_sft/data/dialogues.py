@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from lit_sft.data import jsonstream, parts
-from lit_sft.data.records import BadRecord, Message, ToolCall, call_id
+from lit_sft.data.records import NOT_TEXT, BadRecord, Message, ToolCall, call_id
 from lit_sft.data.tools import read_calls, untagged_result
 from lit_sft.data.values import as_text, as_text_or_json, first_value, has_value, is_blank
 
@@ -119,7 +119,7 @@ class DialogueParser:
         others = item.keys() - {*self.role_keys, *self.content_keys} - _OTHER_KEYS[role]
         for key in sorted(key for key in others if has_value(item[key])):
             if key in parts.MEDIA:
-                raise BadRecord(f"{name} has media: {parts.NOT_TEXT}. Remove them")
+                raise BadRecord(f"{name} has media: {NOT_TEXT}. Remove them")
             if key in _CALLS:
                 raise BadRecord(f"{name} has tool calls, but is not the assistant's. Move them")
             self.remarks[f"messages have a field {key!r}, which the model is not shown"] += 1

@@ -16,6 +16,7 @@ from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
 
 Thinking = bool | Literal["auto"]
+THINKING_CHOICES = ("auto", True, False)
 
 
 @dataclass

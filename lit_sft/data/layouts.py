@@ -8,15 +8,13 @@ from typing import Any, Literal
 from lit_sft.data.columns import Columns, plain
 from lit_sft.data.dialogues import DialogueParser, with_reasoning
 from lit_sft.data.jsonstream import Fault
-from lit_sft.data.parts import NOT_TEXT
-from lit_sft.data.records import BadRecord, Message, Record
+from lit_sft.data.records import NOT_TEXT, PREFERENCE, BadRecord, Message, Record
 from lit_sft.data.tools import read_tools, unpadded_calls
 from lit_sft.data.values import as_list, as_text, as_text_or_json, has_value, is_blank, kind
 
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # for each of our fields that has a value, the row's key
 
-_PREFERENCE = "this is preference data, and lit_sft learns from good answers only"
 _MEDIA = ("image", "video", "audio")
 
 
@@ -48,10 +46,11 @@ class RowParser:
         unused = {plain(key): row[key] for key in row if key not in found.values()}
         unused = {key: value for key, value in unused.items() if has_value(value)}
 
-        is_dialogue = "messages" in keys or (
-            "instruction" in keys and isinstance(row[keys["instruction"]], list)
+        items = _message_list(row, keys)
+        is_dialogue = items is not None
+        messages = (
+            self._instruction(row, keys) if items is None else self._dialogue(items, row, keys)
         )
-        messages = self._dialogue(row, keys) if is_dialogue else self._instruction(row, keys)
         messages = [m for m in messages if m.content or m.role != "system"]
         if "system" in keys and not (messages and messages[0].role == "system"):
             messages.insert(0, Message("system", as_text(row[keys["system"]], keys["system"])))
@@ -68,7 +67,7 @@ class RowParser:
         messages = self._ending_on_an_answer(self._with_learned_chosen(messages))
         if self.instruction is not None:
             messages = with_instruction(messages, self.instruction)
-        if tools := self._tools(row, keys, is_dialogue):
+        if tools := self._tools(items, row, keys):
             messages = [unpadded_calls(message, tools) for message in messages]
         fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
         return Record(tuple(messages), tools, fields, place)
@@ -93,9 +92,8 @@ class RowParser:
             messages.append(Message.answer(as_text_or_json(turn[1], "history")))
         return messages
 
-    def _dialogue(self, row: dict[str, Any], keys: Keys) -> list[Message]:
+    def _dialogue(self, items: list[Any], row: dict[str, Any], keys: Keys) -> list[Message]:
         key = keys.get("messages") or keys["instruction"]
-        items = as_list(row[key], key)
         output = row[keys["output"]] if "output" in keys else None
         if isinstance(output, list) and output and self.dialogues.is_message(output[0]):
             return self.dialogues.parse(items + output, key)  # a prompt and a completion
@@ -133,15 +131,15 @@ class RowParser:
             if not is_used:
                 self.remarks[f"dialogues also have a field {keys[name]!r}, which is not used"] += 1
 
-    def _tools(self, row: dict[str, Any], keys: Keys, is_dialogue: bool) -> tuple[Any, ...]:
+    def _tools(self, items: list[Any] | None, row: dict[str, Any], keys: Keys) -> tuple[Any, ...]:
         if "tools" not in keys:
             # ChatGLM's data has them on the system message.
-            items = as_list(row[keys["messages"]], "messages") if "messages" in keys else [{}]
-            return read_tools(items[0].get("tools"), "tools")
+            first = items[0] if items and "messages" in keys else {}
+            return read_tools(first.get("tools"), "tools")
         try:
             return read_tools(row[keys["tools"]], keys["tools"])
         except BadRecord:
-            if is_dialogue or "tools" in self.columns.mapped:
+            if items is not None or "tools" in self.columns.mapped:
                 raise
         key = keys["tools"]
         self.remarks[f"records have a field {key!r} that defines no tool, and is not shown"] += 1
@@ -198,6 +196,14 @@ class RowParser:
         return messages[: places[-1] + 1]
 
 
+def _message_list(row: dict[str, Any], keys: Keys) -> list[Any] | None:
+    """None if the row is no dialogue."""
+    if "messages" in keys:
+        return as_list(row[keys["messages"]], keys["messages"])
+    prompt = row[keys["instruction"]] if "instruction" in keys else None
+    return prompt if isinstance(prompt, list) else None
+
+
 def _with_last_reasoning(messages: list[Message], value: Any, name: str) -> list[Message]:
     answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
     return [
@@ -220,10 +226,10 @@ def _refuse_preference(unused: dict[str, Any], messages: list[Message], may_be_k
         is_text = isinstance(unused["chosen"], str)
         mapping = """'{"output": "chosen"}'""" if is_text else """'{"messages": "chosen"}'"""
         raise BadRecord(
-            f"it has 'chosen' and 'rejected': {_PREFERENCE}. To learn the chosen ones, pass "
+            f"it has 'chosen' and 'rejected': this is {PREFERENCE}. To learn the chosen ones, pass "
             f"--data.columns {mapping}"
         )
     # Beside an instruction, a `label` is more likely the class of the text.
     for key in ("kto_tag", "label") if may_be_kto else ("kto_tag",):
         if str(unused.get(key)).lower() == "false":
-            raise BadRecord(f"its {key!r} is false: {_PREFERENCE}. Remove such records")
+            raise BadRecord(f"its {key!r} is false: this is {PREFERENCE}. Remove such records")

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from lit_sft.data.records import BadRecord
+from lit_sft.data.records import NOT_TEXT, BadRecord
 from lit_sft.data.values import as_text, first_value, has_value
 
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
-NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
 
 _TEXT = ("text", "input_text", "output_text")
 _REASONING = ("thinking", "reasoning", "reasoning_text")
@@ -15,7 +14,8 @@ _TEXT_KEYS = ("text", "value", "content", "thinking")
 
 
 def is_parts(content: Any, may_be_data: bool) -> bool:
-    """Data is such as a tool's hits, or the spans that an answer marks. They too have a `text`."""
+    """`may_be_data` is for a role whose content can be any JSON, such as a tool's search hits.
+    There, an object with other fields beside `text` is data, and no part."""
     if not (isinstance(content, list) and content):
         return False
     return all(isinstance(part, dict) and _is_part(part, may_be_data) for part in content)

@@ -6,6 +6,10 @@ from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+# Why two kinds of data are refused
+NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
+PREFERENCE = "preference data, and lit_sft learns from good answers only"
+
 THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 _THINK_BLOCK = re.compile(r"(\s*<think>)(.*?)(</think>\s*)", re.DOTALL)
 # Where the prompt opens the block, a model writes only its end.

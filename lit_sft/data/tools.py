@@ -15,8 +15,8 @@ _TAGGED_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.DO
 def read_tools(value: Any, name: str) -> tuple[dict[str, Any], ...]:
     tools = []
     for tool in _one_or_more(value, name):
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        function = _function(tool)
+        if not isinstance(function.get("name"), str):
             raise BadRecord(
                 f"the field {name!r} is no JSON list of tools. Give each a name, a description "
                 "and parameters"
@@ -40,7 +40,7 @@ def _unpadded_schema(value: Any) -> Any:
 
 
 def unpadded_calls(message: Message, tools: tuple[dict[str, Any], ...]) -> Message:
-    """So has each call. A null is meant only for an argument that its own tool declares."""
+    """Without the null arguments that a table has added: those that the tool does not declare."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
 
     def unpadded(call: ToolCall) -> ToolCall:
@@ -62,13 +62,9 @@ def read_calls(value: Any, name: str) -> tuple[ToolCall, ...]:
 
 
 def _call(call: Any, name: str) -> ToolCall:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    known = {"name", "id", "type", "index", *_ARGUMENTS}
-    if not (
-        isinstance(function, dict)
-        and function.get("name")
-        and not any(has_value(function[key]) for key in function.keys() - known)
-    ):
+    function = _function(call)
+    unknown = function.keys() - {"name", "id", "type", "index", *_ARGUMENTS}
+    if not function.get("name") or any(has_value(function[key]) for key in unknown):
         raise BadRecord(
             f'{name} has a tool call that is not {{"name": ..., "arguments": ...}}. Correct it'
         )
@@ -86,6 +82,12 @@ def untagged_result(text: str) -> str:
     """Some data sets keep one template's tags around a result. The model's own will be added."""
     results = _TAGGED_RESULT.findall(text)
     return results[0] if len(results) == 1 and _TAGGED_RESULT.fullmatch(text.strip()) else text
+
+
+def _function(entry: Any) -> dict[str, Any]:
+    """OpenAI puts a tool's or a call's fields under `function`. Empty if it is no object."""
+    function = entry.get("function", entry) if isinstance(entry, dict) else None
+    return function if isinstance(function, dict) else {}
 
 
 def _one_or_more(value: Any, name: str) -> list[Any]:

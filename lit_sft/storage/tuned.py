@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.encoder import THINKING_CHOICES
 from lit_sft.data.sources import parse_sources, paths
 from lit_sft.errors import UserError, first_line, one_of
 from lit_sft.models.base import Base
@@ -55,7 +56,7 @@ class Tuned:
                 data.get("chat_template"),
                 adapter.thinks if thinking == "auto" else thinking,
             )
-            one_of(("auto", True, False), "data", thinking=thinking)
+            one_of(THINKING_CHOICES, "data", thinking=thinking)
             one_of((None, *get_args(Quantization)), "model", quantization=tuned.quantization)
             one_of(get_args(KernelChoice), "model", kernels=tuned.kernels)
         except KeyError as error:

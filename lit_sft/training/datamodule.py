@@ -16,7 +16,7 @@ from lit_sft.data.batching import EvalBatches, StepMaker, TrainSteps
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.columns import check_columns
 from lit_sft.data.dropout_keys import KeyScheme
-from lit_sft.data.encoder import Encoder, Thinking
+from lit_sft.data.encoder import THINKING_CHOICES, Encoder, Thinking
 from lit_sft.data.layouts import Learn
 from lit_sft.data.reader import RecordReader
 from lit_sft.data.sources import Source, Sources, parse_sources, with_files
@@ -98,7 +98,7 @@ class SFTDataModule(pl.LightningDataModule):
             at_least(1, "data", micro_batch_size=micro_batch_size)
         at_least(0, "data", val_size=val_size)
         one_of(get_args(Learn), "data", learn=learn)
-        one_of(("auto", True, False), "data", thinking=thinking)
+        one_of(THINKING_CHOICES, "data", thinking=thinking)
         check_columns(columns or {}, "data.columns")
         if seed is None:
             seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
@@ -158,11 +158,7 @@ class SFTDataModule(pl.LightningDataModule):
         """Fill `splits` with what a stage needs. By default that is the Trainer's stage."""
         stage = stage or (self.trainer and self.trainer.state.fn) or "fit"
         stage = TrainerFn(stage).value
-        # Lightning's own Trainer reads a checkpoint only after `setup`.
-        if stage == self._read_for and self._thinks_regardless_of_data(stage) in (
-            None,
-            self.thinks,
-        ):
+        if stage == self._read_for and not self._has_thinking_changed(stage):
             return
         names = ["train", "val"] if stage == "fit" else [SPLITS[stage]]
         holds_out = "val" in names and self.sources["val"] is None
@@ -194,6 +190,10 @@ class SFTDataModule(pl.LightningDataModule):
     def sources_of(self, split: str) -> list[Source]:
         defaults = {"columns": self.columns, "instruction": self.instruction}
         return parse_sources(self.sources[split] or [], split, defaults)
+
+    def _has_thinking_changed(self, stage: str) -> bool:
+        """Lightning's own Trainer reads a checkpoint, which may say so, only after `setup`."""
+        return self._thinks_regardless_of_data(stage) not in (None, self.thinks)
 
     def _thinks_regardless_of_data(self, stage: str) -> bool | None:
         """None if the training data decides. A tuned model remembers what its own decided."""

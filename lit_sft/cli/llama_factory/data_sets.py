@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_sft.cli.llama_factory.options import Options, flag, names
 from lit_sft.data.dialogues import TAGS
-from lit_sft.data.parts import NOT_TEXT
+from lit_sft.data.records import NOT_TEXT, PREFERENCE
 from lit_sft.errors import UserError, require
 
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
@@ -51,8 +51,7 @@ class DataSets:
         tags = {key: value for key, value in (entry.pop("tags", None) or {}).items() if value}
         require(
             not entry.pop("ranking", False),
-            f"The data set {name} is preference data, and lit_sft learns from good answers only. "
-            "Leave it out.",
+            f"The data set {name} is {PREFERENCE}. Leave it out.",
         )
         require(not _MEDIA & columns.keys(), f"The data set {name}: {NOT_TEXT}. Leave it out.")
         if hub := entry.pop("hf_hub_url", None):

@@ -7,6 +7,7 @@ the prompts that were trained on.
 import re
 from collections.abc import Sequence
 from datetime import date
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,11 @@ class ChatTemplate:
         self.source = source
         self._dated_source = with_fixed_date(source)
         self._switch = "enable_thinking" if "enable_thinking" in source else "thinking"
-        self._sound_shapes: set[Shape] = set()
         self._set_lacks([])
         if fault := shapes.fault(Shape((QUESTION, ANSWER)), self.render):
             raise Unsuited(fault)
         self._find_what_it_lacks()
+        self._fault_of = lru_cache(_MOST_SHAPES)(partial(shapes.fault, render=self.render))
         question = [Message("user", "?")]
         self.has_switch = self.render(question, thinking=True) != self.render(question)
 
@@ -82,7 +83,7 @@ class ChatTemplate:
             self._set_lacks([*others, "argument objects"])  # some take them only as JSON text
             if fails(*call, has_tools=True):
                 self._set_lacks([*others, "calls"])
-        # Some write it only before a call. Their model still writes it so before any answer.
+        # A template that shows reasoning only before a call still has a place for it.
         calls = () if "calls" in self.lacks else shapes.marked(CALL, 0).calls
         note("reasoning", not (self.shows_reasoning() or self.shows_reasoning(calls)))
 
@@ -148,13 +149,8 @@ class ChatTemplate:
 
     def check(self, record: Record) -> None:
         """Refuse a record of which the template would drop a part."""
-        shape = Shape.of(record)
-        if shape in self._sound_shapes:
-            return
-        if fault := shapes.fault(shape, self.render):
+        if fault := self._fault_of(Shape.of(record)):
             raise Unsuited(fault)
-        if len(self._sound_shapes) < _MOST_SHAPES:
-            self._sound_shapes.add(shape)
 
     def for_export(self, thinks: bool) -> str:
         """Unless its caller says otherwise, it switches thinking as the run does."""
