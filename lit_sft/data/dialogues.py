@@ -35,7 +35,7 @@ _CALLS = ("tool_calls", "function_call")
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 # What a message may have beside its role and its content
 _OTHER_KEYS = {
-    "system": {*_FLAGS, "tools"},
+    "system": {*_FLAGS},
     "user": {*_FLAGS},
     "assistant": {*_FLAGS, *_REASONING, *_CALLS, "refusal"},
     "tool": {*_FLAGS, "tool_call_id", "name"},
@@ -155,7 +155,7 @@ def with_reasoning(answer: Message, value: Any, name: str) -> Message:
     if not reasoning or reasoning == answer.reasoning:
         return answer
     if answer.reasoning:
-        raise BadRecord(f"{name} gives an answer that has reasoning a second one. Keep one")
+        raise BadRecord(f"{name} has reasoning in two places, and they differ. Keep one")
     return replace(answer, reasoning=reasoning, think_tags=None)
 
 

@@ -14,6 +14,7 @@ from lit_sft.data.values import as_list, as_text, as_text_or_json, has_value, is
 
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # for each of our fields that has a value, the row's key
+Tools = tuple[dict[str, Any], ...]
 
 _MEDIA = ("image", "video", "audio")
 
@@ -48,6 +49,10 @@ class RowParser:
 
         items = _message_list(row, keys)
         is_dialogue = items is not None
+        if "tools" in keys:
+            tools = self._tools(row[keys["tools"]], keys["tools"], is_dialogue)
+        else:
+            tools, items = _take_tools_from_first_message(items)
         messages = (
             self._instruction(row, keys) if items is None else self._dialogue(items, row, keys)
         )
@@ -67,7 +72,7 @@ class RowParser:
         messages = self._ending_on_an_answer(self._with_learned_chosen(messages))
         if self.instruction is not None:
             messages = with_instruction(messages, self.instruction)
-        if tools := self._tools(items, row, keys):
+        if tools:
             messages = [unpadded_calls(message, tools) for message in messages]
         fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
         return Record(tuple(messages), tools, fields, place)
@@ -131,17 +136,12 @@ class RowParser:
             if not is_used:
                 self.remarks[f"dialogues also have a field {keys[name]!r}, which is not used"] += 1
 
-    def _tools(self, items: list[Any] | None, row: dict[str, Any], keys: Keys) -> tuple[Any, ...]:
-        if "tools" not in keys:
-            # ChatGLM's data has them on the system message.
-            first = items[0] if items and "messages" in keys else {}
-            return read_tools(first.get("tools"), "tools")
+    def _tools(self, value: Any, key: str, is_dialogue: bool) -> Tools:
         try:
-            return read_tools(row[keys["tools"]], keys["tools"])
+            return read_tools(value, key)
         except BadRecord:
-            if items is not None or "tools" in self.columns.mapped:
+            if is_dialogue or "tools" in self.columns.mapped:
                 raise
-        key = keys["tools"]
         self.remarks[f"records have a field {key!r} that defines no tool, and is not shown"] += 1
         return ()
 
@@ -202,6 +202,15 @@ def _message_list(row: dict[str, Any], keys: Keys) -> list[Any] | None:
         return as_list(row[keys["messages"]], keys["messages"])
     prompt = row[keys["instruction"]] if "instruction" in keys else None
     return prompt if isinstance(prompt, list) else None
+
+
+def _take_tools_from_first_message(items: list[Any] | None) -> tuple[Tools, list[Any] | None]:
+    """ChatGLM's data has them on the system message. Any left in `items` count as not shown."""
+    if not items or not isinstance(items[0], dict):
+        return (), items
+    first = dict(items[0])
+    tools = read_tools(first.pop("tools", None), "tools")
+    return tools, [first, *items[1:]]
 
 
 def _with_last_reasoning(messages: list[Message], value: Any, name: str) -> list[Message]:

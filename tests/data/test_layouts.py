@@ -158,6 +158,31 @@ def test_other_spellings_of_the_tools():
     assert tiny.record(row) == clean
 
 
+def test_tools_on_the_first_message_of_a_prompt_are_read():
+    (row,) = tiny.fault_rows("tools_openai")
+    *prompt, answer = row["messages"]
+    system = {"role": "system", "content": "", "tools": row["tools"]}
+    parser = RowParser()
+    record = parser.parse({"prompt": [system, *prompt], "completion": [answer]})
+    assert record.tools == tiny.record(row).tools
+    assert not parser.remarks
+
+
+@pytest.mark.parametrize("place", ["later message", "history", "beside the record's"])
+def test_tools_that_are_not_shown_are_counted(place):
+    system = {"role": "system", "content": "Be brief.", "tools": [{"name": "clock"}]}
+    turn = [{"role": "user", "content": "Time?"}, {"role": "assistant", "content": "Noon."}]
+    rows = {
+        "later message": {"messages": [*turn, system, *turn]},
+        "history": {"history": [system, *turn], "instruction": "Now?", "output": "One."},
+        "beside the record's": {"messages": [system, *turn], "tools": [{"name": "forecast"}]},
+    }
+    parser = RowParser()
+    record = parser.parse(rows[place])
+    assert "clock" not in str(record.tools)
+    assert parser.remarks == {"messages have a field 'tools', which the model is not shown": 1}
+
+
 def test_a_null_stays_where_the_tool_has_such_an_argument():
     (row,) = tiny.fault_rows("tools_openai")
     row["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"town": None}
