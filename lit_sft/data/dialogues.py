@@ -31,13 +31,13 @@ TAGS = ("role_tag", "content_tag", *_ROLE_TAGS)
 
 _FLAGS = ("loss", "loss_mask", "loss_weight", "train", "train_on_turn", "training", "weight")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_CALLS = ("tool_calls", "function_call")
+CALL_KEYS = ("tool_calls", "function_call")
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 # What a message may have beside its role and its content
 _OTHER_KEYS = {
     "system": {*_FLAGS},
     "user": {*_FLAGS},
-    "assistant": {*_FLAGS, *_REASONING, *_CALLS, "refusal"},
+    "assistant": {*_FLAGS, *_REASONING, *CALL_KEYS, "refusal"},
     "tool": {*_FLAGS, "tool_call_id", "name"},
     _CALL: {*_FLAGS, *_REASONING},
 }
@@ -57,7 +57,7 @@ class DialogueParser:
     def is_message(self, item: Any) -> bool:
         if not isinstance(item, dict) or self._role_name(item) not in self.roles:
             return False
-        return any(key in item for key in (*self.content_keys, *_CALLS))
+        return any(key in item for key in (*self.content_keys, *CALL_KEYS))
 
     def is_reply(self, item: Any) -> bool:
         return self.is_message(item) and self.roles[self._role_name(item)] in ("assistant", _CALL)
@@ -120,7 +120,7 @@ class DialogueParser:
         for key in sorted(key for key in others if has_value(item[key])):
             if key in parts.MEDIA:
                 raise BadRecord(f"{name} has media: {NOT_TEXT}. Remove them")
-            if key in _CALLS:
+            if key in CALL_KEYS:
                 raise BadRecord(f"{name} has tool calls, but is not the assistant's. Move them")
             self.remarks[f"messages have a field {key!r}, which the model is not shown"] += 1
 
@@ -135,7 +135,7 @@ class DialogueParser:
         for key in _REASONING:
             if not isinstance(item.get(key), bool):  # some logs note whether thinking was on
                 answer = with_reasoning(answer, item.get(key), f"{name}.{key}")
-        calls = next((calls for key in _CALLS if (calls := read_calls(item.get(key), name))), ())
+        calls = next((calls for key in CALL_KEYS if (calls := read_calls(item.get(key), name))), ())
         learned = _is_flagged_to_learn(item, name) and (answer.learned or bool(calls))
         return replace(answer, calls=calls, learned=learned)
 

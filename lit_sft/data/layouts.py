@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from lit_sft.data.columns import Columns, plain
-from lit_sft.data.dialogues import DialogueParser, with_reasoning
+from lit_sft.data.dialogues import CALL_KEYS, DialogueParser, with_reasoning
 from lit_sft.data.jsonstream import Fault
-from lit_sft.data.records import NOT_TEXT, PREFERENCE, BadRecord, Message, Record
+from lit_sft.data.records import NOT_TEXT, PREFERENCE, BadRecord, Message, Record, Tools
 from lit_sft.data.tools import read_tools, unpadded_calls
 from lit_sft.data.values import as_list, as_text, as_text_or_json, has_value, is_blank, kind
 
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # for each of our fields that has a value, the row's key
-Tools = tuple[dict[str, Any], ...]
 
 _MEDIA = ("image", "video", "audio")
 
@@ -120,7 +119,7 @@ class RowParser:
         for key in unused.keys() & {"reasoning", "thinking"}:
             mapping = f"""--data.columns '{{"reasoning": "{key}"}}'"""
             self.remarks[f"records have a field {key!r}, which is learned only with {mapping}"] += 1
-        for key in unused.keys() & {"tool_calls", "function_call"}:
+        for key in unused.keys() & CALL_KEYS:
             self.remarks[f"records have a field {key!r}, which is learned only in a message"] += 1
 
     def _remark_on_fields_beside(

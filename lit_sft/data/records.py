@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
+Tools = tuple[dict[str, Any], ...]  # their definitions, in OpenAI's form
 
 # Why two kinds of data are refused
 NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
@@ -75,7 +76,7 @@ class Record:
     """It ends on an answer. To predict, that answer is empty and not learned."""
 
     messages: tuple[Message, ...]
-    tools: tuple[dict[str, Any], ...] = ()  # in OpenAI's form
+    tools: Tools = ()
     fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the row as it was
     place: str = field(default="", compare=False)  # its file and line
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from lit_sft.data.records import BadRecord, Message, ToolCall
+from lit_sft.data.records import BadRecord, Message, ToolCall, Tools
 from lit_sft.data.values import as_json, as_text, first_value, has_value, kind
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -12,7 +12,7 @@ _TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _TAGGED_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.DOTALL)
 
 
-def read_tools(value: Any, name: str) -> tuple[dict[str, Any], ...]:
+def read_tools(value: Any, name: str) -> Tools:
     tools = []
     for tool in _one_or_more(value, name):
         function = _function(tool)
@@ -39,7 +39,7 @@ def _unpadded_schema(value: Any) -> Any:
     }
 
 
-def unpadded_calls(message: Message, tools: tuple[dict[str, Any], ...]) -> Message:
+def unpadded_calls(message: Message, tools: Tools) -> Message:
     """Without the null arguments that a table has added: those that the tool does not declare."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
 
