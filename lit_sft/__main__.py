@@ -116,6 +116,11 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
         return f"The disk is full. Free some space. {go_on}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, RuntimeError) and (taken := re.search(r"port: (\d+).*EADDRINUSE", text)):
+        return (
+            f"This job's processes meet at port {taken[1]}, but another program is using it. "
+            "Choose another with MASTER_PORT, or with the launcher's option for the port."
+        )
     lost = r"Connection (closed|reset)|Broken pipe|[Tt]imed out|remote process exited"
     if isinstance(error, RuntimeError) and re.search(lost, text):
         return f"{_LOST_PROCESS} {go_on}"

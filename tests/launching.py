@@ -19,9 +19,10 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import chdir, suppress
+import weakref
+from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -32,7 +33,7 @@ import pytest
 from safetensors.torch import load_file
 
 from lit_sft.__main__ import dispatch, explain, main
-from lit_sft.cli.doctor.processes import free_port, torchrun_environment
+from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import set_up_logging, warn_once
 from lit_sft.models.source import small_files
 
@@ -89,19 +90,25 @@ def _serve(environment, pipes):
         pipe.send("done")
 
 
-def _as_torchrun_would(ranks):
+def _port_for(owner):
+    """Reserved for as long as its owner lives: a Group may first listen on it minutes later."""
+    reservation = ExitStack()
+    weakref.finalize(owner, reservation.close)
+    return reservation.enter_context(reserved_port())
+
+
+def _as_torchrun_would(ranks, port):
     """The variables of each rank. A single process is on its own."""
-    port = free_port()
     return [torchrun_environment(rank, ranks, port) if ranks > 1 else {} for rank in range(ranks)]
 
 
-def _shared_environment():
+def _shared_environment(port):
     own = {"LIT_SFT_CACHE": os.environ["LIT_SFT_CACHE"], "COLUMNS": "120"}
-    return LOOPBACK | own | {"PYTHONPATH": str(ROOT), "MASTER_PORT": free_port()}
+    return LOOPBACK | own | {"PYTHONPATH": str(ROOT), "MASTER_PORT": port}
 
 
-def _start(target, arguments, environments, daemon=False):
-    shared = _shared_environment()
+def _start(target, arguments, environments, port, daemon=False):
+    shared = _shared_environment(port)
     processes = [
         _forks.Process(target=target, args=(shared | own, *arguments), daemon=daemon)
         for own in environments
@@ -125,7 +132,9 @@ class Group:
 
     def __init__(self, ranks):
         self.pipes, theirs = zip(*(_forks.Pipe() for _ in range(ranks)), strict=True)
-        self.processes = _start(_serve, [theirs], _as_torchrun_would(ranks), daemon=True)
+        port = _port_for(self)
+        environments = _as_torchrun_would(ranks, port)
+        self.processes = _start(_serve, [theirs], environments, port, daemon=True)
 
     @classmethod
     def run(cls, ranks, *command):
@@ -134,9 +143,10 @@ class Group:
         for pipe in group.pipes:
             pipe.send(command)
         ends = [process.sentinel for process in group.processes]
-        if all(wait([pipe, *ends], LIMIT) == [pipe] and pipe.recv() for pipe in group.pipes):
-            cls.living[ranks] = group
-            return True
+        with suppress(EOFError):  # a dying rank's pipe can close before its end is reported
+            if all(wait([pipe, *ends], LIMIT) == [pipe] and pipe.recv() for pipe in group.pipes):
+                cls.living[ranks] = group
+                return True
         _end(group.processes)
         return False
 
@@ -160,6 +170,11 @@ class Launcher:
     def __init__(self, folder):
         self.folder, self.count = folder, 0
 
+    @cached_property
+    def port(self):
+        """Where the ranks of its launches meet, one job after another."""
+        return _port_for(self)
+
     def __call__(self, *arguments, ranks=1, fresh=False, **options):
         """A command that must succeed."""
         if fresh or options or ranks > _LARGEST_GROUP:
@@ -178,14 +193,14 @@ class Launcher:
 
     def launch(self, *arguments, ranks=1, before=None, env=None):
         """`before` is called in each process before the program starts."""
-        environments = [(env or {}) | own for own in _as_torchrun_would(ranks)]
+        environments = [(env or {}) | own for own in _as_torchrun_would(ranks, self.port)]
         return self.launch_in(environments, *arguments, before=before)
 
     def launch_in(self, environments, *arguments, before=None):
         """One process for each set of variables."""
         output = self._next_output()
         words = list(map(str, arguments))
-        processes = _start(_rank, (words, self.folder, output, before), environments)
+        processes = _start(_rank, (words, self.folder, output, before), environments, self.port)
         deadline = time.monotonic() + LIMIT
         first, *others = processes
         first.join(LIMIT)
@@ -225,7 +240,7 @@ class Launcher:
         return subprocess.Popen(
             list(map(str, command)),
             cwd=self.folder,
-            env=os.environ | _shared_environment() | {"PATH": path} | (env or {}),
+            env=os.environ | _shared_environment(self.port) | {"PATH": path} | (env or {}),
             text=True,
             start_new_session=True,
             **pipes | options,

@@ -9,7 +9,7 @@ import psutil
 import torch
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.cli.doctor.processes import free_port, torchrun_environment
+from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import print_table
 from lit_sft.parallel.estimate import estimate
 from scripts.benchmark.workloads import DEVICE, Workload, apart, peak_memory, workload
@@ -68,8 +68,7 @@ def memory(
                 *(f"--data.global_batch_size={devices}", "--data.micro_batch_size=1"),
                 *(f"--data.max_length={max_length}", "--model.recompute=none"),
             ]
-            port = free_port()
-            with ThreadPoolExecutor(devices) as pool:
+            with reserved_port() as port, ThreadPoolExecutor(devices) as pool:
                 ranks = [
                     pool.submit(apart, _rank, work, arguments, n, devices, port)
                     for n in range(devices)

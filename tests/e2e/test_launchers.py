@@ -2,12 +2,14 @@
 
 import re
 import signal
+import socket
 import time
 
 import psutil
 import pytest
+from torch.distributed import TCPStore
 
-from lit_sft.cli.doctor.processes import free_port
+from lit_sft.cli.doctor.processes import reserved_port
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
 from tests.launching import ROOT
@@ -24,7 +26,7 @@ LAUNCHERS = {
     ("launcher", "strategy"), [("torchrun", "fsdp"), ("deepspeed", "zero3"), ("accelerate", "ddp")]
 )
 def test_a_launcher(cli, job, alone, launcher, strategy):
-    command = LAUNCHERS[launcher].format(free_port()).split()
+    command = LAUNCHERS[launcher].format(cli.port).split()
     said = cli.shell(*command, "fit", "--config", strategy, *job(), *SGD, "--run", "run").text
     assert "on 2 × cpu" in said
     assert_same_run(cli, alone("13b", *SGD))
@@ -56,9 +58,8 @@ def test_the_slurm_example_in_the_environment_that_srun_gives(cli, job, alone):
     script = (ROOT / "scripts/slurm.sbatch").read_text()
     command = re.search(r'^srun --kill-on-bad-exit=1 (.*) "\$@"', script, re.MULTILINE)[1].split()
     arguments = (*command, *job(), *SGD, "--run=run", "--trainer.devices=8")
-    port = {"MASTER_PORT": free_port()}
     tasks = [
-        cli.start(*arguments, env=port | slurm(2, 1, STEP_ID=0, PROCID=task, LOCALID=task))
+        cli.start(*arguments, env=slurm(2, 1, STEP_ID=0, PROCID=task, LOCALID=task))
         for task in (0, 1)
     ]
     first, second = map(cli.finish, tasks)
@@ -75,6 +76,20 @@ def test_with_one_slurm_task_on_each_node_that_task_starts_the_others(cli, job, 
 
 def test_several_slurm_tasks_without_srun_are_refused(cli, job):
     assert "Put srun before the command" in cli.fails("fit", *job(), env=slurm(4, 1))
+
+
+def test_a_port_in_use_is_named(cli, job):
+    with socket.create_server(("127.0.0.1", 0)) as other_program:
+        port = str(other_program.getsockname()[1])
+        message = cli.fails("fit", "--config=zero2", *job(), env={"MASTER_PORT": port})
+    assert f"port {port}, but another program is using it" in message
+
+
+def test_a_reserved_port_is_held_and_yet_open_to_the_first_rank():
+    with reserved_port() as port:
+        with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+            other.bind(("127.0.0.1", int(port)))
+        assert TCPStore("127.0.0.1", int(port), is_master=True).port == int(port)
 
 
 def test_deepspeed_takes_the_cpu_when_asked_to_on_a_machine_with_a_gpu(cli, job):

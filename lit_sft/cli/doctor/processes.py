@@ -10,7 +10,10 @@ import runpy
 import socket
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
@@ -25,11 +28,21 @@ def run(arguments: list[str], ranks: int, log: Path) -> str | None:
     """Returns what went wrong, if anything did. All output goes to `log`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    port = free_port()
-    processes = [
-        context.Process(target=_rank, args=(arguments, rank, ranks, port, log))
-        for rank in range(ranks)
-    ]
+    with reserved_port() as port:
+        processes = [
+            context.Process(target=_rank, args=(arguments, rank, ranks, port, log))
+            for rank in range(ranks)
+        ]
+        codes = _exit_codes(processes)
+    if any(codes):
+        said = log.read_text("utf-8", "replace").strip().splitlines() or [""]
+        errors = [line for line in said if "Error: " in line]
+        return (errors or said)[-1] or f"Its processes ended with the codes {codes}."
+    return f"It did not end in {_TIME_LIMIT} seconds." if None in codes else None
+
+
+def _exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:
+    """Runs them. The code is None for one that had to be killed."""
     deadline = time.monotonic() + _TIME_LIMIT
     try:
         for process in processes:
@@ -39,22 +52,23 @@ def run(arguments: list[str], ranks: int, log: Path) -> str | None:
                 deadline = min(deadline, time.monotonic() + _GRACE)
             if not wait(running, max(0, deadline - time.monotonic())):
                 break
-        codes = [process.exitcode for process in processes]
+        return [process.exitcode for process in processes]
     finally:
         for process in processes:
             if process.is_alive():
                 process.kill()
                 process.join()
-    if any(codes):
-        said = log.read_text("utf-8", "replace").strip().splitlines() or [""]
-        errors = [line for line in said if "Error: " in line]
-        return (errors or said)[-1] or f"Its processes ended with the codes {codes}."
-    return f"It did not end in {_TIME_LIMIT} seconds." if None in codes else None
 
 
-def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+@contextmanager
+def reserved_port() -> Iterator[str]:
+    """A port for the ranks to meet at. A port that was only found free could go to any new socket
+    before the first rank listens on it."""
+    with socket.socket() as holder:
+        # The rank may share the port, as both set this option and the holder never listens.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield str(holder.getsockname()[1])
 
 
 def torchrun_environment(rank: int, ranks: int, port: str) -> dict[str, str]:
