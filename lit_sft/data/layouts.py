@@ -72,7 +72,7 @@ class RowParser:
         if self.instruction is not None:
             messages = with_instruction(messages, self.instruction)
         if tools:
-            messages = [unpadded_calls(message, tools) for message in messages]
+            messages = unpadded_calls(messages, tools)
         fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
         return Record(tuple(messages), tools, fields, place)
 

@@ -39,7 +39,7 @@ def _unpadded_schema(value: Any) -> Any:
     }
 
 
-def unpadded_calls(message: Message, tools: Tools) -> Message:
+def unpadded_calls(messages: list[Message], tools: Tools) -> list[Message]:
     """Without the null arguments that a table has added: those that the tool does not declare."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
 
@@ -51,7 +51,7 @@ def unpadded_calls(message: Message, tools: Tools) -> Message:
         arguments = {k: v for k, v in call.arguments.items() if v is not None or k in declared}
         return replace(call, arguments=arguments)
 
-    return replace(message, calls=tuple(map(unpadded, message.calls)))
+    return [replace(message, calls=tuple(map(unpadded, message.calls))) for message in messages]
 
 
 def read_calls(value: Any, name: str) -> tuple[ToolCall, ...]:

@@ -11,6 +11,8 @@ from lit_sft.data.sample import Sample
 _FIRST_TRY = 64  # exchanges; a longer dialogue is measured from its end, in growing parts
 _CHARACTERS_PER_TOKEN = 4  # a first guess
 
+_Articles = dict[int, list[int]]  # the ids of each, by the place of its message
+
 
 @dataclass
 class Truncation:
@@ -30,9 +32,10 @@ class Truncation:
             if excess <= 0:
                 return record, sample
             starts = _exchange_starts(record)
-            if len(starts) > 1 and not self._leaves_enough(record, excess):
+            articles = self._articles(record)
+            if len(starts) > 1 and not self._leaves_enough(articles, excess):
                 record = self._with_most_exchanges(record, starts)
-            elif shorter := self._with_shorter_articles(record, excess):
+            elif shorter := self._with_shorter_articles(record, articles, excess):
                 record = shorter
             else:
                 return None
@@ -51,13 +54,13 @@ class Truncation:
             count *= 2
         return record
 
-    def _leaves_enough(self, record: Record, excess: int) -> bool:
-        length = sum(map(len, self._articles(record).values()))
+    def _leaves_enough(self, articles: _Articles, excess: int) -> bool:
+        length = sum(map(len, articles.values()))
         return length - excess >= max(1, self.limit // 4)
 
     def _will_do(self, record: Record) -> bool:
         excess = len(self.encode(record).ids) - self.limit
-        return excess <= 0 or self._leaves_enough(record, excess)
+        return excess <= 0 or self._leaves_enough(self._articles(record), excess)
 
     def _with_most_exchanges(self, record: Record, starts: list[int]) -> Record:
         def will_do(first: int) -> bool:
@@ -66,8 +69,7 @@ class Truncation:
         last = len(starts) - 1
         return _from_exchange(record, starts, bisect_left(range(last), True, lo=1, key=will_do))
 
-    def _articles(self, record: Record) -> dict[int, list[int]]:
-        """The ids of each, by the place of its message."""
+    def _articles(self, record: Record) -> _Articles:
         start = _exchange_starts(record)[-1]
         return {
             place: self.tokens.ids(self.tokens.guard(message.content[message.instruction_length :]))
@@ -75,9 +77,10 @@ class Truncation:
             if message.role in ("user", "tool")
         }
 
-    def _with_shorter_articles(self, record: Record, excess: int) -> Record | None:
+    def _with_shorter_articles(
+        self, record: Record, articles: _Articles, excess: int
+    ) -> Record | None:
         """The longest are cut, all to one length."""
-        articles = self._articles(record)
         lengths = list(map(len, articles.values()))
 
         def saves_too_little(most: int) -> bool:
