@@ -1,4 +1,4 @@
-"""LoRA fine-tuning of Baichuan2 and other causal language models.
+"""LoRA and full fine-tuning of Baichuan2 and other causal language models.
 
 The public Python API is `__all__`, and the strategies in `lit_sft.parallel` that configs name.
 Every other module is private, and may change.

@@ -16,7 +16,7 @@ from lit_sft.errors import Interrupted, UserError, require, suggest
 from lit_sft.files import DISK_FULL, CannotWrite
 
 COMMANDS = {
-    "fit": "Train an adapter. --ckpt_path last resumes.",
+    "fit": "Train an adapter, or the whole model. --ckpt_path last resumes.",
     "validate": "Generate and score on the validation data.",
     "test": "Generate and score on the test data.",
     "predict": "Generate for --data.predict.",
@@ -26,7 +26,7 @@ COMMANDS = {
     "doctor": "Check this machine: driver, kernels and each strategy.",
     "prepare": "Build the reference experiment's data.",
     "migrate": "Turn a LLaMA-Factory command or YAML into a config.",
-    "export": "Merge a run's adapter into its base model.",
+    "export": "Write a run as a model that stands alone.",
     "chat": "Talk to a run's model.",
 }
 # These take `fit`'s options, and their function takes the parsed CLI.
@@ -47,7 +47,7 @@ def _usage() -> str:
     commands = "".join(f"  {name:10}{text}\n" for name, text in COMMANDS.items())
     return (
         "usage: lit_sft COMMAND [options]\n\n"
-        f"Fine-tune Baichuan2 and other causal LMs with LoRA.\n\n{commands}\n"
+        f"Fine-tune Baichuan2 and other causal LMs, with LoRA or in full.\n\n{commands}\n"
         "`lit_sft COMMAND --help` lists its options. To try it: lit_sft fit --config demo"
     )
 
@@ -110,7 +110,7 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
         return (
             "Out of memory. Try, in this order: a small number as --data.micro_batch_size (the "
             "result stays the same), --model.recompute full, a smaller --data.max_length, "
-            "--config zero3, or --config qlora. `lit_sft plan` shows what fits."
+            "--config zero3, or with LoRA --config qlora. `lit_sft plan` shows what fits."
         )
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return f"The disk is full. Free some space. {go_on}"

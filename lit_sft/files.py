@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lit_sft.errors import UserError
@@ -34,6 +36,8 @@ def atomic(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        # What a killed job has left may be a link to a file that must not be written through.
+        scratch.unlink(missing_ok=True)
         try:
             yield scratch
             with scratch.open("rb+") as file:
@@ -48,6 +52,24 @@ def atomic(path: Path) -> Iterator[Path]:
 def write(path: Path, content: str | bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def link(source: Path, path: Path) -> None:
+    """Give a file a second name, or a copy where the file system has no hard links."""
+    with atomic(path) as scratch:
+        try:
+            scratch.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, scratch)
+
+
+@contextmanager
+def each_atomic(folder: Path) -> Iterator[Path]:
+    """Give a scratch folder to a library that writes in place. Its files then go to `folder`."""
+    with TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        for path in Path(scratch).iterdir():
+            write(folder / path.name, path.read_bytes())
 
 
 def write_json(path: Path, value: Any) -> None:

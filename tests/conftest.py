@@ -67,12 +67,20 @@ def real_tokenizer_models(reference, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Tiny models with tokenizers, by name: 7b, 13b and llama."""
+    """Tiny models with tokenizers, by name: 7b, 13b, llama, tied (a Llama) and qwen3."""
     folder = tmp_path_factory.mktemp("models")
     return {
         "7b": tiny.baichuan("7b", folder / "7b"),
         "13b": tiny.baichuan("13b", folder / "13b"),
         "llama": tiny.other("llama", folder / "llama"),
+        "tied": tiny.other("llama", folder / "tied", tie_word_embeddings=True),
+        "qwen3": tiny.other(
+            "qwen3",
+            folder / "qwen3",
+            tie_word_embeddings=True,
+            attention_bias=True,
+            intermediate_size=63,
+        ),
     }
 
 

@@ -21,7 +21,7 @@ def chat(
 
     Args:
         run: The run's folder. By default the latest.
-        ckpt_path: best, last or a file, in place of the run's adapter.
+        ckpt_path: best, last or a file, in place of what the run has last saved.
         system: The system text.
         max_new_tokens: The longest answer. By default the run's.
         precision: 32-true, bf16-mixed or 16-mixed.

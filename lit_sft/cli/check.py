@@ -28,6 +28,7 @@ _ENDS = 60  # tokens shown of each end of a long stretch
 
 def check(cli: CLI) -> None:
     data = cli.datamodule
+    data.use_tokens(cli.model.added_tokens)
     data.prepare_data()
     cli.model.build(torch.float32)
     held_out = len(data.splits["train"].dataset) - len(data.splits["train"])
@@ -108,16 +109,23 @@ def _digests(samples: Samples) -> np.ndarray:
     """For each record, a hash of its article, of its whole prompt, and of that with its answer."""
 
     def hashes() -> Iterator[int]:
-        for record in map(samples.record, range(len(samples))):
+        for row in range(len(samples)):
+            record = samples.record(row)
+            if record.is_text:
+                yield from [_hash(samples.sequence(row, 0).ids)] * 3
+                continue
             turns = [(m.role, m.content, m.reasoning, m.calls) for m in record.messages]
             prompt, question = (record.tools, turns[:-1]), record.messages[-2]
             article: object = prompt
             if question.instruction_length or len(turns) == 2:
                 article = question.content[question.instruction_length :].split()
-            for part in (article, prompt, (prompt, turns[-1])):
-                yield int.from_bytes(hashlib.blake2b(repr(part).encode(), digest_size=8).digest())
+            yield from map(_hash, (article, prompt, (prompt, turns[-1])))
 
     return np.fromiter(hashes(), np.uint64).reshape(-1, 3)
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
 
 
 def _describe(samples: Samples, digests: np.ndarray) -> dict[str, Any]:

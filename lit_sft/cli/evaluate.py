@@ -14,7 +14,7 @@ from lit_sft.training.trainer_support import find
 def evaluate(cli: CLI) -> None:
     trainer, model, ckpt_path = cli.trainer, cli.model, cli.checkpoint_file()
     if not (ckpt_path or cli.config.base or model.adapter):
-        model.start_from(Run.find(cli.given.run).adapter())
+        model.start_from(Run.find(cli.given.run).trained(base=model.source))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # predictions are saved as they come
     if cli.command == "predict":
         trainer.predict(model, cli.datamodule, ckpt_path=ckpt_path, return_predictions=False)

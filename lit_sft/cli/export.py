@@ -1,6 +1,5 @@
 """`lit_sft export`."""
 
-import copy
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 
-from lit_sft import files
 from lit_sft.console import log, print_table
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import with_fixed_date
@@ -17,10 +15,11 @@ from lit_sft.data.records import Message, Record
 from lit_sft.errors import Interrupted, require
 from lit_sft.export import card, companions, folder, llama, merging
 from lit_sft.export.shards import write_shards
-from lit_sft.models.building import build_model
+from lit_sft.models.building import build_model, build_tuned
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.lora import Adapter, Lora
+from lit_sft.models.lora import Lora
 from lit_sft.models.source import load_config, load_tokenizer
+from lit_sft.models.trained import Trained
 from lit_sft.storage.tuned import Tuned
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -38,45 +37,42 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = None,
     ckpt_path: str | None = None,
 ) -> None:
-    """Merge a run's adapter into its base model, and check the result.
+    """Write a run as a model that stands alone, with any adapter merged in, and check the result.
 
     Args:
         out: A new or empty folder.
         run: The run's folder. By default the latest.
         format: merged keeps the base model's layout. llama makes a Baichuan2-7B a plain Llama.
         dtype: By default that of the base model's files.
-        ckpt_path: best, last or a file, in place of the run's adapter.
+        ckpt_path: best, last or a file, in place of what the run has last saved.
     """
     target = Path(out).expanduser().resolve()
     folder.require_empty(target)
     tuned = Tuned.open(run, ckpt_path)
-    name, adapter = tuned.base.source, tuned.adapter
+    name, trained = tuned.base.source, tuned.trained
 
     def build() -> CausalLM:
-        return build_model(name, Lora(dropout=0), adapter, quantize=tuned.quantization)
+        return build_tuned(name, trained, quantize=tuned.quantization)
 
     source, form = load_config(name), tuned.chat_format()
     config = (
         llama.config(source) if format == "llama" else companions.read_json(name, "config.json")
     )
     kind = _DTYPES.get(dtype or "", dtype) or str(source.dtype or "float32").removeprefix("torch.")
-    config["torch_dtype"] = kind
-    if "dtype" in config:  # its newer name
-        config["dtype"] = kind
     with _signals_as_errors(), folder.staged(target) as scratch:
         # The small files go first, so that a fault in one shows before the weights are read.
-        files.write_json(scratch / "config.json", config)
-        _write_tokenizer(name, config["model_type"], form, tuned.thinks, scratch)
+        lm = build()
+        companions.config(config, lm, kind, scratch)
+        companions.tokenizer(name, form, tuned.thinks, scratch, as_llama=format == "llama")
         companions.generation_config(name, form, tuned.generation, scratch)
         companions.licences(name, scratch)
-        lm = build()
-        layout, tensors = merging.layout(lm), merging.merged(lm, adapter.tensors)
+        layout, tensors = merging.layout(lm), merging.merged(lm, trained.tensors)
         if format == "llama":
             layout, tensors = llama.tensors(layout), llama.tensors(tensors)
         write_shards(dict(layout), tensors, scratch, getattr(torch, kind))
-        drift = _check(build(), adapter, form, tuned.thinks, scratch, kind)
+        drift = _check(build(), trained, form, tuned.thinks, scratch, kind)
         card.write(tuned, drift, scratch)
-    print_table("Drift from base plus adapter", ["", kind], drift.items())
+    print_table("Drift from the run", ["", kind], drift.items())
     print(f"Exported to {out}")
 
 
@@ -100,20 +96,8 @@ def _signals_as_errors() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _write_tokenizer(name: str, model_type: str, form: ChatFormat, thinks: bool, out: Path) -> None:
-    template = form.template.for_export(thinks)
-    if model_type == "baichuan":
-        companions.published_tokenizer(name, template, out)
-    elif hasattr(form.tokenizer, "role_tokens"):
-        llama.tokenizer(form.tokenizer, template).save_pretrained(out)
-    else:
-        tokenizer = copy.copy(form.tokenizer)
-        tokenizer.chat_template = template
-        tokenizer.save_pretrained(out)
-
-
 def _check(
-    tuned: CausalLM, adapter: Adapter, form: ChatFormat, thinks: bool, out: Path, kind: str
+    tuned: CausalLM, trained: Trained, form: ChatFormat, thinks: bool, out: Path, kind: str
 ) -> dict[str, Any]:
     exported = load_tokenizer(str(out))
     prompt = exported.apply_chat_template(
@@ -126,14 +110,14 @@ def _check(
     if not same_ids:
         log.warning("The chat template does not give exactly the prompt that was trained on.")
     sample = next(form.answers(_PROBE))
-    expected = merging.logits(tuned, sample.ids, adapter.tensors)
+    expected = merging.logits(tuned, sample.ids, trained.tensors)
     del tuned
     got = merging.logits(build_model(str(out), Lora(targets="all", dropout=0)), sample.ids)
     drift, largest = float((got - expected).abs().max()), float(expected.abs().max())
     require(
         drift <= _MOST_DRIFT[kind] * largest,
-        f"The merged model's logits are off by {drift:.3g}, so nothing was written. Try --dtype "
-        "float32, or serve the base model with the run's adapter/.",
+        f"The exported model's logits are off by {drift:.3g}, so nothing was written. Try --dtype "
+        "float32, or serve the run's own adapter/ or model/.",
     )
     agreeing = int((got.argmax(-1) == expected.argmax(-1)).sum())
     return {

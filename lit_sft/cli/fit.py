@@ -25,7 +25,7 @@ def fit(cli: CLI) -> None:
     print_table(f"Training has {'stopped' if stopped_by else 'finished'}", ["", "value"], rows)
     print_paths(
         {
-            "Adapter": run.adapter_dir,
+            run.trained_dir.name.title(): run.trained_dir,
             "Loss plot": run.path / PLOT,
             "Curves": f"tensorboard --logdir {run.path}",
             "Next": f"lit_sft test --run {run.path}",

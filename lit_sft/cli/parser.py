@@ -28,6 +28,8 @@ _ONLY_FOR_FIT = (
     "fast_dev_run",
     *(f"limit_{split}_batches" for split in ("train", "val", "test", "predict")),
 )
+# These say what a run has trained, and so do not hold for the base or for another adapter.
+_OF_ITS_WEIGHTS = ("finetuning", "freeze", "new_tokens")
 
 
 class Parser(LightningArgumentParser):
@@ -155,6 +157,8 @@ class CLI(LightningCLI):
         saved["model"]["adapter"] = None  # the run's own has replaced it
         if self.command in runs.EVALUATING:
             saved["trainer"] = {k: v for k, v in saved["trainer"].items() if k not in _ONLY_FOR_FIT}
+        if self.command in runs.EVALUATING and (self.given.base or self.given.model.get("adapter")):
+            saved["model"] = {k: v for k, v in saved["model"].items() if k not in _OF_ITS_WEIGHTS}
         if self.command == "predict":  # `test` and `validate` keep it, and warn
             saved["data"]["max_samples"] = None
         if self.given.trainer.strategy != "auto":  # or the two strategies' options would mix

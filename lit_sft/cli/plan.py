@@ -17,6 +17,7 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.models import quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.precision import default_device, dtype_of
+from lit_sft.models.trained import is_full
 from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.estimate import Estimate, ModelShape
@@ -79,7 +80,7 @@ class Planner:
         for name in ("tp", "pp"):
             if option := self._fewest_ways(name, shape):
                 yield option
-        if quantized := quantization.size(lm.layers):
+        if not is_full(lm.tuning) and (quantized := quantization.size(lm.layers)):
             yield self.option("qlora", replace(shape, quantized=quantized), ParallelDims(devices))
 
     def _fewest_ways(self, name: str, shape: ModelShape) -> Option | None:
@@ -145,6 +146,7 @@ def _workload(cli: CLI, packed: bool) -> tuple[Workload, str]:
     """Also says what the records' lengths are taken from."""
     module, data = cli.model, cli.datamodule
     try:
+        data.use_tokens(module.added_tokens)
         data.prepare_data()
         maker = data.step_maker(module.key_scheme, packed)
         steps, longest, basis = maker.survey(), maker.longest, "the training data"

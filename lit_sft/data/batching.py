@@ -38,14 +38,16 @@ class Step:
 class EvalBatch:
     indices: list[int]  # empty where the pack is a filler
     references: list[str]
-    pack: Pack  # each record's last sequence, from whose prompt it is generated
-    # The dialogues' other sequences, which add to the loss, and the record that each belongs to
+    prompted: list[int]  # the records that are generated for: all but raw text
+    # The last sequence of each of those, with its prompt. None if no rank has any to generate.
+    pack: Pack | None
+    # The other sequences, which only add to the loss, and the record that each belongs to
     other_packs: list[Pack]
     other_indices: list[list[int]]
 
     def to(self, device: torch.device) -> "EvalBatch":
         others = [pack.to(device) for pack in self.other_packs]
-        return replace(self, pack=self.pack.to(device), other_packs=others)
+        return replace(self, pack=self.pack and self.pack.to(device), other_packs=others)
 
 
 @dataclass
@@ -158,7 +160,9 @@ class EvalBatches:
     def __init__(self, samples: Samples, budget: int, new_tokens: int, shard: DataShard) -> None:
         self.samples, self.budget, self.shard = samples, budget, shard
         self._sequences, self._longest = samples.column("sequences"), samples.column("longest")
-        widths = np.maximum(samples.column("prompt_length") + new_tokens, self._longest)
+        self._is_prompted = ~samples.column("is_text")
+        widths = samples.column("prompt_length") + new_tokens * self._is_prompted
+        widths = np.maximum(widths, self._longest)
         self._order = np.argsort(-widths, kind="stable")
         self._starts = [0]
         while self._starts[-1] < len(samples):
@@ -177,10 +181,13 @@ class EvalBatches:
             # Sharded ranks must all call the model as often, so some get empty packs.
             most = max(len(self._other_sequences(theirs)) for theirs in by_rank)
             others += [[]] * (most - len(others))
+            prompted = [index for index in indices if self._is_prompted[index]]
+            generates = any(self._is_prompted[theirs].any() for theirs in by_rank)
             yield EvalBatch(
                 indices,
                 [samples.reference(index) for index in indices],
-                pack([samples.sequence(index, -1) for index in indices]),
+                prompted,
+                pack([samples.sequence(index, -1) for index in prompted]) if generates else None,
                 [pack([samples.sequence(*pair) for pair in group]) for group in others],
                 [[index for index, _ in group] for group in others],
             )
@@ -190,7 +197,8 @@ class EvalBatches:
         return self._order[slice(*bounds)].tolist() if len(bounds) == 2 else []
 
     def _other_sequences(self, indices: list[int]) -> list[list[tuple[int, int]]]:
-        """All but the last of each record, in groups within the budget."""
-        pairs = [(index, place) for index in indices for place in range(self._sequences[index] - 1)]
+        """All that are not generated from, in groups within the budget."""
+        counts = {i: self._sequences[i] - int(self._is_prompted[i]) for i in indices}
+        pairs = [(index, place) for index in indices for place in range(counts[index])]
         size = max(1, self.budget // self._longest[indices].max(initial=1))
         return [pairs[start : start + size] for start in range(0, len(pairs), size)]

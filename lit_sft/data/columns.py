@@ -1,5 +1,6 @@
 """Which of a row's columns holds each of our fields."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
@@ -17,11 +18,16 @@ _NAMES = {
     "history": ("history",),
     "messages": ("messages", "conversations"),
     "tools": ("tools", "functions"),
+    "text": (),  # raw text, whose usual name counts only in a row that has no question
 }
 # Beside another question, these could mean anything.
 _NAMES_IF_ALONE = {"instruction": "query", "messages": "conversation"}
 _QUESTIONS = {"instruction", "input", "messages"}
 _LIKE_INPUT = ("inputs", "imput", "inptu", "context", "query")
+_METADATA = re.compile(
+    r"(^|[_ ])(id|uuid|index|url|source|meta|metadata|date|time|timestamp|lang|language|license"
+    r"|path|file|filename|dump|subset|split|count|length)$"
+)
 
 
 def check_columns(columns: Mapping[str, str], where: str) -> None:
@@ -38,6 +44,11 @@ def plain(name: str) -> str:
     return name.strip().lower()
 
 
+def is_metadata(key: str) -> bool:
+    """Whether a field of this name, beside `text`, cannot be meant as that text's answer."""
+    return bool(_METADATA.search(plain(key)))
+
+
 class Columns:
     def __init__(self, columns: Mapping[str, str]) -> None:
         self.mapped = {name: column for name, column in columns.items() if name in _NAMES}
@@ -49,6 +60,10 @@ class Columns:
     def is_header(self, names: Sequence[str]) -> bool:
         known = {name for names in _NAMES.values() for name in names}
         known |= {*_NAMES_IF_ALONE.values(), *self._taken}
+        if "text" in map(plain, names) and len(names) == 1 + sum(map(is_metadata, names)):
+            return True
+        if "text" in self.mapped and plain(self.mapped["text"]) in map(plain, names):
+            return True
         return len(known.intersection(map(plain, names))) >= min(2, max(1, len(names)))
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
@@ -61,6 +76,8 @@ class Columns:
             for name, other in _NAMES_IF_ALONE.items():
                 if key := self._find(keys, name, [other]):
                     found[name] = key
+        if not found and "text" not in self.mapped and (key := self._find(keys, "text", ["text"])):
+            found["text"] = key
         if "input" not in found:
             self._refuse_lost_input(key for key in keys if key not in found.values())
         return found

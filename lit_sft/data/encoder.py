@@ -1,7 +1,7 @@
 """One record's sequences, to train on or to be scored, within the limits of a job."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lit_sft.data import documents
 from lit_sft.data.chat.format import ChatFormat, joined
 from lit_sft.data.chat.truncation import Truncation, clip
 from lit_sft.data.records import BadRecord, Record
@@ -41,6 +42,23 @@ class Encoder:
         """All that the sequences depend on."""
         limits = self.max_length, self.context, self.vocabulary
         return self.format.fingerprint(), *limits, self.thinking
+
+    def each(self, encode: Callable[[Record], Encoded | None], record: Record) -> Iterable[Encoded]:
+        """The rows of a record. `encode` is `to_train` or `to_score`; text needs neither."""
+        if record.is_text:
+            return self._pieces(record)
+        encoded = encode(record)
+        return [encoded] if encoded else []
+
+    def _pieces(self, document: Record) -> Iterator[Encoded]:
+        pieces = documents.sequences(
+            document.answers[0].content, self.format.tokens, self.max_length
+        )
+        for index, piece in enumerate(pieces):
+            encoded = Encoded([piece])
+            if index == 1:
+                encoded.remarks["documents are split, to fit data.max_length"] = 1
+            yield encoded
 
     def to_train(self, record: Record) -> Encoded | None:
         """None if the record does not fit."""

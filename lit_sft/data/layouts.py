@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from lit_sft.data.columns import Columns, plain
+from lit_sft.data.columns import Columns, is_metadata, plain
 from lit_sft.data.dialogues import CALL_KEYS, DialogueParser, with_reasoning
+from lit_sft.data.documents import Document
 from lit_sft.data.jsonstream import Fault
 from lit_sft.data.records import NOT_TEXT, PREFERENCE, BadRecord, Message, Record, Tools
 from lit_sft.data.tools import read_tools, unpadded_calls
@@ -36,6 +37,8 @@ class RowParser:
     def parse(self, row: Any, place: str = "") -> Record:
         if isinstance(row, list) and row and self.dialogues.is_message(row[0]):
             row = {self.columns.mapped.get("messages", "messages"): row}
+        if isinstance(row, Document):
+            return self._document(row.text, {}, place)
         if not isinstance(row, dict):
             raise BadRecord(f"{kind(row)} in place of a record. Write an object with fields")
         found = self.columns.match(tuple(row))
@@ -45,6 +48,10 @@ class RowParser:
                 raise BadRecord(row[key].message)
         unused = {plain(key): row[key] for key in row if key not in found.values()}
         unused = {key: value for key, value in unused.items() if has_value(value)}
+
+        if "text" in found:
+            self._check_text_record(row, found["text"], unused)
+            return self._document(as_text(row[found["text"]], found["text"]), row, place)
 
         items = _message_list(row, keys)
         is_dialogue = items is not None
@@ -75,6 +82,28 @@ class RowParser:
             messages = unpadded_calls(messages, tools)
         fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
         return Record(tuple(messages), tools, fields, place)
+
+    def _check_text_record(self, row: dict[str, Any], key: str, unused: dict[str, Any]) -> None:
+        """Articles often come as `text`, beside their answer under a name that we do not know."""
+        others = [name for name, value in unused.items() if not isinstance(value, dict)]
+        others = [name for name in others if not is_metadata(name)]
+        if not self.needs_answer or (self.columns.mapped and "text" not in self.columns.mapped):
+            raise BadRecord(self.columns.missing("instruction", tuple(row)))
+        if others and "text" not in self.columns.mapped:
+            raise BadRecord(
+                f"it has {key!r} and {others[0]!r}, and no question. To learn one from the other, "
+                f"""map them: --data.columns '{{"input": "{key}", "output": "{others[0]}"}}'. To """
+                f"""learn it as raw text, pass --data.columns '{{"text": "{key}"}}'"""
+            )
+        if is_blank(row[key]):
+            raise BadRecord(self.columns.missing("text", tuple(row)))
+
+    def _document(self, text: str, fields: dict[str, Any], place: str) -> Record:
+        if not self.needs_answer:
+            raise BadRecord("it is raw text, which has no question to answer. Give it one")
+        if self.instruction is not None:
+            self.remarks["records are raw text, and so are not given the instruction"] += 1
+        return Record.document(text, fields, place)
 
     def _instruction(self, row: dict[str, Any], keys: Keys) -> list[Message]:
         history = as_list(row[keys["history"]], "history") if "history" in keys else []

@@ -125,6 +125,7 @@ class RecordReader:
                 self.encoding,
                 is_message=parser.dialogues.is_message,
                 remark=self.findings.warnings.append,
+                may_be_text=True,
             ):
                 yield f"{file}, {place}", row
         except UnknownEncoding as error:

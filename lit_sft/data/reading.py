@@ -6,16 +6,17 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 import chardet
 import pyarrow.parquet as pq
 from xopen import xopen
 
 from lit_sft.console import log
+from lit_sft.data.documents import MAX_DOCUMENT, TXT_FILE, Document
 from lit_sft.data.jsonstream import MAX_RECORD, TOO_LARGE, Fault, IsMessage, read_json
 from lit_sft.data.spreadsheets import read_workbook
-from lit_sft.data.tables import IsHeader, Rows, read_table
+from lit_sft.data.tables import IsHeader, Rows, has_header, read_table
 from lit_sft.errors import UserError, require
 
 # With all that it knows to choose from, chardet takes some of these for rarer ones.
@@ -26,6 +27,8 @@ _ENCODINGS = (
 _BLOCK = 4096
 _SAMPLE = 200_000  # bytes, which is all that chardet looks at
 _LOOKS_LIKE_JSON = re.compile(r"\{|\[\s*([\[\]{\"\d]|$)|$")
+# Prose can begin with a bracket too, so a .txt file must show more to count as JSON.
+_STARTS_A_RECORD = re.compile(r"(\[\s*){0,2}\{\s*\"")
 _PARQUET, _ZIP, _OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
@@ -40,9 +43,11 @@ def read_rows(
     *,
     is_message: IsMessage = lambda _: False,
     remark: Callable[[str], object] = log.warning,
+    may_be_text: bool = False,
 ) -> Rows:
     """`is_header` finds the header of a table. A JSON array that starts with a message is one row.
-    `remark` is told of each choice that the user should know of."""
+    `remark` is told of each choice that the user should know of. With `may_be_text`, a .txt file
+    that is neither JSON nor a table is one Document."""
     try:
         with _open(path) as file:
             magic = file.read(4)
@@ -60,7 +65,8 @@ def read_rows(
                     encoding = _detect_encoding(file)
                     if not encoding.startswith("utf-8"):
                         remark(f"{path.name} is read as {encoding}.")
-                yield from _text_rows(file, path, encoding, is_header, is_message)
+                is_txt = may_be_text and bool(TXT_FILE.search(path.name))
+                yield from _text_rows(file, path, encoding, is_header, is_message, is_txt)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has an error class of its own
@@ -86,14 +92,21 @@ def _detect_encoding(file: BinaryIO) -> str:
 
 
 def _text_rows(
-    file: BinaryIO, path: Path, encoding: str, is_header: IsHeader, is_message: IsMessage
+    file: BinaryIO,
+    path: Path,
+    encoding: str,
+    is_header: IsHeader,
+    is_message: IsMessage,
+    is_txt: bool,
 ) -> Rows:
     file.seek(0)
     try:
         text = io.TextIOWrapper(file, encoding)
         start = text.read(_BLOCK).lstrip("\ufeff \t\n")
         text.seek(0)
-        if _LOOKS_LIKE_JSON.match(start):
+        if is_txt and not (_STARTS_A_RECORD.match(start) or has_header(text, path, is_header)):
+            yield "its text", _document(text, path)
+        elif _LOOKS_LIKE_JSON.match(start):
             for number, (line, row) in enumerate(read_json(text, is_message), 1):
                 yield f"line {line} (record {number})", row
         else:
@@ -107,6 +120,15 @@ def _text_rows(
         raise UnknownEncoding(
             f"Could not read {path} as {encoding}: {error}. Save it as UTF-8."
         ) from error
+
+
+def _document(text: TextIO, path: Path) -> Document | Fault:
+    content = text.read(MAX_DOCUMENT + 1).removeprefix("\ufeff")
+    require(
+        len(content) <= MAX_DOCUMENT and not text.read(1),
+        f"{path} is over {MAX_DOCUMENT:,} characters. Split it into several files.",
+    )
+    return Document(content) if content.strip() else Fault("it is empty. Remove the file")
 
 
 def _first_undecodable_line(file: BinaryIO, encoding: str) -> int:

@@ -73,12 +73,23 @@ class Message:
 
 @dataclass(frozen=True)
 class Record:
-    """It ends on an answer. To predict, that answer is empty and not learned."""
+    """It ends on an answer. To predict, that answer is empty and not learned.
+
+    A document of raw text is an answer alone, to which no question leads.
+    """
 
     messages: tuple[Message, ...]
     tools: Tools = ()
     fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the row as it was
     place: str = field(default="", compare=False)  # its file and line
+
+    @classmethod
+    def document(cls, text: str, fields: dict[str, Any] | None = None, place: str = "") -> "Record":
+        return cls((Message("assistant", text, learned=True),), (), fields or {}, place)
+
+    @property
+    def is_text(self) -> bool:
+        return len(self.messages) == 1
 
     @property
     def answers(self) -> list[Message]:

@@ -15,9 +15,9 @@ from lit_sft.data.encoder import Encoded
 from lit_sft.data.records import BadRecord, Record
 from lit_sft.data.sample import IGNORE
 
-Encode = Callable[[Record], Encoded | None]
+Encode = Callable[[Record], Iterable[Encoded]]
 Row = dict[str, Any]
-Outcome = Row | BadRecord | None  # None for a record that does not fit
+Outcome = list[Row] | BadRecord  # a record that does not fit has no row
 Label = TypeVar("Label")
 
 # A process needs seconds to start, in which this one would do about as much.
@@ -72,16 +72,16 @@ def _work(records: Iterable[Record]) -> list[Outcome]:
 
 def _outcome(encode: Encode, record: Record) -> Outcome:
     try:
-        encoded = encode(record)
+        return [_row(record, encoded) for encoded in encode(record)]
     except BadRecord as fault:
         return fault
-    return _row(record, encoded) if encoded else None
 
 
 def _row(record: Record, encoded: Encoded) -> Row:
     sequences = encoded.sequences
     labels = [np.array(sequence.labels, dtype="<i4") for sequence in sequences]
-    text = jsonstream.dumps(record.to_plain())
+    # A document's text would stand in each of its rows, and nothing reads it there.
+    text = jsonstream.dumps((Record.document("") if record.is_text else record).to_plain())
     return {
         "ids": [np.array(sequence.ids, dtype="<i4") for sequence in sequences],
         "labels": labels,
@@ -93,6 +93,7 @@ def _row(record: Record, encoded: Encoded) -> Row:
         "answer_tokens": sum(np.count_nonzero(row != IGNORE) for row in labels),
         "answers": encoded.answers,
         "reasoned": encoded.reasoned,
+        "is_text": record.is_text,
         "truncated": encoded.truncated,
         "reference": encoded.reference,
         "record": text.encode(errors="backslashreplace").decode(),  # a field may hold half a pair

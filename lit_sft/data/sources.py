@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from lit_sft.console import warn_once
 from lit_sft.data import hub
 from lit_sft.data.columns import check_columns
+from lit_sft.data.documents import TXT_FILE
 from lit_sft.errors import UserError, require, suggest
 
 _Entry = str | dict[str, Any]
@@ -137,18 +138,26 @@ def _has_word(name: str, words: str) -> bool:
 
 
 def _data_files(root: Path, found: Iterable[Path], source: str) -> list[Path]:
-    files = sorted(
+    """Beside files of records, a .txt file is more likely a note or a licence than raw text."""
+    visible = sorted(
         path
         for path in found
-        if _DATA_FILE.search(path.name)
-        and path.name not in _NOT_DATA
+        if path.name not in _NOT_DATA
         and not any(part.startswith(_HIDDEN) for part in path.relative_to(root).parts)
         and path.is_file()
     )
+    records = [path for path in visible if _DATA_FILE.search(path.name)]
+    texts = [path for path in visible if TXT_FILE.search(path.name)]
     require(
-        files, f"{source} holds no .json, .jsonl, .csv, .tsv, .xlsx or .parquet file. Name a file."
+        records or texts,
+        f"{source} holds no .json, .jsonl, .csv, .tsv, .xlsx, .parquet or .txt file. Name a file.",
     )
-    return files
+    if records and texts:
+        warn_once(
+            f"{source} holds files of records, so its {len(texts):,} .txt file(s), such as "
+            f"{texts[0].name}, are left out. To learn those too, give them a folder of their own."
+        )
+    return records or texts
 
 
 def _hub_files(source: str, split: str) -> list[Path]:

@@ -1,19 +1,23 @@
 """From a split's files to its cached samples, and what became of each record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from lit_sft.console import log, printable
-from lit_sft.data.encoder import Encoder
+from lit_sft.data.encoder import Encoded, Encoder
 from lit_sft.data.reader import Position, RecordReader
 from lit_sft.data.records import BadRecord, Record
-from lit_sft.data.rows import Encode, Row, rows
+from lit_sft.data.rows import Row, rows
 from lit_sft.data.sources import Source
 from lit_sft.data.store import Notes, Samples, cached, digest_files
 from lit_sft.errors import require
 
 _SHOWN = 5
+
+Encode = Callable[[Record], Encoded | None]
 
 
 @dataclass
@@ -37,10 +41,13 @@ class SplitBuilder:
         def produce(notes: Notes) -> Iterator[Row]:
             reader = replace(self.reader, skip_bad=False, findings=notes)
             sources, indices = samples.column("source"), samples.column("index")
-            records = (
-                (Position(sources[n], indices[n]), samples.record(n)) for n in range(len(samples))
-            )
-            return self._rows("val", encode, records, reader, notes)
+            is_text = samples.column("is_text")
+            # Raw text is scored just as it would have been learned.
+            yield from map(samples.row, np.flatnonzero(is_text).tolist())
+            if not is_text.all():
+                others = np.flatnonzero(~is_text).tolist()
+                records = ((Position(sources[n], indices[n]), samples.record(n)) for n in others)
+                yield from self._rows("val", encode, records, reader, notes)
 
         key = (self.encoder.key(), thinks, samples.dataset.cache_files, samples.rows.tolist())
         return Samples(*cached(key, produce), samples.files)
@@ -76,20 +83,20 @@ class SplitBuilder:
     ) -> Iterator[Row]:
         labelled = (((position, record.place), record) for position, record in records)
         good = 0
-        for (position, place), outcome in rows(encode, labelled, size):
+        for (position, place), outcome in rows(partial(self.encoder.each, encode), labelled, size):
             if isinstance(outcome, BadRecord):
                 reader.refuse(place, str(outcome))
-            elif outcome is None:
+            elif not outcome:
                 notes.too_long += 1
                 if len(notes.first_too_long) < _SHOWN:
                     notes.first_too_long.append(position.record + 1)
             else:
                 good += 1
-                notes.count(outcome.pop("remarks"))
-                self.encoder.check_ids(
-                    outcome["ids"], f"Record {position.record + 1} of data.{name}"
-                )
-                yield outcome | {"source": position.source, "index": position.record}
+                where = f"Record {position.record + 1} of data.{name}"
+                for row in outcome:
+                    notes.count(row.pop("remarks"))
+                    self.encoder.check_ids(row["ids"], where)
+                    yield row | {"source": position.source, "index": position.record}
         reader.raise_faults(good)
         require(
             good,

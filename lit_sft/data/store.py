@@ -34,6 +34,7 @@ _FEATURES = Features(
     labels=List(List(Value("int32"))),
     prompt_lengths=List(Value("int32")),
     truncated=Value("bool"),
+    is_text=Value("bool"),
     reference=Value("string"),
     record=Value("string"),
     **dict.fromkeys(_COUNTS, Value("int32")),
@@ -83,6 +84,13 @@ class Samples:
 
     def record(self, index: int) -> Record:
         return Record.from_plain(jsonstream.loads_own(self._cell("record", index).as_py()))
+
+    def row(self, index: int) -> Row:
+        """As it was written."""
+        row = self.dataset[int(self.rows[index])]
+        for name in ("ids", "labels"):
+            row[name] = [np.array(sequence, dtype="<i4") for sequence in row[name]]
+        return row
 
     def _cell(self, name: str, index: int) -> Any:
         return self.dataset.data.column(name)[int(self.rows[index])]

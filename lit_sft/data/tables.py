@@ -54,6 +54,17 @@ def _find_header(text: TextIO, path: Path, is_header: IsHeader) -> tuple[int, st
     )
 
 
+def has_header(text: TextIO, path: Path, is_header: IsHeader) -> bool:
+    """Of several columns. In prose, a line of one word can be a column's name by chance."""
+    try:
+        _find_header(text, path, lambda names: len(names) > 1 and is_header(names))
+    except (UnknownColumns, csv.Error):
+        return False
+    finally:
+        text.seek(0)
+    return True
+
+
 def read_table(text: TextIO, path: Path, is_header: IsHeader) -> Rows:
     csv.field_size_limit(MAX_RECORD)
     skipped, separator, spaced, header = _find_header(text, path, is_header)

@@ -1,5 +1,6 @@
 """The files that go with exported weights: configs, tokenizer and licence."""
 
+import copy
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from lit_sft import files, parsing
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.export import llama
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.source import folder
 
@@ -30,11 +33,43 @@ def _copy(name_or_path: str, names: tuple[str, ...], out: Path) -> None:
             shutil.copyfile(source / name, out / name)
 
 
-def published_tokenizer(name_or_path: str, template: str, out: Path) -> None:
-    """Baichuan2's files as they are, with the chat template added."""
+def config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) -> None:
+    """config.json, from the base's `values` and what tuning has changed."""
+    values = copy.deepcopy(values) | {"torch_dtype": dtype}
+    if "dtype" in values:  # its newer name
+        values["dtype"] = dtype
+    vocabulary = lm.loader.vocabulary
+    if vocabulary.size != vocabulary.stored_size:
+        values.get("text_config", values)["vocab_size"] = vocabulary.size
+    if lm.loader.untied:
+        values["tie_word_embeddings"] = False
+    files.write_json(out / "config.json", values)
+
+
+def tokenizer(
+    name_or_path: str, form: ChatFormat, thinks: bool, out: Path, as_llama: bool = False
+) -> None:
+    template = form.template.for_export(thinks)
+    if as_llama:
+        llama.tokenizer(form.tokenizer, template).save_pretrained(out)
+    elif hasattr(form.tokenizer, "role_tokens"):
+        _published_tokenizer(name_or_path, form.tokenizer, template, out)
+    else:
+        own = copy.copy(form.tokenizer)
+        own.chat_template = template
+        own.save_pretrained(out)
+
+
+def _published_tokenizer(name_or_path: str, tokenizer: Any, template: str, out: Path) -> None:
+    """Baichuan2's files as they are, with the chat template and any new tokens added."""
     _copy(name_or_path, _BAICHUAN, out)
-    config = read_json(name_or_path, "tokenizer_config.json")
-    files.write_json(out / "tokenizer_config.json", config | {"chat_template": template})
+    values = read_json(name_or_path, "tokenizer_config.json") | {"chat_template": template}
+    if added := tokenizer.tokens_beyond_sentencepiece():
+        # Its own code runs on old releases of transformers, which know only this file.
+        files.write_json(out / "added_tokens.json", {t.content: i for i, t in added.items()})
+        every = tokenizer.added_tokens_decoder
+        values["added_tokens_decoder"] = {i: token.__getstate__() for i, token in every.items()}
+    files.write_json(out / "tokenizer_config.json", values)
 
 
 def generation_config(name_or_path: str, form: ChatFormat, settings: Generation, out: Path) -> None:

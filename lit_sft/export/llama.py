@@ -62,6 +62,7 @@ def tokenizer(source: Any, chat_template: str) -> Any:
     )
     symbols = (piece.piece for piece in pieces if piece.type == kind.USER_DEFINED)
     backend.add_tokens([AddedToken(symbol, normalized=True) for symbol in symbols])
+    backend.add_tokens([token for _, token in sorted(source.tokens_beyond_sentencepiece().items())])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=chat_template,

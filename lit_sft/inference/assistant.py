@@ -20,20 +20,19 @@ from lit_sft.data.records import BadRecord, Message, Record
 from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
 from lit_sft.inference.decoding import generate, has_stopped
-from lit_sft.models.building import build_model, choose_kernels, load_model
+from lit_sft.models.building import build_tuned, choose_kernels, load_model
 from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.lora import Lora
 from lit_sft.models.precision import default_device, dtype_of
 from lit_sft.models.source import context_length, vocabulary_size
 from lit_sft.storage.tuned import Tuned
 
 
 class Assistant:
-    """A run's base model with its adapter, on one device.
+    """A run's tuned model, on one device.
 
     Args:
         run: The run's folder. By default the latest.
-        ckpt_path: `best`, `last` or a file, in place of the run's adapter.
+        ckpt_path: `best`, `last` or a file, in place of what the run has last saved.
         device: By default a GPU, if there is one.
         precision: 32-true, bf16-mixed or 16-mixed. By default as for training on that device.
     """
@@ -54,17 +53,15 @@ class Assistant:
             cards.check_cards([self._device])
         dtype = dtype_of(precision, self._device.type)
         tuned = Tuned.open(None if run is None else str(run), ckpt_path)
-        name, adapter = tuned.base.source, tuned.adapter
+        name, trained = tuned.base.source, tuned.trained
         self._format = tuned.chat_format()
         self._thinks = tuned.thinks
         self._stop = stop_tokens(name, self._format.eos_id)
         self._decoding = asdict(tuned.generation)
         self._instruction = tuned.instruction
-        self._lm = build_model(
-            name, Lora(dropout=0), adapter, dtype, tuned.quantization, tuned.kernels
-        )
+        self._lm = build_tuned(name, trained, dtype, tuned.quantization, tuned.kernels)
         choose_kernels(self._lm, self._device)
-        load_model(self._lm, self._device, adapter.tensors)
+        load_model(self._lm, self._device, trained.tensors)
         self._lm.eval()
 
     def generate(

@@ -8,8 +8,8 @@ from functools import cached_property
 from torch import Tensor
 
 from lit_sft.errors import require
-from lit_sft.models.lora import Adapter
 from lit_sft.models.source import load_config
+from lit_sft.models.trained import Trained
 from lit_sft.models.weights import Weights, read_file
 
 _BLOCKS = 4
@@ -47,20 +47,26 @@ class Base:
         """The same weights are another model with ALiBi than with RoPE."""
         return b"alibi" if getattr(load_config(self.source), "uses_alibi", False) else b""
 
-    def may_be_that_of(self, adapter: Adapter) -> bool:
-        """False only if the adapter is known to have been trained on other weights."""
-        if adapter.provenance is None:
+    def may_be_that_of(self, trained: Trained) -> bool:
+        """False only if it is known to have been trained on other weights."""
+        if trained.provenance is None:
             return True
-        then = adapter.provenance.base
+        then = trained.provenance.base
         return then == self.fingerprint or then == self._fingerprint_of_version_1
 
-    def require_that_of(self, adapter: Adapter) -> None:
+    def require_that_of(self, trained: Trained) -> None:
+        if trained.is_full:
+            other_way = "Or give RUN/model as the model, which needs no base."
+        else:
+            other_way = (
+                "To put the adapter on these weights on purpose, give --model.adapter RUN/adapter "
+                "to `test`, `predict` or a new `fit`."
+            )
         require(
-            self.may_be_that_of(adapter),
-            f"{adapter.origin} was trained on another base model: the weights of {self.source} are "
+            self.may_be_that_of(trained),
+            f"{trained.origin} was trained on another base model: the weights of {self.source} are "
             "not the same. Restore them, or set model.name_or_path and model.revision in the run's "
-            "config to where they are.\nTo put the adapter on these weights on purpose, give "
-            "--model.adapter RUN/adapter to `test`, `predict` or a new `fit`.",
+            f"config to where they are.\n{other_way}",
         )
 
 

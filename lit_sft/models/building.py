@@ -4,36 +4,50 @@
 splits the model comes next, and loads the parts that it splits. `load_model` loads the rest.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_sft.console import log
-from lit_sft.models import anatomy, layers, lora, quantization, recompute
+from lit_sft.lazy import LazyTensors, Tensors, in_fp32
+from lit_sft.models import anatomy, beside_lora, layers, lora, quantization, recompute
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.full import Full
 from lit_sft.models.head import Head
 from lit_sft.models.loading import Loader, build_empty, put, why_not_packed
-from lit_sft.models.lora import Adapter, Lora
+from lit_sft.models.lora import Lora
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.recompute import Recompute
 from lit_sft.models.shortcuts import WhereRead
 from lit_sft.models.source import load_config, split_revision
 from lit_sft.models.token_context import TokenContext
+from lit_sft.models.token_rows import ROWS
+from lit_sft.models.trained import Trained
+from lit_sft.models.vocabulary import NewToken, Vocabulary
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, alone
 
 
 def build_model(
     name_or_path: str,
-    settings: Lora,
-    start: Adapter | None = None,
+    method: Lora | Full,
+    start: Trained | None = None,
     dtype: torch.dtype = torch.float32,
     quantize: Quantization | None = None,
     kernel_choice: KernelChoice = "auto",
+    new_tokens: Sequence[NewToken] = (),
+    trains: bool = True,
 ) -> CausalLM:
-    """The model on the meta device. An adapter to `start` from decides the LoRA layers' shape."""
+    """The model on the meta device. Values to `start` from decide which parameters train.
+
+    Unless it `trains`, a full run's weights are loaded as frozen ones, and so need no fp32.
+    """
     config = load_config(name_or_path)
+    vocabulary = Vocabulary.of(name_or_path, new_tokens, start)
+    config.get_text_config().vocab_size = vocabulary.size
+    is_full = isinstance(method, Full)
     packed = not why_not_packed(config)
     kernels = Kernels(kernel_choice)
     context = TokenContext()
@@ -41,22 +55,65 @@ def build_model(
     model = build_empty(config, dtype, packed)
     if packed and config.model_type in layers.FAMILY:
         layers.install(model.base_model, kernels, context)
-    head = model.get_output_embeddings()
-    loader = Loader(name_or_path, model, normalize_head=isinstance(head, NormHead))
+    loader = Loader(name_or_path, model, vocabulary)
 
-    adapter_config = lora.inject(model, settings, start, kernels, context)
-    adapter_config["base_model_name_or_path"], revision = split_revision(name_or_path)
+    if isinstance(method, Full):
+        tuning = method.choose(model, start, has_new_tokens=bool(vocabulary.tokens))
+    else:
+        tuning = lora.inject(model, method, start, kernels, context)
+        beside_lora.train_whole(model, tuning, loader)
+        if not start:
+            tuning |= beside_lora.rows_config(model, vocabulary.ids)
+    tuning |= vocabulary.config()
+    tuning["base_model_name_or_path"], revision = split_revision(name_or_path)
     if revision:
-        adapter_config["revision"] = revision
+        tuning["revision"] = revision
     if packed:
-        model.set_output_embeddings(Head(head.weight, kernels))
+        head = model.get_output_embeddings()
+        model.set_output_embeddings(Head(head.weight, kernels, dtype, isinstance(head, NormHead)))
+    beside_lora.train_rows(model, tuning)
 
-    lm = CausalLM(model, config, loader, kernels, context, adapter_config, quantize)
     if start:
-        start.check_fit(lm.trainable_shapes)
+        start.check_fit({name: p.shape for name, p in _trainable(model, is_full).items()})
+        loader.prefer(start.tensors, prefix="" if is_full else lora.PREFIX)
+    if is_full and not trains:
+        model.requires_grad_(False)
+    _keep_masters_in_fp32(model, dtype)
+    trainable = _trainable(model, is_full)
+    lm = CausalLM(model, config, loader, kernels, context, tuning, trainable, quantize)
     if quantize:
         quantization.check(lm.layers)
     return lm
+
+
+def build_tuned(
+    name_or_path: str,
+    trained: Trained,
+    dtype: torch.dtype = torch.float32,
+    quantize: Quantization | None = None,
+    kernel_choice: KernelChoice = "auto",
+) -> CausalLM:
+    """A model that is only run, with what a run has learned."""
+    method = Full() if trained.is_full else Lora(dropout=0)
+    return build_model(name_or_path, method, trained, dtype, quantize, kernel_choice, trains=False)
+
+
+def _trainable(model: nn.Module, is_full: bool) -> dict[str, nn.Parameter]:
+    """Under the names by which they are saved."""
+    named = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    return {name if is_full else lora.saved_name(name): p for name, p in named}
+
+
+def _keep_masters_in_fp32(model: nn.Module, dtype: torch.dtype) -> None:
+    """Autocast casts a linear layer's weight for each use, but not what an embedding looks up."""
+    if dtype == torch.float32:
+        return
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            put(parameter, torch.empty_like(parameter, dtype=torch.float32))
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) and module.weight.requires_grad:
+            module.register_forward_hook(lambda _module, _ids, output: output.to(dtype))
 
 
 def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = alone) -> None:
@@ -70,16 +127,23 @@ def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = alone) -
     log.info(f"Kernels: {lm.kernels}")
 
 
-def initial_values(lm: CausalLM, seed: int) -> dict[str, Tensor]:
+def initial_values(lm: CausalLM, seed: int) -> Tensors:
     """The trainable parameters of a new run."""
-    values = {}
-    for name, shape in lm.trainable_shapes.items():
-        layer, is_magnitude, _ = name.removeprefix(lora.PREFIX).partition(".lora_magnitude")
+
+    def value(name: str) -> Tensor:
+        own_name = name.removeprefix(lora.PREFIX)
+        if name not in lm.added:
+            return lm.loader.read(own_name).float()
+        if name.endswith(ROWS):
+            module = own_name.removesuffix(f".{ROWS}")
+            ids = lm.tuning["trainable_token_indices"][module]
+            return lm.loader.read(f"{module}.weight")[ids].float()
+        layer, is_magnitude, _ = own_name.partition(".lora_magnitude")
         if is_magnitude:
-            values[name] = _row_lengths(lm, layer)
-        else:
-            values[name] = lora.initial_value(name, shape, seed)
-    return values
+            return _row_lengths(lm, layer)
+        return lora.initial_value(name, lm.trainable_shapes[name], seed)
+
+    return LazyTensors(in_fp32(lm.trainable_shapes), value)
 
 
 def _row_lengths(lm: CausalLM, layer: str) -> Tensor:
@@ -87,20 +151,20 @@ def _row_lengths(lm: CausalLM, layer: str) -> Tensor:
     weight = lm.loader.read(f"{layer}.weight").to(lm.dtype)
     if lm.quantization:
         weight = quantization.rounded(weight)
-    inputs = 0 if lm.adapter_config["fan_in_fan_out"] else 1
+    inputs = 0 if lm.tuning["fan_in_fan_out"] else 1
     return weight.float().norm(dim=inputs)
 
 
-def load_trainable(lm: CausalLM, device: torch.device, values: dict[str, Tensor]) -> None:
+def load_added(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """They are fp32, whatever the frozen weights are."""
-    for name, parameter in lm.trainable.items():
+    for name, parameter in lm.added.items():
         if parameter.is_meta:
             put(parameter, values[name].to(device, copy=True))
 
 
-def load_model(lm: CausalLM, device: torch.device, values: dict[str, Tensor]) -> None:
+def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """Load every parameter that is still empty. `values` are those of the trainable ones."""
-    load_trainable(lm, device, values)
+    load_added(lm, device, values)
     stack: Any = lm.layers
     if lm.quantization:
         quantization.load(stack, lm.loader, device)

@@ -11,9 +11,9 @@ from lit_sft.models.answers import Answers
 from lit_sft.models.layers import FAMILY
 from lit_sft.models.layouts import KeyValueSink, Layout, Packed
 from lit_sft.models.loading import Loader, why_not_packed
-from lit_sft.models.lora import saved_name
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.token_context import TokenContext
+from lit_sft.models.trained import Tuning
 from lit_sft.ops.kernels import Kernels
 
 
@@ -27,7 +27,8 @@ class CausalLM(nn.Module):
         loader: Loader,
         kernels: Kernels,
         context: TokenContext,
-        adapter_config: dict[str, Any],
+        tuning: Tuning,
+        trainable: dict[str, nn.Parameter],
         quantization: Quantization | None,
     ) -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class CausalLM(nn.Module):
         self.loader = loader
         self.kernels = kernels
         self.context = context
-        self.adapter_config = adapter_config
+        self.tuning = tuning
         self.quantization = quantization
         self.dtype = loader.dtype
         self.why_padded = why_not_packed(config)
@@ -44,14 +45,15 @@ class CausalLM(nn.Module):
         self.skips_unread = not self.why_padded  # in the last layer, tokens that the head ignores
         self.is_loaded = False
 
+        # By their saved names. Where a strategy splits one, this holds the process's own part.
+        self.trainable = trainable
+        # Those that are none of the base model's weights: LoRA's, and the rows of new tokens
+        self.added = {name: p for name, p in trainable.items() if p not in loader.names}
+        self.trains_base_weights = len(self.added) < len(trainable)
         # Taken now, because a strategy may later move, slice or drop parts of the module tree.
-        named = list(model.named_parameters())
-        self.trainable: dict[str, nn.Parameter] = {
-            saved_name(name): parameter for name, parameter in named if parameter.requires_grad
-        }
-        self.trainable_shapes = {name: p.shape for name, p in self.trainable.items()}
-        self.trainable_size = sum(shape.numel() for shape in self.trainable_shapes.values())
-        self.frozen_size = sum(p.numel() for _, p in named if not p.requires_grad)
+        self.trainable_shapes = {name: p.shape for name, p in trainable.items()}
+        self.trainable_size = sum(p.numel() for p in trainable.values())
+        self.frozen_size = sum(p.numel() for p in model.parameters() if not p.requires_grad)
 
     @property
     def decoder(self) -> Any:

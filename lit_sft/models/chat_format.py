@@ -1,5 +1,6 @@
 """Which chat template a model is tuned and prompted with."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,19 @@ from lit_sft.errors import UserError, require
 from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE, BaichuanTokenizer
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import own_stop_tokens
-from lit_sft.models.source import load_config, load_tokenizer
+from lit_sft.models.source import load_config
+from lit_sft.models.vocabulary import NewToken, tokenizer_with
 
 _PLAIN = "plain"
 _ROWS_AT_ONCE = 4096
 _SAME_DIRECTION = 0.999  # a cosine
 
 
-def load_chat_format(name_or_path: str, chat_template: str | None = None) -> ChatFormat:
+def load_chat_format(
+    name_or_path: str, chat_template: str | None = None, new_tokens: Sequence[NewToken] = ()
+) -> ChatFormat:
     """`chat_template` is the value of `data.chat_template`."""
-    tokenizer = load_tokenizer(name_or_path)
+    tokenizer = tokenizer_with(name_or_path, new_tokens)
     if chat_template is None:
         template = _own_template(tokenizer)
     elif chat_template == _PLAIN:
@@ -75,7 +79,7 @@ def warn_of_untrained_end(name_or_path: str, form: ChatFormat, lm: CausalLM) -> 
     """A base model may come with a chat template whose end token it has never seen. Unseen tokens
     have nearly the same row in the head, so no adapter can make one of them the likeliest."""
     own = getattr(load_config(name_or_path).get_text_config(), "eos_token_id", None)
-    if form.eos_id in (own if isinstance(own, list) else [own]):
+    if lm.head.weight.requires_grad or form.eos_id in (own if isinstance(own, list) else [own]):
         return
     head = lm.loader.read(lm.loader.names[lm.head.weight])
     row = head[form.eos_id].float()

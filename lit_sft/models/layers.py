@@ -31,7 +31,8 @@ class RMSNorm(nn.Module):
         self.weight, self.eps, self.kernels = original.weight, original.variance_epsilon, kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.rms_norm(x, self.weight, self.eps)
+        weight = self.weight.to(x.dtype)  # one that trains is fp32
+        return self.kernels.rms_norm(x, weight, self.eps)
 
 
 class MLP(nn.Module):

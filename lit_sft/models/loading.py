@@ -13,7 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from lit_sft.console import log
 from lit_sft.errors import require
+from lit_sft.lazy import Tensors
 from lit_sft.models import layouts
+from lit_sft.models.baichuan2.model import NormHead
+from lit_sft.models.vocabulary import Vocabulary
 from lit_sft.models.weights import Weights
 
 Cut = Callable[[Tensor], Tensor]
@@ -24,6 +27,10 @@ PACKED_TYPES = (
     *("baichuan", "gemma", "gpt2", "gpt_neox", "llama", "mistral"),
     *("olmo2", "phi3", "qwen2", "qwen3", "smollm3"),
 )
+
+
+def uncut(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def why_not_packed(config: Any) -> str | None:
@@ -40,7 +47,7 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         for key, value in list(vars(part).items()):
-            # The base is frozen, and its own dropout would differ from one layout to the next.
+            # The model's own dropout would differ from one layout to the next.
             if isinstance(value, float) and re.search("drop|jitter", key):
                 setattr(part, key, 0.0)
         # Baichuan's own code saves this, and transformers would act on it. `recompute` decides.
@@ -56,16 +63,34 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
 
 
 class Loader:
-    """Knows which stored tensor belongs in each frozen parameter, wherever that is moved."""
+    """Knows which tensor belongs in each of the model's own weights, wherever that is moved."""
 
-    def __init__(self, name_or_path: str, model: Any, normalize_head: bool) -> None:
+    def __init__(self, name_or_path: str, model: Any, vocabulary: Vocabulary) -> None:
         self.name_or_path, self._prefix = name_or_path, model.base_model_prefix
         self.dtype: torch.dtype = model.dtype
+        self.vocabulary = vocabulary
+        # The weights that are still to be loaded
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self._shapes = {name: p.shape for p, name in self.names.items()}
+        self.shapes = {name: p.shape for p, name in self.names.items()}
         stored = model.state_dict()
         self.buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-        self._normalized = "lm_head.weight" if normalize_head else None
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._by_token = {self.names[p] for p in (*embedding.parameters(), *head.parameters())}
+        self._normalized = self.names[head.weight] if isinstance(head, NormHead) else None
+        self.untied: dict[str, str] = {}  # for each such weight, the one that it was tied to
+        self._trained: Tensors = {}
+        self._trained_prefix = ""
+
+    def untie(self, module: Any, name: str) -> None:
+        """Give a module a weight of its own, which starts as the one that it shared."""
+        self.untied[name] = self.names[module.weight]
+        weight = nn.Parameter(torch.empty_like(module.weight), requires_grad=False)
+        module.weight = weight
+        self.names[weight], self.shapes[name] = name, weight.shape
+
+    def prefer(self, trained: Tensors, prefix: str) -> None:
+        """Load these in place of the base's. They have the base's names, after `prefix`."""
+        self._trained, self._trained_prefix = trained, prefix
 
     @cached_property
     def weights(self) -> Weights:
@@ -94,28 +119,37 @@ class Loader:
         return model.state_dict()
 
     def read(self, name: str) -> Tensor:
+        """The base model's tensor, with rows for the new tokens."""
+        name = self.untied.get(name, name)
         stored = self.stored_name(name)
         tensor = self.weights.read(stored) if stored else self._converted[name]
+        if name in self._by_token:
+            tensor = self.vocabulary.grown(tensor)
         require(
-            tensor.shape == self._shapes.get(name, tensor.shape),
+            tensor.shape == self.shapes.get(name, tensor.shape),
             f"{name} of {self.name_or_path} is {list(tensor.shape)}, but its config.json asks for "
-            f"{list(self._shapes.get(name, ()))}. Check that the two are of one model.",
+            f"{list(self.shapes.get(name, ()))}. Check that the two are of one model.",
         )
         return tensor
 
-    def value(self, parameter: Tensor, device: torch.device, cut: Cut = lambda t: t) -> Tensor:
+    def read_tuned(self, name: str) -> Tensor:
+        """The trained tensor if there is one, or else the base model's."""
+        trained_name = self._trained_prefix + name
+        return self._trained[trained_name] if trained_name in self._trained else self.read(name)
+
+    def value(self, parameter: Tensor, device: torch.device, cut: Cut = uncut) -> Tensor:
         """What belongs in `parameter`, or the part of that which `cut` takes."""
         name = self.names.pop(parameter)
-        stored = self.read(name)
-        if name != self._normalized:
+        stored = self.read_tuned(name)
+        if name != self._normalized or parameter.requires_grad:
             return cut(stored).to(device, parameter.dtype, copy=True).contiguous()
         value = torch.empty(cut(stored).shape, dtype=parameter.dtype, device=device)
         for rows, stored_rows in zip(value.split(1024), stored.split(1024), strict=True):
             rows.copy_(cut(nn.functional.normalize(stored_rows.float())))
         return value
 
-    def fill(self, module: nn.Module, device: torch.device, cut: Cut = lambda t: t) -> None:
-        """Load the frozen parameters of `module` that are still empty."""
+    def fill(self, module: nn.Module, device: torch.device, cut: Cut = uncut) -> None:
+        """Load the weights of `module` that are still empty."""
         for parameter in module.parameters():
             if parameter in self.names:
                 put(parameter, self.value(parameter, device, cut))
@@ -129,6 +163,7 @@ class Loader:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.names.clear()
+        self._trained = {}
         vars(self).pop("_converted", None)
 
 

@@ -1,7 +1,8 @@
 """LoRA through peft: its settings, and its place in a model."""
 
-import hashlib
+import re
 import zlib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,22 +13,18 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_sft import checksums
 from lit_sft.data.hub import offline
 from lit_sft.errors import UserError, at_least, require, suggest
 from lit_sft.models.dropout import KeyedDropout
 from lit_sft.models.lora_linear import LoraLinear
 from lit_sft.models.token_context import TokenContext
+from lit_sft.models.trained import LORA_KEYS, Trained, Tuning, structure
 from lit_sft.ops.kernels import Kernels
 
 PREFIX = "base_model.model."
 _ATTENTION_INPUTS = (
     *("W_pack", "q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "Wqkv"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
-)
-_STRUCTURE = (
-    *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "use_dora"),
-    *("rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
 )
 
 
@@ -43,6 +40,7 @@ class Lora:
             attention inputs.
         use_rslora: Scale by alpha / sqrt(rank) instead.
         use_dora: Also learn the length of each output's weights.
+        modules_to_save: Names of modules to train whole, such as lm_head. They get no LoRA.
     """
 
     rank: int = 8
@@ -51,6 +49,7 @@ class Lora:
     targets: str | list[str] | None = None
     use_rslora: bool = False
     use_dora: bool = False
+    modules_to_save: str | list[str] | None = None
 
     def __post_init__(self) -> None:
         at_least(1, "model.lora", rank=self.rank)
@@ -59,6 +58,7 @@ class Lora:
 
     def peft_config(self, model: Any) -> dict[str, Any]:
         targets = self._find_targets(model)
+        whole = self._find_modules_to_save(model)
         transposed = any(isinstance(module, Conv1D) for module in model.modules())
         return {
             "r": self.rank,
@@ -67,7 +67,27 @@ class Lora:
             "fan_in_fan_out": transposed,
             # Left out when off, so that older releases of peft read the adapter too.
             **{key: True for key in ("use_rslora", "use_dora") if getattr(self, key)},
+            **whole,
         }
+
+    def _find_modules_to_save(self, model: Any) -> dict[str, Any]:
+        names = sorted(set(split_names(self.modules_to_save)))
+        if not names:
+            return {}
+        modules = [name for name, module in model.named_modules() if list(module.parameters())]
+        known = sorted({name.rpartition(".")[2] for name in modules if name[-1:].isalpha()})
+        for name in names:
+            require(
+                modules_named(model, [name]),
+                f"model.lora.modules_to_save has {name!r}, which is no module with weights in this "
+                f"model.{suggest(name, known)} Give some of: {', '.join(known)}.",
+            )
+        config: dict[str, Any] = {"modules_to_save": names}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        saved = {p for module in modules_named(model, names).values() for p in module.parameters()}
+        if embedding.weight is head.weight and head.weight in saved:
+            config["ensure_weight_tying"] = True  # peft would give each a copy of its own
+        return config
 
     def _find_targets(self, model: Any) -> list[str]:
         layers = [
@@ -84,8 +104,7 @@ class Lora:
             found = [name for name in known if name in _ATTENTION_INPUTS]
             require(found, f"This model's attention inputs have no name known here. {choices}")
             return found
-        names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
-        names = sorted({name.strip() for name in names})
+        names = sorted(set(split_names(self.targets)))
         for name in names:
             require(
                 any(f".{layer}".endswith(f".{name}") for layer in layers),
@@ -94,7 +113,7 @@ class Lora:
             )
         return names
 
-    def refuse_conflicts(self, adapter: "Adapter", model: Any) -> None:
+    def refuse_conflicts(self, adapter: Trained, model: Any) -> None:
         """An adapter brings its own shape. Settings that ask for another are an error."""
         keys = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
         for field in fields(self):
@@ -110,91 +129,46 @@ class Lora:
             )
 
 
-@dataclass(frozen=True)
-class Provenance:
-    """What an adapter came from."""
-
-    base: str  # the fingerprint of the frozen weights
-    step: int | None = None
-    train_tokens: str | None = None  # the digest of the training data
-    thinks: bool = False  # whether its prompts switch thinking on
+def split_names(given: str | Sequence[str] | None) -> list[str]:
+    """A setting that is a list of names, or one text with commas between them."""
+    names = given.split(",") if isinstance(given, str) else given or []
+    return [name.strip() for name in names]
 
 
-@dataclass
-class Adapter:
-    """An adapter's PEFT config, and its tensors under the names that peft saves."""
-
-    config: dict[str, Any]
-    tensors: dict[str, Tensor]
-    origin: str = ""  # where it was read from
-    provenance: Provenance | None = None  # unknown for an adapter that another program wrote
-
-    @property
-    def thinks(self) -> bool:
-        return bool(self.provenance and self.provenance.thinks)
-
-    def digest(self) -> str:
-        """The same for all adapters that compute the same, wherever they are stored."""
-        return checksums.digest([self.config_digest(), self.tensors_digest()])
-
-    def config_digest(self) -> str:
-        """peft adds its defaults and shuffles the targets when it saves a config again."""
-        kept = {key: value for key, value in structure(self.config).items() if value is not False}
-        if isinstance(kept.get("target_modules"), list):
-            kept["target_modules"] = sorted(kept["target_modules"], key=str)
-        return checksums.digest(kept)
-
-    def tensors_digest(self) -> str:
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(f"{name}{list(tensor.shape)}".encode())
-            digest.update(tensor.detach().cpu().numpy().tobytes())
-        return digest.hexdigest()
-
-    def check_fit(self, shapes: dict[str, torch.Size]) -> None:
-        problems = [f"it lacks {key}" for key in shapes if key not in self.tensors]
-        for key, tensor in self.tensors.items():
-            if key not in shapes:
-                problems.append(f"the model has no place for {key}")
-            elif tensor.shape != shapes[key]:
-                problems.append(f"{key} is {list(tensor.shape)}, not {list(shapes[key])}")
-            elif not tensor.isfinite().all():
-                problems.append(f"{key} is not finite")
-        if problems:
-            raise self.misfit(f"{problems[0]} ({len(problems)} such faults)")
-
-    def misfit(self, reason: str) -> UserError:
-        return UserError(
-            f"The adapter {self.origin} does not fit this model: {reason}. It was made for "
-            f"{self.config.get('base_model_name_or_path')}; check --model.name_or_path."
-        )
-
-
-def structure(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a PEFT config that decides what an adapter computes."""
-    return {key: config[key] for key in _STRUCTURE if config.get(key) not in (None, {})}
+def modules_named(model: nn.Module, names: Collection[str]) -> dict[str, nn.Module]:
+    """Those with weights whose full name ends in one of `names`, which is how peft finds them."""
+    return {
+        full: module
+        for full, module in model.named_modules()
+        if any(f".{full}".endswith(f".{name}") for name in names) and list(module.parameters())
+    }
 
 
 def inject(
-    model: Any, lora: Lora, start: Adapter | None, kernels: Kernels, context: TokenContext
-) -> dict[str, Any]:
+    model: Any, lora: Lora, start: Trained | None, kernels: Kernels, context: TokenContext
+) -> Tuning:
     """Give a model LoRA layers, and return the adapter's config."""
     if start:
         lora.refuse_conflicts(start, model)
     config = structure(start.config if start else lora.peft_config(model))
+    for_peft = LoraConfig(**{key: config[key] for key in LORA_KEYS if key in config})
+    # peft would wrap copies of these. Here they train in place, so it need only leave them out.
+    whole = modules_named(model, config.get("modules_to_save", ()))
+    if whole:
+        for_peft.exclude_modules = _with_exclusions(for_peft.exclude_modules, whole)
     try:
         with offline():  # peft imports bitsandbytes, which then asks the hub for a kernel
-            inject_adapter_in_model(LoraConfig(**config), model, low_cpu_mem_usage=True)
+            inject_adapter_in_model(for_peft, model, low_cpu_mem_usage=True)
     except ValueError as error:
         reason = str(error).splitlines()[0].rstrip(".")
         if start:
             raise start.misfit(reason) from error
-        raise UserError(f"{reason}. Change model.lora.targets.") from error
+        raise UserError(f"{reason}. Change model.lora.targets or modules_to_save.") from error
     for name, layer in model.named_modules():
         if not isinstance(layer, LoraLayer):
             continue
         if start and layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            raise start.misfit(f"it changes {name}, which lit_sft keeps frozen")
+            raise start.misfit(f"it has LoRA on {name}, which lit_sft trains only whole")
         layer.cast_input_dtype_enabled = False  # autocast does it without a copy in fp32
         LoraLinear.adopt(layer, kernels)
         if lora.dropout:
@@ -202,6 +176,16 @@ def inject(
                 lora.dropout, layer.in_features, name, context
             )
     return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **config, "lora_dropout": lora.dropout}
+
+
+def _with_exclusions(given: str | Collection[str] | None, modules: Collection[str]) -> str:
+    """peft's `exclude_modules` as a regular expression, with all that is inside `modules` added."""
+    patterns = [rf"{re.escape(name)}(\..+)?" for name in modules]
+    if isinstance(given, str):
+        patterns.append(f"(?:{given})")
+    elif given:
+        patterns += [rf"(.+\.)?{re.escape(name)}" for name in given]
+    return "|".join(patterns)
 
 
 def saved_name(parameter_name: str) -> str:

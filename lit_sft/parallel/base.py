@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 from lit_sft.data.dealing import DataShard
 from lit_sft.data.packing import Pack
 from lit_sft.errors import require
+from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import gradients, optimizer_state
 from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.parts import Parts, gather, take
 from lit_sft.storage.checkpoint import OptimizerState
 
 
@@ -37,8 +39,8 @@ class Recipe:
 class Parallelism(ABC):
     """The methods are in the order of a run.
 
-    As written here they keep all trainable parameters whole in every process, and average their
-    gradients once a step.
+    As written here they are plain data parallelism, which averages the gradients once a step. A
+    strategy that splits trainable parameters says so in `parts`. Clipping and checkpoints follow.
     """
 
     label: str  # for the log
@@ -47,6 +49,7 @@ class Parallelism(ABC):
     # Whether each data-parallel rank holds a slice of the weights. All must then call the model
     # equally often, also when they generate answers of different lengths.
     in_lockstep = False
+    parts: Parts = {}  # noqa: RUF012  (replaced by `parallelize`, and never changed in place)
 
     @property
     @abstractmethod
@@ -81,10 +84,11 @@ class Parallelism(ABC):
 
     # Loading
 
-    def parallelize(self, lm: CausalLM, values: dict[str, Tensor]) -> None:  # noqa: B027
+    def parallelize(self, lm: CausalLM, values: Tensors) -> None:  # noqa: B027
         """Split the empty model, and load this process's part of each weight that is split.
 
         `values` are those of the trainable parameters. Whatever stays empty is loaded whole.
+        For each trainable one that it splits, it puts this process's part in `lm.trainable`.
         """
 
     # A step
@@ -114,34 +118,44 @@ class Parallelism(ABC):
         """Clip, step and clear the gradients. Returns their norm before clipping."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.reduce_gradients(parameters)
-        norm = gradients.clip(parameters, max_norm, self._scaler)
+        norm = gradients.clip(parameters, self.parts, max_norm, self._scaler)
         optimizer.step()
         optimizer.zero_grad()
         # `optimizer` is Lightning's wrapper, whose name would mean nothing in the message.
-        optimizer_state.check_storable(self.strategy.optimizers[0])
+        optimizer_state.check_storable(self.strategy.optimizers[0], self.parts)
         return float(norm)
 
-    # Checkpoints hold whole fp32 tensors by name. Every process must make these calls.
+    # Checkpoints hold whole fp32 tensors by name. Every process must make these calls, and ask
+    # for the same lazy tensors in the same order.
 
-    def read_trainable(self, lm: CausalLM) -> dict[str, Tensor]:
-        return {name: p.detach().to("cpu", copy=True) for name, p in lm.trainable.items()}
+    def read_trainable(self, lm: CausalLM) -> Tensors:
+        def read(name: str) -> Tensor:
+            parameter = lm.trainable[name]
+            return gather(parameter, self.parts.get(parameter))
+
+        return LazyTensors(in_fp32(lm.trainable_shapes), read)
 
     @torch.no_grad()
-    def write_trainable(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
+    def write_trainable(self, lm: CausalLM, values: Tensors) -> None:
         for name, parameter in lm.trainable.items():
-            parameter.copy_(values[name])
+            parameter.copy_(take(values[name], parameter, self.parts.get(parameter)))
 
     def read_optimizer(self, lm: CausalLM) -> OptimizerState | None:
         """None if this model has no optimizer."""
         if not self.strategy.optimizers:
             return None
-        return optimizer_state.read(self.strategy.optimizers[0], lm.trainable, self._scaler)
+        return optimizer_state.read(
+            self.strategy.optimizers[0], lm.trainable, self.parts, self._scaler
+        )
 
     def write_optimizer(self, lm: CausalLM, state: OptimizerState) -> None:
-        optimizer_state.write(self.strategy.optimizers[0], lm.trainable, self._scaler, state)
+        optimizer_state.write(
+            self.strategy.optimizers[0], lm.trainable, self.parts, self._scaler, state
+        )
 
     def release(self) -> None:
         """Let go of the model, which is about to be dropped."""
+        self.parts = {}
         self.strategy.optimizers = []
         self.strategy.lr_scheduler_configs = []
 

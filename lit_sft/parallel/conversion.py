@@ -51,7 +51,7 @@ _ADVICE = {
     "mixed_precision": _PRECISION,
     "cpu_offload": "Use --config zero3_offload",
     "auto_wrap_policy": "Each decoder layer is sharded by itself; leave it out",
-    "sharding_strategy": "All frozen weights are sharded; to keep them whole, use --config ddp",
+    "sharding_strategy": "All weights are sharded; to keep them whole, use --config ddp",
     "state_dict_type": "A checkpoint is one file under every strategy; leave it out",
     "activation_checkpointing_policy": _RECOMPUTE,
     "partition_activations": _RECOMPUTE,
@@ -131,7 +131,7 @@ def _from_deepspeed(theirs: DeepSpeedStrategy) -> SFTStrategy:
 
 
 def _set_by_arguments(theirs: DeepSpeedStrategy, config: Flat) -> Flat:
-    """Of the config that Lightning made, what the user chose. Its defaults suit full training."""
+    """Of the config that Lightning made, what the user chose. Its defaults take gigabytes."""
     if f"{ZERO}.stage" not in config:
         raise _refusal(theirs, "zero_optimization")
     if config.get(f"{ZERO}.offload_optimizer.device") == "nvme":

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 from lightning import pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.strategy import SFTStrategy
@@ -43,11 +45,16 @@ class DDP(SFTStrategy, DDPStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
-        if trainer.training:
+        module: Any = trainer.lightning_module
+        # torch's wrapper keeps a second copy of all gradients, which only an adapter can afford.
+        # A communication hook cannot do without the wrapper.
+        if trainer.training and (not module.lm.trains_base_weights or self._ddp_comm_hook):
             self.configure_ddp()
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """torch's wrapper has done it, during the last backward pass."""
+        """Unless torch's wrapper has done it, during the last backward pass."""
+        if not isinstance(self.model, DistributedDataParallel):
+            super().reduce_gradients(parameters)
 
 
 class Stock(Parallelism):

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.lazy import Tensors
 from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.loading import put
@@ -71,7 +72,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         self._engine: deepspeed_state.Engine = None
         self._trains = False
         # The fp32 values of the trainable parameters. While it trains, its optimizer holds them.
-        self._values: dict[str, Tensor] = {}
+        self._values: Tensors = {}
         self._parameters: dict[str, nn.Parameter] = {}
         super().__init__(config={}, timeout=timedelta(seconds=timeout))
 
@@ -150,20 +151,24 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         os.environ.update({name: str(value) for name, value in ranks.items()})
         deepspeed.init_distributed(self.process_group_backend, dist_init_required=False)
 
-    def parallelize(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
+    def parallelize(self, lm: CausalLM, values: Tensors) -> None:
         import deepspeed
 
         self._parameters, self._values = lm.trainable, values
+        for name, parameter in lm.trainable.items():
+            if name not in lm.added:  # the engine keeps the fp32 masters, and splits them
+                put(parameter, torch.empty_like(parameter, dtype=lm.dtype))
+        if self.stage == 3 or lm.trains_base_weights:
+            free_gathered_layers(self.device)
         if self.stage < 3:
             return
-        free_gathered_layers(self.device)
-        given = {parameter: values[name] for name, parameter in lm.trainable.items()}
+        given = {parameter: values[name] for name, parameter in lm.added.items()}
 
         def load(parameter: nn.Parameter) -> None:
             if parameter in given:
                 put(parameter, given[parameter].to(self.device, lm.dtype, copy=True))
             else:
-                put(parameter, lm.loader.value(parameter, self.device).to(lm.dtype))
+                put(parameter, lm.loader.value(parameter, self.device))
 
         # zero.Init is slow to enter, as it patches every module class. So it splits the first
         # parameter only, which can then split the others.
@@ -195,6 +200,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         self.model = self._engine
         if self._trains:  # DeepSpeed has made its master weights from half-precision copies
             deepspeed_state.write_masters(self._engine, self._parameters, self._values)
+            self._values = {}
 
     def _make_engine(self) -> deepspeed_state.Engine:
         import deepspeed
@@ -227,20 +233,23 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             return math.inf
         return float(self._engine.get_global_grad_norm())
 
-    def read_trainable(self, lm: CausalLM) -> dict[str, Tensor]:
-        return deepspeed_state.read_masters(lm.trainable) if self._trains else dict(self._values)
+    def read_trainable(self, lm: CausalLM) -> Tensors:
+        return deepspeed_state.read_masters(lm) if self._trains else self._values
 
-    def write_trainable(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
+    @torch.no_grad()
+    def write_trainable(self, lm: CausalLM, values: Tensors) -> None:
         import deepspeed
 
-        self._values = values
-        with deepspeed.zero.GatheredParameters(list(lm.trainable.values()), modifier_rank=0):
-            super().write_trainable(lm, values)
+        for name, parameter in lm.trainable.items():
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(values[name])
         if self._trains:
             deepspeed_state.write_masters(self._engine, lm.trainable, values)
+        else:
+            self._values = values
 
     def read_optimizer(self, lm: CausalLM) -> OptimizerState | None:
-        return deepspeed_state.read_optimizer(self._engine, lm.trainable) if self._trains else None
+        return deepspeed_state.read_optimizer(self._engine, lm) if self._trains else None
 
     def write_optimizer(self, lm: CausalLM, state: OptimizerState) -> None:
         deepspeed_state.write_optimizer(self._engine, lm.trainable, state)
@@ -252,4 +261,4 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         self.model = self.lightning_module
         self._engine = None
         self._trains = False
-        self._parameters = {}
+        self._parameters, self._values = {}, {}

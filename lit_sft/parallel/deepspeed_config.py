@@ -20,6 +20,7 @@ Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
 # Settings that lit_sft carries out itself. They are checked against the recipe, then left out.
 _OURS = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
+_LARGEST_BUCKET = 50_000_000  # numbers
 _NO_TP = "DeepSpeed splits only the records here, and tensor parallelism is --config tp"
 # With another value, each of these makes DeepSpeed fail or scale the gradients wrongly.
 _ONLY_VALUES: dict[str, tuple[Any, str]] = {
@@ -129,12 +130,13 @@ def _decided_keys(
 
 
 def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[str, Any]:
-    sizes = [shape.numel() for shape in lm.trainable_shapes.values()]
-    layer = lm.frozen_size // len(lm.layers)
-    # DeepSpeed's own buckets are sized for training every weight, and take gigabytes.
+    added = [lm.trainable_shapes[name].numel() for name in lm.added]
+    layer = (lm.frozen_size + lm.trainable_size) // len(lm.layers)
+    # DeepSpeed's own buckets take gigabytes, whatever the size of what is trained.
     defaults: Flat = {
-        f"{ZERO}.reduce_bucket_size": min(lm.trainable_size, 50_000_000),
-        f"{ZERO}.stage3_param_persistence_threshold": max(10_000, *sizes),
+        f"{ZERO}.reduce_bucket_size": min(lm.trainable_size or 1, layer, _LARGEST_BUCKET),
+        f"{ZERO}.sub_group_size": _LARGEST_BUCKET,
+        f"{ZERO}.stage3_param_persistence_threshold": max([10_000, *added]),
         f"{ZERO}.stage3_prefetch_bucket_size": layer // 2,
         f"{ZERO}.stage3_max_live_parameters": layer,
         f"{ZERO}.stage3_max_reuse_distance": 0,
@@ -145,7 +147,7 @@ def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[s
         "communication_data_type": "fp32",
         "timers.throughput.enabled": False,  # it waits for the device at each pack
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # needs a compiler, and little is trained
+        "zero_force_ds_cpu_optimizer": False,  # needs a compiler, and torch's is fused too
     }
     fixed: Flat = {
         "bf16.enabled": lm.dtype == torch.bfloat16,

@@ -1,5 +1,6 @@
 """Reading and writing whole tensors in DeepSpeed's optimizer, which keeps flat slices of them."""
 
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -7,20 +8,23 @@ from torch import Tensor, nn
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
+from lit_sft.lazy import LazyTensors, Tensors, in_fp32
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.storage.checkpoint import OptimizerState
 
 Engine = Any  # deepspeed.DeepSpeedEngine, which is imported only where DeepSpeed is used
 
 
-def read_masters(trainable: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+def read_masters(lm: CausalLM) -> Tensors:
     from deepspeed.utils import safe_get_full_fp32_param
 
-    return {name: safe_get_full_fp32_param(p).cpu().clone() for name, p in trainable.items()}
+    def master(name: str) -> Tensor:
+        return safe_get_full_fp32_param(lm.trainable[name]).cpu()
+
+    return LazyTensors(in_fp32(lm.trainable_shapes), master)
 
 
-def write_masters(
-    engine: Engine, trainable: dict[str, nn.Parameter], values: dict[str, Tensor]
-) -> None:
+def write_masters(engine: Engine, trainable: dict[str, nn.Parameter], values: Tensors) -> None:
     from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
 
     for name, parameter in trainable.items():
@@ -43,16 +47,16 @@ def check_storable(engine: Engine) -> None:
                 )
 
 
-def read_optimizer(engine: Engine, trainable: dict[str, nn.Parameter]) -> OptimizerState:
+def read_optimizer(engine: Engine, lm: CausalLM) -> OptimizerState:
     from deepspeed.utils import safe_get_full_optimizer_state
+
+    def moment(kind: str, name: str) -> Tensor:
+        return safe_get_full_optimizer_state(lm.trainable[name], kind).cpu()
 
     entries = list(engine.basic_optimizer.state.values())
     state = OptimizerState(max((int(entry.get("step", 0)) for entry in entries), default=0))
     for kind in sorted({kind for entry in entries for kind in entry} - {"step"}):
-        state.moments[kind] = {
-            name: safe_get_full_optimizer_state(parameter, kind).cpu().clone()
-            for name, parameter in trainable.items()
-        }
+        state.moments[kind] = LazyTensors(in_fp32(lm.trainable_shapes), partial(moment, kind))
     if scaler := _dynamic_scaler(engine):
         state.loss_scale = float(scaler.cur_scale)
         since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1

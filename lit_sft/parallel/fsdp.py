@@ -1,16 +1,23 @@
-"""FSDP: each process keeps a slice of every frozen weight, and gathers one layer at a time."""
+"""FSDP: each process keeps a slice of every weight, and gathers one layer at a time."""
 
+import math
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import FSDPStrategy, Strategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.optim import Optimizer
 
+from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.parallel import gradients
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.host_memory import free_gathered_layers
+from lit_sft.parallel.parts import Part
 from lit_sft.parallel.strategy import SFTStrategy
 
 
@@ -31,30 +38,81 @@ class FSDP(SFTStrategy, FSDPStrategy):
 
     def __init__(self, timeout: int = 1800) -> None:
         super().__init__(timeout=timedelta(seconds=timeout))
+        # FSDP's parameters are DTensors. The optimizer gets plain ones that share their memory.
+        self._sharded: dict[nn.Parameter, list[Any]] = {}  # two of them for a tied weight
 
     @property
     def dims(self) -> ParallelDims:
         return ParallelDims(self.world_size, stage=3)
 
-    def parallelize(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
+    def parallelize(self, lm: CausalLM, values: Tensors) -> None:
         free_gathered_layers(self.device)
-        mesh = init_device_mesh(self.device.type, (self.world_size,))
-        embedding = lm.model.get_input_embeddings()
-        tied = embedding.weight is lm.head.weight
-        ends = [] if tied else [embedding, lm.head]
+        embedding, head = lm.model.get_input_embeddings(), lm.head
+        is_tied = embedding.weight is head.weight
+        ends = [] if is_tied and not head.weight.requires_grad else [embedding, head]
         units = [*lm.layers, *ends]
         whole = set(lm.parameters()) - {p for unit in units for p in unit.parameters()}
-        whole |= set(lm.trainable.values())
+        shard = partial(
+            fully_shard,
+            mesh=init_device_mesh(self.device.type, (self.world_size,)),
+            ignored_params=whole | set(lm.added.values()),
+            mp_policy=MixedPrecisionPolicy(lm.dtype, torch.float32, cast_forward_inputs=False),
+        )
+        self.parts = {}
+        # By id, since a reference would keep the whole weight in memory.
+        names = {id(p): name for name, p in lm.trainable.items() if name not in lm.added}
         for unit in units:
             lm.loader.fill(unit, self.device)
-            fully_shard(unit, mesh=mesh, ignored_params=whole, reshard_after_forward=True)
+            trained = {path: names[id(p)] for path, p in unit.named_parameters() if id(p) in names}
+            shard(unit, reshard_after_forward=True)
+            for path, name in trained.items():
+                self._keep_shard(lm, name, unit.get_parameter(path))
         if ends and not lm.why_padded:
-            # The backward passes of the embedding and of the chunked loss read no weights.
+            # The backward passes of the embedding and of a frozen head's loss read no weights.
             embedding.set_unshard_in_backward(False)
-            lm.head.set_unshard_in_backward(False)
-            lm.head.register_forward_pre_hook(_gather_for_gradient_of_logits)
+            if not head.weight.requires_grad:
+                head.set_unshard_in_backward(False)
+                head.register_forward_pre_hook(_gather_for_gradient_of_logits)
         # A common root lets a layer's backward pass fetch the next one's weights.
-        fully_shard(lm.decoder, mesh=mesh, ignored_params=whole)
+        shard(lm.decoder)
+
+    def _keep_shard(self, lm: CausalLM, name: str, sharded: Any) -> None:
+        """Units cannot share a weight, so a tied one is sharded twice, and kept equal."""
+        if lm.trainable[name] not in self.parts:
+            own = lm.trainable[name] = nn.Parameter(sharded.detach().to_local())
+            rows = math.ceil(len(sharded) / self.world_size)  # as torch.chunk deals them
+            first = self.global_rank * rows
+            self.parts[own] = Part(sharded.shape, lambda t: t[first : first + rows], counts=True)
+        self._sharded.setdefault(lm.trainable[name], []).append(sharded)
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """The backward passes have averaged those of the shards."""
+        super().reduce_gradients([p for p in parameters if p not in self._sharded])
+        for own, copies in self._sharded.items():
+            for sharded in copies:
+                if sharded.grad is not None:
+                    gradient, sharded.grad = sharded.grad.to_local(), None
+                    own.grad = gradient if own.grad is None else own.grad.add_(gradient)
+            gradients.of(own)
+
+    def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
+        norm = super().update(optimizer, max_norm)
+        self._equalize_copies()
+        return norm
+
+    def write_trainable(self, lm: CausalLM, values: Tensors) -> None:
+        super().write_trainable(lm, values)
+        self._equalize_copies()
+
+    @torch.no_grad()
+    def _equalize_copies(self) -> None:
+        for own, (_, *others) in self._sharded.items():
+            for other in others:
+                other.to_local().copy_(own)
+
+    def release(self) -> None:
+        super().release()
+        self._sharded = {}
 
 
 def _gather_for_gradient_of_logits(head: Any, arguments: tuple[Tensor, ...]) -> None:

@@ -1,22 +1,28 @@
 """Tensor and pipeline parallelism, alone or together. The devices left over share the data."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
 
+import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_sft.data.dealing import DataShard
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, require
+from lit_sft.lazy import Tensors
 from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.layers import FAMILY
-from lit_sft.parallel import pipeline, tensor
+from lit_sft.models.loading import put, uncut
+from lit_sft.parallel import gradients, pipeline, tensor
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.parts import Part
 from lit_sft.parallel.strategy import SFTStrategy
 
 _OTHERS = "Use --config zero3 or fsdp"
@@ -68,6 +74,7 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         require(tensor > 1 or not sequence, "trainer.strategy.sequence needs --config tp.")
         self.tensor, self.pipeline, self.sequence = tensor, pipeline, sequence
         self.label = f"tensor {tensor} × pipeline {pipeline}"
+        self._summed_over: dict[dist.ProcessGroup, list[nn.Parameter]] = {}
         super().__init__(timeout=timedelta(seconds=timeout))
 
     @property
@@ -101,14 +108,65 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         if problem := refusal(lm, self.tensor, self.pipeline, self.world_size):
             raise UserError(problem)
 
-    def parallelize(self, lm: CausalLM, values: dict[str, Tensor]) -> None:
-        stages, slices = self.device_mesh["pipeline"], self.device_mesh["tensor_parallel"]
+    @cached_property
+    def _ends(self) -> dist.ProcessGroup:
+        """The first and the last stage of this process's pipeline."""
+        pairs = self.device_mesh.mesh[:, [0, -1]].transpose(1, 2).reshape(-1, 2)
+        return dist.new_subgroups_by_enumeration(pairs.tolist())[0]
+
+    def parallelize(self, lm: CausalLM, values: Tensors) -> None:
+        stages, ranks = self.device_mesh["pipeline"], self.device_mesh["tensor_parallel"]
+        embedding = lm.decoder.embed_tokens.weight
+        is_tied = embedding is lm.head.weight
+        slices = tensor.Slices(lm.loader, ranks, self.device)
         if self.pipeline > 1:
             pipeline.cut(lm, stages)
         if self.tensor > 1:
-            tensor.split(lm, slices, self.device, self.sequence)
+            slices = tensor.split(lm, ranks, self.device, self.sequence)
         if self.pipeline > 1:  # after the split, which replaces the head
             pipeline.share_results(lm, stages)
+        is_shared = is_tied and self.pipeline > 1 and embedding.requires_grad
+        self._place_trained_weights(lm, slices, shared=embedding if is_shared else None)
+
+    def _place_trained_weights(
+        self, lm: CausalLM, slices: tensor.Slices, shared: nn.Parameter | None
+    ) -> None:
+        """Note this process's part of each, and where its gradient must be summed. The first and
+        the last stage both hold the `shared` weight."""
+        data_rank, stage, tensor_rank = self.device_mesh.get_coordinate() or ()
+        held = set(lm.parameters())
+        self.parts, self._summed_over = {}, defaultdict(list)
+        ends = self._ends if shared is not None else None  # every process must help to make it
+        for name, weight in lm.trainable.items():
+            if name in lm.added:
+                continue
+            shape = lm.trainable_shapes[name]
+            if weight not in held:
+                # One number stands in for another stage's weight. So every stage has an optimizer
+                # with state under the same names, and a gradient by which to notice an overflow.
+                put(weight, torch.zeros(1, device=self.device))
+                self.parts[weight] = Part(shape, lambda whole: whole.flatten()[:1], counts=False)
+                continue
+            is_copy = data_rank > 0 or (tensor_rank > 0 and weight not in slices.views)
+            is_copy |= weight is shared and stage > 0
+            self.parts[weight] = Part(shape, slices.views.get(weight, uncut), counts=not is_copy)
+            if weight in slices.summed:
+                self._summed_over[slices.mesh.get_group()].append(weight)
+            if ends and weight is shared:
+                self._summed_over[ends].append(weight)
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        super().reduce_gradients([p for p in parameters if p not in self.parts])
+        for group, weights in self._summed_over.items():
+            gradients.all_reduce(weights, group=group)
+        own = [parameter for parameter in parameters if parameter in self.parts]
+        for parameter in own:
+            gradients.of(parameter)
+        gradients.all_reduce(own, self.dims.data, self.device_mesh.get_group("data_parallel"))
+
+    def release(self) -> None:
+        super().release()
+        self._summed_over = {}
 
     def run_pipeline(
         self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float

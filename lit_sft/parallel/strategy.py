@@ -1,6 +1,7 @@
 """The base of lit_sft's own strategies."""
 
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from lit_sft.errors import at_least
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import precision
 from lit_sft.parallel.base import Parallelism
+from lit_sft.storage import full_checkpoint
+from lit_sft.storage.checkpoint import is_full
 
 
 class SFTStrategy(Parallelism, Strategy):
@@ -28,9 +31,7 @@ class SFTStrategy(Parallelism, Strategy):
 
     # The plain Strategy's way to save and load: the module's state dict, in one file.
     restore_checkpoint_after_setup = False
-    lightning_module_state_dict = Strategy.lightning_module_state_dict
     load_model_state_dict = Strategy.load_model_state_dict
-    save_checkpoint = Strategy.save_checkpoint
     load_checkpoint = Strategy.load_checkpoint
 
     @property
@@ -68,6 +69,18 @@ class SFTStrategy(Parallelism, Strategy):
         for part in self.lightning_module.children():
             if self.holds_whole_model or not isinstance(part, CausalLM):
                 part.to(self.root_device)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        module: Any = self.lightning_module
+        return module.state_for_checkpoint()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        """A full run's tensors are gathered one by one, as the first process writes them."""
+        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
+        if is_full(checkpoint) and not self.is_global_zero and not self.holds_whole_model:
+            full_checkpoint.read_along(checkpoint)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The module fills this in from `read_optimizer`."""

@@ -11,10 +11,12 @@ from safetensors import safe_open
 from lit_sft import checksums, files
 from lit_sft.console import log
 from lit_sft.errors import require
-from lit_sft.models.lora import Adapter, Provenance
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.source import folder, is_folder
+from lit_sft.models.trained import VOCABULARY_KEYS, Provenance, Trained
 from lit_sft.models.weights import read_file
 from lit_sft.parsing import read_json
+from lit_sft.storage import peft_embeddings
 
 _CONFIG = "adapter_config.json"
 _SAFETENSORS = "adapter_model.safetensors"
@@ -22,8 +24,8 @@ _BIN = "adapter_model.bin"
 _OURS = "lit_sft"  # our key in the safetensors file's metadata
 # Keys of the config that must be unset, and keys that may have only these values.
 _UNSUPPORTED = (
-    *("modules_to_save", "layer_replication", "target_parameters", "trainable_token_indices"),
-    *("alora_invocation_tokens", "lora_bias", "use_qalora", "arrow_config", "use_bdlora"),
+    *("layer_replication", "target_parameters", "alora_invocation_tokens", "lora_bias"),
+    *("use_qalora", "arrow_config", "use_bdlora"),
 )
 _SUPPORTED_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
@@ -32,7 +34,8 @@ _SUPPORTED_VALUES: dict[str, list[Any]] = {
 }
 
 
-def read_adapter(name_or_path: str) -> Adapter:
+def read_adapter(name_or_path: str, base: str | None = None) -> Trained:
+    """`base` is the model that it is meant for. By default that is the one which it names."""
     config = _read_config(name_or_path)
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     for key, values in _SUPPORTED_VALUES.items():
@@ -47,38 +50,53 @@ def read_adapter(name_or_path: str) -> Adapter:
     path = folder(name_or_path, _SAFETENSORS, _BIN, config=_CONFIG)
     file = _SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN
     tensors = {name: tensor.float().clone() for name, tensor in read_file(path / file).items()}
-    adapter = Adapter(config, tensors, name_or_path)
-    if file == _SAFETENSORS:
-        adapter.provenance = _verify(adapter, path)
-    return adapter
+    adapter = Trained(config, tensors, name_or_path)
+    if file == _SAFETENSORS and (ours := _our_metadata(path)) is not None:
+        return _verified(adapter, checksums.verified(ours) or {}, path)
+    if all(".lora_" in name for name in tensors):
+        return adapter
+    return peft_embeddings.from_elsewhere(adapter, base or config["base_model_name_or_path"])
 
 
-def _verify(adapter: Adapter, path: Path) -> Provenance | None:
-    """Hold an adapter to the checksums that `write_adapter` stored. Others have none."""
+def _our_metadata(path: Path) -> str | None:
     with safe_open(path / _SAFETENSORS, "pt") as file:
-        text = (file.metadata() or {}).get(_OURS)
-    if text is None:
-        return None
-    stored = checksums.verified(text) or {}
+        return (file.metadata() or {}).get(_OURS)
+
+
+def _verified(read: Trained, stored: dict[str, Any], path: Path) -> Trained:
+    """Undo what `write_adapter` has done for peft, and hold the rest to its checksums."""
+    for_peft = stored.get("for_peft", ())
+    tensors = {name: tensor for name, tensor in read.tensors.items() if name not in for_peft}
+    adapter = Trained(read.config | stored.get("own_config", {}), tensors, read.origin)
     problem = (
         "is damaged: it has changed since it was written. Copy it again, or use a checkpoint of "
         f"its run. If the change is meant, save {_SAFETENSORS} again without its metadata."
     )
     require(stored.get("tensors") == adapter.tensors_digest(), f"{path / _SAFETENSORS} {problem}")
     require(stored["config"] == adapter.config_digest(), f"{path / _CONFIG} {problem}")
-    return Provenance(**stored["provenance"]) if stored["provenance"] else None
+    adapter.provenance = Provenance(**stored["provenance"]) if stored["provenance"] else None
+    return adapter
 
 
-def write_adapter(adapter: Adapter, path: Path) -> None:
-    """The checksums and the provenance go into the tensors' file, so a kill cannot part them."""
-    ours = {
+def write_adapter(adapter: Trained, path: Path, lm: CausalLM | None = None) -> None:
+    """The checksums and the provenance go into the tensors' file, so a kill cannot part them.
+
+    An adapter that trains more than its LoRA layers needs the model, `lm`, loaded or not.
+    """
+    changes, for_peft = peft_embeddings.for_peft(adapter, lm) if lm else ({}, {})
+    # peft warns of keys that it does not know, so those go into the metadata.
+    own_keys = [key for key in (*VOCABULARY_KEYS, *changes) if key in adapter.config]
+    config = {key: value for key, value in adapter.config.items() if key not in own_keys}
+    ours: dict[str, Any] = {
         "tensors": adapter.tensors_digest(),
         "config": adapter.config_digest(),
         "provenance": asdict(adapter.provenance) if adapter.provenance else None,
+        "own_config": {key: adapter.config[key] for key in own_keys},
+        "for_peft": list(for_peft),
     }
     metadata = {"format": "pt", _OURS: json.dumps(checksums.with_checksum(ours))}
-    content = safetensors.torch.save(adapter.tensors, metadata)
-    files.write_json(path / _CONFIG, adapter.config)
+    content = safetensors.torch.save({**adapter.tensors, **for_peft}, metadata)
+    files.write_json(path / _CONFIG, config | changes)
     files.write(path / _SAFETENSORS, _with_sorted_header(content))
 
 

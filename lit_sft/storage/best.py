@@ -3,20 +3,23 @@
 from contextlib import suppress
 from pathlib import Path
 
-from lit_sft import files
 from lit_sft.console import log
 from lit_sft.errors import UserError
 from lit_sft.storage import checkpoint
 from lit_sft.storage.run import Run, step_file
 
 SCORES_KEY = "saver"  # RunCheckpoint's, among a checkpoint's `callbacks`
+LOSSES_KEY = "progress"  # that of Progress
 Scores = dict[str, float]
 
 
-def restore(run: Run, ranked: dict[int, Scores], present: int, resumed_from: Path) -> list[int]:
+def restore(
+    run: Run, ranked: dict[int, Scores], present: int, losses: list[float], resumed_from: Path
+) -> list[int]:
     """Make best.ckpt the first of the `ranked` steps that a file still holds.
 
     Returns the steps before that one. The `present` step is left to the caller, who saves it next.
+    `losses` are those of the run's steps so far.
     """
     lost = []
     for step, scores in ranked.items():
@@ -26,28 +29,30 @@ def restore(run: Run, ranked: dict[int, Scores], present: int, resumed_from: Pat
         files_of_step = [
             folder / name for folder in folders for name in ("best.ckpt", step_file(step))
         ]
-        found = next(
-            (path for path in [*files_of_step, resumed_from] if _holds(path, step, scores)), None
-        )
+        paths = [*files_of_step, resumed_from]
+        found = next((path for path in paths if _holds(path, step, scores, losses)), None)
         if found is None:
             lost.append(step)
             continue
         if found != run.best_checkpoint:
-            content = found.read_bytes()
             _demote(run)
-            files.write(run.best_checkpoint, content)
+            checkpoint.duplicate(found, run.best_checkpoint)
             log.info(f"best.ckpt is step {step}, from {found}")
         return lost
     _demote(run)
     return lost
 
 
-def _holds(path: Path, step: int, scores: Scores) -> bool:
-    """The loss tells this run's step from the same step of another."""
+def _holds(path: Path, step: int, scores: Scores, losses: list[float]) -> bool:
+    """The losses tell this run's step from the same step of another."""
     with suppress(UserError, KeyError):
         content = checkpoint.read(path)
+        if content["step"] != step:
+            return False
+        if checkpoint.is_full(content):  # which is written before its step is validated
+            return content["callbacks"][LOSSES_KEY]["losses"] == losses[:step]
         its_scores = content["callbacks"][SCORES_KEY]["scores"][step]
-        return content["step"] == step and its_scores.get("val/loss") == scores.get("val/loss")
+        return its_scores.get("val/loss") == scores.get("val/loss")
     return False
 
 

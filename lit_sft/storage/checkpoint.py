@@ -1,10 +1,12 @@
 """The checkpoint format: a Lightning checkpoint with some keys of our own.
 
-It holds whole tensors under stable names, so any strategy reads what any other wrote.
+It holds whole tensors under stable names, so any strategy reads what any other wrote. An adapter's
+is a file of torch's. A full run's is too large for that: see full_checkpoint.py.
 """
 
 import io
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -14,9 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils import serialization
 
+from lit_sft import files
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.models.lora import Adapter, Provenance
+from lit_sft.lazy import Tensors
+from lit_sft.models.trained import Provenance, Trained
+from lit_sft.storage import full_checkpoint
+from lit_sft.storage.tensor_file import Damaged, is_tensor_file
 
 FORMAT = "lit_sft"
 VERSION = 2
@@ -29,14 +35,10 @@ _IS_FOLDER = 0x10  # among the attributes of a zip's entry
 Content = dict[str, Any]  # all of a checkpoint file
 
 
-class Damaged(UserError):
-    """The message lacks the fix, which depends on what else the run holds."""
-
-
 @dataclass
 class OptimizerState:
     updates: int = 0  # fewer than the steps, if fp16 skipped some
-    moments: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by kind, then by name
+    moments: dict[str, Tensors] = field(default_factory=dict)  # by kind, then by name
     loss_scale: float | None = None
     clean_steps: int = 0  # since the loss scale last changed
 
@@ -45,10 +47,12 @@ class OptimizerState:
         state: dict[str, dict[str, Tensor]] = {}
         for kind, tensors in self.moments.items():
             for name, tensor in tensors.items():
-                state.setdefault(name, {})[kind] = tensor
-                if self.updates:
-                    state[name]["step"] = torch.tensor(float(self.updates))
+                state.setdefault(name, self.step_entry())[kind] = tensor
         return state
+
+    def step_entry(self) -> dict[str, Tensor]:
+        """torch counts the updates for each parameter, if the optimizer needs that."""
+        return {"step": torch.tensor(float(self.updates))} if self.updates else {}
 
 
 @dataclass
@@ -56,7 +60,7 @@ class Checkpoint:
     """lit_sft's own keys of a checkpoint."""
 
     step: int  # also the position in the data, and in the schedule
-    adapter: Adapter
+    trained: Trained
     optimizer: OptimizerState | None  # None if only the weights were saved
     schedule: dict[str, Any]
     settings: dict[str, Any]  # what else decides the result but may change, by its config key
@@ -68,11 +72,12 @@ class Checkpoint:
         optimizer, identity = content["optimizer"], content["identity"]
         thinks = content.get("thinks", False)
         provenance = Provenance(identity[BASE], content["step"], identity.get(TRAIN_TOKENS), thinks)
-        adapter = Adapter(**content["adapter"], origin=origin, provenance=provenance)
-        only_dropout = {"model.lora.dropout": adapter.config["lora_dropout"]}
+        stored = content["model" if is_full(content) else "adapter"]
+        trained = Trained(**stored, origin=origin, provenance=provenance)
+        only_dropout = {"model.lora.dropout": trained.config.get("lora_dropout")}
         return cls(
             step=content["step"],
-            adapter=adapter,
+            trained=trained,
             optimizer=OptimizerState(**optimizer) if optimizer else None,
             schedule=content["schedule"],
             settings=content.get("settings", only_dropout),
@@ -82,17 +87,25 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: str | Path) -> "Checkpoint":
-        return cls.of(read(path), str(path))
+        return cls.of(read_checked(Path(path)), str(path))
 
     def add_to(self, content: Content) -> None:
-        """Add our keys to Lightning's checkpoint. torch stores a tensor with two keys once."""
-        content.update(vars(self), thinks=self.adapter.thinks, format=FORMAT, version=VERSION)
-        content["adapter"] = {"config": self.adapter.config, "tensors": self.adapter.tensors}
-        if self.optimizer:
-            content["optimizer"] = vars(self.optimizer)
-            content["optimizer_states"] = [{"state": self.optimizer.by_parameter()}]
-        else:
-            content.pop("optimizer_states", None)
+        """Add our keys to Lightning's checkpoint."""
+        content.update(vars(self), thinks=self.trained.thinks, format=FORMAT, version=VERSION)
+        trained = content.pop("trained")
+        content["optimizer"] = dict(vars(self.optimizer)) if self.optimizer else None
+        content.pop("optimizer_states", None)
+        if trained.is_full:  # each tensor is written once, and so stands under one key
+            content["model"] = {"config": trained.config, "tensors": trained.tensors}
+            for name in trained.tensors:
+                content["state_dict"].pop(name, None)
+            return
+        content["adapter"] = {"config": trained.config, "tensors": trained.tensors}
+        if self.optimizer:  # torch stores a tensor with two keys once
+            moments = {kind: dict(tensors) for kind, tensors in self.optimizer.moments.items()}
+            content["optimizer"]["moments"] = moments
+            by_parameter = OptimizerState(**content["optimizer"]).by_parameter()
+            content["optimizer_states"] = [{"state": by_parameter}]
 
     def check_resumable(self, identity: dict[str, Any]) -> None:
         """Refuse to go on from here in a job with that identity, if it is another job.
@@ -101,7 +114,7 @@ class Checkpoint:
         """
         require(
             self.optimizer,
-            f"{self.adapter.origin} holds no optimizer state, so it cannot be resumed. Start a new "
+            f"{self.trained.origin} holds no optimizer state, so it cannot be resumed. Start a new "
             "run from it with SFTModule.load_from_checkpoint.",
         )
         changes = []
@@ -112,14 +125,36 @@ class Checkpoint:
                 changes.append(f"{key} is not what it was")
             else:
                 changes.append(f"{key} was {then}, and is {identity[key]}")
+        start = "name_or_path RUN/model" if self.trained.is_full else "adapter RUN/adapter"
         require(
             not changes,
-            f"{self.adapter.origin} belongs to another job: {'; '.join(changes)}.\n"
-            "Change that back, or start a new run from it with --model.adapter RUN/adapter.",
+            f"{self.trained.origin} belongs to another job: {'; '.join(changes)}.\n"
+            f"Change that back, or start a new run from it with --model.{start}.",
         )
 
 
-def to_bytes(content: Content) -> bytes:
+def is_full(content: Content) -> bool:
+    """Whether it is the checkpoint of a full run."""
+    return content.get("format") == FORMAT and "adapter" not in content
+
+
+def write(path: Path, content: Content) -> None:
+    if is_full(content):
+        full_checkpoint.write(path, content)
+    else:
+        files.write(path, _to_bytes(content))
+
+
+def duplicate(source: Path, path: Path) -> None:
+    """A full run's checkpoint only gets a second name. An adapter's is copied, which costs little
+    and leaves one whole if the other is damaged."""
+    if is_tensor_file(source):
+        files.link(source, path)
+    else:
+        files.write(path, source.read_bytes())
+
+
+def _to_bytes(content: Content) -> bytes:
     buffer = io.BytesIO()
     # A program may have turned the checksums off, for files of its own.
     with serialization.config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
@@ -134,8 +169,33 @@ def to_bytes(content: Content) -> bytes:
     return buffer.getvalue()
 
 
-def read(path: str | Path) -> Content:
-    """A file of any released version, in the present one's form. No pickled code runs."""
+def read(path: str | Path, advise: Callable[[], str] = str) -> Content:
+    """A file of any released version, in the present one's form. No pickled code runs.
+
+    A full run's tensors are checked only when they are used. `advise` then gives the fix.
+    """
+    if Path(path).is_file() and is_tensor_file(Path(path)):
+        content = full_checkpoint.read(Path(path), advise)
+    else:
+        content = _load_with_torch(path)
+    require(
+        isinstance(content, dict) and content.get("format") == FORMAT,
+        f"{path} is not a lit_sft checkpoint. For a PEFT adapter, use --model.adapter.",
+    )
+    version = content["version"]
+    require(version <= VERSION, f"{path} is of format version {version}. Upgrade lit_sft.")
+    return _from_version_1(content) if version == 1 else content
+
+
+def read_checked(path: Path) -> Content:
+    """The same, but only once every byte of the file has been checked."""
+    content = read(path)
+    if is_full(content):
+        full_checkpoint.read_along(content)
+    return content
+
+
+def _load_with_torch(path: str | Path) -> Any:
     try:
         filesystem, name = fsspec.url_to_fs(str(path))  # Lightning also saves to s3:// and such
     except (ImportError, ValueError) as error:
@@ -144,19 +204,12 @@ def read(path: str | Path) -> Content:
     with filesystem.open(name, "rb") as file:
         try:
             _verify(file)
-            content = torch.load(file, "cpu", weights_only=True)
+            return torch.load(file, "cpu", weights_only=True)
         except MemoryError:
             raise
         except Exception as error:  # damage can make the two readers raise nearly anything
             reason = first_line(error)[:100].rstrip(". ")
             raise Damaged(f"{path} is damaged, or is no checkpoint ({reason}).") from error
-    require(
-        isinstance(content, dict) and content.get("format") == FORMAT,
-        f"{path} is not a lit_sft checkpoint. For a PEFT adapter, use --model.adapter.",
-    )
-    version = content["version"]
-    require(version <= VERSION, f"{path} is of format version {version}. Upgrade lit_sft.")
-    return _from_version_1(content) if version == 1 else content
 
 
 def _verify(file: IO[bytes]) -> None:

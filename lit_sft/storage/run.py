@@ -6,21 +6,24 @@ import shlex
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError, require
-from lit_sft.models.lora import Adapter, Provenance
+from lit_sft.models.trained import Provenance, Trained
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint as checkpoint_files
-from lit_sft.storage import locks, run_config
+from lit_sft.storage import full_model, locks, run_config
 from lit_sft.storage.adapter import read_adapter
-from lit_sft.storage.checkpoint import Checkpoint, Content, Damaged
+from lit_sft.storage.checkpoint import Checkpoint, Content
+from lit_sft.storage.tensor_file import Damaged
 
 LOGS = Path("logs")
 _CONFIG = "config.yaml"
 _CONFIG_BESIDE = "config.run.yaml"  # where the first is the user's own
+_USE_CHECKPOINT = "Or use the run's checkpoint: --ckpt_path last"
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,23 @@ class Run:
         return self.path / "adapter"
 
     @property
+    def model_dir(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def is_full(self) -> bool:
+        """Whether what it has saved is a whole model, and no adapter."""
+        return (self.model_dir / full_model.WEIGHTS).exists() and not self._has_adapter
+
+    @property
+    def trained_dir(self) -> Path:
+        return self.model_dir if self.is_full else self.adapter_dir
+
+    @property
+    def _has_adapter(self) -> bool:
+        return any(self.adapter_dir.glob("adapter_model.*"))
+
+    @property
     def results_file(self) -> Path:
         return self.path / "train_results.json"
 
@@ -93,7 +113,8 @@ class Run:
         return self.checkpoints / "best.ckpt"
 
     def holds_results(self) -> bool:
-        return any(self.adapter_dir.glob("adapter_model.*")) or any(self.checkpoints.glob("*.ckpt"))
+        has_checkpoints = any(self.checkpoints.glob("*.ckpt"))
+        return self._has_adapter or has_checkpoints or full_model.holds_weights(self.model_dir)
 
     # Writing
 
@@ -119,6 +140,14 @@ class Run:
         else:
             fix = f"It has no checkpoint to resume, so choose another --run. {self.how_to_reuse()}"
         raise UserError(f"{self.path} already holds results. {fix}")
+
+    def refuse_replacing_model(self) -> None:
+        """A full run writes model/, which may be where the user keeps a model of their own."""
+        weights = [*self.model_dir.glob("*.safetensors"), *self.model_dir.glob("*.bin")]
+        require(
+            not weights or self.holds_results(),
+            f"A full run would replace the model in {self.model_dir}. Choose another --run.",
+        )
 
     def write_config(self, config: dict[str, Any], given: Collection[Path]) -> None:
         """`given` are the config files of the command. A user's own file is never replaced."""
@@ -153,44 +182,50 @@ class Run:
             fix = "Nothing is saved yet. If the run has ended, start it again without --ckpt_path."
         raise UserError(f"There is no {path}. {fix}")
 
-    def adapter(self, ckpt_path: str | None = None) -> Adapter:
-        """The run's adapter, or that of one of its checkpoints."""
+    def trained(self, ckpt_path: str | None = None, base: str | None = None) -> Trained:
+        """What the run has learned, or one of its checkpoints. `base` is its model's source."""
         if ckpt_path:
             path = str(self.checkpoint(ckpt_path))
-            return Checkpoint.of(read_checkpoint(path), path).adapter
+            return Checkpoint.of(read_checkpoint(path), path).trained
         require(
             self.holds_results(),
             f"The run {self.path} has saved nothing. If it is still going, wait for its first "
             "checkpoint. Or name another with --run DIR.",
         )
         if not self._has_finished():
-            log.warning(f"The run {self.path} has not finished. This is its last saved adapter.")
+            log.warning(f"The run {self.path} has not finished. This is what it has last saved.")
         try:
-            adapter = read_adapter(str(self.adapter_dir))
+            trained = self.saved(base)
         except UserError as error:
             if not self.last_checkpoint.exists():
                 raise
-            raise UserError(f"{error}\nOr use the run's checkpoint: --ckpt_path last") from error
-        adapter.provenance = adapter.provenance or self._provenance_by_checkpoint(adapter)
-        return adapter
+            raise UserError(f"{error}\n{_USE_CHECKPOINT}") from error
+        trained.provenance = trained.provenance or self._provenance_by_checkpoint(trained)
+        return trained
+
+    def saved(self, base: str | None = None) -> Trained:
+        """What adapter/ or model/ holds."""
+        if self.is_full:
+            return full_model.read_weights(self.model_dir, f"Copy it again. {_USE_CHECKPOINT}")
+        return read_adapter(str(self.adapter_dir), base)
 
     def _has_finished(self) -> bool:
         with suppress(OSError, UserError):
             return "stopped_by" not in read_json(self.results_file)
         return False
 
-    def _provenance_by_checkpoint(self, adapter: Adapter) -> Provenance | None:
+    def _provenance_by_checkpoint(self, adapter: Trained) -> Provenance | None:
         """For an adapter that does not hold its own, as those of version 1 do not."""
         checkpoint = next(self._whole_checkpoints(), None)
-        if checkpoint is None or checkpoint.adapter.provenance is None:
+        if checkpoint is None or checkpoint.trained.provenance is None:
             log.warning(
                 f"Nothing in {self.path} tells its base model's weights. They go unchecked."
             )
             return None
-        if checkpoint.adapter.digest() == adapter.digest():
-            return checkpoint.adapter.provenance
-        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.adapter.origin}.")
-        return replace(checkpoint.adapter.provenance, step=None)
+        if checkpoint.trained.digest() == adapter.digest():
+            return checkpoint.trained.provenance
+        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.trained.origin}.")
+        return replace(checkpoint.trained.provenance, step=None)
 
     # After damage
 
@@ -205,13 +240,18 @@ class Run:
         whole = next(self._whole_checkpoints(), None)
         if whole is None:
             return f"The run has no whole checkpoint. {self.how_to_reuse()}"
-        options = shlex.join(["--run", str(self.path), "--ckpt_path", whole.adapter.origin])
+        options = shlex.join(["--run", str(self.path), "--ckpt_path", whole.trained.origin])
         return f"The last whole checkpoint is of step {whole.step}. To use it:\n  {options}"
 
     def how_to_reuse(self) -> str:
         """For a run that cannot be resumed."""
-        options = ["--config", str(self.config_file), "--model.adapter", str(self.adapter_dir)]
-        return f"To start a new run from its adapter:\n  lit_sft fit {shlex.join(options)}"
+        options = ["--config", str(self.config_file)]
+        if self.is_full:  # the new tokens are that model's own now
+            options += ["--model.name_or_path", str(self.model_dir), "--model.new_tokens", "null"]
+        else:
+            options += ["--model.adapter", str(self.adapter_dir)]
+        start = self.trained_dir.name
+        return f"To start a new run from its {start}:\n  lit_sft fit {shlex.join(options)}"
 
 
 def step_file(step: int) -> str:
@@ -221,14 +261,17 @@ def step_file(step: int) -> str:
 def read_checkpoint(path: str | Path) -> Content:
     """A damaged file is refused with the way to go on."""
     try:
-        return checkpoint_files.read(path)
+        return checkpoint_files.read(path, partial(_how_to_recover, path))
     except Damaged as error:
-        run = Run.holding(path)
-        fix = run.how_to_recover() if run else "Copy it again, or give another with --ckpt_path."
-        raise UserError(f"{error} {fix}") from error
+        raise UserError(f"{error} {_how_to_recover(path)}") from error
+
+
+def _how_to_recover(checkpoint: str | Path) -> str:
+    run = Run.holding(checkpoint)
+    return run.how_to_recover() if run else "Copy it again, or give another with --ckpt_path."
 
 
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
-        return bool(checkpoint_files.read(path))
+        return bool(checkpoint_files.read_checked(path))
     return False

@@ -11,9 +11,10 @@ from lit_sft.errors import UserError, first_line, one_of
 from lit_sft.models.base import Base
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Adapter
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.source import at_revision, load_config
+from lit_sft.models.trained import Trained
+from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run import Run
 
@@ -21,7 +22,7 @@ from lit_sft.storage.run import Run
 @dataclass
 class Tuned:
     run: Run
-    adapter: Adapter
+    trained: Trained
     base: Base
     quantization: Quantization | None
     kernels: KernelChoice
@@ -32,7 +33,9 @@ class Tuned:
     thinks: bool  # whether prompts switch thinking on
 
     def chat_format(self) -> ChatFormat:
-        return load_chat_format(self.base.source, self.chat_template)
+        return load_chat_format(
+            self.base.source, self.chat_template, new_tokens_of(self.trained.config)
+        )
 
     @classmethod
     def open(cls, path: str | None, ckpt_path: str | None) -> "Tuned":
@@ -40,21 +43,23 @@ class Tuned:
         holder = Run.holding(ckpt_path) if ckpt_path not in (None, "last", "best") else None
         run = holder if holder and not path else Run.find(path)
         log.info(f"Using the run {run.path}")
-        config, adapter = run.config(), run.adapter(ckpt_path)
+        config = run.config()
         model, data = config["model"], config["data"]
+        source = at_revision(model["name_or_path"], model.get("revision"))
+        trained = run.trained(ckpt_path, source)
         thinking = data.get("thinking", "auto")
         try:
             tuned = cls(
                 run,
-                adapter,
-                Base(at_revision(model["name_or_path"], model.get("revision"))),
+                trained,
+                Base(source),
                 model["quantization"],
                 model.get("kernels", "auto"),  # version 1 has no such key
                 Generation(**model["generation"]),
                 _instruction(data),
                 paths(data["train"]),
                 data.get("chat_template"),
-                adapter.thinks if thinking == "auto" else thinking,
+                trained.thinks if thinking == "auto" else thinking,
             )
             one_of(THINKING_CHOICES, "data", thinking=thinking)
             one_of((None, *get_args(Quantization)), "model", quantization=tuned.quantization)
@@ -64,7 +69,7 @@ class Tuned:
         except (TypeError, UserError) as error:
             raise UserError(f"Correct {run.config_file}: {first_line(error)}") from error
         load_config(tuned.base.source)  # says more of a wrong folder than its missing weights do
-        tuned.base.require_that_of(adapter)
+        tuned.base.require_that_of(trained)
         return tuned
 
 

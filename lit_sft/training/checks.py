@@ -6,6 +6,7 @@ from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
+from lit_sft.models.trained import is_full
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
 from lit_sft.parallel.estimate import ModelShape
@@ -17,8 +18,9 @@ def check_data(source: str, data: SFTDataModule) -> None:
     data.read_splits()
     if data.model == source:
         return
+    own = load_chat_format(source, data.chat_template, data.added_tokens)
     require(
-        load_chat_format(source, data.chat_template).fingerprint() == data.format.fingerprint(),
+        own.fingerprint() == data.format.fingerprint(),
         f"The data is tokenised for {data.model}, but the model is {source}, whose tokenizer or "
         "chat template differs. Give SFTDataModule and SFTModule the same name and revision.",
     )
@@ -60,11 +62,17 @@ def warn_of_memory(
 
 
 def log_model(source: str, lm: CausalLM, parallelism: Parallelism, processes: int) -> None:
-    log.info(
-        f"{source}: {lm.frozen_size:,} parameters in {str(lm.dtype).removeprefix('torch.')}, "
-        f"{lm.trainable_size:,} in the adapter; "
-        f"{parallelism.label} on {processes} × {parallelism.device.type}"
-    )
+    added = sum(lm.trainable_shapes[name].numel() for name in lm.added)
+    own = lm.frozen_size + lm.trainable_size - added
+    facts = [f"{own:,} parameters in {str(lm.dtype).removeprefix('torch.')}"]
+    if lm.trainable:
+        facts.append(
+            f"{lm.trainable_size:,} {'to train' if is_full(lm.tuning) else 'in the adapter'}"
+        )
+    if tokens := lm.loader.vocabulary.tokens:
+        facts.append(f"{len(tokens):,} new tokens")
+    devices = f"{parallelism.label} on {processes} × {parallelism.device.type}"
+    log.info(f"{source}: {', '.join(facts)}; {devices}")
 
 
 def log_budget(budget: Budget, workload: Workload) -> None:

@@ -25,6 +25,7 @@ from lit_sft.data.store import Samples
 from lit_sft.errors import UserError, at_least, first_line, one_of, require
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.source import at_revision, context_length, load_config, vocabulary_size
+from lit_sft.models.vocabulary import NewToken
 from lit_sft.storage.checkpoint import SHARES, TRAIN_TOKENS
 from lit_sft.training import hyperparameters
 
@@ -50,7 +51,8 @@ class SFTDataModule(pl.LightningDataModule):
         predict: The records for `predict`, which need no output.
         val_size: With no `val`, how much of `train` to hold out: a share or a count. 0 is none.
             By default 1%, and at most 500 records.
-        max_length: The most tokens in a training record, or in a prompt. Articles are cut to fit.
+        max_length: The most tokens in a training record, or in a prompt. Articles are cut to fit,
+            and raw text is split into records of this length.
         max_samples: Read only so many records of each split.
         global_batch_size: Records in an optimizer step, over all devices.
         micro_batch_size: Records that a device works on at once. auto goes by tokens instead, as
@@ -121,17 +123,29 @@ class SFTDataModule(pl.LightningDataModule):
         self.thinking = thinking
         self.reader = RecordReader(encoding, learn, max_samples, skip_bad_records)
         self.splits: dict[str, Samples] = {}
+        self.added_tokens: tuple[NewToken, ...] = ()  # the module's, once a Trainer joins the two
         self.thinks = False  # whether the prompts to generate from switch thinking on
         self._read_for: str | None = None  # the stage that is running, once its splits are read
 
     @cached_property
     def format(self) -> ChatFormat:
-        return load_chat_format(self.model, self.chat_template)
+        return load_chat_format(self.model, self.chat_template, self.added_tokens)
+
+    def use_tokens(self, added: tuple[NewToken, ...]) -> None:
+        """Tokenise as a model with these new tokens does."""
+        if added == self.added_tokens:
+            return
+        self.added_tokens, self._read_for = added, None
+        self.splits.clear()
+        for name in ("format", "_builder"):
+            vars(self).pop(name, None)
 
     @cached_property
     def _builder(self) -> SplitBuilder:
         config = load_config(self.model)
         context, vocabulary = context_length(config), vocabulary_size(config)
+        if self.added_tokens:
+            vocabulary = max(vocabulary, len(self.format.tokenizer))
         require(
             self.max_length <= context,
             f"data.max_length is {self.max_length}, but the model takes {context}. Lower it.",
@@ -158,6 +172,8 @@ class SFTDataModule(pl.LightningDataModule):
         """Fill `splits` with what a stage needs. By default that is the Trainer's stage."""
         stage = stage or (self.trainer and self.trainer.state.fn) or "fit"
         stage = TrainerFn(stage).value
+        if self.trainer:
+            self.use_tokens(self._module.added_tokens)
         if stage == self._read_for and not self._has_thinking_changed(stage):
             return
         names = ["train", "val"] if stage == "fit" else [SPLITS[stage]]
@@ -186,6 +202,10 @@ class SFTDataModule(pl.LightningDataModule):
             "There is no validation data. Pass --data.val FILE, or --data.val_size 0.05.",
         )
         self._read_for = stage
+
+    def only_text(self, split: str) -> bool:
+        """Whether a split is all raw text, so that nothing is generated for it."""
+        return split in self.splits and bool(self.splits[split].column("is_text").all())
 
     def sources_of(self, split: str) -> list[Source]:
         defaults = {"columns": self.columns, "instruction": self.instruction}

@@ -11,14 +11,17 @@ from torchmetrics import MetricCollection
 
 from lit_sft import metrics as text_metrics
 from lit_sft.data.batching import EvalBatch
+from lit_sft.data.chat.replies import Reply
 from lit_sft.data.packing import Pack
 from lit_sft.errors import require
-from lit_sft.inference.decoding import NOT_FINITE, generate, has_stopped
+from lit_sft.inference.decoding import NOT_FINITE, AnyRank, generate, has_stopped
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule
+
+_LARGEST_EXPONENT = 88  # that fp32 can take, in which Lightning logs
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Prediction:
         loss: The sum of the cross-entropies of the tokens of the record's own answers.
         tokens: How many those are.
         reasoning: What the model wrote in its think block.
+        is_text: Whether the record is raw text, for which nothing is generated.
     """
 
     index: int
@@ -40,12 +44,13 @@ class Prediction:
     loss: float
     tokens: int
     reasoning: str = ""
+    is_text: bool = False
 
 
 @torch.inference_mode(False)  # what the ops cache here is used in training too
 def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
     """The predictions for the batches of all data-parallel ranks."""
-    parallelism, data, pack = module.parallelism, module.data, batch.pack
+    parallelism = module.parallelism
 
     def any_rank(value: bool) -> bool:
         return collectives.any_rank(parallelism.strategy, value)
@@ -56,27 +61,40 @@ def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
     if before and not any_rank(any(index not in before for index in batch.indices)):
         return _gather(parallelism, [before[index] for index in batch.indices])
 
-    if module.generation.do_sample:  # a batch holds the same records on any number of ranks
-        torch.manual_seed(data.seed + min(batch.indices, default=0))
-    lockstep = any_rank if parallelism.in_lockstep else None
-    answers, losses = generate(module.lm, pack, module.generation, module.stop_tokens, lockstep)
-
-    by_record = dict(zip(batch.indices, _by_sequence(losses, pack), strict=False))
+    replies, losses = _generate(module, batch, any_rank)
     with torch.no_grad():
         for other, indices in zip(batch.other_packs, batch.other_indices, strict=True):
             for index, more in zip(indices, _by_sequence(module.lm(other), other), strict=False):
-                by_record[index] = torch.cat([by_record[index], more])
+                losses[index] = torch.cat([losses[index], more]) if index in losses else more
+
+    own = []
+    for index, reference in zip(batch.indices, batch.references, strict=True):
+        reply, loss = replies.get(index, Reply("")), losses[index]
+        figures = float(loss.sum()), len(loss)
+        is_text = index not in replies
+        own.append(Prediction(index, reply.text, reference, *figures, reply.reasoning, is_text))
+    return _gather(parallelism, own)
+
+
+def _generate(
+    module: "SFTModule", batch: EvalBatch, any_rank: AnyRank
+) -> tuple[dict[int, Reply], dict[int, Tensor]]:
+    """For each record that has a prompt: the reply, and the losses of its last sequence."""
+    data, pack = module.data, batch.pack
+    if pack is None:
+        return {}, {}
+    if module.generation.do_sample:  # a batch holds the same records on any number of ranks
+        torch.manual_seed(data.seed + min(batch.indices, default=0))
+    lockstep = any_rank if module.parallelism.in_lockstep else None
+    answers, losses = generate(module.lm, pack, module.generation, module.stop_tokens, lockstep)
 
     ids, paths = pack.ids.cpu(), pack.paths.cpu()
-    own = []
-    for row, (index, reference) in enumerate(zip(batch.indices, batch.references, strict=True)):
+    replies = {}
+    for row, index in enumerate(batch.prompted):
         prompt = ids[paths[row, : pack.prompt_lengths[row]]].tolist()
         finished = has_stopped(module.lm, module.generation, prompt, answers[row])
-        reply, loss = data.format.read(answers[row], prompt, finished), by_record[index]
-        own.append(
-            Prediction(index, reply.text, reference, float(loss.sum()), len(loss), reply.reasoning)
-        )
-    return _gather(parallelism, own)
+        replies[index] = data.format.read(answers[row], prompt, finished)
+    return replies, dict(zip(batch.prompted, _by_sequence(losses, pack), strict=False))
 
 
 def _by_sequence(losses: Tensor, pack: Pack) -> tuple[Tensor, ...]:
@@ -98,7 +116,14 @@ def score(
     scores = {}
     if predictions and strategy.is_global_zero:
         ordered = sorted(predictions, key=lambda prediction: prediction.index)
-        texts, references = [p.text for p in ordered], [p.reference for p in ordered]
-        scores = text_metrics.score(metrics, texts, references)
-        scores["loss"] = sum(p.loss for p in ordered) / sum(p.tokens for p in ordered)
+        if answered := [p for p in ordered if not p.is_text]:
+            texts, references = [p.text for p in answered], [p.reference for p in answered]
+            scores = text_metrics.score(metrics, texts, references)
+        scores["loss"] = _mean_loss(ordered)
+        if raw := [p for p in ordered if p.is_text]:
+            scores["perplexity"] = math.exp(min(_mean_loss(raw), _LARGEST_EXPONENT))
     return strategy.broadcast(scores)
+
+
+def _mean_loss(predictions: list[Prediction]) -> float:
+    return sum(p.loss for p in predictions) / sum(p.tokens for p in predictions)

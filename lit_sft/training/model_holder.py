@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -16,14 +17,18 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_sft.console import warn_once
 from lit_sft.data.dropout_keys import KeyScheme
-from lit_sft.errors import one_of, require
+from lit_sft.errors import UserError, one_of, require
+from lit_sft.lazy import LazyTensors, Tensors, layout_of
 from lit_sft.models import building, lora
 from lit_sft.models.base import Base
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.lora import Adapter, Lora, Provenance
+from lit_sft.models.full import Full
+from lit_sft.models.lora import Lora
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.recompute import Recompute
 from lit_sft.models.source import at_revision
+from lit_sft.models.trained import Provenance, Trained, structure
+from lit_sft.models.vocabulary import NewToken, new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism, Recipe
@@ -31,6 +36,7 @@ from lit_sft.parallel.budget import BudgetPlanner, Workload, free_memory
 from lit_sft.parallel.ddp import Stock
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.storage import adapter as adapter_files
+from lit_sft.storage import full_model
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run import Run, read_checkpoint
 
@@ -54,7 +60,8 @@ class ModelHolder(LightningModule):
         name_or_path: str,
         revision: str | None,
         adapter: str | None,
-        lora: Lora,
+        method: Lora | Full,
+        new_tokens: tuple[NewToken, ...],
         quantization: Quantization | None,
         kernels: KernelChoice,
     ) -> None:
@@ -64,10 +71,11 @@ class ModelHolder(LightningModule):
         self.name_or_path = os.fspath(name_or_path)
         self.revision = revision
         self.adapter = os.fspath(adapter) if adapter else None
-        self.lora = lora
+        self.method = method
+        self._new_tokens = new_tokens
         self.quantization = quantization
         self.kernels = kernels
-        self.start: Adapter | None = None  # what the next load gives the trainable parameters
+        self.start: Trained | None = None  # what the next load gives the trainable parameters
         self.origin = self.adapter  # where their values are from; None while they are untrained
         self.provenance: Provenance | None = None  # what has made those values, if that is known
         self.key_scheme: KeyScheme = "prefix"  # of the dropout; a resumed run keeps its own
@@ -84,8 +92,20 @@ class ModelHolder(LightningModule):
         return Base(self.source)
 
     @property
+    def is_full(self) -> bool:
+        return isinstance(self.method, Full)
+
+    @property
+    def added_tokens(self) -> tuple[NewToken, ...]:
+        """Those of `model.new_tokens`, or those that trained values bring along."""
+        self._read_adapter()
+        if hasattr(self, "lm"):
+            return self.lm.loader.vocabulary.tokens
+        return new_tokens_of(self.start.config) if self.start else self._new_tokens
+
+    @property
     def thinks(self) -> bool:
-        """Whether the adapter was trained for prompts that switch thinking on."""
+        """Whether the model was trained for prompts that switch thinking on."""
         self._read_adapter()
         return bool(self.provenance and self.provenance.thinks)
 
@@ -105,29 +125,34 @@ class ModelHolder(LightningModule):
         return hasattr(self, "lm") and self.lm.is_loaded
 
     @property
+    def _holds_trainable(self) -> bool:
+        """A full run's model that is only evaluated has none: all its weights are frozen."""
+        return self.is_loaded and bool(self.lm.trainable)
+
+    @property
     def is_run_by_trainer(self) -> bool:
         return self._trainer is not None and self._trainer.state.status == "running"
 
-    def build(self, dtype: torch.dtype) -> CausalLM:
-        """A new empty model. Making it checks the LoRA targets and the adapter."""
+    def build(self, dtype: torch.dtype, trains: bool = True) -> CausalLM:
+        """A new empty model. Making it checks what is to train, and the values to start from."""
         self._read_adapter()
-        lm = building.build_model(
-            self.source, self.lora, self.start, dtype, self.quantization, self.kernels
-        )
+        options = (dtype, self.quantization, self.kernels, self._new_tokens, trains)
+        lm = building.build_model(self.source, self.method, self.start, *options)
         if lm.why_padded:
             warn_once(f"This model takes the slower, padded path: {lm.why_padded}.")
         return lm
 
     def _read_adapter(self) -> None:
         if self.start is None and self.adapter:
-            self.start = adapter_files.read_adapter(self.adapter)
+            self.start = adapter_files.read_adapter(self.adapter, self.source)
             self.provenance = self.start.provenance
 
     def prepare_model(
         self, parallelism: Parallelism, dtype: torch.dtype, recipe: Recipe | None, processes: int
     ) -> None:
         """Keep the loaded model if it suits, or else make an empty one for this strategy."""
-        if self._suits(parallelism, dtype):
+        trains = recipe is not None or not self.is_run_by_trainer
+        if self._suits(parallelism, dtype, trains):
             self.parallelism = parallelism
             return
         self.unload()
@@ -137,7 +162,7 @@ class ModelHolder(LightningModule):
                 parallelism.strategy, self.start, self.start.digest()
             )
             self.start, self.provenance = start, start.provenance
-        lm = self.build(dtype)
+        lm = self.build(dtype, trains)
         parallelism.check(lm, recipe)
 
         def gather(value: Any) -> list[Any]:
@@ -149,9 +174,10 @@ class ModelHolder(LightningModule):
         # All ranks must cut their packs alike, so they all go by the fullest device.
         self._room = min(gather(free_memory(parallelism.device, processes)))
 
-    def _suits(self, parallelism: Parallelism, dtype: torch.dtype) -> bool:
+    def _suits(self, parallelism: Parallelism, dtype: torch.dtype, trains: bool) -> bool:
         return (
             self.is_loaded
+            and (self._holds_trainable or not trains)
             and self.parallelism.holds_whole_model
             and parallelism.holds_whole_model
             and self.parallelism.device == parallelism.device
@@ -180,9 +206,18 @@ class ModelHolder(LightningModule):
 
     def unload(self) -> None:
         """Free the model, and keep its trained values for the next one."""
-        if self.is_loaded:
-            self.start = self.current_adapter()
+        if self._holds_trainable:
+            self.start = self._values_to_keep()
         self._drop_model()
+
+    def _values_to_keep(self) -> Trained | None:
+        """A split full model goes by way of its file, as no process could hold its weights."""
+        if self.is_full and not self.parallelism.holds_whole_model and self.origin != IN_MEMORY:
+            if self.start or self.origin is None:
+                return self.start
+            return full_model.read_weights(Path(self.origin))
+        current = self.current()
+        return replace(current, tensors=dict(current.tensors))
 
     def _drop_model(self) -> None:
         if hasattr(self, "lm"):
@@ -192,67 +227,105 @@ class ModelHolder(LightningModule):
 
     # The trainable parameters, under names that no strategy changes
 
-    def has_layers_for(self, adapter: Adapter) -> bool:
-        """Whether the loaded model takes the adapter's values as it is."""
-        if not self.is_loaded:
-            return False
-        return lora.structure(adapter.config) == lora.structure(self.lm.adapter_config)
+    def has_layers_for(self, trained: Trained) -> bool:
+        """Whether the loaded model takes these values as it is."""
+        return self._holds_trainable and structure(trained.config) == structure(self.lm.tuning)
 
-    def start_from(self, adapter: Adapter) -> None:
-        """Replace the trainable parameters, and the LoRA layers too if they differ."""
-        if self.has_layers_for(adapter):
-            adapter.check_fit(self.lm.trainable_shapes)
-            self.parallelism.write_trainable(self.lm, adapter.tensors)
+    def start_from(self, trained: Trained) -> None:
+        """Replace the trainable parameters, and the model too if it trains other ones."""
+        kind = "full" if trained.is_full else "lora"
+        require(
+            trained.is_full == self.is_full,
+            f"{trained.origin} is of a run whose model.finetuning is {kind}. Set that here too.",
+        )
+        if self.has_layers_for(trained):
+            trained.check_fit(self.lm.trainable_shapes)
+            self.parallelism.write_trainable(self.lm, trained.tensors)
         else:
             self._drop_model()
-        self.start = adapter
-        self.origin, self.provenance = adapter.origin, adapter.provenance
+        self.start = trained
+        self.origin, self.provenance = trained.origin, trained.provenance
 
-    def current_adapter(self) -> Adapter:
-        """Under DeepSpeed, every process must make this call."""
-        return self.adapter_in(self.state_dict())
+    def note_step(self, provenance: Provenance) -> None:
+        """An optimizer step has changed the values."""
+        self.origin, self.provenance = IN_MEMORY, provenance
+        if (
+            self.is_full
+        ):  # so a `start` is always what a full model holds, and need not be read again
+            self.start = None
 
-    def adapter_in(self, state_dict: Mapping[str, Any]) -> Adapter:
-        tensors = {name: t for name, t in state_dict.items() if name.startswith(lora.PREFIX)}
-        require(tensors, "This module has no adapter yet. Train it, or load a checkpoint.")
-        require(
-            all(tensor.isfinite().all() for tensor in tensors.values()),
-            f"The adapter is not finite after step {self.global_step}. The run has stopped, and "
-            "its checkpoints are untouched. Lower --model.learning_rate.",
-        )
-        lm = self.lm if self.is_loaded else self.build(torch.float32)
-        return Adapter(lm.adapter_config, tensors, self.origin or IN_MEMORY, self.provenance)
+    def current(self) -> Trained:
+        """Every process must make this call. A full run's tensors are gathered as they are read."""
+        if self._holds_trainable:
+            config, tensors = self.lm.tuning, self.parallelism.read_trainable(self.lm)
+        elif self.start:
+            config, tensors = self._any_model().tuning, self.start.tensors
+        else:
+            raise UserError("This module has learned nothing yet. Train it, or load a checkpoint.")
+        tensors = self._if_finite(tensors) if self._holds_trainable else tensors
+        if not self.is_full:
+            tensors = dict(tensors)
+        return Trained(config, tensors, self.origin or IN_MEMORY, self.provenance)
 
-    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
-        """Write the adapter in PEFT's layout. Every process calls this, and the first writes."""
-        adapter = self.current_adapter()
-        if self.global_rank == 0:
-            adapter_files.write_adapter(adapter, Path(folder))
+    def _if_finite(self, tensors: Tensors) -> Tensors:
+        def read(name: str) -> torch.Tensor:
+            tensor = tensors[name]
+            require(
+                tensor.sum().isfinite(),  # which takes no memory
+                f"{name} is not finite after step {self.global_step}. The run has stopped, and its "
+                "checkpoints are untouched. Lower --model.learning_rate.",
+            )
+            return tensor
+
+        return LazyTensors(layout_of(tensors), read)
+
+    def _any_model(self) -> CausalLM:
+        """For its config and its names."""
+        return self.lm if self.is_loaded else self.build(torch.float32)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The trainable parameters, whole and in fp32, and whatever a subclass has added."""
         with self._without_model():
             state = super().state_dict(*args, **kwargs)
-        if self.is_loaded:
+        if self._holds_trainable:
             state.update(self.parallelism.read_trainable(self.lm))
         elif self.start:
             state.update(self.start.tensors)
         return state
 
+    def state_for_checkpoint(self) -> dict[str, Any]:
+        """`state_dict`, less a full run's weights. `on_save_checkpoint` adds those as lazy ones."""
+        if not self.is_full:
+            return self.state_dict()
+        with self._without_model():
+            return super().state_dict()
+
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        ours = {name for name in state_dict if name.startswith(lora.PREFIX)}
-        if ours or strict:
-            adapter = self.adapter_in(state_dict)
+        lm = self._any_model()
+        ours = {
+            name: tensor
+            for name, tensor in state_dict.items()
+            if name.startswith(lora.PREFIX) or name in lm.loader.shapes
+        }
+        # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
+        if ours or (strict and not (self.is_full and self.is_run_by_trainer)):
+            trained = Trained(lm.tuning, ours, IN_MEMORY)
+            trained.check_fit(lm.trainable_shapes or self.build(torch.float32).trainable_shapes)
             if self.is_run_by_trainer:  # `on_load_checkpoint` has set the provenance
-                adapter.origin = str(self.trainer.ckpt_path)
-            else:
-                adapter.origin, adapter.provenance = IN_MEMORY, None
-            self.start_from(adapter)
-        others = {name: value for name, value in state_dict.items() if name not in ours}
+                trained.origin, trained.provenance = str(self.trainer.ckpt_path), self.provenance
+            self.start_from(trained)
+        return self._load_others(
+            {k: v for k, v in state_dict.items() if k not in ours}, strict, assign
+        )
+
+    def _load_others(
+        self, state_dict: Mapping[str, Any], strict: bool, assign: bool = False
+    ) -> Any:
+        """What a subclass has added."""
         with self._without_model():
-            return super().load_state_dict(others, strict, assign)
+            return super().load_state_dict(state_dict, strict, assign)
 
     @contextmanager
     def _without_model(self) -> Iterator[None]:
@@ -284,20 +357,20 @@ class ModelHolder(LightningModule):
         """
         path = os.fspath(checkpoint_path)
         content = read_checkpoint(path)
-        adapter = Checkpoint.of(content, path).adapter
+        trained = Checkpoint.of(content, path).trained
         settings = content["hyper_parameters"]
         if content["version"] == 1 and (run := Run.holding(path)):
             settings = run.config()["model"]  # that version's checkpoints hold only some
         if hparams_file:
             settings = load_hparams_from_yaml(Path(hparams_file))
-        settings = settings | {"adapter": None, "revision": adapter.config.get("revision")}
+        settings = settings | {"adapter": None, "revision": trained.config.get("revision")}
         parameters = inspect.signature(cls.__init__).parameters
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
             settings = {name: value for name, value in settings.items() if name in parameters}
 
         module = cls(**settings | kwargs)
-        module.start_from(adapter)
+        module.start_from(trained)
         module.on_load_checkpoint(content)
-        module.load_state_dict(content["state_dict"], strict=strict is not False)
-        module.start_from(adapter)  # again: a state dict does not say where it is from
+        others = {k: v for k, v in content["state_dict"].items() if k not in trained.tensors}
+        module._load_others(others, strict=strict is not False)
         return module

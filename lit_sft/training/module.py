@@ -6,7 +6,9 @@ some records in one row without padding, where those that begin alike share thei
 
 import inspect
 import math
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 import torch
@@ -16,32 +18,41 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
-from transformers import get_scheduler
 
 from lit_sft import metrics
 from lit_sft.data.batching import EvalBatch, Step
+from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, one_of, require
 from lit_sft.models.answers import Answers
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.chat_format import warn_of_untrained_end
+from lit_sft.models.chat_format import load_chat_format, warn_of_untrained_end
+from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.lora import Lora
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.quantization import Quantization
+from lit_sft.models.vocabulary import parse_new_tokens
 from lit_sft.models.weights import Weights
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives, precision
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.parallel.budget import Budget, Workload
 from lit_sft.storage.checkpoint import BASE, Checkpoint, Content
-from lit_sft.training import checks, evaluation, hyperparameters, schedulers, trainer_support
+from lit_sft.training import (
+    checks,
+    evaluation,
+    hyperparameters,
+    outputs,
+    schedulers,
+    trainer_support,
+)
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.evaluation import Prediction
+from lit_sft.training.finetuning import Finetuning, choose_method
 from lit_sft.training.model_holder import IN_MEMORY, ModelHolder
+from lit_sft.training.optimizers import OptimizerName, Schedule, make_optimizer, make_scheduler
 
-OptimizerName = Literal["adamw", "sgd"]
-Schedule = Literal["cosine", "linear", "constant"]
 RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
 
 
@@ -54,7 +65,7 @@ class SFTModule(ModelHolder):
         lora: The adapter to train.
         optimizer: AdamW, or plain SGD.
         learning_rate: The peak of the schedule.
-        weight_decay: On the trainable parameters.
+        weight_decay: On the trainable parameters, but not on the model's norms and biases.
         lr_schedule: What follows the warm-up.
         warmup_steps: Optimizer steps over which the rate rises from 0. A value below 1 is a
             fraction of all steps.
@@ -66,6 +77,10 @@ class SFTModule(ModelHolder):
         kernels: compiled fuses the elementwise ops with torch.compile, and auto does so on GPUs
             only. plain takes each op's plain definition, attention's too.
         revision: A hub model's branch, tag or commit. By default the one that `adapter` names.
+        finetuning: lora trains an adapter, and full the model's own weights.
+        freeze: In a full run, patterns for the names of weights to leave as they are, such as
+            embed_tokens or layers.[0-3].
+        new_tokens: Tokens to add. Their rows start from the mean of the others, and are trained.
     """
 
     # Set by `setup`.
@@ -88,9 +103,14 @@ class SFTModule(ModelHolder):
         generation: Generation = Generation(),  # noqa: B008
         kernels: KernelChoice = "auto",
         revision: str | None = None,
+        finetuning: Finetuning = "lora",
+        freeze: str | list[str] | None = None,
+        new_tokens: list[str] | None = None,
     ) -> None:
         lora = hyperparameters.as_dataclass(Lora, lora)
-        super().__init__(name_or_path, revision, adapter, lora, quantization, kernels)
+        method = choose_method(finetuning, lora, freeze, adapter, quantization)
+        tokens = parse_new_tokens(new_tokens)
+        super().__init__(name_or_path, revision, adapter, method, tokens, quantization, kernels)
         self.save_hyperparameters()
         hyperparameters.keep_plain(self)
         at_least(0, "model", learning_rate=learning_rate, weight_decay=weight_decay)
@@ -99,6 +119,7 @@ class SFTModule(ModelHolder):
         one_of(get_args(OptimizerName), "model", optimizer=optimizer)
         one_of(get_args(Schedule), "model", lr_schedule=lr_schedule)
         one_of(get_args(RecomputeChoice), "model", recompute=recompute)
+        self.lora = lora
         self.optimizer = optimizer
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
@@ -129,7 +150,7 @@ class SFTModule(ModelHolder):
         if self.is_loaded:
             return
         parallelism = trainer_support.parallelism_of(self.trainer)
-        lm = self.build(self._trainer_dtype)
+        lm = self.build(self._trainer_dtype, trains=self._is_fitting)
         checks.check_data(self.source, self.data)
         checks.check_no_other_trainable(self)
         if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
@@ -144,7 +165,7 @@ class SFTModule(ModelHolder):
 
     def setup(self, stage: str) -> None:
         """On every process: make the empty model, and size the packs for the free memory."""
-        trainer_support.complete(self.trainer)
+        trainer_support.complete(self.trainer, self.is_full)
         hyperparameters.keep_plain(self)  # a subclass may have saved them again
         checks.check_data(self.source, self.data)
         checks.check_no_other_trainable(self)
@@ -177,17 +198,10 @@ class SFTModule(ModelHolder):
         self.load(self.data.seed, self.budget.recompute)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.optimizer]
-        parameters = self.lm.trainable.values()
-        optimizer = kind(parameters, self.learning_rate, weight_decay=self.weight_decay)
-
+        optimizer = make_optimizer(self.optimizer, self.lm, self.learning_rate, self.weight_decay)
         checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
         total_steps = self.trainer.estimated_stepping_batches
-        warmup = self.warmup_steps
-        if 0 < warmup < 1:
-            warmup *= total_steps
-        name = "constant_with_warmup" if self.lr_schedule == "constant" else self.lr_schedule
-        scheduler = get_scheduler(name, optimizer, math.ceil(warmup), total_steps)
+        scheduler = make_scheduler(self.lr_schedule, optimizer, self.warmup_steps, total_steps)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
@@ -268,7 +282,7 @@ class SFTModule(ModelHolder):
     def predict_step(self, batch: EvalBatch, batch_idx: int = 0) -> list[Prediction]:
         """Generate. Every process gets the predictions of all, so all compute the same scores."""
         predictions = evaluation.predict(self, batch)
-        self._to_score += [p for p in predictions if p.reference]
+        self._to_score += [p for p in predictions if p.reference or p.is_text]
         return predictions
 
     def validation_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
@@ -296,8 +310,31 @@ class SFTModule(ModelHolder):
 
     # Checkpoints. Their `state_dict` holds the trainable parameters only: see ModelHolder.
 
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapter in PEFT's layout. Every process calls this, and the first writes."""
+        require(not self.is_full, "A full run has no adapter. Call save_model.")
+        adapter = self.current()
+        if self.global_rank == 0:
+            outputs.write_adapter(adapter, self._any_model(), self._chat_format(), Path(folder))
+
+    def save_model(self, folder: str | os.PathLike[str]) -> None:
+        """Write a full run's model as its base is laid out. Every process calls this too."""
+        require(self.is_full, "This is a LoRA run. Call save_adapter, or use `lit_sft export`.")
+        trained, lm = self.current(), self._any_model()
+        if self.global_rank == 0:
+            outputs.write_model(trained, lm, self._chat_format(), self.generation, Path(folder))
+        else:
+            outputs.help_to_write_model(trained, lm)
+
+    def _chat_format(self) -> ChatFormat:
+        if self._trainer is not None:
+            return self.data.format
+        return load_chat_format(self.source, new_tokens=self.added_tokens)
+
     def on_save_checkpoint(self, checkpoint: Content) -> None:
-        adapter = self.adapter_in(checkpoint["state_dict"])
+        trained = self.current()
+        if not self.is_full:  # the same tensors under both keys, so that they are stored once
+            checkpoint["state_dict"].update(trained.tensors)
         optimizer, schedule, settings, identity = None, {}, {}, self.identity()
         if "optimizer_states" in checkpoint:  # not when only the weights are asked for
             optimizer = self.parallelism.read_optimizer(self.lm)
@@ -305,39 +342,46 @@ class SFTModule(ModelHolder):
             schedule, settings = self.schedule_settings(), self.training_settings()
             identity |= self.data.identity()
         ours = Checkpoint(
-            self.global_step, adapter, optimizer, schedule, settings, identity, self.key_scheme
+            self.global_step, trained, optimizer, schedule, settings, identity, self.key_scheme
         )
         ours.add_to(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: Content) -> None:
         """The optimizer and the position in the data are restored by callbacks/resuming.py."""
-        if not self.is_run_by_trainer:  # `load_from_checkpoint` has chosen the adapter already
+        if not self.is_run_by_trainer:  # `load_from_checkpoint` has taken the values already
             return
         strategy = self.trainer.strategy
         checkpoint.update(collectives.as_on_first_rank(strategy, checkpoint, checkpoint["step"]))
         ours = Checkpoint.of(checkpoint, str(self.trainer.ckpt_path))
         self.check_checkpoint(ours)
-        self.provenance = ours.adapter.provenance
+        self.provenance = ours.trained.provenance
         if self._is_fitting:
             self.key_scheme = ours.key_scheme
+        if self.is_full and self.start and self.start.digest() == ours.trained.digest():
+            self.origin = ours.trained.origin
+            return  # the model was loaded from this very file
         # Under Lightning's own Trainer, the model was built before the checkpoint was read.
-        if not self.has_layers_for(ours.adapter):
-            self.start_from(ours.adapter)
+        self.start_from(ours.trained)
+        if not self.is_loaded:
+            self.data.read_splits()  # it may have brought new tokens
             self._plan()
             self.configure_model()
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.base.require_that_of(checkpoint.adapter)
+        self.base.require_that_of(checkpoint.trained)
         if self._is_fitting:
             checkpoint.check_resumable(self.identity() | self.data.identity())
 
     def identity(self) -> dict[str, Any]:
         """The settings that a resumed run must share with its checkpoint."""
-        return {
+        identity: dict[str, Any] = {
             BASE: self.base.fingerprint,
             "model.quantization": self.quantization,
             "model.optimizer": self.optimizer,
         }
+        if isinstance(self.method, Full):
+            identity["model.freeze"] = list(self.method.freeze)
+        return identity
 
     def schedule_settings(self) -> dict[str, Any]:
         return {

@@ -126,7 +126,7 @@ class Trainer(pl.Trainer):
                 kwargs.get("plugins"), precision_plugin, launch
             ),
             "enable_progress_bar": find(callbacks, pl.callbacks.ProgressBar) is not None,
-            "enable_checkpointing": True,  # RunCheckpoint always runs, to write the adapter
+            "enable_checkpointing": True,  # RunCheckpoint always runs, to write adapter/ or model/
             "max_time": None,  # one of the callbacks has it
             "enable_model_summary": False,
             "inference_mode": False,  # sharded weights are gathered in place
@@ -235,8 +235,8 @@ class Trainer(pl.Trainer):
             self.run_folder.lock(self.run, stage, is_tuned=bool(ckpt_path or model.origin))
         path = self._find_checkpoint(ckpt_path) if ckpt_path else None
         checkpoint = Checkpoint.of(read_checkpoint(path), path) if path else None
-        if checkpoint:  # its adapter decides the model's shape, so it must come first
-            model.start_from(checkpoint.adapter)
+        if checkpoint:  # it decides which parameters train, so it must come first
+            model.start_from(checkpoint.trained)
         if stage == "fit":
             monitors.check_before_training(self, model)
             self.resumed = checkpoint
@@ -273,6 +273,8 @@ class Trainer(pl.Trainer):
             )
         elif self.run:
             self.run.refuse_overwriting(checkpoint)
+            if model.is_full:
+                self.run.refuse_replacing_model()
         self._trained = model
 
     def _find_checkpoint(self, ckpt_path: str | Path) -> str:

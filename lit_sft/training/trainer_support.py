@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
-from lit_sft import files
 from lit_sft.errors import UserError, require
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.ddp import Stock
@@ -34,10 +33,14 @@ class CheckpointFiles(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        if "://" in str(path):
-            super().save_checkpoint(checkpoint, path, storage_options)
-        else:
-            files.write(Path(path), checkpoint_files.to_bytes(checkpoint))
+        if "://" not in str(path):
+            checkpoint_files.write(Path(path), checkpoint)
+            return
+        require(
+            not checkpoint_files.is_full(checkpoint),
+            f"A full run's checkpoint cannot be written to {path}. Give a folder on a disk.",
+        )
+        super().save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
         return read_checkpoint(path)
@@ -69,7 +72,7 @@ def hide_clip_value(trainer: pl.Trainer, added: Sequence[Callback] = ()) -> None
     manual.hide_clip_value(trainer)
 
 
-def complete(trainer: pl.Trainer) -> None:
+def complete(trainer: pl.Trainer, is_full: bool) -> None:
     """Once the Trainer has those callbacks: put them in order, and give it our checkpoint files."""
     require(
         all(find(_callbacks(trainer), kind) for kind in _NEEDED),
@@ -80,6 +83,12 @@ def complete(trainer: pl.Trainer) -> None:
     _callbacks(trainer).sort(key=lambda callback: not isinstance(callback, first))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # not if the user chose another
         trainer.strategy.checkpoint_io = CheckpointFiles()
+    plugin = trainer.strategy.checkpoint_io
+    require(
+        not is_full or isinstance(plugin, CheckpointFiles),
+        f"{type(plugin).__name__} cannot write a full run, whose tensors are gathered one by one "
+        "as they are written. Leave that plugin out.",
+    )
 
 
 def parallelism_of(trainer: pl.Trainer) -> Parallelism:

@@ -106,7 +106,7 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     order = [sample for step in steps for i in step for sample in samples.sequences(i)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
-    lora = job.model.build(dtype()).adapter_config
+    lora = job.model.build(dtype()).tuning
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
     settings |= {"bf16": dtype() == torch.bfloat16, "fp16": dtype() == torch.float16}
     return SFTTrainer(

@@ -5,12 +5,14 @@ import os
 import resource
 import signal
 import time
+import weakref
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft import files
+from lit_sft import files, lazy
 from lit_sft.ops import swiglu
 
 
@@ -83,6 +85,57 @@ def kill_while_writing(name, skip):
         return write(path, content)
 
     Path.write_bytes = write_bytes
+
+
+def kill_while_saving(name):
+    """Die once a full run's file of that name has some of its tensors."""
+    checksum = lazy.checksum
+
+    def checksum_or_die(tensor):
+        if any(p.stat().st_size > 100_000 for p in Path().glob(f"*/checkpoints/.{name}.tmp")):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return checksum(tensor)
+
+    lazy.checksum = checksum_or_die
+
+
+class OneOverflow(Callback):
+    """Make one number of one rank's gradients infinite. Notes the updates and the loss scale."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == self.step and trainer.is_global_zero:
+            gradient = module.lm.layers[0].input_layernorm.weight.grad
+            getattr(gradient, "_local_tensor", gradient)[0] = float("inf")
+
+    def on_train_end(self, trainer, module):
+        state = trainer.strategy.read_optimizer(module.lm)
+        figures = json.dumps([state.updates, state.loss_scale])
+        Path(f"scale-{trainer.global_rank}.json").write_text(figures)
+
+
+class Gathered(Callback):
+    """No fault: notes the bytes of this process's moments, and of the lazy tensors that it has
+    held at once."""
+
+    def on_train_end(self, trainer, module):
+        living, most, read = weakref.WeakValueDictionary(), [0], lazy.LazyTensors.__getitem__
+
+        def watched(tensors, name):
+            tensor = read(tensors, name)
+            living[id(tensor)] = tensor
+            most.append(sum(held.nbytes for held in living.values()))
+            return tensor
+
+        with patch.object(lazy.LazyTensors, "__getitem__", watched):
+            trainer.save_checkpoint("again.ckpt")
+            module.save_model("again")
+        states = trainer.optimizers[0].state.values()
+        moments = sum(t.nbytes for state in states for key, t in state.items() if key != "step")
+        figures = json.dumps({"moments": moments, "most_at_once": max(most)})
+        Path(f"gathered-{trainer.global_rank}.json").write_text(figures)
 
 
 class FullDisk(Callback):

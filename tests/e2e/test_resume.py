@@ -131,12 +131,12 @@ def test_a_damaged_checkpoint_names_the_last_whole_one_which_resumes_in_place(cl
     whole = f"run/checkpoints/step-{7 - len(damaged):08d}.ckpt"
     assert options == ["--run", "run", "--ckpt_path", whole]
     cli("fit", *options)
-    assert tiny.distance(last(cli).adapter.tensors, unbroken) == 0
+    assert tiny.distance(last(cli).trained.tensors, unbroken) == 0
 
     (cli.folder / "run/checkpoints/last.ckpt").write_bytes(b"")
     said = cli("fit", "--run=run", "--ckpt_path=run/checkpoints/step-00000004.ckpt").text
     assert "What came after step-00000004.ckpt is replaced" in said
-    assert tiny.distance(last(cli).adapter.tensors, unbroken) == 0
+    assert tiny.distance(last(cli).trained.tensors, unbroken) == 0
 
 
 def test_the_time_limit_stops_a_job_and_each_resume_gets_the_time_anew(cli, job, alone):

@@ -10,7 +10,8 @@ from lit_sft.errors import UserError
 from lit_sft.inference.decoding import generate
 from lit_sft.models.generation import Generation
 from lit_sft.models.loading import PACKED_TYPES
-from lit_sft.models.lora import Adapter, Lora, saved_name
+from lit_sft.models.lora import Lora, saved_name
+from lit_sft.models.trained import Trained
 from lit_sft.storage.adapter import write_adapter
 from tests import tiny
 
@@ -38,7 +39,7 @@ def test_loss_gradient_and_text_equal_those_of_peft(kind, changes, tmp_path):
     lm = tiny.disturb(tiny.load(path, Lora(dropout=0, targets=None if padded else "all")))
     assert bool(lm.why_padded) == padded
     tensors = {name: p.detach() for name, p in lm.trainable.items()}
-    write_adapter(Adapter(lm.adapter_config, tensors), tmp_path / "adapter")
+    write_adapter(Trained(lm.tuning, tensors), tmp_path / "adapter")
     base = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager")
     theirs = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).eval()
 

@@ -18,7 +18,7 @@ START = str(tiny.ASSETS / "small-13b/adapter-start")
 
 def test_targets(models):
     def targets(model, given):
-        return build_model(models[model], Lora(targets=given)).adapter_config["target_modules"]
+        return build_model(models[model], Lora(targets=given)).tuning["target_modules"]
 
     assert targets("13b", None) == ["W_pack"]
     assert targets("llama", None) == ["k_proj", "q_proj", "v_proj"]

@@ -77,7 +77,7 @@ def run(python):
 def opened():
     """All that `export` and `chat` take from a run."""
     tuned = Tuned.open("run", None)
-    adapter, base = tuned.adapter, tuned.base
+    adapter, base = tuned.trained, tuned.base
     settings = tuned.generation, tuned.instruction, tuned.quantization
     return adapter.digest(), adapter.provenance, base.fingerprint, settings
 
@@ -117,8 +117,8 @@ def test_an_adapter_may_be_changed_on_purpose(run):
     assert read_adapter("run/adapter").digest() == digest
     path = run.adapter_dir / "adapter_model.safetensors"
     save_file({name: tensor / 2 for name, tensor in load_file(path).items()}, path)
-    assert run.adapter().digest() != digest
-    assert run.adapter().provenance.step is None
+    assert run.trained().digest() != digest
+    assert run.trained().provenance.step is None
 
 
 def test_the_config(run, logged):

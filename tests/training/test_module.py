@@ -165,7 +165,7 @@ def test_a_subclass_trains_on_its_own_loss(python):
     plain = {"optimizer": "sgd", "learning_rate": 0.5, "lora": Lora(dropout=0)}
     module = python.module(Smoothed, smoothing=0.3, **plain)
     module.configure_model()
-    lm = tiny.load(python.name, start=module.current_adapter())
+    lm = tiny.load(python.name, start=module.current())
     python.ours(max_steps=1, gradient_clip_val=0).fit(module, python.data(global_batch_size=19))
 
     form = tiny.form(python.name)

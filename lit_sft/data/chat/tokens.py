@@ -111,13 +111,16 @@ class BaichuanTokens(Tokens):
         super().__init__(tokenizer, stop_ids)
         controls = [str(tokenizer.bos_token), str(tokenizer.eos_token)]
         self.stops = {controls[1]: tokenizer.eos_token_id}
-        self._protect([*tokenizer.role_tokens, *controls])
+        self._added = {t.content: i for i, t in tokenizer.tokens_beyond_sentencepiece().items()}
+        special = [text for text, index in self._added.items() if index in self._special_ids]
+        self._protect([*tokenizer.role_tokens, *controls, *special])
+        self._around_added = re.compile(f"({any_of(self._added).pattern})")
         self.boundary = any_of([*tokenizer.role_tokens, *controls])
         self._around_tokens = re.compile(f"({self.boundary.pattern})")
         self._guarded_control = any_of(map(self._with_breaks, controls))
 
     def definition(self) -> str:
-        return self.tokenizer.sp_model.serialized_model_proto().hex()
+        return self.tokenizer.sp_model.serialized_model_proto().hex() + repr(self._added)
 
     def ids(self, guarded: str) -> list[int]:
         ids = []
@@ -131,7 +134,10 @@ class BaichuanTokens(Tokens):
         return ids
 
     def _tokenize(self, text: str) -> list[int]:
-        return self.tokenizer.sp_model.encode(text)
+        ids: list[int] = []
+        for index, part in enumerate(self._around_added.split(text)):
+            ids += [self._added[part]] if index % 2 else self.tokenizer.sp_model.encode(part)
+        return ids
 
 
 class _Cut(NamedTuple):

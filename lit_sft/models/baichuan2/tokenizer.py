@@ -20,13 +20,19 @@ class BaichuanTokenizer(SentencePieceBackend):
         defaults |= {"eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
         super().__init__(vocab_file=vocab_file, **defaults | kwargs | {"legacy": True})
 
+    def tokens_beyond_sentencepiece(self) -> dict[int, Any]:
+        """Those that were added later, by their ids."""
+        pieces = self.sp_model.get_piece_size()
+        return {i: token for i, token in self.added_tokens_decoder.items() if i >= pieces}
+
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         """SentencePiece's own decoding, which joins byte tokens and keeps leading spaces."""
-        specials = set(self.all_special_tokens)
+        added = self.tokens_beyond_sentencepiece().values()
+        as_they_are = {*self.all_special_tokens, *(token.content for token in added)}
         text = ""
         run: list[str] = []
         for token in tokens:
-            if token in specials:
+            if token in as_they_are:
                 text += self.sp_model.decode_pieces(run) + token
                 run = []
             else:

@@ -71,8 +71,11 @@ def how_to_resume(trainer: "Trainer") -> str:
     run, from_command_line = run_of(trainer), trainer.run_folder.config is not None
     if not trainer.saves_checkpoints:
         from_python = f"Train on from SFTModule(..., adapter={str(run.adapter_dir)!r})."
+        if run.is_full:
+            from_python = f"Train on from SFTModule({str(run.model_dir)!r}, ...)."
         way = run.how_to_reuse() if from_command_line else from_python
-        return f"Checkpoints are off, so there is only the adapter, and no exact resume. {way}"
+        kept = run.trained_dir.name
+        return f"Checkpoints are off, so there is only the {kept}, and no exact resume. {way}"
     if not from_command_line:
         return (
             f'To resume:\n  Trainer(run={str(run.path)!r}, ...).fit(model, data, ckpt_path="last")'

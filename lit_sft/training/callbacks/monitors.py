@@ -12,9 +12,10 @@ from lit_sft.training.module import SFTModule
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
+DEFAULT = "val/rouge-l"
 _OF_A_STEP = ("loss", "learning_rate", "grad_norm", "memory_gb", "mfu")
 _LOGGED = [
-    *(f"val/{name}" for name in ("loss", *metrics.NAMES)),
+    *(f"val/{name}" for name in ("loss", "perplexity", *metrics.NAMES)),
     *(f"train/{name}" for name in _OF_A_STEP),
     "train/tokens_per_second",
     "train/computed_tokens_per_second",
@@ -27,7 +28,7 @@ def natural_mode(monitor: str, module: SFTModule) -> str:
     metric = dict(module.metrics.items()).get(monitor.removeprefix("val/"))
     if metric is not None and metric.higher_is_better is not None:
         return "max" if metric.higher_is_better else "min"
-    return "min" if "loss" in monitor else "max"
+    return "min" if "loss" in monitor or "perplexity" in monitor else "max"
 
 
 def require_logged(key: str, monitor: str, logged: list[str]) -> None:
@@ -42,9 +43,23 @@ def require_logged(key: str, monitor: str, logged: list[str]) -> None:
 def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
     """A wrong name would otherwise show only at the first validation."""
     if _only_our_names_are_logged(trainer, module):
-        require_logged("checkpoint.monitor", trainer.run_checkpoint.monitor, _LOGGED)
-        for stopper in trainer.early_stopping_callbacks:
-            require_logged("Early stopping's monitor", stopper.monitor, _LOGGED)
+        _check_monitors(trainer, _LOGGED)
+
+
+def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
+    """Only raw text has a perplexity, and only records with answers have the other scores."""
+    if "val" not in module.data.splits or not _only_our_names_are_logged(trainer, module):
+        return
+    absent = [f"val/{name}" for name in metrics.NAMES if module.data.only_text("val")]
+    if not module.data.splits["val"].column("is_text").any():
+        absent.append("val/perplexity")
+    _check_monitors(trainer, [name for name in _LOGGED if name not in absent])
+
+
+def _check_monitors(trainer: "Trainer", logged: list[str]) -> None:
+    require_logged("checkpoint.monitor", trainer.run_checkpoint.monitor, logged)
+    for stopper in trainer.early_stopping_callbacks:
+        require_logged("Early stopping's monitor", stopper.monitor, logged)
 
 
 def _only_our_names_are_logged(trainer: "Trainer", module: SFTModule) -> bool:

@@ -55,10 +55,10 @@ class PredictionWriter(Callback):
         )
 
     def _subject_of(self, trainer: "Trainer", module: SFTModule) -> Subject:
-        adapter = module.current_adapter() if module.origin else None
+        trained = module.current() if module.origin else None
         return {
             "stage": self._stage,
-            "provenance": provenance.describe(module, adapter, self._split),
+            "provenance": provenance.describe(module, trained, self._split),
             "generation": asdict(module.generation),
             "seed": module.data.seed,
             "module": type(module).__qualname__,
@@ -79,7 +79,7 @@ class PredictionWriter(Callback):
             index, line = entry["index"], entry["prediction"]
             texts = line["predict"], entry["reference"]
             loss = entry["loss"], entry["tokens"]
-            before[index] = Prediction(index, *texts, *loss, entry["reasoning"])
+            before[index] = Prediction(index, *texts, *loss, entry["reasoning"], entry["is_text"])
             seconds = max(seconds, entry["seconds"])
         self._started -= seconds
         if before:
@@ -102,6 +102,7 @@ class PredictionWriter(Callback):
             "prediction": _line(fields, prediction),
             "reference": prediction.reference,
             "reasoning": prediction.reasoning,
+            "is_text": prediction.is_text,
             "loss": prediction.loss,
             "tokens": prediction.tokens,
             "seconds": round(self._seconds, 4),
@@ -142,7 +143,8 @@ class PredictionWriter(Callback):
     on_validation_end = on_test_end = on_predict_end = _finish  # type: ignore[assignment]
 
     def _lines(self) -> Iterator[dict[str, Any]]:
-        return (entry["prediction"] for entry in self._partial.entries())
+        """Nothing is generated for raw text, so it has none."""
+        return (entry["prediction"] for entry in self._partial.entries() if not entry["is_text"])
 
     def _scores_by_source(self, module: SFTModule) -> dict[str, Any]:
         pairs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
@@ -168,7 +170,7 @@ class PredictionWriter(Callback):
         for logger in trainer.loggers:
             if trainer.predicting:  # the module cannot log in this stage
                 logger.log_metrics({f"predict/{name}": v for name, v in scores.items()}, step)
-            if isinstance(logger, TensorBoardLogger):
+            if examples and isinstance(logger, TensorBoardLogger):
                 tag = f"{self._split}/predictions"
                 tag = logger.tag(tag) if isinstance(logger, RunLogger) else tag
                 logger.experiment.add_text(tag, as_code(examples), step)
@@ -176,6 +178,8 @@ class PredictionWriter(Callback):
             line = f"step {step}  val loss {scores['loss']:.4f}"
             if "rouge-l" in scores:  # a subclass may have replaced the metrics
                 line += f"  ROUGE-L {scores['rouge-l']:.2f}"
+            if "perplexity" in scores:
+                line += f"  perplexity {scores['perplexity']:.2f}"
             log.info(line)
 
 

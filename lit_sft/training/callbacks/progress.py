@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Callback, RichProgressBar
 
 from lit_sft.console import log
 from lit_sft.data.batching import Step
+from lit_sft.storage.best import LOSSES_KEY
 from lit_sft.training.callbacks.utilization import peak_flops, step_flops
 from lit_sft.training.module import SFTModule
 
@@ -36,7 +37,7 @@ def memory_gb(device: torch.device) -> float:
 class Progress(Callback):
     """Logs the speed since the loggers' last entry, and keeps each step's loss."""
 
-    state_key = "progress"
+    state_key = LOSSES_KEY
 
     def __init__(self) -> None:
         self.losses: list[float] = []

@@ -1,11 +1,11 @@
-"""Keeping track of what an adapter came from, and saying so in results."""
+"""Keeping track of what the trained values came from, and saying so in results."""
 
 from typing import TYPE_CHECKING, Any
 
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.models.lora import Adapter, Provenance
+from lit_sft.models.trained import Provenance, Trained
 from lit_sft.storage.run_config import portable
 from lit_sft.training.model_holder import IN_MEMORY
 
@@ -17,12 +17,11 @@ class TrackProvenance(Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, module: "SFTModule", *_: Any) -> None:
         tokens = module.data.splits["train"].notes.digest
         step, thinks = trainer.global_step, module.data.thinks
-        module.provenance = Provenance(module.base.fingerprint, step, tokens, thinks)
-        module.origin = IN_MEMORY
+        module.note_step(Provenance(module.base.fingerprint, step, tokens, thinks))
 
 
-def describe(module: "SFTModule", adapter: Adapter | None, split: str) -> dict[str, Any]:
-    """The `provenance` of a file of results. The untuned model has no `adapter`."""
+def describe(module: "SFTModule", trained: Trained | None, split: str) -> dict[str, Any]:
+    """The `provenance` of a file of results. Its `adapter` is any `trained` values."""
     samples = module.data.splits[split]
     return {
         "base": {
@@ -31,7 +30,7 @@ def describe(module: "SFTModule", adapter: Adapter | None, split: str) -> dict[s
             "quantization": module.quantization,
             "dtype": str(module.lm.dtype).removeprefix("torch."),
         },
-        "adapter": _describe_adapter(adapter, module.origin or IN_MEMORY) if adapter else None,
+        "adapter": _describe_trained(trained, module.origin or IN_MEMORY) if trained else None,
         "data": {
             "files": [{"source": path, "sha256": sha256} for path, sha256 in samples.files.items()],
             "records": len(samples),
@@ -40,11 +39,11 @@ def describe(module: "SFTModule", adapter: Adapter | None, split: str) -> dict[s
     }
 
 
-def _describe_adapter(adapter: Adapter, origin: str) -> dict[str, Any]:
-    provenance = adapter.provenance
+def _describe_trained(trained: Trained, origin: str) -> dict[str, Any]:
+    provenance = trained.provenance
     return {
         "source": origin if origin == IN_MEMORY else portable(origin),
-        "digest": adapter.digest(),
+        "digest": trained.digest(),
         "step": provenance.step if provenance else None,
         "train_tokens": provenance.train_tokens if provenance else None,
     }

@@ -1,4 +1,4 @@
-"""When the run's checkpoints and adapter are written, and which are kept."""
+"""When the run's checkpoints and its adapter or model are written, and which are kept."""
 
 import math
 import time
@@ -13,12 +13,14 @@ from torch import Tensor
 from lit_sft.console import log
 from lit_sft.errors import at_least, one_of, require
 from lit_sft.parallel import collectives
-from lit_sft.storage import best
+from lit_sft.storage import best, checkpoint
 from lit_sft.storage.run import Run, step_file
-from lit_sft.training.callbacks import monitors
+from lit_sft.training.callbacks import disk_space, monitors
+from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.resuming import validate_now, validation_is_due
 from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.module import SFTModule
+from lit_sft.training.trainer_support import find
 
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
@@ -31,7 +33,8 @@ class RunCheckpoint(Checkpoint):
         every_n_train_steps: Optimizer steps between checkpoints. 0 is off.
         every_n_epochs: Epochs between checkpoints.
         train_time_interval: Time between checkpoints, as h:mm:ss.
-        monitor: The logged value that decides best.ckpt at each validation.
+        monitor: The logged value that decides best.ckpt at each validation. If the validation
+            data is all raw text, which has no ROUGE, val/loss takes the place of the default.
         mode: Whether less or more is better. By default a metric's `higher_is_better`, or else
             less for a name with `loss` in it and more for the others.
         save_top_k: Keep the latest so many, and the best so many. -1 keeps all.
@@ -45,7 +48,7 @@ class RunCheckpoint(Checkpoint):
         every_n_train_steps: int = 800,
         every_n_epochs: int | None = None,
         train_time_interval: timedelta | None = None,
-        monitor: str = "val/rouge-l",
+        monitor: str = monitors.DEFAULT,
         mode: Literal["min", "max"] | None = None,
         save_top_k: int = 3,
         save_last: bool = True,
@@ -69,6 +72,7 @@ class RunCheckpoint(Checkpoint):
         self._natural_mode = "max"
         self._is_fitting = False
         self._saved_step = -1
+        self._written = Path()  # the checkpoint of that step, of which the others are duplicates
         self._saved_at = time.monotonic()
 
     def settings(self) -> dict[str, Any]:
@@ -121,13 +125,19 @@ class RunCheckpoint(Checkpoint):
 
     def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
         self._run = run_of(trainer)
-        self._natural_mode = monitors.natural_mode(self.monitor, module)
         self._is_fitting = stage == "fit"
+        if self._is_fitting and self.monitor == monitors.DEFAULT and module.data.only_text("val"):
+            self.monitor = "val/loss"
+        self._natural_mode = monitors.natural_mode(self.monitor, module)
+        if self._is_fitting:
+            monitors.check_against_data(trainer, module)
 
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
+        if trainer.is_global_zero and module.is_full:
+            disk_space.warn_if_short(trainer, module, self._most_kept(trainer))
         if trainer.resumed is None:
             return
-        self._resumed_from = Path(trainer.resumed.adapter.origin)
+        self._resumed_from = Path(trainer.resumed.trained.origin)
         self._lost, self._saved_step = [], -1
         no_step_is_left = trainer.fit_loop.skip  # if so, Lightning calls none of the other hooks
         if trainer.global_step not in self.scores and validation_is_due(trainer):
@@ -167,7 +177,26 @@ class RunCheckpoint(Checkpoint):
         if not self.scores and trainer.enable_validation:
             validate_now(trainer)  # the run has ended before its first validation was due
         self._save_if_unsaved(trainer, module)
-        module.origin = str(run_of(trainer).adapter_dir)
+        module.origin = str(run_of(trainer).trained_dir)
+
+    def _most_kept(self, trainer: "Trainer") -> float:
+        """How many steps have a checkpoint at once, while the next is being written."""
+        if not trainer.saves_checkpoints:
+            return 0
+        steps = trainer.estimated_stepping_batches
+        epochs = steps / max(1, trainer.num_training_batches)
+        validations = 0.0
+        if trainer.enable_validation:
+            interval = (trainer.val_check_batch or 1) * (trainer.check_val_every_n_epoch or 1)
+            validations = max(1, steps // interval)
+        saves = validations or 1  # the last validation is mostly at the end
+        saves += steps // self.every_n_train_steps if self.every_n_train_steps else 0
+        saves += epochs // self.every_n_epochs if self.every_n_epochs else 0
+        saves = steps if self.train_time_interval else min(saves, steps)
+        if self.save_top_k < 0:
+            return saves
+        latest_and_best = max(1, self.save_top_k) + min(validations, max(1, self.save_top_k))
+        return min(saves, latest_and_best + 1)
 
     # How to save
 
@@ -177,13 +206,23 @@ class RunCheckpoint(Checkpoint):
 
     def save(self, trainer: "Trainer", module: SFTModule) -> None:
         run, step = run_of(trainer), trainer.global_step
-        module.save_adapter(run.adapter_dir)
+        # A full run's step is written once, before its validation. A resume validates it again.
+        is_written = module.is_full and step == self._saved_step
+        if not module.is_full:
+            module.save_adapter(run.adapter_dir)
+        elif not is_written:
+            module.save_model(run.model_dir)
         if trainer.saves_checkpoints:
             if self._resumed_from:
                 self._restore_best(trainer, self._resumed_from)
-            for name in self._names(step):
-                trainer.save_checkpoint(run.checkpoints / name, weights_only=False)
+            paths = [run.checkpoints / name for name in self._names(step)]
+            if not is_written:
+                self._written = paths[0]
+                trainer.save_checkpoint(self._written, weights_only=False)
             if trainer.is_global_zero:
+                for path in paths:
+                    if path != self._written:
+                        checkpoint.duplicate(self._written, path)
                 self._remove_old(run.checkpoints, step)
                 for logger in trainer.loggers:
                     logger.after_save_checkpoint(self)  # type: ignore[arg-type]
@@ -193,11 +232,14 @@ class RunCheckpoint(Checkpoint):
 
     def _restore_best(self, trainer: "Trainer", resumed_from: Path) -> None:
         """After a resume, best.ckpt may be in another run, or be the best by another monitor."""
-        ranking = self.ranking()
+        ranking, progress = self.ranking(), find(trainer.callbacks, Progress)
+        assert progress is not None
 
         def restore() -> list[int]:
             scores = {step: self.scores[step] for step in ranking}
-            return best.restore(run_of(trainer), scores, trainer.global_step, resumed_from)
+            return best.restore(
+                run_of(trainer), scores, trainer.global_step, progress.losses, resumed_from
+            )
 
         self._lost = collectives.on_first_rank(trainer.strategy, restore)
         self._resumed_from = None

@@ -7,7 +7,6 @@ import numpy as np
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
-from lit_sft.storage.adapter import read_adapter
 from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.run_folder import run_of
@@ -49,8 +48,7 @@ class Summary(Callback):
             results["stopped_by"] = "trainer.max_time"
         run = run_of(trainer)
         # From the file, since the module's own copy may be spread over the processes.
-        adapter = read_adapter(str(run.adapter_dir))
-        results["provenance"] = provenance.describe(module, adapter, "train")
+        results["provenance"] = provenance.describe(module, run.saved(), "train")
         files.write(run.path / PLOT, _plot(losses, scores))
         files.write_json(run.results_file, results)
 

@@ -1,0 +1,3 @@
+# Full fine-tuning: every weight trains. Combines with any strategy; `lit_sft plan` shows which fit.
+model:
+  finetuning: full

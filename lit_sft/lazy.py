@@ -1,0 +1,73 @@
+"""Tensors that are too many to hold at once."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import torch
+import xxhash
+from torch import Tensor
+
+Tensors = Mapping[str, Tensor]
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """Each is read, gathered or computed anew when it is asked for, and none is kept.
+
+    Args:
+        layout: Their names, shapes and dtypes, as tensors on the meta device.
+        read: Returns the tensor of a name.
+        checksums: Of each tensor, if they are known without reading.
+    """
+
+    def __init__(
+        self,
+        layout: Tensors,
+        read: Callable[[str], Tensor],
+        checksums: Mapping[str, str] | None = None,
+    ) -> None:
+        self.layout = layout
+        self.checksums = checksums
+        self._read = read
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout)
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+
+def in_fp32(shapes: Mapping[str, Collection[int]]) -> dict[str, Tensor]:
+    """The layout of fp32 tensors of these shapes."""
+    return {
+        name: torch.empty(tuple(shape), dtype=torch.float32, device="meta")
+        for name, shape in shapes.items()
+    }
+
+
+def layout_of(tensors: Tensors) -> Tensors:
+    """For their shapes and dtypes, without reading lazy ones."""
+    return tensors.layout if isinstance(tensors, LazyTensors) else tensors
+
+
+def checksums_of(tensors: Tensors) -> dict[str, str]:
+    if isinstance(tensors, LazyTensors) and tensors.checksums:
+        return dict(tensors.checksums)
+    return {name: checksum(tensors[name]) for name in tensors}
+
+
+def checksum(tensor: Tensor) -> str:
+    digest = xxhash.xxh3_64(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    digest.update(as_bytes(tensor))
+    return digest.hexdigest()
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """Without a copy, if the tensor is contiguous and on the host."""
+    return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data

@@ -1,0 +1,106 @@
+"""What a run has learned: a LoRA adapter, or the weights of a full run."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lit_sft import checksums, lazy
+from lit_sft.errors import UserError
+
+# Which parameters train. For an adapter it is PEFT's config, plus `new_tokens` and `vocab_size`.
+# For a full run it has those two, `finetuning` and `freeze`. Both name the base model.
+Tuning = dict[str, Any]
+
+LORA_KEYS = (
+    *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "use_dora"),
+    *("rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+)
+VOCABULARY_KEYS = ("new_tokens", "vocab_size")
+_STRUCTURE = (
+    *LORA_KEYS,
+    *("modules_to_save", "ensure_weight_tying", "trainable_token_indices"),
+    *VOCABULARY_KEYS,
+    *("finetuning", "freeze"),
+)
+
+
+def structure(config: Tuning) -> Tuning:
+    """The part of a config that decides what the model computes."""
+    return {key: config[key] for key in _STRUCTURE if config.get(key) not in (None, {})}
+
+
+def is_full(config: Tuning) -> bool:
+    return config.get("finetuning") == "full"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What trained values came from."""
+
+    base: str  # the fingerprint of the base model's weights
+    step: int | None = None
+    train_tokens: str | None = None  # the digest of the training data
+    thinks: bool = False  # whether its prompts switch thinking on
+
+
+@dataclass
+class Trained:
+    """The values of the trainable parameters, whole and in fp32.
+
+    An adapter's are in memory, under the names that peft saves. A full run's are lazy, under the
+    base model's names.
+    """
+
+    config: Tuning
+    tensors: lazy.Tensors
+    origin: str = ""  # where they were read from
+    provenance: Provenance | None = None  # unknown for an adapter that another program wrote
+
+    @property
+    def is_full(self) -> bool:
+        return is_full(self.config)
+
+    @property
+    def thinks(self) -> bool:
+        return bool(self.provenance and self.provenance.thinks)
+
+    def digest(self) -> str:
+        """The same for all that compute the same, wherever they are stored."""
+        return checksums.digest([self.config_digest(), self.tensors_digest()])
+
+    def config_digest(self) -> str:
+        """peft adds its defaults and shuffles the targets when it saves a config again."""
+        kept = {key: value for key, value in structure(self.config).items() if value is not False}
+        if isinstance(kept.get("target_modules"), list):
+            kept["target_modules"] = sorted(kept["target_modules"], key=str)
+        return checksums.digest(kept)
+
+    def tensors_digest(self) -> str:
+        if self.is_full:  # its file holds these, so that nothing need be read
+            return checksums.digest(lazy.checksums_of(self.tensors))
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name}{list(tensor.shape)}".encode())
+            digest.update(lazy.as_bytes(tensor))
+        return digest.hexdigest()
+
+    def check_fit(self, shapes: dict[str, torch.Size]) -> None:
+        problems = [f"it lacks {key}" for key in shapes if key not in self.tensors]
+        for key, tensor in lazy.layout_of(self.tensors).items():
+            if key not in shapes:
+                problems.append(f"the model has no place for {key}")
+            elif tensor.shape != shapes[key]:
+                problems.append(f"{key} is {list(tensor.shape)}, not {list(shapes[key])}")
+            elif not tensor.is_meta and not tensor.isfinite().all():
+                problems.append(f"{key} is not finite")
+        if problems:
+            raise self.misfit(f"{problems[0]} ({len(problems)} such faults)")
+
+    def misfit(self, reason: str) -> UserError:
+        what = self.origin if self.is_full else f"The adapter {self.origin}"
+        return UserError(
+            f"{what} does not fit this model: {reason}. It was made for "
+            f"{self.config.get('base_model_name_or_path')}; check --model.name_or_path."
+        )

@@ -1,0 +1,105 @@
+"""Tokens that are added to a model's own, and the rows that its embedding and head get for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from tokenizers import AddedToken
+from torch import Tensor
+
+from lit_sft.errors import require
+from lit_sft.models.source import load_config, load_tokenizer, vocabulary_size
+from lit_sft.models.trained import Trained, Tuning
+
+
+class NewToken(NamedTuple):
+    content: str
+    # Those of `model.new_tokens` are not special: records may use them, and answers show them.
+    special: bool = False
+
+
+def parse_new_tokens(given: Any) -> tuple[NewToken, ...]:
+    """From the value of `model.new_tokens`."""
+    texts = given or []
+    require(
+        isinstance(texts, list | tuple) and all(isinstance(t, str) and t.strip() for t in texts),
+        f"""model.new_tokens is {given!r}. Give a list of texts, such as '["<a>", "<b>"]'.""",
+    )
+    require(len(set(texts)) == len(texts), "model.new_tokens has a token twice. Remove one.")
+    return tuple(map(NewToken, texts))
+
+
+def new_tokens_of(config: Tuning) -> tuple[NewToken, ...]:
+    return tuple(NewToken(**token) for token in config.get("new_tokens") or ())
+
+
+def tokenizer_with(name_or_path: str, tokens: Sequence[NewToken]) -> Any:
+    tokenizer = load_tokenizer(name_or_path)
+    if not tokens:
+        return tokenizer
+    known = tokenizer.get_vocab()
+    for token in tokens:
+        require(
+            token.content not in known,
+            f"model.new_tokens has {token.content!r}, which {name_or_path} has already. Remove it.",
+        )
+        for special in tokenizer.all_special_tokens:
+            require(
+                special not in token.content,
+                f"model.new_tokens has {token.content!r}, which holds the special token "
+                f"{special}, so no record could use it. Spell it otherwise.",
+            )
+    tokenizer.add_tokens(
+        [AddedToken(t.content, special=t.special, normalized=False) for t in tokens]
+    )
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Many models have more rows than their tokenizer has tokens. New tokens take those first."""
+
+    stored_size: int  # rows in the base model's files
+    size: int
+    tokens: tuple[NewToken, ...] = ()
+    ids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls, name_or_path: str, tokens: Sequence[NewToken], start: Trained | None
+    ) -> "Vocabulary":
+        """Values to `start` from bring their own tokens."""
+        stored_size = size = vocabulary_size(load_config(name_or_path))
+        if start:
+            then = new_tokens_of(start.config)
+            ours, theirs = ([token.content for token in some] for some in (tokens, then))
+            require(
+                not ours or ours == theirs,
+                f"model.new_tokens is {ours}, but {start.origin} has {theirs or 'none'}. Leave the "
+                "setting out, or export that run and add tokens to the export.",
+            )
+            tokens = then
+            size = start.config.get("vocab_size") or size
+        if not tokens:
+            return cls(stored_size, size)
+        tokenizer = tokenizer_with(name_or_path, tokens)
+        ids = tokenizer.convert_tokens_to_ids([token.content for token in tokens])
+        return cls(stored_size, max(size, max(ids) + 1), tuple(tokens), tuple(ids))
+
+    def config(self) -> Tuning:
+        if self.size == self.stored_size and not self.tokens:
+            return {}
+        return {"new_tokens": [token._asdict() for token in self.tokens], "vocab_size": self.size}
+
+    def grown(self, stored: Tensor) -> Tensor:
+        """An embedding or a head, in which each new row is the mean of the old tokens' rows."""
+        if not self.config() or len(stored) != self.stored_size:
+            return stored
+        rows = stored.new_empty((self.size, *stored.shape[1:]), dtype=torch.float32)
+        rows[: len(stored)] = stored
+        old_tokens = min((self.stored_size, *self.ids))
+        mean = rows[:old_tokens].mean(0)
+        rows[len(stored) :] = mean
+        rows[list(self.ids)] = mean
+        return rows

@@ -1,0 +1,149 @@
+"""The embedding and the head in an adapter's file, which peft stores in several ways.
+
+lit_sft has one form: a module is trained whole, or only some of its rows are, and a tied pair is
+stored once.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from lit_sft.errors import UserError, first_line, require
+from lit_sft.models.baichuan2.model import NormHead
+from lit_sft.models.beside_lora import ends_of
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.loading import build_empty
+from lit_sft.models.lora import PREFIX, modules_named
+from lit_sft.models.source import TOKENIZER_FILES, folder, load_config, load_tokenizer
+from lit_sft.models.token_rows import ROWS
+from lit_sft.models.trained import Trained
+from lit_sft.models.vocabulary import NewToken
+
+# After a module's name: its trained weight, or else the frozen one, which peft stores if resized
+_WHOLE = (
+    *("weight", "modules_to_save.weight"),
+    *("token_adapter.base_layer.weight", "original_module.weight"),
+)
+
+
+def for_peft(adapter: Trained, lm: CausalLM) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The changes to an adapter's config, and the further tensors, that peft needs to load it."""
+    config, tensors = adapter.config, adapter.tensors
+    if all(".lora_" in name for name in tensors):
+        return {}, {}
+    model = build_empty(lm.config, torch.float32, packed=False)  # a pipeline stage lacks an end
+    (embedding, _), (head, head_module) = ends_of(model).items()
+    if config.get("ensure_weight_tying") and f"{PREFIX}{embedding}.weight" in tensors:
+        return {}, {f"{PREFIX}{head}.weight": tensors[f"{PREFIX}{embedding}.weight"].clone()}
+    indices = dict(config.get("trainable_token_indices") or {})
+    if head in indices and isinstance(head_module, NormHead):
+        # peft's layer for some rows would leave out the normalisation, so it gets the whole head.
+        weight = lm.loader.read(f"{head}.weight").to(torch.float32, copy=True)
+        weight[indices.pop(head)] = tensors[f"{PREFIX}{head}.{ROWS}"]
+        return {"trainable_token_indices": indices or None}, {f"{PREFIX}{head}.weight": weight}
+    return {}, {}
+
+
+def from_elsewhere(adapter: Trained, base: str) -> Trained:
+    """Another tool's adapter in lit_sft's form. It computes the same."""
+    base_config = load_config(base)
+    model = build_empty(base_config, torch.float32, packed=False)
+    ends = ends_of(model)
+    embedding, head = ends
+    is_tied = ends[embedding].weight is ends[head].weight
+    tensors = dict(adapter.tensors)
+    indices = _indices(adapter, model, embedding)
+    if is_tied and embedding in indices:
+        require(
+            indices.setdefault(head, indices[embedding]) == indices[embedding],
+            f"The adapter {adapter.origin} trains other rows of the head than of the embedding, "
+            "which are tied. Merge it with peft, and give that as the model.",
+        )
+
+    wholes, rows = {}, {}
+    for name in ends:
+        found = [tensors.pop(f"{PREFIX}{name}.{suffix}", None) for suffix in _WHOLE]
+        wholes[name] = next((tensor for tensor in found if tensor is not None), None)
+        rows[name] = tensors.pop(f"{PREFIX}{name}.{ROWS}", None)
+    if is_tied and rows[embedding] is not None:
+        rows[head] = rows[embedding]
+    for name in ends:
+        whole, own_rows = wholes[name], rows[name]
+        if whole is not None:
+            if own_rows is not None and name in indices:
+                whole = whole.index_copy(0, torch.tensor(indices.pop(name)), own_rows)
+            tensors[f"{PREFIX}{name}.weight"] = whole
+        elif own_rows is not None:
+            tensors[f"{PREFIX}{name}.{ROWS}"] = own_rows
+
+    saved = list(adapter.config.get("modules_to_save") or ())
+    known = modules_named(model, saved)
+    saved += [name for name in ends if wholes[name] is not None and name not in known]
+    keeps_tie = is_tied and _drop_copy(tensors, embedding, head, "weight")
+    if is_tied and _drop_copy(tensors, embedding, head, ROWS):
+        indices.pop(head, None)
+    config = adapter.config | {
+        "modules_to_save": sorted(saved) or None,
+        "ensure_weight_tying": keeps_tie or None,
+        "trainable_token_indices": indices or None,
+    }
+    sizes = [len(whole) for whole in wholes.values() if whole is not None]
+    sizes += [max(ids) + 1 for ids in indices.values()]
+    if sizes:
+        config |= _vocabulary(adapter.origin, base, base_config, max(sizes))
+    return replace(adapter, config=config, tensors=tensors)
+
+
+def _indices(adapter: Trained, model: Any, embedding: str) -> dict[str, list[int]]:
+    """peft's `trainable_token_indices`, by the modules' full names."""
+    given = adapter.config.get("trainable_token_indices") or {}
+    if isinstance(given, list):
+        return {embedding: given}
+    return {full: ids for name, ids in given.items() for full in modules_named(model, [name])}
+
+
+def _drop_copy(tensors: dict[str, Tensor], embedding: str, head: str, suffix: str) -> bool:
+    """Remove the head's tensor if it equals the embedding's. Returns whether it did."""
+    one, other = (tensors.get(f"{PREFIX}{name}.{suffix}") for name in (embedding, head))
+    if one is None or other is None or not torch.equal(one, other):
+        return False
+    del tensors[f"{PREFIX}{head}.{suffix}"]
+    return True
+
+
+def _vocabulary(adapter: str, base: str, base_config: Any, rows: int) -> dict[str, Any]:
+    """The tokens that an adapter adds are told only by the tokenizer that lies beside it."""
+    path = folder(adapter, *TOKENIZER_FILES, config="adapter_config.json")
+    stored_size = base_config.get_text_config().vocab_size
+    tokens = []
+    if (path / "tokenizer_config.json").exists():
+        tokens = _tokens_beyond(len(load_tokenizer(base)), path, base_config)
+    else:
+        require(
+            rows <= stored_size,
+            f"The adapter {adapter} has rows for {rows:,} tokens, and {base} for {stored_size:,}. "
+            "Save the tokenizer that it was trained with into its folder, or check the model.",
+        )
+    if not tokens and rows <= stored_size:
+        return {}
+    return {"new_tokens": [t._asdict() for t in tokens], "vocab_size": max(rows, stored_size)}
+
+
+def _tokens_beyond(count: int, path: Path, base_config: Any) -> list[NewToken]:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(path, config=base_config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise UserError(
+            f"Could not load the tokenizer in {path}: {first_line(error)}. Save it there again."
+        ) from error
+    added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if i >= count}
+    require(
+        len(tokenizer) <= count + len(added),
+        f"The tokenizer in {path} is not the model's own with some tokens added. Merge the adapter "
+        "with peft, and give that as the model.",
+    )
+    return [NewToken(added[index].content, added[index].special) for index in sorted(added)]

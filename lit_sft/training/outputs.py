@@ -1,0 +1,52 @@
+"""Writing what has been learned for other tools: an adapter's folder, or a whole model's."""
+
+from pathlib import Path
+
+import torch
+
+from lit_sft import files
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.export import companions
+from lit_sft.lazy import LazyTensors, Tensors, in_fp32
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.generation import Generation
+from lit_sft.models.trained import Trained
+from lit_sft.models.vocabulary import new_tokens_of
+from lit_sft.storage import adapter as adapter_files
+from lit_sft.storage import full_model
+
+
+def write_adapter(adapter: Trained, lm: CausalLM, form: ChatFormat, folder: Path) -> None:
+    if new_tokens_of(adapter.config):
+        with files.each_atomic(folder) as scratch:
+            companions.tokenizer(lm.loader.name_or_path, form, adapter.thinks, scratch)
+    adapter_files.write_adapter(adapter, folder, lm)
+
+
+def write_model(
+    trained: Trained, lm: CausalLM, form: ChatFormat, generation: Generation, folder: Path
+) -> None:
+    """In fp32, so that it holds the master weights exactly."""
+    source = lm.loader.name_or_path
+    with files.each_atomic(folder) as scratch:
+        companions.config(companions.read_json(source, "config.json"), lm, "float32", scratch)
+        companions.tokenizer(source, form, trained.thinks, scratch)
+        companions.generation_config(source, form, generation, scratch)
+        companions.licences(source, scratch)
+    full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
+
+
+def help_to_write_model(trained: Trained, lm: CausalLM) -> None:
+    """The other processes gather the trained tensors, in the order in which the first asks."""
+    for name in lm.loader.shapes:
+        trained.tensors.get(name)
+
+
+def _with_frozen(trained: Tensors, lm: CausalLM) -> Tensors:
+    layout = in_fp32(lm.loader.shapes)
+    layout |= {name: torch.empty_like(b, device="meta") for name, b in lm.loader.buffers.items()}
+
+    def read(name: str) -> torch.Tensor:
+        return trained[name] if name in trained else lm.loader.read(name).to(layout[name].dtype)
+
+    return LazyTensors(layout, read)
