@@ -32,6 +32,7 @@ ASSETS = Path(__file__).parent / "assets"
 FAULTS = ASSETS / "faults"
 VOCABULARY = 320
 WORDS = ["the", "rain", "in", "town", "stops", "trains", "and", "ships", "at", "noon", "雨", "停"]
+NEW_TOKENS = ["<正午>", "[SHIPS]"]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -45,6 +46,12 @@ def records(count, seed=0):
         return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
 
     return [{"instruction": "title", "input": text(14), "output": text(5)} for _ in range(count)]
+
+
+def with_new_tokens(count):
+    """Records in which two of the words are tokens that no tokenizer here has."""
+    text = json.dumps(records(count)).replace("noon", NEW_TOKENS[0]).replace("ships", NEW_TOKENS[1])
+    return json.loads(text)
 
 
 def write(path, rows):

@@ -78,7 +78,7 @@ class Columns:
                     found[name] = key
         if not found and "text" not in self.mapped and (key := self._find(keys, "text", ["text"])):
             found["text"] = key
-        if "input" not in found:
+        if not found.keys() & {"input", "text"}:
             self._refuse_lost_input(key for key in keys if key not in found.values())
         return found
 

@@ -50,8 +50,7 @@ class RowParser:
         unused = {key: value for key, value in unused.items() if has_value(value)}
 
         if "text" in found:
-            self._check_text_record(row, found["text"], unused)
-            return self._document(as_text(row[found["text"]], found["text"]), row, place)
+            return self._document(self._raw_text(row, found["text"], unused), row, place)
 
         items = _message_list(row, keys)
         is_dialogue = items is not None
@@ -83,7 +82,7 @@ class RowParser:
         fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
         return Record(tuple(messages), tools, fields, place)
 
-    def _check_text_record(self, row: dict[str, Any], key: str, unused: dict[str, Any]) -> None:
+    def _raw_text(self, row: dict[str, Any], key: str, unused: dict[str, Any]) -> str:
         """Articles often come as `text`, beside their answer under a name that we do not know."""
         others = [name for name, value in unused.items() if not isinstance(value, dict)]
         others = [name for name in others if not is_metadata(name)]
@@ -95,8 +94,10 @@ class RowParser:
                 f"""map them: --data.columns '{{"input": "{key}", "output": "{others[0]}"}}'. To """
                 f"""learn it as raw text, pass --data.columns '{{"text": "{key}"}}'"""
             )
-        if is_blank(row[key]):
+        text = "" if is_blank(row[key]) else as_text(row[key], key)
+        if not text.strip():
             raise BadRecord(self.columns.missing("text", tuple(row)))
+        return text
 
     def _document(self, text: str, fields: dict[str, Any], place: str) -> Record:
         if not self.needs_answer:

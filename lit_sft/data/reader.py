@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_sft.data.columns import plain
+from lit_sft.data.documents import TXT_FILE
 from lit_sft.data.jsonstream import Fault
 from lit_sft.data.layouts import Learn, RowParser
 from lit_sft.data.reading import UnknownEncoding, read_rows
@@ -125,7 +126,7 @@ class RecordReader:
                 self.encoding,
                 is_message=parser.dialogues.is_message,
                 remark=self.findings.warnings.append,
-                may_be_text=True,
+                raw_text="always" if "text" in parser.columns.mapped else "unless tabular",
             ):
                 yield f"{file}, {place}", row
         except UnknownEncoding as error:
@@ -133,9 +134,11 @@ class RecordReader:
                 f"{error} Or name its encoding, such as --data.encoding cp1252 or big5."
             ) from error
         except UnknownColumns as error:
+            raw = """pass --data.columns '{"text": "text"}'"""
             raise UserError(
                 f"{error} If so, give it the header instruction,input,output, or map its "
-                """columns, such as --data.columns '{"input": "text", "output": "title"}'."""
+                """columns, such as --data.columns '{"input": "text", "output": "title"}'. To """
+                f"learn it as raw text, {raw if TXT_FILE.search(file.name) else 'name it .txt'}."
             ) from error
         require(place, f"{file} holds no records. Check that it is the right file.")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, Literal, TextIO
 
 import chardet
 import pyarrow.parquet as pq
@@ -16,8 +16,10 @@ from lit_sft.console import log
 from lit_sft.data.documents import MAX_DOCUMENT, TXT_FILE, Document
 from lit_sft.data.jsonstream import MAX_RECORD, TOO_LARGE, Fault, IsMessage, read_json
 from lit_sft.data.spreadsheets import read_workbook
-from lit_sft.data.tables import IsHeader, Rows, has_header, read_table
+from lit_sft.data.tables import IsHeader, Rows, has_header, looks_like_table, read_table
 from lit_sft.errors import UserError, require
+
+RawText = Literal["never", "unless tabular", "always"]
 
 # With all that it knows to choose from, chardet takes some of these for rarer ones.
 _ENCODINGS = (
@@ -43,11 +45,11 @@ def read_rows(
     *,
     is_message: IsMessage = lambda _: False,
     remark: Callable[[str], object] = log.warning,
-    may_be_text: bool = False,
+    raw_text: RawText = "never",
 ) -> Rows:
     """`is_header` finds the header of a table. A JSON array that starts with a message is one row.
-    `remark` is told of each choice that the user should know of. With `may_be_text`, a .txt file
-    that is neither JSON nor a table is one Document."""
+    `remark` is told of each choice that the user should know of. `raw_text` says when a .txt file
+    that holds no records is one Document."""
     try:
         with _open(path) as file:
             magic = file.read(4)
@@ -65,8 +67,8 @@ def read_rows(
                     encoding = _detect_encoding(file)
                     if not encoding.startswith("utf-8"):
                         remark(f"{path.name} is read as {encoding}.")
-                is_txt = may_be_text and bool(TXT_FILE.search(path.name))
-                yield from _text_rows(file, path, encoding, is_header, is_message, is_txt)
+                raw_text = raw_text if TXT_FILE.search(path.name) else "never"
+                yield from _text_rows(file, path, encoding, is_header, is_message, raw_text)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has an error class of its own
@@ -97,15 +99,15 @@ def _text_rows(
     encoding: str,
     is_header: IsHeader,
     is_message: IsMessage,
-    is_txt: bool,
+    raw_text: RawText,
 ) -> Rows:
     file.seek(0)
     try:
         text = io.TextIOWrapper(file, encoding)
         start = text.read(_BLOCK).lstrip("\ufeff \t\n")
         text.seek(0)
-        if is_txt and not (_STARTS_A_RECORD.match(start) or has_header(text, path, is_header)):
-            yield "its text", _document(text, path)
+        if _is_document(text, start, path, is_header, raw_text):
+            yield from _document(text, path)
         elif _LOOKS_LIKE_JSON.match(start):
             for number, (line, row) in enumerate(read_json(text, is_message), 1):
                 yield f"line {line} (record {number})", row
@@ -122,13 +124,23 @@ def _text_rows(
         ) from error
 
 
-def _document(text: TextIO, path: Path) -> Document | Fault:
-    content = text.read(MAX_DOCUMENT + 1).removeprefix("\ufeff")
+def _is_document(
+    text: TextIO, start: str, path: Path, is_header: IsHeader, raw_text: RawText
+) -> bool:
+    if raw_text == "never" or _STARTS_A_RECORD.match(start) or has_header(text, path, is_header):
+        return False
+    # A table whose columns are not mapped yet must not be learned as prose.
+    return raw_text == "always" or not looks_like_table(start)
+
+
+def _document(text: TextIO, path: Path) -> Rows:
+    content = text.read(MAX_DOCUMENT + 2).removeprefix("\ufeff")
     require(
-        len(content) <= MAX_DOCUMENT and not text.read(1),
+        len(content) <= MAX_DOCUMENT,
         f"{path} is over {MAX_DOCUMENT:,} characters. Split it into several files.",
     )
-    return Document(content) if content.strip() else Fault("it is empty. Remove the file")
+    if content.strip():
+        yield "its text", Document(content)
 
 
 def _first_undecodable_line(file: BinaryIO, encoding: str) -> int:

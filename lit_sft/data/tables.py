@@ -1,6 +1,7 @@
 """CSV and its kin. The header is found by the columns that it names, and tells the separator."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,6 +14,7 @@ IsHeader = Callable[[Sequence[str]], bool]
 
 TITLE_LINES = 10  # the header must be among these
 _SEPARATORS = "\t,;|"
+_COLUMN_NAME = re.compile(r'"?\w[\w -]{0,19}"?')
 
 
 class UnknownColumns(UserError):
@@ -63,6 +65,19 @@ def has_header(text: TextIO, path: Path, is_header: IsHeader) -> bool:
     finally:
         text.seek(0)
     return True
+
+
+def looks_like_table(start: str) -> bool:
+    """Whether a text's first lines could be a header and its rows, whatever the names are."""
+    first, *others = start.split("\n", TITLE_LINES)[:TITLE_LINES]
+    rows = [line for line in others[:-1] if line.strip()]  # the last may be cut short
+    for separator in _SEPARATORS:
+        names = first.split(separator)
+        is_header = len(names) > 1 and all(_COLUMN_NAME.fullmatch(name) for name in names)
+        if is_header and all(separator in row for row in rows[:1]):
+            return True
+    tabs = first.strip().count("\t")
+    return bool(tabs and rows) and all(row.strip().count("\t") == tabs for row in rows)
 
 
 def read_table(text: TextIO, path: Path, is_header: IsHeader) -> Rows:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_sft.console import log
+from lit_sft.console import log, warn_once
+from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models import anatomy, beside_lora, layers, lora, quantization, recompute
 from lit_sft.models.baichuan2.model import NormHead
@@ -48,6 +49,8 @@ def build_model(
     vocabulary = Vocabulary.of(name_or_path, new_tokens, start)
     config.get_text_config().vocab_size = vocabulary.size
     is_full = isinstance(method, Full)
+    if trains:
+        _check_z_loss(config, is_full)
     packed = not why_not_packed(config)
     kernels = Kernels(kernel_choice)
     context = TokenContext()
@@ -96,6 +99,14 @@ def build_tuned(
     """A model that is only run, with what a run has learned."""
     method = Full() if trained.is_full else Lora(dropout=0)
     return build_model(name_or_path, method, trained, dtype, quantize, kernel_choice, trains=False)
+
+
+def _check_z_loss(config: Any, is_full: bool) -> None:
+    """Baichuan2's own code adds it over the logits of all tokens, the prompts' too."""
+    if weight := getattr(config, "z_loss_weight", 0):
+        problem = f"The model's config.json sets z_loss_weight to {weight}, which lit_sft lacks."
+        require(not is_full, f"{problem} Set it to 0, in a copy of the model's folder.")
+        warn_once(f"{problem} The adapter is trained without it.")
 
 
 def _trainable(model: nn.Module, is_full: bool) -> dict[str, nn.Parameter]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_sft.data.packing import Pack
 from lit_sft.models.answers import Answers
-from lit_sft.models.layers import FAMILY
+from lit_sft.models.layers import FAMILY, layers_of
 from lit_sft.models.layouts import KeyValueSink, Layout, Packed
 from lit_sft.models.loading import Loader, why_not_packed
 from lit_sft.models.quantization import Quantization
@@ -65,9 +65,7 @@ class CausalLM(nn.Module):
 
     @property
     def layers(self) -> nn.ModuleList:
-        """Families name this list differently, but it is always the largest one."""
-        lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
-        return max(lists, key=lambda layers: len(list(layers.modules())))
+        return layers_of(self.model)
 
     def forward(self, pack: Pack) -> Tensor:
         """The cross-entropy of each answer token."""

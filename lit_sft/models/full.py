@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from lit_sft.errors import require, suggest
+from lit_sft.errors import UserError, require, suggest
+from lit_sft.models.layers import layers_of
 from lit_sft.models.trained import Trained, Tuning
 
 
@@ -25,7 +26,6 @@ class Full:
                 "that run's model/ folder as the model of a new run.",
             )
             freeze = then
-        _refuse_z_loss(model.config)
         frozen = _frozen(model, freeze)
         for parameter in model.parameters():
             parameter.requires_grad_(parameter not in frozen)
@@ -42,32 +42,31 @@ class Full:
         return {"finetuning": "full", "freeze": freeze}
 
 
-def matches(name: str, pattern: str) -> bool:
-    """A pattern covers whole parts of a name, so `layers.1` does not match `layers.10`."""
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
-
-
 def _frozen(model: nn.Module, patterns: list[str]) -> set[nn.Parameter]:
-    """A tied weight has two names, and either freezes it."""
-    named = dict(model.named_parameters(remove_duplicate=False))
-    parts = sorted({part for name in named for part in name.split(".") if not part.isdigit()})
-    example = list(named)[len(named) // 2]
-    frozen = set()
+    """A pattern that starts with ! takes back what the ones before it have frozen."""
+    names = _names(model)
+    frozen: set[nn.Parameter] = set()
     for pattern in patterns:
-        found = [parameter for name, parameter in named.items() if matches(name, pattern)]
-        require(
-            found,
-            f"model.freeze has {pattern!r}, which matches no weight.{suggest(pattern, parts)} Give "
-            f"parts of names such as {example}, with * or [0-3] as in a shell.",
-        )
-        frozen.update(found)
+        # It covers whole parts of a name, so that layers.1 does not match layers.10.
+        whole_parts = f"*.{pattern.removeprefix('!').strip('.')}.*"
+        found = {p for name, p in names.items() if fnmatchcase(f".{name}.", whole_parts)}
+        if not found:
+            parts = {part for name in names for part in name.split(".")}
+            raise UserError(
+                f"model.freeze has {pattern!r}, which matches no weight.{suggest(pattern, parts)} "
+                f"Give parts of names such as {next(iter(names))} or layers.0.mlp, with * or [0-3] "
+                "as in a shell."
+            )
+        frozen = frozen - found if pattern.startswith("!") else frozen | found
     return frozen
 
 
-def _refuse_z_loss(config: Any) -> None:
-    weight = getattr(config, "z_loss_weight", 0)
-    require(
-        not weight,
-        f"The model's config.json sets z_loss_weight to {weight}. That loss covers the logits of "
-        "prompts too, which lit_sft does not compute. Set it to 0 in a copy of the model's folder.",
-    )
+def _names(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Each weight's names. A tied one has two. And in any family, a layer also goes by layers.N,
+    and by layers.-1 and so on from the end."""
+    names = dict(model.named_parameters(remove_duplicate=False))
+    stack = layers_of(model)
+    for index, layer in enumerate(stack):
+        for number in (index, index - len(stack)):
+            names.update(layer.named_parameters(f"layers.{number}"))
+    return names

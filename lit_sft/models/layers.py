@@ -19,6 +19,12 @@ _PROJECTIONS = ("W_pack", "q_proj", "k_proj", "v_proj", "o_proj")
 Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
 
 
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    """Families name this list differently, but it is always the largest one."""
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return max(lists, key=lambda layers: len(list(layers.modules())))
+
+
 def install(decoder: Any, kernels: Kernels, context: TokenContext) -> None:
     for index, layer in enumerate(decoder.layers):
         decoder.layers[index] = DecoderLayer(layer, decoder.config, kernels, context)

@@ -88,7 +88,7 @@ class Loader:
         module.weight = weight
         self.names[weight], self.shapes[name] = name, weight.shape
 
-    def prefer(self, trained: Tensors, prefix: str) -> None:
+    def prefer(self, trained: Tensors, prefix: str = "") -> None:
         """Load these in place of the base's. They have the base's names, after `prefix`."""
         self._trained, self._trained_prefix = trained, prefix
 
@@ -163,7 +163,6 @@ class Loader:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.names.clear()
-        self._trained = {}
         vars(self).pop("_converted", None)
 
 

@@ -53,6 +53,7 @@ def read_optimizer(engine: Engine, lm: CausalLM) -> OptimizerState:
     def moment(kind: str, name: str) -> Tensor:
         return safe_get_full_optimizer_state(lm.trainable[name], kind).cpu()
 
+    _link_moments(engine)
     entries = list(engine.basic_optimizer.state.values())
     state = OptimizerState(max((int(entry.get("step", 0)) for entry in entries), default=0))
     for kind in sorted({kind for entry in entries for kind in entry} - {"step"}):
@@ -71,6 +72,7 @@ def write_optimizer(
 
     if any(state.moments.values()):
         _take_empty_step(engine)  # DeepSpeed makes room for the state at the first step
+        _link_moments(engine)
     for entry in engine.basic_optimizer.state.values():
         if "step" in entry:
             entry["step"].fill_(state.updates)
@@ -85,6 +87,14 @@ def write_optimizer(
         scaler.cur_scale = state.loss_scale
         scaler.cur_iter = state.clean_steps
         scaler.last_overflow_iter = -1
+
+
+def _link_moments(engine: Engine) -> None:
+    """ZeRO 1 and 2 tell each parameter where its moments are once the first parameter group has
+    stepped, when the other groups have none yet. So that is done again."""
+    if engine.zero_optimization_stage() < 3 and any(engine.basic_optimizer.state.values()):
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
 def _own_slice(whole: Tensor) -> Tensor:

@@ -197,6 +197,7 @@ class ModelHolder(LightningModule):
                 values = start.tensors if start else building.initial_values(self.lm, seed)
                 self.parallelism.parallelize(self.lm, values)
                 building.load_model(self.lm, self.parallelism.device, values)
+            self.lm.loader.prefer({})  # or it would hold on to them
         building.set_recompute(self.lm, recompute)
 
     def load_without_trainer(self) -> None:

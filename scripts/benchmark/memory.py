@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import Callback
 
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import print_table
+from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.estimate import estimate
 from scripts.benchmark.workloads import DEVICE, Workload, apart, peak_memory, workload
 
@@ -33,11 +34,26 @@ class Probe(Callback):
     def on_train_start(self, *_: Any) -> None:
         self.loading = self._peak()
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if trainer.global_step == trainer.max_steps:
+            self.training = self._peak()
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
         budget, shape = module.budget, module.shape
         work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
         guess = estimate(shape, trainer.strategy.dims, *work).memory
-        self.figures = [self.loading, self._peak(), guess, shape.frozen * shape.width]
+        paper = _by_the_zero_paper(shape.trained, trainer.strategy.dims)
+        size = shape.frozen + shape.trained
+        self.figures = [self.loading, self.training, self._peak(), guess, paper, size]
+
+
+def _by_the_zero_paper(parameters: int, dims: ParallelDims) -> int:
+    """Adam's bytes in mixed precision, each split from its stage on. It counts no activations."""
+    by_stage = {1: 12, 2: 2, 3: 2}  # the optimizer's state, the gradients, the weights
+    return sum(
+        parameters * size // (dims.data if dims.stage >= stage else 1)
+        for stage, size in by_stage.items()
+    )
 
 
 def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str) -> list[int]:
@@ -56,8 +72,10 @@ def memory(
     devices: int = 4,
     precision: str = "32-true",
     max_length: int = 64,
+    finetuning: str = "lora",
+    packs: int = 1,
 ) -> None:
-    """GB above an idle process on the fullest rank, over two steps of one record a rank."""
+    """GB above an idle process on the fullest rank, over two steps of `packs` records a rank."""
     rows = []
     with workload(model) as work:
         for name in strategies.split(","):
@@ -65,17 +83,19 @@ def memory(
             arguments = [
                 *("--config", name, *([f"--trainer.strategy.{ways}={devices}"] if ways else [])),
                 *(f"--trainer.precision={precision}", "--trainer.max_steps=2"),
-                *(f"--data.global_batch_size={devices}", "--data.micro_batch_size=1"),
+                *(f"--data.global_batch_size={devices * packs}", "--data.micro_batch_size=1"),
                 *(f"--data.max_length={max_length}", "--model.recompute=none"),
+                f"--model.finetuning={finetuning}",
             ]
             with reserved_port() as port, ThreadPoolExecutor(devices) as pool:
                 ranks = [
                     pool.submit(apart, _rank, work, arguments, n, devices, port)
                     for n in range(devices)
                 ]
-            loading, training, guess, size = map(max, *(rank.result() for rank in ranks))
-            figures = (f"{value / 1e9:.2f}" for value in (loading, training, guess))
-            rows.append([name, *figures, f"{guess / training - 1:+.0%}"])
+            *measured, guess, paper, size = map(max, *(rank.result() for rank in ranks))
+            figures = (f"{value / 1e9:.2f}" for value in (*measured, paper, guess))
+            rows.append([name, *figures, f"{guess / max(measured[1:]) - 1:+.0%}"])
             print(*rows[-1], flush=True)
-    header = ["", "loading", "training", "estimate", "off by"]
-    print_table(f"{model}: {size / 1e9:.2f} GB of weights", header, rows)
+            work.remove_runs()
+    header = ["", "loading", "training", "saving", "ZeRO paper", "estimate", "off by"]
+    print_table(f"{model}: {size:,} parameters", header, rows)

@@ -38,6 +38,7 @@ SHAPES = {
     "full-vocabulary": (768, 2048, 12, 6, 125696, True),
     "small": (128, 352, 4, 2, 6144, False),
     "deep": (32, 88, 40, 4, 6144, True),
+    "300m": (1024, 2816, 20, 8, 12288, True),
     "1b": (2048, 5456, 19, 16, 24576, True),
     "1b-full-vocabulary": (1536, 4096, 24, 12, 125696, True),
     "7b": (4096, 11008, 32, 32, 125696, False),
@@ -110,12 +111,16 @@ class Workload:
         usual = [
             *("--model.name_or_path", self.model, "--data.val_size=0", "--trainer.devices=1"),
             *(f"--data.train={self.train}", f"--data.test={reference()}/csl/test.json"),
-            *(f"--run={self.folder / uuid4().hex}", "--trainer.enable_progress_bar=false"),
+            *(f"--run={self.folder}/runs/{uuid4().hex}", "--trainer.enable_progress_bar=false"),
         ]
         cli = CLI(command, [*usual, *arguments])
         if self.name in SHAPES:
             cli.datamodule.format = _Folded(load_tokenizer(self.model), SHAPES[self.name][4])
         return cli
+
+    def remove_runs(self) -> None:
+        """A full run's takes gigabytes."""
+        shutil.rmtree(self.folder / "runs", ignore_errors=True)
 
 
 def dtype() -> torch.dtype:

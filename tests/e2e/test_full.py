@@ -1,5 +1,6 @@
 """Full runs under every strategy, against one process."""
 
+import json
 from functools import partial
 
 import pytest
@@ -8,11 +9,16 @@ import torch
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
 from tests.e2e.faults import callback, kill_while_saving
-from tests.e2e.test_strategies import STRATEGIES, assert_same_scores
+from tests.e2e.test_strategies import STRATEGIES, assert_same_run, assert_same_scores
 from tests.plain_loop import pretrained, weights
 
 FULL = ("--config=full", "--model.learning_rate=0.0002")
-SGD = (*FULL, "--model.optimizer=sgd", "--model.learning_rate=0.05", "--trainer.gradient_clip_val=0")
+SGD = (
+    *FULL,
+    "--model.optimizer=sgd",
+    "--model.learning_rate=0.05",
+    "--trainer.gradient_clip_val=0",
+)
 ADAMW = (
     *(*FULL, "--trainer.gradient_clip_val=0.1", "--model.weight_decay=0.1"),
     "--data.micro_batch_size=auto",
@@ -63,7 +69,11 @@ def test_ties_biases_and_norms_of_heads_on_more_ranks(cli, job, alone, layout, r
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp", "tp", "pp"])
 def test_frozen_parts_stay_as_they_were(cli, job, alone, models, strategy):
     # The second of two stages has nothing to train.
-    recipe = (*SGD, "--model.freeze=layers.1,model.norm,lm_head,*.up_proj", "--trainer.max_epochs=1")
+    recipe = (
+        *SGD,
+        "--model.freeze=layers.1,model.norm,lm_head,*.up_proj",
+        "--trainer.max_epochs=1",
+    )
     cli("fit", "--config", strategy, *job(), *recipe, "--run=run", ranks=2)
     assert_same_model(cli, alone("13b", *recipe))
     base, ours = pretrained(models["13b"]).state_dict(), weights(cli.folder / "run/model")
@@ -79,10 +89,11 @@ def test_frozen_parts_stay_as_they_were(cli, job, alone, models, strategy):
     ],
 )
 def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, precision):
-    arguments = ("--config", strategy, *job(), *SGD, "--trainer.precision", precision)
+    recipe = (*SGD, "--trainer.max_steps=2")  # in fp16, the third would overflow and be skipped
+    arguments = ("--config", strategy, *job(), *recipe, "--trainer.precision", precision)
     cli("fit", *arguments, "--run=run", ranks=2)
     base = pretrained(models["13b"]).state_dict()
-    ours, theirs = (weights(c.folder / "run/model") for c in (cli, alone("13b", *SGD)))
+    ours, theirs = (weights(c.folder / "run/model") for c in (cli, alone("13b", *recipe)))
     error, change = (
         torch.cat([(theirs[name] - other[name]).flatten() for name in base]).norm()
         for other in (ours, base)
@@ -96,8 +107,9 @@ def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, pr
 @pytest.mark.parametrize("strategy", ["fsdp", "pp"])
 def test_all_ranks_skip_a_step_in_which_one_overflows(cli, job, strategy):
     fit = ("fit", "--config", strategy, *job(), *FULL, "--trainer.precision=16-mixed", "--run=run")
-    assert "Step 2 overflowed" in cli(*fit, *callback("OneOverflow", step=1), ranks=2).text
-    assert cli.json("scale-0.json") == cli.json("scale-1.json") == [5, 2**15]
+    said = cli(*fit, "--trainer.max_steps=2", *callback("OneOverflow", step=0), ranks=2).text
+    assert "Step 1 overflowed" in said
+    assert cli.json("scale-0.json") == cli.json("scale-1.json") == [1, 2**15]
 
 
 def test_a_kill_during_a_save_and_then_two_other_strategies(cli, job, alone):
@@ -134,6 +146,46 @@ def test_no_rank_holds_the_whole_state_not_even_while_it_saves(cli, job, strateg
         seen = cli.json(f"gathered-{rank}.json")
         assert 0.45 < seen["moments"] / (2 * sum(sizes)) < 0.55
         assert seen["most_at_once"] == max(sizes)
+
+
+@pytest.mark.parametrize(
+    ("model", "whole"),
+    [("13b", "embed_tokens,layers.1.mlp"), ("tied", "norm")],
+    ids=["13b", "tied"],
+)
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", "pp"])
+def test_whole_modules_and_new_tokens_beside_lora(
+    cli, job, alone, new_records, strategy, model, whole
+):
+    recipe = (
+        *(*SGD, "--model.finetuning=lora", f"--model.lora.modules_to_save={whole}"),
+        *(f"--model.new_tokens={json.dumps(tiny.NEW_TOKENS)}", f"--data.train={new_records}"),
+        *("--trainer.gradient_clip_val=3", "--trainer.max_steps=2"),
+    )
+    cli("fit", "--config", strategy, *job(model), *recipe, "--run=run", ranks=2)
+    assert_same_run(cli, alone(model, *recipe))
+
+
+@pytest.fixture(scope="session")
+def new_records(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("new") / "train.json", tiny.with_new_tokens(19))
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "pp"])
+def test_raw_text_beside_records_with_answers(cli, job, alone, mixed_records, strategy):
+    recipe = (*SGD, f"--data.train={mixed_records}", f"--data.val={mixed_records}")
+    recipe += ("--data.max_length=48", "--trainer.max_steps=2")
+    cli("fit", "--config", strategy, *job("tied"), *recipe, "--run=run", ranks=2)
+    one = alone("tied", *recipe)
+    assert_same_model(cli, one)
+    ours, theirs = (c.json("run/train_results.json")["val/perplexity"] for c in (cli, one))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.fixture(scope="session")
+def mixed_records(tmp_path_factory):
+    texts = [{"text": row["input"] * 3} for row in tiny.records(9)]
+    return tiny.write(tmp_path_factory.mktemp("mixed") / "all.json", texts + tiny.records(1))
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])

@@ -1,10 +1,12 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 import yaml
 
+from lit_sft import SFTModule
 from tests import tiny
 
 
@@ -166,7 +168,7 @@ def test_a_data_set_that_cannot_be_migrated(cli, entry, words):
     ("text", "words"),
     [
         ("python src/train_bash.py --stage dpo --model_name_or_path m", "stage is dpo"),
-        ("model_name_or_path: m\nfinetuning_type: full", "does only lora"),
+        ("model_name_or_path: m\nfinetuning_type: oft", "does only lora, full and freeze"),
         ("python src/train.py --model_name_or_path $MODEL", "shell variable"),
         ("M=a\nif true; then\nM=b\nfi\nlmf train --model_name_or_path $M", "no one value"),
         ("lmf train --model_name_or_path m $MORE", "shell variable in $MORE"),
@@ -177,3 +179,48 @@ def test_a_data_set_that_cannot_be_migrated(cli, entry, words):
 def test_what_cannot_be_migrated(cli, text, words):
     (cli.folder / "theirs").write_text(text)
     assert words in cli.refuses("migrate", "theirs")
+
+
+@pytest.mark.parametrize(
+    ("options", "trained"),
+    [
+        ("finetuning_type: full", ""),
+        ("finetuning_type: freeze", r"layers\.[12]\."),
+        ("finetuning_type: freeze\nfreeze_trainable_layers: -1", r"layers\.0\."),
+        (
+            "finetuning_type: freeze\nfreeze_trainable_layers: 1\n"
+            "freeze_trainable_modules: mlp,input_layernorm\nfreeze_extra_modules: lm_head",
+            r"layers\.2\.(mlp|input)|lm_head",
+        ),
+    ],
+    ids=["full", "last-two", "first", "modules"],
+)
+def test_a_full_or_frozen_run_trains_the_same_weights(migrated, models, options, trained):
+    config, said = migrated("run.yaml", f"model_name_or_path: {models['llama']}\n{options}")
+    assert "Not carried over" not in said
+    lm = SFTModule(**config["model"]).build(torch.float32)
+    assert list(lm.trainable) == [name for name in lm.loader.shapes if re.search(trained, name)]
+
+
+def test_additional_targets_and_tokens(migrated):
+    options = "additional_target: embed_tokens,lm_head\nadd_tokens: <a>,<b>\nresize_vocab: true"
+    config, said = migrated("run.yaml", f"model_name_or_path: m\n{options}")
+    assert config["model"]["lora"]["modules_to_save"] == ["embed_tokens", "lm_head"]
+    assert config["model"]["new_tokens"] == ["<a>", "<b>"]
+    assert "Not carried over" not in said
+
+
+def test_pretraining_learns_the_prompts_column_as_text(cli, migrated, models):
+    tiny.write(cli.folder / "data/c4.json", [{"content": "rain at noon", "title": "rain"}])
+    (cli.folder / "data/wiki.txt").write_text("The town\n\nstops ships.")
+    info = {
+        "c4": {"file_name": "c4.json", "columns": {"prompt": "content"}},
+        "wiki": {"file_name": "wiki.txt", "columns": {"prompt": "text"}},
+    }
+    (cli.folder / "data/dataset_info.json").write_text(json.dumps(info))
+    options = f"model_name_or_path: {models['llama']}\nstage: pt\ndataset: c4,wiki\ncutoff_len: 99"
+    migrated("run.yaml", options)
+    cli("check", "--config=ours.yaml", "--dump=dump.jsonl")
+    lines = map(json.loads, (cli.folder / "dump.jsonl").read_text().splitlines())
+    learned = [tiny.form(models["llama"]).tokenizer.decode(line["labels"][1:-1]) for line in lines]
+    assert learned == ["rain at noon", "The town\n\nstops ships."]

@@ -135,7 +135,8 @@ def test_the_names_accepted_before_training_are_those_that_get_logged(python, mo
     monkeypatch.setattr(progress, "peak_flops", lambda *_: 1e9)
     trainer, _ = python.fit(max_epochs=1)
     # "step" is the loggers' x, and "mfu" is train/mfu again, for the bar.
-    assert set(trainer.callback_metrics) - {"step", "mfu"} == set(monitors._LOGGED)
+    logged = set(trainer.callback_metrics) - {"step", "mfu"}
+    assert logged == set(monitors._LOGGED) - {"val/perplexity"}  # which is for raw text
 
 
 def test_a_monitor_that_nobody_logs_is_named_and_no_step_is_lost(python):

@@ -96,7 +96,7 @@ def test_check_shows_the_shares_and_dumps_each_sequence(python, sources, cli, mo
         ("train", {"weight": 0}, "a number above 0"),
         ("train", {"max_samples": 1.5}, "a whole number"),
         ("train", {"path": None}, "has no path"),
-        ("train", {"columns": {"text": "input"}}, "our name first"),
+        ("train", {"columns": {"article": "input"}}, "our name first"),
         ("val", {"weight": 2}, "scored once"),
     ],
 )

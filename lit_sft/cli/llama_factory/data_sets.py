@@ -17,7 +17,8 @@ Source = dict[str, Any]
 
 
 class DataSets:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, is_text: bool) -> None:
+        self.is_text = is_text  # as for `stage: pt`, which learns the prompt's column as raw text
         self.options = options
         self.folder = options.find(options.take("dataset_dir", default="data"))
         listing = self.folder / "dataset_info.json"
@@ -67,6 +68,8 @@ class DataSets:
                 "draw. To repeat records, give the source a weight."
             )
         ours = {_COLUMNS[k]: v for k, v in columns.items() if _COLUMNS.get(k, v) != v}
+        if self.is_text:
+            ours = {"text": columns.get("prompt", "instruction")} if name in self.info else {}
         ours |= {tag: value for tag, value in tags.items() if tag in TAGS}
         lost = {*entry, *(columns.keys() - _COLUMNS.keys()), *(tags.keys() - TAGS)} - _OF_NO_EFFECT
         if lost:

@@ -59,12 +59,20 @@ class Translation(Options):
         self.flat: dict[str, Any] = {}
 
     def config(self) -> dict[str, Any]:
-        for name, only in (("stage", "sft"), ("finetuning_type", "lora")):
-            value = self.take(name, default=only)
-            require(value == only, f"{name} is {value}, but lit_sft does only {only}.")
+        stage = self.take("stage", default="sft")
+        require(stage in ("sft", "pt"), f"stage is {stage}, but lit_sft does only sft and pt.")
+        method = self.take("finetuning_type", default="lora")
+        require(
+            method in ("lora", "full", "freeze"),
+            f"finetuning_type is {method}, but lit_sft does only lora, full and freeze.",
+        )
         self._model()
-        self._lora()
-        self._data()
+        if method == "lora":
+            self._lora()
+        else:
+            self._full(method)
+        self._new_tokens()
+        self._data(is_text=stage == "pt")
         for name, (key, kind, default) in _DIRECT.items():
             self.flat[key] = self.take(name, kind, default)
         self._schedule()
@@ -120,6 +128,7 @@ class Translation(Options):
             "targets": take("lora_target", names, ["all"]),
             "use_rslora": take("use_rslora", flag),
             "use_dora": take("use_dora", flag),
+            "modules_to_save": take("additional_target", names),
         }
         if "model.adapter" not in flat:  # an adapter brings its own
             flat |= {f"model.lora.{key}": value for key, value in shape.items()}
@@ -130,8 +139,55 @@ class Translation(Options):
             dropout = take("lora_dropout", float, 0.1 if self.is_early else 0.0)
         flat["model.lora.dropout"] = dropout
 
-    def _data(self) -> None:
-        self.flat |= {f"data.{key}": value for key, value in DataSets(self).config().items()}
+    def _full(self, method: str) -> None:
+        self.flat["model.finetuning"] = "full"
+        require(
+            "model.quantization" not in self.flat,
+            f"finetuning_type is {method}, which cannot train four bits. Remove quantization_bit.",
+        )
+        if method == "freeze":
+            self.flat["model.freeze"] = ["*", *(f"!{name}" for name in self._unfrozen())]
+
+    def _unfrozen(self) -> list[str]:
+        """Their count is of the last layers, or if it is negative, of the first."""
+        take = self.take
+        require(
+            not take("use_llama_pro", flag),
+            "use_llama_pro trains layers that were inserted. Remove it, and then name those layers "
+            "in model.freeze.",
+        )
+        count = take("freeze_trainable_layers", int, take("num_layer_trainable", int))
+        modules = take("freeze_trainable_modules", names, take("name_module_trainable", names))
+        if self.is_old and (count is None or modules is None):
+            count, modules = 3 if count is None else count, modules or ["mlp"]
+            self.notes.append(
+                f"It trains {', '.join(modules)} in {count} layers. That is a guess, by the "
+                "defaults of the early releases."
+            )
+        count = 2 if count is None else count
+        layers = range(-count, 0) if count > 0 else range(-count)
+        endings = ["" if module == "all" else f".{module}" for module in modules or ["all"]]
+        unfrozen = [f"layers.{layer}{ending}" for layer in layers for ending in endings]
+        return unfrozen + take("freeze_extra_modules", names, [])
+
+    def _new_tokens(self) -> None:
+        special = self.take("add_special_tokens", names, self.take("new_special_tokens", names, []))
+        if special:
+            self.notes.append(
+                f"{', '.join(special)} will be added as ordinary tokens, so answers show them."
+            )
+        if tokens := self.take("add_tokens", names, []) + special:
+            self.take("resize_vocab")
+            self.flat["model.new_tokens"] = tokens
+
+    def _data(self, is_text: bool) -> None:
+        config = DataSets(self, is_text).config()
+        self.flat |= {f"data.{key}": value for key, value in config.items()}
+        if is_text:
+            self.notes.append(
+                "Documents are not joined into blocks here: each is a record, or several if it is "
+                "long, and a .txt file is one document. So a step may have fewer tokens."
+            )
         if self.is_old:
             parts = [self.take(f"max_{part}_length", int, 512) for part in ("source", "target")]
             length = self.take("cutoff_len", int, sum(parts))

@@ -60,3 +60,9 @@ class BaichuanForCausalLM(llama.LlamaForCausalLM):
             layer.self_attn = BaichuanAttention(config, index)
         self.lm_head = NormHead(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        """transformers gives the resized head the plain class, which would not normalise."""
+        embedding = super().resize_token_embeddings(*args, **kwargs)
+        self.lm_head.__class__ = NormHead
+        return embedding
