@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,14 @@ from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.estimate import Estimate, ModelShape
 from lit_sft.parallel.model_parallel import refusal
 
+_ZERO = partial(ParallelDims, deepspeed=True)
 _DATA_PARALLEL = {
     "ddp": ParallelDims(),
-    "zero1": ParallelDims(stage=1),
-    "zero2": ParallelDims(stage=2),
-    "zero2_offload": ParallelDims(stage=2, offload_optimizer=True),
-    "zero3": ParallelDims(stage=3),
-    "zero3_offload": ParallelDims(stage=3, offload_optimizer=True, offload_parameters=True),
+    "zero1": _ZERO(stage=1),
+    "zero2": _ZERO(stage=2),
+    "zero2_offload": _ZERO(stage=2, offload_optimizer=True),
+    "zero3": _ZERO(stage=3),
+    "zero3_offload": _ZERO(stage=3, offload_optimizer=True, offload_parameters=True),
     "fsdp": ParallelDims(stage=3),
 }
 CHOICES = (*_DATA_PARALLEL, "zero3_nvme", "tp", "pp", "qlora")
@@ -66,7 +68,8 @@ class Planner:
         planner = BudgetPlanner(shape, dims, self.workload, self.room, self.on_gpu)
         budget = planner.budget()
         needs = planner.needs(budget)
-        work = 4 * shape.layers * shape.layer * self.workload.step_tokens / self.devices
+        per_token = 4 * shape.layers * shape.layer + 2 * shape.trained_in_layers
+        work = per_token * self.workload.step_tokens / self.devices
         work *= _ARITHMETIC[budget.recompute] / (1 - needs.idle)
         cost = work + _OPERATIONS_PER_BYTE * needs.traffic
         return Option(name, dims, budget, needs, planner.fits(budget), cost)
@@ -126,7 +129,7 @@ def plan(cli: CLI) -> None:
     )
     shape = ModelShape.of(lm)
     report = {
-        "parameters": shape.frozen,
+        "parameters": shape.frozen + shape.trained - shape.added,
         "trainable": shape.trained,
         "dtype": str(lm.dtype).removeprefix("torch."),
         "devices": planner.devices,

@@ -85,9 +85,15 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         return ParallelDims(
             self.world_size,
             self.stage,
+            deepspeed=True,
             offload_optimizer=on_gpu and self._offloads("optimizer"),
             offload_parameters=on_gpu and self._offloads("param"),
         )
+
+    def connect(self, model: Any) -> None:
+        super().connect(model)
+        if self.stage == 3 or model.is_full:  # the other stages copy the weights that train
+            free_gathered_layers(self.device)
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
         return precision.DeepSpeedWeights(precision.NAMES[dtype])
@@ -158,8 +164,6 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         for name, parameter in lm.trainable.items():
             if name not in lm.added:  # the engine keeps the fp32 masters, and splits them
                 put(parameter, torch.empty_like(parameter, dtype=lm.dtype))
-        if self.stage == 3 or lm.trains_base_weights:
-            free_gathered_layers(self.device)
         if self.stage < 3:
             return
         given = {parameter: values[name] for name, parameter in lm.added.items()}

@@ -13,6 +13,7 @@ from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.estimate import LARGEST_BUCKET
 from lit_sft.parallel.precision import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
 from lit_sft.parsing import read_json
 
@@ -20,7 +21,6 @@ Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
 # Settings that lit_sft carries out itself. They are checked against the recipe, then left out.
 _OURS = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
-_LARGEST_BUCKET = 50_000_000  # numbers
 _NO_TP = "DeepSpeed splits only the records here, and tensor parallelism is --config tp"
 # With another value, each of these makes DeepSpeed fail or scale the gradients wrongly.
 _ONLY_VALUES: dict[str, tuple[Any, str]] = {
@@ -134,8 +134,8 @@ def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[s
     layer = (lm.frozen_size + lm.trainable_size) // len(lm.layers)
     # DeepSpeed's own buckets take gigabytes, whatever the size of what is trained.
     defaults: Flat = {
-        f"{ZERO}.reduce_bucket_size": min(lm.trainable_size or 1, layer, _LARGEST_BUCKET),
-        f"{ZERO}.sub_group_size": _LARGEST_BUCKET,
+        f"{ZERO}.reduce_bucket_size": min(lm.trainable_size or 1, layer, LARGEST_BUCKET),
+        f"{ZERO}.sub_group_size": LARGEST_BUCKET,
         f"{ZERO}.stage3_param_persistence_threshold": max([10_000, *added]),
         f"{ZERO}.stage3_prefetch_bucket_size": layer // 2,
         f"{ZERO}.stage3_max_live_parameters": layer,
@@ -149,6 +149,9 @@ def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[s
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # needs a compiler, and torch's is fused too
     }
+    if given[f"{ZERO}.stage"] == 1 and lm.trains_base_weights:
+        # Stage 1 keeps the gradients whole. With fp32 copies of them it needs as much as DDP.
+        del defaults["data_types.grad_accum_dtype"]
     fixed: Flat = {
         "bf16.enabled": lm.dtype == torch.bfloat16,
         "fp16.enabled": lm.dtype == torch.float16,

@@ -12,5 +12,6 @@ class ParallelDims:
     tensor: int = 1
     pipeline: int = 1
     sequence: bool = False  # whether the tensor dimension also splits tokens between blocks
+    deepspeed: bool = False  # which keeps more copies than the ZeRO paper counts
     offload_optimizer: bool = False
     offload_parameters: bool = False

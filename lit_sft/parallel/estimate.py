@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
+
+from torch import nn
 
 from lit_sft.models import anatomy, quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
@@ -9,6 +12,8 @@ from lit_sft.models.head import CHUNK_LOGITS
 from lit_sft.models.recompute import Recompute
 from lit_sft.ops.attention import MOST_KEYS_KEPT
 from lit_sft.parallel.dims import ParallelDims
+
+LARGEST_BUCKET = 50_000_000  # numbers that DeepSpeed reduces, or steps, at once
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class ModelShape:
     trained: int
     width: int = 2  # bytes in a number
     layers: int = 1
-    layer: int = 0
+    layer: int = 0  # its own weights, frozen or not
     embedding: int = 0
     hidden: int = 0
     query_width: int = 0  # over all heads
@@ -29,6 +34,12 @@ class ModelShape:
     kept_whole: int = 0  # by a layer's parts that tensor parallelism does not split
     kept_attention: int = 0
     kept_mlp: int = 0
+    added: int = 0  # of the trained ones, those that are no weights of the base model
+    trained_in_layers: int = 0  # of the others
+    trains_head: bool = False
+    trains_embedding: bool = False
+    forward_only_layers: int = 0  # below all that trains, so that no gradient reaches them
+    gradient_width: int = 2  # bytes in a number of a gradient, as it is sent
 
     @classmethod
     def of(cls, lm: CausalLM) -> "ModelShape":
@@ -42,12 +53,15 @@ class ModelShape:
             attention += 2 * query_width * width  # the 7B keeps W_pack's output beside q and k
         if any(name.endswith("q_norm") for name, _ in lm.layers[0].named_modules()):
             attention += (query_width + key_width) * norm
+        added = set(lm.added.values())
+        embedding = lm.model.get_input_embeddings()
+        below = takewhile(_is_frozen, lm.layers) if _is_frozen(embedding) else ()
         return cls(
             frozen=lm.frozen_size,
             trained=lm.trainable_size,
             width=width,
             layers=len(lm.layers),
-            layer=sum(p.numel() for p in lm.layers[0].parameters() if not p.requires_grad),
+            layer=sum(p.numel() for p in lm.layers[0].parameters() if p not in added),
             embedding=sizes.vocabulary * sizes.hidden,
             hidden=sizes.hidden,
             query_width=query_width,
@@ -58,7 +72,19 @@ class ModelShape:
             kept_attention=attention,
             kept_mlp=mlp_tensors * sizes.intermediate * width
             + trainable.bytes_kept(lm, in_mlp=True),
+            added=sum(parameter.numel() for parameter in added),
+            trained_in_layers=sum(
+                p.numel() for p in lm.layers.parameters() if p.requires_grad and p not in added
+            ),
+            trains_head=lm.head.weight.requires_grad,
+            trains_embedding=embedding.weight.requires_grad,
+            forward_only_layers=len(list(below)),
+            gradient_width=4,
         )
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
 
 
 @dataclass(frozen=True)
@@ -92,20 +118,49 @@ def estimate(
 
     Where records share a prefix, attention gathers more `keys` than there are tokens.
     """
-
-    def split_from(stage: int) -> int:
-        return dims.data if dims.stage >= stage else 1
-
-    # Adam takes 16 bytes for a trained number, in fp32 and in mixed precision alike.
-    optimizer = 0 if dims.offload_optimizer else shape.trained * (16 - 2 * shape.width)
+    trained = _trained_here(shape, dims)
+    # Adam takes 16 bytes for a trained number, in fp32 and in mixed precision alike. DeepSpeed
+    # keeps a master beside each weight even in fp32.
+    optimizer = trained * (12 if dims.deepspeed else 16 - 2 * shape.width)
+    if dims.stage >= 1:
+        optimizer = 0 if dims.offload_optimizer else optimizer / dims.data
     return Estimate(
         weights=round(_weights(shape, dims)),
-        gradients=shape.trained * shape.width // split_from(2),
-        optimizer=optimizer // split_from(1),
+        gradients=round(_gradients(shape, dims, trained)),
+        optimizer=round(optimizer),
         activations=round(_activations(shape, dims, tokens, packs, recompute, keys)),
         traffic=round(_traffic(shape, dims, tokens, packs, recompute)),
         idle=(dims.pipeline - 1) / (packs + dims.pipeline - 1),
     )
+
+
+def _own_weights_here(shape: ModelShape, dims: ParallelDims) -> float:
+    """Of the model's own weights, those that tensor and pipeline parallelism leave a device."""
+    own = shape.frozen + shape.trained - shape.added
+    if dims.pipeline > 1:
+        own = math.ceil(shape.layers / dims.pipeline) * shape.layer + shape.embedding
+    return own / dims.tensor
+
+
+def _trained_here(shape: ModelShape, dims: ParallelDims) -> float:
+    own = (shape.trained - shape.added) / dims.tensor
+    return shape.added + min(own, _own_weights_here(shape, dims))
+
+
+def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
+    # The largest layer's or end's new gradient, and copies in fp32 that are summed or scattered
+    ends = shape.embedding if shape.trains_head or shape.trains_embedding else 0
+    largest = max(ends, min(shape.layer, shape.trained_in_layers)) / dims.tensor
+    passing = largest * (shape.width + (8 if dims.stage or dims.deepspeed else 4))
+    if dims.stage < 2:
+        return passing + trained * shape.width
+    part = trained / dims.data
+    if dims.offload_optimizer:
+        return passing
+    if not dims.deepspeed:
+        return passing + part * shape.width
+    # DeepSpeed sums its part in fp32, and steps on a copy: of all of it, or in stage 3 of a bucket.
+    return 4 * part + max(passing, 4 * (part if dims.stage == 2 else min(part, LARGEST_BUCKET)))
 
 
 def _weights(shape: ModelShape, dims: ParallelDims) -> float:
@@ -113,11 +168,8 @@ def _weights(shape: ModelShape, dims: ParallelDims) -> float:
         own = 0 if dims.offload_parameters else (shape.frozen + shape.trained) / dims.data
         # The head, or a layer and the next, gathered for the moment; and a buffer to gather in.
         return (own + max(2 * shape.embedding, 3 * shape.layer)) * shape.width
-    frozen = shape.frozen
-    if dims.pipeline > 1:
-        frozen = math.ceil(shape.layers / dims.pipeline) * shape.layer + shape.embedding
     saved = shape.quantized * (shape.width - quantization.BYTES_PER_WEIGHT)
-    return (frozen / dims.tensor + shape.trained) * shape.width - saved
+    return (_own_weights_here(shape, dims) + shape.added) * shape.width - saved
 
 
 def _activations(
@@ -131,14 +183,28 @@ def _activations(
     layer += (min(keys_per_token, MOST_KEYS_KEPT) - 1) * key_and_value
     kept = {"none": layer, "selective": layer - mlp + entry, "full": entry, "offload": 0}[recompute]
     # The first stage of a pipeline has a pack in flight for each stage.
-    layers = math.ceil(shape.layers / dims.pipeline) * min(dims.pipeline, packs)
+    layers = min(math.ceil(shape.layers / dims.pipeline), shape.layers - shape.forward_only_layers)
+    layers *= min(dims.pipeline, packs)
     # What exists for a moment in a layer's backward pass: what it recomputes, and the gradients
     # of its MLP or of its gathered keys, which are summed in fp32.
     backward = {"none": 0, "selective": mlp}.get(recompute, layer)
     backward += max(1.5 * mlp, 3 * keys_per_token * key_and_value)
     # torch's pipeline keeps a buffer for what each pack of the step receives, in each direction.
     received = min(2, dims.pipeline - 1) * packs * shape.hidden * shape.width
-    return tokens * (layers * kept + received) + max(tokens * backward, _logits(shape, tokens))
+    # A head that trains keeps the gradient of its logits. At most, every token is an answer's.
+    head = shape.embedding / shape.hidden * shape.width if shape.trains_head else 0
+    at_peak = max(tokens * backward, _logits(shape, tokens) + tokens * head)
+    return tokens * (layers * kept + received) + at_peak + _casts(shape, dims, packs, recompute)
+
+
+def _casts(shape: ModelShape, dims: ParallelDims, packs: int, recompute: Recompute) -> float:
+    """Autocast keeps a half-precision copy of each fp32 weight for the backward pass. In a step's
+    first pack, those fit in the room of the gradients."""
+    is_cast = shape.width < 4 and not (dims.deepspeed or dims.stage)
+    if not is_cast or packs == 1 or recompute in ("full", "offload"):
+        return 0
+    in_flight = min(dims.pipeline, packs)
+    return in_flight * min(shape.trained_in_layers, _trained_here(shape, dims)) * shape.width
 
 
 def _logits(shape: ModelShape, tokens: int) -> float:
@@ -160,10 +226,14 @@ def _traffic(
 ) -> float:
     """A ring sends (n - 1) / n of what it gathers or scatters, and twice that to all-reduce."""
     devices = dims.data * dims.tensor * dims.pipeline
-    scattered = shape.trained * (packs if dims.stage >= 2 else 1)
-    gathered = 2 * packs * (shape.frozen + shape.trained) if dims.stage == 3 else shape.trained
-    numbers = (scattered + gathered) * (devices - 1) / devices
+    # An adapter's gradient is summed over all devices, and a weight's over those that hold it.
+    own = _trained_here(shape, dims) - shape.added
+    trained = shape.added * (devices - 1) / devices + own * (dims.data - 1) / dims.data
+    scattered = trained * (packs if dims.stage >= 2 else 1) * shape.gradient_width
+    gathered = trained * (shape.width if dims.stage else shape.gradient_width)
+    if dims.stage == 3:
+        gathered = 2 * packs * (shape.frozen + shape.trained) * shape.width * (1 - 1 / devices)
     # Two all-reduces forward and two backward in each layer, and one more to recompute it.
     reduces = (5 if recompute in ("full", "offload") else 4) * shape.layers / dims.pipeline
     hops = 2 * reduces * (dims.tensor - 1) / dims.tensor + min(2, dims.pipeline - 1)
-    return (numbers + hops * packs * tokens * shape.hidden) * shape.width
+    return scattered + gathered + hops * packs * tokens * shape.hidden * shape.width

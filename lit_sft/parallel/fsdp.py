@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning import pytorch as pl
 from lightning.pytorch.strategies import FSDPStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -45,8 +46,11 @@ class FSDP(SFTStrategy, FSDPStrategy):
     def dims(self) -> ParallelDims:
         return ParallelDims(self.world_size, stage=3)
 
-    def parallelize(self, lm: CausalLM, values: Tensors) -> None:
+    def connect(self, model: pl.LightningModule) -> None:
+        super().connect(model)
         free_gathered_layers(self.device)
+
+    def parallelize(self, lm: CausalLM, values: Tensors) -> None:
         embedding, head = lm.model.get_input_embeddings(), lm.head
         is_tied = embedding.weight is head.weight
         ends = [] if is_tied and not head.weight.requires_grad else [embedding, head]

@@ -60,6 +60,7 @@ def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str
     os.environ.update(torchrun_environment(rank, ranks, port))
     torch.set_num_threads(1)
     cli, probe = work.cli("fit", *arguments), Probe()
+    cli.trainer.strategy.connect(cli.model)  # as `fit` does before it builds a model
     cli.model.build(torch.float32)  # an empty one, so that its imports count as idle
     cli.trainer.callbacks.append(probe)
     cli.trainer.fit(cli.model, cli.datamodule)
@@ -77,7 +78,7 @@ def memory(
 ) -> None:
     """GB above an idle process on the fullest rank, over two steps of `packs` records a rank."""
     rows = []
-    with workload(model) as work:
+    with workload(model, finetuning) as work:
         for name in strategies.split(","):
             ways = {"tp": "tensor", "pp": "pipeline"}.get(name)
             arguments = [
@@ -85,7 +86,6 @@ def memory(
                 *(f"--trainer.precision={precision}", "--trainer.max_steps=2"),
                 *(f"--data.global_batch_size={devices * packs}", "--data.micro_batch_size=1"),
                 *(f"--data.max_length={max_length}", "--model.recompute=none"),
-                f"--model.finetuning={finetuning}",
             ]
             with reserved_port() as port, ThreadPoolExecutor(devices) as pool:
                 ranks = [

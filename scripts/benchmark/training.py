@@ -105,8 +105,9 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     steps = map(Order(len(samples), BATCH, seed=42).records, range(len(samples) // BATCH))
     order = [sample for step in steps for i in step for sample in samples.sequences(i)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
-    lora = job.model.build(dtype()).tuning
+    stored = torch.float32 if job.model.is_full else dtype()  # masters in fp32, as ours are
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=stored, device_map=DEVICE)
+    lora = None if job.model.is_full else LoraConfig(**job.model.build(dtype()).tuning)
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
     settings |= {"bf16": dtype() == torch.bfloat16, "fp16": dtype() == torch.float16}
     return SFTTrainer(
@@ -116,7 +117,7 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
         ),
         train_dataset=Dataset.from_list(rows),
         processing_class=job.datamodule.format.tokenizer,
-        peft_config=LoraConfig(**lora),
+        peft_config=lora,
     )
 
 
@@ -148,9 +149,11 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     lm = job.model.build(dtype())
     shape, samples = ModelShape.of(lm), job.datamodule.splits["train"]
     lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
-    # Frozen weights are used twice: forward, and for the gradient of their input.
-    needed = 4 * (shape.layers * shape.layer + shape.embedding * answers.sum() / lengths.sum())
-    needed += 6 * (shape.trained + shape.layers * shape.hidden * (lengths**2).sum() / lengths.sum())
+    # Weights are used forward, for the gradient of their input, and if they train for their own.
+    uses = 3 if job.model.is_full else 2
+    weights = shape.layers * shape.layer + shape.embedding * answers.sum() / lengths.sum()
+    needed = 2 * uses * weights
+    needed += 6 * (shape.added + shape.layers * shape.hidden * (lengths**2).sum() / lengths.sum())
     sizes = (int(lengths.mean() * BATCH), shape.hidden, lm.config.intermediate_size)
     x, w = (torch.randn(n, sizes[1], dtype=dtype(), device=DEVICE) for n in sizes[::2])
     result, rates = x @ w.T, []
@@ -172,6 +175,7 @@ def _race(work: Workload, names: list[str], steps: int, rounds: int) -> None:
     for _ in range(rounds):  # in turn, so that a busy moment does not fall on one alone
         for name, (function, options) in contenders.items():
             results[name].append(apart(function, work, steps, *options))
+            work.remove_runs()
     limits = [rate / needed for rate, needed in results["limit"]]
     rate = statistics.median(rate for rate, _ in results["limit"])
     rows = [["the limit", "", spread(limits), f"{rate / 1e9:,.0f} GFLOP/s", ""]]
@@ -190,10 +194,11 @@ def training(
     contenders: str = "lit_sft,trl,trl-packed" + ",trl-one-by-one" * (DEVICE == "cpu"),
     steps: int = 4,
     rounds: int = 1 if DEVICE == "cuda" else 3,
+    finetuning: str = "lora",
 ) -> None:
     """Tokens a second and peak memory, for steps of 8 CSL records. The first step is not timed."""
     for name in workloads.split(","):
-        with workload(name) as work:
+        with workload(name, finetuning) as work:
             # TRL has no Baichuan2 of its own to run.
             ours_only = name in SHAPES and SHAPES[name][-1]
             names = [n for n in contenders.split(",") if n in OURS or not ours_only]

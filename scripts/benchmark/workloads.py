@@ -105,6 +105,7 @@ class Workload:
     model: str
     folder: Path
     train: Path
+    finetuning: str
 
     def cli(self, command: str, *arguments: str) -> CLI:
         """The module, the data and the Trainer, as the command line would make them."""
@@ -112,6 +113,7 @@ class Workload:
             *("--model.name_or_path", self.model, "--data.val_size=0", "--trainer.devices=1"),
             *(f"--data.train={self.train}", f"--data.test={reference()}/csl/test.json"),
             *(f"--run={self.folder}/runs/{uuid4().hex}", "--trainer.enable_progress_bar=false"),
+            f"--model.finetuning={self.finetuning}",
         ]
         cli = CLI(command, [*usual, *arguments])
         if self.name in SHAPES:
@@ -141,14 +143,14 @@ def _with_system_prompt(model: str, source: Path, target: Path) -> Path:
 
 
 @contextmanager
-def workload(name: str) -> Iterator[Workload]:
+def workload(name: str, finetuning: str = "lora") -> Iterator[Workload]:
     with TemporaryDirectory() as scratch:
         folder, tokenizer = Path(scratch), reference() / "baichuan2/published/tokenizer.model"
         model = SMOLLM if name == "smollm2" else random_model(name, folder / "model", tokenizer)
         train = reference() / "csl/train.json"
         if name == "system-prompt":
             train = _with_system_prompt(model, train, folder / "train.json")
-        yield Workload(name, model, folder, train)
+        yield Workload(name, model, folder, train, finetuning)
 
 
 def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:

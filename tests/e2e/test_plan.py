@@ -43,6 +43,21 @@ def test_the_13b_from_its_config_alone(plan):
     assert plan(1, 2)["command"] is None
 
 
+def test_a_full_run_of_the_13b(plan):
+    report, size = plan(8, 80, "--config=full"), 13_896_668_160
+    assert (report["parameters"], report["trainable"]) == (size, size)
+    rows = report["strategies"]
+    assert {name for name, row in rows.items() if not row["fits"]} == {"ddp", "zero1"}
+    assert "qlora" not in rows
+    for name in ("fsdp", "tp", "pp"):
+        ways = 8 if name == "fsdp" else rows[name]["tensor"] * rows[name]["pipeline"]
+        assert rows[name]["optimizer"] == pytest.approx(12 * size / ways, rel=0.1)
+    assert "--config full" in report["command"]
+    frozen = plan(8, 80, "--config=full", "--model.freeze=*,!layers.-1")
+    assert frozen["trainable"] == 315_238_400
+    assert frozen["strategies"]["ddp"]["fits"]
+
+
 def test_the_printed_command_runs(cli, job):
     sizes = ("--trainer.devices=2", "--device_memory=0.0005")
     said = cli("plan", "--config", "zero3_offload", *job(), *sizes, "--run=run").out
