@@ -9,6 +9,7 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.storage.adapter import read_adapter
+from lit_sft.storage.run import Run
 from scripts.benchmark.workloads import random_model
 from tests import tiny
 from tests.e2e.test_strategies import SGD
@@ -69,14 +70,16 @@ def test_doctor_finds_no_fault(cli):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "zero3_offload", "fsdp", "tp", "pp"])
-def test_a_strategy_on_the_gpus_that_there_are(cli, job, strategy):
-    fit, ranks = ("fit", *job(), *SGD), min(2, torch.cuda.device_count())
+@pytest.mark.parametrize("finetuning", ["lora", "full"])
+def test_a_strategy_on_the_gpus_that_there_are(cli, job, strategy, finetuning):
+    fit = ("fit", *job(), *SGD, f"--model.finetuning={finetuning}")
+    ranks = min(2, torch.cuda.device_count())
     if ranks == 1 and strategy in ("tp", "pp"):
         pytest.skip("needs two GPUs")
     cli(*fit, "--run=cpu")
     on_gpu = ("--trainer.accelerator=cuda", "--trainer.precision=32-true", "--config", strategy)
     cli.shell("lit_sft", *fit, *on_gpu, "--trainer.devices", ranks, "--run=gpu")
-    assert tiny.distance(cli.adapter("cpu"), cli.adapter("gpu")) < 1e-4
+    assert tiny.distance(*(Run(cli.folder / run).saved().tensors for run in ("cpu", "gpu"))) < 1e-4
 
 
 @pytest.mark.parametrize(("recipe", "gigabytes"), [("qlora", 24), ("baichuan2_13b", 40)])

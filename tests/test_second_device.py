@@ -19,7 +19,7 @@ from tests.models.test_sharing import SAMPLES
 PACKS = [tiny.training_pack(samples) for samples in SAMPLES.values()]
 
 
-def step_and_generate(path, files, recompute, device, waits=()):
+def step_and_generate(path, files, options, device, waits=()):
     """What a step learns and what is then generated, and the waits so far at each pack's ends."""
     marks, gradients = [], []
 
@@ -36,9 +36,9 @@ def step_and_generate(path, files, recompute, device, waits=()):
         def on_before_optimizer_step(self, optimizer):
             gradients.extend(parameter.grad.cpu() for parameter in self.lm.trainable.values())
 
-    module = Marked(path, lora=Lora(targets="all", dropout=0.2), recompute=recompute)
-    options = {"max_steps": 1, "logger": False, "enable_checkpointing": False}
-    own = Trainer("cpu", SingleDevice(device), default_root_dir=files["root"], **options)
+    module = Marked(path, lora=Lora(targets="all", dropout=0.2), **options)
+    short = {"max_steps": 1, "logger": False, "enable_checkpointing": False}
+    own = Trainer("cpu", SingleDevice(device), default_root_dir=files["root"], **short)
     own.fit(module, SFTDataModule(path, train=files["train"], max_length=96))
     lm = module.lm
     assert {tensor.device for tensor in (*lm.parameters(), *lm.buffers())} == {device}
@@ -57,10 +57,10 @@ def attend_by_offsets(query, key, value, cu_seq_q, cu_seq_k, *_, scale, window_s
     return torch.einsum("hqk,khw->qhw", scores.softmax(-1), value)
 
 
-def simulate(path, files, recompute, with_flash):
+def simulate(path, files, options, with_flash):
     from tests import simulation
 
-    wanted, _, _ = step_and_generate(path, files, recompute, torch.device("cpu"))
+    wanted, _, _ = step_and_generate(path, files, options, torch.device("cpu"))
     replace(CPUAccelerator, "setup_device", lambda *_: None)
     if with_flash:
         replace(flash, "varlen_attn", attend_by_offsets)
@@ -69,7 +69,7 @@ def simulate(path, files, recompute, with_flash):
         with pytest.raises(RuntimeError, match="two devices"):
             torch.ones(2, device=simulation.DEVICE) + torch.ones(2)
         results, marks, kernels = step_and_generate(
-            path, files, recompute, simulation.DEVICE, simulation.waits
+            path, files, options, simulation.DEVICE, simulation.waits
         )
     assert kernels.faults == {}
     assert kernels.versions["attention"] == ("flash" if with_flash else "plain")
@@ -79,20 +79,21 @@ def simulate(path, files, recompute, with_flash):
 
 
 @pytest.mark.parametrize(
-    ("model", "recompute", "with_flash"),
+    ("model", "options", "with_flash"),
     [
-        ("13b", "none", False),
-        ("13b", "full", True),
-        ("7b", "selective", False),
-        ("llama", "none", True),
-        ("gpt2", "none", False),
+        ("13b", {"recompute": "none"}, False),
+        ("13b", {"recompute": "full"}, True),
+        ("7b", {"recompute": "selective", "new_tokens": tiny.NEW_TOKENS}, False),
+        ("7b", {"finetuning": "full", "optimizer": "sgd"}, False),  # it has no fused AdamW
+        ("llama", {"recompute": "none"}, True),
+        ("gpt2", {"recompute": "none"}, False),
     ],
 )
 def test_nothing_is_on_the_wrong_device_and_a_step_never_waits(
-    models, files, tmp_path, model, recompute, with_flash
+    models, files, tmp_path, model, options, with_flash
 ):
     path = models.get(model) or tiny.other(model, tmp_path)
-    call_apart(simulate, path, files | {"root": tmp_path}, recompute, with_flash)
+    call_apart(simulate, path, files | {"root": tmp_path}, options, with_flash)
 
 
 def train_on_the_simulated_device():

@@ -90,5 +90,6 @@ def warn_of_untrained_end(name_or_path: str, form: ChatFormat, lm: CausalLM) -> 
         warn_once(
             f"The chat template ends an answer with {token}, but {name_or_path} was never trained "
             "on that token and cannot tell it from other unused ones. The tuned model may never "
-            f"stop. Pass --data.chat_template {_PLAIN}, or tune the model's chat version."
+            f"stop. Pass --data.chat_template {_PLAIN}, tune the model's chat version, or train "
+            "its head with --model.lora.modules_to_save."
         )

@@ -24,6 +24,8 @@ def restore(
     lost = []
     for step, scores in ranked.items():
         if step == present:
+            if _holds(run.best_checkpoint, step, scores, losses):
+                return lost
             break
         folders = (run.checkpoints, resumed_from.parent)
         files_of_step = [

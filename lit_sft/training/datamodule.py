@@ -1,12 +1,15 @@
 """The LightningDataModule."""
 
+import io
 import math
 import os
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, cast, get_args
 
 import numpy as np
+import torch
 from lightning import pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -27,6 +30,8 @@ from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.source import at_revision, context_length, load_config, vocabulary_size
 from lit_sft.models.vocabulary import NewToken
 from lit_sft.storage.checkpoint import SHARES, TRAIN_TOKENS
+from lit_sft.storage.run import read_checkpoint
+from lit_sft.storage.tensor_file import is_tensor_file
 from lit_sft.training import hyperparameters
 
 if TYPE_CHECKING:
@@ -126,6 +131,18 @@ class SFTDataModule(pl.LightningDataModule):
         self.added_tokens: tuple[NewToken, ...] = ()  # the module's, once a Trainer joins the two
         self.thinks = False  # whether the prompts to generate from switch thinking on
         self._read_for: str | None = None  # the stage that is running, once its splits are read
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's own reads only torch's files, and a full run's checkpoint is none."""
+        is_path = isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file()
+        if is_path and is_tensor_file(Path(checkpoint_path)):
+            content = read_checkpoint(checkpoint_path)
+            keys = (cls.CHECKPOINT_HYPER_PARAMS_KEY, cls.__qualname__, "pytorch-lightning_version")
+            checkpoint_path = io.BytesIO()
+            torch.save({key: content[key] for key in keys if key in content}, checkpoint_path)
+            checkpoint_path.seek(0)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     @cached_property
     def format(self) -> ChatFormat:

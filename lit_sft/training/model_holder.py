@@ -1,25 +1,21 @@
-"""The part of SFTModule that holds the model: from stage to stage, and in and out of files."""
+"""The part of SFTModule that holds the model: from stage to stage, with what it has learned."""
 
 import gc
-import inspect
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_sft.console import warn_once
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.lazy import LazyTensors, Tensors, layout_of
-from lit_sft.models import building, lora
+from lit_sft.models import building
 from lit_sft.models.base import Base
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.full import Full
@@ -37,8 +33,6 @@ from lit_sft.parallel.ddp import Stock
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage import full_model
-from lit_sft.storage.checkpoint import Checkpoint
-from lit_sft.storage.run import Run, read_checkpoint
 
 IN_MEMORY = "memory"  # the origin of values that no file holds
 _SEED_WITHOUT_TRAINER = 42
@@ -283,95 +277,3 @@ class ModelHolder(LightningModule):
     def _any_model(self) -> CausalLM:
         """For its config and its names."""
         return self.lm if self.is_loaded else self.build(torch.float32)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The trainable parameters, whole and in fp32, and whatever a subclass has added."""
-        with self._without_model():
-            state = super().state_dict(*args, **kwargs)
-        if self._holds_trainable:
-            state.update(self.parallelism.read_trainable(self.lm))
-        elif self.start:
-            state.update(self.start.tensors)
-        return state
-
-    def state_for_checkpoint(self) -> dict[str, Any]:
-        """`state_dict`, less a full run's weights. `on_save_checkpoint` adds those as lazy ones."""
-        if not self.is_full:
-            return self.state_dict()
-        with self._without_model():
-            return super().state_dict()
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        lm = self._any_model()
-        ours = {
-            name: tensor
-            for name, tensor in state_dict.items()
-            if name.startswith(lora.PREFIX) or name in lm.loader.shapes
-        }
-        # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
-        if ours or (strict and not (self.is_full and self.is_run_by_trainer)):
-            trained = Trained(lm.tuning, ours, IN_MEMORY)
-            trained.check_fit(lm.trainable_shapes or self.build(torch.float32).trainable_shapes)
-            if self.is_run_by_trainer:  # `on_load_checkpoint` has set the provenance
-                trained.origin, trained.provenance = str(self.trainer.ckpt_path), self.provenance
-            self.start_from(trained)
-        return self._load_others(
-            {k: v for k, v in state_dict.items() if k not in ours}, strict, assign
-        )
-
-    def _load_others(
-        self, state_dict: Mapping[str, Any], strict: bool, assign: bool = False
-    ) -> Any:
-        """What a subclass has added."""
-        with self._without_model():
-            return super().load_state_dict(state_dict, strict, assign)
-
-    @contextmanager
-    def _without_model(self) -> Iterator[None]:
-        """Hides `lm` from torch, which would walk its frozen weights."""
-        lm = getattr(self, "lm", None)
-        if lm is not None:
-            del self.lm
-        try:
-            yield
-        finally:
-            if lm is not None:
-                self.lm = lm
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: str | os.PathLike[str],
-        map_location: Any = None,
-        hparams_file: str | os.PathLike[str] | None = None,
-        strict: bool | None = None,
-        weights_only: bool | None = None,
-        **kwargs: Any,
-    ) -> Self:
-        """Rebuild the module from a checkpoint of any version. `kwargs` replace saved settings.
-
-        Lightning's own would load the frozen weights at once, whole and in every process. Here
-        they wait for a Trainer, which knows where they go, so `map_location` has no effect.
-        The file is always read with `weights_only=True`.
-        """
-        path = os.fspath(checkpoint_path)
-        content = read_checkpoint(path)
-        trained = Checkpoint.of(content, path).trained
-        settings = content["hyper_parameters"]
-        if content["version"] == 1 and (run := Run.holding(path)):
-            settings = run.config()["model"]  # that version's checkpoints hold only some
-        if hparams_file:
-            settings = load_hparams_from_yaml(Path(hparams_file))
-        settings = settings | {"adapter": None, "revision": trained.config.get("revision")}
-        parameters = inspect.signature(cls.__init__).parameters
-        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-            settings = {name: value for name, value in settings.items() if name in parameters}
-
-        module = cls(**settings | kwargs)
-        module.start_from(trained)
-        module.on_load_checkpoint(content)
-        others = {k: v for k, v in content["state_dict"].items() if k not in trained.tensors}
-        module._load_others(others, strict=strict is not False)
-        return module

@@ -6,9 +6,7 @@ some records in one row without padding, where those that begin alike share thei
 
 import inspect
 import math
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 import torch
@@ -21,12 +19,11 @@ from torchmetrics import MeanMetric
 
 from lit_sft import metrics
 from lit_sft.data.batching import EvalBatch, Step
-from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, one_of, require
 from lit_sft.models.answers import Answers
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.chat_format import load_chat_format, warn_of_untrained_end
+from lit_sft.models.chat_format import warn_of_untrained_end
 from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.lora import Lora
@@ -43,20 +40,20 @@ from lit_sft.training import (
     checks,
     evaluation,
     hyperparameters,
-    outputs,
     schedulers,
     trainer_support,
 )
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.evaluation import Prediction
 from lit_sft.training.finetuning import Finetuning, choose_method
-from lit_sft.training.model_holder import IN_MEMORY, ModelHolder
+from lit_sft.training.model_holder import IN_MEMORY
+from lit_sft.training.module_state import ModuleState
 from lit_sft.training.optimizers import OptimizerName, Schedule, make_optimizer, make_scheduler
 
 RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
 
 
-class SFTModule(ModelHolder):
+class SFTModule(ModuleState):
     """The model, and how it learns.
 
     Args:
@@ -159,7 +156,7 @@ class SFTModule(ModelHolder):
         workload = self._workload(parallelism, lm)
         checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
         Weights(self.source)  # downloads them
-        if self._is_fitting:
+        if self._is_fitting and not self.data.only_text("train"):
             warn_of_untrained_end(self.source, self.data.format, lm)
         self.check_base()
 
@@ -308,28 +305,7 @@ class SFTModule(ModelHolder):
         self.scores = evaluation.score(self.metrics, self._to_score, self.trainer.strategy)
         self._to_score.clear()
 
-    # Checkpoints. Their `state_dict` holds the trainable parameters only: see ModelHolder.
-
-    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
-        """Write the adapter in PEFT's layout. Every process calls this, and the first writes."""
-        require(not self.is_full, "A full run has no adapter. Call save_model.")
-        adapter = self.current()
-        if self.global_rank == 0:
-            outputs.write_adapter(adapter, self._any_model(), self._chat_format(), Path(folder))
-
-    def save_model(self, folder: str | os.PathLike[str]) -> None:
-        """Write a full run's model as its base is laid out. Every process calls this too."""
-        require(self.is_full, "This is a LoRA run. Call save_adapter, or use `lit_sft export`.")
-        trained, lm = self.current(), self._any_model()
-        if self.global_rank == 0:
-            outputs.write_model(trained, lm, self._chat_format(), self.generation, Path(folder))
-        else:
-            outputs.help_to_write_model(trained, lm)
-
-    def _chat_format(self) -> ChatFormat:
-        if self._trainer is not None:
-            return self.data.format
-        return load_chat_format(self.source, new_tokens=self.added_tokens)
+    # Checkpoints. They hold the trainable parameters only: see ModuleState.
 
     def on_save_checkpoint(self, checkpoint: Content) -> None:
         trained = self.current()

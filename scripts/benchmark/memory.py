@@ -95,6 +95,8 @@ def memory(
             *measured, guess, paper, size = map(max, *(rank.result() for rank in ranks))
             figures = (f"{value / 1e9:.2f}" for value in (*measured, paper, guess))
             rows.append([name, *figures, f"{guess / max(measured[1:]) - 1:+.0%}"])
+            if finetuning == "lora" or ways:  # the paper's formulas are not for these
+                rows[-1][-3] = ""
             print(*rows[-1], flush=True)
             work.remove_runs()
     header = ["", "loading", "training", "saving", "ZeRO paper", "estimate", "off by"]

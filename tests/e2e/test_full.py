@@ -6,11 +6,13 @@ from functools import partial
 import pytest
 import torch
 
+from lit_sft.lazy import LazyTensors
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
 from tests.e2e.faults import callback, kill_while_saving
 from tests.e2e.test_strategies import STRATEGIES, assert_same_run, assert_same_scores
 from tests.plain_loop import pretrained, weights
+from tests.python_job import PythonJob
 
 FULL = ("--config=full", "--model.learning_rate=0.0002")
 SGD = (
@@ -124,6 +126,26 @@ def test_a_kill_during_a_save_and_then_two_other_strategies(cli, job, alone):
     assert "Resuming at step 4" in cli(*RESUME, TP, ranks=2).text
     assert_same_model(cli, alone("tied", *ADAMW))
     assert not list(checkpoints.glob(".*"))
+
+
+def fit_test_and_fit(job, strategy):
+    options = {"optimizer": "sgd", "learning_rate": 0.05, "lr_schedule": "constant"}
+    module, data = job.module(finetuning="full", **options), job.data()
+    trainer = job.ours(strategy=strategy, max_epochs=1, gradient_clip_val=0, run="run")
+    trainer.fit(module, data)
+    trainer.save_checkpoint("between.ckpt")
+    scores = trainer.test(module, data)[0]
+    assert isinstance(module.start.tensors, LazyTensors)  # no process has held them all
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, data)
+    assert trainer.test(module, data, ckpt_path="between.ckpt")[0] == pytest.approx(scores)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_3", "fsdp"])
+def test_fit_test_and_fit_again_from_python(cli, alone, models, files, strategy):
+    cli.call(fit_test_and_fit, PythonJob(models["13b"], files), strategy, ranks=2)
+    unbroken = alone("13b", *SGD, "--model.lr_schedule=constant")
+    assert tiny.distance(*(weights(c.folder / "run/model") for c in (cli, unbroken))) < 1e-5
 
 
 def test_from_one_strategy_to_the_next(cli, job, alone):

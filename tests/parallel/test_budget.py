@@ -12,6 +12,7 @@ from lit_sft.data.dealing import Forest
 from lit_sft.models.building import (
     build_model,
 )
+from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.parallel.budget import BudgetPlanner, Workload
@@ -83,9 +84,10 @@ def test_generation_is_sized_by_the_memory_that_is_left(planner):
     assert {planner(n, do_sample=True).budget().generation_tokens for n in (80, 140)} == {8 * row}
 
 
-def test_mfu_counts_the_arithmetic_that_torch_counts(tmp_path):
+@pytest.mark.parametrize("method", [None, Full(), Full(("embed_tokens", "layers.[0-5]"))])
+def test_mfu_counts_the_arithmetic_that_torch_counts(tmp_path, method):
     sizes = {"hidden_size": 128, "intermediate_size": 352, "head_dim": 32, "num_hidden_layers": 12}
-    lm = tiny.load(tiny.other("llama", tmp_path, **sizes))
+    lm = tiny.load(tiny.other("llama", tmp_path, **sizes), method)
     packed = tiny.training_pack([tiny.sample([9] * 20 + [n] * 30, [5, 6, 2]) for n in range(4)])
     with FlopCounterMode(display=False) as counter:  # it leaves the CPU's attention out
         lm(packed).sum().backward()

@@ -14,7 +14,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from lit_sft import Assistant, Lora, RunCheckpoint, SFTModule, UserError
+from lit_sft import Assistant, Lora, RunCheckpoint, SFTDataModule, SFTModule, UserError
 from lit_sft.cli.export import export
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import plain_loop, tiny
@@ -166,7 +166,8 @@ def test_transformers_test_assistant_and_export_open_a_run(python, models, cli, 
 def test_a_model_that_is_only_evaluated_holds_no_fp32_masters(python):
     trainer, module = python.fit(module=full(python))
     loaded = SFTModule.load_from_checkpoint(trainer.run.last_checkpoint)
-    python.ours(precision="bf16-mixed").test(loaded, python.data())
+    data = SFTDataModule.load_from_checkpoint(trainer.run.last_checkpoint)
+    python.ours(precision="bf16-mixed").test(loaded, data)
     assert {parameter.dtype for parameter in loaded.parameters()} == {torch.bfloat16}
     assert tiny.distance(loaded.state_dict(), module.state_dict()) == 0
     for own in (module, loaded):
@@ -258,6 +259,18 @@ def test_a_resume_keeps_the_scores_and_the_best_checkpoint(python):
     for trainer in (fit(ckpt_path=stopped.run.last_checkpoint), fit(run="run", ckpt_path="last")):
         assert trainer.run_checkpoint.scores == unbroken.run_checkpoint.scores
         assert Checkpoint.load(trainer.run.best_checkpoint).step == 3
+
+
+def test_a_resume_keeps_a_best_step_that_was_validated_off_the_schedule(python):
+    def fit(**options):
+        worst = RunCheckpoint(monitor="val/loss", mode="max", save_top_k=0)
+        return python.fit(module=full(python), callbacks=worst, run="run", **options)[0]
+
+    fit(max_steps=2)
+    trainer = fit(ckpt_path="last")
+    assert list(trainer.run_checkpoint.scores) == [2, 3, 6]
+    assert Checkpoint.load(trainer.run.best_checkpoint).step == 2
+    assert {path.stem for path in trainer.run.checkpoints.iterdir()} == {"best", "last"}
 
 
 def test_a_disk_that_is_too_small_is_said_before_training(python, monkeypatch, logged):

@@ -1,5 +1,6 @@
 """Saying before a full run begins that its disk will fill up."""
 
+import math
 import shutil
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,12 @@ if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
 _FP32 = 4  # bytes
+_ENDLESS = 10**9  # steps
 
 
-def warn_if_short(trainer: "Trainer", module: SFTModule, checkpoints: float) -> None:
-    """`checkpoints` is how many of them exist at once."""
+def warn_if_short(trainer: "Trainer", module: SFTModule) -> None:
     run, lm = run_of(trainer), module.lm
+    checkpoints = _most_checkpoints(trainer)
     moments = 2 if module.optimizer == "adamw" else 0
     checkpoint = lm.trainable_size * _FP32 * (1 + moments)
     model = (lm.trainable_size + lm.frozen_size) * _FP32
@@ -28,6 +30,30 @@ def warn_if_short(trainer: "Trainer", module: SFTModule, checkpoints: float) -> 
     if needed > room:
         log.warning(
             f"The disk of {run.path} has room for {room / 1e9:.3g} GB, but this run will keep up "
-            f"to {needed / 1e9:.3g} GB: {checkpoints:.0f} checkpoint(s) of {checkpoint / 1e9:.3g} "
+            f"to {needed / 1e9:.3g} GB: {checkpoints} checkpoint(s) of {checkpoint / 1e9:.3g} "
             "GB, and model/. Free some space, lower checkpoint.save_top_k, or choose another --run."
         )
+
+
+def _most_checkpoints(trainer: "Trainer") -> int:
+    """How many steps have one at the same time, with the one that is being written."""
+    if not trainer.saves_checkpoints:
+        return 0
+    settings = trainer.run_checkpoint
+    steps = int(min(trainer.estimated_stepping_batches, _ENDLESS))
+    epoch = max(1, int(trainer.num_training_batches))
+    validations = 0
+    if trainer.enable_validation:
+        interval = int(trainer.val_check_batch or 1) * (trainer.check_val_every_n_epoch or 1)
+        validations = math.ceil(steps / interval)
+    saves = validations or 1  # there is one at the end
+    if settings.every_n_train_steps:
+        saves += steps // settings.every_n_train_steps
+    if settings.every_n_epochs:
+        saves += steps // (epoch * settings.every_n_epochs)
+    saves = steps if settings.train_time_interval else min(saves, steps)
+    if settings.save_top_k < 0:
+        return saves
+    latest = max(1, settings.save_top_k)
+    best = min(validations, latest)
+    return min(saves, latest + best + 1)

@@ -134,16 +134,25 @@ class RunCheckpoint(Checkpoint):
 
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
         if trainer.is_global_zero and module.is_full:
-            disk_space.warn_if_short(trainer, module, self._most_kept(trainer))
+            disk_space.warn_if_short(trainer, module)
         if trainer.resumed is None:
             return
         self._resumed_from = Path(trainer.resumed.trained.origin)
         self._lost, self._saved_step = [], -1
         no_step_is_left = trainer.fit_loop.skip  # if so, Lightning calls none of the other hooks
-        if trainer.global_step not in self.scores and validation_is_due(trainer):
-            validate_now(trainer)  # the run was stopped in this validation
+        # It was stopped in this validation, or is a full run, which saves before each.
+        was_validating = validation_is_due(trainer) or self._resumes_from_best(trainer)
+        if trainer.global_step not in self.scores and was_validating:
+            validate_now(trainer)
         if no_step_is_left:
             self.on_train_end(trainer, module)
+
+    def _resumes_from_best(self, trainer: "Trainer") -> bool:
+        """Such a step has been validated, even if off the schedule."""
+        assert self._resumed_from is not None
+        best_file = self._resumed_from.with_name("best.ckpt")
+        is_best = best_file.exists() and best_file.samefile(self._resumed_from)
+        return trainer.enable_validation and trainer.strategy.broadcast(is_best)
 
     def on_train_batch_end(self, trainer: "Trainer", module: SFTModule, *_: Any) -> None:
         due = bool(self.every_n_train_steps) and trainer.global_step % self.every_n_train_steps == 0
@@ -155,6 +164,9 @@ class RunCheckpoint(Checkpoint):
 
     def on_validation_start(self, trainer: "Trainer", module: SFTModule) -> None:
         """Generation needs memory that training did not. If it fails, the steps are not lost."""
+        is_as_resumed = trainer.resumed and trainer.resumed.step == trainer.global_step
+        if module.is_full and is_as_resumed:
+            return  # a file holds this step already
         if self._is_fitting and not trainer.sanity_checking:
             self._save_if_unsaved(trainer, module)
 
@@ -178,25 +190,6 @@ class RunCheckpoint(Checkpoint):
             validate_now(trainer)  # the run has ended before its first validation was due
         self._save_if_unsaved(trainer, module)
         module.origin = str(run_of(trainer).trained_dir)
-
-    def _most_kept(self, trainer: "Trainer") -> float:
-        """How many steps have a checkpoint at once, while the next is being written."""
-        if not trainer.saves_checkpoints:
-            return 0
-        steps = trainer.estimated_stepping_batches
-        epochs = steps / max(1, trainer.num_training_batches)
-        validations = 0.0
-        if trainer.enable_validation:
-            interval = (trainer.val_check_batch or 1) * (trainer.check_val_every_n_epoch or 1)
-            validations = max(1, steps // interval)
-        saves = validations or 1  # the last validation is mostly at the end
-        saves += steps // self.every_n_train_steps if self.every_n_train_steps else 0
-        saves += epochs // self.every_n_epochs if self.every_n_epochs else 0
-        saves = steps if self.train_time_interval else min(saves, steps)
-        if self.save_top_k < 0:
-            return saves
-        latest_and_best = max(1, self.save_top_k) + min(validations, max(1, self.save_top_k))
-        return min(saves, latest_and_best + 1)
 
     # How to save
 

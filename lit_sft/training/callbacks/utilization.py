@@ -40,9 +40,11 @@ def step_flops(shape: ModelShape, step: Step) -> int:
     """A shared token counts once, and nothing that is recomputed or padded counts at all."""
     # A frozen weight takes a multiplication and an addition forward, and again for the gradient
     # of its input. A trained one takes two more for its own gradient.
-    passes = 2 * shape.layers - shape.forward_only_layers
-    layer = (2 * passes * shape.layer + 2 * shape.trained_in_layers) // shape.layers  # on average
-    before_the_last_layer = (shape.layers - 1) * layer + 6 * shape.added
+    forward_only = shape.forward_only_layers
+    with_backward = shape.layers - forward_only
+    layer = 4 * shape.layer + 2 * shape.trained_in_layers // max(1, with_backward)
+    before_the_last_layer = (with_backward - 1) * layer + 2 * forward_only * shape.layer
+    before_the_last_layer += 6 * shape.added
     # The last layer, like the head, is counted at the answers only.
     at_answers = layer + (6 if shape.trains_head else 4) * shape.embedding
     # Attention is two products forward and four backward.
