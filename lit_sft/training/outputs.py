@@ -6,10 +6,12 @@ import torch
 
 from lit_sft import files
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.errors import require
 from lit_sft.export import companions
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
+from lit_sft.models.source import small_files
 from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage import adapter as adapter_files
@@ -28,6 +30,11 @@ def write_model(
 ) -> None:
     """In fp32, so that it holds the master weights exactly."""
     source = lm.loader.name_or_path
+    is_base = folder.resolve() == small_files(source).resolve()
+    require(
+        not is_base and not any(folder.glob("*.index.json")),
+        f"{folder} holds the base model, or the shards of another. Choose an empty folder.",
+    )
     with files.each_atomic(folder) as scratch:
         companions.config(companions.read_json(source, "config.json"), lm, "float32", scratch)
         companions.tokenizer(source, form, trained.thinks, scratch)

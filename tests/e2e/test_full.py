@@ -26,6 +26,8 @@ ADAMW = (
     "--data.micro_batch_size=auto",
 )
 TP, PP = "--config=tp", "--config=pp"
+# ZeRO-3 steps a large model in several pieces.
+SUB_GROUPS = '--trainer.strategy.config={"zero_optimization": {"sub_group_size": 3000}}'
 RESUME = ("fit", "--run=run", "--ckpt_path=last", "--trainer.callbacks=null")
 
 
@@ -152,7 +154,8 @@ def test_from_one_strategy_to_the_next(cli, job, alone):
     command = ("fit", *job("tied"), *ADAMW, "--run=run")
     legs = [("tp", 4), ("pp", 2), ("zero1", 3), ("zero3", 3), ("zero2", 2), ("ddp", 1)]
     for step, (strategy, ranks) in enumerate(legs, 1):
-        cli(*command, "--config", strategy, *callback("Stop", step=step), ranks=ranks)
+        options = [SUB_GROUPS] if strategy == "zero3" else []
+        cli(*command, "--config", strategy, *options, *callback("Stop", step=step), ranks=ranks)
         assert Checkpoint.load(cli.folder / "run/checkpoints/last.ckpt").step == step
         command = RESUME
     assert_same_model(cli, alone("tied", *ADAMW))

@@ -131,6 +131,10 @@ def test_a_users_own_model_folder_and_checkpoint_plugin_are_refused(python):
     python.name = shutil.copytree(python.name, "run/model")
     with pytest.raises(UserError, match="would replace the model in run/model"):
         python.fit(module=full(python), run="run")
+    module = full(python)
+    module.configure_model()
+    with pytest.raises(UserError, match="holds the base model"):
+        module.save_model("run/model")
     with pytest.raises(UserError, match="AsyncCheckpointIO cannot write a full run"):
         python.fit(module=full(python), plugins=AsyncCheckpointIO())
 

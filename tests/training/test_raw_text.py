@@ -141,6 +141,8 @@ def test_validation_gives_loss_and_perplexity_and_picks_the_best_by_loss(
     assert not Path("run/test/generated_predictions.jsonl").read_bytes()
     with pytest.raises(UserError, match=r"val/bleu-4, which is not logged.*val/perplexity"):
         python.fit(callbacks=RunCheckpoint(monitor="val/bleu-4"))
+    with pytest.raises(UserError, match="val/rouge-l, which is not logged"):
+        python.fit(callbacks=RunCheckpoint(mode="max"))  # which by the loss would be the worst
 
 
 def test_in_a_mix_each_score_is_of_the_records_that_have_it(python):

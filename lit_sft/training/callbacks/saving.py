@@ -126,7 +126,8 @@ class RunCheckpoint(Checkpoint):
     def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
         self._run = run_of(trainer)
         self._is_fitting = stage == "fit"
-        if self._is_fitting and self.monitor == monitors.DEFAULT and module.data.only_text("val"):
+        is_default = self.monitor == monitors.DEFAULT and self.mode is None
+        if self._is_fitting and is_default and module.data.only_text("val"):
             self.monitor = "val/loss"
         self._natural_mode = monitors.natural_mode(self.monitor, module)
         if self._is_fitting:
@@ -189,7 +190,8 @@ class RunCheckpoint(Checkpoint):
         if not self.scores and trainer.enable_validation:
             validate_now(trainer)  # the run has ended before its first validation was due
         self._save_if_unsaved(trainer, module)
-        module.origin = str(run_of(trainer).trained_dir)
+        run = run_of(trainer)
+        module.origin = str(run.model_dir if module.is_full else run.adapter_dir)
 
     # How to save
 
