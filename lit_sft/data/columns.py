@@ -58,12 +58,12 @@ class Columns:
         self.missing = lru_cache(self._missing)
 
     def is_header(self, names: Sequence[str]) -> bool:
-        known = {name for names in _NAMES.values() for name in names}
-        known |= {*_NAMES_IF_ALONE.values(), *self._taken}
+        if "text" in self.mapped:
+            return plain(self.mapped["text"]) in map(plain, names)
         if "text" in map(plain, names) and len(names) == 1 + sum(map(is_metadata, names)):
             return True
-        if "text" in self.mapped and plain(self.mapped["text"]) in map(plain, names):
-            return True
+        known = {name for names in _NAMES.values() for name in names}
+        known |= {*_NAMES_IF_ALONE.values(), *self._taken}
         return len(known.intersection(map(plain, names))) >= min(2, max(1, len(names)))
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str]:

@@ -50,6 +50,8 @@ class RowParser:
         unused = {key: value for key, value in unused.items() if has_value(value)}
 
         if "text" in found:
+            for name in keys.keys() - {"text"}:
+                self.remarks[f"texts also have a field {keys[name]!r}, which is not learned"] += 1
             return self._document(self._raw_text(row, found["text"], unused), row, place)
 
         items = _message_list(row, keys)

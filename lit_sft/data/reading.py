@@ -141,6 +141,8 @@ def _document(text: TextIO, path: Path) -> Rows:
     )
     if content.strip():
         yield "its text", Document(content)
+    else:  # a fault that can be skipped, as a corpus of many files may well have such a one
+        yield "its text", Fault("it is empty, and so holds no records. Remove the file")
 
 
 def _first_undecodable_line(file: BinaryIO, encoding: str) -> int:

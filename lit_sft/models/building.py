@@ -50,7 +50,7 @@ def build_model(
     config.get_text_config().vocab_size = vocabulary.size
     is_full = isinstance(method, Full)
     if trains:
-        _check_z_loss(config, is_full)
+        _check_other_losses(config, is_full)
     packed = not why_not_packed(config)
     kernels = Kernels(kernel_choice)
     context = TokenContext()
@@ -84,6 +84,7 @@ def build_model(
     _keep_masters_in_fp32(model, dtype)
     trainable = _trainable(model, is_full)
     lm = CausalLM(model, config, loader, kernels, context, tuning, trainable, quantize)
+    loader.keeps_fp32 = lm.trains_base_weights
     if quantize:
         quantization.check(lm.layers)
     return lm
@@ -101,8 +102,13 @@ def build_tuned(
     return build_model(name_or_path, method, trained, dtype, quantize, kernel_choice, trains=False)
 
 
-def _check_z_loss(config: Any, is_full: bool) -> None:
-    """Baichuan2's own code adds it over the logits of all tokens, the prompts' too."""
+def _check_other_losses(config: Any, is_full: bool) -> None:
+    """A model's own code may add to the cross-entropy, over all tokens of a micro-batch."""
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        warn_once(
+            "The model's config.json asks for a loss that balances its experts, which lit_sft "
+            "leaves out: it would change with the micro-batches."
+        )
     if weight := getattr(config, "z_loss_weight", 0):
         problem = f"The model's config.json sets z_loss_weight to {weight}, which lit_sft lacks."
         require(not is_full, f"{problem} Set it to 0, in a copy of the model's folder.")

@@ -52,6 +52,8 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
                 setattr(part, key, 0.0)
         # Baichuan's own code saves this, and transformers would act on it. `recompute` decides.
         vars(part).pop("gradient_checkpointing", None)
+        if getattr(part, "output_router_logits", False):  # they are for a loss that we lack
+            part.output_router_logits = False
     softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     implementation = layouts.IMPLEMENTATION if packed else "eager" if softcapped else None
     with init_empty_weights(include_buffers=False):
@@ -68,6 +70,7 @@ class Loader:
     def __init__(self, name_or_path: str, model: Any, vocabulary: Vocabulary) -> None:
         self.name_or_path, self._prefix = name_or_path, model.base_model_prefix
         self.dtype: torch.dtype = model.dtype
+        self.keeps_fp32 = False  # whether what is read becomes master weights
         self.vocabulary = vocabulary
         # The weights that are still to be loaded
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
@@ -107,7 +110,7 @@ class Loader:
         log.info("transformers must convert this checkpoint, so each process reads all of it.")
         model, report = AutoModelForCausalLM.from_pretrained(
             self.weights.folder,
-            dtype=self.dtype,
+            dtype=torch.float32 if self.keeps_fp32 else self.dtype,
             trust_remote_code=False,
             output_loading_info=True,
         )
@@ -163,6 +166,10 @@ class Loader:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.names.clear()
+        self.release()
+
+    def release(self) -> None:
+        """Free the whole model, if transformers had to convert it for `read`."""
         vars(self).pop("_converted", None)
 
 

@@ -44,16 +44,26 @@ def tokenizer_with(name_or_path: str, tokens: Sequence[NewToken]) -> Any:
             token.content not in known,
             f"model.new_tokens has {token.content!r}, which {name_or_path} has already. Remove it.",
         )
-        for special in tokenizer.all_special_tokens:
-            require(
-                special not in token.content,
-                f"model.new_tokens has {token.content!r}, which holds the special token "
-                f"{special}, so no record could use it. Spell it otherwise.",
-            )
     tokenizer.add_tokens(
         [AddedToken(t.content, special=t.special, normalized=False) for t in tokens]
     )
     return tokenizer
+
+
+def _check_spelling(text: str, index: int, tokenizer: Any) -> None:
+    problem = f"model.new_tokens has {text!r}"
+    roles = getattr(tokenizer, "role_tokens", ())  # Baichuan2's, which are not marked as special
+    for special in (*tokenizer.all_special_tokens, *roles):
+        require(
+            special not in text and not (special in roles and text in special),
+            f"{problem}, which overlaps the special token {special}. Spell it otherwise.",
+        )
+    # A byte-level tokenizer takes letters such as é and ü in a token for single bytes.
+    decoded = tokenizer.decode([index], clean_up_tokenization_spaces=False)
+    require(
+        decoded.strip() == text.strip(),
+        f"{problem}, which this tokenizer would write as {decoded!r}. Spell it otherwise.",
+    )
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,9 @@ class Vocabulary:
             return cls(stored_size, size)
         tokenizer = tokenizer_with(name_or_path, tokens)
         ids = tokenizer.convert_tokens_to_ids([token.content for token in tokens])
+        if not start:
+            for token, index in zip(tokens, ids, strict=True):
+                _check_spelling(token.content, index, tokenizer)
         return cls(stored_size, max(size, max(ids) + 1), tuple(tokens), tuple(ids))
 
     def config(self) -> Tuning:

@@ -21,7 +21,7 @@ def restore(
     Returns the steps before that one. The `present` step is left to the caller, who saves it next.
     `losses` are those of the run's steps so far.
     """
-    lost = []
+    lost: list[int] = []
     for step, scores in ranked.items():
         if step == present:
             if _holds(run.best_checkpoint, step, scores, losses):

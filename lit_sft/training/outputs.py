@@ -41,6 +41,7 @@ def write_model(
         companions.generation_config(source, form, generation, scratch)
         companions.licences(source, scratch)
     full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
+    lm.loader.release()
 
 
 def help_to_write_model(trained: Trained, lm: CausalLM) -> None:

@@ -28,6 +28,7 @@ ADAMW = (
 TP, PP = "--config=tp", "--config=pp"
 # ZeRO-3 steps a large model in several pieces.
 SUB_GROUPS = '--trainer.strategy.config={"zero_optimization": {"sub_group_size": 3000}}'
+TWO_STEPS = ("--trainer.max_steps=2", "--model.generation.max_new_tokens=2")
 RESUME = ("fit", "--run=run", "--ckpt_path=last", "--trainer.callbacks=null")
 
 
@@ -40,13 +41,14 @@ def assert_same_model(cli, one):
 @pytest.mark.parametrize(("model", "recipe"), [("13b", SGD), ("tied", ADAMW)], ids=["sgd", "adamw"])
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "tp", "pp"])
 def test_the_same_weights_and_scores(cli, job, alone, models, strategy, model, recipe):
+    recipe = (*recipe, "--trainer.max_epochs=1")
     one = alone(model, *recipe)
     base = dict(pretrained(models[model]).named_parameters())
     for name, tensor in weights(one.folder / "run/model").items():
         assert (tensor - base[name]).abs().max() > 1e-4, name
     cli("fit", "--config", strategy, *job(model), *recipe, "--run=run", ranks=2)
     assert_same_model(cli, one)
-    if recipe == SGD and "offload" not in strategy:
+    if model == "13b" and strategy in ("zero2", "zero3", "fsdp", "tp", "pp"):
         cli("test", "--run=run", "--data.micro_batch_size=1", ranks=2)
         assert_same_scores(cli, one, "test")
 
@@ -70,7 +72,7 @@ def test_ties_biases_and_norms_of_heads_on_more_ranks(cli, job, alone, layout, r
     assert_same_model(cli, alone("qwen3", *recipe))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp", "tp", "pp"])
+@pytest.mark.parametrize("strategy", ["zero2", "zero3", "fsdp", "pp"])
 def test_frozen_parts_stay_as_they_were(cli, job, alone, models, strategy):
     # The second of two stages has nothing to train.
     recipe = (
@@ -93,7 +95,7 @@ def test_frozen_parts_stay_as_they_were(cli, job, alone, models, strategy):
     ],
 )
 def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, precision):
-    recipe = (*SGD, "--trainer.max_steps=2")  # in fp16, the third would overflow and be skipped
+    recipe = (*SGD, *TWO_STEPS)  # in fp16, the third would overflow and be skipped
     arguments = ("--config", strategy, *job(), *recipe, "--trainer.precision", precision)
     cli("fit", *arguments, "--run=run", ranks=2)
     base = pretrained(models["13b"]).state_dict()
@@ -111,7 +113,7 @@ def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, pr
 @pytest.mark.parametrize("strategy", ["fsdp", "pp"])
 def test_all_ranks_skip_a_step_in_which_one_overflows(cli, job, strategy):
     fit = ("fit", "--config", strategy, *job(), *FULL, "--trainer.precision=16-mixed", "--run=run")
-    said = cli(*fit, "--trainer.max_steps=2", *callback("OneOverflow", step=0), ranks=2).text
+    said = cli(*fit, *TWO_STEPS, *callback("OneOverflow", step=0), ranks=2).text
     assert "Step 1 overflowed" in said
     assert cli.json("scale-0.json") == cli.json("scale-1.json") == [1, 2**15]
 

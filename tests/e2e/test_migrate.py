@@ -214,11 +214,16 @@ def test_pretraining_learns_the_prompts_column_as_text(cli, migrated, models):
     tiny.write(cli.folder / "data/c4.json", [{"content": "rain at noon", "title": "rain"}])
     (cli.folder / "data/wiki.txt").write_text("The town\n\nstops ships.")
     info = {
+        "a": {"file_name": "plain.jsonl"},
         "c4": {"file_name": "c4.json", "columns": {"prompt": "content"}},
         "wiki": {"file_name": "wiki.txt", "columns": {"prompt": "text"}},
     }
     (cli.folder / "data/dataset_info.json").write_text(json.dumps(info))
     options = f"model_name_or_path: {models['llama']}\nstage: pt\ndataset: c4,wiki\ncutoff_len: 99"
+    assert (
+        "not 'input' after it"
+        in migrated("run.yaml", "model_name_or_path: m\nstage: pt\ndataset: a")[1]
+    )
     migrated("run.yaml", options)
     cli("check", "--config=ours.yaml", "--dump=dump.jsonl")
     lines = map(json.loads, (cli.folder / "dump.jsonl").read_text().splitlines())

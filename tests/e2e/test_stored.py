@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
+from lit_sft.storage.run import Run
 from tests import tiny
 from tests.e2e.faults import callback
 
@@ -69,3 +70,17 @@ def test_its_results_are_kept_and_its_base_is_checked(cli, stored):
     cli("export", "--run=run", "--out=out", "--dtype=float32")
     message = cli.refuses("test", "--run=run", "--model.name_or_path=out")
     assert "was trained on another base model" in message
+
+
+@pytest.mark.parametrize("run", ["full", "tokens"])
+def test_a_full_run_and_an_adapter_with_new_tokens(cli, run):
+    shutil.copytree(tiny.ASSETS / "small-13b/model", cli.folder / "model")
+    shutil.copytree(tiny.ASSETS / "stored/v2", cli.folder, dirs_exist_ok=True)
+    shutil.copytree(tiny.ASSETS / "stored/more-v2", cli.folder, dirs_exist_ok=True)
+    then = cli.predictions(f"{run}/test")
+    cli("test", "--run", run)
+    assert cli.predictions(f"{run}/test") == then
+    cli("fit", "--ckpt_path", f"{run}/checkpoints/step-00000002.ckpt", "--run=again")
+    assert (
+        tiny.distance(*(Run(cli.folder / name).saved().tensors for name in (run, "again"))) < 1e-5
+    )

@@ -169,6 +169,12 @@ def test_an_adapter_with_more_rows_needs_its_tokenizer(job):
         loss_of(python, python.module(adapter="theirs"))
 
 
+def test_a_token_that_answers_would_garble_is_refused(job):
+    python = job("llama")
+    with pytest.raises(UserError, match="'Müller', which this tokenizer would write as"):
+        python.fit(module=python.module(new_tokens=["Müller"]))
+
+
 def test_a_model_learns_to_say_a_new_token_also_as_a_llama(job):
     python = job("7b")
     rows = [{"instruction": "rain", "output": f"{NEW_TOKENS[0]} at {NEW_TOKENS[1]}"}] * 2
@@ -194,7 +200,8 @@ def test_a_model_learns_to_say_a_new_token_also_as_a_llama(job):
         ({"new_tokens": ["<a>", "<a>"]}, "twice"),
         ({"new_tokens": "<a>"}, "Give a list"),
         ({"new_tokens": [" "]}, "Give a list"),
-        ({"new_tokens": ["a</s>"]}, "holds the special token"),
+        ({"new_tokens": ["a</s>"]}, "overlaps the special token </s>"),
+        ({"new_tokens": ["reserved"]}, "overlaps the special token <reserved_106>"),
         ({"new_tokens": ["<a>"], "adapter": tiny.ASSETS / "small-13b/adapter-start"}, "has none"),
     ],
 )

@@ -113,6 +113,20 @@ def test_what_may_not_be_raw_text_is_refused(python, monkeypatch, name, content,
         sequences(python, name)
 
 
+def test_a_mapping_says_what_is_raw_text_and_what_it_leaves_out_is_named(python, logged):
+    Path("a.txt").write_text("A function maps\ninput, output\nand so on.")
+    assert len(sequences(python, "a.txt", columns={"text": "text"})) == 1
+    assert len(sequences(python, python.files["train"], columns={"text": "input"})) == 19
+    assert "19 texts also have a field 'output', which is not learned" in logged.text
+
+
+def test_an_empty_file_of_a_corpus_can_be_skipped(python):
+    Path("corpus").mkdir()
+    Path("corpus/a.txt").write_text("")
+    Path("corpus/b.txt").write_text("rain")
+    assert len(sequences(python, "corpus", skip_bad_records=True)) == 1
+
+
 def test_there_is_nothing_to_predict(python):
     Path("a.txt").write_text("rain")
     with pytest.raises(UserError, match="no question to answer"):

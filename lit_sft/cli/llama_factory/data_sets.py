@@ -70,6 +70,11 @@ class DataSets:
         ours = {_COLUMNS[k]: v for k, v in columns.items() if _COLUMNS.get(k, v) != v}
         if self.is_text:
             ours = {"text": columns.get("prompt", "instruction")} if name in self.info else {}
+            if "query" in columns or ours.get("text") == "instruction":
+                notes.append(
+                    f"Of {name}, only the column {ours['text']!r} is learned, and not "
+                    f"{columns.get('query', 'input')!r} after it. If it has both, join them."
+                )
         ours |= {tag: value for tag, value in tags.items() if tag in TAGS}
         lost = {*entry, *(columns.keys() - _COLUMNS.keys()), *(tags.keys() - TAGS)} - _OF_NO_EFFECT
         if lost:

@@ -16,6 +16,9 @@ _ENDLESS = 10**9  # steps
 
 
 def warn_if_short(trainer: "Trainer", module: SFTModule) -> None:
+    trainer.fit_loop.setup_data()  # which counts an epoch's steps. Every process must call it.
+    if not trainer.is_global_zero:
+        return
     run, lm = run_of(trainer), module.lm
     checkpoints = _most_checkpoints(trainer)
     moments = 2 if module.optimizer == "adamw" else 0
@@ -41,10 +44,12 @@ def _most_checkpoints(trainer: "Trainer") -> int:
         return 0
     settings = trainer.run_checkpoint
     steps = int(min(trainer.estimated_stepping_batches, _ENDLESS))
-    epoch = max(1, int(trainer.num_training_batches))
+    epoch = int(min(trainer.num_training_batches, _ENDLESS)) or 1
     validations = 0
     if trainer.enable_validation:
-        interval = int(trainer.val_check_batch or 1) * (trainer.check_val_every_n_epoch or 1)
+        interval = int(min(trainer.val_check_batch or 1, _ENDLESS)) * (
+            trainer.check_val_every_n_epoch or 1
+        )
         validations = math.ceil(steps / interval)
     saves = validations or 1  # there is one at the end
     if settings.every_n_train_steps:

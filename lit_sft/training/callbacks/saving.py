@@ -134,7 +134,7 @@ class RunCheckpoint(Checkpoint):
             monitors.check_against_data(trainer, module)
 
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
-        if trainer.is_global_zero and module.is_full:
+        if module.is_full:
             disk_space.warn_if_short(trainer, module)
         if trainer.resumed is None:
             return
