@@ -30,7 +30,7 @@ _BLOCK = 4096
 _SAMPLE = 200_000  # bytes, which is all that chardet looks at
 _LOOKS_LIKE_JSON = re.compile(r"\{|\[\s*([\[\]{\"\d]|$)|$")
 # Prose can begin with a bracket too, so a .txt file must show more to count as JSON.
-_STARTS_A_RECORD = re.compile(r"(\[\s*){0,2}\{\s*\"")
+_STARTS_A_RECORD = re.compile(r"(\[\s*){0,2}\{\s*[\"']")
 _PARQUET, _ZIP, _OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 

@@ -109,7 +109,9 @@ def report(name: str, samples: Samples, max_length: int) -> None:
     notes, tokens = samples.notes, samples.column("tokens").sum()
     sequences = samples.column("sequences").sum()
     several = f" in {sequences:,} sequences" if sequences > len(samples) else ""
-    log.info(f"{name}: {len(samples):,} records{several}, {tokens:,} tokens")
+    texts = samples.column("is_text").sum()
+    raw = f" ({texts:,} of raw text)" if texts else ""
+    log.info(f"{name}: {len(samples):,} records{raw}{several}, {tokens:,} tokens")
     for warning in notes.warnings:
         log.warning(printable(f"{name}: {warning}"))
     if truncated := samples.column("truncated").sum():

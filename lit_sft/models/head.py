@@ -98,9 +98,8 @@ class _Loss(torch.autograd.Function):
     ) -> Tensor:
         losses = torch.empty_like(targets, dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
-        kept = hidden.new_empty(
-            (len(hidden), 0 if trained is None else len(trained)), dtype=head.dtype
-        )
+        trained_rows = 0 if trained is None else len(trained)
+        kept = hidden.new_empty((len(hidden), trained_rows), dtype=head.dtype)
         columns = slice(None) if head.token_adapter is None else head.token_adapter.ids
         for start in range(0, len(hidden), head.chunk_size):
             chunk = slice(start, start + head.chunk_size)
@@ -110,9 +109,8 @@ class _Loss(torch.autograd.Function):
                 hidden_gradient[chunk] = head.project_back(gradient, trained)
             if trained is not None:
                 kept[chunk] = gradient[:, columns]
-        ctx.save_for_backward(
-            hidden_gradient, kept, None if trained is None else head.features(hidden)
-        )
+        features = None if trained is None else head.features(hidden)
+        ctx.save_for_backward(hidden_gradient, kept, features)
         return losses
 
     @staticmethod

@@ -130,8 +130,16 @@ class ModelHolder(LightningModule):
     def build(self, dtype: torch.dtype, trains: bool = True) -> CausalLM:
         """A new empty model. Making it checks what is to train, and the values to start from."""
         self._read_adapter()
-        options = (dtype, self.quantization, self.kernels, self._new_tokens, trains)
-        lm = building.build_model(self.source, self.method, self.start, *options)
+        lm = building.build_model(
+            self.source,
+            self.method,
+            self.start,
+            dtype,
+            self.quantization,
+            self.kernels,
+            self._new_tokens,
+            trains,
+        )
         if lm.why_padded:
             warn_once(f"This model takes the slower, padded path: {lm.why_padded}.")
         return lm
@@ -244,23 +252,21 @@ class ModelHolder(LightningModule):
     def note_step(self, provenance: Provenance) -> None:
         """An optimizer step has changed the values."""
         self.origin, self.provenance = IN_MEMORY, provenance
-        if (
-            self.is_full
-        ):  # so a `start` is always what a full model holds, and need not be read again
+        # A full model that has a `start` then still holds it, and need not read that again.
+        if self.is_full:
             self.start = None
 
     def current(self) -> Trained:
         """Every process must make this call. A full run's tensors are gathered as they are read."""
         if self._holds_trainable:
-            config, tensors = self.lm.tuning, self.parallelism.read_trainable(self.lm)
+            tensors = self._if_finite(self.parallelism.read_trainable(self.lm))
         elif self.start:
-            config, tensors = self._any_model().tuning, self.start.tensors
+            tensors = self.start.tensors
         else:
             raise UserError("This module has learned nothing yet. Train it, or load a checkpoint.")
-        tensors = self._if_finite(tensors) if self._holds_trainable else tensors
         if not self.is_full:
             tensors = dict(tensors)
-        return Trained(config, tensors, self.origin or IN_MEMORY, self.provenance)
+        return Trained(self._any_model().tuning, tensors, self.origin or IN_MEMORY, self.provenance)
 
     def _if_finite(self, tensors: Tensors) -> Tensors:
         def read(name: str) -> torch.Tensor:

@@ -26,6 +26,7 @@ class ModuleState(ModelHolder):
     """torch and Lightning would walk all of the model. Here only what trains is state."""
 
     generation: Generation
+    _leaves_out_weights = False
 
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
         """Write the adapter in PEFT's layout. Every process calls this, and the first writes."""
@@ -52,6 +53,8 @@ class ModuleState(ModelHolder):
         """The trainable parameters, whole and in fp32, and whatever a subclass has added."""
         with self._without_model():
             state = super().state_dict(*args, **kwargs)
+        if self._leaves_out_weights:
+            return state
         if self._holds_trainable:
             state.update(self.parallelism.read_trainable(self.lm))
         elif self.start:
@@ -60,10 +63,11 @@ class ModuleState(ModelHolder):
 
     def state_for_checkpoint(self) -> dict[str, Any]:
         """`state_dict`, less a full run's weights. `on_save_checkpoint` adds those as lazy ones."""
-        if not self.is_full:
-            return self.state_dict()
-        with self._without_model():
-            return super().state_dict()
+        self._leaves_out_weights = self.is_full
+        try:
+            return self.state_dict()  # which a subclass may override
+        finally:
+            self._leaves_out_weights = False
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -81,9 +85,8 @@ class ModuleState(ModelHolder):
             if self.is_run_by_trainer:  # `on_load_checkpoint` has set the provenance
                 trained.origin, trained.provenance = str(self.trainer.ckpt_path), self.provenance
             self.start_from(trained)
-        return self._load_others(
-            {k: v for k, v in state_dict.items() if k not in ours}, strict, assign
-        )
+        others = {name: value for name, value in state_dict.items() if name not in ours}
+        return self._load_others(others, strict, assign)
 
     def _load_others(
         self, state_dict: Mapping[str, Any], strict: bool, assign: bool = False

@@ -241,6 +241,15 @@ def test_a_checkpoint_is_a_safetensors_file_that_keeps_a_callbacks_state(python)
         python.fit(module=full(python), callbacks=callback, max_steps=1)
 
 
+def test_a_checkpoint_has_what_a_subclass_adds_to_its_state_dict(python):
+    class Marked(SFTModule):
+        def state_dict(self, *args, **kwargs):
+            return super().state_dict(*args, **kwargs) | {"mark": torch.tensor(7)}
+
+    run = python.fit(module=full(python, Marked), max_steps=1)[0].run
+    assert load_file(run.last_checkpoint)["state_dict/mark"] == 7
+
+
 def test_each_step_is_written_and_stored_once(python):
     class Counting(Callback):
         saves = 0

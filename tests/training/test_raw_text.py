@@ -101,6 +101,7 @@ def test_each_txt_file_of_a_folder_is_a_document_unless_there_are_records(python
         ("a.json", '{"text": ["a"]}', "'text'"),
         ("a.txt", "article\theadline\nrain\tnoon\n", 'map its columns.*"text": "text"'),
         ("a.txt", "It rains, in town.\tRain\nShips stop.\tShips\nAt noon.\tNoon\n", "header"),
+        ("a.txt", "{'text': 'a'}", "not valid JSON"),
         ("a.txt", " \n", "no records"),
         ("a.md", "# Rain", r"name it \.txt"),
         ("a.txt", "rain " * 30, "over 99 characters. Split it"),
