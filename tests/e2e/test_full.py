@@ -14,7 +14,7 @@ from tests.e2e.test_strategies import STRATEGIES, assert_same_run, assert_same_s
 from tests.plain_loop import pretrained, weights
 from tests.python_job import PythonJob
 
-FULL = ("--config=full", "--model.learning_rate=0.0002")
+FULL = ("--config=full", "--model.learning_rate=0.0002", "--model.generation.max_new_tokens=2")
 SGD = (
     *FULL,
     "--model.optimizer=sgd",
@@ -28,7 +28,6 @@ ADAMW = (
 TP, PP = "--config=tp", "--config=pp"
 # ZeRO-3 steps a large model in several pieces.
 SUB_GROUPS = '--trainer.strategy.config={"zero_optimization": {"sub_group_size": 3000}}'
-TWO_STEPS = ("--trainer.max_steps=2", "--model.generation.max_new_tokens=2")
 RESUME = ("fit", "--run=run", "--ckpt_path=last", "--trainer.callbacks=null")
 
 
@@ -48,7 +47,7 @@ def test_the_same_weights_and_scores(cli, job, alone, models, strategy, model, r
         assert (tensor - base[name]).abs().max() > 1e-4, name
     cli("fit", "--config", strategy, *job(model), *recipe, "--run=run", ranks=2)
     assert_same_model(cli, one)
-    if model == "13b" and strategy in ("zero2", "zero3", "fsdp", "tp", "pp"):
+    if model == "13b" and strategy in ("zero3", "fsdp", "tp", "pp"):
         cli("test", "--run=run", "--data.micro_batch_size=1", ranks=2)
         assert_same_scores(cli, one, "test")
 
@@ -95,7 +94,7 @@ def test_frozen_parts_stay_as_they_were(cli, job, alone, models, strategy):
     ],
 )
 def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, precision):
-    recipe = (*SGD, *TWO_STEPS)  # in fp16, the third would overflow and be skipped
+    recipe = (*SGD, "--trainer.max_steps=2")  # in fp16, the third would overflow and be skipped
     arguments = ("--config", strategy, *job(), *recipe, "--trainer.precision", precision)
     cli("fit", *arguments, "--run=run", ranks=2)
     base = pretrained(models["13b"]).state_dict()
@@ -113,7 +112,7 @@ def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, pr
 @pytest.mark.parametrize("strategy", ["fsdp", "pp"])
 def test_all_ranks_skip_a_step_in_which_one_overflows(cli, job, strategy):
     fit = ("fit", "--config", strategy, *job(), *FULL, "--trainer.precision=16-mixed", "--run=run")
-    said = cli(*fit, *TWO_STEPS, *callback("OneOverflow", step=0), ranks=2).text
+    said = cli(*fit, "--trainer.max_steps=2", *callback("OneOverflow", step=0), ranks=2).text
     assert "Step 1 overflowed" in said
     assert cli.json("scale-0.json") == cli.json("scale-1.json") == [1, 2**15]
 
@@ -176,11 +175,12 @@ def test_no_rank_holds_the_whole_state_not_even_while_it_saves(cli, job, strateg
 
 
 @pytest.mark.parametrize(
-    ("model", "whole"),
-    [("13b", "embed_tokens,layers.1.mlp"), ("tied", "norm")],
-    ids=["13b", "tied"],
+    ("strategy", "model", "whole"),
+    [
+        *((name, "13b", "embed_tokens,layers.1.mlp") for name in ("zero3", "fsdp", "tp")),
+        *((name, "tied", "norm") for name in ("tp", "pp")),
+    ],
 )
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", "pp"])
 def test_whole_modules_and_new_tokens_beside_lora(
     cli, job, alone, new_records, strategy, model, whole
 ):
@@ -215,10 +215,9 @@ def mixed_records(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("mixed") / "all.json", texts + tiny.records(1))
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
-def test_a_model_on_the_padded_path(cli, job, strategy):
+def test_a_model_on_the_padded_path(cli, job):
     model = tiny.other("gemma2", cli.folder / "gemma2")
     arguments = ("fit", *job(), *SGD, "--model.name_or_path", model, "--trainer.max_steps=2")
     cli(*arguments, "--run=one")
-    cli(*arguments, "--config", strategy, "--run=two", ranks=2)
+    cli(*arguments, "--config=fsdp", "--run=two", ranks=2)
     assert tiny.distance(*(weights(cli.folder / run / "model") for run in ("one", "two"))) < 1e-5

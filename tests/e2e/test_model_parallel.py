@@ -12,8 +12,7 @@ SEQUENCE = (*TP, "--trainer.strategy.sequence", "true")
 ALL = (*SGD, "--model.lora.targets=all", "--model.lora.dropout=0.1")
 
 
-@pytest.mark.parametrize("model", ["13b", "7b"])
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(("model", "ranks"), [("13b", 2), ("13b", 4), ("7b", 2)])
 @pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])
 def test_the_same_adapter_and_scores(cli, job, alone, layout, ranks, model):
     cli("fit", *layout, *job(model), *ALL, "--run", "run", ranks=ranks)

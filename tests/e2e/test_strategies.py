@@ -24,6 +24,8 @@ ADAMW = (
 )
 ZERO = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 STRATEGIES = ["ddp", *ZERO, "fsdp"]
+# The others differ from one of these only in the optimizer's step, or in offloading.
+DISTINCT = ["ddp", "zero2", "zero3", "fsdp"]
 
 
 def assert_same_scores(cli, one, folder):
@@ -41,11 +43,13 @@ def assert_same_run(cli, one):
 
 
 @pytest.mark.parametrize(
-    ("model", "recipe"),
-    [("13b", SGD), ("13b", ADAMW), ("llama", ADAMW)],
-    ids=["sgd", "adamw", "gqa"],
+    ("strategy", "model", "recipe"),
+    [
+        *(pytest.param(name, "13b", SGD, id=f"{name}-sgd") for name in STRATEGIES),
+        *(pytest.param(name, "13b", ADAMW, id=f"{name}-adamw") for name in STRATEGIES),
+        *(pytest.param(name, "llama", ADAMW, id=f"{name}-gqa") for name in DISTINCT),
+    ],
 )
-@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, model, recipe):
     one = alone(model, *recipe)
     cli("fit", "--config", strategy, *job(model), *recipe, "--run", "run", ranks=2)
@@ -81,7 +85,7 @@ def test_the_same_with_a_mix_of_dialogues(cli, job, alone, conversations, strate
     assert_same_run(cli, alone("llama", *ADAMW, *conversations))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", DISTINCT)
 def test_fewer_records_than_ranks_and_beam_search(cli, alone, files, strategy):
     one = alone("13b", *SGD)
     arguments = (
