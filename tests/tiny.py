@@ -95,18 +95,22 @@ def tokenizer(template=CHATML):
     )
 
 
-def other(kind, folder, **changes):
-    """One of transformers' own models, with two query heads to a key head where it can."""
-    sizes = {
+def sizes(kind):
+    """For one of transformers' own models, with two query heads to a key head where it can."""
+    values = {
         **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 64},
         **{"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2},
         **{"head_dim": 8, "max_position_embeddings": 256, "initializer_range": 0.2},
         **{"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None},
     }
     if kind in ("gpt2", "gpt_neox", "opt"):
-        del sizes["num_key_value_heads"], sizes["head_dim"]
+        del values["num_key_value_heads"], values["head_dim"]
+    return values
+
+
+def other(kind, folder, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes(kind) | changes))
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)

@@ -30,7 +30,7 @@ def check(cli: CLI) -> None:
     data = cli.datamodule
     data.use_tokens(cli.model.added_tokens)
     data.prepare_data()
-    cli.model.build(torch.float32)
+    cli.model.build(torch.float32, preview=True)
     held_out = len(data.splits["train"].dataset) - len(data.splits["train"])
     if data.sources["test"] != DEFAULT_TEST or Path(DEFAULT_TEST).exists():
         data.read_splits("test")

@@ -3,30 +3,25 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
+from torch import Tensor
 
-from lit_sft.console import log, print_table
-from lit_sft.data.chat.format import ChatFormat
-from lit_sft.data.chat.template import with_fixed_date
-from lit_sft.data.records import Message, Record
-from lit_sft.errors import Interrupted, require
-from lit_sft.export import card, companions, folder, llama, merging
+from lit_sft.console import print_table
+from lit_sft.errors import Interrupted
+from lit_sft.export import card, checks, companions, folder, llama, merging
 from lit_sft.export.shards import write_shards
-from lit_sft.models.building import build_model, build_tuned
+from lit_sft.lazy import LazyTensors
+from lit_sft.models.building import build_tuned
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.lora import Lora
-from lit_sft.models.source import load_config, load_tokenizer
-from lit_sft.models.trained import Trained
+from lit_sft.models.loading import Loader
+from lit_sft.models.source import load_config
 from lit_sft.storage.tuned import Tuned
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_QUESTION = "为以下内容生成一个标题：\n大雨使 12 趟列车停运。Trains will run again at noon."
-_PROBE = Record((Message.question(_QUESTION), Message.answer("大雨致列车停运 Rain stops trains")))
-# As a share of the largest logit. Rounding stays far below this, and a wrong merge far above.
-_MOST_DRIFT = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 
 
 def export(
@@ -65,15 +60,41 @@ def export(
         companions.config(config, lm, kind, scratch)
         companions.tokenizer(name, form, tuned.thinks, scratch, as_llama=format == "llama")
         companions.generation_config(name, form, tuned.generation, scratch)
-        companions.licences(name, scratch)
-        layout, tensors = merging.layout(lm), merging.merged(lm, trained.tensors)
+        companions.unchanged(name, scratch)
+        weights = merging.merged(lm, trained.tensors)
         if format == "llama":
-            layout, tensors = llama.tensors(layout), llama.tensors(tensors)
-        write_shards(dict(layout), tensors, scratch, getattr(torch, kind))
-        drift = _check(build(), trained, form, tuned.thinks, scratch, kind)
+            layout = _cast(llama.tensors(weights.layout.items()), kind)
+            write_shards(layout, llama.tensors(weights.items()), scratch)
+        else:
+            _write_as_base(weights, lm.loader, kind, scratch, keeps_fp32=dtype is None)
+            checks.against_base(scratch, name, lm.loader.vocabulary, lm.loader.untied)
+        checks.against_class(scratch, name)
+        drift = checks.against_run(scratch, build(), trained, form, tuned.thinks, kind)
         card.write(tuned, drift, scratch)
     print_table("Drift from the run", ["", kind], drift.items())
     print(f"Exported to {out}")
+
+
+def _write_as_base(
+    weights: LazyTensors, loader: Loader, kind: str, out: Path, keeps_fp32: bool
+) -> None:
+    """Tensors that the language model does not use are copied as they are."""
+    files, others = loader.stored.files, loader.stored.others
+    layout = _cast(merging.as_stored(weights.layout, loader), kind)
+    for name, stored in files.layout.items():
+        if name in others:
+            layout[name] = stored
+        elif keeps_fp32 and stored.dtype == torch.float32:  # some models need a few so
+            layout[name] = layout[name].float()
+    copies = ((name, files.read(name)) for name in others)
+    write_shards(layout, chain(merging.as_stored(weights, loader), copies), out)
+
+
+def _cast(layout: merging.Tensors, kind: str) -> dict[str, Tensor]:
+    dtype = getattr(torch, kind)
+    return {
+        name: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for name, x in layout
+    }
 
 
 @contextmanager
@@ -94,35 +115,3 @@ def _signals_as_errors() -> Iterator[None]:
     finally:
         for number in deadly:
             signal.signal(number, signal.SIG_DFL)
-
-
-def _check(
-    tuned: CausalLM, trained: Trained, form: ChatFormat, thinks: bool, out: Path, kind: str
-) -> dict[str, Any]:
-    exported = load_tokenizer(str(out))
-    prompt = exported.apply_chat_template(
-        [{"role": "user", "content": _QUESTION}],
-        chat_template=with_fixed_date(exported.chat_template),
-        add_generation_prompt=True,
-        return_dict=False,
-    )
-    same_ids = prompt == form.prompt(_PROBE, thinks).ids
-    if not same_ids:
-        log.warning("The chat template does not give exactly the prompt that was trained on.")
-    sample = next(form.answers(_PROBE))
-    expected = merging.logits(tuned, sample.ids, trained.tensors)
-    del tuned
-    got = merging.logits(build_model(str(out), Lora(targets="all", dropout=0)), sample.ids)
-    drift, largest = float((got - expected).abs().max()), float(expected.abs().max())
-    require(
-        drift <= _MOST_DRIFT[kind] * largest,
-        f"The exported model's logits are off by {drift:.3g}, so nothing was written. Try --dtype "
-        "float32, or serve the run's own adapter/ or model/.",
-    )
-    agreeing = int((got.argmax(-1) == expected.argmax(-1)).sum())
-    return {
-        "largest change of a logit": float(f"{drift:.3g}"),
-        "largest logit": float(f"{largest:.3g}"),
-        "same next token": f"{agreeing} of {len(got)}",
-        "same prompt ids": same_ids,
-    }

@@ -113,8 +113,9 @@ def plan(cli: CLI) -> None:
     local = _count(trainer.devices, bool(on_cards))
     here = torch.device("cuda" if on_cards else "cpu")
     room = device_memory * 1e9 if device_memory else capacity(here, local)
-    lm = module.build(dtype_of(trainer.precision or ("bf16" if on_cards else None), device))
-    workload, basis = _workload(cli, packed=not lm.why_padded)
+    dtype = dtype_of(trainer.precision or ("bf16" if on_cards else None), device)
+    lm = module.build(dtype, preview=True)
+    workload, basis = _workload(cli, packed=not lm.why_unpacked)
     planner = Planner(lm, workload, local * trainer.num_nodes, room, bool(on_cards))
     options = [o for o in planner.options() if on_cards or not o.dims.offload_optimizer]
     # Weights in host memory are slow, and four bits change the result: both are last resorts.

@@ -57,7 +57,7 @@ class StepMaker:
     samples: Samples
     order: Order
     key_scheme: dropout_keys.KeyScheme = "prefix"
-    packed: bool = True  # False for a model that takes a padded row for each sequence
+    packed: bool = True  # False for a model that takes a row for each sequence
 
     def __post_init__(self) -> None:
         self._tokens = self.samples.column("tokens")

@@ -19,6 +19,12 @@ _BAICHUAN = (
     *("configuration_baichuan.py", "modeling_baichuan.py", "generation_utils.py", "quantizer.py"),
 )
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+# They prepare the input of a wrapper's towers.
+_PROCESSORS = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def read_json(name_or_path: str, name: str) -> dict[str, Any]:
@@ -36,13 +42,15 @@ def _copy(name_or_path: str, names: tuple[str, ...], out: Path) -> None:
 def config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) -> None:
     """config.json, from the base's `values` and what tuning has changed."""
     values = copy.deepcopy(values) | {"torch_dtype": dtype}
-    if "dtype" in values:  # its newer name
-        values["dtype"] = dtype
+    text = values.get("text_config") or values
+    for part in (values, text):
+        for key in {"dtype", "torch_dtype"} & part.keys():  # its newer name, and its older
+            part[key] = dtype
+        if lm.loader.untied:
+            part["tie_word_embeddings"] = False
     vocabulary = lm.loader.vocabulary
     if vocabulary.size != vocabulary.stored_size:
-        values.get("text_config", values)["vocab_size"] = vocabulary.size
-    if lm.loader.untied:
-        values["tie_word_embeddings"] = False
+        text["vocab_size"] = vocabulary.size
     files.write_json(out / "config.json", values)
 
 
@@ -86,5 +94,5 @@ def generation_config(name_or_path: str, form: ChatFormat, settings: Generation,
     files.write_json(out / "generation_config.json", config)
 
 
-def licences(name_or_path: str, out: Path) -> None:
-    _copy(name_or_path, _LICENCES, out)
+def unchanged(name_or_path: str, out: Path) -> None:
+    _copy(name_or_path, (*_LICENCES, *_PROCESSORS), out)

@@ -1,41 +1,40 @@
 """Merged weights, made one tensor at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
 from lit_sft import lazy
 from lit_sft.models import quantization
 from lit_sft.models.beside_lora import ends_of
-from lit_sft.models.building import initial_values, load_added, load_model
+from lit_sft.models.building import load_added, load_model
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import put
+from lit_sft.models.loading import Loader, put
 from lit_sft.models.trainable import rows_of
 
 Tensors = Iterable[tuple[str, Tensor]]
 _CPU = torch.device("cpu")
 
 
-def layout(lm: CausalLM) -> Tensors:
-    """What `merged` will give, as tensors without values."""
-    named = [(name, parameter) for parameter, name in lm.loader.names.items()]
-    named += lm.loader.buffers.items()
-    return [(name, torch.empty_like(tensor, device="meta")) for name, tensor in named]
-
-
-def merged(lm: CausalLM, trained: lazy.Tensors) -> Tensors:
-    """An unloaded fp32 model's weights under their own names, with peft's merge of the adapter."""
+def merged(lm: CausalLM, trained: lazy.Tensors) -> lazy.LazyTensors:
+    """An unloaded fp32 model's weights under its class's names, with peft's merge of an adapter."""
     load_added(lm, _CPU, trained)
+    loader = lm.loader
+    parameters = {name: parameter for parameter, name in loader.names.items()}
     new_rows = {module.weight: rows_of(module) for module in ends_of(lm.model).values()}
-    modules: Iterator[Any] = lm.modules()
-    adapted = {m.base_layer.weight: m for m in modules if isinstance(m, LoraLayer)}
+    adapted = {_base_weight(m): m for m in lm.modules() if isinstance(m, LoraLayer)}
     linear = quantization.linear_layers(lm.layers).values() if lm.quantization else ()
     quantized = {layer.weight for layer in linear}
-    for parameter, name in lm.loader.names.items():
-        tensor = lm.loader.read_tuned(name).to(torch.float32, copy=True)
+
+    def read(name: str) -> Tensor:
+        if name in loader.buffers:
+            return loader.read(name)
+        parameter = parameters[name]
+        tensor = loader.read_tuned(name).to(torch.float32, copy=True)
         if rows := new_rows.get(parameter):
             tensor[rows.ids] = rows.weight.detach()
         if parameter in quantized:  # the adapter has learned to suit the rounded weights
@@ -45,18 +44,30 @@ def merged(lm: CausalLM, trained: lazy.Tensors) -> Tensors:
             layer.merge()
             tensor = parameter.data
             put(parameter, tensor.to("meta"))
-        yield name, tensor
-    yield from ((name, lm.loader.read(name)) for name in lm.loader.buffers)
+        return tensor
+
+    return lazy.LazyTensors(loader.layout(), read)
+
+
+def _base_weight(layer: Any) -> Tensor:
+    return layer.get_param() if isinstance(layer, ParamWrapper) else layer.base_layer.weight
+
+
+def as_stored(weights: lazy.Tensors, loader: Loader) -> Tensors:
+    """In the names and forms of the base's files."""
+    yield from loader.stored.as_stored(weights)
+    if loader.untied:  # the files may hold only one of the two
+        yield from ((name, weights[name]) for name in weights if name not in loader.stored)
 
 
 @torch.no_grad()
-def logits(lm: CausalLM, ids: list[int], trained: lazy.Tensors | None = None) -> Tensor:
+def logits(lm: CausalLM, ids: list[int], trained: lazy.Tensors) -> Tensor:
     """Of an unloaded model, with one layer in memory at a time. It cannot be called again."""
     names = lm.loader.names
     # Hidden from the loader, these stay empty until their layer runs. Four bits can all be loaded.
     layered = () if lm.quantization else lm.layers.parameters()
     later = {parameter: names.pop(parameter) for parameter in layered if parameter in names}
-    load_model(lm, _CPU, trained or initial_values(lm, seed=0))
+    load_model(lm, _CPU, trained)
     names.update(later.items())
     for layer in lm.layers:
         layer.register_forward_pre_hook(lambda layer, _: lm.loader.fill(layer, _CPU))

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from huggingface_hub.constants import SAFETENSORS_INDEX_FILE
 from safetensors import SafetensorError
@@ -16,16 +15,16 @@ from lit_sft.export.merging import Tensors
 SHARD_BYTES = 2_000_000_000
 
 
-def write_shards(
-    layout: dict[str, Tensor], tensors: Tensors, folder: Path, dtype: torch.dtype
-) -> None:
-    """`layout` has the names and shapes of `tensors`, which come one at a time."""
-    sizes = {name: _cast(tensor, dtype) for name, tensor in layout.items()}
-    split = split_torch_state_dict_into_shards(sizes, max_shard_size=SHARD_BYTES)
+def write_shards(layout: dict[str, Tensor], tensors: Tensors, folder: Path) -> None:
+    """`layout` has the names, shapes and dtypes for `tensors`, which come one at a time."""
+    split = split_torch_state_dict_into_shards(layout, max_shard_size=SHARD_BYTES)
     unfinished: dict[str, dict[str, Tensor]] = {}
     for name, exact in tensors:
-        tensor = _cast(exact, dtype)
-        require(tensor.isfinite().all(), f"{name} does not fit in {dtype}. Pass --dtype bfloat16.")
+        tensor = exact.to(layout[name].dtype, copy=True)
+        require(
+            tensor.dtype == exact.dtype or tensor.isfinite().all(),
+            f"{name} does not fit in {tensor.dtype}. Pass --dtype bfloat16.",
+        )
         file = split.tensor_to_filename[name]
         unfinished.setdefault(file, {})[name] = tensor.contiguous()
         if len(unfinished[file]) == len(split.filename_to_tensors[file]):
@@ -33,10 +32,6 @@ def write_shards(
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         files.write_json(folder / SAFETENSORS_INDEX_FILE, index)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
 def _write(shard: dict[str, Tensor], path: Path) -> None:

@@ -37,7 +37,7 @@ def generate(
 
     Ranks that share one model's weights must all call it as often; they give `any_rank`.
     """
-    if lm.why_padded or not settings.is_greedy or streamer:
+    if lm.why_unpacked or not settings.is_greedy or streamer:
         answers = _by_transformers(lm, pack, settings, stop, bool(any_rank), streamer)
         if any_rank or len(pack.targets):
             return answers, lm(pack)

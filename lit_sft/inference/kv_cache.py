@@ -44,7 +44,7 @@ class KVCache(Layout):
         # Query heads that share a key head pose as its several queries, so no key is copied.
         grouped = query.reshape(rows, heads, -1, width)
         keys, values = kept[:, :, :, :seen]
-        output = sdpa(grouped, keys, values, self._biases[scoring], scoring.scale)
+        output = sdpa(grouped, keys, values, self._biases[scoring], scoring)
         return output.reshape(rows, 1, -1, width)
 
     def advance(self) -> None:

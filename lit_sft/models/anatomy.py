@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torch import nn
-
+from lit_sft.models import experts
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import Head
 from lit_sft.models.layers import MLP, RMSNorm, SelfAttention
 from lit_sft.models.lora_linear import LoraLinear
@@ -11,33 +11,47 @@ from lit_sft.ops.attention import Scoring
 from lit_sft.ops.examples import Sizes
 
 
-def ops_of(model: nn.Module) -> list[str]:
-    modules = list(model.modules())
+def ops_of(lm: CausalLM) -> list[str]:
+    modules = list(lm.modules())
     users: dict[str, type] = {
-        "attention": Head,  # every model that takes packs has one
         "cross_entropy": Head,
         "rms_norm": RMSNorm,
         "swiglu": MLP,
         "lora": LoraLinear,
     }
-    ops = [op for op, user in users.items() if any(isinstance(m, user) for m in modules)]
+    ops = [] if lm.why_unpacked else ["attention"]
+    ops += [op for op, user in users.items() if any(isinstance(m, user) for m in modules)]
     if any(isinstance(module, SelfAttention) and module.rotates for module in modules):
         ops.append("rotation")
+    if experts.find(lm):
+        ops.append("grouped_linear")
     return ops
 
 
 def sizes_of(model: Any) -> Sizes:
-    config = model.config.get_text_config()
-    hidden, heads = config.hidden_size, config.num_attention_heads
+    """Where layers differ, as Gemma 4's do, these are the sizes of the first."""
+    whole = model.config.get_text_config()
+    config = whole.per_layer_config[0] if getattr(whole, "is_heterogeneous", False) else whole
+    hidden = config.hidden_size
+    heads = getattr(config, "num_attention_heads", None) or 1  # a recurrent model has none
     head_width = getattr(config, "head_dim", None) or hidden // heads
     scorings = [m.scoring for m in model.modules() if isinstance(m, SelfAttention)]
     usual = Scoring(head_width**-0.5, window=getattr(config, "sliding_window", None))
     return Sizes(
         hidden=hidden,
-        intermediate=getattr(config, "intermediate_size", None) or 4 * hidden,
+        intermediate=_intermediate(model, config),
         heads=heads,
         key_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_width=head_width,
         vocabulary=config.vocab_size,
         scorings=tuple(dict.fromkeys(scorings or [usual])),
     )
+
+
+def _intermediate(model: Any, config: Any) -> int:
+    """The width of the MLP. In a mixture, that of all the experts that one token gets."""
+    dense = getattr(config, "intermediate_size", None)
+    if not (mixtures := list(experts.find(model).values())):
+        return dense if isinstance(dense, int) else 4 * config.hidden_size
+    shared = getattr(config, "shared_expert_intermediate_size", None) or 0
+    return shared + experts.per_token(mixtures[0]) * mixtures[0].down_proj.size(2)

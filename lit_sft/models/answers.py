@@ -1,7 +1,8 @@
 """What a loss is computed from."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from lit_sft.models.head import Head
 from lit_sft.ops import cross_entropy
 
 
@@ -14,7 +15,7 @@ class Answers:
     """
 
     def __init__(
-        self, targets: Tensor, lengths: list[int], output: Tensor, head: nn.Module | None = None
+        self, targets: Tensor, lengths: list[int], output: Tensor, head: Head | None = None
     ) -> None:
         """`output` is the input of `head`. With no head, it is the logits already."""
         self.targets = targets
@@ -32,4 +33,4 @@ class Answers:
         """[rows, vocabulary] in fp32. They take much more memory than `cross_entropy` does."""
         if self._head is None:
             return self._output.float()
-        return self._head(self._output).float()
+        return self._head.transform(self._head(self._output)).float()

@@ -21,12 +21,11 @@ def ends_of(model: Any) -> dict[str, Any]:
 def train_whole(model: Any, config: Tuning, loader: Loader) -> None:
     """As in peft, saving one of two tied modules unties them, unless the config keeps the tie."""
     modules = modules_named(model, config.get("modules_to_save", ()))
-    (_, embedding), (head_name, head) = ends_of(model).items()
+    embedding, head = ends_of(model).values()
     saved = {part for module in modules.values() for part in module.modules()}
     is_tied = embedding.weight is head.weight
     if is_tied and saved & {embedding, head} and not config.get("ensure_weight_tying"):
-        loader.untie(head, f"{head_name}.weight")
-        model.config.tie_word_embeddings = False
+        loader.untie_head(model)
     for name, module in modules.items():
         require(
             not any(buffer.startswith(f"{name}.") for buffer in loader.buffers),

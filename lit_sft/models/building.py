@@ -13,12 +13,23 @@ from torch import Tensor, nn
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
-from lit_sft.models import anatomy, beside_lora, layers, lora, quantization, recompute
+from lit_sft.models import (
+    anatomy,
+    beside_lora,
+    experts,
+    layers,
+    lora,
+    quantization,
+    recompute,
+    wrappers,
+)
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.families import family_of, why_unpacked
 from lit_sft.models.full import Full
 from lit_sft.models.head import Head
-from lit_sft.models.loading import Loader, build_empty, put, why_not_packed
+from lit_sft.models.injection import inject
+from lit_sft.models.loading import Loader, build_empty, put
 from lit_sft.models.lora import Lora
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.recompute import Recompute
@@ -40,10 +51,12 @@ def build_model(
     kernel_choice: KernelChoice = "auto",
     new_tokens: Sequence[NewToken] = (),
     trains: bool = True,
+    preview: bool = False,
 ) -> CausalLM:
     """The model on the meta device. Values to `start` from decide which parameters train.
 
-    Unless it `trains`, a full run's weights are loaded as frozen ones, and so need no fp32.
+    Unless it `trains`, a full run's weights are loaded as frozen ones, and so need no fp32. A
+    `preview` is made without a look at the weights, so it is not for loading.
     """
     config = load_config(name_or_path)
     vocabulary = Vocabulary.of(name_or_path, new_tokens, start)
@@ -51,19 +64,29 @@ def build_model(
     is_full = isinstance(method, Full)
     if trains:
         _check_other_losses(config, is_full)
-    packed = not why_not_packed(config)
+    family = family_of(config)
+    packed = not why_unpacked(config)
     kernels = Kernels(kernel_choice)
     context = TokenContext()
 
     model = build_empty(config, dtype, packed)
-    if packed and config.model_type in layers.FAMILY:
-        layers.install(model.base_model, kernels, context)
+    wrappers.drop_towers(model)
+    experts.install(model, kernels)
+    _check_other_embeddings(model, vocabulary)
+    if packed and family and family.own_layers:
+        layers.install(wrappers.decoder_of(model), family, kernels, context)
     loader = Loader(name_or_path, model, vocabulary)
+    if not preview and loader.has_own_head(model):
+        warn_once(
+            f"The config.json of {name_or_path} ties the head to the embedding, but its weights "
+            "hold another head. That one is used, as transformers does."
+        )
+        loader.untie_head(model)
 
     if isinstance(method, Full):
         tuning = method.choose(model, start, has_new_tokens=bool(vocabulary.tokens))
     else:
-        tuning = lora.inject(model, method, start, kernels, context)
+        tuning = inject(model, method, start, kernels, context)
         beside_lora.train_whole(model, tuning, loader)
         if not start:
             tuning |= beside_lora.rows_config(model, vocabulary.ids)
@@ -71,9 +94,10 @@ def build_model(
     tuning["base_model_name_or_path"], revision = split_revision(name_or_path)
     if revision:
         tuning["revision"] = revision
-    if packed:
-        head = model.get_output_embeddings()
-        model.set_output_embeddings(Head(head.weight, kernels, dtype, isinstance(head, NormHead)))
+    if family:
+        head, transform = model.get_output_embeddings(), family.logit_transform(config)
+        normalizes = isinstance(head, NormHead)
+        model.set_output_embeddings(Head(head.weight, kernels, dtype, normalizes, transform))
     beside_lora.train_rows(model, tuning)
 
     if start:
@@ -83,10 +107,12 @@ def build_model(
         model.requires_grad_(False)
     _keep_masters_in_fp32(model, dtype)
     trainable = _trainable(model, is_full)
+    model = wrappers.language_model(model)  # last, since it names its weights otherwise
     lm = CausalLM(model, config, loader, kernels, context, tuning, trainable, quantize)
-    loader.keeps_fp32 = lm.trains_base_weights
     if quantize:
         quantization.check(lm.layers)
+        if experts.find(lm):
+            warn_once("bitsandbytes cannot quantise experts, so QLoRA saves little on this model.")
     return lm
 
 
@@ -115,6 +141,17 @@ def _check_other_losses(config: Any, is_full: bool) -> None:
         warn_once(f"{problem} The adapter is trained without it.")
 
 
+def _check_other_embeddings(model: Any, vocabulary: Vocabulary) -> None:
+    """Gemma 4 also looks each token up in a second embedding, for its layers."""
+    rows = getattr(model.config.get_text_config(), "vocab_size_per_layer_input", None)
+    is_used = getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None)
+    require(
+        not (is_used and rows and max(vocabulary.ids, default=0) >= rows),
+        "This model has a second embedding, in which lit_sft cannot make rows for "
+        "model.new_tokens. Leave them out, and use tokens that the model has spare.",
+    )
+
+
 def _trainable(model: nn.Module, is_full: bool) -> dict[str, nn.Parameter]:
     """Under the names by which they are saved."""
     named = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
@@ -137,7 +174,7 @@ def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = alone) -
     """Check the fast ops on this device, and take those that pass."""
     # Our own attention never takes cuDNN's kernel. This keeps transformers' from taking it.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    ops, sizes = anatomy.ops_of(lm.model), anatomy.sizes_of(lm.model)
+    ops, sizes = anatomy.ops_of(lm), anatomy.sizes_of(lm.model)
     lm.kernels.choose(ops, sizes, device, lm.dtype, gather)
     for op, fault in lm.kernels.faults.items():
         log.warning(f"Using the plain {op}, which is slower, because {fault}.")

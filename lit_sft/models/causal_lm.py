@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from lit_sft.data.packing import Pack
 from lit_sft.models.answers import Answers
-from lit_sft.models.layers import FAMILY, layers_of
+from lit_sft.models.families import can_be_padded, why_unpacked
+from lit_sft.models.head import Head
+from lit_sft.models.layers import DecoderLayer, layers_of
 from lit_sft.models.layouts import KeyValueSink, Layout, Packed
-from lit_sft.models.loading import Loader, why_not_packed
+from lit_sft.models.loading import Loader
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.token_context import TokenContext
 from lit_sft.models.trained import Tuning
@@ -33,16 +35,17 @@ class CausalLM(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model
-        self.config = config  # of the whole model; a pipeline stage changes `model.config`
+        self.config = config  # the checkpoint's; `model.config` is a wrapper's part, or a stage's
         self.loader = loader
         self.kernels = kernels
         self.context = context
         self.tuning = tuning
         self.quantization = quantization
         self.dtype = loader.dtype
-        self.why_padded = why_not_packed(config)
-        self.has_own_layers = not self.why_padded and config.model_type in FAMILY
-        self.skips_unread = not self.why_padded  # in the last layer, tokens that the head ignores
+        self.why_unpacked = why_unpacked(config)
+        self.can_be_padded = can_be_padded(model)
+        self.has_own_layers = isinstance(self.layers[0], DecoderLayer)
+        self.skips_unread = not self.why_unpacked  # in the last layer, tokens that the head ignores
         self.is_loaded = False
 
         # By their saved names. Where a strategy splits one, this holds the process's own part.
@@ -73,8 +76,8 @@ class CausalLM(nn.Module):
 
     def answers(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Answers:
         """The model's output at the places that predict an answer token."""
-        if self.why_padded:
-            return Answers(pack.targets, pack.answer_lengths, self._padded_logits(pack))
+        if self.why_unpacked:
+            return self._unpacked_answers(pack)
         hidden = self.hidden_where_read(pack, inputs_embeds=inputs_embeds)
         hidden = hidden.index_select(0, pack.answer_rows)
         return Answers(pack.targets, pack.answer_lengths, hidden, self.head)
@@ -125,11 +128,23 @@ class CausalLM(nn.Module):
         with self.context.using(pack.dropout_keys if self.training else None, read_at):
             return self.decode(pack.positions[None], layout, **inputs).squeeze(0)
 
-    def _padded_logits(self, pack: Pack) -> Tensor:
-        """Works for any model: each sample gets a padded row, and the model makes its logits."""
+    def _unpacked_answers(self, pack: Pack) -> Answers:
+        """Works for any model. Each sequence has a row, and padding can only follow it.
+
+        A training pack holds one sequence, and so has no padding.
+        """
         ids = pack.ids[pack.paths]
-        attention_mask = (pack.paths >= 0).long()
+        inputs = {"attention_mask": (pack.paths >= 0).long(), "use_cache": False}
         keys = pack.dropout_keys[pack.paths] if self.training else None
+
+        def at_answers(rows: Tensor) -> Tensor:
+            return rows.flatten(0, 1).index_select(0, pack.answer_cells)
+
         with self.context.using(keys), self.autocast(ids.device):
-            logits = self.model(ids, attention_mask=attention_mask, use_cache=False).logits
-        return logits.flatten(0, 1)[pack.answer_cells]
+            if isinstance(self.head, Head):
+                hidden = self.decoder(ids, **inputs).last_hidden_state
+                return Answers(pack.targets, pack.answer_lengths, at_answers(hidden), self.head)
+            # Only the model's own code knows what it does before and after its head.
+            with self.head.register_forward_pre_hook(lambda _, given: at_answers(given[0])[None]):
+                logits = self.model(ids, **inputs).logits[0]
+        return Answers(pack.targets, pack.answer_lengths, logits)

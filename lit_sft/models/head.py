@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_sft.models.logit_transform import LogitTransform
 from lit_sft.models.token_rows import TokenRows
 from lit_sft.ops import cross_entropy
 from lit_sft.ops.kernels import Kernels
@@ -24,25 +25,34 @@ class Head(nn.Module):
     token_adapter: TokenRows | None  # the rows that train, if the rest is frozen
 
     def __init__(
-        self, weight: nn.Parameter, kernels: Kernels, dtype: torch.dtype, normalizes: bool
+        self,
+        weight: nn.Parameter,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        normalizes: bool,
+        transform: LogitTransform,
     ) -> None:
         super().__init__()
         self.weight = weight
         self.kernels = kernels
         self.dtype = dtype
         self.normalizes = normalizes
+        self.transform = transform
         self.chunk_size = max(1, CHUNK_LOGITS // weight.size(0))
         self.token_adapter = None
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The logits or, given targets, each one's cross-entropy."""
+        """Given targets, each one's cross-entropy. Otherwise the logits from before `transform`,
+        since transformers' models apply their own."""
         trained = self._trained_rows()
         if targets is None:
             return self.project(hidden, trained)
         if torch.is_grad_enabled():
             return _Loss.apply(hidden, trained, targets, self)
         chunks = zip(hidden.split(self.chunk_size), targets.split(self.chunk_size), strict=True)
-        return torch.cat([cross_entropy.losses(self.project(h, trained), t) for h, t in chunks])
+        return torch.cat(
+            [cross_entropy.losses(self.transform(self.project(h, trained)), t) for h, t in chunks]
+        )
 
     def _trained_rows(self) -> Tensor | None:
         """All rows, those of some tokens, or none. Their gradient passes back through this."""
@@ -103,8 +113,9 @@ class _Loss(torch.autograd.Function):
         columns = slice(None) if head.token_adapter is None else head.token_adapter.ids
         for start in range(0, len(hidden), head.chunk_size):
             chunk = slice(start, start + head.chunk_size)
-            logits = head.project(hidden[chunk], trained)
+            logits = head.transform(head.project(hidden[chunk], trained))
             losses[chunk], gradient = head.kernels.cross_entropy(logits, targets[chunk])
+            gradient = head.transform.back(gradient, logits)
             if ctx.needs_input_grad[0]:
                 hidden_gradient[chunk] = head.project_back(gradient, trained)
             if trained is not None:

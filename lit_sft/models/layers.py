@@ -1,19 +1,20 @@
-"""The decoder layer of the Llama family, written on lit_sft's ops.
+"""The decoder layer of Llama and of the families that are like it, written on lit_sft's ops.
 
 Each class takes over the parameters of transformers' own under the same names, so checkpoints,
 LoRA targets and strategies see no difference.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from lit_sft.models.families import Family
 from lit_sft.models.layouts import Layout, Padded
 from lit_sft.models.token_context import TokenContext
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.kernels import Kernels
 
-FAMILY = ("baichuan", "llama", "mistral", "qwen2", "qwen3", "smollm3")
 _PROJECTIONS = ("W_pack", "q_proj", "k_proj", "v_proj", "o_proj")
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
@@ -25,18 +26,32 @@ def layers_of(model: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda layers: len(list(layers.modules())))
 
 
-def install(decoder: Any, kernels: Kernels, context: TokenContext) -> None:
+@dataclass(frozen=True)
+class Shared:
+    """What all layers of a model have in common."""
+
+    config: Any
+    family: Family
+    kernels: Kernels
+    context: TokenContext
+
+
+def install(decoder: Any, family: Family, kernels: Kernels, context: TokenContext) -> None:
+    shared = Shared(decoder.config, family, kernels, context)
     for index, layer in enumerate(decoder.layers):
-        decoder.layers[index] = DecoderLayer(layer, decoder.config, kernels, context)
-    decoder.norm = RMSNorm(decoder.norm, kernels)
+        decoder.layers[index] = DecoderLayer(layer, shared)
+    decoder.norm = RMSNorm(decoder.norm, shared)
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, original: Any, kernels: Kernels) -> None:
+    def __init__(self, original: Any, shared: Shared) -> None:
         super().__init__()
-        self.weight, self.eps, self.kernels = original.weight, original.variance_epsilon, kernels
+        self.weight, self.kernels = original.weight, shared.kernels
+        self.eps, self.offset = shared.config.rms_norm_eps, shared.family.norm_offset
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.offset:  # in half precision, the sum would lose most digits of a small weight
+            return self.kernels.rms_norm(x, self.weight.float() + self.offset, self.eps).to(x.dtype)
         weight = self.weight.to(x.dtype)  # one that trains is fp32
         return self.kernels.rms_norm(x, weight, self.eps)
 
@@ -60,23 +75,18 @@ class SelfAttention(nn.Module):
     v_proj: nn.Module
     o_proj: nn.Module
 
-    def __init__(self, original: Any, config: Any, kernels: Kernels, context: TokenContext) -> None:
+    def __init__(self, original: Any, shared: Shared) -> None:
         super().__init__()
-        self.kernels, self.context = kernels, context
+        self.kernels, self.context = shared.kernels, shared.context
         self.layer_idx, self.head_dim = original.layer_idx, original.head_dim
         for name in _PROJECTIONS:
             if hasattr(original, name):
                 self.add_module(name, getattr(original, name))
-        self.normalizes_heads = hasattr(original, "q_norm")  # as Qwen3 does
+        self.normalizes_heads = hasattr(original, "q_norm")  # as Qwen3 and Gemma 3 do
         if self.normalizes_heads:
-            self.q_norm = RMSNorm(original.q_norm, kernels)
-            self.k_norm = RMSNorm(original.k_norm, kernels)
-        if config.model_type == "baichuan":
-            self.scoring: Scoring = original.scoring
-        else:
-            # Mistral has one window for all layers. The others give it layer by layer.
-            source = config if config.model_type == "mistral" else original
-            self.scoring = Scoring(original.scaling, window=getattr(source, "sliding_window", None))
+            self.q_norm = RMSNorm(original.q_norm, shared)
+            self.k_norm = RMSNorm(original.k_norm, shared)
+        self.scoring = _scoring(original, shared)
         # ALiBi takes the place of rotation, and some of SmolLM3's layers have neither.
         self.rotates = not self.scoring.slopes and getattr(original, "use_rope", True)
 
@@ -106,17 +116,33 @@ class SelfAttention(nn.Module):
         return tuple(x.unflatten(-1, (-1, self.head_dim)) for x in projected)
 
 
+def _scoring(attention: Any, shared: Shared) -> Scoring:
+    if hasattr(attention, "scoring"):  # Baichuan2's, which is written here
+        return attention.scoring
+    family, config = shared.family, shared.config
+    window = getattr(config if family.one_window else attention, "sliding_window", None)
+    softcap = getattr(config, family.score_softcap) if family.score_softcap else None
+    return Scoring(attention.scaling, window=window, softcap=softcap)
+
+
 class DecoderLayer(nn.Module):
     # No attention follows the model's last layer, so it need only compute what the head reads.
     is_last = False
 
-    def __init__(self, original: Any, config: Any, kernels: Kernels, context: TokenContext) -> None:
+    def __init__(self, original: Any, shared: Shared) -> None:
         super().__init__()
-        self.context = context
-        self.self_attn = SelfAttention(original.self_attn, config, kernels, context)
-        self.mlp = MLP(original.mlp, kernels) if config.hidden_act == "silu" else original.mlp
-        self.input_layernorm = RMSNorm(original.input_layernorm, kernels)
-        self.post_attention_layernorm = RMSNorm(original.post_attention_layernorm, kernels)
+        self.context = shared.context
+        self.self_attn = SelfAttention(original.self_attn, shared)
+        # Another activation, or a mixture of experts, stays as transformers has it.
+        is_silu = getattr(shared.config, "hidden_act", None) == "silu"
+        is_swiglu = is_silu and hasattr(original.mlp, "gate_proj")
+        self.mlp = MLP(original.mlp, shared.kernels) if is_swiglu else original.mlp
+        self.input_layernorm = RMSNorm(original.input_layernorm, shared)
+        self.post_attention_layernorm = RMSNorm(original.post_attention_layernorm, shared)
+        self.normalizes_outputs = hasattr(original, "post_feedforward_layernorm")  # as Gemma does
+        if self.normalizes_outputs:
+            self.pre_feedforward_layernorm = RMSNorm(original.pre_feedforward_layernorm, shared)
+            self.post_feedforward_layernorm = RMSNorm(original.post_feedforward_layernorm, shared)
 
     def forward(
         self,
@@ -130,9 +156,14 @@ class DecoderLayer(nn.Module):
         attended = self.self_attn(
             self.input_layernorm(hidden), position_embeddings, layout or Padded(kwargs), read_at
         )
-        hidden = _select(hidden, read_at) + attended
+        hidden = _select(hidden, read_at)
         with self.context.only(read_at):
-            return hidden + self.mlp(self.post_attention_layernorm(hidden))
+            if not self.normalizes_outputs:
+                hidden = hidden + attended
+                return hidden + self.mlp(self.post_attention_layernorm(hidden))
+            hidden = hidden + self.post_attention_layernorm(attended)
+            output = self.mlp(self.pre_feedforward_layernorm(hidden))
+            return hidden + self.post_feedforward_layernorm(output)
 
 
 def _select(x: Tensor, tokens: Tensor | None) -> Tensor:

@@ -76,7 +76,7 @@ class Padded(Layout):
             # Not -inf: a padding row sees no key at all, and must stay finite.
             hidden = ~self.mask if self.mask.dtype == torch.bool else self.mask < 0
             bias = torch.where(hidden, torch.finfo(query.dtype).min / 2, bias)
-        return sdpa(query, key, value, bias, scoring.scale).transpose(1, 2)
+        return sdpa(query, key, value, bias, scoring).transpose(1, 2)
 
 
 def _attention(

@@ -3,47 +3,30 @@
 import copy
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from lit_sft.console import log
 from lit_sft.errors import require
-from lit_sft.lazy import Tensors
-from lit_sft.models import layouts
+from lit_sft.lazy import Tensors, in_fp32
+from lit_sft.models import layouts, wrappers
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.vocabulary import Vocabulary
+from lit_sft.models.weight_map import Rules, WeightMap
 from lit_sft.models.weights import Weights
 
 Cut = Callable[[Tensor], Tensor]
-
-# In these families only attention mixes tokens, and the head is a plain matrix. The tests
-# compare each with transformers' own forward pass.
-PACKED_TYPES = (
-    *("baichuan", "gemma", "gpt2", "gpt_neox", "llama", "mistral"),
-    *("olmo2", "phi3", "qwen2", "qwen3", "smollm3"),
-)
 
 
 def uncut(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def why_not_packed(config: Any) -> str | None:
-    if config.model_type not in PACKED_TYPES:
-        return f"{config.model_type} is not known to give the same result when packed"
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    if rope_type in ("dynamic", "longrope"):
-        return "its rotary scaling depends on the length"
-    return None
-
-
 def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
-    """The model with its parameters on the meta device. Buffers are real, and stay in fp32."""
+    """The config's class with its parameters on the meta device. Buffers are real, in fp32."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         for key, value in list(vars(part).items()):
@@ -57,7 +40,7 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
     softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     implementation = layouts.IMPLEMENTATION if packed else "eager" if softcapped else None
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
+        model = wrappers.auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=implementation, trust_remote_code=False
         )
     model.tie_weights()
@@ -68,9 +51,8 @@ class Loader:
     """Knows which tensor belongs in each of the model's own weights, wherever that is moved."""
 
     def __init__(self, name_or_path: str, model: Any, vocabulary: Vocabulary) -> None:
-        self.name_or_path, self._prefix = name_or_path, model.base_model_prefix
+        self.name_or_path = name_or_path
         self.dtype: torch.dtype = model.dtype
-        self.keeps_fp32 = False  # whether what is read becomes master weights
         self.vocabulary = vocabulary
         # The weights that are still to be loaded
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
@@ -80,52 +62,54 @@ class Loader:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._by_token = {self.names[p] for p in (*embedding.parameters(), *head.parameters())}
         self._normalized = self.names[head.weight] if isinstance(head, NormHead) else None
-        self.untied: dict[str, str] = {}  # for each such weight, the one that it was tied to
+        self._rules = Rules(model)
+        self._build = partial(build_empty, model.config, self.dtype, packed=False)
+        self.untied = False  # whether the head has a weight of its own, against the config
         self._trained: Tensors = {}
         self._trained_prefix = ""
 
-    def untie(self, module: Any, name: str) -> None:
-        """Give a module a weight of its own, which starts as the one that it shared."""
-        self.untied[name] = self.names[module.weight]
-        weight = nn.Parameter(torch.empty_like(module.weight), requires_grad=False)
-        module.weight = weight
-        self.names[weight], self.shapes[name] = name, weight.shape
+    def untie_head(self, model: Any) -> None:
+        """Give the head a weight of its own. Unless the files hold one, it starts as a copy."""
+        head, name = model.get_output_embeddings(), _head_name(model)
+        head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
+        self.names[head.weight], self.shapes[name] = name, head.weight.shape
+        self._by_token.add(name)
+        self.untied = True
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+
+    def has_own_head(self, model: Any) -> bool:
+        """Whether the files hold another head than the embedding that the config ties it to.
+        transformers then goes by the files."""
+        head = _head_name(model)
+        embedding = self._rules.names[head]
+        if head == embedding or head not in self.stored or embedding not in self.stored:
+            return False
+        return not torch.equal(self.stored.read(head), self.stored.read(embedding))
+
+    def layout(self) -> dict[str, Tensor]:
+        """The weights in fp32, and the buffers that are stored, as tensors without values."""
+        return in_fp32(self.shapes) | {name: b.to("meta") for name, b in self.buffers.items()}
 
     def prefer(self, trained: Tensors, prefix: str = "") -> None:
         """Load these in place of the base's. They have the base's names, after `prefix`."""
         self._trained, self._trained_prefix = trained, prefix
 
     @cached_property
-    def weights(self) -> Weights:
-        return Weights(self.name_or_path)
-
-    def stored_name(self, name: str) -> str | None:
-        candidates = (name, name.removeprefix(f"{self._prefix}."))
-        return next(
-            (candidate for candidate in candidates if candidate in self.weights.files), None
-        )
-
-    @cached_property
-    def _converted(self) -> dict[str, Tensor]:
-        log.info("transformers must convert this checkpoint, so each process reads all of it.")
-        model, report = AutoModelForCausalLM.from_pretrained(
-            self.weights.folder,
-            dtype=torch.float32 if self.keeps_fp32 else self.dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        require(
-            not report["missing_keys"],
-            f"The weights of {self.name_or_path} lack {sorted(report['missing_keys'])[:3]}. "
-            "Check that they and config.json are of one model.",
-        )
-        return model.state_dict()
+    def stored(self) -> WeightMap:
+        """The base model's files. A hub model is downloaded here."""
+        return WeightMap(Weights(self.name_or_path), self._rules, self._build)
 
     def read(self, name: str) -> Tensor:
         """The base model's tensor, with rows for the new tokens."""
-        name = self.untied.get(name, name)
-        stored = self.stored_name(name)
-        tensor = self.weights.read(stored) if stored else self._converted[name]
+        # The files may hold a tied weight under any of its names.
+        found = [each for each in self._rules.aliases(name) if each in self.stored]
+        require(
+            found,
+            f"The weights of {self.name_or_path} lack {name}. Check that they and config.json are "
+            "of one model.",
+        )
+        tensor = self.stored.read(found[0])
         if name in self._by_token:
             tensor = self.vocabulary.grown(tensor)
         require(
@@ -166,11 +150,11 @@ class Loader:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.names.clear()
-        self.release()
 
-    def release(self) -> None:
-        """Free the whole model, if transformers had to convert it for `read`."""
-        vars(self).pop("_converted", None)
+
+def _head_name(model: Any) -> str:
+    head = model.get_output_embeddings()
+    return next(f"{name}.weight" for name, module in model.named_modules() if module is head)
 
 
 def put(parameter: Tensor, value: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""LoRA through peft: its settings, and its place in a model."""
+"""LoRA's settings, the config for peft that follows from them, and peft's names."""
 
 import re
 import zlib
@@ -8,20 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_sft.data.hub import offline
-from lit_sft.errors import UserError, at_least, require, suggest
-from lit_sft.models.dropout import KeyedDropout
-from lit_sft.models.lora_linear import LoraLinear
-from lit_sft.models.token_context import TokenContext
-from lit_sft.models.trained import LORA_KEYS, Trained, Tuning, structure
-from lit_sft.ops.kernels import Kernels
+from lit_sft.errors import at_least, require, suggest
+from lit_sft.models import experts, wrappers
+from lit_sft.models.trained import Trained, Tuning
 
 PREFIX = "base_model.model."
+_EXPERTS = "experts"  # the target that stands for both weights of every expert
 _ATTENTION_INPUTS = (
     *("W_pack", "q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "Wqkv"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
@@ -36,8 +31,8 @@ class Lora:
         rank: The inner size of each update.
         alpha: Updates are scaled by alpha / rank.
         dropout: Dropout on the adapter's input.
-        targets: Names of linear layers, or `all` for every one but the head. By default the
-            attention inputs.
+        targets: Names of linear layers, and `experts` for those of a mixture. `all` is all of
+            these but the head. By default the attention inputs.
         use_rslora: Scale by alpha / sqrt(rank) instead.
         use_dora: Also learn the length of each output's weights.
         modules_to_save: Names of modules to train whole, such as lm_head. They get no LoRA.
@@ -60,15 +55,18 @@ class Lora:
         targets = self._find_targets(model)
         whole = self._find_modules_to_save(model)
         transposed = any(isinstance(module, Conv1D) for module in model.modules())
-        return {
+        config = {
             "r": self.rank,
             "lora_alpha": int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
-            "target_modules": targets,
+            "target_modules": [name for name in targets if name != _EXPERTS],
             "fan_in_fan_out": transposed,
             # Left out when off, so that older releases of peft read the adapter too.
             **{key: True for key in ("use_rslora", "use_dora") if getattr(self, key)},
             **whole,
         }
+        if _EXPERTS in targets:
+            config |= _on_experts(config)
+        return for_language_model(config, model)
 
     def _find_modules_to_save(self, model: Any) -> dict[str, Any]:
         names = sorted(set(split_names(self.modules_to_save)))
@@ -96,9 +94,11 @@ class Lora:
             if isinstance(module, nn.Linear | Conv1D)
             and module is not model.get_output_embeddings()
         ]
+        if experts.find(model) and not self.use_dora:  # peft has no DoRA for them
+            layers.append(_EXPERTS)
         known = sorted({name.rpartition(".")[2] for name in layers})
         choices = f"Set model.lora.targets to all, or to some of: {', '.join(known)}."
-        if self.targets in ("all", ["all"]):
+        if self._targets_all:
             return known
         if not self.targets:
             found = [name for name in known if name in _ATTENTION_INPUTS]
@@ -115,18 +115,60 @@ class Lora:
 
     def refuse_conflicts(self, adapter: Trained, model: Any) -> None:
         """An adapter brings its own shape. Settings that ask for another are an error."""
-        keys = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
         for field in fields(self):
             if field.name == "dropout" or getattr(self, field.name) == field.default:
                 continue
-            key = keys.get(field.name, field.name)
-            ours = self.peft_config(model).get(key)
-            theirs = adapter.config.get(key)
+            configs = (self.peft_config(model), adapter.config)
+            ours, theirs = (self._setting(field.name, config) for config in configs)
             require(
-                ours == (sorted(theirs) if isinstance(theirs, list) else theirs),
+                ours == theirs,
                 f"model.lora.{field.name} is {ours}, but the adapter {adapter.origin} has "
                 f"{theirs or False}. Leave the setting out, or use the adapter's.",
             )
+
+    def _setting(self, name: str, config: Tuning) -> Any:
+        """The value in a config for peft."""
+        keys = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
+        value = config.get(keys.get(name, name))
+        # In the first release, `all` left the experts out. Its runs must still go on.
+        if name == "targets" and config.get("target_parameters") and not self._targets_all:
+            value = [*split_names(value), _EXPERTS]
+        return sorted(value) if isinstance(value, list) else value
+
+    @property
+    def _targets_all(self) -> bool:
+        return self.targets in ("all", ["all"])
+
+
+def _on_experts(config: Tuning) -> Tuning:
+    """An expert's gate and up projections are one weight, which gets the rank of two. peft does
+    the same where it takes their names for those of experts."""
+    joined = r".*\.experts\.gate_up_proj"
+    return {
+        "target_parameters": [f"experts.{name}" for name in experts.WEIGHTS],
+        "rank_pattern": {joined: 2 * config["r"]},
+        "alpha_pattern": {joined: 2 * config["lora_alpha"]},
+    }
+
+
+def for_language_model(config: Tuning, model: Any) -> Tuning:
+    """peft finds modules by the ends of their names, and would do so in a wrapper's towers too."""
+    if not wrappers.is_wrapper(model.config):
+        return config
+    outside = rf"(?!{re.escape(wrappers.decoder_name(model))}\.).*"
+    config = dict(config)
+    if outside not in str(config.get("exclude_modules")):
+        config["exclude_modules"] = excluding(config.get("exclude_modules"), [outside])
+    if names := config.get("modules_to_save"):
+        config["modules_to_save"] = sorted(modules_named(model, names))
+    return config
+
+
+def excluding(given: str | Collection[str] | None, patterns: list[str]) -> str:
+    """peft's `exclude_modules` as a regular expression, with these patterns added."""
+    if isinstance(given, str):
+        return "|".join([*patterns, f"(?:{given})"])
+    return "|".join([*patterns, *(rf"(.+\.)?{re.escape(name)}" for name in given or ())])
 
 
 def split_names(given: str | Sequence[str] | None) -> list[str]:
@@ -142,50 +184,6 @@ def modules_named(model: nn.Module, names: Collection[str]) -> dict[str, nn.Modu
         for full, module in model.named_modules()
         if any(f".{full}".endswith(f".{name}") for name in names) and list(module.parameters())
     }
-
-
-def inject(
-    model: Any, lora: Lora, start: Trained | None, kernels: Kernels, context: TokenContext
-) -> Tuning:
-    """Give a model LoRA layers, and return the adapter's config."""
-    if start:
-        lora.refuse_conflicts(start, model)
-    config = structure(start.config if start else lora.peft_config(model))
-    for_peft = LoraConfig(**{key: config[key] for key in LORA_KEYS if key in config})
-    # peft would wrap copies of these. Here they train in place, so it need only leave them out.
-    whole = modules_named(model, config.get("modules_to_save", ()))
-    if whole:
-        for_peft.exclude_modules = _with_exclusions(for_peft.exclude_modules, whole)
-    try:
-        with offline():  # peft imports bitsandbytes, which then asks the hub for a kernel
-            inject_adapter_in_model(for_peft, model, low_cpu_mem_usage=True)
-    except ValueError as error:
-        reason = str(error).splitlines()[0].rstrip(".")
-        if start:
-            raise start.misfit(reason) from error
-        raise UserError(f"{reason}. Change model.lora.targets or modules_to_save.") from error
-    for name, layer in model.named_modules():
-        if not isinstance(layer, LoraLayer):
-            continue
-        if start and layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            raise start.misfit(f"it has LoRA on {name}, which lit_sft trains only whole")
-        layer.cast_input_dtype_enabled = False  # autocast does it without a copy in fp32
-        LoraLinear.adopt(layer, kernels)
-        if lora.dropout:
-            layer.lora_dropout["default"] = KeyedDropout(
-                lora.dropout, layer.in_features, name, context
-            )
-    return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **config, "lora_dropout": lora.dropout}
-
-
-def _with_exclusions(given: str | Collection[str] | None, modules: Collection[str]) -> str:
-    """peft's `exclude_modules` as a regular expression, with all that is inside `modules` added."""
-    patterns = [rf"{re.escape(name)}(\..+)?" for name in modules]
-    if isinstance(given, str):
-        patterns.append(f"(?:{given})")
-    elif given:
-        patterns += [rf"(.+\.)?{re.escape(name)}" for name in given]
-    return "|".join(patterns)
 
 
 def saved_name(parameter_name: str) -> str:

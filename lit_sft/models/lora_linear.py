@@ -13,6 +13,7 @@ class LoraLinear(lora.Linear):
     """Its parameters, their names and merging are all peft's."""
 
     kernels: Kernels
+    has_run = False
 
     @classmethod
     def adopt(cls, layer: Any, kernels: Kernels) -> None:
@@ -22,6 +23,7 @@ class LoraLinear(lora.Linear):
             layer.kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
+        self.has_run = True
         rows = x.flatten(0, -2)
         dropout = self.lora_dropout["default"]
         result = self.kernels.lora(

@@ -15,6 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
 from lit_sft.data import hub
 from lit_sft.errors import UserError, require
+from lit_sft.models.wrappers import is_wrapper
 from lit_sft.parsing import read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -87,8 +88,9 @@ def load_config(name_or_path: str) -> Any:
             "lit_sft runs Baichuan2 and the causal LMs that transformers ships, and never a "
             "model's own code. Choose one of those, or upgrade transformers."
         ) from error
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_wrapper(config)
     require(
-        type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
+        is_causal and not config.is_encoder_decoder,
         f"{name_or_path} is a {config.model_type} model, not a causal LM. Choose a decoder.",
     )
     require(

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.dropout import KeyedDropout
+from lit_sft.models.experts import LoraExperts
 from lit_sft.models.loading import Cut
 from lit_sft.models.lora_linear import LoraLinear
 from lit_sft.models.token_rows import TokenRows
@@ -14,13 +16,15 @@ from lit_sft.models.token_rows import TokenRows
 
 def needs_whole_weights(lm: CausalLM) -> str | None:
     """The method's name, if a trainable layer reads a frozen weight outside that weight's layer."""
+    if any(type(module) is ParamWrapper for module in lm.modules()):
+        return "LoRA on a router, or on experts of this form,"
     return "DoRA" if lm.tuning.get("use_dora") else None
 
 
 def borrowed_parameters(lm: CausalLM) -> Iterator[tuple[nn.Module, nn.Parameter]]:
     """Each module that reads a parameter of a child that it never calls, with that parameter."""
     for layer in lm.modules():
-        if isinstance(layer, LoraLinear):
+        if isinstance(layer, LoraLinear | LoraExperts):
             yield layer, layer.lora_A["default"].weight
             yield layer, layer.lora_B["default"].weight
         elif rows := rows_of(layer):

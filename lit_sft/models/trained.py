@@ -16,6 +16,7 @@ Tuning = dict[str, Any]
 LORA_KEYS = (
     *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "use_dora"),
     *("rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    "target_parameters",
 )
 VOCABULARY_KEYS = ("new_tokens", "vocab_size")
 _STRUCTURE = (
@@ -73,8 +74,9 @@ class Trained:
     def config_digest(self) -> str:
         """peft adds its defaults and shuffles the targets when it saves a config again."""
         kept = {key: value for key, value in structure(self.config).items() if value is not False}
-        if isinstance(kept.get("target_modules"), list):
-            kept["target_modules"] = sorted(kept["target_modules"], key=str)
+        for key in ("target_modules", "target_parameters"):
+            if isinstance(kept.get(key), list):
+                kept[key] = sorted(kept[key], key=str)
         return checksums.digest(kept)
 
     def tensors_digest(self) -> str:

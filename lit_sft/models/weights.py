@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -45,6 +46,14 @@ class Weights:
                 self.files = dict.fromkeys(read_file(single), single)
                 return
         raise UserError(f"{name_or_path} has no {' or '.join(_LAYOUTS)}. Finish its download.")
+
+    @cached_property
+    def layout(self) -> dict[str, Tensor]:
+        """Each tensor's shape and dtype, on the meta device."""
+        found: dict[str, Tensor] = {}
+        for path in set(self.files.values()):
+            found |= {name: tensor.to("meta") for name, tensor in read_file(path).items()}
+        return {name: found[name] for name in self.files}
 
     def read(self, name: str) -> Tensor:
         """Mapped anew each time: a mapping's pages count as this process's memory until it ends."""

@@ -1,4 +1,4 @@
-"""Causal attention over a pack's spans, with grouped key heads, a window and ALiBi.
+"""Causal attention over a pack's spans, with grouped key heads, a window, a soft cap and ALiBi.
 
 Queries, keys and values are [tokens, heads, width]. An object serves one forward pass, and makes
 the tables that all layers share once.
@@ -29,6 +29,7 @@ class Scoring:
     scale: float
     slopes: tuple[float, ...] | None = None  # ALiBi's, as floats that no cast can round
     window: int | None = None  # how many keys a query sees, its own included
+    softcap: float | None = None  # a bound that tanh keeps the scores within
 
 
 def aligned(size: int) -> int:
@@ -48,8 +49,13 @@ def dense_bias(scoring: Scoring, queries: Tensor, keys: int, dtype: torch.dtype)
     return bias.masked_fill_(unseen, -torch.inf)
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def sdpa(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring
+) -> Tensor:
     """torch's attention, on [batch, heads, tokens, width]. It is causal if there is no bias."""
+    if scoring.softcap:
+        assert bias is not None
+        return _softcapped(query, key, value, bias, scoring.scale, scoring.softcap)
     groups = query.size(1) // key.size(1)
     if groups > 1 and query.is_cuda:  # enable_gqa would fall to the kernel that stores all scores
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -60,9 +66,19 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: 
             value,
             bias,
             is_causal=bias is None,
-            scale=scale,
+            scale=scoring.scale,
             enable_gqa=query.size(1) != key.size(1),
         )
+
+
+def _softcapped(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float
+) -> Tensor:
+    """None of torch's kernels has a soft cap, so this stores all scores."""
+    groups = query.size(1) // key.size(1)
+    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 class Attention:
@@ -106,13 +122,13 @@ class Attention:
         ):
             bias = self._bias(scoring, own_query, len(own_key))
             q, k, v = (x[None].transpose(1, 2) for x in (own_query, own_key, own_value))
-            outputs.append(sdpa(q, k, v, bias, scoring.scale).squeeze(0).transpose(0, 1))
+            outputs.append(sdpa(q, k, v, bias, scoring).squeeze(0).transpose(0, 1))
         return torch.cat(outputs)
 
     def _bias(self, scoring: Scoring, query: Tensor, keys: int) -> Tensor | None:
         """A corner of one table, which serves all layers and spans."""
         window_hides_keys = scoring.window is not None and scoring.window < keys
-        if len(query) == keys and not scoring.slopes and not window_hides_keys:
+        if len(query) == keys and not (scoring.slopes or scoring.softcap or window_hides_keys):
             return None
         if scoring not in self._biases:
             size = aligned(max(self.spans.key_lengths))

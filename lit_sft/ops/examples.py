@@ -69,6 +69,12 @@ class Examples:
         logits = self._random(_ANSWERS, self.sizes.vocabulary, deviation=3)
         return logits, self._integers(0, self.sizes.vocabulary, _ANSWERS)
 
+    def grouped_linear(self) -> tuple[Any, ...]:
+        """Four experts, of which the second gets no token. A whole one would be slow to check."""
+        width = self.sizes.hidden
+        ends = torch.tensor([100, 100, 101, _TOKENS], dtype=torch.int32).to(self.device)
+        return self._input(_TOKENS, width), self._input(4, 64, width, deviation=width**-0.5), ends
+
     def attention(self) -> tuple[Any, ...]:
         """Three sequences: one whole, one that shares 280 of its tokens, and one of one token."""
         sizes, tokens = self.sizes, torch.arange(_TOKENS)

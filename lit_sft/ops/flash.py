@@ -18,6 +18,7 @@ from lit_sft.ops.attention import Attention, Scoring
 from lit_sft.spans import Spans
 
 _COLUMNS = 8
+_WIDEST_HEAD = 256
 # torch 2.11 takes fewer key heads than query heads without being asked, and has no such option.
 _HAS_GQA_OPTION = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _GQA: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_OPTION else {}
@@ -43,6 +44,8 @@ class FlashAttention(Attention):
         if max(spans.query_lengths) == 1:
             # A filler pack, or the last layer of bare prompts. The kernel would take its
             # decoding path, which the check at start-up does not cover.
+            return super().attend(query, key, value, scoring)
+        if scoring.softcap or width > _WIDEST_HEAD:  # as in Gemma 2, and in Gemma 4's global layers
             return super().attend(query, key, value, scoring)
         if scoring.slopes:
             query, key, value = self._fold_alibi(query, key, value, scoring)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.errors import first_line
-from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
+from lit_sft.ops import cross_entropy, flash, grouped_linear, lora, rms_norm, rotation, swiglu
 from lit_sft.ops.attention import Attention, Scoring
 from lit_sft.ops.compiling import Function, compiled, eager
 from lit_sft.ops.examples import Examples, Sizes
@@ -18,14 +18,15 @@ from lit_sft.spans import Spans
 KernelChoice = Literal["auto", "compiled", "plain"]
 Gather = Callable[[Any], list[Any]]  # one value from each process
 
-_ELEMENTWISE = {
+_FUNCTIONS = {
     "rms_norm": rms_norm,
     "swiglu": swiglu,
     "rotation": rotation,
     "lora": lora,
     "cross_entropy": cross_entropy,
+    "grouped_linear": grouped_linear,
 }
-OPS = ("attention", *_ELEMENTWISE)
+OPS = ("attention", *_FUNCTIONS)
 # The size of an error as a share of the result's. A few roundings give a third of this or less.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
@@ -44,6 +45,7 @@ class Kernels:
     rotation: Function
     lora: Function
     cross_entropy: Function
+    grouped_linear: Function
 
     def __init__(self, choice: KernelChoice = "auto") -> None:
         self.choice = choice
@@ -82,6 +84,8 @@ class Kernels:
             return "plain"
         if op == "attention":
             return "plain" if flash.why_unavailable(device, dtype) else "flash"
+        if op == "grouped_linear":
+            return "eager"
         return "compiled" if self.choice == "compiled" or device.type == "cuda" else "eager"
 
     def __str__(self) -> str:
@@ -95,8 +99,8 @@ def implementation(op: str, version: str) -> Any:
     if op == "attention":
         return Attention if version == "plain" else flash.FlashAttention
     if version == "plain":
-        return _ELEMENTWISE[op].plain
-    return partial(_ELEMENTWISE[op].fast, compiled if version == "compiled" else eager)
+        return _FUNCTIONS[op].plain
+    return partial(_FUNCTIONS[op].fast, compiled if version == "compiled" else eager)
 
 
 def _fault(op: str, version: str, examples: Examples) -> str | None:

@@ -27,7 +27,6 @@ _MOST_ON_GPU = 16384
 _LEAST_ON_GPU = 1024
 _PREFIXES_PER_PACK = 16  # each pack computes a shared prefix anew, so it should be this much longer
 _PACKS_PER_STAGE = 4  # keeps a pipeline's stages idle for under a fifth of a step
-_MOST_PADDED_RECORDS = 8  # the estimate knows less of models that take the padded path
 
 # A batch to generate holds as many tokens as this many of the longest prompts and answers.
 _ROWS = 8
@@ -94,7 +93,9 @@ class BudgetPlanner:
     def _training(self) -> Budget:
         """The fastest choice that fits: smaller packs come before recomputing."""
         micro, recompute = self.workload.micro_batch_size, self.workload.recompute
-        if micro == "auto":
+        if self.shape.unpacked:  # a second sequence in a pack would need padding
+            micro, sizes, margin = 1, [self._by_records(1)], _MARGIN
+        elif micro == "auto":
             sizes, margin = list(self._by_tokens()), _MARGIN
         else:
             sizes, margin = [self._by_records(micro)], 1.0
@@ -142,12 +143,7 @@ class BudgetPlanner:
         yield self._of_tokens(least)
 
     def _of_tokens(self, tokens: int) -> Budget:
-        steps, longest = self.workload.steps, self.workload.longest
-        if self.shape.padded:
-            records = min(_MOST_PADDED_RECORDS, max(1, tokens // longest))
-            packs = self._shard.packs(max(len(step.sequences) for step in steps), records)
-            return Budget(PackLimit(records=records), tokens=records * longest, packs=packs)
-        largest = max(tokens, longest)
+        largest = max(tokens, self.workload.longest)
         packs = max(self.dims.pipeline, math.ceil(self._rank_tokens / largest))
         keys = math.ceil(largest * self.workload.keys_per_token)
         return Budget(PackLimit(tokens=tokens), tokens=largest, keys=keys, packs=packs)
@@ -162,7 +158,7 @@ class BudgetPlanner:
         workload, generation = self.workload, self.workload.generation
         if workload.micro_batch_size != "auto":
             rows = workload.micro_batch_size
-        elif self.on_gpu and generation.is_greedy and not self.shape.padded:
+        elif self.on_gpu and generation.is_greedy and not self.shape.unpacked:
             rows = _GREEDY_ROWS_ON_GPU
         else:
             rows = _ROWS  # on every device alike, since a sampled text depends on its batch

@@ -28,7 +28,7 @@ class DDP(SFTStrategy, DDPStrategy):
 
     Args:
         timeout: Seconds to wait for another process before giving up.
-        find_unused_parameters: Needed if a pack can leave a trainable layer out, as experts may.
+        find_unused_parameters: Needed if a loss of your own can leave a trainable layer out.
     """
 
     label = "DDP"
@@ -47,8 +47,9 @@ class DDP(SFTStrategy, DDPStrategy):
         super().setup(trainer)
         module: Any = trainer.lightning_module
         # torch's wrapper keeps a second copy of all gradients, which only an adapter can afford.
-        # A communication hook cannot do without the wrapper.
-        if trainer.training and (not module.lm.trains_base_weights or self._ddp_comm_hook):
+        # It also needs each pack to reach all that trains, which only our own layers promise.
+        suits = module.lm.has_own_layers and not module.lm.trains_base_weights
+        if trainer.training and (suits or self._ddp_comm_hook):  # a hook cannot do without it
             self.configure_ddp()
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:

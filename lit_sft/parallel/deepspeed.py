@@ -205,8 +205,6 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         if self._trains:  # DeepSpeed has made its master weights from half-precision copies
             deepspeed_state.write_masters(self._engine, self._parameters, self._values)
             self._values = {}
-            module: Any = trainer.lightning_module
-            module.lm.loader.release()
 
     def _make_engine(self) -> deepspeed_state.Engine:
         import deepspeed

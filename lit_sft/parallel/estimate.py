@@ -6,9 +6,9 @@ from itertools import takewhile
 
 from torch import nn
 
-from lit_sft.models import anatomy, quantization, trainable
+from lit_sft.models import anatomy, experts, quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.head import CHUNK_LOGITS
+from lit_sft.models.head import CHUNK_LOGITS, Head
 from lit_sft.models.recompute import Recompute
 from lit_sft.ops.attention import MOST_KEYS_KEPT
 from lit_sft.parallel.dims import ParallelDims
@@ -30,7 +30,8 @@ class ModelShape:
     query_width: int = 0  # over all heads
     key_width: int = 0
     quantized: int = 0
-    padded: bool = False  # whether it takes the padded path, which holds all its logits
+    unpacked: bool = False  # whether each sequence needs a row of its own
+    holds_logits: bool = False  # whether its head is transformers', which works on no chunks
     kept_whole: int = 0  # by a layer's parts that tensor parallelism does not split
     kept_attention: int = 0
     kept_mlp: int = 0
@@ -53,6 +54,16 @@ class ModelShape:
             attention += 2 * query_width * width  # the 7B keeps W_pack's output beside q and k
         if any(name.endswith("q_norm") for name, _ in lm.layers[0].named_modules()):
             attention += (query_width + key_width) * norm
+        mlp = mlp_tensors * sizes.intermediate * width + trainable.bytes_kept(lm, in_mlp=True)
+        if mixtures := list(experts.find(lm).values()):
+            # Each of a token's experts keeps its output, and its input too if it trains.
+            copies = 1 + any(p.requires_grad for n, p in lm.named_parameters() if ".experts." in n)
+            mlp += (
+                copies
+                * (experts.per_token(mixtures[0]) * sizes.hidden + sizes.intermediate)
+                * width
+            )
+        norms = sum(name.endswith("layernorm") for name, _ in lm.layers[0].named_children())
         added = set(lm.added.values())
         embedding = lm.model.get_input_embeddings()
         below = takewhile(_is_frozen, lm.layers) if _is_frozen(embedding) else ()
@@ -67,11 +78,11 @@ class ModelShape:
             query_width=query_width,
             key_width=key_width,
             quantized=quantization.size(lm.layers) if lm.quantization else 0,
-            padded=bool(lm.why_padded),
-            kept_whole=2 * sizes.hidden * norm + trainable.bytes_kept(lm, in_mlp=False),
+            unpacked=bool(lm.why_unpacked),
+            holds_logits=not isinstance(lm.head, Head),
+            kept_whole=max(2, norms) * sizes.hidden * norm + trainable.bytes_kept(lm, in_mlp=False),
             kept_attention=attention,
-            kept_mlp=mlp_tensors * sizes.intermediate * width
-            + trainable.bytes_kept(lm, in_mlp=True),
+            kept_mlp=mlp,
             added=sum(parameter.numel() for parameter in added),
             trained_in_layers=sum(
                 p.numel() for p in lm.layers.parameters() if p.requires_grad and p not in added
@@ -208,9 +219,9 @@ def _casts(shape: ModelShape, dims: ParallelDims, packs: int, recompute: Recompu
 
 
 def _logits(shape: ModelShape, tokens: int) -> float:
-    """They are held in the model's precision and in fp32, and so is their gradient if padded."""
+    """They are held in the model's precision and in fp32. If whole, so is their gradient."""
     logits = tokens * shape.embedding / max(shape.hidden, 1)
-    return (2 * logits if shape.padded else min(CHUNK_LOGITS, logits)) * (4 + shape.width)
+    return (2 * logits if shape.holds_logits else min(CHUNK_LOGITS, logits)) * (4 + shape.width)
 
 
 def generation_bytes(shape: ModelShape, dims: ParallelDims, tokens: int) -> int:

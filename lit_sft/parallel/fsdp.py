@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.head import Head
 from lit_sft.parallel import gradients
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.host_memory import free_gathered_layers
@@ -54,7 +55,7 @@ class FSDP(SFTStrategy, FSDPStrategy):
         embedding, head = lm.model.get_input_embeddings(), lm.head
         is_tied = embedding.weight is head.weight
         ends = [] if is_tied and not head.weight.requires_grad else [embedding, head]
-        units = [*lm.layers, *ends]
+        units = [*lm.layers, *ends, *_other_embeddings(lm)]
         whole = set(lm.parameters()) - {p for unit in units for p in unit.parameters()}
         shard = partial(
             fully_shard,
@@ -71,11 +72,11 @@ class FSDP(SFTStrategy, FSDPStrategy):
             shard(unit, reshard_after_forward=True)
             for path, name in trained.items():
                 self._keep_shard(lm, name, unit.get_parameter(path))
-        if ends and not lm.why_padded:
+        if ends and isinstance(head, Head):
             # The backward passes of the embedding and of a frozen head's loss read no weights.
             embedding.set_unshard_in_backward(False)
             if not head.weight.requires_grad:
-                head.set_unshard_in_backward(False)
+                lm.head.set_unshard_in_backward(False)
                 head.register_forward_pre_hook(_gather_for_gradient_of_logits)
         # A common root lets a layer's backward pass fetch the next one's weights.
         shard(lm.decoder)
@@ -117,6 +118,13 @@ class FSDP(SFTStrategy, FSDPStrategy):
     def release(self) -> None:
         super().release()
         self._sharded = {}
+
+
+def _other_embeddings(lm: CausalLM) -> list[nn.Module]:
+    """Gemma 4 has a second one by token, which can be as large as all its layers."""
+    first = lm.model.get_input_embeddings()
+    others = (m for m in lm.decoder.children() if isinstance(m, nn.Embedding) and m is not first)
+    return [module for module in others if module.num_embeddings >= first.num_embeddings]
 
 
 def _gather_for_gradient_of_logits(head: Any, arguments: tuple[Tensor, ...]) -> None:

@@ -15,9 +15,9 @@ from lit_sft.data.dealing import DataShard
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, require
 from lit_sft.lazy import Tensors
-from lit_sft.models import trainable
+from lit_sft.models import experts, trainable
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.layers import FAMILY
+from lit_sft.models.families import FAMILIES
 from lit_sft.models.loading import put, uncut
 from lit_sft.parallel import gradients, pipeline, tensor
 from lit_sft.parallel.base import Recipe
@@ -30,10 +30,13 @@ _OTHERS = "Use --config zero3 or fsdp"
 
 def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | None:
     """Why the model cannot be split so, with what would work."""
-    config = lm.config
+    config = lm.config.get_text_config()
     if not lm.has_own_layers:
-        why = lm.why_padded or f"it is none of {', '.join(FAMILY)}"
+        known = ", ".join(name for name, family in FAMILIES.items() if family.own_layers)
+        why = lm.why_unpacked or f"it is none of {known}"
         return f"This model cannot be split by tensor or pipeline: {why}. {_OTHERS}."
+    if tensor > 1 and experts.find(lm):
+        return f"Tensor parallelism cannot split a mixture of experts. {_OTHERS}, or a pipeline."
     if tensor > 1 and (method := trainable.needs_whole_weights(lm)):
         return f"{method} needs whole weights, which tensor parallelism splits. {_OTHERS}."
     heads, layers = config.num_key_value_heads, config.num_hidden_layers

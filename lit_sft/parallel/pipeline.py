@@ -25,7 +25,7 @@ class _StandIn(nn.Module):
         self.group = mesh.get_group()
         self.stage = mesh.get_local_rank()
         self.last = mesh.size() - 1
-        self.dtype, self.config = lm.dtype, lm.config
+        self.dtype, self.config = lm.dtype, lm.config.get_text_config()
 
 
 class _Embedding(_StandIn):
@@ -135,7 +135,7 @@ def run(
     device = strategy.root_device
     layers = _Layers(lm, packs, loss_of, mesh)
     ids = torch.stack([pack.ids for pack in packs])
-    shape = (1, ids.size(1), lm.config.hidden_size)
+    shape = (1, ids.size(1), lm.decoder.config.hidden_size)
     hidden_example = torch.empty(shape, dtype=lm.dtype, device="meta", requires_grad=True)
     loss_example = torch.empty(1, device="meta", requires_grad=True)
     # A stage is built for one shape. Building one for each step costs less than padding all steps.

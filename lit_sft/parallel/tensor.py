@@ -42,7 +42,7 @@ class _SplitHead(Head):
     """Split along the hidden size, like the embedding with which it may share its weight."""
 
     def __init__(self, head: Head, mesh: DeviceMesh) -> None:
-        super().__init__(head.weight, head.kernels, head.dtype, head.normalizes)
+        super().__init__(head.weight, head.kernels, head.dtype, head.normalizes, head.transform)
         self.token_adapter = head.token_adapter
         self.mesh = mesh
 

@@ -24,7 +24,7 @@ _BIN = "adapter_model.bin"
 _OURS = "lit_sft"  # our key in the safetensors file's metadata
 # Keys of the config that must be unset, and keys that may have only these values.
 _UNSUPPORTED = (
-    *("layer_replication", "target_parameters", "alora_invocation_tokens", "lora_bias"),
+    *("layer_replication", "alora_invocation_tokens", "lora_bias"),
     *("use_qalora", "arrow_config", "use_bdlora"),
 )
 _SUPPORTED_VALUES: dict[str, list[Any]] = {

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.models import wrapped_adapters
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.beside_lora import ends_of
 from lit_sft.models.causal_lm import CausalLM
@@ -50,7 +51,7 @@ def for_peft(adapter: Trained, lm: CausalLM) -> tuple[dict[str, Any], dict[str, 
 
 def from_elsewhere(adapter: Trained, base: str) -> Trained:
     """Another tool's adapter in lit_sft's form. It computes the same."""
-    base_config = load_config(base)
+    adapter, base_config = wrapped_adapters.fitted(adapter, base), load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
     ends = ends_of(model)
     embedding, head = ends

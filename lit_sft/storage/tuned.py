@@ -8,6 +8,7 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.encoder import THINKING_CHOICES
 from lit_sft.data.sources import parse_sources, paths
 from lit_sft.errors import UserError, first_line, one_of
+from lit_sft.models import wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
@@ -70,6 +71,7 @@ class Tuned:
             raise UserError(f"Correct {run.config_file}: {first_line(error)}") from error
         load_config(tuned.base.source)  # says more of a wrong folder than its missing weights do
         tuned.base.require_that_of(trained)
+        tuned.trained = wrapped_adapters.fitted(trained, source)
         return tuned
 
 

@@ -4,6 +4,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
+from lit_sft.models import injection
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import is_full
@@ -73,6 +74,8 @@ def log_model(source: str, lm: CausalLM, parallelism: Parallelism, processes: in
         facts.append(f"{len(tokens):,} new tokens")
     devices = f"{parallelism.label} on {processes} × {parallelism.device.type}"
     log.info(f"{source}: {', '.join(facts)}; {devices}")
+    if not is_full(lm.tuning):
+        log.info(injection.describe(lm))
 
 
 def log_budget(budget: Budget, workload: Workload) -> None:

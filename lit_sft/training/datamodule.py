@@ -317,7 +317,7 @@ class SFTDataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> TrainSteps:
         module = self._module
-        maker = self.step_maker(module.key_scheme, packed=not module.lm.why_padded)
+        maker = self.step_maker(module.key_scheme, packed=not module.lm.why_unpacked)
         shard = module.parallelism.shard
         return TrainSteps(maker, module.budget.limit, shard, lambda: module.global_step)
 
@@ -325,6 +325,8 @@ class SFTDataModule(pl.LightningDataModule):
         self.read_splits()
         module = self._module
         tokens = module.budget.generation_tokens // module.generation.num_beams
+        if not module.lm.can_be_padded:
+            tokens = 0  # which leaves each sequence a batch of its own
         new_tokens = module.generation.max_new_tokens
         return EvalBatches(self.splits[split], tokens, new_tokens, module.parallelism.shard)
 

@@ -15,7 +15,7 @@ from lit_sft.console import warn_once
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.lazy import LazyTensors, Tensors, layout_of
-from lit_sft.models import building
+from lit_sft.models import building, wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.full import Full
@@ -127,8 +127,11 @@ class ModelHolder(LightningModule):
     def is_run_by_trainer(self) -> bool:
         return self._trainer is not None and self._trainer.state.status == "running"
 
-    def build(self, dtype: torch.dtype, trains: bool = True) -> CausalLM:
-        """A new empty model. Making it checks what is to train, and the values to start from."""
+    def build(self, dtype: torch.dtype, trains: bool = True, preview: bool = False) -> CausalLM:
+        """A new empty model. Making it checks what is to train, and the values to start from.
+
+        A `preview` needs no weights, unless there are such values to hold against them.
+        """
         self._read_adapter()
         lm = building.build_model(
             self.source,
@@ -139,14 +142,16 @@ class ModelHolder(LightningModule):
             self.kernels,
             self._new_tokens,
             trains,
+            preview=preview and self.start is None,
         )
-        if lm.why_padded:
-            warn_once(f"This model takes the slower, padded path: {lm.why_padded}.")
+        if lm.why_unpacked:
+            warn_once(f"This model trains one sequence at a time, unpacked: {lm.why_unpacked}.")
         return lm
 
     def _read_adapter(self) -> None:
         if self.start is None and self.adapter:
-            self.start = adapter_files.read_adapter(self.adapter, self.source)
+            adapter = adapter_files.read_adapter(self.adapter, self.source)
+            self.start = wrapped_adapters.fitted(adapter, self.source)
             self.provenance = self.start.provenance
 
     def prepare_model(
@@ -241,6 +246,7 @@ class ModelHolder(LightningModule):
             trained.is_full == self.is_full,
             f"{trained.origin} is of a run whose model.finetuning is {kind}. Set that here too.",
         )
+        trained = wrapped_adapters.fitted(trained, self.source)
         if self.has_layers_for(trained):
             trained.check_fit(self.lm.trainable_shapes)
             self.parallelism.write_trainable(self.lm, trained.tensors)

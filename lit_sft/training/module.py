@@ -147,7 +147,7 @@ class SFTModule(ModuleState):
         if self.is_loaded:
             return
         parallelism = trainer_support.parallelism_of(self.trainer)
-        lm = self.build(self._trainer_dtype, trains=self._is_fitting)
+        lm = self.build(self._trainer_dtype, trains=self._is_fitting, preview=True)
         checks.check_data(self.source, self.data)
         checks.check_no_other_trainable(self)
         if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
@@ -414,7 +414,7 @@ class SFTModule(ModuleState):
         )
         if recipe is None:
             return workload
-        steps = data.step_maker(self.key_scheme, packed=not lm.why_padded)
+        steps = data.step_maker(self.key_scheme, packed=not lm.why_unpacked)
         return replace(
             workload,
             steps=steps.survey(),

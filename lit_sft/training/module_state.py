@@ -12,7 +12,7 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
-from lit_sft.models import lora
+from lit_sft.models import lora, wrapped_adapters
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
 from lit_sft.models.trained import Trained
@@ -36,7 +36,7 @@ class ModuleState(ModelHolder):
             outputs.write_adapter(adapter, self._any_model(), self._chat_format(), Path(folder))
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
-        """Write a full run's model as its base is laid out. Every process calls this too."""
+        """Write a full run's model for transformers to load. Every process calls this too."""
         require(self.is_full, "This is a LoRA run. Call save_adapter, or use `lit_sft export`.")
         trained, lm = self.current(), self._any_model()
         if self.global_rank == 0:
@@ -80,7 +80,7 @@ class ModuleState(ModelHolder):
         }
         # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
         if ours or (strict and not (self.is_full and self.is_run_by_trainer)):
-            trained = Trained(lm.tuning, ours, IN_MEMORY)
+            trained = wrapped_adapters.fitted(Trained(lm.tuning, ours, IN_MEMORY), self.source)
             trained.check_fit(lm.trainable_shapes or self.build(torch.float32).trainable_shapes)
             if self.is_run_by_trainer:  # `on_load_checkpoint` has set the provenance
                 trained.origin, trained.provenance = str(self.trainer.ckpt_path), self.provenance

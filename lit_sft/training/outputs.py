@@ -8,7 +8,7 @@ from lit_sft import files
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
 from lit_sft.export import companions
-from lit_sft.lazy import LazyTensors, Tensors, in_fp32
+from lit_sft.lazy import LazyTensors, Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
 from lit_sft.models.source import small_files
@@ -39,9 +39,8 @@ def write_model(
         companions.config(companions.read_json(source, "config.json"), lm, "float32", scratch)
         companions.tokenizer(source, form, trained.thinks, scratch)
         companions.generation_config(source, form, generation, scratch)
-        companions.licences(source, scratch)
+        companions.unchanged(source, scratch)
     full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
-    lm.loader.release()
 
 
 def help_to_write_model(trained: Trained, lm: CausalLM) -> None:
@@ -51,10 +50,14 @@ def help_to_write_model(trained: Trained, lm: CausalLM) -> None:
 
 
 def _with_frozen(trained: Tensors, lm: CausalLM) -> Tensors:
-    layout = in_fp32(lm.loader.shapes)
-    layout |= {name: torch.empty_like(b, device="meta") for name, b in lm.loader.buffers.items()}
+    """And with those of the base's tensors that the language model does not use."""
+    loader, stored = lm.loader, lm.loader.stored
+    layout = loader.layout()
+    others = {name: stored.files.layout[name] for name in stored.others}
 
     def read(name: str) -> torch.Tensor:
-        return trained[name] if name in trained else lm.loader.read(name).to(layout[name].dtype)
+        if name in others:
+            return stored.files.read(name)
+        return trained[name] if name in trained else loader.read(name).to(layout[name].dtype)
 
-    return LazyTensors(layout, read)
+    return LazyTensors(layout | others, read)

@@ -12,7 +12,9 @@ from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
 from lit_sft.data.batching import Step
 from lit_sft.data.order import Order
+from lit_sft.models import experts
 from lit_sft.models.building import initial_values
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.recompute import MODES
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.storage import checkpoint
@@ -28,7 +30,8 @@ from scripts.benchmark.workloads import (
 )
 
 BATCH = 8
-_PLAIN = {"gradient_checkpointing": False}
+# lit_sft has no loss that balances experts, so TRL at its best does without it too.
+_PLAIN = {"gradient_checkpointing": False, "router_aux_loss_coef": 0.0}
 _ONE = _PLAIN | {"per_device_train_batch_size": 1}
 TRL = {
     "trl": {},
@@ -142,6 +145,16 @@ def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
     return clock.result()
 
 
+def _weights_per_token(lm: CausalLM) -> tuple[float, float]:
+    """The layers' own weights that a token meets, and the adapter's. It passes most experts by."""
+    mixture = next(iter(experts.find(lm).values()), None)
+    share = experts.per_token(mixture) / mixture.num_experts if mixture else 1
+    weights = lm.layers.named_parameters()
+    met = {p: p.numel() * (share if ".experts." in name else 1) for name, p in weights}
+    added = sum(met[parameter] for parameter in lm.added.values())
+    return sum(met.values()) - added, added
+
+
 def _limit(work: Workload, steps: int) -> tuple[float, float]:
     """The best matmul rate at the model's sizes, and the operations that a token needs."""
     job = _job(work, steps)
@@ -151,9 +164,9 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
     # Weights are used forward, for the gradient of their input, and if they train for their own.
     uses = 3 if job.model.is_full else 2
-    weights = shape.layers * shape.layer + shape.embedding * answers.sum() / lengths.sum()
-    needed = 2 * uses * weights
-    needed += 6 * (shape.added + shape.layers * shape.hidden * (lengths**2).sum() / lengths.sum())
+    own, added = _weights_per_token(lm)
+    needed = 2 * uses * (own + shape.embedding * answers.sum() / lengths.sum())
+    needed += 6 * (added + shape.layers * shape.query_width * (lengths**2).sum() / lengths.sum())
     sizes = (int(lengths.mean() * BATCH), shape.hidden, lm.config.intermediate_size)
     x, w = (torch.randn(n, sizes[1], dtype=dtype(), device=DEVICE) for n in sizes[::2])
     result, rates = x @ w.T, []
@@ -195,10 +208,11 @@ def training(
     steps: int = 4,
     rounds: int = 1 if DEVICE == "cuda" else 3,
     finetuning: str = "lora",
+    targets: str | None = None,
 ) -> None:
     """Tokens a second and peak memory, for steps of 8 CSL records. The first step is not timed."""
     for name in workloads.split(","):
-        with workload(name, finetuning) as work:
+        with workload(name, finetuning, targets) as work:
             # TRL has no Baichuan2 of its own to run.
             ours_only = name in SHAPES and SHAPES[name][-1]
             names = [n for n in contenders.split(",") if n in OURS or not ours_only]

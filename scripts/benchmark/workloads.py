@@ -44,6 +44,30 @@ SHAPES = {
     "7b": (4096, 11008, 32, 32, 125696, False),
     "13b": (5120, 13696, 40, 40, 125696, True),
 }
+# Gemma 3 270M as it is published, and Qwen3-30B-A3B at a quarter of its width, with 8 of its layers
+OTHER_FAMILIES: dict[str, dict[str, Any]] = {
+    "gemma3": {
+        **{"model_type": "gemma3_text", "vocab_size": 262144, "sliding_window": 512},
+        **{"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18},
+        **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+    },
+    "qwen3-moe": {
+        **{"model_type": "qwen3_moe", "vocab_size": 6144, "norm_topk_prob": True},
+        **{"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8},
+        **{"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192},
+    },
+}
+
+
+def config_of(shape: str) -> dict[str, Any]:
+    if shape in OTHER_FAMILIES:
+        return OTHER_FAMILIES[shape] | {"pad_token_id": 0}
+    *sizes, vocabulary, alibi = SHAPES[shape]
+    config = dict(zip(_SIZES, sizes, strict=True), vocab_size=vocabulary, pad_token_id=0)
+    if alibi:
+        return config | {"model_type": "baichuan"}
+    return config | {"model_type": "llama", "max_position_embeddings": 4096}
 
 
 def reference() -> Path:
@@ -57,14 +81,8 @@ def reference() -> Path:
 
 def random_model(shape: str, folder: Path, tokenizer: str | Path) -> str:
     """All layers share one set of values in the file, so even the 13B is written in seconds."""
-    *sizes, vocabulary, alibi = SHAPES[shape]
-    config = dict(zip(_SIZES, sizes, strict=True), vocab_size=vocabulary, pad_token_id=0)
-    if alibi:
-        config |= {"model_type": "baichuan"}
-    else:
-        config |= {"model_type": "llama", "max_position_embeddings": 4096}
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config_of(shape)))
     shutil.copyfile(tokenizer, folder / "tokenizer.model")
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BaichuanTokenizer"}')
     generator, values, weights = torch.Generator().manual_seed(0), {}, {}
@@ -106,6 +124,7 @@ class Workload:
     folder: Path
     train: Path
     finetuning: str
+    targets: str | None
 
     def cli(self, command: str, *arguments: str) -> CLI:
         """The module, the data and the Trainer, as the command line would make them."""
@@ -115,9 +134,12 @@ class Workload:
             *(f"--run={self.folder}/runs/{uuid4().hex}", "--trainer.enable_progress_bar=false"),
             f"--model.finetuning={self.finetuning}",
         ]
+        if self.targets:
+            usual.append(f"--model.lora.targets={self.targets}")
         cli = CLI(command, [*usual, *arguments])
-        if self.name in SHAPES:
-            cli.datamodule.format = _Folded(load_tokenizer(self.model), SHAPES[self.name][4])
+        if self.model != SMOLLM:
+            vocabulary = config_of(self.name)["vocab_size"]
+            cli.datamodule.format = _Folded(load_tokenizer(self.model), vocabulary)
         return cli
 
     def remove_runs(self) -> None:
@@ -143,14 +165,14 @@ def _with_system_prompt(model: str, source: Path, target: Path) -> Path:
 
 
 @contextmanager
-def workload(name: str, finetuning: str = "lora") -> Iterator[Workload]:
+def workload(name: str, finetuning: str = "lora", targets: str | None = None) -> Iterator[Workload]:
     with TemporaryDirectory() as scratch:
         folder, tokenizer = Path(scratch), reference() / "baichuan2/published/tokenizer.model"
         model = SMOLLM if name == "smollm2" else random_model(name, folder / "model", tokenizer)
         train = reference() / "csl/train.json"
         if name == "system-prompt":
             train = _with_system_prompt(model, train, folder / "train.json")
-        yield Workload(name, model, folder, train, finetuning)
+        yield Workload(name, model, folder, train, finetuning, targets)
 
 
 def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:

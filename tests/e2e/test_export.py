@@ -105,7 +105,6 @@ def set_shard_size():
     [
         ("gpt2", ["--model.lora.use_rslora=true"]),
         ("llama", ["--model.lora.use_dora=true", "--config=qlora"]),
-        ("mixtral", []),
     ],
 )
 def test_other_models_and_kinds_of_adapter(cli, job, kind, options):

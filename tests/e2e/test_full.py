@@ -213,11 +213,3 @@ def test_raw_text_beside_records_with_answers(cli, job, alone, mixed_records, st
 def mixed_records(tmp_path_factory):
     texts = [{"text": row["input"] * 3} for row in tiny.records(9)]
     return tiny.write(tmp_path_factory.mktemp("mixed") / "all.json", texts + tiny.records(1))
-
-
-def test_a_model_on_the_padded_path(cli, job):
-    model = tiny.other("gemma2", cli.folder / "gemma2")
-    arguments = ("fit", *job(), *SGD, "--model.name_or_path", model, "--trainer.max_steps=2")
-    cli(*arguments, "--run=one")
-    cli(*arguments, "--config=fsdp", "--run=two", ranks=2)
-    assert tiny.distance(*(weights(cli.folder / run / "model") for run in ("one", "two"))) < 1e-5

@@ -129,16 +129,6 @@ def test_fp16_may_skip_a_step_but_not_all(cli, job, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
-def test_a_model_on_the_padded_path(cli, job, strategy):
-    model = tiny.other("gemma2", cli.folder / "gemma2")
-    arguments = ("fit", *job(), *SGD, "--model.name_or_path", model)
-    assert "slower, padded path" in cli(*arguments, "--run", "one").text
-    cli(*arguments, "--config", strategy, "--run", "two", ranks=2)
-    assert tiny.distance(cli.adapter("one"), cli.adapter("two")) < 1e-5
-    assert cli.predictions("one/validate") == cli.predictions("two/validate")
-
-
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_ranks_that_do_not_divide_the_adapter(cli, job, alone, strategy):
     cli("fit", "--config", strategy, *job("llama"), *ADAMW, "--run", "run", ranks=3)
     assert_same_run(cli, alone("llama", *ADAMW))

@@ -93,7 +93,7 @@ def test_a_mode_can_replace_another(models):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["llama", "baichuan"])
+@pytest.mark.parametrize("kind", ["llama", "baichuan", "gemma3_text", "mixtral"])
 def test_the_estimate_knows_what_a_layer_keeps(tmp_path, kind, dtype):
     sizes = {"hidden_size": 256, "intermediate_size": 688, "head_dim": 64, "num_key_value_heads": 4}
     paths = [tiny.other(kind, tmp_path / str(n), **sizes, num_hidden_layers=n) for n in (2, 3)]

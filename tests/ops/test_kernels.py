@@ -30,7 +30,8 @@ def chosen(dtype=torch.float32, **options):
 def test_each_fast_op_passes_its_check(dtype):
     kernels = chosen(dtype)
     assert kernels.faults == {}
-    assert str(kernels) == "plain attention; eager rms_norm, swiglu, rotation, lora, cross_entropy"
+    eager = "rms_norm, swiglu, rotation, lora, cross_entropy, grouped_linear"
+    assert str(kernels) == f"plain attention; eager {eager}"
 
 
 def test_compiled_ops_equal_the_plain_ones_and_compile_once(models):
@@ -38,7 +39,8 @@ def test_compiled_ops_equal_the_plain_ones_and_compile_once(models):
     fast, plain = (
         tiny.disturb(tiny.load(models["llama"], LORA, kernels=k)) for k in ("compiled", "plain")
     )
-    assert fast.kernels.versions == dict.fromkeys(OPS, "compiled") | {"attention": "plain"}
+    dense = [op for op in OPS if op != "grouped_linear"]
+    assert fast.kernels.versions == dict.fromkeys(dense, "compiled") | {"attention": "plain"}
     first, *others = map(tiny.training_pack, [*SAMPLES.values(), []])
     loss_and_gradients(fast, [first])  # this meets each width that the model has
     # 32 and 64 tokens are as many as the model is wide.

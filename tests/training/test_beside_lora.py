@@ -70,7 +70,7 @@ def loss_of(python, module):
         ("tied", None, NEW_TOKENS),
         ("tied", "lm_head", NEW_TOKENS),
         ("gemma", None, NEW_TOKENS),  # whose embedding scales its rows
-        ("phi", None, NEW_TOKENS),  # on the padded path, and with a bias in its head
+        ("phi", None, NEW_TOKENS),  # which is not packed, and with a bias in its head
     ],
 )
 def test_peft_and_the_export_give_the_runs_loss(job, model, whole, new_tokens):

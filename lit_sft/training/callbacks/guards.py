@@ -7,8 +7,9 @@ import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.console import log
+from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError
+from lit_sft.models.injection import never_run
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule
@@ -24,6 +25,11 @@ class FiniteGuard(Callback):
         self, trainer: pl.Trainer, module: "SFTModule", outputs: dict[str, Any], *_: Any
     ) -> None:
         step = trainer.global_step
+        if step == 1 and (idle := never_run(module.lm)):
+            warn_once(
+                f"This model never calls {', '.join(idle)}, so LoRA there learns nothing. Leave "
+                "that out of model.lora.targets."
+            )
         fp16 = module.lm.dtype == torch.float16
         self.skips = 0 if math.isfinite(outputs["grad_norm"]) else self.skips + 1
         if not math.isfinite(outputs["mean_loss"]):

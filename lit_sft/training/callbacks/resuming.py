@@ -1,11 +1,13 @@
 """Going on from a checkpoint: the optimizer, the schedule and Lightning's counters."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.console import log
+from lit_sft.models import wrapped_adapters
 from lit_sft.storage.checkpoint import Checkpoint, Content
 from lit_sft.training import schedulers
 
@@ -32,7 +34,12 @@ class Resume(Callback):
     def on_fit_start(self, trainer: pl.Trainer, module: "SFTModule") -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint and checkpoint.optimizer:
-            module.parallelism.write_optimizer(module.lm, checkpoint.optimizer)
+            moments = {
+                kind: wrapped_adapters.renamed(tensors, module.source)
+                for kind, tensors in checkpoint.optimizer.moments.items()
+            }
+            state = replace(checkpoint.optimizer, moments=moments)
+            module.parallelism.write_optimizer(module.lm, state)
             _seek(trainer, checkpoint.step)
             _describe(checkpoint, module)
         schedulers.replay(trainer)  # a second `fit` of one Trainer needs this too

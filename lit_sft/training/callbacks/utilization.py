@@ -5,6 +5,7 @@ import re
 import torch
 
 from lit_sft.data.batching import Step
+from lit_sft.models import experts
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.estimate import ModelShape
 
@@ -28,8 +29,8 @@ _PEAKS = {
 
 def peak_flops(lm: CausalLM, device: torch.device, devices: int) -> float | None:
     """Operations a second of all devices together, or None if MFU cannot be told."""
-    # On the padded path, a token may use only some of the weights.
-    if device.type != "cuda" or lm.dtype == torch.float32 or lm.why_padded:
+    is_counted = not lm.why_unpacked and not experts.find(lm)  # `step_flops` knows only these
+    if device.type != "cuda" or lm.dtype == torch.float32 or not is_counted:
         return None
     card = torch.cuda.get_device_name(device)
     peaks = (peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", card))

@@ -1,0 +1,108 @@
+"""What an export must pass before it is kept."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from lit_sft.console import log
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.chat.template import with_fixed_date
+from lit_sft.data.records import Message, Record
+from lit_sft.errors import require
+from lit_sft.export import merging
+from lit_sft.models import wrappers
+from lit_sft.models.building import build_model
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.full import Full
+from lit_sft.models.source import load_config, load_tokenizer
+from lit_sft.models.trained import Trained
+from lit_sft.models.vocabulary import Vocabulary
+from lit_sft.models.weights import Weights
+
+_QUESTION = "为以下内容生成一个标题：\n大雨使 12 趟列车停运。Trains will run again at noon."
+_PROBE = Record((Message.question(_QUESTION), Message.answer("大雨致列车停运 Rain stops trains")))
+# As a share of the largest logit. Rounding stays far below this, and a wrong merge far above.
+_MOST_DRIFT = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
+_INSTEAD = "so nothing was written. Serve the run's own adapter/ or model/."
+
+
+def against_base(out: Path, base: str, vocabulary: Vocabulary, untied: bool) -> None:
+    """By the headers of the files alone. Only new tokens and an `untied` head may change them."""
+    written, stored = Weights(str(out)).layout, Weights(base).layout
+    faults = [f"it lacks {name}" for name in stored if name not in written]
+    added = [name for name in written if name not in stored]
+    faults += [f"it adds {name}" for name in added[int(untied) :]]
+    for name in stored.keys() & written.keys():
+        then, now = list(stored[name].shape), list(written[name].shape)
+        has_grown = then[:1] == [vocabulary.stored_size] and now == [vocabulary.size, *then[1:]]
+        if now != then and not has_grown:
+            faults.append(f"{name} is {now}, not {then}")
+    require(not faults, f"The export is not laid out as {base} is: {_first(faults)}, {_INSTEAD}")
+
+
+def against_class(out: Path, base: str) -> None:
+    """By transformers' own loader. What it also says of the base's files is no fault of ours."""
+    name, faults = _loading_faults(out)
+    inherited = _loading_faults(Weights(base).folder)[1] if faults else []
+    own = [fault for fault in faults if fault not in inherited]
+    require(not own, f"The export would not load as {name}: {_first(own)}, {_INSTEAD}")
+    if lacking := [fault for fault in faults if fault.startswith("it lacks")]:
+        log.warning(f"Like its base, the export is no whole {name}: {_first(lacking)}.")
+
+
+def _loading_faults(folder: Path) -> tuple[str, list[str]]:
+    """The class that config.json names, and what it misses in the files or cannot place."""
+    config = load_config(str(folder))
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    loads: Any = next(named, None) or wrappers.auto_class(config)
+    model, report = loads.from_pretrained(
+        folder,
+        config=config,
+        device_map="meta",  # which reads no values
+        use_kernels=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    faults = [f"it lacks {name}" for name in report["missing_keys"]]
+    faults += [f"there is no place for {name}" for name in report["unexpected_keys"]]
+    faults += [f"{name} has another shape" for name, *_ in report["mismatched_keys"]]
+    return type(model).__name__, sorted(faults)
+
+
+def _first(faults: list[str]) -> str:
+    return "".join(faults[:1]) + (f" ({len(faults)} such faults)" if len(faults) > 1 else "")
+
+
+def against_run(
+    out: Path, tuned: CausalLM, trained: Trained, form: ChatFormat, thinks: bool, kind: str
+) -> dict[str, Any]:
+    """By the prompt and the logits of one record. Returns the figures."""
+    exported = load_tokenizer(str(out))
+    prompt = exported.apply_chat_template(
+        [{"role": "user", "content": _QUESTION}],
+        chat_template=with_fixed_date(exported.chat_template),
+        add_generation_prompt=True,
+        return_dict=False,
+    )
+    same_ids = prompt == form.prompt(_PROBE, thinks).ids
+    if not same_ids:
+        log.warning("The chat template does not give exactly the prompt that was trained on.")
+    sample = next(form.answers(_PROBE))
+    expected = merging.logits(tuned, sample.ids, trained.tensors)
+    del tuned
+    got = merging.logits(build_model(str(out), Full(), trains=False), sample.ids, {})
+    drift, largest = float((got - expected).abs().max()), float(expected.abs().max())
+    require(
+        drift <= _MOST_DRIFT[kind] * largest,
+        f"The exported model's logits are off by {drift:.3g}, so nothing was written. Try --dtype "
+        "float32, or serve the run's own adapter/ or model/.",
+    )
+    agreeing = int((got.argmax(-1) == expected.argmax(-1)).sum())
+    return {
+        "largest change of a logit": float(f"{drift:.3g}"),
+        "largest logit": float(f"{largest:.3g}"),
+        "same next token": f"{agreeing} of {len(got)}",
+        "same prompt ids": same_ids,
+    }

@@ -1,0 +1,90 @@
+"""The experts of a mixture, with LoRA on them.
+
+transformers keeps all of a layer's experts in two weights of [experts, outputs, inputs]. peft adds
+its update to those weights at each pass, and so takes their whole gradient. Here the update is
+applied to the tokens, as on a linear layer.
+"""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from lit_sft.ops.kernels import Kernels
+
+_IMPLEMENTATION = "lit_sft"
+WEIGHTS = ("gate_up_proj", "down_proj")
+_PER_TOKEN = ("num_experts_per_tok", "top_k_experts")  # a config has one of these keys
+
+Update = tuple[Tensor, Tensor, float]  # LoRA's B and A for each expert, and its scale
+
+
+def find(model: nn.Module) -> dict[str, Any]:
+    """The modules of experts that have the usual form: gated, and with nothing but weights."""
+    unusual = ("has_bias", "is_transposed", "has_post_expert_norm")
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if getattr(module, "has_gate", False)
+        and not any(getattr(module, flag, False) for flag in unusual)
+    }
+
+
+def per_token(experts: Any) -> int:
+    """To how many of these experts the router sends a token."""
+    counts = (getattr(experts.config, key, None) for key in _PER_TOKEN)
+    return next((count for count in counts if isinstance(count, int)), experts.num_experts)
+
+
+def install(model: nn.Module, kernels: Kernels) -> None:
+    for module in find(model).values():
+        module.config._experts_implementation = _IMPLEMENTATION
+        module.kernels = kernels
+
+
+def _forward(
+    experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, **updates: Update
+) -> Tensor:
+    """What transformers calls. `chosen` and `shares` are [tokens, experts for each token]."""
+    tokens, copies = chosen.shape
+    owners, order = chosen.flatten().sort(stable=True)
+    every_expert = torch.arange(experts.num_experts, device=owners.device)
+    ends = torch.searchsorted(owners, every_expert, right=True, out_int32=True)
+    # Autocast does not know the grouped product, so its inputs are cast here.
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+    def multiply(x: Tensor, weights: Tensor) -> Tensor:
+        return experts.kernels.grouped_linear(x.to(dtype), weights.to(dtype).contiguous(), ends)
+
+    def project(x: Tensor, name: str) -> Tensor:
+        result = multiply(x, getattr(experts, name))
+        if name not in updates:
+            return result
+        b, a, scale = updates[name]
+        return result + multiply(scale * multiply(x, a), b)
+
+    # Each row is selected once, so that the gradient has no sum whose order could vary.
+    rows = hidden.repeat_interleave(copies, 0).index_select(0, order)
+    rows = project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")
+    by_token = rows.index_select(0, order.argsort()).view(tokens, copies, -1)
+    return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
+
+
+class LoraExperts(ParamWrapper):
+    """peft's wrapper of one of the two weights. Its parameters and merging are all peft's."""
+
+    @classmethod
+    def adopt(cls, layer: Any) -> None:
+        """Make a layer one of these in place, if it wraps experts that run on `_forward`."""
+        if type(layer) is ParamWrapper and hasattr(layer.get_base_layer(), "kernels"):
+            layer.__class__ = cls
+
+    def forward(self, *inputs: Tensor, **updates: Update) -> Tensor:
+        own = self.get_delta_factors("default")
+        return self.base_layer(*inputs, **updates, **{self.parameter_name: own})

@@ -1,0 +1,105 @@
+"""What differs between the families of models that lit_sft knows.
+
+The tests compare each family with transformers' own forward pass. A model of any other family
+runs on that forward pass, a sequence at a time.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from lit_sft.models.logit_transform import LogitTransform
+
+
+@dataclass(frozen=True)
+class Family:
+    """In each of these, the head is a matrix without a bias."""
+
+    packs: bool = True  # whether only attention mixes tokens
+    own_layers: bool = False  # whether layers.py can take the place of its decoder layer
+    norm_offset: float = 0  # what its norms add to their weight
+    one_window: bool = False  # whether the config's window is that of every layer
+    # The keys of its config that change the attention scores, and the logits
+    score_softcap: str | None = None
+    logit_factor: str | None = None
+    logit_divisor: str | None = None
+    logit_softcap: str | None = None
+
+    def logit_transform(self, config: Any) -> LogitTransform:
+        factor, divisor, softcap = (
+            getattr(config.get_text_config(), key) if key else None
+            for key in (self.logit_factor, self.logit_divisor, self.logit_softcap)
+        )
+        return LogitTransform((factor or 1) / (divisor or 1), softcap)
+
+
+_SOFTCAP = "final_logit_softcapping"
+
+# By `model_type`. A wrapper that is listed here is run as its language model alone.
+FAMILIES = {
+    "baichuan": Family(own_layers=True),
+    "cohere": Family(logit_factor="logit_scale"),
+    "cohere2": Family(logit_factor="logit_scale"),
+    "gemma": Family(),
+    "gemma2": Family(
+        own_layers=True,
+        norm_offset=1,
+        score_softcap="attn_logit_softcapping",
+        logit_softcap=_SOFTCAP,
+    ),
+    "gemma3": Family(own_layers=True, norm_offset=1),  # this wrapper ignores the soft cap
+    "gemma3_text": Family(own_layers=True, norm_offset=1, logit_softcap=_SOFTCAP),
+    "gemma4": Family(logit_softcap=_SOFTCAP),
+    "gemma4_text": Family(logit_softcap=_SOFTCAP),
+    "gpt2": Family(),
+    "gpt_neox": Family(),
+    "granite": Family(logit_divisor="logits_scaling"),
+    "llama": Family(own_layers=True),
+    "mistral": Family(own_layers=True, one_window=True),
+    "mixtral": Family(own_layers=True, one_window=True),
+    "olmo2": Family(),
+    "phi3": Family(),
+    "qwen2": Family(own_layers=True),
+    "qwen2_moe": Family(own_layers=True),
+    "qwen3": Family(own_layers=True),
+    "qwen3_moe": Family(own_layers=True),
+    "qwen3_5": Family(packs=False),
+    "qwen3_5_text": Family(packs=False),
+    "qwen3_5_moe": Family(packs=False),
+    "qwen3_5_moe_text": Family(packs=False),
+    "smollm3": Family(own_layers=True),
+}
+
+
+def family_of(config: Any) -> Family | None:
+    return FAMILIES.get(config.model_type)
+
+
+def why_unpacked(config: Any) -> str | None:
+    """Why several sequences cannot share one row of this model, if they cannot."""
+    family, text = family_of(config), config.get_text_config()
+    if family is None:
+        return f"{config.model_type} is not known to give the same result when packed"
+    if not family.packs:
+        return "its recurrent layers would carry one record's state into the next"
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return "its attention is not causal"
+    if _rotates_by_length(config):
+        return "its rotary scaling depends on the length"
+    return None
+
+
+def can_be_padded(model: Any) -> bool:
+    """Whether a sequence gives the same result in a padded batch as it does alone."""
+    # Some recurrent or convolutional layers take padding into their state.
+    convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    only_attends = model._supports_sdpa and not convolves
+    return bool(family_of(model.config) or only_attends) and not _rotates_by_length(model.config)
+
+
+def _rotates_by_length(config: Any) -> bool:
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    kinds = {each.get("rope_type") for each in (parameters, *by_layer_type)}
+    return bool(kinds & {"dynamic", "longrope"})

@@ -1,0 +1,141 @@
+"""Between the tensors in a checkpoint's files and the weights of transformers' class.
+
+transformers renames the tensors of many checkpoints as it loads them, and joins some: a file has a
+matrix for each expert, and the class one tensor for all. Its own rules are applied here, but to one
+weight at a time, and in both directions.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from lit_sft.errors import UserError, first_line
+from lit_sft.lazy import Tensors
+from lit_sft.models import wrappers
+from lit_sft.models.weights import Weights
+
+
+class Rules:
+    """How a class names stored tensors. Taken from a model before anything has changed it."""
+
+    def __init__(self, model: Any) -> None:
+        transforms = get_model_conversion_mapping(model)
+        self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self.prefix = model.base_model_prefix
+        self.decoder = wrappers.decoder_name(model) if wrappers.is_wrapper(model.config) else None
+        # Each name of a weight or buffer, and its first one: a tied weight has two.
+        first: dict[Tensor, str] = {}
+        state = model.state_dict(keep_vars=True)
+        self.names = {name: first.setdefault(tensor, name) for name, tensor in state.items()}
+
+    def place(self, stored: str) -> tuple[str, str | None] | None:
+        """The name that a stored tensor goes to, and the pattern of its converter if it has one."""
+        for rules in ((self.renamings, self.converters), ([], [])):
+            name, pattern = rename_source_key(stored, *rules, self.prefix, self.names)
+            if self.decoder and name not in self.names:  # saved from the language model alone
+                name = wrappers.wrapped_name(name, self.decoder)
+            if name in self.names:
+                return name, pattern
+        return None
+
+    def aliases(self, name: str) -> list[str]:
+        """This name, and then those that are tied to it."""
+        tied = (other for other, first in self.names.items() if first == self.names[name])
+        return list(dict.fromkeys([name, *tied]))
+
+    def converter(self, pattern: str) -> WeightConverter:
+        return next(each for each in reversed(self.converters) if pattern in each.source_patterns)
+
+
+@dataclass
+class _Group:
+    """Stored tensors that are converted together, into one weight or more."""
+
+    converter: WeightConverter
+    patterns: dict[str, str] = field(default_factory=dict)  # the one that each has matched
+    weights: list[str] = field(default_factory=list)
+
+
+class WeightMap:
+    def __init__(self, files: Weights, rules: Rules, build: Callable[[], Any]) -> None:
+        """`build` makes the class's empty model, at which some converters look."""
+        self.files, self._rules, self._build = files, rules, build
+        self._renamed: dict[str, str] = {}  # for each tensor that keeps its form, its weight
+        self._groups: dict[str, _Group] = {}  # by the first weight of each
+        self.others: list[str] = []  # tensors that are none of the language model's
+        for stored in sorted(files.files, key=dot_natural_key):
+            name, pattern = rules.place(stored) or (None, None)
+            if name is None:
+                self.others.append(stored)
+            elif pattern is None:
+                self._renamed[stored] = name
+            else:
+                group = self._groups.setdefault(name, _Group(rules.converter(pattern)))
+                group.patterns[stored] = pattern
+        self._sources = {name: stored for stored, name in self._renamed.items()}
+        self._firsts: dict[str, str] = {}  # for each converted weight, the key of its group
+        for first, group in self._groups.items():
+            group.weights = list(self._forward(first, files.layout.__getitem__))
+            self._firsts |= dict.fromkeys(group.weights, first)
+
+    @cached_property
+    def _model(self) -> Any:
+        return self._build()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sources or name in self._firsts
+
+    def read(self, name: str) -> Tensor:
+        if name in self._sources:
+            return self.files.read(self._sources[name])
+        return self._forward(self._firsts[name], self.files.read)[name]
+
+    def as_stored(self, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """The class's weights, in the names and forms of the files. `others` are not among them."""
+        for stored, name in self._renamed.items():
+            # The files may hold a tied weight twice.
+            yield stored, weights[name if name in weights else self._rules.names[name]]
+        for group in self._groups.values():
+            yield from self._backward(group, weights)
+
+    def _forward(self, first: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        group = self._groups[first]
+        try:
+            return self._convert(deepcopy(group.converter), first, group.patterns, read)
+        except (RuntimeError, ValueError) as error:
+            raise UserError(
+                f"The tensors for {first} in {self.files.folder} do not go together "
+                f"({first_line(error)}). Download or copy the model again."
+            ) from error
+
+    def _backward(self, group: _Group, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
+        converter = group.converter.reverse_transform()
+        matches = {name: converter.rename_source_key(name) for name in group.weights}
+        first = matches[group.weights[0]][0]
+        patterns = {name: pattern for name, (_, pattern) in matches.items()}
+        results = self._convert(converter, first, patterns, weights.__getitem__)
+        # The results are named as the stored tensors are after their renamings, but for a prefix.
+        for stored in group.patterns:
+            renamed, _ = rename_source_key(stored, self._rules.renamings, [])
+            ending = renamed.removeprefix(f"{self._rules.prefix}.")
+            yield stored, next(tensor for name, tensor in results.items() if name.endswith(ending))
+
+    def _convert(
+        self, converter: Any, first: str, patterns: Mapping[str, Any], read: Callable[[str], Tensor]
+    ) -> dict[str, Tensor]:
+        for name, pattern in patterns.items():
+            converter.add_tensor(first, name, pattern, read(name))
+        results = converter.convert(first, model=self._model, config=self._model.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}

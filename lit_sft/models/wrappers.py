@@ -1,0 +1,96 @@
+"""Checkpoints that wrap a language model, with towers for images or sound beside it.
+
+Weights and adapters are named as the wrapper's class names them, so that they load in it. Only the
+language model is loaded and run.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+from lit_sft.models.families import family_of
+
+
+def is_wrapper(config: Any) -> bool:
+    if config.get_text_config() is config:
+        return False
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return False
+    # Such a config may still name the class of its language model.
+    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), wrapper)
+    return causal is wrapper or config.architectures != [causal.__name__]
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
+
+
+def decoder_of(model: Any) -> Any:
+    """The language model without its head."""
+    return model.get_decoder().base_model if is_wrapper(model.config) else model.base_model
+
+
+def drop_towers(model: Any) -> list[str]:
+    """Remove all that has weights but is no part of the language model. Returns their names."""
+    if not is_wrapper(model.config):
+        return []
+    parts = (decoder_of(model), model.get_input_embeddings(), model.get_output_embeddings())
+    kept = {parameter for part in parts for parameter in part.parameters()}
+    towers = list(_without(kept, model, prefix=""))
+    for name in towers:
+        parent, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(parent), attribute, None)
+    return towers
+
+
+def _without(kept: set[nn.Parameter], module: nn.Module, prefix: str) -> Iterator[str]:
+    """The outermost parts that have weights, but none of `kept`."""
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter not in kept:
+            yield prefix + name
+    for name, child in module.named_children():
+        parameters = set(child.parameters())
+        if parameters and not parameters & kept:
+            yield prefix + name
+        elif not parameters <= kept:
+            yield from _without(kept, child, f"{prefix}{name}.")
+
+
+def language_model(model: Any) -> Any:
+    """The wrapper's decoder and head as a plain causal LM, if that is known to compute the same.
+
+    Other wrappers may add to what their language model does, and are run as they are.
+    """
+    config, text = model.config, model.config.get_text_config()
+    is_known = family_of(config) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not (is_wrapper(config) and is_known and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        return model
+    if hasattr(model.get_decoder(), "generate"):  # it is a causal LM already
+        return model.get_decoder()
+    with init_empty_weights(include_buffers=False):
+        plain = AutoModelForCausalLM.from_config(text, trust_remote_code=False)
+    setattr(plain, plain.base_model_prefix, decoder_of(model))
+    plain.set_output_embeddings(model.get_output_embeddings())
+    plain.config = text
+    return plain
+
+
+def wrapped_name(name: str, decoder: str) -> str:
+    """From a name in the plain causal LM to that in a wrapper, whose decoder is at `decoder`."""
+    if name.startswith("model.") and not name.startswith(f"{decoder}."):
+        return f"{decoder}.{name.removeprefix('model.')}"
+    return name
+
+
+def decoder_name(model: Any) -> str:
+    decoder = decoder_of(model)
+    return next(name for name, module in model.named_modules() if module is decoder)

@@ -1,0 +1,67 @@
+"""Windows, experts, wrappers and recurrent layers under each kind of strategy."""
+
+import os
+from functools import cache
+
+import pytest
+
+from tests import families, tiny
+from tests.e2e.test_strategies import SGD, assert_same_run
+from tests.launching import Launcher
+from tests.plain_loop import weights
+
+SHARDED = ("ddp", "zero2", "zero3", "fsdp")
+CASES = [
+    *(("qwen2_moe", strategy) for strategy in (*SHARDED, "pp")),
+    *(("gemma3", strategy) for strategy in ("ddp", "tp", "pp")),
+    *((name, strategy) for name in ("gemma4", "qwen3_5") for strategy in ("zero3", "fsdp")),
+    ("opt", "fsdp"),
+]
+if os.environ.get("LIT_SFT_TEST_ALL_FAMILIES"):  # what the table in docs/models.md rests on
+    CASES = [
+        (name, strategy)
+        for name in (*families.PACKED, *families.UNPACKED)
+        for strategy in (*SHARDED, *families.model_parallel(name))
+    ]
+
+
+@pytest.fixture(scope="session")
+def by_one_process(job, tmp_path_factory):
+    """The arguments of a job of three steps, and what one process makes of it."""
+
+    @cache
+    def run(name, *recipe):
+        one = Launcher(tmp_path_factory.mktemp(name))
+        model = families.make(name, one.folder / "model")
+        arguments = ("fit", *job(), *recipe, "--model.name_or_path", model, "--run=run")
+        arguments += ("--trainer.max_epochs=1",)
+        one(*arguments, "--data.micro_batch_size=3")
+        return arguments, one
+
+    return run
+
+
+def grouped(cases):
+    """So that one worker trains each model's run for comparison."""
+    return [pytest.param(*case, marks=pytest.mark.xdist_group(case[0])) for case in cases]
+
+
+@pytest.mark.parametrize(("name", "strategy"), grouped(CASES))
+def test_the_same_adapter_and_scores(cli, by_one_process, name, strategy):
+    """With dropout and recomputation. One expert of each mixture never gets a token."""
+    targets = "in_proj,dt_proj" if name == "mamba" else "all"
+    # AdamW would make much of the rounding in an expert's smallest gradients.
+    recipe = (*SGD, "--model.lora.dropout=0.1", "--model.weight_decay=0.1")
+    arguments, one = by_one_process(name, *recipe, f"--model.lora.targets={targets}")
+    cli(*arguments, "--config", strategy, "--model.recompute=full", ranks=2)
+    assert_same_run(cli, one)
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"), grouped([("mixtral", "zero3"), ("mixtral", "fsdp"), ("gemma4", "fsdp")])
+)
+def test_the_same_weights_in_a_full_run(cli, by_one_process, name, strategy):
+    arguments, one = by_one_process(name, *SGD[:-1], "--model.finetuning=full")
+    cli(*arguments, "--config", strategy, ranks=2)
+    assert tiny.distance(*(weights(each.folder / "run/model") for each in (cli, one))) < 1e-5
+    families.pretrained(cli.folder / "run/model")
