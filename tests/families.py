@@ -33,6 +33,7 @@ _QWEN3_5 = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     **{"linear_num_key_heads": 2, "linear_key_head_dim": 8},
     **{"linear_num_value_heads": 2, "linear_value_head_dim": 8},
+    "rms_norm_eps": 0.01,  # or its narrow heads would magnify rounding a hundredfold
 }
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 
@@ -46,6 +47,8 @@ PACKED = {
     "gemma3_text": _GEMMA3 | {"final_logit_softcapping": 2.0},
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4 | _GEMMA4_EXPERTS,
+    "gemma4_unified": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "gpt2": {},
     "gpt_neox": {},
     "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
@@ -79,6 +82,7 @@ _QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_
 _TOWERS = {
     "gemma3": _LAYER | {"image_size": 28, "patch_size": 14},
     "gemma4": _LAYER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
     "qwen3_5": _QWEN_TOWER | {"patch_size": 2},
     "qwen3_5_moe": _QWEN_TOWER | {"patch_size": 2},
 }
@@ -94,7 +98,7 @@ def make(name, folder):
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **text))
     with torch.no_grad():
-        for key, weight in model.named_parameters():
+        for key, weight in model.state_dict().items():
             if weight.dim() == 1:  # norms and biases start at values that would hide a fault
                 weight += 0.1 * torch.randn_like(weight)
             elif key.endswith(("mlp.gate.weight", "router.proj.weight")):

@@ -81,11 +81,10 @@ def _write_as_base(
     """Tensors that the language model does not use are copied as they are."""
     files, others = loader.stored.files, loader.stored.others
     layout = _cast(merging.as_stored(weights.layout, loader), kind)
-    for name, stored in files.layout.items():
-        if name in others:
-            layout[name] = stored
-        elif keeps_fp32 and stored.dtype == torch.float32:  # some models need a few so
-            layout[name] = layout[name].float()
+    if keeps_fp32:  # some models in half precision need a few such tensors
+        exact = {name for name, stored in files.layout.items() if stored.dtype == torch.float32}
+        layout = {name: x.float() if name in exact else x for name, x in layout.items()}
+    layout |= {name: files.layout[name] for name in others}
     copies = ((name, files.read(name)) for name in others)
     write_shards(layout, chain(merging.as_stored(weights, loader), copies), out)
 

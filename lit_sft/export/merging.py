@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.lora.layer import ParamWrapper
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_sft import lazy
 from lit_sft.models import quantization
@@ -68,13 +68,17 @@ def logits(lm: CausalLM, ids: list[int], trained: lazy.Tensors) -> Tensor:
     layered = () if lm.quantization else lm.layers.parameters()
     later = {parameter: names.pop(parameter) for parameter in layered if parameter in names}
     load_model(lm, _CPU, trained)
-    names.update(later.items())
+
+    def fill(layer: nn.Module, _: Any) -> None:
+        names.update((p, later[p]) for p in layer.parameters() if p in later)
+        lm.loader.fill(layer, _CPU)
+
+    def empty(layer: nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters():
+            if parameter in later:  # some models run a layer more than once
+                put(parameter, parameter.detach().to("meta"))
+
     for layer in lm.layers:
-        layer.register_forward_pre_hook(lambda layer, _: lm.loader.fill(layer, _CPU))
-        layer.register_forward_hook(lambda layer, *_: _empty(layer))
+        layer.register_forward_pre_hook(fill)
+        layer.register_forward_hook(empty)
     return lm.eval().model(torch.tensor([ids]), use_cache=False).logits[0]
-
-
-def _empty(layer: torch.nn.Module) -> None:
-    for parameter in layer.parameters():
-        parameter.data = parameter.new_empty(0)

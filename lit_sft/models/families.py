@@ -52,6 +52,8 @@ FAMILIES = {
     "gemma3_text": Family(own_layers=True, norm_offset=1, logit_softcap=_SOFTCAP),
     "gemma4": Family(logit_softcap=_SOFTCAP),
     "gemma4_text": Family(logit_softcap=_SOFTCAP),
+    "gemma4_unified": Family(logit_softcap=_SOFTCAP),
+    "gemma4_unified_text": Family(logit_softcap=_SOFTCAP),
     "gpt2": Family(),
     "gpt_neox": Family(),
     "granite": Family(logit_divisor="logits_scaling"),
@@ -78,13 +80,11 @@ def family_of(config: Any) -> Family | None:
 
 def why_unpacked(config: Any) -> str | None:
     """Why several sequences cannot share one row of this model, if they cannot."""
-    family, text = family_of(config), config.get_text_config()
+    family = family_of(config)
     if family is None:
         return f"{config.model_type} is not known to give the same result when packed"
     if not family.packs:
         return "its recurrent layers would carry one record's state into the next"
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        return "its attention is not causal"
     if _rotates_by_length(config):
         return "its rotary scaling depends on the length"
     return None
@@ -92,10 +92,13 @@ def why_unpacked(config: Any) -> str | None:
 
 def can_be_padded(model: Any) -> bool:
     """Whether a sequence gives the same result in a padded batch as it does alone."""
-    # Some recurrent or convolutional layers take padding into their state.
+    config = model.config
+    if _rotates_by_length(config):
+        return False
+    # Of the others, a recurrent layer may take padding into its state, and a wrapper may count it.
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
-    only_attends = model._supports_sdpa and not convolves
-    return bool(family_of(model.config) or only_attends) and not _rotates_by_length(model.config)
+    only_attends = model._supports_sdpa and not convolves and config.get_text_config() is config
+    return bool(family_of(config)) or only_attends
 
 
 def _rotates_by_length(config: Any) -> bool:

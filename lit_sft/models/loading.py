@@ -28,10 +28,12 @@ def uncut(tensor: Tensor) -> Tensor:
 def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
     """The config's class with its parameters on the meta device. Buffers are real, in fp32."""
     config = copy.deepcopy(config)
+    # Phi-MoE's jitter also decides how much each expert counts.
+    noise = "drop" if config.model_type == "phimoe" else "drop|jitter"
     for part in (config, config.get_text_config()):
         for key, value in list(vars(part).items()):
             # The model's own dropout would differ from one layout to the next.
-            if isinstance(value, float) and re.search("drop|jitter", key):
+            if isinstance(value, float) and re.search(noise, key):
                 setattr(part, key, 0.0)
         # Baichuan's own code saves this, and transformers would act on it. `recompute` decides.
         vars(part).pop("gradient_checkpointing", None)

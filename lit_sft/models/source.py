@@ -89,8 +89,9 @@ def load_config(name_or_path: str) -> Any:
             "model's own code. Choose one of those, or upgrade transformers."
         ) from error
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_wrapper(config)
+    sees_ahead = getattr(config.get_text_config(), "use_bidirectional_attention", None)
     require(
-        is_causal and not config.is_encoder_decoder,
+        is_causal and not config.is_encoder_decoder and sees_ahead not in (True, "all"),
         f"{name_or_path} is a {config.model_type} model, not a causal LM. Choose a decoder.",
     )
     require(

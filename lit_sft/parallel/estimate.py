@@ -11,6 +11,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import CHUNK_LOGITS, Head
 from lit_sft.models.recompute import Recompute
 from lit_sft.ops.attention import MOST_KEYS_KEPT
+from lit_sft.ops.examples import Sizes
 from lit_sft.parallel.dims import ParallelDims
 
 LARGEST_BUCKET = 50_000_000  # numbers that DeepSpeed reduces, or steps, at once
@@ -54,15 +55,7 @@ class ModelShape:
             attention += 2 * query_width * width  # the 7B keeps W_pack's output beside q and k
         if any(name.endswith("q_norm") for name, _ in lm.layers[0].named_modules()):
             attention += (query_width + key_width) * norm
-        mlp = mlp_tensors * sizes.intermediate * width + trainable.bytes_kept(lm, in_mlp=True)
-        if mixtures := list(experts.find(lm).values()):
-            # Each of a token's experts keeps its output, and its input too if it trains.
-            copies = 1 + any(p.requires_grad for n, p in lm.named_parameters() if ".experts." in n)
-            mlp += (
-                copies
-                * (experts.per_token(mixtures[0]) * sizes.hidden + sizes.intermediate)
-                * width
-            )
+        mlp = mlp_tensors * sizes.intermediate * width + _more_kept_in_mlp(lm, sizes)
         norms = sum(name.endswith("layernorm") for name, _ in lm.layers[0].named_children())
         added = set(lm.added.values())
         embedding = lm.model.get_input_embeddings()
@@ -92,6 +85,18 @@ class ModelShape:
             forward_only_layers=len(list(below)),
             gradient_width=4,
         )
+
+
+def _more_kept_in_mlp(lm: CausalLM, sizes: Sizes) -> int:
+    """Beside what the activation function keeps."""
+    mixture = next(iter(experts.find(lm).values()), None)
+    if mixture is None:
+        return trainable.bytes_kept(lm, in_mlp=True)
+    # The outputs of a token's experts, and if they train the inputs of their two weights
+    kept = outputs = experts.per_token(mixture) * sizes.hidden
+    if any(".experts." in name for name in lm.trainable):
+        kept += outputs + sizes.intermediate
+    return kept * lm.dtype.itemsize
 
 
 def _is_frozen(module: nn.Module) -> bool:

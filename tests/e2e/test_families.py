@@ -50,7 +50,6 @@ def grouped(cases):
 def test_the_same_adapter_and_scores(cli, by_one_process, name, strategy):
     """With dropout and recomputation. One expert of each mixture never gets a token."""
     targets = "in_proj,dt_proj" if name == "mamba" else "all"
-    # AdamW would make much of the rounding in an expert's smallest gradients.
     recipe = (*SGD, "--model.lora.dropout=0.1", "--model.weight_decay=0.1")
     arguments, one = by_one_process(name, *recipe, f"--model.lora.targets={targets}")
     cli(*arguments, "--config", strategy, "--model.recompute=full", ranks=2)

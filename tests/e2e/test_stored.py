@@ -4,12 +4,14 @@ import shutil
 
 import lightning
 import pytest
+from peft import PeftModel
 from safetensors.torch import load_file
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
 from lit_sft.storage.run import Run
-from tests import tiny
+from tests import families, tiny
 from tests.e2e.faults import callback
+from tests.plain_loop import mean_loss
 
 STORED = sorted((tiny.ASSETS / "stored").glob("v*"))
 
@@ -84,3 +86,22 @@ def test_a_full_run_and_an_adapter_with_new_tokens(cli, run):
     assert (
         tiny.distance(*(Run(cli.folder / name).saved().tensors for name in (run, "again"))) < 1e-5
     )
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen2_moe", "qwen3_moe"])
+def test_first_runs_on_wrappers_and_mixtures(cli, family):
+    """With `targets: all`, these had LoRA on a tower, the names of another class, a config that
+    peft refuses, and no LoRA on the experts."""
+    shutil.copytree(tiny.ASSETS / "stored/families-v1" / family, cli.folder, dirs_exist_ok=True)
+    then, texts = cli.json("run/test/predict_results.json"), cli.predictions("run/test")
+    cli("test", "--run=run")
+    assert cli.predictions("run/test") == texts
+    cli("export", "--run=run", "--out=out")
+    cli("fit", "--ckpt_path=run/checkpoints/step-00000002.ckpt", "--run=again")
+
+    form = tiny.form(cli.folder / "model")
+    samples = [tiny.encode(form, row) for row in cli.json("train.json")]
+    base = families.pretrained(cli.folder / "model")
+    resumed = PeftModel.from_pretrained(base, cli.folder / "again/adapter")
+    for model in (families.pretrained(cli.folder / "out"), resumed):
+        assert mean_loss(model, samples).item() == pytest.approx(then["predict_loss"], abs=1e-5)

@@ -1,4 +1,5 @@
 import gc
+import re
 import weakref
 from collections import Counter
 
@@ -98,9 +99,12 @@ def test_the_estimate_knows_what_a_layer_keeps(tmp_path, kind, dtype):
     sizes = {"hidden_size": 256, "intermediate_size": 688, "head_dim": 64, "num_key_value_heads": 4}
     paths = [tiny.other(kind, tmp_path / str(n), **sizes, num_hidden_layers=n) for n in (2, 3)]
     two, three = (gradients_and_bytes_kept(path, "none", dtype)[1] for path in paths)
-    shape = ModelShape.of(build_model(paths[0], LORA, dtype=dtype))
+    lm = build_model(paths[0], LORA, dtype=dtype)
+    shape = ModelShape.of(lm)
     guess = shape.kept_whole + shape.kept_attention + shape.kept_mlp
     tokens = sum(len(tiny.training_pack(part).ids) for part in (SAMPLES[:3], SAMPLES[3:]))
-    # Each of the two packs also keeps the layer's adapter in half precision.
-    copies = 0 if dtype == torch.float32 else 2 * shape.trained // shape.layers * shape.width
+    # Each of the two packs also keeps the layer's adapter in half precision, or its experts' B.
+    reordered = sum(p.numel() for name, p in lm.added.items() if re.search("experts.*_B", name))
+    copied = reordered if dtype == torch.float32 else shape.trained
+    copies = 2 * copied // shape.layers * shape.width
     assert guess * tokens + copies == pytest.approx(three - two, rel=0.15)
