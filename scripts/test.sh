@@ -5,7 +5,9 @@ source "$(dirname "$0")/setup.sh" dev
 
 ruff check .
 ruff format --check .
-mypy
 lint-imports
+mypy &  # it needs one core for a minute, and the tests can have the other
+types=$!
 # Few workers, as each one imports the libraries and trains the runs that tests compare with.
 OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadgroup "$@"
+wait "$types"

@@ -11,7 +11,7 @@ from lit_sft.ops import flash
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run import Run
 from scripts.benchmark.workloads import random_model
-from tests import tiny
+from tests import families, tiny
 from tests.e2e.test_strategies import SGD
 from tests.models.test_sharing import loss_and_gradients
 from tests.ops.test_flash import MIXED, MODELS
@@ -61,6 +61,20 @@ def test_the_flash_path_is_taken_is_right_and_never_waits(kind, changes, dtype, 
     for ours, wanted in zip(results, loss_and_gradients(exact, packs), strict=True):
         ours, wanted = (torch.cat([x.flatten().cpu() for x in parts]) for parts in (ours, wanted))
         assert (ours - wanted).norm() < 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "qwen2_moe", "qwen3_5"])
+def test_other_families_learn_what_they_do_on_a_cpu(name, tmp_path):
+    """In fp32, where no rounding sends a token to another expert."""
+    path, lora = families.make(name, tmp_path), Lora(targets="all")
+    on_cpu, on_gpu = (tiny.disturb(tiny.load(path, lora, device=d)) for d in ("cpu", "cuda"))
+    assert on_gpu.kernels.faults == {}
+    packed = tiny.training_pack(MIXED)
+    results, wanted = (
+        loss_and_gradients(on_gpu, [packed.to("cuda")]),
+        loss_and_gradients(on_cpu, [packed]),
+    )
+    torch.testing.assert_close(results, wanted, atol=1e-3, rtol=1e-3, check_device=False)
 
 
 def test_doctor_finds_no_fault(cli):

@@ -12,7 +12,7 @@ from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.parallel import SingleDevice
 from lit_sft.training import trainer_options
-from tests import tiny
+from tests import families, tiny
 from tests.launching import call_apart, replace
 from tests.models.test_sharing import SAMPLES
 
@@ -87,12 +87,13 @@ def simulate(path, files, options, with_flash):
         ("7b", {"finetuning": "full", "optimizer": "sgd"}, False),  # it has no fused AdamW
         ("llama", {"recompute": "none"}, True),
         ("gpt2", {"recompute": "none"}, False),
+        ("qwen2_moe", {"recompute": "none"}, False),
     ],
 )
 def test_nothing_is_on_the_wrong_device_and_a_step_never_waits(
     models, files, tmp_path, model, options, with_flash
 ):
-    path = models.get(model) or tiny.other(model, tmp_path)
+    path = models.get(model) or families.make(model, tmp_path)
     call_apart(simulate, path, files | {"root": tmp_path}, options, with_flash)
 
 

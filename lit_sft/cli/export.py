@@ -3,21 +3,16 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from lit_sft.console import print_table
 from lit_sft.errors import Interrupted
-from lit_sft.export import card, checks, companions, folder, llama, merging
-from lit_sft.export.shards import write_shards
-from lit_sft.lazy import LazyTensors
+from lit_sft.export import card, checks, companions, folder, llama, merging, weights
 from lit_sft.models.building import build_tuned
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import Loader
 from lit_sft.models.source import load_config
 from lit_sft.storage.tuned import Tuned
 
@@ -61,39 +56,17 @@ def export(
         companions.tokenizer(name, form, tuned.thinks, scratch, as_llama=format == "llama")
         companions.generation_config(name, form, tuned.generation, scratch)
         companions.unchanged(name, scratch)
-        weights = merging.merged(lm, trained.tensors)
+        merged, written = merging.merged(lm, trained.tensors), getattr(torch, kind)
         if format == "llama":
-            layout = _cast(llama.tensors(weights.layout.items()), kind)
-            write_shards(layout, llama.tensors(weights.items()), scratch)
+            weights.write_as_llama(merged, written, scratch)
         else:
-            _write_as_base(weights, lm.loader, kind, scratch, keeps_fp32=dtype is None)
+            weights.write_as_base(merged, lm.loader, written, keeps_fp32=not dtype, out=scratch)
             checks.against_base(scratch, name, lm.loader.vocabulary, lm.loader.untied)
         checks.against_class(scratch, name)
         drift = checks.against_run(scratch, build(), trained, form, tuned.thinks, kind)
         card.write(tuned, drift, scratch)
     print_table("Drift from the run", ["", kind], drift.items())
     print(f"Exported to {out}")
-
-
-def _write_as_base(
-    weights: LazyTensors, loader: Loader, kind: str, out: Path, keeps_fp32: bool
-) -> None:
-    """Tensors that the language model does not use are copied as they are."""
-    files, others = loader.stored.files, loader.stored.others
-    layout = _cast(merging.as_stored(weights.layout, loader), kind)
-    if keeps_fp32:  # some models in half precision need a few such tensors
-        exact = {name for name, stored in files.layout.items() if stored.dtype == torch.float32}
-        layout = {name: x.float() if name in exact else x for name, x in layout.items()}
-    layout |= {name: files.layout[name] for name in others}
-    copies = ((name, files.read(name)) for name in others)
-    write_shards(layout, chain(merging.as_stored(weights, loader), copies), out)
-
-
-def _cast(layout: merging.Tensors, kind: str) -> dict[str, Tensor]:
-    dtype = getattr(torch, kind)
-    return {
-        name: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for name, x in layout
-    }
 
 
 @contextmanager

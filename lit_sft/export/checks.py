@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from lit_sft.console import log
@@ -11,10 +12,10 @@ from lit_sft.data.chat.template import with_fixed_date
 from lit_sft.data.records import Message, Record
 from lit_sft.errors import require
 from lit_sft.export import merging
-from lit_sft.models import wrappers
 from lit_sft.models.building import build_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.full import Full
+from lit_sft.models.loading import build_empty
 from lit_sft.models.source import load_config, load_tokenizer
 from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import Vocabulary
@@ -43,27 +44,27 @@ def against_base(out: Path, base: str, vocabulary: Vocabulary, untied: bool) -> 
 
 def against_class(out: Path, base: str) -> None:
     """By transformers' own loader. What it also says of the base's files is no fault of ours."""
-    name, faults = _loading_faults(out)
-    inherited = _loading_faults(Weights(base).folder)[1] if faults else []
+    name, faults = _loading_faults(str(out))
+    inherited = _loading_faults(base)[1] if faults else []
     own = [fault for fault in faults if fault not in inherited]
     require(not own, f"The export would not load as {name}: {_first(own)}, {_INSTEAD}")
     if lacking := [fault for fault in faults if fault.startswith("it lacks")]:
         log.warning(f"Like its base, the export is no whole {name}: {_first(lacking)}.")
 
 
-def _loading_faults(folder: Path) -> tuple[str, list[str]]:
+def _loading_faults(name_or_path: str) -> tuple[str, list[str]]:
     """The class that config.json names, and what it misses in the files or cannot place."""
-    config = load_config(str(folder))
+    config = load_config(name_or_path)
     named = (getattr(transformers, name, None) for name in config.architectures or ())
-    loads: Any = next(named, None) or wrappers.auto_class(config)
+    loads: Any = next(named, None) or type(build_empty(config, torch.float32, packed=False))
     model, report = loads.from_pretrained(
-        folder,
+        None,
         config=config,
-        device_map="meta",  # which reads no values
+        state_dict=dict(Weights(name_or_path).layout),  # which has no values to read
+        device_map="meta",
         use_kernels=False,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
-        trust_remote_code=False,
     )
     faults = [f"it lacks {name}" for name in report["missing_keys"]]
     faults += [f"there is no place for {name}" for name in report["unexpected_keys"]]

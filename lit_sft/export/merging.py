@@ -13,7 +13,7 @@ from lit_sft.models import quantization
 from lit_sft.models.beside_lora import ends_of
 from lit_sft.models.building import load_added, load_model
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import Loader, put
+from lit_sft.models.loading import put
 from lit_sft.models.trainable import rows_of
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -51,13 +51,6 @@ def merged(lm: CausalLM, trained: lazy.Tensors) -> lazy.LazyTensors:
 
 def _base_weight(layer: Any) -> Tensor:
     return layer.get_param() if isinstance(layer, ParamWrapper) else layer.base_layer.weight
-
-
-def as_stored(weights: lazy.Tensors, loader: Loader) -> Tensors:
-    """In the names and forms of the base's files."""
-    yield from loader.stored.as_stored(weights)
-    if loader.untied:  # the files may hold only one of the two
-        yield from ((name, weights[name]) for name in weights if name not in loader.stored)
 
 
 @torch.no_grad()

@@ -87,7 +87,7 @@ class WeightMap:
         self._sources = {name: stored for stored, name in self._renamed.items()}
         self._firsts: dict[str, str] = {}  # for each converted weight, the key of its group
         for first, group in self._groups.items():
-            group.weights = list(self._forward(first, files.layout.__getitem__))
+            group.weights = list(self._forward(first, files.layout))
             self._firsts |= dict.fromkeys(group.weights, first)
 
     @cached_property
@@ -100,7 +100,8 @@ class WeightMap:
     def read(self, name: str) -> Tensor:
         if name in self._sources:
             return self.files.read(self._sources[name])
-        return self._forward(self._firsts[name], self.files.read)[name]
+        first = self._firsts[name]
+        return self._forward(first, self.files.read_together(self._groups[first].patterns))[name]
 
     def as_stored(self, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
         """The class's weights, in the names and forms of the files. `others` are not among them."""
@@ -110,10 +111,10 @@ class WeightMap:
         for group in self._groups.values():
             yield from self._backward(group, weights)
 
-    def _forward(self, first: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def _forward(self, first: str, stored: Tensors) -> dict[str, Tensor]:
         group = self._groups[first]
         try:
-            return self._convert(deepcopy(group.converter), first, group.patterns, read)
+            return self._convert(deepcopy(group.converter), first, group.patterns, stored)
         except (RuntimeError, ValueError) as error:
             raise UserError(
                 f"The tensors for {first} in {self.files.folder} do not go together "
@@ -125,7 +126,7 @@ class WeightMap:
         matches = {name: converter.rename_source_key(name) for name in group.weights}
         first = matches[group.weights[0]][0]
         patterns = {name: pattern for name, (_, pattern) in matches.items()}
-        results = self._convert(converter, first, patterns, weights.__getitem__)
+        results = self._convert(converter, first, patterns, weights)
         # The results are named as the stored tensors are after their renamings, but for a prefix.
         for stored in group.patterns:
             renamed, _ = rename_source_key(stored, self._rules.renamings, [])
@@ -133,9 +134,9 @@ class WeightMap:
             yield stored, next(tensor for name, tensor in results.items() if name.endswith(ending))
 
     def _convert(
-        self, converter: Any, first: str, patterns: Mapping[str, Any], read: Callable[[str], Tensor]
+        self, converter: Any, first: str, patterns: Mapping[str, Any], tensors: Tensors
     ) -> dict[str, Tensor]:
         for name, pattern in patterns.items():
-            converter.add_tensor(first, name, pattern, read(name))
+            converter.add_tensor(first, name, pattern, tensors[name])
         results = converter.convert(first, model=self._model, config=self._model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}

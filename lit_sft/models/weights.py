@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
@@ -16,12 +17,12 @@ from lit_sft.parsing import read_json
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def read_file(path: Path, name: str | None = None) -> dict[str, Tensor]:
-    """A file's tensors, mapped and not yet read. `name` says that only one is needed."""
+def read_file(path: Path, *names: str) -> dict[str, Tensor]:
+    """A file's tensors, mapped and not yet read. `names` say that only some are needed."""
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                return {key: file.get_tensor(key) for key in ([name] if name else file.keys())}
+                return {key: file.get_tensor(key) for key in names or file.keys()}
         return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
         raise UserError(
@@ -56,5 +57,11 @@ class Weights:
         return {name: found[name] for name in self.files}
 
     def read(self, name: str) -> Tensor:
+        return self.read_together([name])[name]
+
+    def read_together(self, names: Collection[str]) -> dict[str, Tensor]:
         """Mapped anew each time: a mapping's pages count as this process's memory until it ends."""
-        return read_file(self.files[name], name)[name]
+        found: dict[str, Tensor] = {}
+        for path in {self.files[name] for name in names}:
+            found |= read_file(path, *(name for name in names if self.files[name] == path))
+        return found

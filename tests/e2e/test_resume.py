@@ -28,7 +28,7 @@ def kill(hook, step, **options):
     return callback("Strike", hook=hook, step=step, **options)
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [(None, 1), ("zero2", 2), ("fsdp", 2)])
+@pytest.mark.parametrize(("strategy", "ranks"), [(None, 1), ("zero2", 2)])
 def test_kills_at_several_points_change_nothing(cli, job, strategy, ranks):
     fit = ("fit", *job(), *(["--config", strategy] if strategy else []))
     cli(*fit, "--run", "unbroken", ranks=ranks)

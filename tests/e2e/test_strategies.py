@@ -42,17 +42,12 @@ def assert_same_run(cli, one):
     assert_same_scores(cli, one, "validate")
 
 
-@pytest.mark.parametrize(
-    ("strategy", "model", "recipe"),
-    [
-        *(pytest.param(name, "13b", SGD, id=f"{name}-sgd") for name in STRATEGIES),
-        *(pytest.param(name, "13b", ADAMW, id=f"{name}-adamw") for name in STRATEGIES),
-        *(pytest.param(name, "llama", ADAMW, id=f"{name}-gqa") for name in DISTINCT),
-    ],
-)
-def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, model, recipe):
-    one = alone(model, *recipe)
-    cli("fit", "--config", strategy, *job(model), *recipe, "--run", "run", ranks=2)
+@pytest.mark.parametrize("recipe", [SGD, ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
+    """test_families.py has other models."""
+    one = alone("13b", *recipe)
+    cli("fit", "--config", strategy, *job(), *recipe, "--run", "run", ranks=2)
     assert_same_run(cli, one)
     if recipe == SGD:
         cli("test", "--run", "run", "--data.micro_batch_size", 1, ranks=2)

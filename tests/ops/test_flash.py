@@ -17,6 +17,7 @@ MODELS = [
     ("baichuan", {"max_position_embeddings": None, "num_key_value_heads": 4}),
     ("llama", {}),
     ("mistral", {"sliding_window": 5}),
+    ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2}),
     ("gpt2", {}),
 ]
 

@@ -9,12 +9,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from lit_sft import Lora
-from lit_sft.cli import export as export_command
 from lit_sft.cli.export import export
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.export import merging
+from lit_sft.export import companions
 from lit_sft.models.building import build_model
+from lit_sft.models.weight_map import WeightMap
 from lit_sft.models.weights import Weights
 from tests import families, tiny
 from tests.plain_loop import mean_loss, weights
@@ -201,7 +201,7 @@ def test_tensors_in_fp32_stay_so_in_a_model_of_half_precision(job):
 def test_an_export_under_other_names_is_refused_though_our_loader_reads_it(job, monkeypatch):
     fit(job("qwen3_moe"))
     with monkeypatch.context() as patch:
-        patch.setattr(merging, "as_stored", lambda weights, _: weights.items())
+        patch.setattr(WeightMap, "as_stored", lambda _, weights: weights.items())
         with pytest.raises(UserError, match=r"not laid out as .* it lacks .*experts\.0"):
             export(out="out", run="run")
     assert not Path("out").exists()
@@ -209,12 +209,12 @@ def test_an_export_under_other_names_is_refused_though_our_loader_reads_it(job, 
 
 def test_an_export_that_its_class_cannot_load_is_refused(job, monkeypatch):
     fit(job("llama"))
-    write = export_command.companions.config
+    write = companions.config
 
     def for_another_class(values, *rest):
         write(values | {"architectures": ["LlamaForSequenceClassification"]}, *rest)
 
-    monkeypatch.setattr(export_command.companions, "config", for_another_class)
+    monkeypatch.setattr(companions, "config", for_another_class)
     with pytest.raises(UserError, match=r"LlamaForSequenceClassification: it lacks score\.weight"):
         export(out="out", run="run")
     assert not Path("out").exists()
