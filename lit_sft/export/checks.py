@@ -54,9 +54,7 @@ def against_class(out: Path, base: str) -> None:
 
 def _loading_faults(name_or_path: str) -> tuple[str, list[str]]:
     """The class that config.json names, and what it misses in the files or cannot place."""
-    config = load_config(name_or_path)
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
-    loads: Any = next(named, None) or type(build_empty(config, torch.float32, packed=False))
+    loads, config = _class_and_config(load_config(name_or_path))
     model, report = loads.from_pretrained(
         None,
         config=config,
@@ -70,6 +68,16 @@ def _loading_faults(name_or_path: str) -> tuple[str, list[str]]:
     faults += [f"there is no place for {name}" for name in report["unexpected_keys"]]
     faults += [f"{name} has another shape" for name, *_ in report["mismatched_keys"]]
     return type(model).__name__, sorted(faults)
+
+
+def _class_and_config(config: Any) -> tuple[Any, Any]:
+    """A wrapper's config may name its language model's class, which takes only a part of it."""
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        for part in (config, config.get_text_config()):
+            if named and isinstance(part, named.config_class):
+                return named, part
+    return type(build_empty(config, torch.float32, packed=False)), config
 
 
 def _first(faults: list[str]) -> str:

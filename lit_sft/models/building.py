@@ -70,7 +70,7 @@ def build_model(
     context = TokenContext()
 
     model = build_empty(config, dtype, packed)
-    wrappers.drop_towers(model)
+    towers = wrappers.drop_towers(model)
     experts.install(model, kernels)
     _check_other_embeddings(model, vocabulary)
     if packed and family and family.own_layers:
@@ -84,7 +84,7 @@ def build_model(
         loader.untie_head(model)
 
     if isinstance(method, Full):
-        tuning = method.choose(model, start, has_new_tokens=bool(vocabulary.tokens))
+        tuning = method.choose(model, start, has_new_tokens=bool(vocabulary.tokens), towers=towers)
     else:
         tuning = inject(model, method, start, kernels, context)
         beside_lora.train_whole(model, tuning, loader)
@@ -143,10 +143,11 @@ def _check_other_losses(config: Any, is_full: bool) -> None:
 
 def _check_other_embeddings(model: Any, vocabulary: Vocabulary) -> None:
     """Gemma 4 also looks each token up in a second embedding, for its layers."""
-    rows = getattr(model.config.get_text_config(), "vocab_size_per_layer_input", None)
-    is_used = getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None)
+    config = model.config.get_text_config()
+    if not getattr(config, "hidden_size_per_layer_input", None):
+        return
     require(
-        not (is_used and rows and max(vocabulary.ids, default=0) >= rows),
+        max(vocabulary.ids, default=0) < config.vocab_size_per_layer_input,
         "This model has a second embedding, in which lit_sft cannot make rows for "
         "model.new_tokens. Leave them out, and use tokens that the model has spare.",
     )

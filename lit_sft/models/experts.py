@@ -32,6 +32,18 @@ def find(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def routers(model: nn.Module) -> set[nn.Module]:
+    """All parts of what chooses a token's experts. In some families that is a linear layer."""
+    mixtures = (module for module in model.modules() if hasattr(module, "experts"))
+    found = (getattr(mixture, name, None) for mixture in mixtures for name in ("router", "gate"))
+    return {part for router in found if isinstance(router, nn.Module) for part in router.modules()}
+
+
+def own_code_routers(model: nn.Module) -> set[nn.Module]:
+    """Those that are no plain linear layer, though some derive from it and return more."""
+    return {part for part in routers(model) if type(part) is not nn.Linear}
+
+
 def per_token(experts: Any) -> int:
     """To how many of these experts the router sends a token."""
     counts = (getattr(experts.config, key, None) for key in _PER_TOKEN)

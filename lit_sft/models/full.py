@@ -15,7 +15,9 @@ from lit_sft.models.trained import Trained, Tuning
 class Full:
     freeze: tuple[str, ...] = ()
 
-    def choose(self, model: Any, start: Trained | None, has_new_tokens: bool) -> Tuning:
+    def choose(
+        self, model: Any, start: Trained | None, has_new_tokens: bool, towers: list[str]
+    ) -> Tuning:
         """Make the weights trainable. Values to `start` from bring their own patterns."""
         freeze = list(self.freeze)
         if start:
@@ -26,7 +28,9 @@ class Full:
                 "that run's model/ folder as the model of a new run.",
             )
             freeze = then
-        frozen = _frozen(model, freeze)
+        # A wrapper's towers never train, so a pattern for one has nothing left to do.
+        tower_names = {tower.rpartition(".")[2] for tower in towers}
+        frozen = _frozen(model, [p for p in freeze if tower_names.isdisjoint(p.split("."))])
         for parameter in model.parameters():
             parameter.requires_grad_(parameter not in frozen)
         require(

@@ -11,7 +11,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 
 from lit_sft.data.hub import offline
-from lit_sft.errors import UserError
+from lit_sft.errors import UserError, first_line, require
 from lit_sft.models import experts
 from lit_sft.models.dropout import KeyedDropout
 from lit_sft.models.lora import Lora, excluding, modules_named
@@ -32,11 +32,17 @@ def inject(
         with offline():  # peft imports bitsandbytes, which then asks the hub for a kernel
             inject_adapter_in_model(_for_peft(config, model), model, low_cpu_mem_usage=True)
     except ValueError as error:
-        reason = str(error).splitlines()[0].rstrip(".")
+        reason = first_line(error).rstrip(".")
         if start:
             raise start.misfit(reason) from error
         raise UserError(f"{reason}. Change model.lora.targets or modules_to_save.") from error
     dropout = lora.dropout
+    whole = modules_named(model, config.get("modules_to_save", ()))
+    require(
+        not any(_lora_layers(module) for module in whole.values()),
+        "model.lora.modules_to_save covers experts that would get LoRA too, which peft cannot "
+        "load. Take them out of it, or name the attention's layers as model.lora.targets.",
+    )
     for name, layer in _lora_layers(model).items():
         if start and layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             raise start.misfit(f"it has LoRA on {name}, which lit_sft trains only whole")
@@ -77,8 +83,7 @@ def describe(model: nn.Module) -> str:
     text = f"LoRA is on {', '.join(parts)}."
     mixtures = [name for name, _ in model.named_modules() if name.endswith(".experts")]
     if mixtures and not any(".experts" in name for name in layers):
-        fix = "add experts to model.lora.targets" if experts.find(model) else "it cannot on these"
-        text += f" The experts stay as they are: {fix}."
+        text += " The experts stay as they are."
     return text
 
 

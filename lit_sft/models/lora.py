@@ -12,15 +12,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_sft.errors import at_least, require, suggest
-from lit_sft.models import experts, wrappers
+from lit_sft.models import experts, targets, wrappers
 from lit_sft.models.trained import Trained, Tuning
 
 PREFIX = "base_model.model."
-_EXPERTS = "experts"  # the target that stands for both weights of every expert
-_ATTENTION_INPUTS = (
-    *("W_pack", "q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "Wqkv"),
-    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
-)
 
 
 @dataclass
@@ -32,7 +27,7 @@ class Lora:
         alpha: Updates are scaled by alpha / rank.
         dropout: Dropout on the adapter's input.
         targets: Names of linear layers, and `experts` for those of a mixture. `all` is all of
-            these but the head. By default the attention inputs.
+            these but the head and routers. By default the attention inputs.
         use_rslora: Scale by alpha / sqrt(rank) instead.
         use_dora: Also learn the length of each output's weights.
         modules_to_save: Names of modules to train whole, such as lm_head. They get no LoRA.
@@ -52,19 +47,19 @@ class Lora:
         require(0 <= self.dropout < 1, f"model.lora.dropout is {self.dropout}. Set it in [0, 1).")
 
     def peft_config(self, model: Any) -> dict[str, Any]:
-        targets = self._find_targets(model)
+        found = targets.find(model, split_names(self.targets), self.use_dora)
         whole = self._find_modules_to_save(model)
         transposed = any(isinstance(module, Conv1D) for module in model.modules())
         config = {
             "r": self.rank,
             "lora_alpha": int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
-            "target_modules": [name for name in targets if name != _EXPERTS],
+            "target_modules": [name for name in found if name != targets.EXPERTS],
             "fan_in_fan_out": transposed,
             # Left out when off, so that older releases of peft read the adapter too.
             **{key: True for key in ("use_rslora", "use_dora") if getattr(self, key)},
             **whole,
         }
-        if _EXPERTS in targets:
+        if targets.EXPERTS in found:
             config |= _on_experts(config)
         return for_language_model(config, model)
 
@@ -87,67 +82,39 @@ class Lora:
             config["ensure_weight_tying"] = True  # peft would give each a copy of its own
         return config
 
-    def _find_targets(self, model: Any) -> list[str]:
-        layers = [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D)
-            and module is not model.get_output_embeddings()
-        ]
-        if experts.find(model) and not self.use_dora:  # peft has no DoRA for them
-            layers.append(_EXPERTS)
-        known = sorted({name.rpartition(".")[2] for name in layers})
-        choices = f"Set model.lora.targets to all, or to some of: {', '.join(known)}."
-        if self._targets_all:
-            return known
-        if not self.targets:
-            found = [name for name in known if name in _ATTENTION_INPUTS]
-            require(found, f"This model's attention inputs have no name known here. {choices}")
-            return found
-        names = sorted(set(split_names(self.targets)))
-        for name in names:
-            require(
-                any(f".{layer}".endswith(f".{name}") for layer in layers),
-                f"The LoRA target {name!r} is no linear layer in this model's body."
-                f"{suggest(name, known)} {choices}",
-            )
-        return names
-
     def refuse_conflicts(self, adapter: Trained, model: Any) -> None:
         """An adapter brings its own shape. Settings that ask for another are an error."""
         for field in fields(self):
             if field.name == "dropout" or getattr(self, field.name) == field.default:
                 continue
             configs = (self.peft_config(model), adapter.config)
-            ours, theirs = (self._setting(field.name, config) for config in configs)
+            ours, theirs = (_setting(field.name, config) for config in configs)
+            is_all = field.name == "targets" and split_names(self.targets) == targets.ALL
             require(
-                ours == theirs,
+                ours == theirs or (is_all and targets.may_be_all(split_names(theirs), ours)),
                 f"model.lora.{field.name} is {ours}, but the adapter {adapter.origin} has "
                 f"{theirs or False}. Leave the setting out, or use the adapter's.",
             )
 
-    def _setting(self, name: str, config: Tuning) -> Any:
-        """The value in a config for peft."""
-        keys = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
-        value = config.get(keys.get(name, name))
-        # In the first release, `all` left the experts out. Its runs must still go on.
-        if name == "targets" and config.get("target_parameters") and not self._targets_all:
-            value = [*split_names(value), _EXPERTS]
-        return sorted(value) if isinstance(value, list) else value
 
-    @property
-    def _targets_all(self) -> bool:
-        return self.targets in ("all", ["all"])
+def _setting(name: str, config: Tuning) -> Any:
+    """The value of one of Lora's fields in a config for peft."""
+    keys = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
+    value = config.get(keys.get(name, name))
+    if name == "targets" and config.get("target_parameters"):
+        value = [*split_names(value), targets.EXPERTS]
+    return sorted(value) if isinstance(value, list) else value
 
 
 def _on_experts(config: Tuning) -> Tuning:
-    """An expert's gate and up projections are one weight, which gets the rank of two. peft does
-    the same where it takes their names for those of experts."""
+    """An expert's gate and up projections are one weight, which gets the rank of two at the same
+    scale. peft does so too, where it takes their names for those of experts."""
+    alpha = config["lora_alpha"] * (2**0.5 if config.get("use_rslora") else 2)
     joined = r".*\.experts\.gate_up_proj"
     return {
         "target_parameters": [f"experts.{name}" for name in experts.WEIGHTS],
         "rank_pattern": {joined: 2 * config["r"]},
-        "alpha_pattern": {joined: 2 * config["lora_alpha"]},
+        "alpha_pattern": {joined: alpha},
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.errors import require
+from lit_sft.models import experts
 from lit_sft.models.loading import Loader
 
 Quantization = Literal["nf4"]
@@ -15,7 +16,8 @@ BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256  # four bits, a block's scale, an
 
 def linear_layers(layers: nn.Module) -> dict[str, nn.Linear]:
     """The frozen ones."""
-    found = layers.named_modules()
+    routers = experts.own_code_routers(layers)
+    found = ((name, m) for name, m in layers.named_modules() if m not in routers)
     return {name: m for name, m in found if isinstance(m, nn.Linear) and not m.weight.requires_grad}
 
 

@@ -17,7 +17,7 @@ from lit_sft.models.building import build_model
 from lit_sft.models.weight_map import WeightMap
 from lit_sft.models.weights import Weights
 from tests import families, tiny
-from tests.plain_loop import mean_loss, weights
+from tests.plain_loop import mean_loss, pretrained, weights
 from tests.python_job import PythonJob
 
 ROWS = tiny.with_new_tokens(4)
@@ -91,7 +91,7 @@ def test_a_tower_is_never_read_to_train_and_is_exported_as_it_is(job, monkeypatc
         ("gemma3", {"lora": Lora(modules_to_save="lm_head,norm")}),
         ("gemma3", {"new_tokens": MANY_TOKENS}),
         ("qwen3_5", {"lora": Lora(modules_to_save="embed_tokens"), "new_tokens": MANY_TOKENS}),
-        ("qwen3_5_moe", {"finetuning": "full"}),
+        ("qwen3_5_moe", {"finetuning": "full", "freeze": ["visual"]}),
     ],
 )
 def test_a_wrapper_may_train_more_than_lora(job, name, options):
@@ -139,7 +139,7 @@ def test_an_adapter_that_peft_has_made(job, logged, name, config):
     [
         ("all", "v_proj, the down_proj and gate_up_proj of all 5 experts"),
         ("experts", "LoRA is on the down_proj and gate_up_proj of all 5 experts"),
-        (None, "k_proj, q_proj, v_proj. The experts stay as they are: add experts to"),
+        (None, "k_proj, q_proj, v_proj. The experts stay as they are."),
     ],
 )
 def test_the_log_says_what_a_mixture_adapts(job, logged, targets, said):
@@ -151,6 +151,49 @@ def test_the_log_says_what_a_mixture_adapts(job, logged, targets, said):
     changed = {name for name in stored if not torch.equal(stored[name], written[name])}
     experts = {int(name.split(".")[5]) for name in changed if ".experts." in name}
     assert experts == (set(range(families.IDLE_EXPERT)) if targets else set())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gemma4_text", {}), ("qwen2_moe", {"use_dora": True}), ("qwen2_moe", {"use_rslora": True})],
+)
+def test_all_spares_the_router_and_has_one_scale(job, name, options):
+    loss = fit(job(name), lora=Lora(targets="all", **options))
+    theirs = PeftModel.from_pretrained(families.pretrained("base"), "run/adapter")
+    assert_loss(theirs, "base", loss)
+    scales = {n: m.scaling["default"] for n, m in theirs.named_modules() if hasattr(m, "lora_A")}
+    assert not any("router" in name for name in scales)
+    assert any(".experts" in name for name in scales) != ("use_dora" in options)
+    assert max(scales.values()) == pytest.approx(min(scales.values()))
+
+
+def test_a_router_with_code_of_its_own_and_layers_in_a_list(job):
+    model = tiny.other("phimoe", Path("base").resolve(), num_local_experts=4)
+    lm = tiny.load(model, Lora(targets="all"), quantization="nf4")
+    assert lm(tiny.training_pack(tiny.expected("7b")[1])).isfinite().all()
+    tiny.other("ctrl", "listed", dff=64)
+    assert "ffn.0" in build_model("listed", Lora(targets="all")).tuning["target_modules"]
+
+
+@pytest.mark.parametrize(
+    ("lora", "said"),
+    [
+        (Lora(targets="all", modules_to_save="layers.2"), "covers experts that would get LoRA"),
+        (Lora(targets="experts", use_dora=True), "Only plain LoRA can go on experts"),
+    ],
+)
+def test_what_peft_could_not_load_on_experts_is_refused(job, lora, said):
+    job("mixtral")
+    with pytest.raises(UserError, match=said):
+        build_model("base", lora)
+
+
+def test_a_wrappers_config_may_name_the_class_of_its_language_model(job):
+    python = job("qwen3_5")
+    change_config("base", architectures=["Qwen3_5ForCausalLM"])
+    loss = fit(python)
+    export(out="out", run="run")
+    assert_loss(pretrained("out"), "base", loss)
 
 
 def test_a_layer_that_the_model_never_calls_is_named(job, logged):
