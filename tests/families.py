@@ -23,6 +23,7 @@ _GEMMA4 = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     **{"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 8},
     **{"num_kv_shared_layers": 2, "final_logit_softcapping": 3.0, "pad_token_id": 0},
+    "rms_norm_eps": 0.1,  # or its unscaled attention would magnify rounding twentyfold
 }
 _GEMMA4_EXPERTS = {
     **{"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 16},
