@@ -36,13 +36,8 @@ def inject(
         if start:
             raise start.misfit(reason) from error
         raise UserError(f"{reason}. Change model.lora.targets or modules_to_save.") from error
+    _refuse_lora_in_whole_modules(model, config)
     dropout = lora.dropout
-    whole = modules_named(model, config.get("modules_to_save", ()))
-    require(
-        not any(_lora_layers(module) for module in whole.values()),
-        "model.lora.modules_to_save covers experts that would get LoRA too, which peft cannot "
-        "load. Take them out of it, or name the attention's layers as model.lora.targets.",
-    )
     for name, layer in _lora_layers(model).items():
         if start and layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             raise start.misfit(f"it has LoRA on {name}, which lit_sft trains only whole")
@@ -66,6 +61,16 @@ def _for_peft(config: Tuning, model: nn.Module) -> LoraConfig:
         patterns = [rf"{re.escape(name)}(\..+)?" for name in whole]
         result.exclude_modules = excluding(result.exclude_modules, patterns)
     return result
+
+
+def _refuse_lora_in_whole_modules(model: nn.Module, config: Tuning) -> None:
+    """peft's exclusions do not reach the weights of experts."""
+    whole = modules_named(model, config.get("modules_to_save", ()))
+    require(
+        not any(_lora_layers(module) for module in whole.values()),
+        "model.lora.modules_to_save covers experts that would get LoRA too, which peft cannot "
+        "load. Take them out of it, or name the attention's layers as model.lora.targets.",
+    )
 
 
 def _lora_layers(model: nn.Module) -> dict[str, Any]:

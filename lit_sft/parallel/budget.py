@@ -92,13 +92,13 @@ class BudgetPlanner:
 
     def _training(self) -> Budget:
         """The fastest choice that fits: smaller packs come before recomputing."""
-        micro, recompute = self.workload.micro_batch_size, self.workload.recompute
-        if self.shape.unpacked:  # a second sequence in a pack would need padding
-            micro, sizes, margin = 1, [self._by_records(1)], _MARGIN
-        elif micro == "auto":
+        recompute = self.workload.recompute
+        # Unless a model packs, a second sequence in a micro-batch would need padding.
+        micro = 1 if self.shape.unpacked else self.workload.micro_batch_size
+        if micro == "auto":
             sizes, margin = list(self._by_tokens()), _MARGIN
         else:
-            sizes, margin = [self._by_records(micro)], 1.0
+            sizes, margin = [self._by_records(micro)], _MARGIN if self.shape.unpacked else 1.0
         for mode in MODES if recompute == "auto" else (recompute,):
             for size in sizes:
                 budget = replace(size, recompute=mode)
