@@ -1,5 +1,6 @@
 """Writing weights as safetensors files, with only one file's tensors in memory."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -15,14 +16,19 @@ from lit_sft.export.merging import Tensors
 SHARD_BYTES = 2_000_000_000
 
 
-def write_shards(layout: dict[str, Tensor], tensors: Tensors, folder: Path) -> None:
-    """`layout` has the names, shapes and dtypes for `tensors`, which come one at a time."""
+def write_shards(
+    layout: dict[str, Tensor], tensors: Tensors, folder: Path, copied: Collection[str] = ()
+) -> None:
+    """`layout` has the names, shapes and dtypes for `tensors`, which come one at a time.
+
+    Only those `copied` from the base may be infinite, as the bounds in some towers are.
+    """
     split = split_torch_state_dict_into_shards(layout, max_shard_size=SHARD_BYTES)
     unfinished: dict[str, dict[str, Tensor]] = {}
     for name, exact in tensors:
         tensor = exact.to(layout[name].dtype, copy=True)
         require(
-            tensor.dtype == exact.dtype or tensor.isfinite().all(),
+            name in copied or tensor.isfinite().all(),
             f"{name} does not fit in {tensor.dtype}. Pass --dtype bfloat16.",
         )
         file = split.tensor_to_filename[name]

@@ -25,7 +25,7 @@ def write_as_base(
         layout = {name: x.float() if name in exact else x for name, x in layout.items()}
     layout |= {name: files.layout[name] for name in others}
     copies = ((name, files.read(name)) for name in others)
-    write_shards(layout, chain(_as_stored(weights, loader), copies), out)
+    write_shards(layout, chain(_as_stored(weights, loader), copies), out, copied=set(others))
 
 
 def write_as_llama(weights: lazy.LazyTensors, dtype: torch.dtype, out: Path) -> None:

@@ -13,6 +13,7 @@ from lit_sft.cli.export import export
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.export import companions
+from lit_sft.export.shards import write_shards
 from lit_sft.models.building import build_model
 from lit_sft.models.weight_map import WeightMap
 from lit_sft.models.weights import Weights
@@ -239,6 +240,14 @@ def test_tensors_in_fp32_stay_so_in_a_model_of_half_precision(job):
     assert {n: t.dtype for n, t in weights(Path("out")).items()} == {
         n: t.dtype for n, t in stored.items()
     }
+
+
+def test_only_a_copied_tensor_may_be_infinite(tmp_path):
+    tensors = {"bound": torch.tensor([torch.inf])}
+    write_shards(tensors, tensors.items(), tmp_path, copied={"bound"})
+    assert weights(tmp_path)["bound"].isinf()
+    with pytest.raises(UserError, match="bound does not fit"):
+        write_shards(tensors, tensors.items(), tmp_path)
 
 
 def test_an_export_under_other_names_is_refused_though_our_loader_reads_it(job, monkeypatch):
