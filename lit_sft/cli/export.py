@@ -55,12 +55,13 @@ def export(
         companions.config(config, lm, kind, scratch)
         companions.tokenizer(name, form, tuned.thinks, scratch, as_llama=format == "llama")
         companions.generation_config(name, form, tuned.generation, scratch)
-        companions.unchanged(name, scratch)
-        merged, written = merging.merged(lm, trained.tensors), getattr(torch, kind)
+        companions.licences_and_processors(name, scratch)
+        merged = merging.merged(lm, trained.tensors)
+        file_dtype = getattr(torch, kind)
         if format == "llama":
-            weights.write_as_llama(merged, written, scratch)
+            weights.write_as_llama(merged, file_dtype, scratch)
         else:
-            weights.write_as_base(merged, lm.loader, written, keeps_fp32=not dtype, out=scratch)
+            weights.write_as_base(merged, lm.loader, file_dtype, keeps_fp32=not dtype, out=scratch)
             checks.against_base(scratch, name, lm.loader.vocabulary, lm.loader.untied)
         checks.against_class(scratch, name)
         drift = checks.against_run(scratch, build(), trained, form, tuned.thinks, kind)

@@ -33,7 +33,8 @@ def against_base(out: Path, base: str, vocabulary: Vocabulary, untied: bool) -> 
     written, stored = Weights(str(out)).layout, Weights(base).layout
     faults = [f"it lacks {name}" for name in stored if name not in written]
     added = [name for name in written if name not in stored]
-    faults += [f"it adds {name}" for name in added[int(untied) :]]
+    allowed = 1 if untied else 0  # the second of the two weights that were tied
+    faults += [f"it adds {name}" for name in added[allowed:]]
     for name in stored.keys() & written.keys():
         then, now = list(stored[name].shape), list(written[name].shape)
         has_grown = then[:1] == [vocabulary.stored_size] and now == [vocabulary.size, *then[1:]]

@@ -94,5 +94,5 @@ def generation_config(name_or_path: str, form: ChatFormat, settings: Generation,
     files.write_json(out / "generation_config.json", config)
 
 
-def unchanged(name_or_path: str, out: Path) -> None:
+def licences_and_processors(name_or_path: str, out: Path) -> None:
     _copy(name_or_path, (*_LICENCES, *_PROCESSORS), out)

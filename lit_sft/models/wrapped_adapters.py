@@ -36,16 +36,13 @@ class _Names:
 
 
 def fitted(trained: Trained, base: str) -> Trained:
-    """It gives the same text. One that fits already stays as it is."""
-    config = load_config(base)
-    if trained.is_full or not wrappers.is_wrapper(config):
+    """The adapter for `base`'s language model alone. Anything else comes back as it is."""
+    if trained.is_full or not wrappers.is_wrapper(config := load_config(base)):
         return trained
     names = _Names(config)
     # LoRA's A has no effect while its B is zero, as it stays where no image has passed.
-    dropped = {
-        n: t for n, t in trained.tensors.items() if names.in_tower(n) and ".lora_A." not in n
-    }
-    if any(tensor.any() for tensor in dropped.values()):
+    dropped = [name for name in trained.tensors if names.in_tower(name) and ".lora_A." not in name]
+    if any(trained.tensors[name].any() for name in dropped):
         warn_once(
             f"The adapter {trained.origin} has also trained a tower for images or sound. lit_sft "
             "leaves that part out of all that it runs and writes. To keep it, merge the adapter "

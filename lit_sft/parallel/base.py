@@ -118,7 +118,8 @@ class Parallelism(ABC):
         """Clip, step and clear the gradients. Returns their norm before clipping."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.reduce_gradients(parameters)
-        for parameter in parameters:  # an optimizer would skip it, but not where ranks are summed
+        # An unused parameter gets zeros under every strategy. Or the optimizer would skip it.
+        for parameter in parameters:
             if parameter.requires_grad:
                 gradients.of(parameter)
         norm = gradients.clip(parameters, self.parts, max_norm, self._scaler)

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import Head
-from lit_sft.parallel import gradients
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.host_memory import free_gathered_layers
 from lit_sft.parallel.parts import Part
@@ -98,7 +97,6 @@ class FSDP(SFTStrategy, FSDPStrategy):
                 if sharded.grad is not None:
                     gradient, sharded.grad = sharded.grad.to_local(), None
                     own.grad = gradient if own.grad is None else own.grad.add_(gradient)
-            gradients.of(own)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
         norm = super().update(optimizer, max_norm)

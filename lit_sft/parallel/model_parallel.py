@@ -163,8 +163,6 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         for group, weights in self._summed_over.items():
             gradients.all_reduce(weights, group=group)
         own = [parameter for parameter in parameters if parameter in self.parts]
-        for parameter in own:
-            gradients.of(parameter)
         gradients.all_reduce(own, self.dims.data, self.device_mesh.get_group("data_parallel"))
 
     def release(self) -> None:

@@ -62,6 +62,7 @@ class SFTDataModule(pl.LightningDataModule):
         global_batch_size: Records in an optimizer step, over all devices.
         micro_batch_size: Records that a device works on at once. auto goes by tokens instead, as
             many as suit the device and its free memory. Changes speed and memory, not the result.
+            A model that cannot be packed trains on one sequence at a time.
         columns: Which of your columns holds each field, as in {"input": "text", "output": "title"}.
         instruction: An instruction to put before every record's text.
         learn: Which answers of a dialogue.

@@ -39,7 +39,7 @@ def write_model(
         companions.config(companions.read_json(source, "config.json"), lm, "float32", scratch)
         companions.tokenizer(source, form, trained.thinks, scratch)
         companions.generation_config(source, form, generation, scratch)
-        companions.unchanged(source, scratch)
+        companions.licences_and_processors(source, scratch)
     full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
 
 
