@@ -27,7 +27,8 @@ COMMANDS = {
     "prepare": "Build the reference experiment's data.",
     "migrate": "Turn a LLaMA-Factory command or YAML into a config.",
     "export": "Write a run as a model that stands alone.",
-    "chat": "Talk to a run's model.",
+    "chat": "Talk to a run's model, or to any other.",
+    "serve": "Answer OpenAI's API with such a model.",
 }
 # These take `fit`'s options, and their function takes the parsed CLI.
 _CONFIGURED = {
@@ -121,7 +122,7 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
             f"This job's processes meet at port {taken[1]}, but another program is using it. "
             "Choose another with MASTER_PORT, or with the launcher's option for the port."
         )
-    lost = r"Connection (closed|reset)|Broken pipe|[Tt]imed out|remote process exited"
+    lost = r"Connection (closed|reset)|Broken pipe|Failed to recv|[Tt]imed out|process exited"
     if isinstance(error, RuntimeError) and re.search(lost, text):
         return f"{_LOST_PROCESS} {go_on}"
     return None

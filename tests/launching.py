@@ -15,12 +15,13 @@ Each rank is a process, with the environment that torchrun would give it.
 import json
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 import weakref
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -166,6 +167,20 @@ class Result:
         return self.out + self.err
 
 
+@dataclass
+class Server:
+    url: str
+    process: multiprocessing.Process
+    log: Path
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It took too long."
+        time.sleep(0.01)
+
+
 class Launcher:
     def __init__(self, folder):
         self.folder, self.count = folder, 0
@@ -213,6 +228,21 @@ class Launcher:
         result = Result.read(codes, output)
         assert None not in codes, f"It hung:\n{result.text}"
         return result
+
+    @contextmanager
+    def serving(self, *arguments, env=None):
+        """`lit_sft serve` on a free port. Gives its URL, its process, and its log so far."""
+        output = self._next_output()
+        log = Path(f"{output}.err")
+        log.touch()
+        words = ["serve", "--port=0", *map(str, arguments)]
+        (process,) = _start(_rank, (words, self.folder, output, None), [env or {}], self.port)
+        try:
+            until(lambda: "Serving" in log.read_text() or not process.is_alive())
+            assert process.is_alive(), log.read_text()
+            yield Server(re.search(r"http://\S+(?=/v1)", log.read_text())[0], process, log)
+        finally:
+            _end([process])
 
     def _next_output(self):
         self.count += 1

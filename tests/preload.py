@@ -19,6 +19,7 @@ NAMES = (
     *("lit_sft.cli.fit", "lit_sft.cli.evaluate", "tests.launching", "tests.e2e.faults"),
     *("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"),
     *("peft.tuners.lora.bnb", "nltk.translate.bleu_score", "torch.utils.tensorboard"),
+    *("lit_sft.cli.serve", "lit_sft.inference.server.app", "uvicorn"),
 )
 with offline():
     for name in NAMES:

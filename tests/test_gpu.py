@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from lit_sft.data.packing import pack
-from lit_sft.inference.decoding import generate
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
@@ -26,7 +25,7 @@ def test_the_reference_results_in_half_precision(size, dtype):
     start, after = (read_adapter(f"{folder}/adapter-{name}") for name in ("start", "after-5-steps"))
     packed = pack(samples).to("cuda")
     base = tiny.load(folder / "model", dtype=dtype, device="cuda").eval()
-    answers, losses = generate(base, packed, Generation(12), [2])
+    answers, losses = tiny.generate(base, samples, Generation(12), [2])
     assert losses.mean().item() == pytest.approx(results["base_loss"], rel=0.01)
     assert all(answers)
     lm = tiny.load(folder / "model", start=start, dtype=dtype, device="cuda")

@@ -6,7 +6,6 @@ from lightning.pytorch.accelerators import CPUAccelerator
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
 from lit_sft.data.batching import Step
-from lit_sft.inference.decoding import generate
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
@@ -42,7 +41,8 @@ def step_and_generate(path, files, options, device, waits=()):
     own.fit(module, SFTDataModule(path, train=files["train"], max_length=96))
     lm = module.lm
     assert {tensor.device for tensor in (*lm.parameters(), *lm.buffers())} == {device}
-    texts, losses = generate(lm.eval(), PACKS[0].to(device), Generation(40), [*range(0, 320, 16)])
+    samples, stop = next(iter(SAMPLES.values())), [*range(0, 320, 16)]
+    texts, losses = tiny.generate(lm.eval(), samples, Generation(40), stop, rows=2)
     return (module.outputs["mean_loss"], gradients, texts, losses.cpu()), marks, lm.kernels
 
 

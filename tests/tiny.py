@@ -19,6 +19,9 @@ from lit_sft.data.chat.tokens import BREAK
 from lit_sft.data.layouts import RowParser
 from lit_sft.data.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.inference.capacity import Capacity
+from lit_sft.inference.engine import engine_class
+from lit_sft.inference.request import Request
 from lit_sft.models.building import (
     build_model,
     choose_kernels,
@@ -83,6 +86,18 @@ def baichuan(size, folder):
     return str(folder)
 
 
+def deep_baichuan(small, folder):
+    """With the 7B's depth. Only the rows of `down_proj` are no multiple of 32 long."""
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    shape |= {"num_hidden_layers": 32, "vocab_size": VOCABULARY, "max_position_embeddings": 256}
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("baichuan", **shape)).save_pretrained(
+        folder
+    )
+    shutil.copy(f"{small}/tokenizer.model", folder)
+    return str(folder)
+
+
 def tokenizer(template=CHATML):
     trained = ByteLevelBPETokenizer()
     specials = ["<|im_start|>", "<|im_end|>"]
@@ -129,6 +144,18 @@ def load(
     choose_kernels(lm, torch.device(device))
     load_model(lm, torch.device(device), start.tensors if start else initial_values(lm, seed=0))
     return lm
+
+
+def engine(lm, settings, stop, rows=32, tokens=100_000):
+    device = next(lm.parameters()).device
+    return engine_class(lm, settings)(lm, device, stop, Capacity(rows, tokens, tokens))
+
+
+def generate(lm, samples, settings, stop, **capacity):
+    """Each sample's new tokens, and the losses of all. A sample's seed is its length."""
+    requests = [Request(sample, settings, seed=len(sample.ids)) for sample in samples]
+    engine(lm, settings, stop, **capacity).run(requests)
+    return [r.tokens for r in requests], torch.cat([r.losses for r in requests])
 
 
 def form(path, template=None):

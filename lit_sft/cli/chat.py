@@ -16,8 +16,10 @@ def chat(
     system: str = "",
     max_new_tokens: int | None = None,
     precision: str | None = None,
+    model: str | None = None,
+    adapter: str | None = None,
 ) -> None:
-    """Talk to a run's model. Each line is a turn; /clear forgets the earlier ones, /exit ends.
+    """Talk to a model. Each line is a turn; /clear forgets the earlier ones, /exit ends.
 
     Args:
         run: The run's folder. By default the latest.
@@ -25,8 +27,12 @@ def chat(
         system: The system text.
         max_new_tokens: The longest answer. By default the run's.
         precision: 32-true, bf16-mixed or 16-mixed.
+        model: A base model or an export, in place of a run.
+        adapter: A PEFT adapter. By default it goes on the model that it names.
     """
-    assistant = Assistant(run, ckpt_path=ckpt_path, precision=precision)
+    assistant = Assistant(
+        run, ckpt_path=ckpt_path, precision=precision, model=model, adapter=adapter
+    )
     decoding: dict[str, Any] = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
     history: list[tuple[str, str]] = []
     for line in _lines():

@@ -4,27 +4,35 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from lit_sft.console import print_table
-from lit_sft.errors import Interrupted
+from lit_sft.errors import Interrupted, require
 from lit_sft.export import card, checks, companions, folder, llama, merging, weights
-from lit_sft.models.building import build_tuned
+from lit_sft.export.gguf import MODEL_FILE, metadata, modelfile, tensors
+from lit_sft.models.building import build_model, build_tuned
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.source import load_config
+from lit_sft.models.full import Full
+from lit_sft.models.source import context_length, load_config
+from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage.tuned import Tuned
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+Dtype = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16", "f32", "f16", "q8_0"]
+_FULL_NAMES = {
+    **dict.fromkeys(("fp32", "f32"), "float32"),
+    **dict.fromkeys(("fp16", "f16"), "float16"),
+    "bf16": "bfloat16",
+}
 
 
 def export(
     *,
     out: str,
     run: str | None = None,
-    format: Literal["merged", "llama"] = "merged",
-    dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = None,
+    format: Literal["merged", "llama", "gguf"] = "merged",
+    dtype: Dtype | None = None,
     ckpt_path: str | None = None,
 ) -> None:
     """Write a run as a model that stands alone, with any adapter merged in, and check the result.
@@ -33,41 +41,68 @@ def export(
         out: A new or empty folder.
         run: The run's folder. By default the latest.
         format: merged keeps the base model's layout. llama makes a Baichuan2-7B a plain Llama.
-        dtype: By default that of the base model's files.
+            gguf is a Baichuan2 for llama.cpp and Ollama.
+        dtype: By default that of the base model's files. q8_0 is for gguf only.
         ckpt_path: best, last or a file, in place of what the run has last saved.
     """
+    require(dtype != "q8_0" or format == "gguf", "--dtype q8_0 needs --format gguf. Add that.")
     target = Path(out).expanduser().resolve()
     folder.require_empty(target)
     tuned = Tuned.open(run, ckpt_path)
-    name, trained = tuned.base.source, tuned.trained
-
-    def build() -> CausalLM:
-        return build_tuned(name, trained, quantize=tuned.quantization)
-
-    source, form = load_config(name), tuned.chat_format()
-    config = (
-        llama.config(source) if format == "llama" else companions.read_json(name, "config.json")
-    )
-    kind = _DTYPES.get(dtype or "", dtype) or str(source.dtype or "float32").removeprefix("torch.")
+    stored = str(load_config(tuned.base.source).dtype or "float32").removeprefix("torch.")
+    kind = _FULL_NAMES.get(dtype or "", dtype) or stored
     with _signals_as_errors(), folder.staged(target) as scratch:
-        # The small files go first, so that a fault in one shows before the weights are read.
-        lm = build()
-        companions.config(config, lm, kind, scratch)
-        companions.tokenizer(name, form, tuned.thinks, scratch, as_llama=format == "llama")
-        companions.generation_config(name, form, tuned.generation, scratch)
-        companions.licences_and_processors(name, scratch)
-        merged = merging.merged(lm, trained.tensors)
-        file_dtype = getattr(torch, kind)
-        if format == "llama":
-            weights.write_as_llama(merged, file_dtype, scratch)
+        companions.licences_and_processors(tuned.base.source, scratch)
+        if format == "gguf":
+            drift = _write_gguf(tuned, kind, scratch)
         else:
-            weights.write_as_base(merged, lm.loader, file_dtype, keeps_fp32=not dtype, out=scratch)
-            checks.against_base(scratch, name, lm.loader.vocabulary, lm.loader.untied)
-        checks.against_class(scratch, name)
-        drift = checks.against_run(scratch, build(), trained, form, tuned.thinks, kind)
-        card.write(tuned, drift, scratch)
+            drift = _write_safetensors(tuned, kind, scratch, format == "llama", not dtype)
+        card.write_for_export(tuned, drift, "gguf" if format == "gguf" else "transformers", scratch)
     print_table("Drift from the run", ["", kind], drift.items())
     print(f"Exported to {out}")
+
+
+def _unloaded(tuned: Tuned) -> CausalLM:
+    return build_tuned(tuned.base.source, tuned.trained, quantize=tuned.settings.quantization)
+
+
+def _write_safetensors(
+    tuned: Tuned, kind: str, out: Path, as_llama: bool, keeps_fp32: bool
+) -> dict[str, Any]:
+    """Returns the drift."""
+    name, settings, form = tuned.base.source, tuned.settings, tuned.chat_format()
+    # The small files go first, so that a fault in one shows before the weights are read.
+    config = (
+        llama.config(load_config(name)) if as_llama else companions.read_json(name, "config.json")
+    )
+    lm = _unloaded(tuned)
+    companions.config(config, lm, kind, out)
+    companions.tokenizer(name, form, settings.thinks, out, as_llama)
+    companions.generation_config(name, form, settings.generation, out)
+    settings.for_whole_model().write(out)
+
+    merged = merging.merged(lm, tuned.trained.tensors)
+    if as_llama:
+        weights.write_as_llama(merged, getattr(torch, kind), out)
+    else:
+        weights.write_as_base(merged, lm.loader, getattr(torch, kind), keeps_fp32, out)
+        checks.against_base(out, name, lm.loader.vocabulary, lm.loader.untied)
+    checks.against_class(out, name)
+    return checks.against_run(out, _unloaded(tuned), tuned.trained, form, settings.thinks, kind)
+
+
+def _write_gguf(tuned: Tuned, kind: str, out: Path) -> dict[str, Any]:
+    """Returns the drift."""
+    name, trained, form = tuned.base.source, tuned.trained, tuned.chat_format()
+    metadata.check(load_config(name))
+    lm = _unloaded(tuned)
+    modelfile.write(form, tuned.settings, context_length(lm.config), out)
+    merged = merging.merged(lm, trained.tensors)
+    tensors.write(merged, lm.config, form, tuned.settings, kind, out / MODEL_FILE)
+
+    written = build_model(name, Full(), new_tokens=new_tokens_of(trained.config), trains=False)
+    written.loader.prefer(tensors.read(out / MODEL_FILE, merged.layout, lm.config))
+    return checks.logit_drift(written, _unloaded(tuned), trained, form, kind)
 
 
 @contextmanager

@@ -15,11 +15,12 @@ from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table
 from lit_sft.data.dealing import Forest
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.memory import total_memory
 from lit_sft.models import quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.precision import default_device, dtype_of
 from lit_sft.models.trained import is_full
-from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
+from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.estimate import Estimate, ModelShape
 from lit_sft.parallel.model_parallel import refusal
@@ -112,7 +113,7 @@ def plan(cli: CLI) -> None:
     )
     local = _count(trainer.devices, bool(on_cards))
     here = torch.device("cuda" if on_cards else "cpu")
-    room = device_memory * 1e9 if device_memory else capacity(here, local)
+    room = device_memory * 1e9 if device_memory else total_memory(here, local)
     dtype = dtype_of(trainer.precision or ("bf16" if on_cards else None), device)
     lm = module.build(dtype, preview=True)
     workload, basis = _workload(cli, packed=not lm.why_unpacked)

@@ -1,4 +1,4 @@
-"""The packs of each training step, and the batches to evaluate."""
+"""The packs of each training step."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -32,22 +32,6 @@ class Step:
     def to(self, device: torch.device) -> "Step":
         """Lightning calls this. All packs are sent first, so that the step never waits for one."""
         return replace(self, packs=[pack.to(device) for pack in self.packs])
-
-
-@dataclass
-class EvalBatch:
-    indices: list[int]  # empty where the pack is a filler
-    references: list[str]
-    prompted: list[int]  # the records that are generated for: all but raw text
-    # The last sequence of each of those, with its prompt. None if no rank has any to generate.
-    pack: Pack | None
-    # The other sequences, which only add to the loss, and the record that each belongs to
-    other_packs: list[Pack]
-    other_indices: list[list[int]]
-
-    def to(self, device: torch.device) -> "EvalBatch":
-        others = [pack.to(device) for pack in self.other_packs]
-        return replace(self, pack=self.pack and self.pack.to(device), other_packs=others)
 
 
 @dataclass
@@ -148,57 +132,3 @@ class TrainSteps:
 
     def _step(self, number: int) -> Step:
         return self.maker.step(number, self.limit, self.shard)
-
-
-class EvalBatches:
-    """Each record once, beside others of its length, in batches of at most `budget` tokens.
-
-    The batches are the same for any number of ranks. The longest come first, so that too little
-    memory shows at once.
-    """
-
-    def __init__(self, samples: Samples, budget: int, new_tokens: int, shard: DataShard) -> None:
-        self.samples, self.budget, self.shard = samples, budget, shard
-        self._sequences, self._longest = samples.column("sequences"), samples.column("longest")
-        self._is_prompted = ~samples.column("is_text")
-        widths = samples.column("prompt_length") + new_tokens * self._is_prompted
-        widths = np.maximum(widths, self._longest)
-        self._order = np.argsort(-widths, kind="stable")
-        self._starts = [0]
-        while self._starts[-1] < len(samples):
-            widest = int(widths[self._order[self._starts[-1]]])
-            self._starts.append(self._starts[-1] + max(1, budget // widest))
-
-    def __len__(self) -> int:
-        return math.ceil((len(self._starts) - 1) / self.shard.ranks)
-
-    def __iter__(self) -> Iterator[EvalBatch]:
-        samples, ranks = self.samples, self.shard.ranks
-        for first in range(0, len(self) * ranks, ranks):
-            by_rank = [self._indices(number) for number in range(first, first + ranks)]
-            indices = by_rank[self.shard.rank]
-            others = self._other_sequences(indices)
-            # Sharded ranks must all call the model as often, so some get empty packs.
-            most = max(len(self._other_sequences(theirs)) for theirs in by_rank)
-            others += [[]] * (most - len(others))
-            prompted = [index for index in indices if self._is_prompted[index]]
-            generates = any(self._is_prompted[theirs].any() for theirs in by_rank)
-            yield EvalBatch(
-                indices,
-                [samples.reference(index) for index in indices],
-                prompted,
-                pack([samples.sequence(index, -1) for index in prompted]) if generates else None,
-                [pack([samples.sequence(*pair) for pair in group]) for group in others],
-                [[index for index, _ in group] for group in others],
-            )
-
-    def _indices(self, number: int) -> list[int]:
-        bounds = self._starts[number : number + 2]
-        return self._order[slice(*bounds)].tolist() if len(bounds) == 2 else []
-
-    def _other_sequences(self, indices: list[int]) -> list[list[tuple[int, int]]]:
-        """All that are not generated from, in groups within the budget."""
-        counts = {i: self._sequences[i] - int(self._is_prompted[i]) for i in indices}
-        pairs = [(index, place) for index in indices for place in range(counts[index])]
-        size = max(1, self.budget // self._longest[indices].max(initial=1))
-        return [pairs[start : start + size] for start in range(0, len(pairs), size)]

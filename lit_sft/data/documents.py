@@ -27,12 +27,11 @@ class Document:
 def sequences(text: str, tokens: Tokens, max_length: int) -> Iterator[Sample]:
     """Each starts on the last token of the one before, so that every token is a target once."""
     require(max_length > 1, "data.max_length is 1, and raw text needs at least 2. Raise it.")
-    begin, end = tokens.tokenizer.bos_token_id, tokens.tokenizer.eos_token_id
+    end = tokens.tokenizer.eos_token_id
     require(
         end is not None, "Raw text needs an EOS token. Set eos_token in the tokenizer's config."
     )
-    # Models that have no BOS have seen the end of another document there.
-    pending = [end if begin is None else begin]
+    pending = [first_token(tokens)]
     for ids in _in_blocks(tokens.guard(text), tokens):
         pending += ids
         start = 0
@@ -41,6 +40,12 @@ def sequences(text: str, tokens: Tokens, max_length: int) -> Iterator[Sample]:
             start += max_length - 1
         del pending[:start]
     yield _learned([*pending, end])
+
+
+def first_token(tokens: Tokens) -> int:
+    """Models that have no BOS have seen the end of another document there."""
+    begin = tokens.tokenizer.bos_token_id
+    return tokens.tokenizer.eos_token_id if begin is None else begin
 
 
 def _learned(ids: list[int]) -> Sample:

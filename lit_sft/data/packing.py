@@ -2,6 +2,9 @@
 
 The linear layers see one row that holds each token of the tree once, with no padding. A sample's
 path lists its tokens in that row. Its branch is the end of the path, which no earlier sample has.
+
+To generate, a KV cache may already know the start of a sample. Such tokens are not in the row.
+Paths number them on from its end, sample after sample, and the cache adds their keys in that order.
 """
 
 from collections.abc import Sequence
@@ -80,19 +83,24 @@ def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
-def pack(samples: Sequence[Sample], dropout_keys: Sequence[np.ndarray] = ()) -> Pack:
-    """Tokens are shared only where their dropout keys agree too, so sharing changes no result."""
+def pack(
+    samples: Sequence[Sample], dropout_keys: Sequence[np.ndarray] = (), known: Sequence[int] = ()
+) -> Pack:
+    """Tokens are shared only where their dropout keys agree too, so sharing changes no result.
+
+    `known` says for each sample how many of its first tokens a cache holds.
+    """
     samples = samples or [FILLER]
     ids = [np.array(sample.inputs) for sample in samples]
     keys = dropout_keys or [np.zeros(len(row), dtype=np.int32) for row in ids]
-    paths, branches = _grow_tree(ids, keys)
+    paths, branches = _grow_tree(ids, keys, known or [0] * len(ids))
     tokens = sum(length for _, length in branches)
 
     def in_one_row(values: Sequence[np.ndarray]) -> Tensor:
-        row = np.empty(tokens, dtype=values[0].dtype)
+        row = np.empty(tokens + sum(known), dtype=values[0].dtype)
         for path, own in zip(paths, values, strict=True):
             row[path] = own
-        return torch.from_numpy(row)
+        return torch.from_numpy(row[:tokens])
 
     # The token at each position predicts the label at the next.
     labels = [np.array(sample.labels[1:], dtype=np.int64) for sample in samples]
@@ -123,20 +131,30 @@ Branch = tuple[np.ndarray, int]  # a path, and how many of its last tokens are t
 
 
 def _grow_tree(
-    ids: Sequence[np.ndarray], keys: Sequence[np.ndarray]
+    ids: Sequence[np.ndarray], keys: Sequence[np.ndarray], known: Sequence[int]
 ) -> tuple[list[np.ndarray], list[Branch]]:
     """Each sample's path, and the branches in the order of their tokens."""
+    order = tree_order(ids)
+    before = dict(zip(order[1:], order, strict=False))
+    starts = list(known)  # where each sample's own tokens begin
+    for index, other in before.items():
+        # What only the other knows is not computed, but this sample may have to read it.
+        if known[other] <= known[index]:
+            alike = min(
+                common_prefix(ids[other], ids[index]), common_prefix(keys[other], keys[index])
+            )
+            starts[index] = max(known[index], alike)
+    all_own = sum(map(len, ids)) - sum(starts)
+    known_bounds = all_own + np.cumsum([0, *known])
+
     paths = [np.arange(0)] * len(ids)
     branches: list[Branch] = []
     tokens = 0
-    order = tree_order(ids)
-    for before, index in zip([order[0], *order], order, strict=False):
-        alike = min(
-            common_prefix(ids[before], ids[index]), common_prefix(keys[before], keys[index])
-        )
-        shared = paths[before][:alike]  # empty for the first sample
-        own = len(ids[index]) - len(shared)
-        paths[index] = np.concatenate([shared, np.arange(tokens, tokens + own)])
+    for index in order:
+        cached = np.arange(known_bounds[index], known_bounds[index + 1])
+        shared = paths[before.get(index, index)][known[index] : starts[index]]
+        own = len(ids[index]) - starts[index]
+        paths[index] = np.concatenate([cached, shared, np.arange(tokens, tokens + own)])
         tokens += own
         if own:  # a duplicate has no token of its own
             branches.append((paths[index], own))

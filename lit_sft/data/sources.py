@@ -91,6 +91,12 @@ def parse_sources(sources: Sources, split: str, defaults: dict[str, Any]) -> lis
     return parsed
 
 
+def common_instruction(sources: list[Source]) -> str | None:
+    """The one that all records get. If the sources differ, a prompt must bring its own."""
+    instructions = {source.instruction for source in sources}
+    return instructions.pop() if len(instructions) == 1 else None
+
+
 def with_files(sources: list[Source], split: str) -> list[Source]:
     require(sources, f"data.{split} is empty. Give it a file.")
     return [replace(source, files=tuple(find_files(source.path, split))) for source in sources]

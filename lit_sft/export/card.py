@@ -1,4 +1,4 @@
-"""The model card of an export: what the model was made of, and how it has scored."""
+"""The model card of an adapter or an export: what the model was made of, and how it has scored."""
 
 from pathlib import Path
 from typing import Any
@@ -11,46 +11,68 @@ from lit_sft.models.source import is_folder, split_revision
 from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage.results import RESULTS, ResultsFolder
+from lit_sft.storage.run_settings import RunSettings
 from lit_sft.storage.tuned import Tuned
 
 _SCORES = ("samples", "rouge-1", "rouge-2", "rouge-l", "bleu-4", "perplexity")
+_REWRITTEN = "<!-- lit_sft rewrites this file at each save, unless you remove this line. -->"
 
 
-def write(tuned: Tuned, drift: dict[str, Any], out: Path) -> None:
-    """Whatever comes from the user stands in YAML or in a code block, where it is only text."""
-    header: dict[str, Any] = {
-        "library_name": "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["lit_sft"],
-    }
-    if not is_folder(tuned.base.source):
-        header["base_model"], _ = split_revision(tuned.base.source)
-    facts = _provenance(tuned) | _scores(tuned) | {"against the run": drift}
-    if tuned.instruction:
-        facts["put this, and a line break, before each text"] = tuned.instruction
+def write_for_export(tuned: Tuned, drift: dict[str, Any], library: str, out: Path) -> None:
+    source, trained = tuned.base.source, tuned.trained
+    facts = _provenance(source, tuned.base.fingerprint, trained, tuned.train_sources)
+    facts |= _scores(tuned) | {"against the run": drift} | _instruction(tuned.settings)
     how = "A LoRA adapter was merged into the base model in fp32"
-    if tuned.trained.is_full:
+    if trained.is_full:
         how = "The base model's own weights were trained"
-    files.write(
-        out / "README.md",
-        f"---\n{yaml.safe_dump(header)}---\n\n# A model tuned with lit_sft\n\n"
+    files.write(out / "README.md", _card("A model", how, library, source, facts))
+
+
+def write_for_adapter(
+    adapter: Trained, source: str, settings: RunSettings | None, data: list[str], out: Path
+) -> None:
+    """A README of the user's own stays."""
+    path = out / "README.md"
+    if path.exists() and _REWRITTEN.encode() not in path.read_bytes():
+        return
+    fingerprint = adapter.provenance.base if adapter.provenance else None
+    facts = _provenance(source, fingerprint, adapter, data) | _instruction(settings)
+    how = "Load it on the base model with peft, or run `lit_sft serve --adapter` on this folder"
+    files.write(path, f"{_card('A LoRA adapter', how, 'peft', source, facts)}\n{_REWRITTEN}\n")
+
+
+def _card(what: str, how: str, library: str, source: str, facts: dict[str, Any]) -> str:
+    """Whatever comes from the user stands in YAML or in a code block, where it is only text."""
+    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["lit_sft"]}
+    if not is_folder(source):
+        header["base_model"], _ = split_revision(source)
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# {what} tuned with lit_sft\n\n"
         f"{how}. The licences of that model and of the training data apply. Prompt it through its "
         "chat template.\n\n"
-        f"{as_code(yaml.safe_dump(facts, allow_unicode=True, sort_keys=False))}\n",
+        f"{as_code(yaml.safe_dump(facts, allow_unicode=True, sort_keys=False))}\n"
     )
 
 
-def _provenance(tuned: Tuned) -> dict[str, Any]:
-    name, revision = split_revision(tuned.base.source)
-    trained, provenance = tuned.trained, tuned.trained.provenance
+def _instruction(settings: RunSettings | None) -> dict[str, str]:
+    if not (settings and settings.instruction):
+        return {}
+    return {"put this, and a line break, before each text": settings.instruction}
+
+
+def _provenance(
+    source: str, fingerprint: str | None, trained: Trained, data: list[str]
+) -> dict[str, Any]:
+    name, revision = split_revision(source)
+    provenance = trained.provenance
     facts = {
         "base model": Path(name).name if is_folder(name) else name,
         "revision of the base model": revision,
-        "fingerprint of the base model": tuned.base.fingerprint,
+        "fingerprint of the base model": fingerprint,
         **_method(trained),
         "new tokens": [token.content for token in new_tokens_of(trained.config)] or None,
         "step": provenance.step if provenance else None,
-        "training data": list(map(_public_name, tuned.train_sources)),
+        "training data": list(map(_public_name, data)) or None,
         "digest of the training tokens": provenance.train_tokens if provenance else None,
     }
     return {key: value for key, value in facts.items() if value is not None}
@@ -75,7 +97,7 @@ def _public_name(source: str) -> str:
 def _scores(tuned: Tuned) -> dict[str, Any]:
     """The latest test of these very values, on this base."""
     found = sorted(tuned.run.path.glob(f"test*/{RESULTS}"), key=lambda path: -path.stat().st_mtime)
-    wanted = (tuned.trained.digest(), tuned.base.fingerprint, tuned.quantization)
+    wanted = (tuned.trained.digest(), tuned.base.fingerprint, tuned.settings.quantization)
     for path in found:
         results = ResultsFolder(path.parent).read(RESULTS)
         if results is None:

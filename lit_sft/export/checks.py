@@ -24,7 +24,7 @@ from lit_sft.models.weights import Weights
 _QUESTION = "为以下内容生成一个标题：\n大雨使 12 趟列车停运。Trains will run again at noon."
 _PROBE = Record((Message.question(_QUESTION), Message.answer("大雨致列车停运 Rain stops trains")))
 # As a share of the largest logit. Rounding stays far below this, and a wrong merge far above.
-_MOST_DRIFT = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
+_MOST_DRIFT = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25, "q8_0": 0.25}
 _INSTEAD = "so nothing was written. Serve the run's own adapter/ or model/."
 
 
@@ -99,10 +99,18 @@ def against_run(
     same_ids = prompt == form.prompt(_PROBE, thinks).ids
     if not same_ids:
         log.warning("The chat template does not give exactly the prompt that was trained on.")
+    written = build_model(str(out), Full(), trains=False)
+    return logit_drift(written, tuned, trained, form, kind) | {"same prompt ids": same_ids}
+
+
+def logit_drift(
+    written: CausalLM, tuned: CausalLM, trained: Trained, form: ChatFormat, kind: str
+) -> dict[str, Any]:
+    """Neither model is loaded yet."""
     sample = next(form.answers(_PROBE))
     expected = merging.logits(tuned, sample.ids, trained.tensors)
-    del tuned
-    got = merging.logits(build_model(str(out), Full(), trains=False), sample.ids, {})
+    tuned.to_empty(device="meta")  # which frees its embedding and its head
+    got = merging.logits(written, sample.ids, {})
     drift, largest = float((got - expected).abs().max()), float(expected.abs().max())
     require(
         drift <= _MOST_DRIFT[kind] * largest,
@@ -114,5 +122,4 @@ def against_run(
         "largest change of a logit": float(f"{drift:.3g}"),
         "largest logit": float(f"{largest:.3g}"),
         "same next token": f"{agreeing} of {len(got)}",
-        "same prompt ids": same_ids,
     }

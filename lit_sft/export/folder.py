@@ -10,6 +10,7 @@ from lit_sft.storage import locks
 
 _UNFINISHED = ".unfinished"
 _IGNORED = (_UNFINISHED, "lost+found")  # a new disk has the second
+_LAST = ("config.json", "Modelfile")
 
 
 def require_empty(target: Path) -> None:
@@ -45,6 +46,6 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def _move_files(source: Path, target: Path) -> None:
-    """config.json goes last, since nothing takes a folder for a model without it."""
-    for path in sorted(source.iterdir(), key=lambda path: path.name == "config.json"):
+    """Those go last without which nothing takes a folder for a model."""
+    for path in sorted(source.iterdir(), key=lambda path: path.name in _LAST):
         path.replace(target / path.name)

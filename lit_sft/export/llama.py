@@ -26,7 +26,7 @@ def config(source: Any) -> dict[str, Any]:
     require(
         not source.uses_alibi,
         "Baichuan2-13B places tokens by ALiBi, and a Llama by RoPE: no weights turn one into the "
-        "other. Use --format merged.",
+        "other. Use --format gguf or merged.",
     )
     return {
         "architectures": ["LlamaForCausalLM"],

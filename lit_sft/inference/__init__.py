@@ -1,1 +1,1 @@
-"""Generating text: the decoding loop, its KV cache, and `Assistant`."""
+"""Generating text: the engine, and `Assistant` and the server on top of it."""

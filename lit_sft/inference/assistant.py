@@ -1,154 +1,153 @@
-"""Loading a run's model to answer with, from Python or `lit_sft chat`."""
+"""A model to answer with, from Python or `lit_sft chat`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from os import PathLike
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, overload
 
 import torch
-from torch import Tensor
-from transformers.generation import BaseStreamer
 
-from lit_sft import cards
 from lit_sft.console import log
-from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.encoder import Encoder
-from lit_sft.data.layouts import with_instruction
-from lit_sft.data.packing import pack
 from lit_sft.data.records import BadRecord, Message, Record
 from lit_sft.data.sample import Sample
-from lit_sft.errors import UserError
-from lit_sft.inference.decoding import generate, has_stopped
-from lit_sft.models.building import build_tuned, choose_kernels, load_model
-from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.precision import default_device, dtype_of
-from lit_sft.models.source import context_length, vocabulary_size
-from lit_sft.storage.tuned import Tuned
+from lit_sft.errors import UserError, require
+from lit_sft.inference.choice import ModelChoice, Place
+from lit_sft.inference.engine import Engine, engine_class
+from lit_sft.inference.loaded import LoadedModel, read_messages
+from lit_sft.inference.request import Request, record_seed
+from lit_sft.inference.transcript import Transcript
+from lit_sft.models.generation import Generation
+
+Messages = Sequence[Mapping[str, Any]]  # in OpenAI's form
+Prompt = str | Messages
 
 
 class Assistant:
-    """A run's tuned model, on one device.
+    """A model on one device: a run's, or else `model` with or without an `adapter`.
 
     Args:
         run: The run's folder. By default the latest.
         ckpt_path: `best`, `last` or a file, in place of what the run has last saved.
         device: By default a GPU, if there is one.
         precision: 32-true, bf16-mixed or 16-mixed. By default as for training on that device.
+        model: A base model or an export, as a folder or a hub name.
+        adapter: A PEFT adapter. By default it goes on the model that it names.
     """
 
     def __init__(
         self,
-        run: str | PathLike[str] | None = None,
+        run: Place = None,
         *,
         ckpt_path: str | None = None,
         device: str | None = None,
         precision: str | None = None,
+        model: Place = None,
+        adapter: Place = None,
     ) -> None:
-        self._device = torch.device(device or default_device())
-        if device is None:
-            cards.warn_of_unused_cards()
-        if self._device.type == "cuda":
-            cards.check_driver()
-            cards.check_cards([self._device])
-        dtype = dtype_of(precision, self._device.type)
-        tuned = Tuned.open(None if run is None else str(run), ckpt_path)
-        name, trained = tuned.base.source, tuned.trained
-        self._format = tuned.chat_format()
-        self._thinks = tuned.thinks
-        self._stop = stop_tokens(name, self._format.eos_id)
-        self._decoding = asdict(tuned.generation)
-        self._instruction = tuned.instruction
-        self._lm = build_tuned(name, trained, dtype, tuned.quantization, tuned.kernels)
-        choose_kernels(self._lm, self._device)
-        load_model(self._lm, self._device, trained.tensors)
-        self._lm.eval()
+        self._model = LoadedModel(ModelChoice.of(run, ckpt_path, model, adapter), device, precision)
+        self._engine: Engine | None = None  # kept, so that a dialogue's next turn finds its start
+        self._lock = threading.RLock()
+
+    @overload
+    def generate(self, instruction: Prompt, input: str = "", **options: Any) -> str: ...
+    @overload
+    def generate(
+        self, instruction: Sequence[Prompt], input: str = "", **options: Any
+    ) -> list[str]: ...
 
     def generate(
         self,
-        instruction: str,
+        instruction: Prompt | Sequence[Prompt],
         input: str = "",
         *,
         history: Sequence[tuple[str, str]] = (),
         system: str = "",
         on_text: Callable[[str], object] | None = None,
         on_reasoning: Callable[[str], object] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        seed: int | None = None,
         **decoding: Any,
-    ) -> str:
+    ) -> str | list[str]:
         """The answer to a record with these fields. The run's `data.instruction` goes before it.
 
         Args:
-            instruction: The question, or what to do with `input`.
+            instruction: The question, or what to do with `input`; or messages in OpenAI's form.
+                A list of any of those is generated together, and gives a list of answers.
             input: The article. It is cut if the model cannot take it all.
             history: Earlier questions and their answers.
             system: The system text.
             on_text: Called with each new piece of the answer.
             on_reasoning: The same for its reasoning, which is no part of what is returned.
+            tools: Their definitions, in OpenAI's form. A call comes back as the model writes it.
+            seed: For sampling. By default it is drawn from torch's random numbers.
             decoding: Any of `model.generation`'s keys, in place of the run's.
         """
-        settings = Generation(**self._decoding | decoding)
-        messages = [Message("system", system)] if system else []
+        settings = Generation(**asdict(self._model.settings.generation) | decoding)
+        is_one = isinstance(instruction, str) or _is_messages(instruction)
+        prompts: list[Any] = [instruction] if is_one else list(instruction)
+        streams = bool(on_text or on_reasoning)
+        require(is_one or not streams, "on_text and on_reasoning follow one prompt. Give only one.")
+        if seed is None:
+            seed = int(torch.randint(2**32, ())) if settings.do_sample else 0
+
+        def on_piece(piece: Reply) -> None:
+            if on_reasoning and piece.reasoning:
+                on_reasoning(piece.reasoning)
+            if on_text and piece.text:
+                on_text(piece.text)
+
+        before = [Message("system", system)]
         for question, answer in history:
-            messages += [Message("user", question), Message.answer(answer)]
-        messages.append(Message.question(instruction, input))
-        if self._instruction is not None:
-            messages = with_instruction(messages, self._instruction)
-        sample = self._prompt(Record((*messages, Message("assistant", ""))), settings)
+            before += [Message("user", question), Message.answer(answer)]
+        transcripts = []
+        for index, prompt in enumerate(prompts):
+            name = "The prompt" if is_one else f"Prompt {index}"
+            try:
+                record = self._model.record(before + _messages(prompt, input), list(tools))
+                sample = self._fitted(record, settings, name)
+            except BadRecord as fault:
+                raise UserError(f"{name} cannot be made: {fault}.") from fault
+            request = Request(sample, settings, record_seed(seed, index))
+            transcripts.append(
+                Transcript(self._model.format, request, on_piece if streams else None)
+            )
 
-        stream = _Stream(self._format, sample.ids, self._stop, on_text, on_reasoning)
-        # The best beam is known only at the end.
-        is_live = (on_text or on_reasoning) and settings.num_beams == 1
-        prompt = pack([sample]).to(self._device)
-        streamer = stream if is_live else None
-        (tokens,), _ = generate(self._lm, prompt, settings, self._stop, streamer=streamer)
-        finished = has_stopped(self._lm, settings, sample.ids, tokens)
-        reply = self._format.read(tokens, sample.ids, finished)
-        stream.send(reply)
-        return reply.text
+        self._run([transcript.request for transcript in transcripts], settings)
+        answers = [transcript.finish().text for transcript in transcripts]
+        return answers[0] if is_one else answers
 
-    def _prompt(self, record: Record, settings: Generation) -> Sample:
-        context = context_length(self._lm.config)
-        room = context - min(settings.max_new_tokens, context // 4)
-        encoder = Encoder(self._format, room, context, vocabulary_size(self._lm.config))
-        try:
-            fitted = encoder.prompt(record, room, self._thinks)
-        except BadRecord as fault:
-            raise UserError(f"The prompt cannot be made: {fault}.") from fault
+    def _fitted(self, record: Record, settings: Generation, name: str) -> Sample:
+        model = self._model
+        room = model.context - min(settings.max_new_tokens, model.context // 4)
+        fitted = model.encoder.prompt(record, room, model.settings.thinks)
         if fitted is None:
-            raise UserError(f"The prompt is over {room} tokens even with its text cut. Shorten it.")
+            raise UserError(f"{name} is over {room} tokens even with its text cut. Shorten it.")
         cut, sample = fitted
-        encoder.check_ids([sample.ids], "The prompt")
+        model.encoder.check_ids([sample.ids], name)
         if cut is not record:
-            log.warning(f"The prompt was cut to {room} tokens: old turns first, then the text.")
+            log.warning(f"{name} was cut to {room} tokens: old turns first, then the text.")
         return sample
 
+    def _run(self, requests: list[Request], settings: Generation) -> None:
+        with self._lock:
+            # An error or Ctrl-C may leave the engine in the middle of a pass. It is then not kept.
+            engine, self._engine = self._engine, None
+            if engine is None or not isinstance(engine, engine_class(self._model.lm, settings)):
+                engine = self._model.new_engine(settings)
+            engine.run(requests)
+            self._engine = engine
 
-@dataclass
-class _Stream(BaseStreamer):
-    """A streamer for transformers. It holds back a character or tag of which a part has come."""
 
-    form: ChatFormat
-    prompt: list[int]
-    stop: list[int]
-    on_text: Callable[[str], object] | None
-    on_reasoning: Callable[[str], object] | None
-    tokens: list[int] = field(default_factory=list)
-    sent: Reply = field(default=Reply(""))
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, Sequence) and bool(value) and isinstance(value[0], Mapping)
 
-    def put(self, ids: Tensor) -> None:
-        if ids.dim() == 1 and int(ids) not in self.stop:  # the prompt comes first, as a matrix
-            self.tokens.append(int(ids))
-            self.send(self.form.read_so_far(self.tokens, self.prompt))
 
-    def send(self, reply: Reply) -> None:
-        if self.on_reasoning and (piece := reply.reasoning[len(self.sent.reasoning) :]):
-            self.on_reasoning(piece)
-        if self.on_text and (piece := reply.text[len(self.sent.text) :]):
-            self.on_text(piece)
-        self.sent = Reply(
-            max(self.sent.text, reply.text, key=len),
-            max(self.sent.reasoning, reply.reasoning, key=len),
-        )
-
-    def end(self) -> None:
-        """The caller sends the rest."""
+def _messages(prompt: Any, article: str) -> list[Message]:
+    if isinstance(prompt, str):
+        return [Message.question(prompt, article)]
+    if not _is_messages(prompt):
+        raise BadRecord("it is neither a text nor a list of messages. Give one of those")
+    if article:
+        raise BadRecord("messages take no `input`. Put it into the last question")
+    return read_messages(prompt)

@@ -11,7 +11,7 @@ from lit_sft.models.answers import Answers
 from lit_sft.models.families import can_be_padded, why_unpacked
 from lit_sft.models.head import Head
 from lit_sft.models.layers import DecoderLayer, layers_of
-from lit_sft.models.layouts import KeyValueSink, Layout, Packed
+from lit_sft.models.layouts import Layout, Packed, PromptCache
 from lit_sft.models.loading import Loader
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.token_context import TokenContext
@@ -87,7 +87,7 @@ class CausalLM(nn.Module):
         return self._run(pack, None, None, inputs_embeds)
 
     def hidden_where_read(
-        self, pack: Pack, cache: KeyValueSink | None = None, inputs_embeds: Tensor | None = None
+        self, pack: Pack, cache: PromptCache | None = None, inputs_embeds: Tensor | None = None
     ) -> Tensor:
         """The last hidden states at `pack.read_at`."""
         hidden = self._run(pack, pack.read_at, cache, inputs_embeds)
@@ -117,7 +117,7 @@ class CausalLM(nn.Module):
         self,
         pack: Pack,
         read_at: Tensor | None,
-        cache: KeyValueSink | None,
+        cache: PromptCache | None,
         inputs_embeds: Tensor | None,
     ) -> Tensor:
         layout = Packed(pack, self.kernels.attention, cache)

@@ -26,17 +26,18 @@ class Layout(ABC):
         """Arguments and result are [batch, tokens, heads, width]."""
 
 
-class KeyValueSink(Protocol):
+class PromptCache(Protocol):
     """A KV cache, as far as a packed pass needs to know it."""
 
-    def fill(self, layer: nn.Module, key: Tensor, value: Tensor) -> None: ...
+    def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Keep the prompts' part of these. Returns them, followed by those that it had before."""
 
 
 class Packed(Layout):
     """A pack, as a batch of one row. A `cache` is filled with its prompts' keys and values."""
 
     def __init__(
-        self, pack: Pack, attention: type[Attention], cache: KeyValueSink | None = None
+        self, pack: Pack, attention: type[Attention], cache: PromptCache | None = None
     ) -> None:
         self.cache = cache
         self._everywhere = attention(pack.spans)
@@ -46,10 +47,10 @@ class Packed(Layout):
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
-        if self.cache is not None:
-            self.cache.fill(layer, key, value)
         # The last layer brings queries only for the tokens that the head reads.
         attention = self._everywhere if len(query) == len(key) else self._where_read
+        if self.cache is not None:
+            key, value = self.cache.update(layer, key, value)
         return attention(query, key, value, scoring).unsqueeze(0)
 
 

@@ -69,6 +69,11 @@ class Parallelism(ABC):
         """Which part of each batch this process gets."""
         return DataShard(getattr(self.strategy, "global_rank", 0), self.dims.data)
 
+    @property
+    def generates_alone(self) -> bool:
+        """Whether a process can run the model with no help from another."""
+        return not self.in_lockstep and self.dims.tensor == self.dims.pipeline == 1
+
     # Before the weights are fetched
 
     def check(self, lm: CausalLM, recipe: Recipe | None) -> None:

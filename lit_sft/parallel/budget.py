@@ -5,19 +5,16 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
-import psutil
-import torch
-
 from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
+from lit_sft.inference.capacity import Capacity
+from lit_sft.memory import USABLE
 from lit_sft.models.generation import Generation
 from lit_sft.models.recompute import MODES, Recompute
 from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.estimate import Estimate, ModelShape, estimate, generation_bytes
+from lit_sft.parallel.estimate import Estimate, ModelShape, cache_bytes, estimate, generation_bytes
 
-USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
 _MARGIN = 1.25  # on the estimate of anything that is sized to fill the memory
 
 # Tokens in a pack. On a CPU, a larger one costs much memory for little speed. The GPU's bounds are
@@ -27,10 +24,6 @@ _MOST_ON_GPU = 16384
 _LEAST_ON_GPU = 1024
 _PREFIXES_PER_PACK = 16  # each pack computes a shared prefix anew, so it should be this much longer
 _PACKS_PER_STAGE = 4  # keeps a pipeline's stages idle for under a fifth of a step
-
-# A batch to generate holds as many tokens as this many of the longest prompts and answers.
-_ROWS = 8
-_GREEDY_ROWS_ON_GPU = 64
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class Budget:
     tokens: int = 0  # in the largest pack
     keys: int = 0  # that attention gathers for it
     packs: int = 1  # in a step, on each rank
-    generation_tokens: int = 0  # in a batch to generate, over all its beams
+    generation: Capacity = Capacity(0, 0, 0)  # noqa: RUF009  (it is frozen)
 
 
 @dataclass(frozen=True)
@@ -79,11 +72,11 @@ class BudgetPlanner:
 
     def budget(self) -> Budget:
         training = self._training() if self.workload.steps else Budget(PackLimit())
-        return replace(training, generation_tokens=self._generation_tokens())
+        return replace(training, generation=self._generation())
 
     def needs(self, budget: Budget) -> Estimate:
         work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
-        generation = generation_bytes(self.shape, self.dims, budget.generation_tokens)
+        generation = generation_bytes(self.shape, self.dims, budget.generation)
         return replace(estimate(self.shape, self.dims, *work), generation=generation)
 
     def fits(self, budget: Budget, margin: float = 1.0) -> bool:
@@ -154,36 +147,15 @@ class BudgetPlanner:
         ranks, workload = self.dims.data, self.workload
         return (workload.step_tokens + (ranks - 1) * workload.prefix) / ranks
 
-    def _generation_tokens(self) -> int:
+    def _generation(self) -> Capacity:
         workload, generation = self.workload, self.workload.generation
-        if workload.micro_batch_size != "auto":
-            rows = workload.micro_batch_size
-        elif self.on_gpu and generation.is_greedy and not self.shape.unpacked:
-            rows = _GREEDY_ROWS_ON_GPU
-        else:
-            rows = _ROWS  # on every device alike, since a sampled text depends on its batch
-        row = workload.max_length + generation.max_new_tokens
         spare = USABLE * self.room - estimate(self.shape, self.dims).memory
-        fitting = int(spare / (_MARGIN * generation_bytes(self.shape, self.dims, row)))
-        if fitting > 0:
-            return row * min(rows, fitting)
-        # Records then go nearly one by one, and what they need depends on their real length.
-        return (workload.longest or workload.max_length) + generation.max_new_tokens
-
-
-def capacity(device: torch.device, processes: int) -> int:
-    """A GPU's memory, or one process's part of the host's."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        total = min(total, int(text))
-    return total // processes
-
-
-def free_memory(device: torch.device, processes: int) -> int:
-    """The part of `capacity` that nothing is using."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    return min(capacity(device, processes), psutil.virtual_memory().available // processes)
+        rows = None if workload.micro_batch_size == "auto" else workload.micro_batch_size
+        fitting = Capacity.within(spare, cache_bytes(self.shape, self.dims), self.on_gpu, rows)
+        row = generation.num_beams * (workload.max_length + generation.max_new_tokens)
+        # The engine takes one record at least, and what that needs depends on its real length.
+        longest = workload.longest or workload.max_length
+        least = generation.num_beams * (longest + generation.max_new_tokens)
+        cache_tokens = max(least, min(fitting.cache_tokens, fitting.rows * row))
+        pass_tokens = max(longest, min(fitting.pass_tokens, cache_tokens))
+        return Capacity(fitting.rows, cache_tokens, pass_tokens)

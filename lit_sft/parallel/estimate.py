@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from torch import nn
 
+from lit_sft.inference.capacity import Capacity
 from lit_sft.models import anatomy, experts, quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import CHUNK_LOGITS, Head
@@ -229,12 +230,18 @@ def _logits(shape: ModelShape, tokens: int) -> float:
     return (2 * logits if shape.holds_logits else min(CHUNK_LOGITS, logits)) * (4 + shape.width)
 
 
-def generation_bytes(shape: ModelShape, dims: ParallelDims, tokens: int) -> int:
-    """For a batch whose prompts and answers are `tokens`: its cache, and one layer's pass."""
-    cache = math.ceil(shape.layers / dims.pipeline) * 2 * shape.key_width * shape.width
+def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
+    """Of one token's keys and values."""
+    layers = math.ceil(shape.layers / dims.pipeline)
+    return layers * 2 * shape.key_width * shape.width / dims.tensor
+
+
+def generation_bytes(shape: ModelShape, dims: ParallelDims, capacity: Capacity) -> int:
+    """A full cache, and one layer's pass over new prompts."""
+    tokens = capacity.pass_tokens
     block = max(2 * shape.kept_attention, 1.5 * shape.kept_mlp) / dims.tensor
     passing = max(tokens * (block + shape.kept_whole), _logits(shape, tokens))
-    return round(tokens * cache / dims.tensor + passing)
+    return round(capacity.cache_tokens * cache_bytes(shape, dims) + passing)
 
 
 def _traffic(

@@ -18,7 +18,7 @@ from lit_sft.models.weights import read_file
 from lit_sft.parsing import read_json
 from lit_sft.storage import peft_embeddings
 
-_CONFIG = "adapter_config.json"
+CONFIG = "adapter_config.json"
 _SAFETENSORS = "adapter_model.safetensors"
 _BIN = "adapter_model.bin"
 _OURS = "lit_sft"  # our key in the safetensors file's metadata
@@ -44,10 +44,10 @@ def read_adapter(name_or_path: str, base: str | None = None) -> Trained:
     require(
         not unsupported,
         "The adapter is more than LoRA on linear layers: see "
-        f"{', '.join(unsupported)} in {name_or_path}/{_CONFIG}. Merge it with peft, and give that "
+        f"{', '.join(unsupported)} in {name_or_path}/{CONFIG}. Merge it with peft, and give that "
         "as the model.",
     )
-    path = folder(name_or_path, _SAFETENSORS, _BIN, config=_CONFIG)
+    path = folder(name_or_path, _SAFETENSORS, _BIN, config=CONFIG)
     file = _SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN
     tensors = {name: tensor.float().clone() for name, tensor in read_file(path / file).items()}
     adapter = Trained(config, tensors, name_or_path)
@@ -73,7 +73,7 @@ def _verified(read: Trained, stored: dict[str, Any], path: Path) -> Trained:
         f"its run. If the change is meant, save {_SAFETENSORS} again without its metadata."
     )
     require(stored.get("tensors") == adapter.tensors_digest(), f"{path / _SAFETENSORS} {problem}")
-    require(stored["config"] == adapter.config_digest(), f"{path / _CONFIG} {problem}")
+    require(stored["config"] == adapter.config_digest(), f"{path / CONFIG} {problem}")
     adapter.provenance = Provenance(**stored["provenance"]) if stored["provenance"] else None
     return adapter
 
@@ -96,7 +96,7 @@ def write_adapter(adapter: Trained, path: Path, lm: CausalLM | None = None) -> N
     }
     metadata = {"format": "pt", _OURS: json.dumps(checksums.with_checksum(ours))}
     content = safetensors.torch.save({**adapter.tensors, **for_peft}, metadata)
-    files.write_json(path / _CONFIG, config | changes)
+    files.write_json(path / CONFIG, config | changes)
     files.write(path / _SAFETENSORS, _with_sorted_header(content))
 
 
@@ -109,12 +109,18 @@ def _with_sorted_header(content: bytes) -> bytes:
 
 
 def _read_config(name_or_path: str) -> dict[str, Any]:
-    path = folder(name_or_path, config=_CONFIG) / _CONFIG
+    path = folder(name_or_path, config=CONFIG) / CONFIG
     require(
         path.exists(),
-        f"{name_or_path} has no {_CONFIG}. Give a PEFT adapter's folder, such as a run's adapter/.",
+        f"{name_or_path} has no {CONFIG}. Give a PEFT adapter's folder, such as a run's adapter/.",
     )
     return read_json(path)
+
+
+def base_name(adapter: str) -> str:
+    name = _read_config(adapter).get("base_model_name_or_path") or ""
+    require(name, f"{adapter}/{CONFIG} names no base model. Give that with --model.")
+    return name
 
 
 def base_revision(name_or_path: str, revision: str | None, adapter: str | None) -> str | None:

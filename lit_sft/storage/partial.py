@@ -22,6 +22,9 @@ class PartialFile:
     def __len__(self) -> int:
         return len(self._offsets)
 
+    def __contains__(self, index: int) -> bool:
+        return index in self._offsets
+
     def start(self, keep: bool) -> None:
         """With `keep`, the whole lines of an earlier job stay."""
         with files.atomic(self.path) as scratch:

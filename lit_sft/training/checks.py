@@ -4,12 +4,13 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
+from lit_sft.memory import total_memory
 from lit_sft.models import injection
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import is_full
 from lit_sft.parallel.base import Parallelism
-from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload, capacity
+from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.training.datamodule import SFTDataModule
 
@@ -51,7 +52,7 @@ def warn_of_memory(
     lm: CausalLM, parallelism: Parallelism, workload: Workload, processes: int
 ) -> None:
     """Say that a model cannot fit before it is downloaded."""
-    room = capacity(parallelism.device, processes)
+    room = total_memory(parallelism.device, processes)
     on_gpu = parallelism.device.type == "cuda"
     planner = BudgetPlanner(ModelShape.of(lm), parallelism.dims, workload, room, on_gpu)
     budget = planner.budget()

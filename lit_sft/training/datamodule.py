@@ -15,11 +15,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_sft.console import log, warn_once
 from lit_sft.data import order
-from lit_sft.data.batching import EvalBatches, StepMaker, TrainSteps
+from lit_sft.data.batching import StepMaker, TrainSteps
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.columns import check_columns
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.data.encoder import THINKING_CHOICES, Encoder, Thinking
+from lit_sft.data.eval_batches import EvalBatches
 from lit_sft.data.layouts import Learn
 from lit_sft.data.reader import RecordReader
 from lit_sft.data.sources import Source, Sources, parse_sources, with_files
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 SPLITS = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 DEFAULT_TEST = "data/test.json"
 _MOST_HELD_OUT = 500
+_EVAL_BATCH = 16  # records that a rank hands to its engine at a time
 
 
 class SFTDataModule(pl.LightningDataModule):
@@ -325,11 +327,10 @@ class SFTDataModule(pl.LightningDataModule):
     def _batches(self, split: str) -> EvalBatches:
         self.read_splits()
         module = self._module
-        tokens = module.budget.generation_tokens // module.generation.num_beams
-        if not module.lm.can_be_padded:
-            tokens = 0  # which leaves each sequence a batch of its own
-        new_tokens = module.generation.max_new_tokens
-        return EvalBatches(self.splits[split], tokens, new_tokens, module.parallelism.shard)
+        size = _EVAL_BATCH if self.micro_batch_size == "auto" else self.micro_batch_size
+        # With no tokens to spare, each sequence gets a pack of its own.
+        tokens = module.budget.generation.pass_tokens if module.lm.can_be_padded else 0
+        return EvalBatches(self.splits[split], size, tokens, module.parallelism.shard)
 
     def val_dataloader(self) -> EvalBatches | list[Any]:
         if "val" in self.splits:

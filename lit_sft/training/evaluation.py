@@ -1,22 +1,25 @@
-"""Generating for a batch, and scoring what was generated."""
+"""Generating for an epoch's batches, and scoring what was generated."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torchmetrics import MetricCollection
 
 from lit_sft import metrics as text_metrics
-from lit_sft.data.batching import EvalBatch
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.packing import Pack
+from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.errors import require
-from lit_sft.inference.decoding import NOT_FINITE, AnyRank, generate, has_stopped
+from lit_sft.inference.engine import engine_class
+from lit_sft.inference.request import Request, record_seed
+from lit_sft.inference.sampling import NOT_FINITE
 from lit_sft.parallel import collectives
-from lit_sft.parallel.base import Parallelism
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule
@@ -47,66 +50,95 @@ class Prediction:
     is_text: bool = False
 
 
-@torch.inference_mode(False)  # what the ops cache here is used in training too
-def predict(module: "SFTModule", batch: EvalBatch) -> list[Prediction]:
-    """The predictions for the batches of all data-parallel ranks."""
-    parallelism = module.parallelism
+class Evaluation:
+    """One epoch on one process. Its engine lives from batch to batch, so that the records of the
+    next join while long answers are still being written."""
 
-    def any_rank(value: bool) -> bool:
-        return collectives.any_rank(parallelism.strategy, value)
+    def __init__(self, module: "SFTModule") -> None:
+        self._module = module
+        lm, parallelism = module.lm, module.parallelism
+        any_rank = partial(collectives.any_rank, parallelism.strategy)
+        self._engine = engine_class(lm, module.generation)(
+            lm,
+            parallelism.device,
+            module.stop_tokens,
+            module.budget.generation,
+            any_rank if parallelism.in_lockstep else None,
+        )
+        self._indices: dict[Request, int] = {}  # of the record that each request is for
+        # Of the records that are not finished
+        self._references: dict[int, str] = {}
+        self._losses: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._own: list[Prediction] = []
+        self.is_gathered = False
 
-    # A batch is generated whole or not at all, since a text can depend on the others in it. The
-    # ranks decide together, since sharded ones must all call the model.
-    before = module.generated_before
-    if before and not any_rank(any(index not in before for index in batch.indices)):
-        return _gather(parallelism, [before[index] for index in batch.indices])
+    @torch.inference_mode(False)  # what the ops cache here is used in training too
+    def step(self, batch: EvalBatch) -> list[Prediction]:
+        module, engine = self._module, self._engine
+        before = module.generated_before
+        finished = [before[index] for index in batch.references if index in before]
+        new = {index: text for index, text in batch.references.items() if index not in before}
+        self._references |= new
+        self._add_other_losses(batch)
+        for index in new:
+            if index in batch.prompts:
+                seed = record_seed(module.data.seed, index)
+                request = Request(batch.prompts[index], module.generation, seed)
+                self._indices[request] = index
+                engine.add(request)
+            else:
+                finished.append(self._prediction(index, None))
 
-    replies, losses = _generate(module, batch, any_rank)
-    with torch.no_grad():
-        for other, indices in zip(batch.other_packs, batch.other_indices, strict=True):
-            for index, more in zip(indices, _by_sequence(module.lm(other), other), strict=False):
-                losses[index] = torch.cat([losses[index], more]) if index in losses else more
+        is_last = batch.number + 1 == _number_of_batches(module.trainer)
+        while engine.is_busy() if is_last else engine.is_full():
+            finished += map(self._answered, engine.step())
+        self._own += finished
+        return finished + self.gather() if is_last else finished
 
-    own = []
-    for index, reference in zip(batch.indices, batch.references, strict=True):
-        reply, loss = replies.get(index, Reply("")), losses[index]
-        figures = float(loss.sum()), len(loss)
-        is_text = index not in replies
-        own.append(Prediction(index, reply.text, reference, *figures, reply.reasoning, is_text))
-    return _gather(parallelism, own)
+    def gather(self) -> list[Prediction]:
+        """The other processes' predictions. Only here do those with whole models wait."""
+        parallelism = self._module.parallelism
+        shard = parallelism.shard.rank
+        # Processes that split a model have the same predictions, so one list is kept for each.
+        by_shard = dict(collectives.all_gather(parallelism.strategy, (shard, self._own)))
+        del by_shard[shard]
+        self.is_gathered = True
+        return [prediction for theirs in by_shard.values() for prediction in theirs]
+
+    @torch.no_grad()
+    def _add_other_losses(self, batch: EvalBatch) -> None:
+        for pack, indices in zip(batch.other_packs, batch.other_indices, strict=True):
+            if not self._engine.any_rank(any(index in self._references for index in indices)):
+                continue  # a stopped job has done all of these
+            by_sequence = self._module.lm(pack).cpu().split(pack.answer_lengths)
+            for index, losses in zip(indices, by_sequence, strict=False):
+                if index in self._references:
+                    self._losses[index].append(losses)
+
+    def _answered(self, request: Request) -> Prediction:
+        index = self._indices.pop(request)
+        self._losses[index].append(request.losses)
+        has_stopped = request.finish_reason == "stop"
+        reply = self._module.data.format.read(request.tokens, request.prompt, has_stopped)
+        return self._prediction(index, reply)
+
+    def _prediction(self, index: int, reply: Reply | None) -> Prediction:
+        """Raw text has no reply."""
+        losses = torch.cat(self._losses.pop(index))
+        loss = float(losses.double().sum())
+        require(math.isfinite(loss), NOT_FINITE)
+        text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
+        reference = self._references.pop(index)
+        return Prediction(index, text, reference, loss, len(losses), reasoning, reply is None)
 
 
-def _generate(
-    module: "SFTModule", batch: EvalBatch, any_rank: AnyRank
-) -> tuple[dict[int, Reply], dict[int, Tensor]]:
-    """For each record that has a prompt: the reply, and the losses of its last sequence."""
-    data, pack = module.data, batch.pack
-    if pack is None:
-        return {}, {}
-    if module.generation.do_sample:  # a batch holds the same records on any number of ranks
-        torch.manual_seed(data.seed + min(batch.indices, default=0))
-    lockstep = any_rank if module.parallelism.in_lockstep else None
-    answers, losses = generate(module.lm, pack, module.generation, module.stop_tokens, lockstep)
-
-    ids, paths = pack.ids.cpu(), pack.paths.cpu()
-    replies = {}
-    for row, index in enumerate(batch.prompted):
-        prompt = ids[paths[row, : pack.prompt_lengths[row]]].tolist()
-        finished = has_stopped(module.lm, module.generation, prompt, answers[row])
-        replies[index] = data.format.read(answers[row], prompt, finished)
-    return replies, dict(zip(batch.prompted, _by_sequence(losses, pack), strict=False))
-
-
-def _by_sequence(losses: Tensor, pack: Pack) -> tuple[Tensor, ...]:
-    return losses.cpu().double().split(pack.answer_lengths)
-
-
-def _gather(parallelism: Parallelism, own: list[Prediction]) -> list[Prediction]:
-    # Processes that split a model have the same predictions, so one list is kept for each shard.
-    by_shard = dict(collectives.all_gather(parallelism.strategy, (parallelism.shard.rank, own)))
-    predictions = [prediction for shard in by_shard.values() for prediction in shard]
-    require(all(math.isfinite(prediction.loss) for prediction in predictions), NOT_FINITE)
-    return predictions
+def _number_of_batches(trainer: Trainer) -> float:
+    """In this epoch, after any `limit_*_batches`."""
+    if trainer.sanity_checking:
+        return trainer.num_sanity_val_batches[0]
+    if trainer.validating:
+        return trainer.num_val_batches[0]
+    return (trainer.num_test_batches if trainer.testing else trainer.num_predict_batches)[0]
 
 
 def score(

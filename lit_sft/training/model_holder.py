@@ -15,6 +15,7 @@ from lit_sft.console import warn_once
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.lazy import LazyTensors, Tensors, layout_of
+from lit_sft.memory import free_memory
 from lit_sft.models import building, wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.causal_lm import CausalLM
@@ -28,7 +29,7 @@ from lit_sft.models.vocabulary import NewToken, new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism, Recipe
-from lit_sft.parallel.budget import BudgetPlanner, Workload, free_memory
+from lit_sft.parallel.budget import BudgetPlanner, Workload
 from lit_sft.parallel.ddp import Stock
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.storage import adapter as adapter_files

@@ -18,7 +18,8 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
 from lit_sft import metrics
-from lit_sft.data.batching import EvalBatch, Step
+from lit_sft.data.batching import Step
+from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, one_of, require
 from lit_sft.models.answers import Answers
@@ -43,8 +44,7 @@ from lit_sft.training import (
     schedulers,
     trainer_support,
 )
-from lit_sft.training.datamodule import SFTDataModule
-from lit_sft.training.evaluation import Prediction
+from lit_sft.training.evaluation import Evaluation, Prediction
 from lit_sft.training.finetuning import Finetuning, choose_method
 from lit_sft.training.model_holder import IN_MEMORY
 from lit_sft.training.module_state import ModuleState
@@ -81,7 +81,7 @@ class SFTModule(ModuleState):
     """
 
     # Set by `setup`.
-    budget: Budget  # the size of packs and of batches to generate; the datamodule reads it
+    budget: Budget  # the size of packs and of the engine; the datamodule reads it
     stop_tokens: list[int]
 
     def __init__(
@@ -131,6 +131,7 @@ class SFTModule(ModuleState):
         self.metrics = metrics.default_metrics()  # of generated text
         self.scores: dict[str, float] = {}  # of the latest evaluation
         self.generated_before: dict[int, Prediction] = {}  # by a stopped job that this one resumes
+        self.evaluation: Evaluation | None = None  # the one that is under way
         self._to_score: list[Prediction] = []
 
     # Getting ready
@@ -169,6 +170,7 @@ class SFTModule(ModuleState):
         self.train_loss.reset()
         self._to_score.clear()
         self.generated_before = {}
+        self.evaluation = None
         self.stop_tokens = stop_tokens(self.source, self.data.format.eos_id)
         self._plan()
 
@@ -277,8 +279,13 @@ class SFTModule(ModuleState):
     # Evaluation
 
     def predict_step(self, batch: EvalBatch, batch_idx: int = 0) -> list[Prediction]:
-        """Generate. Every process gets the predictions of all, so all compute the same scores."""
-        predictions = evaluation.predict(self, batch)
+        """Hand a batch to the engine. Returns the predictions that have finished meanwhile.
+
+        The last step also returns those of the other processes, so that each gets all.
+        """
+        if batch.number == 0 or self.evaluation is None:
+            self.evaluation = Evaluation(self)
+        predictions = self.evaluation.step(batch)
         self._to_score += [p for p in predictions if p.reference or p.is_text]
         return predictions
 
@@ -302,6 +309,12 @@ class SFTModule(ModuleState):
         self._score()  # Lightning allows no `self.log` here
 
     def _score(self) -> None:
+        require(
+            self.evaluation is None or self.evaluation.is_gathered,
+            "Your evaluation step has left out a batch, so some predictions are unfinished. Call "
+            "super() for each, and use trainer.limit_*_batches to evaluate fewer.",
+        )
+        self.evaluation = None  # which frees its KV cache
         self.scores = evaluation.score(self.metrics, self._to_score, self.trainer.strategy)
         self._to_score.clear()
 
@@ -379,10 +392,6 @@ class SFTModule(ModuleState):
         }
 
     # What the hooks above take from the Trainer
-
-    @property
-    def data(self) -> SFTDataModule:
-        return trainer_support.datamodule_of(self.trainer)
 
     @property
     def _is_fitting(self) -> bool:

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.core.saving import load_hparams_from_yaml
 
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.sources import common_instruction
 from lit_sft.errors import require
 from lit_sft.models import lora, wrapped_adapters
 from lit_sft.models.chat_format import load_chat_format
@@ -18,7 +19,9 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.trained import Trained
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run import Run, read_checkpoint
+from lit_sft.storage.run_settings import RunSettings
 from lit_sft.training import outputs, trainer_support
+from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.model_holder import IN_MEMORY, ModelHolder
 
 
@@ -32,21 +35,45 @@ class ModuleState(ModelHolder):
         """Write the adapter in PEFT's layout. Every process calls this, and the first writes."""
         require(not self.is_full, "A full run has no adapter. Call save_model.")
         adapter = self.current()
-        if self.global_rank == 0:
-            outputs.write_adapter(adapter, self._any_model(), self._chat_format(), Path(folder))
+        if self.global_rank != 0:
+            return
+        settings, sources = None, []
+        if self._trainer is not None:
+            settings = self._run_settings()
+            sources = [each.path for each in self.data.sources_of("train")]
+        lm, form = self._any_model(), self._chat_format()
+        outputs.write_adapter(adapter, lm, form, settings, sources, Path(folder))
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """Write a full run's model for transformers to load. Every process calls this too."""
         require(self.is_full, "This is a LoRA run. Call save_adapter, or use `lit_sft export`.")
         trained, lm = self.current(), self._any_model()
         if self.global_rank == 0:
-            outputs.write_model(trained, lm, self._chat_format(), self.generation, Path(folder))
+            outputs.write_model(
+                trained, lm, self._chat_format(), self._run_settings(), Path(folder)
+            )
         else:
             outputs.help_to_write_model(trained, lm)
 
+    @property
+    def data(self) -> SFTDataModule:
+        return trainer_support.datamodule_of(self.trainer)
+
+    def _run_settings(self) -> RunSettings:
+        if self._trainer is None:
+            return RunSettings(thinks=self.thinks, generation=self.generation)
+        data = self.data
+        return RunSettings(
+            common_instruction(data.sources_of("train")),
+            data.format.template.source if data.chat_template else None,
+            self.thinks if data.thinking == "auto" else data.thinking,
+            self.generation,
+            self.quantization,
+        )
+
     def _chat_format(self) -> ChatFormat:
         if self._trainer is not None:
-            return trainer_support.datamodule_of(self.trainer).format
+            return self.data.format
         return load_chat_format(self.source, new_tokens=self.added_tokens)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,26 +7,39 @@ import torch
 from lit_sft import files
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
-from lit_sft.export import companions
+from lit_sft.export import card, companions
 from lit_sft.lazy import LazyTensors, Tensors
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.generation import Generation
 from lit_sft.models.source import small_files
 from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage import full_model
+from lit_sft.storage import full_model, run_settings
+from lit_sft.storage.run_settings import RunSettings
 
 
-def write_adapter(adapter: Trained, lm: CausalLM, form: ChatFormat, folder: Path) -> None:
+def write_adapter(
+    adapter: Trained,
+    lm: CausalLM,
+    form: ChatFormat,
+    settings: RunSettings | None,
+    train_sources: list[str],
+    folder: Path,
+) -> None:
+    """A module that has never had data knows no `settings`."""
     if new_tokens_of(adapter.config):
         with files.each_atomic(folder) as scratch:
             companions.tokenizer(lm.loader.name_or_path, form, adapter.thinks, scratch)
     adapter_files.write_adapter(adapter, folder, lm)
+    card.write_for_adapter(adapter, lm.loader.name_or_path, settings, train_sources, folder)
+    if settings:
+        settings.write(folder)
+    else:
+        (folder / run_settings.FILE).unlink(missing_ok=True)  # it would be another adapter's
 
 
 def write_model(
-    trained: Trained, lm: CausalLM, form: ChatFormat, generation: Generation, folder: Path
+    trained: Trained, lm: CausalLM, form: ChatFormat, settings: RunSettings, folder: Path
 ) -> None:
     """In fp32, so that it holds the master weights exactly."""
     source = lm.loader.name_or_path
@@ -38,7 +51,8 @@ def write_model(
     with files.each_atomic(folder) as scratch:
         companions.config(companions.read_json(source, "config.json"), lm, "float32", scratch)
         companions.tokenizer(source, form, trained.thinks, scratch)
-        companions.generation_config(source, form, generation, scratch)
+        companions.generation_config(source, form, settings.generation, scratch)
+        settings.for_whole_model().write(scratch)
         companions.licences_and_processors(source, scratch)
     full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
 

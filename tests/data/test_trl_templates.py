@@ -17,8 +17,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.chat.replies import Reply
 from lit_sft.data.encoder import Encoder
+from lit_sft.data.records import Message, Record, ToolCall, call_id
 from lit_sft.data.sample import IGNORE
+from lit_sft.data.tools import read_tools
 from lit_sft.errors import UserError
 from tests import tiny
 
@@ -27,6 +30,8 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not i
 
 # gpt-oss and Gemma 4 end a call with a token of its own, which their generation configs list.
 AFTER_A_CALL = ("<|call|>", "<|tool_response>")
+# They write calls as Python, name a tool twice, or give each argument's type.
+UNREADABLE_CALLS = ("lfm2", "olmo3_instruct", "muse", "inkling", "deepseekv4")
 
 FUNCTION = {"name": "forecast", "arguments": {"town": "Port"}}
 CALL = {"id": "call00001", "type": "function", "function": FUNCTION}
@@ -148,6 +153,26 @@ def check_the_rule(form, row):
     return kinds + ["several sequences"] * (len(encoded.sequences) > 1)
 
 
+def check_reading_calls(form, name):
+    """As the server does: whole, and token by token, when no part of a call may show as text."""
+    if not form.replies.call_syntax:
+        assert name.startswith(UNREADABLE_CALLS)
+        return
+    schema = {"type": "object", "properties": {"code": {"type": "string"}}}
+    tools = read_tools([{"name": "run", "description": "Runs.", "parameters": schema}], "tools")
+    arguments = [{"code": "12", "days": [1, "雨"], "wet": False}, {}, {"code": 'if a:\n  b("}")'}]
+    calls = tuple(ToolCall("run", own, call_id(n + 1)) for n, own in enumerate(arguments))
+    if name in ("llama3_1", "llama3_2", "gptoss"):  # which take one call at a time
+        calls = calls[:1]
+    answer = Message("assistant", "", learned=True, calls=calls)
+    sample = next(form.answers(Record((Message("user", "Rain?"), answer), tools)))
+    prompt, reply = sample.ids[: sample.prompt_length], sample.ids[sample.prompt_length : -1]
+    assert form.read(reply, prompt, tools=tools) == Reply("", calls=calls)
+    assert not any(form.read_so_far(reply[:n], prompt, tools).text for n in range(1, 40))
+    cut = reply[: len(reply) // 6]
+    assert form.read(cut, prompt, False, tools) == form.read(cut, prompt, False)
+
+
 def outcomes(name):
     """For each case, how it is rendered. Only a template that takes no plain text is refused."""
     tokenizer = tokenizer_for((FOLDER / f"{name}.jinja").read_text("utf-8"))
@@ -157,6 +182,7 @@ def outcomes(name):
         return {case: ["refused"] for case in CASES}
     stops = [index for token, index in tokenizer.get_vocab().items() if token in AFTER_A_CALL]
     form = ChatFormat(tokenizer, tokenizer.chat_template, stops)
+    check_reading_calls(form, name)
     return {case: check_the_rule(form, row) for case, row in CASES.items()}
 
 

@@ -10,7 +10,7 @@ import pytest
 from lightning.pytorch.callbacks import Callback
 from safetensors.torch import load_file, save_file
 
-from lit_sft.training import evaluation
+from lit_sft.inference.engine import Engine
 from tests import tiny
 from tests.e2e.faults import limit_file_size
 from tests.e2e.test_resume import RESUME, kill
@@ -90,19 +90,19 @@ def test_earlier_results_are_kept_beside_the_latest(cli, job):
 
 
 class CountGenerated(Callback):
-    """Prints the number of records in each batch that the model is run on."""
+    """Prints a line for each record that the engine is given."""
 
     def setup(self, *_, **__):
-        self.generate = evaluation.generate
+        self.add = Engine.add
 
-        def counting(lm, pack, *arguments):
-            print(f"generating {len(pack.prompt_lengths)}", flush=True)
-            return self.generate(lm, pack, *arguments)
+        def counting(engine, request):
+            print("generating", flush=True)
+            self.add(engine, request)
 
-        evaluation.generate = counting
+        Engine.add = counting
 
     def teardown(self, *_, **__):
-        evaluation.generate = self.generate
+        Engine.add = self.add
 
 
 COUNT = f"--trainer.callbacks+={__name__}.CountGenerated"
@@ -132,13 +132,13 @@ def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, opti
     cli(*job, "--run=run", "--model.generation.max_new_tokens=1")  # another job, in between
     rest = cli(*job, "--run=run", COUNT, ranks=ranks[1])
     assert f"Going on: {len(done)} of 19 records" in rest.text
-    if ranks[0] == ranks[1]:  # or the ranks do the first round again, as it is not whole
-        assert rest.out.count("generating") == whole.out.count("generating") - ranks[1]
+    assert rest.out.count("generating") == whole.out.count("generating") - len(done) < 19
     ours, theirs = (cli.folder / run / command / PREDICTIONS for run in ("run", "unbroken"))
     assert ours.read_bytes() == theirs.read_bytes()
-    for name in ("loss", "bleu-4", "samples"):
-        key = f"predict_{name}"
-        assert results(cli, ours.parent)[key] == results(cli, theirs.parent)[key]
+    got, wanted = (results(cli, path.parent) for path in (ours, theirs))
+    assert all(got[key] == wanted[key] for key in ("predict_bleu-4", "predict_samples"))
+    # The first record after the break computes the shared prefix itself, which rounds otherwise.
+    assert got["predict_loss"] == pytest.approx(wanted["predict_loss"], rel=1e-6)
     assert not partial_file.exists()
 
 

@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.inference.decoding import generate
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.generation import Generation
 from lit_sft.models.source import load_config
@@ -44,18 +43,19 @@ def test_through_transformers(size):
     stored = load_file(folder(size) / "logits.safetensors")
     logits = model(torch.tensor([samples[2].ids])).logits[0]
     torch.testing.assert_close(logits, stored["logits.2"], atol=1e-4, rtol=0)
-    lm = tiny.load(folder(size) / "model")
-    likeliest = Generation(12, do_sample=True, top_k=1)
-    answers, _ = generate(lm, pack(samples), likeliest, [2])
-    assert answers == [sample["greedy_12"] for sample in results["samples"]]
+    prompt = torch.tensor([samples[2].ids[: samples[2].prompt_length]])
+    text = model.generate(prompt, max_new_tokens=12, do_sample=False, repetition_penalty=1.0)[
+        0, prompt.size(1) :
+    ]
+    assert text.tolist() == results["samples"][2]["greedy_12"]
 
 
 @both
 def test_greedy_alone_and_batched(size):
     results, samples = tiny.expected(size)
     lm, wanted = tiny.load(folder(size) / "model"), [s["greedy_12"] for s in results["samples"]]
-    assert generate(lm, pack(samples), Generation(12), [2])[0] == wanted
-    assert [generate(lm, pack([s]), Generation(12), [2])[0][0] for s in samples] == wanted
+    assert tiny.generate(lm, samples, Generation(12), [2])[0] == wanted
+    assert [tiny.generate(lm, [s], Generation(12), [2])[0][0] for s in samples] == wanted
 
 
 @both
@@ -79,7 +79,7 @@ def test_half_precision_is_finite_and_close(size, dtype):
     results, samples = tiny.expected(size)
     lm = tiny.load(folder(size) / "model", dtype=dtype)
     for settings in (Generation(12), Generation(12, num_beams=2)):
-        answers, losses = generate(lm, pack(samples), settings, [2])
+        answers, losses = tiny.generate(lm, samples, settings, [2])
         assert all(answers)
         assert losses.mean().item() == pytest.approx(results["base_loss"], abs=0.02)
     assert {p.dtype for p in lm.trainable.values()} == {torch.float32}

@@ -5,8 +5,6 @@ import torch
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.inference.decoding import generate
-from lit_sft.models.generation import Generation
 from tests import tiny
 
 SAMPLES = tiny.expected("7b")[1]
@@ -19,16 +17,6 @@ def test_the_heads_chunks_do_not_show(models):
         losses = lm(pack(SAMPLES))
         results.append((losses, *torch.autograd.grad(losses.sum(), list(lm.trainable.values()))))
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("model", ["13b", "llama"])
-def test_rows_that_finish_early_leave_the_others_alone(models, model):
-    lm, settings = tiny.load(models[model]), Generation(50)
-    stop = list(range(0, tiny.VOCABULARY, 16))
-    samples = [tiny.sample(s.ids[:n], []) for s in SAMPLES for n in (2, 4, 7)]
-    alone = [generate(lm, pack([sample]), settings, stop)[0][0] for sample in samples]
-    assert len(set(map(len, alone))) > 3
-    assert generate(lm, pack(samples), settings, stop)[0] == alone
 
 
 def test_weights_of_another_shape_are_refused(tmp_path):

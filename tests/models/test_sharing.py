@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from lit_sft.data.packing import pack
-from lit_sft.inference.decoding import generate
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from tests import tiny
@@ -54,8 +53,8 @@ def test_sharing_changes_neither_loss_nor_gradient(models, model, samples):
 def test_sharing_changes_no_generated_text(models, model):
     lm = tiny.load(models[model]).eval()
     samples = [sample for group in SAMPLES.values() for sample in group[:3]]
-    alone = [generate(lm, pack([sample]), Generation(4), [2])[0][0] for sample in samples]
-    assert generate(lm, pack(samples), Generation(4), [2])[0] == alone
+    alone = [tiny.generate(lm, [sample], Generation(4), [2])[0][0] for sample in samples]
+    assert tiny.generate(lm, samples, Generation(4), [2])[0] == alone
 
 
 def test_the_last_layer_computes_queries_only_where_the_head_reads(models):

@@ -77,11 +77,13 @@ def test_a_pipeline_gets_enough_packs_to_stay_busy(planner):
 def test_generation_is_sized_by_the_memory_that_is_left(planner):
     row, cache = 1024 + 512, 2 * 40 * 5120 * 2
     for micro in ("auto", 8):
-        tokens = planner(34, micro=micro).budget().generation_tokens
+        tokens = planner(34, micro=micro).budget().generation.cache_tokens
         assert row <= tokens < (0.9 * 34 - 27.8) * 1e9 / cache
-    assert planner(80).budget().generation_tokens > 16 * row
-    # A sampled text depends on its batch, which must not change with the card.
-    assert {planner(n, do_sample=True).budget().generation_tokens for n in (80, 140)} == {8 * row}
+    sizes = [planner(n).budget().generation.cache_tokens for n in (48, 80, 140)]
+    assert 8 * row < sizes[0] < sizes[1] / 2 < sizes[2] / 4
+    for gigabytes in (34, 80):
+        own = planner(gigabytes)
+        assert own.needs(own.budget()).memory < 0.9 * own.room
 
 
 @pytest.mark.parametrize("method", [None, Full(), Full(("embed_tokens", "layers.[0-5]"))])

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from lit_sft import Generation, Lora
 from lit_sft.cli.export import export
 from lit_sft.data.packing import pack
-from lit_sft.inference.decoding import generate
 from lit_sft.models.families import FAMILIES
 from lit_sft.models.lora import saved_name
 from tests import families, tiny
@@ -51,6 +50,14 @@ def alone(model, sample):
     return losses, [token for token in text if token != END]
 
 
+def sampled(model, sample):
+    ids = torch.tensor([sample.ids[: sample.prompt_length]])
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 5, "eos_token_id": END}
+    torch.manual_seed(len(sample.ids))
+    text = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+    return [token for token in text[0, ids.size(1) :].tolist() if token != END]
+
+
 def test_every_family_of_the_table_is_among_them():
     assert {*families.PACKED, *families.UNPACKED, "baichuan"} >= FAMILIES.keys()
 
@@ -77,9 +84,9 @@ def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without
     gradients = {saved_name(n): p.grad for n, p in plain.named_parameters() if p.requires_grad}
     ours = {name: parameter.grad for name, parameter in lm.trainable.items()}
     torch.testing.assert_close(ours, gradients, atol=1e-4, rtol=1e-4)
-    likeliest = Generation(5, do_sample=True, top_k=1)  # through transformers' own loop
-    for settings in (Generation(5), likeliest):
-        assert [t for each in packs for t in generate(lm, each, settings, [END])[0]] == list(texts)
+    assert tiny.generate(lm, samples, Generation(5), [END], rows=2)[0] == list(texts)
+    drawn = Generation(5, do_sample=True)  # which, unlike greedy text, shows how logits are scaled
+    assert tiny.generate(lm, samples[:1], drawn, [END])[0] == [sampled(plain, samples[0])]
 
     export(out="out", run="run")
     stored, written = (load_file(f"{folder}/model.safetensors") for folder in (base, "out"))

@@ -10,7 +10,7 @@ from lit_sft.data.chat.replies import Context, Replies, Reply
 from lit_sft.data.chat.shapes import OTHER_TEMPLATE, Unsuited
 from lit_sft.data.chat.template import ChatTemplate
 from lit_sft.data.chat.tokens import BaichuanTokens, Retokenizer, Tokens
-from lit_sft.data.records import Message, Record, ToolCall
+from lit_sft.data.records import Message, Record, ToolCall, Tools
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.errors import UserError
 
@@ -71,13 +71,15 @@ class ChatFormat:
             reply = [*whole[len(prompt) :], end_id]
             yield Sample(prompt + reply, [IGNORE] * len(prompt) + reply, len(prompt))
 
-    def read(self, ids: list[int], prompt: list[int], finished: bool = True) -> Reply:
-        """The answer and the reasoning in what the model wrote after `prompt`."""
-        return self.replies.read(ids, prompt[-_PROMPT_END:], finished)
+    def read(
+        self, ids: list[int], prompt: list[int], finished: bool = True, tools: Tools = ()
+    ) -> Reply:
+        """What the model wrote after `prompt`. With `tools`, calls are taken out of the text."""
+        return self.replies.read(ids, prompt[-_PROMPT_END:], finished, tools)
 
-    def read_so_far(self, ids: list[int], prompt: list[int]) -> Reply:
+    def read_so_far(self, ids: list[int], prompt: list[int], tools: Tools = ()) -> Reply:
         """The part of `read` that no further token can change."""
-        return self.replies.read_so_far(ids, prompt[-_PROMPT_END:])
+        return self.replies.read_so_far(ids, prompt[-_PROMPT_END:], tools)
 
     def _guarded(self, record: Record) -> Record:
         tools = tuple(self.tokens.guard(record.tools))

@@ -6,15 +6,16 @@ What it puts around the marks is the *frame*. The texts go into it as they are, 
 
 import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import NamedTuple
 
 from lit_sft.data.chat import shapes
+from lit_sft.data.chat.calls import CallSyntax, without_start_of
 from lit_sft.data.chat.shapes import CALL, QUESTION, RESULT, Unsuited
 from lit_sft.data.chat.template import ChatTemplate, last_tag
 from lit_sft.data.chat.tokens import Tokens, any_of
-from lit_sft.data.records import THINK_TAGS, BadRecord, Message
+from lit_sft.data.records import THINK_TAGS, BadRecord, Message, ToolCall, Tools
 from lit_sft.errors import require
 
 _TEXT, _REASONING, _ANCHOR = "LitSftText", "LitSftReasoning", "LitSftAnchor"
@@ -34,6 +35,7 @@ class Context(NamedTuple):
 class Reply:
     text: str
     reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()  # if they were looked for; otherwise they are in the text
 
 
 class Replies:
@@ -154,26 +156,48 @@ class Replies:
         is_plain = "reasoning" in self._template.lacks
         return is_plain and any(body.find(c.name) < body.find(_REASONING) for c in answer.calls)
 
-    def read(self, ids: list[int], prompt_end: list[int], finished: bool) -> Reply:
+    @cached_property
+    def call_syntax(self) -> CallSyntax | None:
+        """None if the template writes calls in a way that cannot be read back."""
+
+        def write(calls: tuple[ToolCall, ...]) -> str:
+            answer, context = Message("assistant", "", calls=calls), Context(False, has_tools=True)
+            return self._frame(answer, context)[0].rpartition(self._closer)[2]
+
+        return CallSyntax.of(write)
+
+    def read(self, ids: list[int], prompt_end: list[int], finished: bool, tools: Tools) -> Reply:
         """`ids` are what the model wrote after a prompt that ends in `prompt_end`, without the end
         token. They are `finished` if the model stopped by itself."""
-        return self._read(self._tokens.decode(ids), prompt_end, finished)
+        text, reasoning = self._split(self._tokens.decode(ids), prompt_end, finished)
+        calls: tuple[ToolCall, ...] = ()
+        if tools and self.call_syntax:
+            text, calls = self.call_syntax.split(text, tools)
+        return self._reply(text, reasoning, calls)
 
-    def read_so_far(self, ids: list[int], prompt_end: list[int]) -> Reply:
-        """Holds back an end that may turn out to be part of a character, or of the frame."""
+    def read_so_far(self, ids: list[int], prompt_end: list[int], tools: Tools) -> Reply:
+        """Holds back an end that may turn out to be part of a character, the frame or a call."""
         text = self._tokens.decode(ids).rstrip("\ufffd")
         if self._opener.startswith(text.lstrip()):
             return Reply("")
         for part in (self._closing, *self._leads, self._closer):
-            sizes = (size for size in range(len(part) - 1, 0, -1) if text.endswith(part[:size]))
-            text = text[: len(text) - next(sizes, 0)]
-        return self._read(text, prompt_end, finished=False)
+            text = without_start_of(text, part)
+        text, reasoning = self._split(text, prompt_end, finished=False)
+        if tools and self.call_syntax:
+            text = self.call_syntax.before_any_call(text)
+        return self._reply(text, reasoning)
+
+    def _reply(self, text: str, reasoning: str, calls: tuple[ToolCall, ...] = ()) -> Reply:
+        if self._closing and text.rstrip().endswith(self._closing):
+            text = text.rstrip().removesuffix(self._closing)
+        return Reply(self._tokens.unguard(text), self._tokens.unguard(reasoning).strip(), calls)
 
     def _without_lead(self, text: str) -> str:
         lead = max((lead for lead in self._leads if text.startswith(lead)), key=len, default="")
         return text.removeprefix(lead)
 
-    def _read(self, text: str, prompt_end: list[int], finished: bool) -> Reply:
+    def _split(self, text: str, prompt_end: list[int], finished: bool) -> tuple[str, str]:
+        """The answer and the reasoning, both still guarded."""
         reasoning = ""
         is_open = self._tokens.decode(prompt_end).rstrip().endswith(self._opener)
         if is_open or text.lstrip().startswith(self._opener):
@@ -185,6 +209,4 @@ class Replies:
         else:
             answer = Message.answer(self._without_lead(text))
             reasoning, text = answer.reasoning, answer.content
-        if self._closing and text.rstrip().endswith(self._closing):
-            text = text.rstrip().removesuffix(self._closing)
-        return Reply(self._tokens.unguard(text), self._tokens.unguard(reasoning).strip())
+        return text, reasoning

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_sft.errors import Interrupted
 from lit_sft.parallel import collectives
+from lit_sft.parallel.board import Board
 from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.module import SFTModule
 
@@ -36,6 +37,9 @@ class Interrupts(Checkpoint):
 
     def setup(self, *_: Any, **__: Any) -> None:
         self._received = 0
+
+    def on_fit_start(self, trainer: "Trainer", *_: Any) -> None:
+        self._board = Board(trainer.strategy)
 
     def on_train_start(self, *_: Any) -> None:
         _handle([signal.SIGINT, *_FROM_OUTSIDE], self._receive)
@@ -64,7 +68,18 @@ class Interrupts(Checkpoint):
             number,
         )
 
-    on_validation_batch_end = on_train_batch_end  # type: ignore[assignment]
+    def on_validation_batch_end(self, trainer: "Trainer", module: SFTModule, *_: Any) -> None:
+        """Processes that generate alone are at different batches, so a signal must call them."""
+        evaluation = module.evaluation
+        if trainer.state.fn != "fit":
+            return
+        if evaluation and not evaluation.is_gathered and module.parallelism.generates_alone:
+            if self._received:
+                self._board.post(self._received)
+            if not any(self._board.read()):
+                return
+            evaluation.gather()  # where those that are through are already waiting
+        self.on_train_batch_end(trainer, module)
 
 
 def how_to_resume(trainer: "Trainer") -> str:

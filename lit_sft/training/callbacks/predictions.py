@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.callbacks import Callback
@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lit_sft import files, metrics
 from lit_sft.console import as_code, log
 from lit_sft.parallel import collectives
+from lit_sft.parallel.board import Board
 from lit_sft.storage.partial import PartialFile, json_line
 from lit_sft.storage.results import PARTIAL, PREDICTIONS, RESULTS, ResultsFolder, Subject, key_of
 from lit_sft.training.callbacks import provenance
@@ -33,7 +34,8 @@ _MOST_SOURCES = 50  # with more values than this, `source` is not the name of a 
 class PredictionWriter(Callback):
     """The first process appends each batch to a partial file, and sorts that at the end.
 
-    If that file is there from a stopped job, the module is given what it holds.
+    The others post their predictions to it as they come, and do not wait. If that file is there
+    from a stopped job, the module is given what it holds.
     """
 
     folder: ResultsFolder
@@ -50,9 +52,12 @@ class PredictionWriter(Callback):
         self._subject = self._subject_of(trainer, module)
         self._batches = 0
         self._started = time.perf_counter()
-        module.generated_before = collectives.on_first_rank(
-            trainer.strategy, lambda: self._open(module)
-        )
+        self._board = Board(trainer.strategy)
+        # The file holds what the step returned. A subclass's step would change that a second time.
+        steps = ("validation_step", "test_step", "predict_step")
+        has_own_step = any(is_overridden(name, module, SFTModule) for name in steps)
+        self._can_resume = self._stage != "fit" and not has_own_step
+        module.generated_before = collectives.on_first_rank(trainer.strategy, self._open)
 
     def _subject_of(self, trainer: "Trainer", module: SFTModule) -> Subject:
         trained = module.current() if module.origin else None
@@ -66,14 +71,11 @@ class PredictionWriter(Callback):
             "limit_batches": getattr(trainer, f"limit_{self._split}_batches"),
         }
 
-    def _open(self, module: SFTModule) -> dict[int, Prediction]:
+    def _open(self) -> dict[int, Prediction]:
         """Returns what a stopped job of the same subject has generated."""
         self.folder.make_room_for(self._subject)
         self._partial = PartialFile(self.folder.path / PARTIAL, key_of(self._subject))
-        # The file holds what the step returned. A subclass's step would change that a second time.
-        steps = ("validation_step", "test_step", "predict_step")
-        has_own_step = any(is_overridden(name, module, SFTModule) for name in steps)
-        self._partial.start(keep=self._stage != "fit" and not has_own_step)
+        self._partial.start(keep=self._can_resume)
         before, seconds = {}, 0.0
         for entry in self._partial.entries():
             index, line = entry["index"], entry["prediction"]
@@ -92,8 +94,16 @@ class PredictionWriter(Callback):
         self._batches += 1
         self._seconds = time.perf_counter() - self._started
         if trainer.is_global_zero:
-            new = [p for p in predictions if p != module.generated_before.get(p.index)]
+            posted = (
+                Prediction(**values | {"reference": self._samples.reference(values["index"])})
+                for values in self._board.read()
+            )
+            # Lazily, since a prediction may be both posted and gathered.
+            new = (p for p in chain(predictions, posted) if p.index not in self._partial)
             self._partial.add(map(self._entry, new))
+        elif self._can_resume and module.evaluation and not module.evaluation.is_gathered:
+            for prediction in predictions:  # a reference may be too large to post
+                self._board.post(asdict(prediction) | {"reference": None})
 
     def _entry(self, prediction: Prediction) -> dict[str, Any]:
         fields = self._samples.record(prediction.index).fields

@@ -1,0 +1,199 @@
+"""The tool calls in what a model has written.
+
+Each template has its own syntax for them. Trial calls show it: a name, keys and values are marks,
+and what the template writes between two marks is a delimiter.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from lit_sft.data.chat.shapes import Unsuited
+from lit_sft.data.chat.tokens import BREAK
+from lit_sft.data.records import ToolCall, Tools, call_id
+
+_NAME, _KEY, _VALUE = "LitSftName", "LitSftKey", "LitSftValue"
+_MARKS = re.compile(f"(?:{_NAME}|{_KEY}|{_VALUE})\\d?")
+_ONE_ARGUMENT = {_KEY: _VALUE}
+_AS_JSON = re.compile(rf'\{{\s*"{_KEY}":\s*"{_VALUE}"\s*\}}')
+_OWN_QUOTES = re.compile(rf"\{{{_KEY}:(.+?){_VALUE}\1\}}")  # as Gemma 4 has
+_IDENTIFIER = re.compile(r"[\w.-]+")
+_NEVER = re.compile("(?!)")
+_JSON = json.JSONDecoder(strict=False)
+
+
+class CallSyntax:
+    """Arguments are a JSON object, or else each has its key and its value between tags.
+
+    `write` gives the guarded text of an answer that has only calls.
+    """
+
+    def __init__(self, write: Callable[[tuple[ToolCall, ...]], str]) -> None:
+        self._write = write
+        quotes = _OWN_QUOTES.search(write((ToolCall(_NAME, _ONE_ARGUMENT, call_id(1)),)))
+        self._quote = quotes[1] if quotes else None
+        self._is_json = bool(_AS_JSON.search(self._trial(_ONE_ARGUMENT)))
+
+        opener, after_name, *_ = self._delimiters(_ONE_ARGUMENT)
+        self._opener = _pattern(opener.lstrip())
+        self._first_word = "".join(opener.split()[:1])
+        self._after_name = _pattern(after_name)
+        self._after_value = self._endings(_ONE_ARGUMENT)
+        if not self._is_json:
+            _, _, after_key, next_key, *_ = self._delimiters({f"{_KEY}{n}": _VALUE for n in (1, 2)})
+            self._after_key, self._next_key = _pattern(after_key), _pattern(next_key)
+            self._after_bare_name = self._endings({})
+
+    @classmethod
+    def of(cls, write: Callable[[tuple[ToolCall, ...]], str]) -> "CallSyntax | None":
+        """None unless it can read back a call with arguments of each kind."""
+        arguments = {"a": 'Say "hi", {ok}', "b": 2.5, "c": True, "d": [1, "x"], "e": {"f": "g"}}
+        call = ToolCall("get_time", arguments, call_id(1))
+        with suppress(Unsuited, ValueError):
+            syntax = cls(write)
+            if syntax._first_word and syntax.split(write((call,)), ()) == ("", (call,)):
+                return syntax
+        return None
+
+    # Learning it
+
+    def _trial(self, *arguments: dict[str, str]) -> str:
+        calls = (ToolCall(_NAME, own, call_id(n)) for n, own in enumerate(arguments, start=1))
+        return self._with_json_quotes(self._write(tuple(calls)))
+
+    def _delimiters(self, *arguments: dict[str, str]) -> list[str]:
+        text = self._trial(*arguments).rstrip()
+        return _MARKS.split(_AS_JSON.sub(_VALUE, text))  # an object counts as one value
+
+    def _endings(self, arguments: dict[str, str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        """What follows such a call: up to the name of a further one, and after the last."""
+        alone = self._delimiters(arguments)
+        try:
+            both = self._delimiters(arguments, arguments)
+        except Unsuited:  # the template takes one call at a time
+            both = alone
+        further = _pattern(both[len(alone) - 1]) if len(both) > len(alone) else _NEVER
+        return further, _pattern(alone[-1])
+
+    def _with_json_quotes(self, text: str) -> str:
+        if not self._quote:
+            return text
+        return "".join(
+            json.dumps(part, ensure_ascii=False)
+            if index % 2
+            else re.sub(r"(?<=[{,])([\w.-]+):", r'"\1":', part)
+            for index, part in enumerate(text.split(self._quote))
+        )
+
+    # Reading
+
+    def before_any_call(self, text: str) -> str:
+        """The start of an unfinished text that will be no part of a call."""
+        word = self._first_word
+        text = text.partition(word)[0]
+        return without_start_of(text, word).rstrip()
+
+    def split(self, text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
+        """The text around the calls, and the calls. If one is malformed, all stays text."""
+        opener = self._opener.search(text)
+        if not opener:
+            return text, ()
+        rest = _Scanner(self._with_json_quotes(text[opener.end() :].replace(BREAK, "")))
+        calls: list[ToolCall] = []
+        try:
+            goes_on = True
+            while goes_on:
+                name = rest.expect(_IDENTIFIER)
+                arguments, (further, last) = self._arguments(rest, _properties(tools, name))
+                calls.append(ToolCall(name, arguments, call_id(len(calls) + 1)))
+                goes_on = rest.skip(further)
+            rest.expect(last)
+        except (ValueError, RecursionError):
+            return text, ()
+        return (text[: opener.start()] + rest.text).rstrip(), tuple(calls)
+
+    def _arguments(
+        self, rest: "_Scanner", properties: dict[str, Any]
+    ) -> tuple[dict[str, Any], tuple[re.Pattern[str], re.Pattern[str]]]:
+        """Also returns the endings that may follow."""
+        if self._is_json:
+            rest.expect(self._after_name)
+            return rest.json_object(), self._after_value
+        arguments = {}
+        has_more = rest.skip(self._after_name)
+        while has_more:
+            key = rest.expect(_IDENTIFIER)
+            rest.expect(self._after_key)
+            value = rest.until(self._next_key, *self._after_value)
+            arguments[key] = _typed(value, properties.get(key))
+            has_more = rest.skip(self._next_key)
+        return arguments, self._after_value if arguments else self._after_bare_name
+
+
+class _Scanner:
+    """Takes pieces from the start of a text. It raises ValueError if one is not there."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        if match := pattern.match(self.text):
+            self.text = self.text[match.end() :]
+        return bool(match)
+
+    def expect(self, pattern: re.Pattern[str]) -> str:
+        if not (match := pattern.match(self.text)):
+            raise ValueError(pattern)
+        self.text = self.text[match.end() :]
+        return match[0]
+
+    def until(self, *patterns: re.Pattern[str]) -> str:
+        end = min(match.start() for pattern in patterns if (match := pattern.search(self.text)))
+        piece, self.text = self.text[:end], self.text[end:]
+        return piece
+
+    def json_object(self) -> dict[str, Any]:
+        text = self.text.lstrip()
+        value, end = _JSON.raw_decode(text)
+        if not isinstance(value, dict):
+            raise ValueError(value)
+        self.text = text[end:]
+        return value
+
+
+def _pattern(delimiter: str) -> re.Pattern[str]:
+    """A model may space a delimiter otherwise, and makes up ids of its own. But at either end only
+    the template's own white space counts, since more belongs to a value."""
+    core = delimiter.strip()
+    before, _, after = delimiter.partition(core) if core else (delimiter, "", "")
+    inside = re.sub(r"call\d{5}", r"\\w+", r"\s*".join(map(re.escape, core.split())))
+    return re.compile(f"(?:{re.escape(before)})?{inside}(?:{re.escape(after)})?")
+
+
+def _properties(tools: Tools, name: str) -> dict[str, Any]:
+    """The schema of each of a tool's arguments."""
+    for tool in tools:
+        schema = tool["function"].get("parameters")
+        if tool["function"]["name"] == name and isinstance(schema, dict):
+            return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    return {}
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """Between tags, only the schema tells the text 12 from the number. Some write True for true."""
+    if isinstance(schema, dict) and "string" in str(schema.get("type")):
+        return text
+    with suppress(ValueError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError):
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    return text
+
+
+def without_start_of(text: str, word: str) -> str:
+    """The text, less an end that may turn out to be the start of `word`."""
+    sizes = (size for size in range(len(word) - 1, 0, -1) if text.endswith(word[:size]))
+    return text[: len(text) - next(sizes, 0)]

@@ -1,0 +1,3 @@
+"""Baichuan2 for llama.cpp and Ollama."""
+
+MODEL_FILE = "model.gguf"

@@ -1,0 +1,106 @@
+"""transformers' `generate`, a batch at a time: for beams, and for models that cannot be packed."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from lit_sft.data.packing import FILLER, pack
+from lit_sft.inference.engine.base import Engine, share_out
+from lit_sft.inference.request import Request
+from lit_sft.models.generation import Generation
+
+
+class TransformersEngine(Engine):
+    """A step is a whole batch, so nothing is running between two."""
+
+    def _step(self) -> list[Request]:
+        if not self.any_rank(bool(self.waiting)):
+            return []
+        batch = self._next_batch()
+        rows = batch or [Request(FILLER, Generation(), room=1)]  # for the sake of other ranks
+        if rows[0].settings.num_beams > 1:
+            self._search(rows)
+        else:
+            self._sample(rows)
+        samples = pack([request.sample for request in batch])
+        if self.any_rank(bool(len(samples.targets))):
+            share_out(self.lm(samples.to(self.device)), samples, batch)
+        return batch
+
+    def _next_batch(self) -> list[Request]:
+        batch = [self.waiting.popleft()] if self.waiting else []
+        while self.waiting and self._can_share([*batch, self.waiting[0]]):
+            batch.append(self.waiting.popleft())
+        return batch
+
+    def _can_share(self, batch: list[Request]) -> bool:
+        first, last = batch[0], batch[-1]
+        beams = first.settings.num_beams
+        if not self.lm.can_be_padded:
+            return False
+        # Beam search takes one set of settings and one seed for all of a batch.
+        if beams > 1 and (first.settings.do_sample or first.settings != last.settings):
+            return False
+        # With equal room, no row's padding can take another past the model's context.
+        if first.room != last.room:
+            return False
+        longest = max(len(request.sample.ids) for request in batch)
+        sequences = len(batch) * beams
+        return (
+            len(batch) <= self.capacity.rows
+            and sequences * longest <= self.capacity.pass_tokens
+            and sequences * (longest + first.room) <= self.capacity.cache_tokens
+        )
+
+    def _sample(self, requests: list[Request]) -> None:
+        """We choose the tokens, and leave `generate` no other choice."""
+
+        def choose(_ids: Tensor, scores: Tensor) -> Tensor:
+            chosen = self._choose(scores, requests)
+            tokens = [
+                self.stop[0] if request.finish_reason else token
+                for request, token in zip(requests, chosen, strict=True)
+            ]
+            places = torch.tensor(tokens)[:, None].to(scores.device)
+            return torch.full_like(scores, -torch.inf).scatter_(1, places, 0)
+
+        self._generate(requests, {}, LogitsProcessorList([choose]))
+
+    def _search(self, requests: list[Request]) -> None:
+        options = asdict(requests[0].settings)
+        if not options["do_sample"]:
+            del options["top_k"]
+        cards = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(cards):  # the caller's random numbers go on as they would
+            torch.manual_seed(requests[0].seed)
+            answers = self._generate(requests, options)
+        for request, answer in zip(requests, answers.tolist(), strict=True):
+            for token in answer:
+                request.take(token, self.stop)
+
+    def _generate(
+        self, requests: list[Request], options: dict[str, Any], processors: Any = None
+    ) -> Tensor:
+        prompts = [request.prompt for request in requests]
+        longest = max(map(len, prompts))
+        # A penalty counts the padding too, so that is a token which the prompt has anyway.
+        ids = torch.tensor([prompt[:1] * (longest - len(prompt)) + prompt for prompt in prompts])
+        starts = torch.tensor([longest - len(prompt) for prompt in prompts])
+        mask = (torch.arange(longest) >= starts[:, None]).long()
+        self.lm.model.generation_config = GenerationConfig(
+            **options | {"max_new_tokens": requests[0].room},
+            eos_token_id=self.stop,
+            pad_token_id=self.stop[0],
+            use_cache=True,
+        )
+        with self.lm.autocast(self.device):
+            output = self.lm.model.generate(
+                ids.to(self.device),
+                attention_mask=mask.to(self.device),
+                logits_processor=processors,
+                synced_gpus=self.in_lockstep,
+            )
+        return output[:, longest:]

@@ -1,0 +1,156 @@
+"""The routes, and the limits that keep one client from holding up the others."""
+
+import asyncio
+import json
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.server.errors import ApiError
+from lit_sft.inference.server.prompts import Prompter
+from lit_sft.inference.server.protocol import Body, ChatBody, CompletionBody
+from lit_sft.inference.server.responses import ChatResponder, CompletionResponder, Responder
+from lit_sft.inference.server.worker import Job, Worker
+
+_SECONDS_FOR_BODY = 30
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str
+    api_key: str | None
+    max_queue: int
+    max_body_bytes: int
+
+
+class Api:
+    def __init__(self, model: LoadedModel, worker: Worker, options: Options) -> None:
+        self.prompter = Prompter(model)
+        self._worker, self._options = worker, options
+        self._most_clients = model.capacity.rows + options.max_queue
+        self._clients: set[asyncio.Task[None]] = set()  # a watcher for each that awaits an answer
+        self._started = int(time.time())
+
+    def app(self) -> FastAPI:
+        v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
+        v1.post("/chat/completions")(self._chat)
+        v1.post("/completions")(self._completion)
+        v1.get("/models")(self._models)
+        v1.get("/models/{name:path}")(self._model)
+        app = FastAPI(openapi_url=None)
+        app.include_router(v1)
+        app.get("/health")(self._health)
+        for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+            app.add_exception_handler(kind, _error_response)
+        return app
+
+    # Routes
+
+    async def _health(self) -> dict[str, Any]:
+        return {"status": "ok"} | self._worker.load()
+
+    async def _models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [await self._model(self._options.name)]}
+
+    async def _model(self, name: str) -> dict[str, Any]:
+        self._check_name(name)
+        facts = {"id": name, "object": "model", "created": self._started, "owned_by": "lit_sft"}
+        return facts | {"max_model_len": self.prompter.context}
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatBody, ChatResponder)
+
+    async def _completion(self, request: Request) -> Response:
+        return await self._generate(request, CompletionBody, CompletionResponder)
+
+    async def _generate(
+        self, request: Request, body_class: type[Body], responder_class: type[Responder]
+    ) -> Response:
+        body = body_class.parse(await self._content(request))
+        self._check_name(body.model or self._options.name)
+        job = Job()
+        watcher = self._admit(request)
+        on_piece = job.send if body.stream else None
+        job.transcript = await run_in_threadpool(self.prompter.transcript, body, on_piece)
+        watcher.add_done_callback(lambda _: job.transcript.request.cancel())
+        self._worker.submit(job)
+
+        responder = responder_class(job, self._options.name)
+        if not body.stream:
+            return _json_response(await responder.whole())
+        events = responder.events(body.stream_options.include_usage)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
+        return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+
+    # Limits
+
+    async def _check_key(self, request: Request) -> None:
+        if not self._options.api_key:
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(given.encode(), self._options.api_key.encode())
+        if scheme.lower() != "bearer" or not is_right:
+            message = "The API key is wrong or missing. Send it as Authorization: Bearer KEY."
+            raise ApiError(401, message, code="invalid_api_key")
+
+    def _check_name(self, name: str) -> None:
+        if name != self._options.name:
+            message = f"There is no model {name[:200]!r}. This server has {self._options.name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+
+    async def _content(self, request: Request) -> bytes:
+        most = self._options.max_body_bytes
+        too_large = f"The body is over {most:,} bytes. Shorten it, or raise --max_body_bytes."
+        if int(request.headers.get("content-length", 0)) > most:
+            raise ApiError(413, too_large)
+        content = bytearray()
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_BODY):
+                async for chunk in request.stream():
+                    content += chunk
+                    if len(content) > most:
+                        raise ApiError(413, too_large)
+        except TimeoutError as error:
+            raise ApiError(408, f"The body took over {_SECONDS_FOR_BODY} s. Send again.") from error
+        return bytes(content)
+
+    def _admit(self, request: Request) -> asyncio.Task[None]:
+        """Returns a task that ends when the client has its answer, or has left."""
+        if len(self._clients) >= self._most_clients:
+            message = f"{self._most_clients} requests are under way. Wait, or raise --max_queue."
+            raise ApiError(503, message, code="queue_full")
+
+        async def watch() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+
+        watcher = asyncio.create_task(watch())
+        self._clients.add(watcher)
+        watcher.add_done_callback(self._clients.discard)
+        return watcher
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):  # no such route
+        headers.update(error.headers or {})
+        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}.")
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "The server has failed. Its log says why.")
+    if error.status == 503:
+        headers["Retry-After"] = "1"
+    return _json_response(error.body(), error.status, headers)
+
+
+def _json_response(value: Any, status: int = 200, headers: dict | None = None) -> Response:
+    """A model can write half a character, as an escape in a call. It stays such an escape."""
+    content = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+    return Response(content, status, headers, "application/json")

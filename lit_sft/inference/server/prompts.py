@@ -1,0 +1,96 @@
+"""From a request's body to what the engine is given. A prompt is never cut."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from lit_sft.data import documents
+from lit_sft.data.chat.replies import Reply
+from lit_sft.data.chat.truncation import clip
+from lit_sft.data.records import BadRecord, Message, Tools
+from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.errors import UserError
+from lit_sft.inference.loaded import LoadedModel, read_messages
+from lit_sft.inference.request import Request
+from lit_sft.inference.server.errors import ApiError, unsupported
+from lit_sft.inference.server.protocol import Body, ChatBody, CompletionBody
+from lit_sft.inference.transcript import RawTranscript, Transcript
+
+
+@dataclass
+class Prompter:
+    model: LoadedModel
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer: the model's limit, or the memory's."""
+        beams = self.model.settings.generation.num_beams
+        return min(self.model.context, self.model.capacity.cache_tokens // beams)
+
+    def transcript(self, body: Body, on_piece: Callable[[Reply], object] | None) -> Transcript:
+        field = "messages" if isinstance(body, ChatBody) else "prompt"
+        form = self.model.format
+        try:
+            if isinstance(body, ChatBody):
+                ids, tools = self._dialogue(body)
+                request = self._request(body, ids, field)
+                return Transcript(form, request, on_piece, body.stop_texts, tools)
+            assert isinstance(body, CompletionBody)
+            request = self._request(body, self._raw_text(body.text), field)
+            return RawTranscript(form, request, on_piece, body.stop_texts)
+        except (BadRecord, UserError) as fault:
+            reason = str(fault).removesuffix(".")
+            raise ApiError(400, f"The prompt cannot be made: {reason}.", field) from fault
+
+    def _dialogue(self, body: ChatBody) -> tuple[list[int], Tools]:
+        form = self.model.format
+        tools = body.tools if body.tool_choice == "auto" else []
+        self._check_tools(tools)
+        record = self.model.record(read_messages(body.messages), tools)
+        self._refuse_huge(record.messages, "messages")
+        thinks = body.chat_template_kwargs.enable_thinking
+        if thinks is None:
+            thinks = self.model.settings.thinks
+        elif thinks and not form.template.has_switch:
+            raise unsupported("enable_thinking", "The model's chat template has no such switch")
+        ids = form.prompt(record, thinks).ids
+        if len(ids) < self.context:  # a longer one is refused anyway, and the check takes time
+            form.template.check(record)
+        return ids, record.tools
+
+    def _check_tools(self, tools: list[dict]) -> None:
+        if tools and not self.model.format.replies.call_syntax:
+            raise unsupported("tools", "It cannot read the calls of this model's chat template")
+        for tool in tools:
+            function = tool.get("function")
+            if tool.get("type", "function") != "function":
+                raise unsupported("tools.type", "Give only functions")
+            if isinstance(function, dict) and function.get("strict"):
+                raise unsupported("tools.function.strict", "Leave it out: no schema is enforced")
+
+    def _raw_text(self, text: str) -> list[int]:
+        """It begins as a document does in training."""
+        self._refuse_huge([Message("user", text)], "prompt")
+        tokens = self.model.format.tokens
+        return [documents.first_token(tokens), *tokens.ids(tokens.guard(text))]
+
+    def _refuse_huge(self, messages: Iterable[Message], field: str) -> None:
+        """Without tokenising all of it."""
+        tokens = self.model.format.tokens
+        if any(clip(tokens, message, self.context) is not message for message in messages):
+            raise self._too_long(f"over {2 * self.context:,}", field)
+
+    def _request(self, body: Body, ids: list[int], field: str) -> Request:
+        if len(ids) >= self.context:
+            raise self._too_long(f"{len(ids):,}", field)
+        self.model.encoder.check_ids([ids], "it")
+        settings = body.settings(self.model.settings.generation)
+        room = min(settings.max_new_tokens, self.context - len(ids))
+        sample = Sample(ids, [IGNORE] * len(ids), len(ids))
+        return Request(sample, replace(settings, max_new_tokens=room), body.seed_or_random())
+
+    def _too_long(self, tokens: str, field: str) -> ApiError:
+        message = (
+            f"The prompt has {tokens} tokens, but this model's maximum context length is "
+            f"{self.context:,}, with the answer. Shorten it."
+        )
+        return ApiError(400, message, field, "context_length_exceeded")

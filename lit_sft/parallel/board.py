@@ -1,0 +1,34 @@
+"""Messages between processes that must not wait for each other."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from uuid import uuid4
+
+import torch.distributed as dist
+from lightning.pytorch.strategies import Strategy
+
+
+class Board:
+    """Any process may post, and each reads at its own pace. All must make it together.
+
+    It lives in the key-value store through which the processes have found each other.
+    """
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._store: dist.Store = dist.HashStore()
+        if getattr(strategy, "world_size", 1) > 1:
+            assert dist.group.WORLD is not None
+            name = strategy.broadcast(uuid4().hex)
+            self._store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
+        self._seen = 0
+
+    def post(self, message: Any) -> None:
+        number = self._store.add("posts", 1)
+        self._store.set(str(number), json.dumps(message))
+
+    def read(self) -> Iterator[Any]:
+        """The messages that have come since this process last read."""
+        while self._store.check([str(self._seen + 1)]):
+            self._seen += 1
+            yield json.loads(self._store.get(str(self._seen)))
