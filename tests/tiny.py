@@ -86,18 +86,6 @@ def baichuan(size, folder):
     return str(folder)
 
 
-def deep_baichuan(small, folder):
-    """With the 7B's depth. Only the rows of `down_proj` are no multiple of 32 long."""
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    shape |= {"num_hidden_layers": 32, "vocab_size": VOCABULARY, "max_position_embeddings": 256}
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("baichuan", **shape)).save_pretrained(
-        folder
-    )
-    shutil.copy(f"{small}/tokenizer.model", folder)
-    return str(folder)
-
-
 def tokenizer(template=CHATML):
     trained = ByteLevelBPETokenizer()
     specials = ["<|im_start|>", "<|im_end|>"]

@@ -1,20 +1,22 @@
 """GGUF exports in llama.cpp itself. Their depths are the only ones that it gives positions."""
 
 import json
-import os
 import shutil
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import gguf
 import pytest
+import torch
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from lit_sft import Assistant, Generation, Lora
 from lit_sft.cli.doctor.processes import reserved_port
 from lit_sft.cli.export import export
+from lit_sft.data.packing import pack
 from tests import tiny
 from tests.launching import until
 from tests.python_job import PythonJob
@@ -23,6 +25,11 @@ SERVER = shutil.which("llama-server")
 needs_llama_cpp = pytest.mark.skipif(
     not SERVER, reason="needs llama-server on PATH, such as that of conda-forge's llama.cpp"
 )
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @contextmanager
@@ -49,61 +56,92 @@ def llama_server(model):
             process.kill()
 
 
+def train(size, tokenizer, **options):
+    """A run on a thin model of that size's depth. Only `down_proj`'s rows are no multiple of 32."""
+    shape = {"hidden_size": 96, "intermediate_size": 48, "num_attention_heads": 6}
+    shape |= {"vocab_size": len(SentencePieceProcessor(str(tokenizer))), "initializer_range": 0.1}
+    rope = {"num_hidden_layers": 32, "max_position_embeddings": 4096}
+    shape |= rope if size == "7b" else {"num_hidden_layers": 40}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("baichuan", **shape))
+    # With even rows, a head that is not normalised would choose the same tokens.
+    model.lm_head.weight.data *= torch.rand(shape["vocab_size"], 1) + 0.1
+    model.model.embed_tokens.weight.data *= 10
+    model.save_pretrained("base")
+    shutil.copy(tokenizer, "base")
+    rows = tiny.write(Path("rows.json"), tiny.with_new_tokens(2))
+    job = PythonJob(str(Path("base").resolve()), {"train": rows, "val_size": 0})
+    module = job.module(lora=Lora(), learning_rate=0.02, generation=Generation(8), **options)
+    job.fit(module=module, max_epochs=1, run="run")
+    return Assistant("run")
+
+
+def check_ids_and_text(post, assistant, dialogues, generated):
+    model = assistant._model
+    for messages in dialogues:
+        prompt = post("apply-template", messages=messages)["prompt"]
+        ids = post("tokenize", content=prompt, add_special=True)["tokens"]
+        row = {"messages": [*messages, *tiny.say(("assistant", "."))]}
+        assert ids == model.format.prompt(tiny.record(row)).ids
+    # No temperature is given, since the file has the run's decoding.
+    theirs = post("completion", prompt=ids, n_predict=8, return_tokens=True)["tokens"]
+    assert [theirs] == tiny.generate(model.lm, [tiny.sample(ids, [])], Generation(8), [])[0]
+    for messages in generated:
+        reply = post("v1/chat/completions", messages=messages, max_tokens=8)["choices"][0]
+        # Its chat route drops the space at the start of an answer.
+        assert reply["message"]["content"] == assistant.generate(messages).lstrip()
+
+
+TURNS = tiny.say(
+    ("system", "简短。"),
+    ("user", " rain <正午>"),
+    ("assistant", "雨"),
+    ("user", "[SHIPS] at noon?"),
+)
+
+
 @needs_llama_cpp
-@pytest.mark.parametrize(("size", "layers"), [("7b", 32), ("13b", 40)])
-def test_llama_cpp_gives_our_ids_and_greedy_text(reference, tmp_path, monkeypatch, size, layers):
-    monkeypatch.chdir(tmp_path)
-    script, sizes = reference / "tools/make_checkpoint.py", (f"--layers={layers}", "--hidden=96")
-    subprocess.run([sys.executable, script, size, "base", *sizes], check=True, timeout=120)
-    rows = json.loads((reference / "csl/test.json").read_bytes())
-    texts = [f"{row['instruction']}\n{row['input']}" for row in rows]
-    train = tiny.write(Path("rows.json"), tiny.with_new_tokens(4))
-    job = PythonJob(str(tmp_path / "base"), {"train": train, "val_size": 0})
-    new_tokens = tiny.NEW_TOKENS if size == "13b" else None
-    options = {"lora": Lora(dropout=0), "generation": Generation(8), "new_tokens": new_tokens}
-    job.fit(module=job.module(learning_rate=0.02, **options), max_epochs=1, run="run")
+def test_the_13b_with_the_real_tokenizer_and_new_tokens(reference):
+    tokenizer = reference / "baichuan2/published/tokenizer.model"
+    assistant = train("13b", tokenizer, new_tokens=tiny.NEW_TOKENS)
     export(out="out", run="run", format="gguf", dtype="f32")
-
-    assistant = Assistant("run")
-    form = assistant._model.format
-    dialogues = [tiny.say(("user", text[:60])) for text in texts[:3]]
-    turns = (("user", " rain <正午>"), ("assistant", "雨"), ("user", "[SHIPS]?"))
-    dialogues.append(tiny.say(("system", "简短。"), *turns))
+    rows = json.loads((reference / "csl/test.json").read_bytes())[:100]
+    dialogues = [tiny.say(("user", f"{row['instruction']}\n{row['input']}")) for row in rows]
     with llama_server("out/model.gguf") as post:
-        for messages in (*(tiny.say(("user", text)) for text in texts[:100]), dialogues[-1]):
-            prompt = post("apply-template", messages=messages)["prompt"]
-            ids = post("tokenize", content=prompt, add_special=True)["tokens"]
-            row = {"messages": [*messages, *tiny.say(("assistant", "."))]}
-            assert ids == form.prompt(tiny.record(row)).ids
-        # No temperature is given, since the file has the run's decoding.
-        replies = [post("v1/chat/completions", messages=m, max_tokens=8) for m in dialogues]
-    theirs = [reply["choices"][0]["message"]["content"] for reply in replies]
-    assert theirs == assistant.generate(dialogues)
-    assert theirs[0] != Assistant(model="base").generate(dialogues[0], max_new_tokens=8)
+        check_ids_and_text(post, assistant, [*dialogues, TURNS], [*dialogues[:2], TURNS])
 
 
-def test_each_dtype_and_what_is_refused(cli, alone, models, monkeypatch):
+@needs_llama_cpp
+def test_the_7b_in_each_dtype(models):
+    assistant = train("7b", f"{models['7b']}/tokenizer.model")
+    sample = tiny.sample(assistant._model.format.prompt(tiny.record({"messages": TURNS})).ids, [2])
+    ours = assistant._model.lm.answers(pack([sample])).logits()[0].log_softmax(0)
+    for dtype, kinds, error in (
+        ("f32", {"F32"}, 1e-3),
+        ("f16", {"F32", "F16"}, 0.02),
+        ("bf16", {"F32", "BF16"}, 0.1),
+        ("q8_0", {"F32", "Q8_0", "F16"}, 0.2),
+    ):
+        export(out=dtype, run="run", format="gguf", dtype=dtype)
+        assert {t.tensor_type.name for t in gguf.GGUFReader(f"{dtype}/model.gguf").tensors} == kinds
+        with llama_server(f"{dtype}/model.gguf") as post:
+            if dtype == "f32":
+                check_ids_and_text(post, assistant, [TURNS], [])
+            reply = post(
+                "completion",
+                prompt=sample.ids[:-1],
+                n_predict=1,
+                n_probs=20,
+                grammar='root ::= "a"',
+            )
+        for entry in reply["completion_probabilities"][0]["top_logprobs"]:
+            assert entry["logprob"] == pytest.approx(ours[entry["id"]].item(), abs=error)
+    assert Path("f16/Modelfile").read_text().startswith("FROM ./model.gguf\nTEMPLATE")
+
+
+def test_what_is_refused(cli, alone):
     for model, advice in (("13b", "only if it has 40 layers"), ("llama", "convert_hf_to_gguf.py")):
         run = alone(model).folder / "run"
         assert advice in cli.refuses("export", "--run", run, "--out=out", "--format=gguf")
     assert "needs --format gguf" in cli.refuses("export", "--out=out", "--dtype=q8_0")
-    assert not os.listdir(cli.folder)
-
-    monkeypatch.chdir(cli.folder)
-    base = tiny.deep_baichuan(models["7b"], cli.folder / "base")
-    job = PythonJob(base, {"train": tiny.write(Path("rows.json"), tiny.records(2)), "val_size": 0})
-    job.fit(max_epochs=1, run="run")
-    for dtype, kinds in (("bf16", {"BF16"}), ("f16", {"F16"}), ("q8_0", {"Q8_0", "F16"})):
-        export(out=dtype, run="run", format="gguf", dtype=dtype)
-        tensors = gguf.GGUFReader(f"{dtype}/model.gguf").tensors
-        assert {tensor.tensor_type.name for tensor in tensors} == {"F32", *kinds}
-        if SERVER:
-            with llama_server(f"{dtype}/model.gguf") as post:
-                reply = post("completion", prompt=[5, 6, 7], n_predict=1, return_tokens=True)
-            assert (
-                reply["tokens"]
-                == tiny.generate(tiny.load(base), [tiny.sample([5, 6, 7], [])], Generation(1), [])[
-                    0
-                ][0]
-            )
-    assert Path("f16/Modelfile").read_text().startswith("FROM ./model.gguf\nTEMPLATE")
+    assert not list(cli.folder.iterdir())

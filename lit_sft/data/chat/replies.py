@@ -207,6 +207,5 @@ class Replies:
             if finished and not closed:  # a model that was tuned to answer at once
                 reasoning, text = "", inside
         else:
-            answer = Message.answer(self._without_lead(text))
-            reasoning, text = answer.reasoning, answer.content
+            text = self._without_lead(text)
         return text, reasoning
