@@ -8,6 +8,7 @@ from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import memory
 from scripts.benchmark.operations import operations
 from scripts.benchmark.scale import checks, scale
+from scripts.benchmark.serving import serving
 from scripts.benchmark.training import curve, recompute, training
 from scripts.benchmark.workloads import DEVICE
 
@@ -16,6 +17,6 @@ if __name__ == "__main__":
     cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else cpu, "| torch", torch.__version__)
     auto_cli(
-        [training, operations, generation, recompute, curve, memory, scale, checks],
+        [training, operations, generation, serving, recompute, curve, memory, scale, checks],
         as_positional=False,
     )

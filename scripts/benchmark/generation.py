@@ -2,7 +2,10 @@
 
 import json
 import time
+from dataclasses import dataclass, field
+from importlib.resources import files
 from itertools import takewhile
+from typing import Literal
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -20,7 +23,13 @@ from scripts.benchmark.workloads import (
     workload,
 )
 
-Result = tuple[float, int, list[str]]
+
+@dataclass
+class Result:
+    speed: float  # records a second
+    memory: int
+    texts: list[str]
+    lengths: list[int] = field(default_factory=list)  # of the answers, in tokens
 
 
 def _ours(work: Workload, arguments: list[str]) -> Result:
@@ -29,7 +38,7 @@ def _ours(work: Workload, arguments: list[str]) -> Result:
     folder = cli.trainer.run.path / "test-base"
     lines = (folder / "generated_predictions.jsonl").read_bytes().splitlines()
     speed = json.loads((folder / "predict_results.json").read_bytes())["predict_samples_per_second"]
-    return speed, peak_memory(), [json.loads(line)["predict"] for line in lines]
+    return Result(speed, peak_memory(), [json.loads(line)["predict"] for line in lines])
 
 
 def _theirs(work: Workload, arguments: list[str]) -> Result:
@@ -39,7 +48,8 @@ def _theirs(work: Workload, arguments: list[str]) -> Result:
     sequences = (samples.sequence(index, -1) for index in range(len(samples)))
     prompts = [torch.tensor(s.ids[: s.prompt_length]) for s in sequences]
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
-    stop, texts, start = stop_tokens(work.model, form.eos_id), [], time.perf_counter()
+    stop, texts, lengths = stop_tokens(work.model, form.eos_id), [], []
+    start = time.perf_counter()
     for first in range(0, len(prompts), 8):
         batch = prompts[first : first + 8]
         ids, real = (
@@ -53,24 +63,30 @@ def _theirs(work: Workload, arguments: list[str]) -> Result:
         for prompt, row in zip(batch, output[:, ids.size(1) :].tolist(), strict=True):
             answer = list(takewhile(lambda token: token not in stop, row))
             texts.append(form.read(answer, prompt.tolist()).text)
-    return len(prompts) / (time.perf_counter() - start), peak_memory(), texts
+            lengths.append(len(answer))
+    return Result(len(prompts) / (time.perf_counter() - start), peak_memory(), texts, lengths)
 
 
 def generation(
-    workloads: str = "7b" if DEVICE == "cuda" else "proportioned,smollm2",
-    records: int = 32,
-    new_tokens: int = 32,
+    workloads: str = "7b" if DEVICE == "cuda" else "smollm2",
+    data: Literal["demo", "csl"] = "csl" if DEVICE == "cuda" else "demo",
+    records: int = 80,
+    new_tokens: int = 128,
     rounds: int = 1 if DEVICE == "cuda" else 3,
 ) -> None:
     """Records a second, greedy. Ours also computes the loss and carries an adapter."""
     arguments = [f"--data.max_samples={records}", f"--model.generation.max_new_tokens={new_tokens}"]
+    if data == "demo":
+        arguments.append(f"--data.test={files('lit_sft') / 'demo/train.jsonl'}")
     for name in workloads.split(","):
         with workload(name) as work:
             runs = [[apart(f, work, arguments) for f in (_ours, _theirs)] for _ in range(rounds)]
         rows = [
-            [tool, spread([r[0] for r in results], 2), f"{results[0][1] / 1e9:.2f}"]
+            [tool, spread([r.speed for r in results], 2), f"{results[0].memory / 1e9:.2f}"]
             for tool, *results in zip(("lit_sft", "transformers"), *runs, strict=True)
         ]
         print_table(name, ["", "records a second", "peak GB"], rows)
-        same = sum(a == b for a, b in zip(runs[0][0][2], runs[0][1][2], strict=True))
-        print(f"The same text for {same} of {records} records.")
+        ours, theirs = runs[0]
+        same = sum(a == b for a, b in zip(ours.texts, theirs.texts, strict=True))
+        print(f"The same text for {same} of {len(ours.texts)} records.")
+        print(f"Tokens in an answer: {spread(theirs.lengths)}.")

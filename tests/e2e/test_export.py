@@ -173,7 +173,7 @@ def test_an_empty_folder_is_filled_and_not_replaced_since_it_may_be_a_mount_poin
 
 
 def signal_after_the_weights(number):
-    replace(card, "write", lambda *_: os.kill(os.getpid(), number))
+    replace(card, "write_for_export", lambda *_: os.kill(os.getpid(), number))
 
 
 @pytest.mark.parametrize("exists", [False, True])

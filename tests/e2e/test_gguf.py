@@ -136,7 +136,9 @@ def test_the_7b_in_each_dtype(models):
             )
         for entry in reply["completion_probabilities"][0]["top_logprobs"]:
             assert entry["logprob"] == pytest.approx(ours[entry["id"]].item(), abs=error)
-    assert Path("f16/Modelfile").read_text().startswith("FROM ./model.gguf\nTEMPLATE")
+    modelfile = Path("f16/Modelfile").read_text()
+    assert modelfile.startswith("FROM ./model.gguf\nTEMPLATE")
+    assert "PARAMETER temperature 0\n" in modelfile
 
 
 def test_what_is_refused(cli, alone):

@@ -14,6 +14,7 @@ from lit_sft.inference.engine import Engine
 from tests import tiny
 from tests.e2e.faults import limit_file_size
 from tests.e2e.test_resume import RESUME, kill
+from tests.launching import until
 
 PREDICTIONS = "generated_predictions.jsonl"
 PARTIAL = "generated_predictions.partial.jsonl"
@@ -140,6 +141,26 @@ def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, opti
     # The first record after the break computes the shared prefix itself, which rounds otherwise.
     assert got["predict_loss"] == pytest.approx(wanted["predict_loss"], rel=1e-6)
     assert not partial_file.exists()
+
+
+class OneAfterTheOther(Callback):
+    """Rank 0 starts only once rank 1 is through all but its last batch."""
+
+    def on_predict_batch_start(self, trainer, module, batch, number):
+        if trainer.is_global_zero:
+            until(Path("through").exists)
+        elif number + 1 == trainer.num_predict_batches[0]:
+            Path("through").touch()
+
+
+def test_ranks_with_whole_models_do_not_wait_and_the_first_saves_what_all_have_done(
+    cli, job, files
+):
+    predict = ("predict", "--base", *job(), "--data.predict", files["train"], "--run=run")
+    in_turn = f"--trainer.callbacks+={__name__}.OneAfterTheOther"
+    options = ("--data.micro_batch_size=1", in_turn, *kill("on_predict_batch_end", 0, rank=0))
+    cli.launch(*predict, *options, ranks=2)
+    assert len((cli.folder / "run/predict-base" / PARTIAL).read_bytes().splitlines()) == 1 + 9
 
 
 def test_a_full_disk_in_predict_gets_advice_that_works(cli, job):

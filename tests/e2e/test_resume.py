@@ -96,11 +96,19 @@ def test_another_job_is_refused_by_name(cli, job, models, files):
     assert tiny.distance(cli.adapter("run"), cli.adapter("fork")) == 0
 
 
-@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGINT", 130)])
-def test_a_signal_to_one_rank_saves_and_says_how_to_go_on(cli, job, alone, name, code):
-    signal = kill("on_train_batch_start", 1, name=name, rank=1)
-    result = cli.launch("fit", "--config", "zero3", *job("llama"), "--run", "run", *signal, ranks=2)
-    assert (result.codes[0], last(cli).step) == (code, 2)
+@pytest.mark.parametrize(
+    ("name", "code", "strategy", "hook", "step", "saved"),
+    [
+        ("SIGINT", 130, "zero3", "on_train_batch_start", 1, 2),
+        ("SIGTERM", 143, "ddp", "on_validation_batch_start", 3, 3),  # where ranks do not wait
+    ],
+)
+def test_a_signal_to_one_rank_saves_and_says_how_to_go_on(
+    cli, job, alone, files, name, code, strategy, hook, step, saved
+):
+    fit = ("fit", "--config", strategy, *job("llama"), "--data.val", files["train"], "--run=run")
+    result = cli.launch(*fit, *kill(hook, step, name=name, rank=1), ranks=2)
+    assert (result.codes[0], last(cli).step) == (code, saved)
     command = result.err.splitlines()[-1].split()
     assert command == ["lit_sft", "fit", "--run", "run", "--ckpt_path", "last"]
     cli(*command[1:], ranks=2)

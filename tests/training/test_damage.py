@@ -78,7 +78,7 @@ def opened():
     """All that `export` and `chat` take from a run."""
     tuned = Tuned.open("run", None)
     adapter, base = tuned.trained, tuned.base
-    settings = tuned.generation, tuned.instruction, tuned.quantization
+    settings = tuned.settings
     return adapter.digest(), adapter.provenance, base.fingerprint, settings
 
 
@@ -144,7 +144,7 @@ def test_the_scores(python, run, logged):
     path = run.path / "test/predict_results.json"
 
     def scores():
-        card.write(tuned, {}, Path())
+        card.write_for_export(tuned, {}, "transformers", Path())
         return Path("README.md").read_text().partition("test:")[2]
 
     whole, content = scores(), path.read_bytes()

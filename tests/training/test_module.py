@@ -338,6 +338,25 @@ def test_predict_returns_the_predictions_and_a_callback_can_log_by_batch(python,
     assert own.validate(module, data)[0]["val/tokens"] == sum(p.tokens for p in predictions)
 
 
+def test_a_step_that_leaves_out_batches_loses_no_record_silently(python):
+    class Impatient(SFTModule):
+        def test_step(self, batch, batch_idx):
+            return super().test_step(batch) if batch_idx == 0 else []
+
+    with pytest.raises(UserError, match="has left out a batch"):
+        python.ours().test(python.module(Impatient), python.data())
+
+
+def test_a_readme_of_the_users_stays_beside_a_saved_adapter(python):
+    _, module = python.fit(max_steps=1)
+    module.save_adapter("adapter")
+    card = Path("adapter/README.md")
+    assert "step: 1" in card.read_text()
+    card.write_text("Mine.")
+    module.save_adapter("adapter")
+    assert card.read_text() == "Mine."
+
+
 def test_other_mistakes_in_python_are_named(python, models):
     with pytest.raises(UserError, match="one of adamw, sgd"):
         python.module(optimizer="adam")

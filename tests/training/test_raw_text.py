@@ -138,7 +138,7 @@ def test_there_is_nothing_to_predict(python):
 def test_validation_gives_loss_and_perplexity_and_picks_the_best_by_loss(
     python, monkeypatch, finetuning
 ):
-    monkeypatch.delattr("lit_sft.training.evaluation.generate")
+    monkeypatch.delattr("lit_sft.inference.engine.Engine.add")
     path = tiny.write(Path("a.json"), [{"text": text} for text in [*TEXTS, LONG]])
     python.files = {"train": path, "val_size": 4, "test": path}
     module = python.module(finetuning=finetuning)
