@@ -153,7 +153,7 @@ class OneAfterTheOther(Callback):
             Path("through").touch()
 
 
-def test_ranks_with_whole_models_do_not_wait_and_the_first_saves_what_all_have_done(
+def test_ranks_with_whole_models_do_not_wait_and_the_first_saves_for_all(
     cli, job, files
 ):
     predict = ("predict", "--base", *job(), "--data.predict", files["train"], "--run=run")

@@ -111,7 +111,7 @@ def test_a_signal_to_one_rank_saves_and_says_how_to_go_on(
     assert (result.codes[0], last(cli).step) == (code, saved)
     command = result.err.splitlines()[-1].split()
     assert command == ["lit_sft", "fit", "--run", "run", "--ckpt_path", "last"]
-    cli(*command[1:], ranks=2)
+    cli(*command[1:], "--trainer.callbacks=null", ranks=2)
     assert tiny.distance(cli.adapter("run"), alone("llama").adapter("run")) < 1e-5
 
 
