@@ -35,10 +35,8 @@ class Interrupts(Checkpoint):
 
     _received = 0
 
-    def setup(self, *_: Any, **__: Any) -> None:
+    def setup(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
         self._received = 0
-
-    def on_fit_start(self, trainer: "Trainer", *_: Any) -> None:
         self._board = Board(trainer.strategy)
 
     def on_train_start(self, *_: Any) -> None:
