@@ -5,8 +5,8 @@ There are four ways, from the cheapest to the most real:
 - `refuses` calls the program here, for what is refused before anything runs.
 - Calling a Launcher sends the command, and `call` a function, to a group of processes that runs
   one after another.
-- `launch` and `fails` fork new processes, for what ends or changes a process. So does a call with
-  `fresh`, `before` or `env`. They fork from a server that has spent the ten seconds on imports.
+- `launch`, `fails` and `background` fork new processes, for what ends or changes a process. So does
+  a call with `fresh`, `before` or `env`. They fork from a server that has done the slow imports.
 - `shell` and `start` are what a user's shell does.
 
 Each rank is a process, with the environment that torchrun would give it.
@@ -230,19 +230,25 @@ class Launcher:
         return result
 
     @contextmanager
-    def serving(self, *arguments, env=None):
-        """`lit_sft serve` on a free port. Gives its URL, its process, and its log so far."""
+    def background(self, *arguments, env=None):
+        """A forked process that runs on while the test does. Gives it, and the file of its log."""
         output = self._next_output()
         log = Path(f"{output}.err")
         log.touch()
-        words = ["serve", "--port=0", *map(str, arguments)]
+        words = list(map(str, arguments))
         (process,) = _start(_rank, (words, self.folder, output, None), [env or {}], self.port)
         try:
+            yield process, log
+        finally:
+            _end([process])
+
+    @contextmanager
+    def serving(self, *arguments, env=None):
+        """`lit_sft serve`, on a free port."""
+        with self.background("serve", "--port=0", *arguments, env=env) as (process, log):
             until(lambda: "Serving" in log.read_text() or not process.is_alive())
             assert process.is_alive(), log.read_text()
             yield Server(re.search(r"http://\S+(?=/v1)", log.read_text())[0], process, log)
-        finally:
-            _end([process])
 
     def _next_output(self):
         self.count += 1

@@ -11,6 +11,7 @@ from lit_sft.console import log
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.records import BadRecord, Message, Record
 from lit_sft.data.sample import Sample
+from lit_sft.data.values import as_text
 from lit_sft.errors import UserError, require
 from lit_sft.inference.choice import ModelChoice, Place
 from lit_sft.inference.engine import Engine, engine_class
@@ -84,6 +85,8 @@ class Assistant:
             decoding: Any of `model.generation`'s keys, in place of the run's.
         """
         settings = Generation(**asdict(self._model.settings.generation) | decoding)
+        if isinstance(instruction, Mapping):  # a lone message
+            instruction = [instruction]
         is_one = isinstance(instruction, str) or _is_messages(instruction)
         prompts: list[Any] = [instruction] if is_one else list(instruction)
         streams = bool(on_text or on_reasoning)
@@ -145,7 +148,7 @@ def _is_messages(value: Any) -> bool:
 
 def _messages(prompt: Any, article: str) -> list[Message]:
     if isinstance(prompt, str):
-        return [Message.question(prompt, article)]
+        return [Message.question(as_text(prompt, "instruction"), as_text(article, "input"))]
     if not _is_messages(prompt):
         raise BadRecord("it is neither a text nor a list of messages. Give one of those")
     if article:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lit_sft.console import log
-from lit_sft.errors import require
+from lit_sft.errors import UserError, require
 from lit_sft.models import wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.source import at_revision, is_folder, load_config
@@ -53,9 +53,16 @@ class ModelChoice:
 
     @classmethod
     def _of_adapter(cls, adapter: str, model: str | None) -> "ModelChoice":
-        model = model or adapter_files.base_name(adapter)
-        source = at_revision(model, adapter_files.base_revision(model, None, adapter))
-        load_config(source)
+        base = model or adapter_files.base_name(adapter)
+        source = at_revision(base, adapter_files.base_revision(base, None, adapter))
+        try:
+            load_config(source)
+        except UserError as error:
+            if model:
+                raise
+            raise UserError(
+                f"{error}\nThat is the adapter's base. --model says where it is."
+            ) from error
         trained = wrapped_adapters.fitted(adapter_files.read_adapter(adapter, source), source)
         if not Base(source).may_be_that_of(trained):
             log.warning(f"{adapter} was trained on other weights than those of {source}.")

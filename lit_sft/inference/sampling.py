@@ -1,5 +1,6 @@
 """Choosing each request's next token, with transformers' own processors in their usual order."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,8 @@ NOT_FINITE = (
 )
 _NO_TOKEN = -1
 
+Warping = tuple[float, int, float]  # temperature, top_k and top_p
+
 
 class Sampler:
     """Each request draws from a generator of its own, so the others cannot change its text."""
@@ -33,28 +36,34 @@ class Sampler:
 
     def choose(self, logits: Tensor, requests: Sequence[Request]) -> list[int]:
         """`logits` has a row for each request. The host waits for the device once."""
-        best, tokens = logits.max(-1)
+        is_finite = logits.amax(-1).isfinite()
+        scores = logits.to(torch.float32, copy=True)
+        drawing: defaultdict[Warping, list[int]] = defaultdict(list)  # rows that are warped alike
         for row, request in enumerate(requests):
-            if not request.settings.is_greedy:
-                tokens[row] = self._choose_one(logits[row : row + 1], request)
-        chosen = tokens.masked_fill(~best.isfinite(), _NO_TOKEN).tolist()
+            settings = request.settings
+            if penalties := _penalties(settings):
+                so_far = _on(scores.device, [request.prompt + request.tokens])
+                scores[row] = penalties(so_far, scores[row : row + 1])[0]
+            if settings.do_sample:
+                drawing[settings.temperature, settings.top_k, settings.top_p].append(row)
+        for warping, rows in drawing.items():
+            index = _on(scores.device, rows)
+            probabilities = _warpers(*warping)(None, scores[index]).softmax(-1)
+            # This is how torch.multinomial draws. That one would end a GPU's process at a NaN.
+            noise = torch.stack([self._noise(requests[row], scores[row]) for row in rows])
+            scores[index] = probabilities / noise
+        chosen = scores.argmax(-1).masked_fill(~is_finite, _NO_TOKEN).tolist()
         require(_NO_TOKEN not in chosen, NOT_FINITE)
         return chosen
 
-    def _choose_one(self, logits: Tensor, request: Request) -> Tensor:
-        settings, device = request.settings, logits.device
-        scores = logits.float()
-        if penalties := _penalties(settings):
-            so_far = torch.tensor([request.prompt + request.tokens]).to(device, non_blocking=True)
-            scores = penalties(so_far, scores)
-        if not settings.do_sample:
-            return scores.argmax()
+    def _noise(self, request: Request, like: Tensor) -> Tensor:
         if request not in self._generators:
-            self._generators[request] = torch.Generator(device).manual_seed(request.seed)
-        probabilities = _warpers(settings)(None, scores).softmax(-1)
-        # This is how torch.multinomial draws. That one would end a GPU's process at a NaN.
-        noise = torch.empty_like(probabilities).exponential_(generator=self._generators[request])
-        return (probabilities / noise).argmax()
+            self._generators[request] = torch.Generator(like.device).manual_seed(request.seed)
+        return torch.empty_like(like).exponential_(generator=self._generators[request])
+
+
+def _on(device: torch.device, numbers: list) -> Tensor:
+    return torch.tensor(numbers).to(device, non_blocking=True)
 
 
 def _penalties(settings: Generation) -> LogitsProcessorList:
@@ -66,12 +75,12 @@ def _penalties(settings: Generation) -> LogitsProcessorList:
     return processors
 
 
-def _warpers(settings: Generation) -> LogitsProcessorList:
+def _warpers(temperature: float, top_k: int, top_p: float) -> LogitsProcessorList:
     processors = LogitsProcessorList()
-    if settings.temperature != 1:
-        processors.append(TemperatureLogitsWarper(float(settings.temperature)))
-    if settings.top_k:
-        processors.append(TopKLogitsWarper(settings.top_k))
-    if settings.top_p < 1:
-        processors.append(TopPLogitsWarper(settings.top_p))
+    if temperature != 1:
+        processors.append(TemperatureLogitsWarper(float(temperature)))
+    if top_k:
+        processors.append(TopKLogitsWarper(top_k))
+    if top_p < 1:
+        processors.append(TopPLogitsWarper(top_p))
     return processors

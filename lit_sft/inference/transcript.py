@@ -9,7 +9,7 @@ from lit_sft.data.chat.replies import Reply
 from lit_sft.data.records import Tools
 from lit_sft.inference.request import Request
 
-_PROMPT_END = 8  # tokens
+_PROMPT_ENDS = (4, 5, 6, 7)  # tokens; one of these starts on a whole character
 
 
 class Transcript:
@@ -76,10 +76,14 @@ class RawTranscript(Transcript):
     """What follows a raw text, with no chat format."""
 
     def _read(self) -> Reply:
-        # Some tokenizers drop the space at the start of a text, so it is read in its context.
-        tokens, before = self._form.tokens, self.request.prompt[-_PROMPT_END:]
-        start = len(tokens.unguard(tokens.decode(before)))
-        return Reply(tokens.unguard(tokens.decode(before + self.request.tokens))[start:])
+        """After the prompt's end, since some tokenizers drop the space at the start of a text."""
+        tokens, prompt = self._form.tokens, self.request.prompt
+        for size in _PROMPT_ENDS:
+            before = tokens.unguard(tokens.decode(prompt[-size:]))
+            if not before.startswith("\ufffd"):
+                break
+        whole = tokens.unguard(tokens.decode(prompt[-size:] + self.request.tokens))
+        return Reply(whole[len(before) :])
 
     def _read_so_far(self) -> Reply:
         return Reply(self._read().text.rstrip("\ufffd"))

@@ -46,10 +46,6 @@ class Generation:
             f"temperature, top_k and top_p need sampling. Add --{key}.do_sample true.",
         )
 
-    @property
-    def is_greedy(self) -> bool:
-        return self == Generation(self.max_new_tokens)
-
 
 def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
     """The token that ends a learned answer, then any others that the model stops at."""

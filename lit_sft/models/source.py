@@ -76,8 +76,11 @@ def small_files(name_or_path: str) -> Path:
 def load_config(name_or_path: str) -> Any:
     path = small_files(name_or_path)
     if not (path / "config.json").exists():
-        is_adapter = (path / "adapter_config.json").exists()
-        fix = "It is an adapter: give it as --model.adapter" if is_adapter else "Check the path"
+        fix = "Check the path"
+        if (path / "adapter_config.json").exists():
+            fix = "It is an adapter: give it as --model.adapter"
+        elif any(path.glob("*.gguf")):
+            fix = "GGUF is for llama.cpp: give the run, or a merged export"
         raise UserError(f"{name_or_path} has no config.json, so it is not a model. {fix}.")
     read_json(path / "config.json")  # so that damage is not taken for an unknown kind of model
     try:

@@ -23,6 +23,10 @@ class Board:
             self._store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
         self._seen = 0
 
+    def __len__(self) -> int:
+        """Of all posts so far."""
+        return self._store.add("posts", 0)
+
     def post(self, message: Any) -> None:
         number = self._store.add("posts", 1)
         self._store.set(str(number), json.dumps(message))
@@ -32,3 +36,9 @@ class Board:
         while self._store.check([str(self._seen + 1)]):
             self._seen += 1
             yield json.loads(self._store.get(str(self._seen)))
+
+    def take(self) -> Iterator[Any]:
+        """The same for the only reader, which frees their memory."""
+        for message in self.read():
+            self._store.delete_key(str(self._seen))
+            yield message

@@ -76,27 +76,32 @@ class Evaluation:
     def step(self, batch: EvalBatch) -> list[Prediction]:
         module, engine = self._module, self._engine
         before = module.generated_before
-        finished = [before[index] for index in batch.references if index in before]
+        resumed = [before[index] for index in batch.references if index in before]
         new = {index: text for index, text in batch.references.items() if index not in before}
         self._references |= new
         self._add_other_losses(batch)
-        for index in new:
-            if index in batch.prompts:
-                seed = record_seed(module.data.seed, index)
-                request = Request(batch.prompts[index], module.generation, seed)
+        finished = self._relayed([self._prediction(i, None) for i in new if i not in batch.prompts])
+        for index, sample in batch.prompts.items():
+            if index in new:
+                request = Request(sample, module.generation, record_seed(module.data.seed, index))
                 self._indices[request] = index
                 engine.add(request)
-            else:
-                finished.append(self._prediction(index, None))
 
         is_last = batch.number + 1 == _number_of_batches(module.trainer)
         while engine.is_busy() if is_last else engine.is_full():
-            finished += map(self._answered, engine.step())
-        self._own += finished
-        return finished + self.gather() if is_last else finished
+            finished += self._relayed(list(map(self._answered, engine.step())))
+        self._own += resumed + finished
+        return resumed + finished + (self.gather() if is_last else [])
+
+    def _relayed(self, predictions: list[Prediction]) -> list[Prediction]:
+        if self._module.relay:  # a reference may be too large to post, and is known there
+            self._module.relay.send([vars(p) | {"reference": None} for p in predictions])
+        return predictions
 
     def gather(self) -> list[Prediction]:
         """The other processes' predictions. Only here do those with whole models wait."""
+        if self._module.relay:
+            self._module.relay.wait_for_the_others()
         parallelism = self._module.parallelism
         shard = parallelism.shard.rank
         # Processes that split a model have the same predictions, so one list is kept for each.

@@ -49,6 +49,7 @@ from lit_sft.training.finetuning import Finetuning, choose_method
 from lit_sft.training.model_holder import IN_MEMORY
 from lit_sft.training.module_state import ModuleState
 from lit_sft.training.optimizers import OptimizerName, Schedule, make_optimizer, make_scheduler
+from lit_sft.training.relay import Relay
 
 RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
 
@@ -131,6 +132,7 @@ class SFTModule(ModuleState):
         self.metrics = metrics.default_metrics()  # of generated text
         self.scores: dict[str, float] = {}  # of the latest evaluation
         self.generated_before: dict[int, Prediction] = {}  # by a stopped job that this one resumes
+        self.relay: Relay | None = None  # to the callback that saves predictions, if there is one
         self.evaluation: Evaluation | None = None  # the one that is under way
         self._to_score: list[Prediction] = []
 
@@ -169,7 +171,7 @@ class SFTModule(ModuleState):
         checks.check_no_other_trainable(self)
         self.train_loss.reset()
         self._to_score.clear()
-        self.generated_before = {}
+        self.generated_before, self.relay = {}, None
         self.evaluation = None
         self.stop_tokens = stop_tokens(self.source, self.data.format.eos_id)
         self._plan()

@@ -3,7 +3,6 @@
 import re
 import signal
 import socket
-import time
 
 import psutil
 import pytest
@@ -12,7 +11,7 @@ from torch.distributed import TCPStore
 from lit_sft.cli.doctor.processes import reserved_port
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
-from tests.launching import ROOT
+from tests.launching import ROOT, until
 
 LAUNCHERS = {
     "torchrun": "torchrun --nproc-per-node 2 --master-port {} -m -- lit_sft",
@@ -56,15 +55,12 @@ def slurm(tasks, nodes, **others):
 
 def test_the_slurm_example_in_the_environment_that_srun_gives(cli, job, alone):
     script = (ROOT / "scripts/slurm.sbatch").read_text()
-    command = re.search(r'^srun --kill-on-bad-exit=1 (.*) "\$@"', script, re.MULTILINE)[1].split()
-    arguments = (*command, *job(), *SGD, "--run=run", "--trainer.devices=8")
-    tasks = [
-        cli.start(*arguments, env=slurm(2, 1, STEP_ID=0, PROCID=task, LOCALID=task))
-        for task in (0, 1)
-    ]
-    first, second = map(cli.finish, tasks)
-    assert first.codes == second.codes == [0], first.text + second.text
-    assert "trainer.devices is 8, but the launcher started 2" in first.text
+    line = r'^srun --kill-on-bad-exit=1 (?:python -m )?lit_sft (.*) "\$@"'
+    command = re.search(line, script, re.MULTILINE)[1].split()
+    tasks = [slurm(2, 1, STEP_ID=0, PROCID=task, LOCALID=task) for task in (0, 1)]
+    result = cli.launch_in(tasks, *command, *job(), *SGD, "--run=run", "--trainer.devices=8")
+    assert result.codes == [0, 0], result.text
+    assert "trainer.devices is 8, but the launcher started 2" in result.text
     assert_same_run(cli, alone("13b", *SGD))
 
 
@@ -114,19 +110,26 @@ def test_the_timeout_reaches_every_group(cli, job, strategy):
     assert set(timeouts) == {4321}
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.parametrize(("victim", "name"), [(0, "SIGTERM"), (0, "SIGKILL"), (1, "SIGKILL")])
 def test_its_own_processes_all_end(cli, job, victim, name):
     endless = ("--trainer.devices=2", "--trainer.max_epochs=9999", "--run=run")
-    first = cli.start("lit_sft", "fit", *job(), *endless)
-    checkpoint, deadline = cli.folder / "run/checkpoints/last.ckpt", time.monotonic() + 200
-    while not checkpoint.exists() and first.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.1)
-    ranks = [psutil.Process(first.pid), *psutil.Process(first.pid).children()]
-    ranks[victim].send_signal(signal.Signals[name])
-    result = cli.finish(first)  # which waits until both have closed the pipes
-    assert result.codes != [0]
-    assert "Traceback" not in result.text
+    checkpoint = cli.folder / "run/checkpoints/last.ckpt"
+    with cli.background("fit", *job(), *endless) as (first, log):
+        until(lambda: checkpoint.exists() or not first.is_alive(), seconds=200)
+        ranks = [psutil.Process(first.pid), *psutil.Process(first.pid).children()]
+        ranks[victim].send_signal(signal.Signals[name])
+        until(lambda: all(map(has_ended, ranks)))
+        first.join()
+    assert first.exitcode != 0
+    assert "Traceback" not in log.read_text()
     if (victim, name) != (0, "SIGKILL"):
-        assert "--ckpt_path last" in result.err
+        assert "--ckpt_path last" in log.read_text()
     cli("test", "--run", "run", "--ckpt_path", "last", "--trainer.devices=1")
     assert len(cli.predictions("run/test")) == 7

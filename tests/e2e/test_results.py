@@ -144,23 +144,22 @@ def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, opti
 
 
 class OneAfterTheOther(Callback):
-    """Rank 0 starts only once rank 1 is through all but its last batch."""
+    """Rank 1 starts only when rank 0 has finished its 10 records, and goes on only as each of its
+    own is saved."""
 
     def on_predict_batch_start(self, trainer, module, batch, number):
-        if trainer.is_global_zero:
-            until(Path("through").exists)
-        elif number + 1 == trainer.num_predict_batches[0]:
-            Path("through").touch()
+        def saved():
+            return (Path("run/predict-base") / PARTIAL).read_bytes().count(b"\n")
+
+        if trainer.global_rank == 1:
+            until(lambda: saved() == 10 + number)
 
 
-def test_ranks_with_whole_models_do_not_wait_and_the_first_saves_for_all(
-    cli, job, files
-):
+def test_ranks_with_whole_models_do_not_wait_and_the_first_saves_for_all(cli, job, files):
     predict = ("predict", "--base", *job(), "--data.predict", files["train"], "--run=run")
     in_turn = f"--trainer.callbacks+={__name__}.OneAfterTheOther"
-    options = ("--data.micro_batch_size=1", in_turn, *kill("on_predict_batch_end", 0, rank=0))
-    cli.launch(*predict, *options, ranks=2)
-    assert len((cli.folder / "run/predict-base" / PARTIAL).read_bytes().splitlines()) == 1 + 9
+    cli(*predict, "--data.micro_batch_size=1", in_turn, ranks=2)
+    assert len(cli.predictions("run/predict-base")) == 19
 
 
 def test_a_full_disk_in_predict_gets_advice_that_works(cli, job):

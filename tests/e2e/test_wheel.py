@@ -13,7 +13,7 @@ def test_the_wheel_runs_the_demo_from_an_empty_folder(cli, models, tmp_path_fact
     where = cli.shell("python", "-c", "import lit_sft; print(lit_sft.__file__)", env=env).out
     assert where.startswith(str(site))
     small = ("--model.name_or_path", models["13b"], "--trainer.max_steps=2", "--run=run")
-    demo = ("fit", "--config", "zero2", "--config", "demo", "--trainer.devices", 2)
+    demo = ("fit", "--config", "zero2", "--config", "demo", "--trainer.devices", 1)
     cli.shell(site / "bin/lit_sft", *demo, *small, "--trainer.accelerator=cpu", env=env)
     assert cli.json("run/train_results.json")["steps"] == 2
 

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -58,6 +59,8 @@ def test_a_base_model_takes_messages_and_lists(models):
     assert generate(messages) == generate("ships", system="in", history=[("rain", "at")]) == wanted
     assert generate([messages, "rain"]) == [wanted, generate("rain")]
     assert generate([]) == []
+    with torch.inference_mode():  # the cache grows in there, and is used again outside
+        assert generate([messages[-1:]] * 9) == [generate(messages[-1])] * 9
     with pytest.raises(ZeroDivisionError):
         generate("town", on_text=lambda _: 1 / 0)
     assert generate(messages) == wanted

@@ -75,6 +75,14 @@ def test_beams(models, do_sample):
     assert [r.tokens for r in requests] == [by_transformers(plain, r) for r in requests]
 
 
+def test_beams_end_when_all_their_clients_have_left(models):
+    lm, settings = tiny.load(models["llama"]), Generation(50, num_beams=2)
+    shapes, request = passes_of(lm), Request(tiny.sample([5], []), settings)
+    lm.head.register_forward_hook(lambda *_: request.cancel())
+    tiny.engine(lm, settings, [1]).run([request])
+    assert len(shapes) == 1
+
+
 def passes_of(lm):
     """The shape of each pass from now on: [1, tokens] over prompts, and [rows, 1] to decode."""
     shapes = []

@@ -7,12 +7,14 @@ template's text, and the pieces between the breaks are tokenised apart.
 import json
 import re
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from lit_sft.data.records import BadRecord
 
 BREAK = "\U0010fffe"  # a noncharacter
+_MOST_BYTES = 4  # of a character
 # A template that prints a tool's arguments as JSON or as Python may escape it.
 _ESCAPED_BREAKS = (r"\U0010fffe", r"\udbff\udffe")
 _ANY_BREAK = re.compile("|".join(map(re.escape, (BREAK, *_ESCAPED_BREAKS))))
@@ -95,9 +97,18 @@ class Tokens:
             if is_special:
                 pieces += self.tokenizer.convert_ids_to_tokens(list(run))
             else:
-                text = self.tokenizer.decode(list(run), clean_up_tokenization_spaces=False)
-                pieces.append(self._with_breaks(text))
+                pieces.append(self._with_breaks(self._text_of(list(run))))
         return "".join(pieces)
+
+    def _text_of(self, ids: list[int]) -> str:
+        """Some tokenizers spoil a whole run of byte tokens if its last character is cut off."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        text = decode(ids)
+        if text.endswith("\ufffd" * 3):  # more than a cut character of Chinese would leave
+            for cut in range(1, _MOST_BYTES):
+                if not (whole := decode(ids[:-cut])).endswith("\ufffd"):
+                    return whole + "\ufffd"
+        return text
 
     def unguard(self, guarded: str) -> str:
         """The text alone, without the special tokens."""

@@ -56,6 +56,7 @@ class Engine(ABC):
         while self.is_busy():
             self.step()
 
+    @torch.inference_mode(False)  # or the cache could not be written to outside that mode
     @torch.no_grad()
     def step(self) -> list[Request]:
         """Do a little work. Returns the requests that have finished or were cancelled."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from lit_sft.data.packing import FILLER, pack
 from lit_sft.inference.engine.base import Engine, share_out
@@ -67,23 +67,28 @@ class TransformersEngine(Engine):
             places = torch.tensor(tokens)[:, None].to(scores.device)
             return torch.full_like(scores, -torch.inf).scatter_(1, places, 0)
 
-        self._generate(requests, {}, LogitsProcessorList([choose]))
+        self._generate(requests, {}, logits_processor=LogitsProcessorList([choose]))
 
     def _search(self, requests: list[Request]) -> None:
         options = asdict(requests[0].settings)
         if not options["do_sample"]:
             del options["top_k"]
+
+        def all_have_left(ids: Tensor, _scores: Any) -> Tensor:
+            have_left = all(request.finish_reason for request in requests)
+            return torch.full((len(ids),), have_left, device=ids.device)
+
         cards = [self.device] if self.device.type == "cuda" else []
         with torch.random.fork_rng(cards):  # the caller's random numbers go on as they would
             torch.manual_seed(requests[0].seed)
-            answers = self._generate(requests, options)
+            answers = self._generate(
+                requests, options, stopping_criteria=StoppingCriteriaList([all_have_left])
+            )
         for request, answer in zip(requests, answers.tolist(), strict=True):
             for token in answer:
                 request.take(token, self.stop)
 
-    def _generate(
-        self, requests: list[Request], options: dict[str, Any], processors: Any = None
-    ) -> Tensor:
+    def _generate(self, requests: list[Request], options: dict[str, Any], **hooks: Any) -> Tensor:
         prompts = [request.prompt for request in requests]
         longest = max(map(len, prompts))
         # A penalty counts the padding too, so that is a token which the prompt has anyway.
@@ -100,7 +105,7 @@ class TransformersEngine(Engine):
             output = self.lm.model.generate(
                 ids.to(self.device),
                 attention_mask=mask.to(self.device),
-                logits_processor=processors,
                 synced_gpus=self.in_lockstep,
+                **hooks,
             )
         return output[:, longest:]

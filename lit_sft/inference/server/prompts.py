@@ -38,7 +38,8 @@ class Prompter:
             request = self._request(body, self._raw_text(body.text), field)
             return RawTranscript(form, request, on_piece, body.stop_texts)
         except (BadRecord, UserError) as fault:
-            reason = str(fault).removesuffix(".")
+            # Some faults also offer an option of `fit`, which a client cannot pass.
+            reason = str(fault).partition(", or pass ")[0].removesuffix(".")
             raise ApiError(400, f"The prompt cannot be made: {reason}.", field) from fault
 
     def _dialogue(self, body: ChatBody) -> tuple[list[int], Tools]:

@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import chain, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.callbacks import Callback
@@ -15,7 +15,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lit_sft import files, metrics
 from lit_sft.console import as_code, log
 from lit_sft.parallel import collectives
-from lit_sft.parallel.board import Board
 from lit_sft.storage.partial import PartialFile, json_line
 from lit_sft.storage.results import PARTIAL, PREDICTIONS, RESULTS, ResultsFolder, Subject, key_of
 from lit_sft.training.callbacks import provenance
@@ -23,6 +22,7 @@ from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_o
 from lit_sft.training.datamodule import SPLITS
 from lit_sft.training.evaluation import Prediction
 from lit_sft.training.module import SFTModule
+from lit_sft.training.relay import Relay, Values
 
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
@@ -32,10 +32,9 @@ _MOST_SOURCES = 50  # with more values than this, `source` is not the name of a 
 
 
 class PredictionWriter(Callback):
-    """The first process appends each batch to a partial file, and sorts that at the end.
+    """The first process appends each prediction to a partial file, and sorts that at the end.
 
-    The others post their predictions to it as they come, and do not wait. If that file is there
-    from a stopped job, the module is given what it holds.
+    If that file is there from a stopped job, the module is given what it holds.
     """
 
     folder: ResultsFolder
@@ -52,7 +51,7 @@ class PredictionWriter(Callback):
         self._subject = self._subject_of(trainer, module)
         self._batches = 0
         self._started = time.perf_counter()
-        self._board = Board(trainer.strategy)
+        module.relay = Relay(trainer.strategy, self._save_early)
         # The file holds what the step returned. A subclass's step would change that a second time.
         steps = ("validation_step", "test_step", "predict_step")
         has_own_step = any(is_overridden(name, module, SFTModule) for name in steps)
@@ -92,18 +91,20 @@ class PredictionWriter(Callback):
         self, trainer: "Trainer", module: SFTModule, predictions: list[Prediction], *_: Any
     ) -> None:
         self._batches += 1
-        self._seconds = time.perf_counter() - self._started
         if trainer.is_global_zero:
-            posted = (
-                Prediction(**values | {"reference": self._samples.reference(values["index"])})
-                for values in self._board.read()
-            )
-            # Lazily, since a prediction may be both posted and gathered.
-            new = (p for p in chain(predictions, posted) if p.index not in self._partial)
-            self._partial.add(map(self._entry, new))
-        elif self._can_resume and module.evaluation and not module.evaluation.is_gathered:
-            for prediction in predictions:  # a reference may be too large to post
-                self._board.post(asdict(prediction) | {"reference": None})
+            self._save(predictions)
+
+    def _save_early(self, finished: list[Values]) -> None:
+        """Before a step has returned them, which for another process's is only the last."""
+        if not self._can_resume:
+            return
+        for values in finished:
+            values["reference"] = self._samples.reference(values["index"])
+        self._save(Prediction(**values) for values in finished)
+
+    def _save(self, predictions: Iterable[Prediction]) -> None:
+        self._seconds = time.perf_counter() - self._started
+        self._partial.add(self._entry(p) for p in predictions if p.index not in self._partial)
 
     def _entry(self, prediction: Prediction) -> dict[str, Any]:
         fields = self._samples.record(prediction.index).fields

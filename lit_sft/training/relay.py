@@ -1,0 +1,44 @@
+"""Bringing each prediction to the first process as soon as it is finished, with no waiting."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning.pytorch.strategies import Strategy
+
+from lit_sft.parallel.board import Board
+
+Values = dict[str, Any]  # a prediction's
+_PAUSE = 0.02  # seconds
+_LONGEST_SILENCE = 120
+
+
+class Relay:
+    """For one epoch. All processes make it together, and the first one's `save` is called."""
+
+    def __init__(self, strategy: Strategy, save: Callable[[list[Values]], None]) -> None:
+        self._strategy, self._save = strategy, save
+        self._predictions = Board(strategy)
+        self._through = Board(strategy)  # a post from each process that has no more to do
+
+    def send(self, predictions: Sequence[Values]) -> None:
+        """The first process posts its own too, so that the others see it at work."""
+        for prediction in predictions:
+            self._predictions.post(prediction)
+        if self._strategy.is_global_zero and (finished := list(self._predictions.take())):
+            self._save(finished)
+
+    def wait_for_the_others(self) -> None:
+        """A collective would time out if another is far behind, and would save nothing meanwhile.
+
+        But only a collective notices a dead process, so this gives up once nothing more comes.
+        """
+        self._through.post(None)
+        posts, heard = len(self._predictions), time.monotonic()
+        while len(self._through) < getattr(self._strategy, "world_size", 1):
+            time.sleep(_PAUSE)
+            self.send([])
+            if len(self._predictions) > posts:
+                posts, heard = len(self._predictions), time.monotonic()
+            elif time.monotonic() - heard > _LONGEST_SILENCE:
+                return

@@ -1,0 +1,24 @@
+"""A text in pieces, with a tokenizer of Llama 2's kind, which spells a rare character in bytes."""
+
+import pytest
+
+from lit_sft.data.chat.format import ChatFormat
+from lit_sft.export import llama
+from lit_sft.inference.request import Request
+from lit_sft.inference.transcript import RawTranscript, Transcript
+from lit_sft.models.generation import Generation
+from tests import tiny
+
+
+@pytest.mark.parametrize("kind", [Transcript, RawTranscript])
+@pytest.mark.parametrize(("room", "wanted"), [(99, "风风雪 rain"), (7, "风风\ufffd")])
+def test_characters_of_several_tokens(models, kind, room, wanted):
+    own = tiny.form(models["7b"])
+    form = ChatFormat(llama.tokenizer(own.tokenizer, own.template.source), own.template.source)
+    request = Request(tiny.sample(form.tokens.ids("at 云云云"), []), Generation(), room=room)
+    pieces = []
+    transcript = kind(form, request, pieces.append)
+    for token in form.tokens.ids("风风雪 rain"):
+        request.take(token, stop=[])
+    assert transcript.finish().text == "".join(piece.text for piece in pieces) == wanted
+    assert pieces[0].text == "风"
