@@ -187,10 +187,12 @@ def test_bad_requests_leave_it_serving(server, client):
 
 @pytest.fixture(scope="module")
 def endless(tmp_path_factory):
-    """A model whose likeliest token is never its end token."""
+    """A model whose likeliest token is never its end token, and whose output after Z is NaN."""
     path = tiny.other("llama", tmp_path_factory.mktemp("endless"), max_position_embeddings=100_000)
     model = AutoModelForCausalLM.from_pretrained(path)
-    model.lm_head.weight.data[:2] = 0
+    poison = tiny.tokenizer().convert_tokens_to_ids("Z")
+    model.lm_head.weight.data[[0, 1, poison]] = 0
+    model.model.embed_tokens.weight.data[poison] = torch.nan
     model.save_pretrained(path)
     return path
 
@@ -212,6 +214,10 @@ def test_a_queue_fills_clients_leave_and_sigterm_finishes_the_rest(cli, endless)
         with pytest.raises(openai.APITimeoutError):  # one that is not streamed may leave too
             ask(client, "rain", max_tokens=90_000, timeout=0.2)
         until(lambda: load(server) == (0, 0), seconds=10)
+
+        for call in (answer, streamed):
+            with pytest.raises(openai.APIError, match="not finite"):
+                call(client, "Z")
 
         tokenizer = AutoTokenizer.from_pretrained(endless)
         ids = torch.tensor([tokenizer.encode("<|im_end|>the rain")])
