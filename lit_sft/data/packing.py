@@ -21,7 +21,7 @@ from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.spans import Spans
 
 # A rank with no record must still call the model. This has no answer, so it adds no loss.
-FILLER = Sample(ids=[0], labels=[IGNORE], prompt_length=1)
+FILLER = Sample.of_prompt([0])
 _PADDING_SPAN = 128  # attention costs the square of a span's length, so padding comes in pieces
 
 

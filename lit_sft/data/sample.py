@@ -11,6 +11,11 @@ class Sample:
     labels: list[int]  # what to predict in place of ids[i], or IGNORE
     prompt_length: int  # of its last answer
 
+    @classmethod
+    def of_prompt(cls, ids: list[int]) -> "Sample":
+        """One with no answer, so that nothing of it is learned."""
+        return cls(ids, [IGNORE] * len(ids), len(ids))
+
     @property
     def inputs(self) -> list[int]:
         return self.ids[: input_length(len(self.ids), self.prompt_length)]

@@ -64,8 +64,7 @@ class ModelChoice:
                 f"{error}\nThat is the adapter's base. --model says where it is."
             ) from error
         trained = wrapped_adapters.fitted(adapter_files.read_adapter(adapter, source), source)
-        if not Base(source).may_be_that_of(trained):
-            log.warning(f"{adapter} was trained on other weights than those of {source}.")
+        Base(source).warn_unless_that_of(trained, adapter)
         settings = RunSettings.read(adapter, adapter_files.CONFIG)
         if settings is None:
             log.info(f"{adapter} names no instruction or template, so the base's format is used.")
@@ -79,6 +78,6 @@ def _has(path: str, file: str) -> bool:
 
 def _name_of(name_or_path: str) -> str:
     """A hub name stays whole. Of a path, clients learn only the last part."""
-    return (
-        Path(name_or_path).expanduser().resolve().name if is_folder(name_or_path) else name_or_path
-    )
+    if is_folder(name_or_path):
+        return Path(name_or_path).expanduser().resolve().name
+    return name_or_path

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from lit_sft.console import warn_once
 from lit_sft.errors import require
 from lit_sft.models.source import load_config
 from lit_sft.models.trained import Trained
@@ -53,6 +54,11 @@ class Base:
             return True
         then = trained.provenance.base
         return then == self.fingerprint or then == self._fingerprint_of_version_1
+
+    def warn_unless_that_of(self, trained: Trained, adapter: str) -> None:
+        """For an `adapter` that the user has named, and so may put on any weights."""
+        if not self.may_be_that_of(trained):
+            warn_once(f"{adapter} was trained on other weights than those of {self.source}.")
 
     def require_that_of(self, trained: Trained) -> None:
         if trained.is_full:

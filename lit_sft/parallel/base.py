@@ -16,7 +16,7 @@ from lit_sft.data.packing import Pack
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel import gradients, optimizer_state
+from lit_sft.parallel import collectives, gradients, optimizer_state
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.parts import Parts, gather, take
 from lit_sft.storage.checkpoint import OptimizerState
@@ -62,7 +62,7 @@ class Parallelism(ABC):
 
     @property
     def dims(self) -> ParallelDims:
-        return ParallelDims(data=getattr(self.strategy, "world_size", 1))
+        return ParallelDims(data=collectives.world_size(self.strategy))
 
     @property
     def shard(self) -> DataShard:

@@ -8,6 +8,8 @@ from uuid import uuid4
 import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 
+from lit_sft.parallel.collectives import world_size
+
 
 class Board:
     """Any process may post, and each reads at its own pace. All must make it together.
@@ -17,7 +19,7 @@ class Board:
 
     def __init__(self, strategy: Strategy) -> None:
         self._store: dist.Store = dist.HashStore()
-        if getattr(strategy, "world_size", 1) > 1:
+        if world_size(strategy) > 1:
             assert dist.group.WORLD is not None
             name = strategy.broadcast(uuid4().hex)
             self._store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())

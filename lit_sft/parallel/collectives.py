@@ -12,12 +12,16 @@ from lit_sft.errors import UserError
 T = TypeVar("T")
 
 
+def world_size(strategy: Strategy) -> int:
+    """Lightning's base class has no such attribute."""
+    return getattr(strategy, "world_size", 1)
+
+
 def all_gather(strategy: Strategy, value: T) -> list[T]:
     """One value from each process."""
-    world_size = getattr(strategy, "world_size", 1)
-    if world_size == 1:
+    if world_size(strategy) == 1:
         return [value]
-    gathered: list[Any] = [None] * world_size
+    gathered: list[Any] = [None] * world_size(strategy)
     dist.all_gather_object(gathered, value)
     return gathered
 

@@ -19,6 +19,7 @@ from lit_sft.errors import require
 from lit_sft.inference.engine import engine_class
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.sampling import NOT_FINITE
+from lit_sft.inference.transcript import Transcript
 from lit_sft.parallel import collectives
 
 if TYPE_CHECKING:
@@ -123,9 +124,7 @@ class Evaluation:
     def _answered(self, request: Request) -> Prediction:
         index = self._indices.pop(request)
         self._losses[index].append(request.losses)
-        has_stopped = request.finish_reason == "stop"
-        reply = self._module.data.format.read(request.tokens, request.prompt, has_stopped)
-        return self._prediction(index, reply)
+        return self._prediction(index, Transcript(self._module.data.format, request).finish())
 
     def _prediction(self, index: int, reply: Reply | None) -> Prediction:
         """Raw text has no reply."""

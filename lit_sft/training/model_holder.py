@@ -108,10 +108,10 @@ class ModelHolder(LightningModule):
         """Only an adapter that was named as such may go on other weights than its own."""
         if self.start is None:
             return
-        if not self.adapter:
+        if self.adapter:
+            self.base.warn_unless_that_of(self.start, self.adapter)
+        else:
             self.base.require_that_of(self.start)
-        elif not self.base.may_be_that_of(self.start):
-            warn_once(f"{self.adapter} was trained on other weights than those of {self.source}.")
 
     # Making the model
 

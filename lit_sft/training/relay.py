@@ -7,10 +7,11 @@ from typing import Any
 from lightning.pytorch.strategies import Strategy
 
 from lit_sft.parallel.board import Board
+from lit_sft.parallel.collectives import world_size
 
 Values = dict[str, Any]  # a prediction's
-_PAUSE = 0.02  # seconds
-_LONGEST_SILENCE = 120
+_PAUSE_SECONDS = 0.02
+_MOST_SILENT_SECONDS = 120
 
 
 class Relay:
@@ -19,7 +20,7 @@ class Relay:
     def __init__(self, strategy: Strategy, save: Callable[[list[Values]], None]) -> None:
         self._strategy, self._save = strategy, save
         self._predictions = Board(strategy)
-        self._through = Board(strategy)  # a post from each process that has no more to do
+        self._done = Board(strategy)  # a post from each process that has no more to do
 
     def send(self, predictions: Sequence[Values]) -> None:
         """The first process posts its own too, so that the others see it at work."""
@@ -33,12 +34,12 @@ class Relay:
 
         But only a collective notices a dead process, so this gives up once nothing more comes.
         """
-        self._through.post(None)
+        self._done.post(None)
         posts, heard = len(self._predictions), time.monotonic()
-        while len(self._through) < getattr(self._strategy, "world_size", 1):
-            time.sleep(_PAUSE)
-            self.send([])
+        while len(self._done) < world_size(self._strategy):
+            time.sleep(_PAUSE_SECONDS)
+            self.send([])  # on the first process, this saves what the others have posted
             if len(self._predictions) > posts:
                 posts, heard = len(self._predictions), time.monotonic()
-            elif time.monotonic() - heard > _LONGEST_SILENCE:
+            elif time.monotonic() - heard > _MOST_SILENT_SECONDS:
                 return

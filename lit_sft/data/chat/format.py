@@ -46,8 +46,7 @@ class ChatFormat:
         """What the model is given to generate the record's last answer."""
         record = self._guarded(record)
         text = self.template.render(record.messages[:-1], record.tools, thinking=thinking)
-        ids = self.tokens.ids(text)
-        return Sample(ids, [IGNORE] * len(ids), len(ids))
+        return Sample.of_prompt(self.tokens.ids(text))
 
     def answers(self, record: Record, always_thinks: bool = False) -> Iterator[Sample]:
         """For each learned answer: its prompt, its reply and its end token. Thinking is on for an

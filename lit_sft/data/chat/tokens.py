@@ -104,7 +104,7 @@ class Tokens:
         """Some tokenizers spoil a whole run of byte tokens if its last character is cut off."""
         decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
         text = decode(ids)
-        if text.endswith("\ufffd" * 3):  # more than a cut character of Chinese would leave
+        if text.endswith("\ufffd" * 3):  # a spoiled run has a whole character and a byte more
             for cut in range(1, _MOST_BYTES):
                 if not (whole := decode(ids[:-cut])).endswith("\ufffd"):
                     return whole + "\ufffd"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _KINDS = {
     "bfloat16": (Kind.BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": (Kind.Q8_0, LlamaFileType.MOSTLY_Q8_0),
 }
-_ROTATED = ("q_proj.weight", "k_proj.weight")
+_name_map = cache(gguf.get_tensor_name_map)  # it lists the names of all layers of all families
 
 
 def write(
@@ -62,12 +63,17 @@ def write(
 
 def _converted(weights: Tensors, config: Any) -> Iterator[tuple[str, Tensor]]:
     """As a Llama's: q, k and v apart, and the head normalised, which llama.cpp would not do."""
-    names = gguf.get_tensor_name_map(_ARCHITECTURE, config.num_hidden_layers)
-    for name, tensor in llama.tensors(weights):
-        if name.endswith(_ROTATED) and not config.uses_alibi:
+    names = _name_map(_ARCHITECTURE, config.num_hidden_layers)
+    for llama_name, tensor in llama.tensors(weights):
+        name = names.get_name(llama_name, [".weight"]) or llama_name
+        if _is_rotated(name, config):
             # transformers rotates a head's first half with its second, and llama.cpp neighbours.
             tensor = _interleaved(tensor, config.num_attention_heads, parts=2)
-        yield names.get_name(name, [".weight"]) or name, tensor
+        yield name, tensor
+
+
+def _is_rotated(name: str, config: Any) -> bool:
+    return name.endswith(("attn_q.weight", "attn_k.weight")) and not config.uses_alibi
 
 
 def _interleaved(rows: Tensor, heads: int, parts: int) -> Tensor:
@@ -95,7 +101,7 @@ def read(path: Path, layout: lazy.Tensors, config: Any) -> lazy.LazyTensors:
 
     def part(name: str) -> Tensor:
         tensor = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
-        if name.endswith(("attn_q.weight", "attn_k.weight")) and not config.uses_alibi:
+        if _is_rotated(name, config):
             return _interleaved(tensor, config.num_attention_heads, parts=config.head_dim // 2)
         return tensor
 

@@ -51,7 +51,8 @@ class Engine(ABC):
     def run(self, requests: Iterable[Request]) -> None:
         for request in requests:
             self.add(request)
-            while len(self.waiting) >= self.capacity.rows:  # each step looks at all that wait
+            # The queue is kept short, since each step searches it for cancelled requests.
+            while len(self.waiting) >= self.capacity.rows:
                 self.step()
         while self.is_busy():
             self.step()
@@ -75,7 +76,7 @@ class Engine(ABC):
         return tokens
 
 
-def share_out(losses: Tensor, pack: Pack, requests: Sequence[Request]) -> None:
+def assign_losses(losses: Tensor, pack: Pack, requests: Sequence[Request]) -> None:
     """Give each request the losses of its own answer tokens."""
     for request, own in zip(requests, losses.cpu().split(pack.answer_lengths), strict=False):
         request.losses = own

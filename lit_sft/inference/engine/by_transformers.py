@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from lit_sft.data.packing import FILLER, pack
-from lit_sft.inference.engine.base import Engine, share_out
+from lit_sft.inference.engine.base import Engine, assign_losses
 from lit_sft.inference.request import Request
 from lit_sft.models.generation import Generation
 
@@ -27,7 +27,7 @@ class TransformersEngine(Engine):
             self._sample(rows)
         samples = pack([request.sample for request in batch])
         if self.any_rank(bool(len(samples.targets))):
-            share_out(self.lm(samples.to(self.device)), samples, batch)
+            assign_losses(self.lm(samples.to(self.device)), samples, batch)
         return batch
 
     def _next_batch(self) -> list[Request]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lit_sft.data.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.inference.engine.base import Engine, share_out
+from lit_sft.inference.engine.base import Engine, assign_losses
 from lit_sft.inference.kv_cache import Decode, KVCache, Prefill
 from lit_sft.inference.request import Request
 from lit_sft.models.families import FAMILIES
@@ -79,7 +79,7 @@ class ContinuousEngine(Engine):
             cache.note(row, 0, request.prompt)
         losses = self.lm.head(hidden[prompts.answer_rows], prompts.targets)
         self._next_tokens(hidden[prompts.prompt_rows], joining)
-        share_out(losses, prompts, joining)
+        assign_losses(losses, prompts, joining)
 
     def _decode(self) -> None:
         if not self.running:  # only a sharded rank gets here with none, so it runs a dummy

@@ -7,7 +7,7 @@ from lit_sft.data import documents
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.chat.truncation import clip
 from lit_sft.data.records import BadRecord, Message, Tools
-from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
 from lit_sft.inference.loaded import LoadedModel, read_messages
 from lit_sft.inference.request import Request
@@ -86,7 +86,7 @@ class Prompter:
         self.model.encoder.check_ids([ids], "it")
         settings = body.settings(self.model.settings.generation)
         room = min(settings.max_new_tokens, self.context - len(ids))
-        sample = Sample(ids, [IGNORE] * len(ids), len(ids))
+        sample = Sample.of_prompt(ids)
         return Request(sample, replace(settings, max_new_tokens=room), body.seed_or_random())
 
     def _too_long(self, tokens: str, field: str) -> ApiError:
