@@ -21,6 +21,7 @@ COMMANDS = {
     "test": "Generate and score on the test data.",
     "predict": "Generate for --data.predict.",
     "score": "Score a file of predictions.",
+    "compare": "Put runs or results side by side, as a table or a page.",
     "check": "Report on the data that fit would read.",
     "plan": "Estimate memory and traffic for each strategy.",
     "doctor": "Check this machine: driver, kernels and each strategy.",
@@ -78,6 +79,8 @@ def dispatch(arguments: list[str]) -> None:
         cli_class = _load("parser:CLI")
         run = _load(_CONFIGURED[command])
         run(cli_class(command, rest, COMMANDS[command]))
+    elif command == "compare":  # jsonargparse cannot take any number of paths from a signature
+        _load("compare:compare")(rest)
     else:
         from jsonargparse import auto_cli
 

@@ -6,7 +6,8 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 from rich import box
@@ -58,6 +59,23 @@ class _ToStderr(logging.Handler):
 def warn_once(message: str) -> None:
     """For checks that run more than once."""
     log.warning(message)
+
+
+@contextmanager
+def kept_warnings() -> Iterator[list[str]]:
+    """Also collects what is warned of meanwhile, for a report that is read later."""
+    kept = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            kept.append(record.getMessage())
+        return True
+
+    log.addFilter(keep)
+    try:
+        yield kept
+    finally:
+        log.removeFilter(keep)
 
 
 def show_log() -> None:

@@ -1,6 +1,8 @@
 """`lit_sft fit`."""
 
 import json
+import shlex
+from typing import Any
 
 from lit_sft.cli.parser import CLI
 from lit_sft.cli.report import number, print_paths
@@ -8,6 +10,11 @@ from lit_sft.console import out, print_table
 from lit_sft.training.callbacks.interrupts import how_to_resume
 from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.callbacks.summary import PLOT
+
+_OF_TRAINING = (
+    *("steps", "epoch", "train_loss", "last_loss", "train_runtime"),
+    *("train_samples_per_second", "train_tokens_per_second", "memory_gb"),
+)
 
 
 def fit(cli: CLI) -> None:
@@ -19,17 +26,40 @@ def fit(cli: CLI) -> None:
         out.print("No step was taken. Check trainer.max_epochs and trainer.max_steps.")
         return
     results = json.loads(run.results_file.read_bytes())
-    del results["provenance"]
-    stopped_by = results.pop("stopped_by", None)
-    rows = [(name, number(name, value)) for name, value in results.items()]
-    print_table(f"Training has {'stopped' if stopped_by else 'finished'}", ["", "value"], rows)
-    print_paths(
-        {
-            run.trained_dir.name.title(): run.trained_dir,
-            "Loss plot": run.path / PLOT,
-            "Curves": f"tensorboard --logdir {run.path}",
-            "Next": f"lit_sft test --run {run.path}",
-        }
-    )
+    stopped_by = results.get("stopped_by")
+    checkpoints = cli.trainer.run_checkpoint
+    _print_training("stopped" if stopped_by else "finished", results)
+    if checkpoints.scores:
+        _print_validation(checkpoints.scores, results.get("best_step"), checkpoints.monitor)
+
+    folder = shlex.quote(str(run.path))
+    paths = {
+        run.trained_dir.name.title(): run.trained_dir,
+        "Loss plot": run.path / PLOT,
+        "Curves": f"tensorboard --logdir {folder}",
+        "Next": f"lit_sft test --run {folder}",
+    }
+    if results.get("best_step") != results["steps"] and run.best_checkpoint.exists():
+        paths["Best step"] = f"lit_sft test --run {folder} --ckpt_path best"
+    print_paths(paths)
     if stopped_by:
         out.print(f"{stopped_by} has stopped it. {how_to_resume(cli.trainer)}", soft_wrap=True)
+
+
+def _print_training(state: str, results: dict[str, Any]) -> None:
+    rows = [(name, number(name, results[name])) for name in _OF_TRAINING]
+    print_table(f"Training has {state}", [], rows, dense=True)
+
+
+def _print_validation(by_step: dict[int, dict[str, float]], best: int | None, monitor: str) -> None:
+    last = max(by_step)
+    columns = {last: f"step {last} (last)"}
+    if best == last:
+        columns = {last: f"step {last} (best and last)"}
+    elif best is not None:
+        columns = {best: f"step {best} (best)"} | columns
+    rows = [
+        [name, *(number(name, by_step[step].get(name, "")) for step in columns)]
+        for name in by_step[last]
+    ]
+    print_table(f"Validation, by {monitor}", ["", *columns.values()], rows, dense=True)

@@ -1,14 +1,13 @@
 """LightningCLI over SFTModule, SFTDataModule and Trainer, on top of a run's saved config."""
 
 import os
-import pkgutil
 import re
-import sys
 from typing import Any, NoReturn
 
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_sft.classes import import_class
 from lit_sft.cli import runs
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
 from lit_sft.cli.values import PARSER_MODE
@@ -231,18 +230,8 @@ def _import(section: str, class_path: str | None) -> type:
     base = _BASES[section]
     if class_path is None:
         return base
-    if "" not in sys.path:  # `python -m lit_sft` looks in the working folder, so `lit_sft` does
-        sys.path.append("")
-    try:
-        found = pkgutil.resolve_name(class_path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"The {section} class {class_path} cannot be imported: {first_line(error)}.\n"
-            f"Name it as --{section} MODULE.CLASS, with the module in the working folder or on "
-            f"PYTHONPATH. To do without it, pass --{section} lit_sft.{base.__name__}."
-        ) from error
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise UserError(
-            f"{class_path} is no subclass of lit_sft.{base.__name__}. Name one that is."
-        )
-    return found
+    fix = (
+        f"Name it as --{section} MODULE.CLASS, with the module in the working folder or on "
+        f"PYTHONPATH. To do without it, pass --{section} lit_sft.{base.__name__}."
+    )
+    return import_class(class_path, base, section, fix)

@@ -2,32 +2,30 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-from lit_sft.data.jsonstream import Fault
-from lit_sft.data.reading import read_rows
-from lit_sft.errors import UserError, require
-from lit_sft.metrics import ReferenceScores
-from lit_sft.storage.results import warn_if_changed
+from lit_sft.errors import require
+from lit_sft.metrics.choice import make_metrics
+from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.text import ReferenceScores
+from lit_sft.storage.predictions import read_lines
+from lit_sft.storage.results import PREDICTIONS, RESULTS, ResultsFolder, prefixed, warn_if_changed
 
 
-def score(file: str) -> None:
-    """Score a file of predictions, and print the four reference scores as JSON.
+def score(file: str, metrics: str | list[str | dict[str, Any]] | None = None) -> None:
+    """Score a file of predictions, and print the four reference scores and any others as JSON.
 
     Args:
         file: JSON Lines with the fields `predict` and `label`.
+        metrics: The others, as in model.metrics. By default those of the job that wrote the file.
     """
-    metric = ReferenceScores()
-    for place, row in read_rows(Path(file), lambda names: {"predict", "label"} <= set(names)):
-        if isinstance(row, Fault):
-            raise UserError(f"{file}, {place}: {row.message}.")
-        for name in ("predict", "label"):
-            require(
-                isinstance(row, dict) and isinstance(row.get(name), str | int | float),
-                f"{file}, {place}: the field {name!r} is missing or is not text. "
-                "Give each record `predict` and `label`.",
-            )
-        metric.update([str(row["predict"])], [str(row["label"])])
-    require(metric.count, f"{file} holds no records. Check that it is the right file.")
-    warn_if_changed(Path(file))
-    scores = {f"predict_{name}": round(float(value), 4) for name, value in metric.compute().items()}
-    print(json.dumps(scores, indent=2))
+    path = Path(file)
+    if metrics is None and path.name == PREDICTIONS:
+        metrics = (ResultsFolder(path.parent).read(RESULTS) or {}).get("metrics")
+    collection = make_metrics(metrics, usual=[ReferenceScores])
+    pairs = {
+        n: (str(line["predict"]), str(line["label"])) for n, line in enumerate(read_lines(path))
+    }
+    require(pairs, f"{file} holds no records. Check that it is the right file.")
+    warn_if_changed(path)
+    print(json.dumps(prefixed(Scoring(collection, pairs).total), indent=2))

@@ -14,7 +14,10 @@ from lit_sft.storage.results import RESULTS, ResultsFolder
 from lit_sft.storage.run_settings import RunSettings
 from lit_sft.storage.tuned import Tuned
 
-_SCORES = ("samples", "rouge-1", "rouge-2", "rouge-l", "bleu-4", "perplexity")
+_SCORES = (
+    *("samples", "rouge-1", "rouge-2", "rouge-l", "bleu-4", "perplexity"),
+    *("exact-match", "json-valid", "json-match"),
+)
 _REWRITTEN = "<!-- lit_sft rewrites this file at each save, unless you remove this line. -->"
 
 

@@ -5,48 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jieba
-import torch
-from torch import Tensor
-from torchmetrics import Metric
 from torchmetrics.text import ROUGEScore, SacreBLEUScore
 
+from lit_sft.metrics.mean import MeanOverRecords
 from lit_sft.metrics.subsequence import lcs_length
 
 jieba.setLogLevel(logging.ERROR)
 
 
-class _MeanOverRecords(Metric):
-    """Means of per-record scores, times 100. The state is sums, so ranks may hold any share."""
-
-    names: tuple[str, ...]
-    sums: Tensor
-    count: Tensor
-    higher_is_better = True
-    full_state_update = False
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.add_state("sums", torch.zeros(len(self.names), dtype=torch.float64), "sum")
-        self.add_state("count", torch.tensor(0), "sum")
-
-    def _score(self, prediction: str, reference: str) -> list[float]:
-        raise NotImplementedError
-
-    def update(self, predictions: Sequence[str], references: Sequence[str]) -> None:
-        for prediction, reference in zip(predictions, references, strict=True):
-            self.sums += self.sums.new_tensor(self._score(prediction, reference))
-            self.count += 1
-
-    def compute(self) -> dict[str, Tensor]:
-        return dict(zip(self.names, 100 * self.sums / self.count, strict=True))
-
-
-class ReferenceScores(_MeanOverRecords):
+class ReferenceScores(MeanOverRecords):
     """The reference experiment's scores: ROUGE on jieba's words, sentence BLEU on characters."""
 
     names = ("bleu-4", "rouge-1", "rouge-2", "rouge-l")
 
-    def _score(self, prediction: str, reference: str) -> list[float]:
+    def of_record(self, prediction: str, reference: str) -> list[float]:
         # Imported late: nltk takes a second, and most ranks never score.
         from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
         from rouge_chinese import Rouge
@@ -62,7 +34,7 @@ class ReferenceScores(_MeanOverRecords):
         return [bleu, *rouge_n, _rouge_l(predicted, referred, epsilon=1e-8)]  # rouge-chinese's
 
 
-class CharacterRouge(_MeanOverRecords):
+class CharacterRouge(MeanOverRecords):
     """torchmetrics' ROUGE on characters, the unit of papers on LCSTS."""
 
     names = ("char-rouge-1", "char-rouge-2", "char-rouge-l")
@@ -76,7 +48,7 @@ class CharacterRouge(_MeanOverRecords):
             sync_on_compute=False,
         )
 
-    def _score(self, prediction: str, reference: str) -> list[float]:
+    def of_record(self, prediction: str, reference: str) -> list[float]:
         self.rouge.reset()
         self.rouge.update([prediction], [reference])
         scores = self.rouge.compute()
@@ -103,6 +75,8 @@ def _without_spaces(text: str) -> str:
 
 class CorpusBleu(SacreBLEUScore):
     """SacreBLEU with its Chinese tokenizer, times 100, for one reference to a prediction."""
+
+    names = ("sacrebleu",)
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(tokenize="zh", **kwargs)

@@ -17,9 +17,15 @@ PREDICTIONS = "generated_predictions.jsonl"
 PARTIAL = "generated_predictions.partial.jsonl"
 RESULTS = "predict_results.json"
 SUBJECT = "subject.json"
+PREFIX = "predict_"  # of each score in RESULTS
 _CONTENTS = (PREDICTIONS, PARTIAL, RESULTS)
 
 Subject = dict[str, Any]
+
+
+def prefixed(scores: dict[str, float]) -> dict[str, Any]:
+    """The names that LLaMA-Factory's results have."""
+    return {f"{PREFIX}{name}": value for name, value in scores.items()}
 
 
 def key_of(subject: Subject) -> str:

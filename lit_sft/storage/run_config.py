@@ -1,6 +1,7 @@
 """A run's config file. Its first and last lines tell it from a user's own, and show damage."""
 
 import copy
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from lit_sft.models.chat_format import without_file
 from lit_sft.parsing import read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
+_GROUPS = (*_SECTIONS, "checkpoint", "lora", "generation")  # other mappings are one setting
 _FIRST_LINE = "# The settings of this run, written by lit_sft. You may edit them."
 _LAST_LINE = "# End of the settings. Their checksum was"
 
@@ -49,6 +51,26 @@ def read(path: Path) -> dict[str, Any]:
         f"{path} is not the whole config of a run. Restore it, or choose another --run.",
     )
     return config
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key, such as `model.lora.rank`."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key in _GROUPS and isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def as_typed(value: Any) -> str:
+    """A setting as it would stand after its flag, or a class as it would be called."""
+    if isinstance(value, dict) and "class_path" in value:
+        given = (value.get("init_args") or {}).items()
+        arguments = ", ".join(f"{key}={as_typed(each)}" for key, each in given)
+        return f"{value['class_path'].rpartition('.')[2]}({arguments})"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def is_as_written(path: Path) -> bool:

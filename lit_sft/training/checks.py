@@ -1,10 +1,13 @@
 """What the module checks, and says, before it trains."""
 
 from lightning.pytorch import LightningModule, Trainer
+from torchmetrics import MetricCollection
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.memory import total_memory
+from lit_sft.metrics.choice import is_ours
+from lit_sft.metrics.scoring import Scoring
 from lit_sft.models import injection
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
@@ -13,6 +16,8 @@ from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload
 from lit_sft.parallel.estimate import ModelShape
 from lit_sft.training.datamodule import SFTDataModule
+
+_TRIAL_RECORDS = 8
 
 
 def check_data(source: str, data: SFTDataModule) -> None:
@@ -26,6 +31,23 @@ def check_data(source: str, data: SFTDataModule) -> None:
         f"The data is tokenised for {data.model}, but the model is {source}, whose tokenizer or "
         "chat template differs. Give SFTDataModule and SFTModule the same name and revision.",
     )
+
+
+def try_metrics(metrics: MetricCollection, data: SFTDataModule) -> Scoring | None:
+    """Scores a few references against themselves, if the user has added a metric of their own.
+
+    One that cannot score text would otherwise fail only after an epoch.
+    """
+    if all(map(is_ours, metrics.values())):
+        return None
+    references = [
+        samples.reference(index)
+        for name, samples in data.splits.items()
+        if name != "train"
+        for index in range(min(len(samples), _TRIAL_RECORDS))
+    ]
+    pairs = {index: (text, text) for index, text in enumerate(references) if text}
+    return Scoring(metrics, pairs) if pairs else None
 
 
 def check_schedule(trainer: Trainer, schedule: str, warmup_steps: float) -> None:

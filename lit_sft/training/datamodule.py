@@ -324,13 +324,19 @@ class SFTDataModule(pl.LightningDataModule):
         shard = module.parallelism.shard
         return TrainSteps(maker, module.budget.limit, shard, lambda: module.global_step)
 
+    @property
+    def eval_batch_size(self) -> int:
+        """Records in an evaluation's batch on one rank."""
+        return _EVAL_BATCH if self.micro_batch_size == "auto" else self.micro_batch_size
+
     def _batches(self, split: str) -> EvalBatches:
         self.read_splits()
         module = self._module
-        size = _EVAL_BATCH if self.micro_batch_size == "auto" else self.micro_batch_size
         # With no tokens to spare, each sequence gets a pack of its own.
         tokens = module.budget.generation.pass_tokens if module.lm.can_be_padded else 0
-        return EvalBatches(self.splits[split], size, tokens, module.parallelism.shard)
+        return EvalBatches(
+            self.splits[split], self.eval_batch_size, tokens, module.parallelism.shard
+        )
 
     def val_dataloader(self) -> EvalBatches | list[Any]:
         if "val" in self.splits:

@@ -12,7 +12,6 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from lit_sft import metrics as text_metrics
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.errors import require
@@ -20,6 +19,7 @@ from lit_sft.inference.engine import engine_class
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.sampling import NOT_FINITE
 from lit_sft.inference.transcript import Transcript
+from lit_sft.metrics.scoring import Scores, Scoring
 from lit_sft.parallel import collectives
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Evaluation:
                 self._indices[request] = index
                 engine.add(request)
 
-        is_last = batch.number + 1 == _number_of_batches(module.trainer)
+        is_last = batch.number + 1 == number_of_batches(module.trainer)
         while engine.is_busy() if is_last else engine.is_full():
             finished += self._relayed(list(map(self._answered, engine.step())))
         self._own += resumed + finished
@@ -136,7 +136,7 @@ class Evaluation:
         return Prediction(index, text, reference, loss, len(losses), reasoning, reply is None)
 
 
-def _number_of_batches(trainer: Trainer) -> float:
+def number_of_batches(trainer: Trainer) -> float:
     """In this epoch, after any `limit_*_batches`."""
     if trainer.sanity_checking:
         return trainer.num_sanity_val_batches[0]
@@ -147,18 +147,19 @@ def _number_of_batches(trainer: Trainer) -> float:
 
 def score(
     metrics: MetricCollection, predictions: list[Prediction], strategy: Strategy
-) -> dict[str, float]:
+) -> tuple[Scoring | None, Scores]:
     """The first process scores them in input order, so how they were dealt out cannot matter."""
-    scores = {}
+    scoring = None
+    scores: Scores = {}
     if predictions and strategy.is_global_zero:
         ordered = sorted(predictions, key=lambda prediction: prediction.index)
-        if answered := [p for p in ordered if not p.is_text]:
-            texts, references = [p.text for p in answered], [p.reference for p in answered]
-            scores = text_metrics.score(metrics, texts, references)
+        if pairs := {p.index: (p.text, p.reference) for p in ordered if not p.is_text}:
+            scoring = Scoring(metrics, pairs)
+            scores |= scoring.total
         scores["loss"] = _mean_loss(ordered)
         if raw := [p for p in ordered if p.is_text]:
             scores["perplexity"] = math.exp(min(_mean_loss(raw), _LARGEST_EXPONENT))
-    return strategy.broadcast(scores)
+    return scoring, strategy.broadcast(scores)
 
 
 def _mean_loss(predictions: list[Prediction]) -> float:

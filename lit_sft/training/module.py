@@ -17,11 +17,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
-from lit_sft import metrics
 from lit_sft.data.batching import Step
 from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, one_of, require
+from lit_sft.metrics.choice import Choice, make_metrics
+from lit_sft.metrics.scoring import Scoring
 from lit_sft.models.answers import Answers
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import warn_of_untrained_end
@@ -79,6 +80,8 @@ class SFTModule(ModuleState):
         freeze: In a full run, patterns for the names of weights to leave as they are, such as
             embed_tokens or layers.[0-3].
         new_tokens: Tokens to add. Their rows start from the mean of the others, and are trained.
+        metrics: Scores beside ROUGE and BLEU: exact-match, json-valid, json-match, or as
+            MODULE.CLASS any torchmetrics class with update(predictions, references).
     """
 
     # Set by `setup`.
@@ -104,6 +107,7 @@ class SFTModule(ModuleState):
         finetuning: Finetuning = "lora",
         freeze: str | list[str] | None = None,
         new_tokens: list[str] | None = None,
+        metrics: str | list[Choice] | None = None,
     ) -> None:
         lora = hyperparameters.as_dataclass(Lora, lora)
         method = choose_method(finetuning, lora, freeze, adapter, quantization)
@@ -129,8 +133,9 @@ class SFTModule(ModuleState):
         # One of Lightning's batches is a whole optimizer step, which `training_step` carries out.
         self.automatic_optimization = False
         self.train_loss = MeanMetric(nan_strategy="disable", sync_on_compute=False)
-        self.metrics = metrics.default_metrics()  # of generated text
+        self.metrics = make_metrics(metrics)  # of generated text
         self.scores: dict[str, float] = {}  # of the latest evaluation
+        self.scoring: Scoring | None = None  # its records' own, on the first process
         self.generated_before: dict[int, Prediction] = {}  # by a stopped job that this one resumes
         self.relay: Relay | None = None  # to the callback that saves predictions, if there is one
         self.evaluation: Evaluation | None = None  # the one that is under way
@@ -153,6 +158,7 @@ class SFTModule(ModuleState):
         lm = self.build(self._trainer_dtype, trains=self._is_fitting, preview=True)
         checks.check_data(self.source, self.data)
         checks.check_no_other_trainable(self)
+        checks.try_metrics(self.metrics, self.data)
         if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
             checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
         parallelism.check(lm, self._recipe())
@@ -317,7 +323,9 @@ class SFTModule(ModuleState):
             "super() for each, and use trainer.limit_*_batches to evaluate fewer.",
         )
         self.evaluation = None  # which frees its KV cache
-        self.scores = evaluation.score(self.metrics, self._to_score, self.trainer.strategy)
+        self.scoring, self.scores = evaluation.score(
+            self.metrics, self._to_score, self.trainer.strategy
+        )
         self._to_score.clear()
 
     # Checkpoints. They hold the trainable parameters only: see ModuleState.

@@ -19,10 +19,11 @@ from lit_sft.parallel.conversion import convert
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.compatibility import ManualOptimization
+from lit_sft.training.callbacks.display import Display
 from lit_sft.training.callbacks.guards import FiniteGuard
 from lit_sft.training.callbacks.interrupts import Interrupts
 from lit_sft.training.callbacks.predictions import PredictionWriter
-from lit_sft.training.callbacks.progress import Progress, ProgressBar
+from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.provenance import TrackProvenance
 from lit_sft.training.callbacks.resuming import Resume
 from lit_sft.training.callbacks.run_folder import RunFolder
@@ -120,15 +121,15 @@ def with_our_callbacks(
     run_folder = find(theirs, RunFolder) or RunFolder(options)
     run_checkpoint = find(theirs, RunCheckpoint) or RunCheckpoint()
     theirs = [callback for callback in theirs if callback not in (run_folder, run_checkpoint)]
-    wants_bar = options.get("enable_progress_bar") is not False and out.is_terminal
+    wants_bar = options.get("enable_progress_bar") is not False and out.is_interactive
     if wants_bar and not find(theirs, pl.callbacks.ProgressBar):
-        theirs.append(ProgressBar())
+        theirs.append(Display())
     time_limit = TimeLimit(options["max_time"]) if options.get("max_time") is not None else None
     if time_limit:
         theirs.append(time_limit)
-    progress = Progress()
+    progress = Progress(time_limit)
     # The guard comes before all that could save a bad step. Lightning moves the callbacks that
     # write checkpoints to the end, so those see every other callback's latest state.
     first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), TrackProvenance()]
-    last = [ManualOptimization(), Summary(progress, time_limit), run_checkpoint, Interrupts()]
+    last = [ManualOptimization(), Summary(progress), run_checkpoint, Interrupts()]
     return [*first, progress, PredictionWriter(), *theirs, *last]

@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
-from lit_sft import metrics
 from lit_sft.errors import require, suggest
+from lit_sft.metrics.choice import is_ours, names_of
+from lit_sft.metrics.scoring import LOSSES
 from lit_sft.training.callbacks.compatibility import count_before_saving
+from lit_sft.training.checks import try_metrics
 from lit_sft.training.module import SFTModule
 
 if TYPE_CHECKING:
@@ -14,8 +16,8 @@ if TYPE_CHECKING:
 
 DEFAULT = "val/rouge-l"
 _OF_A_STEP = ("loss", "learning_rate", "grad_norm", "memory_gb", "mfu")
-_LOGGED = [
-    *(f"val/{name}" for name in ("loss", "perplexity", *metrics.NAMES)),
+_BESIDE_METRICS = [
+    *(f"val/{name}" for name in LOSSES),
     *(f"train/{name}" for name in _OF_A_STEP),
     "train/tokens_per_second",
     "train/computed_tokens_per_second",
@@ -25,9 +27,10 @@ _LOGGED = [
 
 def natural_mode(monitor: str, module: SFTModule) -> str:
     """Whether less ("min") or more ("max") is better."""
-    metric = dict(module.metrics.items()).get(monitor.removeprefix("val/"))
-    if metric is not None and metric.higher_is_better is not None:
-        return "max" if metric.higher_is_better else "min"
+    trial = try_metrics(module.metrics, module.data)  # which shows the names that each gives
+    name = monitor.removeprefix("val/")
+    if trial and name in trial.higher_is_better:
+        return "max" if trial.higher_is_better[name] else "min"
     return "min" if "loss" in monitor or "perplexity" in monitor else "max"
 
 
@@ -36,24 +39,30 @@ def require_logged(key: str, monitor: str, logged: list[str]) -> None:
     require(
         monitor in logged,
         f"{key} is {monitor}, which is not logged.{suggest(monitor, logged)} "
-        f"Use one of {', '.join(choices)}, or log it with self.log.",
+        f"Use one of {', '.join(choices)}, add it to model.metrics, or log it with self.log.",
     )
 
 
 def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
     """A wrong name would otherwise show only at the first validation."""
     if _only_our_names_are_logged(trainer, module):
-        _check_monitors(trainer, _LOGGED)
+        _check_monitors(trainer, logged_names(module))
 
 
 def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
     """Only raw text has a perplexity, and only records with answers have the other scores."""
     if "val" not in module.data.splits or not _only_our_names_are_logged(trainer, module):
         return
-    absent = [f"val/{name}" for name in metrics.NAMES if module.data.only_text("val")]
+    logged = list(_BESIDE_METRICS) if module.data.only_text("val") else logged_names(module)
     if not module.data.splits["val"].column("is_text").any():
-        absent.append("val/perplexity")
-    _check_monitors(trainer, [name for name in _LOGGED if name not in absent])
+        logged.remove("val/perplexity")
+    _check_monitors(trainer, logged)
+
+
+def logged_names(module: SFTModule) -> list[str]:
+    """Of a module that has no metric of the user's."""
+    scores = [f"val/{name}" for metric in module.metrics.values() for name in names_of(metric)]
+    return [*scores, *_BESIDE_METRICS]
 
 
 def _check_monitors(trainer: "Trainer", logged: list[str]) -> None:
@@ -68,7 +77,7 @@ def _only_our_names_are_logged(trainer: "Trainer", module: SFTModule) -> bool:
 
     return (
         type(module) is SFTModule
-        and len(module.metrics) == len(metrics.default_metrics())
+        and all(map(is_ours, module.metrics.values()))
         and all(map(logs_no_other, trainer.callbacks))
     )
 

@@ -1,33 +1,47 @@
-"""Writing predictions as they come, and the scores of each source."""
+"""Writing predictions as they come, and their scores at the end."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import islice
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lit_sft import files, metrics
-from lit_sft.console import as_code, log
+from lit_sft import files
+from lit_sft.console import log, warn_once
+from lit_sft.metrics.scoring import DECIMALS, Scoring
 from lit_sft.parallel import collectives
-from lit_sft.storage.partial import PartialFile, json_line
-from lit_sft.storage.results import PARTIAL, PREDICTIONS, RESULTS, ResultsFolder, Subject, key_of
+from lit_sft.storage.partial import Entry, PartialFile, json_line
+from lit_sft.storage.predictions import SCORES, make_line, scores_field
+from lit_sft.storage.results import (
+    PARTIAL,
+    PREDICTIONS,
+    RESULTS,
+    ResultsFolder,
+    Subject,
+    key_of,
+    prefixed,
+)
 from lit_sft.training.callbacks import provenance
-from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_of
+from lit_sft.training.callbacks.display import display_of, is_watched, log_line
+from lit_sft.training.callbacks.evaluation_log import log_evaluation
+from lit_sft.training.callbacks.run_folder import results_name, run_of
 from lit_sft.training.datamodule import SPLITS
-from lit_sft.training.evaluation import Prediction
+from lit_sft.training.evaluation import Prediction, number_of_batches
+from lit_sft.training.model_holder import IN_MEMORY
 from lit_sft.training.module import SFTModule
 from lit_sft.training.relay import Relay, Values
+from lit_sft.training.status import Tally
 
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
-_EXAMPLES = 5
+_SECONDS_BETWEEN_LINES = 60  # of a long evaluation, in a pipe
 _MOST_SOURCES = 50  # with more values than this, `source` is not the name of a corpus
 
 
@@ -51,12 +65,18 @@ class PredictionWriter(Callback):
         self._subject = self._subject_of(trainer, module)
         self._batches = 0
         self._started = time.perf_counter()
-        module.relay = Relay(trainer.strategy, self._save_early)
+        module.relay = Relay(trainer.strategy, partial(self._save_early, trainer))
         # The file holds what the step returned. A subclass's step would change that a second time.
         steps = ("validation_step", "test_step", "predict_step")
         has_own_step = any(is_overridden(name, module, SFTModule) for name in steps)
         self._can_resume = self._stage != "fit" and not has_own_step
         module.generated_before = collectives.on_first_rank(trainer.strategy, self._open)
+        in_batch = module.data.eval_batch_size * module.parallelism.shard.ranks
+        total = int(min(len(self._samples), number_of_batches(trainer) * in_batch))
+        self._tally = Tally(self._split, total, module.generated_before)
+        self._told_at = time.monotonic()
+        if display := display_of(trainer):
+            display.tally = self._tally
 
     def _subject_of(self, trainer: "Trainer", module: SFTModule) -> Subject:
         trained = module.current() if module.origin else None
@@ -67,6 +87,7 @@ class PredictionWriter(Callback):
             "seed": module.data.seed,
             "module": type(module).__qualname__,
             "metrics": sorted(module.metrics),
+            "chosen_metrics": module.hparams.get("metrics"),
             "limit_batches": getattr(trainer, f"limit_{self._split}_batches"),
         }
 
@@ -94,8 +115,12 @@ class PredictionWriter(Callback):
         if trainer.is_global_zero:
             self._save(predictions)
 
-    def _save_early(self, finished: list[Values]) -> None:
+    def _save_early(self, trainer: "Trainer", finished: list[Values]) -> None:
         """Before a step has returned them, which for another process's is only the last."""
+        self._tally.add(values["index"] for values in finished)
+        if not is_watched(trainer) and time.monotonic() - self._told_at > _SECONDS_BETWEEN_LINES:
+            log_line(trainer, [self._tally.count_text(), *self._tally.outlook()])
+            self._told_at = time.monotonic()
         if not self._can_resume:
             return
         for values in finished:
@@ -106,11 +131,12 @@ class PredictionWriter(Callback):
         self._seconds = time.perf_counter() - self._started
         self._partial.add(self._entry(p) for p in predictions if p.index not in self._partial)
 
-    def _entry(self, prediction: Prediction) -> dict[str, Any]:
+    def _entry(self, prediction: Prediction) -> Entry:
         fields = self._samples.record(prediction.index).fields
+        line = make_line(fields, prediction.text, prediction.reference, prediction.reasoning)
         return {
             "index": prediction.index,
-            "prediction": _line(fields, prediction),
+            "prediction": line,
             "reference": prediction.reference,
             "reasoning": prediction.reasoning,
             "is_text": prediction.is_text,
@@ -123,25 +149,27 @@ class PredictionWriter(Callback):
         """The module has computed its scores by now."""
         if not trainer.is_global_zero:
             return
-        with files.atomic(self.folder.path / PREDICTIONS) as scratch, scratch.open("wb") as file:
-            file.writelines(map(json_line, self._lines()))
-        count = len(self._partial)
-        self.results = _prefixed(module.scores) | {
-            "predict_samples": count,
-            "predict_runtime": round(self._seconds, 4),
-            "predict_samples_per_second": round(count / self._seconds, 3),
-            "predict_steps_per_second": round(self._batches / self._seconds, 3),
-        }
-        if by_source := self._scores_by_source(module):
+        field = self._write_lines(module.scoring)
+        self.results = prefixed(module.scores | self._speed())
+        if module.scoring and (by_source := self._scores_by_source(module.scoring)):
             self.results["by_source"] = by_source
         self.results["generation"] = self._subject["generation"]
         if self._stage != "fit":
             self.results["adapter"] = module.origin
-        self.results["provenance"] = self._subject["provenance"]
-        self.results["predictions_sha256"] = self.folder.predictions_sha256()
+        directions = module.scoring.higher_is_better if module.scoring else {}
+        self.results |= {
+            "trained_in_this_run": _is_trained_in_this_run(trainer, module),
+            "metrics": self._subject["chosen_metrics"],
+            "lower_is_better": [name for name, higher in directions.items() if not higher],
+            "scores_field": field,
+            "provenance": self._subject["provenance"],
+            "predictions_sha256": self.folder.predictions_sha256(),
+        }
         self.folder.write(RESULTS, self.results)
         if module.scores and not trainer.sanity_checking:
-            self._log(trainer, module.scores)
+            lines = (entry["prediction"] for entry in self._entries())
+            log_evaluation(trainer, self._split, module.scores, lines)
+        count = len(self._partial)
         self._partial.path.unlink()
         if count < len(self._samples) and self._stage != "fit":
             log.warning(
@@ -149,62 +177,54 @@ class PredictionWriter(Callback):
                 f"trainer.limit_{self._split}_batches or trainer.fast_dev_run."
             )
 
+    def _speed(self) -> dict[str, float]:
+        count = len(self._partial)
+        return {
+            "samples": count,
+            "runtime": round(self._seconds, 4),
+            "samples_per_second": round(count / self._seconds, 3),
+            "steps_per_second": round(self._batches / self._seconds, 3),
+        }
+
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _start  # type: ignore[assignment]
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _add  # type: ignore[assignment]
     on_validation_end = on_test_end = on_predict_end = _finish  # type: ignore[assignment]
 
-    def _lines(self) -> Iterator[dict[str, Any]]:
-        """Nothing is generated for raw text, so it has none."""
-        return (entry["prediction"] for entry in self._partial.entries() if not entry["is_text"])
+    def _entries(self) -> Iterator[Entry]:
+        """Nothing is generated for raw text, so it has no line."""
+        return (entry for entry in self._partial.entries() if not entry["is_text"])
 
-    def _scores_by_source(self, module: SFTModule) -> dict[str, Any]:
-        pairs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
-        for entry in self._partial.entries():
-            line = entry["prediction"]
-            if entry["reference"] and line.get("source") not in (None, ""):
-                pairs[str(line["source"])].append((line["predict"], entry["reference"]))
-        if len(pairs) > _MOST_SOURCES:
+    def _write_lines(self, scoring: Scoring | None) -> str:
+        """Returns the field in which they have their scores."""
+        field = scores_field({name for entry in self._entries() for name in entry["prediction"]})
+        if scoring and field != SCORES:
+            warn_once(f"Records have a field {SCORES!r}, so each line's scores are in {field!r}.")
+        with files.atomic(self.folder.path / PREDICTIONS) as scratch, scratch.open("wb") as file:
+            for entry in self._entries():
+                line = entry["prediction"]
+                if scoring and entry["index"] in scoring.pairs:
+                    loss = round(entry["loss"] / entry["tokens"], DECIMALS)
+                    scores = scoring.of([entry["index"]])
+                    line[field] = scores | {"loss": loss, "tokens": entry["tokens"]}
+                file.write(json_line(line))
+        return field
+
+    def _scores_by_source(self, scoring: Scoring) -> dict[str, Any]:
+        indices: defaultdict[str, list[int]] = defaultdict(list)
+        for entry in self._entries():
+            source = entry["prediction"].get("source")
+            if entry["index"] in scoring.pairs and source not in (None, ""):
+                indices[str(source)].append(entry["index"])
+        if len(indices) > _MOST_SOURCES:
             return {}
-        by_source = {}
-        for source in sorted(pairs):
-            texts, references = zip(*pairs[source], strict=True)
-            scores = metrics.score(module.metrics.clone(), list(texts), list(references))
-            by_source[source] = _prefixed(scores | {"samples": len(texts)})
-        return by_source
-
-    def _log(self, trainer: "Trainer", scores: dict[str, float]) -> None:
-        step = trainer.global_step
-        examples = "\n\n".join(
-            f"reference:  {line['label']}\nprediction: {line['predict']}"
-            for line in islice(self._lines(), _EXAMPLES)
-        )
-        for logger in trainer.loggers:
-            if trainer.predicting:  # the module cannot log in this stage
-                logger.log_metrics({f"predict/{name}": v for name, v in scores.items()}, step)
-            if examples and isinstance(logger, TensorBoardLogger):
-                tag = f"{self._split}/predictions"
-                tag = logger.tag(tag) if isinstance(logger, RunLogger) else tag
-                logger.experiment.add_text(tag, as_code(examples), step)
-        if trainer.state.fn == "fit":
-            line = f"step {step}  val loss {scores['loss']:.4f}"
-            if "rouge-l" in scores:  # a subclass may have replaced the metrics
-                line += f"  ROUGE-L {scores['rouge-l']:.2f}"
-            if "perplexity" in scores:
-                line += f"  perplexity {scores['perplexity']:.2f}"
-            log.info(line)
+        return {
+            source: prefixed(scoring.of(own) | {"samples": len(own)})
+            for source, own in sorted(indices.items())
+        }
 
 
-def _line(fields: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
-    """A record's own field that one of ours would replace moves to `record_<name>`."""
-    ours = {"label": prediction.reference, "predict": prediction.text}
-    if not prediction.reference and "label" in fields:
-        del ours["label"]
-    if prediction.reasoning:
-        ours["reasoning"] = prediction.reasoning
-    clashes = [name for name in ours if name in fields and str(fields[name]) != ours[name]]
-    return fields | {f"record_{name}": fields[name] for name in clashes} | ours
-
-
-def _prefixed(scores: dict[str, float]) -> dict[str, Any]:
-    """The names that LLaMA-Factory's results have."""
-    return {f"predict_{name}": value for name, value in scores.items()}
+def _is_trained_in_this_run(trainer: "Trainer", module: SFTModule) -> bool:
+    """Whether the run's settings say how these weights were made."""
+    if module.origin in (None, IN_MEMORY):
+        return trainer.global_step > 0 or trainer.state.fn == "fit"
+    return Path(module.origin).resolve().is_relative_to(run_of(trainer).path.resolve())

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from lit_sft.console import log
 from lit_sft.models.source import split_revision
 from lit_sft.parallel import collectives
+from lit_sft.storage import run_config
 from lit_sft.storage.run import Run
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.hyperparameters import plain
@@ -43,6 +46,18 @@ class RunLogger(TensorBoardLogger):
         if self.section and section in ("val", "test", "predict"):
             return f"{self.section}/{rest}"
         return name
+
+    @rank_zero_only
+    def log_settings(self, run: Run) -> None:
+        """For the HParams tab. Lightning's way also fixes the tab's columns, to those of whichever
+        run is read first. Left open, they are all runs' settings and scores."""
+        settings = run_config.flatten(run.config())
+        shown = {
+            key: value if isinstance(value, int | float) else run_config.as_typed(value)
+            for key, value in settings.items()
+        }
+        summary = hparams_pb(shown, trial_id=str(run.path))
+        self.experiment.file_writer.add_summary(summary)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         super().log_metrics({self.tag(name): value for name, value in metrics.items()}, step)
@@ -83,6 +98,10 @@ class RunFolder(Callback):
         )
         if self.options.get("logger") in (None, True):
             trainer.loggers = [_logger(trainer, module, stage)]
+
+    def on_train_start(self, trainer: "Trainer", *_: Any) -> None:
+        if isinstance(trainer.logger, RunLogger):
+            trainer.logger.log_settings(run_of(trainer))
 
     def _open(self, trainer: "Trainer", module: SFTModule, stage: str) -> Run:
         run = trainer.run or Run.new(module.name_or_path, trainer.root)

@@ -129,8 +129,8 @@ class RunCheckpoint(Checkpoint):
         is_default = self.monitor == monitors.DEFAULT and self.mode is None
         if self._is_fitting and is_default and module.data.only_text("val"):
             self.monitor = "val/loss"
-        self._natural_mode = monitors.natural_mode(self.monitor, module)
         if self._is_fitting:
+            self._natural_mode = monitors.natural_mode(self.monitor, module)
             monitors.check_against_data(trainer, module)
 
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:

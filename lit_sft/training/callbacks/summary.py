@@ -10,7 +10,6 @@ from lit_sft import files
 from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.run_folder import run_of
-from lit_sft.training.callbacks.time_limit import TimeLimit
 from lit_sft.training.module import SFTModule
 
 if TYPE_CHECKING:
@@ -20,9 +19,8 @@ PLOT = "training_loss.png"
 
 
 class Summary(Callback):
-    def __init__(self, progress: Progress, time_limit: TimeLimit | None) -> None:
+    def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.time_limit = time_limit
 
     def on_fit_end(self, trainer: "Trainer", module: SFTModule) -> None:
         progress, checkpoints = self.progress, trainer.run_checkpoint
@@ -42,9 +40,11 @@ class Summary(Callback):
         }
         if ranking := checkpoints.ranking():
             results["best_step"] = ranking[0]
+            results["best_scores"] = scores[ranking[0]]
         if scores:
+            results["last_validated_step"] = max(scores)
             results |= scores[max(scores)]
-        if self.time_limit and self.time_limit.has_cut_short(trainer):
+        if progress.time_limit and progress.time_limit.has_cut_short(trainer):
             results["stopped_by"] = "trainer.max_time"
         run = run_of(trainer)
         # From the file, since the module's own copy may be spread over the processes.

@@ -1,0 +1,107 @@
+"""Each result's scores less the first one's, with an interval where the records are the same."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lit_sft.comparison import bootstrap
+from lit_sft.comparison.bleu import corpus_bleu
+from lit_sft.comparison.result import Answer, Result
+from lit_sft.console import log
+from lit_sft.metrics.scoring import DECIMALS, LOSSES
+
+_FEW_RECORDS = 30
+_ROUNDING = 2e-4  # of a stored score, and of its records' own
+
+
+@dataclass
+class Difference:
+    value: float
+    interval: tuple[float, float] | None = None
+    verdict: str | None = None  # better, worse or within noise
+
+
+def lower_is_better(results: Sequence[Result]) -> set[str]:
+    return {*LOSSES, *(name for r in results for name in r.stored.get("lower_is_better", []))}
+
+
+def against_the_first(results: Sequence[Result]) -> list[dict[str, Difference]]:
+    """The first that has scores, whose own differences are empty."""
+    differences: list[dict[str, Difference]] = [{} for _ in results]
+    scored = [(r, own) for r, own in zip(results, differences, strict=True) if r.scores]
+    if len(scored) < 2:
+        return differences
+    (first, _), *others = scored
+    for result, own in others:
+        shared = [name for name in first.scores if name in result.scores]
+        own |= {n: Difference(round(result.scores[n] - first.scores[n], DECIMALS)) for n in shared}
+    paired = [(result, own) for result, own in others if _can_be_paired(first, result)]
+    if paired:
+        _add_intervals(first, paired, lower_is_better(results))
+    return differences
+
+
+def _can_be_paired(first: Result, other: Result) -> bool:
+    ours, theirs = first.answers.keys(), other.answers.keys()
+    if ours != theirs:
+        log.warning(
+            f"The records differ: {first.name} has {len(ours):,} and {other.name} has "
+            f"{len(theirs):,}, of which {len(ours & theirs):,} are the same. Their scores cannot "
+            "be compared, and get no interval. Test both on the same data."
+        )
+        return False
+    tokens = [
+        [result.answers[key].scores.get("tokens") for key in ours] for result in (first, other)
+    ]
+    if all(map(any, tokens)) and tokens[0] != tokens[1]:
+        log.warning(
+            f"{first.name} and {other.name} make other tokens of the answers, so their losses are "
+            "not on one scale."
+        )
+    return True
+
+
+def _add_intervals(
+    first: Result, paired: list[tuple[Result, dict[str, Difference]]], lower: set[str]
+) -> None:
+    # Sorted, so that the order of the lines cannot reach the draws.
+    keys = sorted(key for key, answer in first.answers.items() if answer.scores)
+    if len(keys) < 2:
+        return
+    if len(keys) < _FEW_RECORDS:
+        log.warning(f"With only {len(keys)} records, the intervals may be too narrow.")
+    statistics = {}
+    for number, result in enumerate([first, *(result for result, _ in paired)]):
+        answers = [result.answers[key] for key in keys]
+        for name, reported in result.scores.items():
+            if statistic := _statistic(name, answers, reported):
+                statistics[number, name] = statistic
+    if not statistics:
+        return
+    resampled = dict(zip(statistics, bootstrap.resample(list(statistics.values())), strict=True))
+    for number, (_, differences) in enumerate(paired, start=1):
+        for name, difference in differences.items():
+            if (0, name) in resampled and (number, name) in resampled:
+                ends = bootstrap.interval(resampled[number, name] - resampled[0, name])
+                low, high = (round(end, DECIMALS) for end in ends)
+                difference.interval = low, high
+                difference.verdict = _verdict(low, high, name in lower)
+
+
+def _statistic(name: str, answers: list[Answer], reported: float) -> bootstrap.Statistic | None:
+    """None unless the records' own values give the reported score, as a ratio's do not."""
+    values = [answer.scores.get(name, math.nan) for answer in answers]
+    if name == "sacrebleu":
+        statistic = corpus_bleu([answer.pair for answer in answers])
+    elif name == "loss":
+        statistic = bootstrap.mean(values, [a.scores.get("tokens", math.nan) for a in answers])
+    else:
+        statistic = bootstrap.mean(values)
+    is_same = math.isclose(statistic.value(), reported, rel_tol=1e-5, abs_tol=_ROUNDING)
+    return statistic if is_same else None
+
+
+def _verdict(low: float, high: float, lower_is_better: bool) -> str:
+    if low <= 0 <= high:
+        return "within noise"
+    return "better" if (high < 0) == lower_is_better else "worse"

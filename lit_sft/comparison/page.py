@@ -1,0 +1,101 @@
+"""A comparison as one HTML file that needs no network.
+
+Users' text gets there in two ways only: escaped by Jinja, or as JSON that page.js sets as text.
+"""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from matplotlib.colors import to_hex
+
+from lit_sft.comparison import curves, table
+from lit_sft.comparison.differences import lower_is_better
+from lit_sft.comparison.result import Answer
+from lit_sft.comparison.table import Column
+from lit_sft.console import printable
+from lit_sft.data import jsonstream
+from lit_sft.metrics.choice import NAMES
+from lit_sft.metrics.scoring import LOSSES
+from lit_sft.storage.predictions import Line
+
+
+def render(columns: Sequence[Column], warnings: Sequence[str]) -> bytes:
+    colours = [to_hex(f"C{number}") for number in range(len(columns))]  # matplotlib's own cycle
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    environment.filters["printable"] = printable
+    script = _asset("page.js")
+    page = environment.from_string(_asset("page.html.jinja")).render(
+        columns=columns,
+        colours=colours,
+        warnings=warnings,
+        table=table,
+        curves=_curves(columns, colours),
+        predictions=_predictions(columns, colours),
+        style=_asset("page.css"),
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+    )
+    return page.encode(errors="backslashreplace")  # a path may hold any bytes
+
+
+def _asset(name: str) -> str:
+    return files("lit_sft.comparison").joinpath(name).read_text("utf-8")
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _curves(columns: Sequence[Column], colours: list[str]) -> str | None:
+    runs = [(column.result.training_run, own) for column, own in zip(columns, colours, strict=True)]
+    losses = [(curves.read_losses(run), colour) for run, colour in runs if run]
+    return _base64(curves.plot(losses)) if any(each.training for each, _ in losses) else None
+
+
+def _predictions(columns: Sequence[Column], colours: list[str]) -> dict[str, Any]:
+    """What page.js shows: every record that any result has."""
+    shown = [(c.result, own) for c, own in zip(columns, colours, strict=True) if c.result.answers]
+    results = [result for result, _ in shown]
+    records = {key: answer.fields for result in results for key, answer in result.answers.items()}
+    of_lines = {name for r in results for answer in r.answers.values() for name in answer.scores}
+    names = [name for name in table.score_names(columns) if name in of_lines]
+    added = [name for name in names if name not in (*NAMES, *LOSSES)]
+    lower = lower_is_better(results)
+    return {
+        "results": [{"name": printable(r.name), "colour": colour} for r, colour in shown],
+        "scores": [{"name": name, "lowerIsBetter": name in lower} for name in names],
+        "firstScore": added[0] if added else "rouge-l",
+        "records": [
+            {
+                "fields": _fields(fields),
+                "reference": printable(str(fields["label"])),
+                "answers": [_answer(result.answers.get(key), names) for result in results],
+            }
+            for key, fields in records.items()
+        ],
+    }
+
+
+def _fields(fields: Line) -> list[tuple[str, str]]:
+    """Without the reference, which has a column of its own."""
+    texts = {name: v if isinstance(v, str) else jsonstream.dumps(v) for name, v in fields.items()}
+    return [
+        (printable(name), printable(text))
+        for name, text in texts.items()
+        if text not in ("", texts["label"])
+    ]
+
+
+def _answer(answer: Answer | None, names: list[str]) -> dict[str, Any] | None:
+    if answer is None:
+        return None
+    return {
+        "text": printable(answer.text),
+        "reasoning": printable(answer.reasoning),
+        "scores": [answer.scores.get(name) for name in names],
+    }

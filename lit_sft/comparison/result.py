@@ -1,0 +1,105 @@
+"""One column of a comparison: a job's scores, and its predictions by record."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lit_sft.comparison.paths import Place
+from lit_sft.console import log
+from lit_sft.data import jsonstream
+from lit_sft.metrics.choice import make_metrics
+from lit_sft.metrics.scoring import COUNTS_AND_TIMES, Pair, Scores, Scoring
+from lit_sft.metrics.text import CharacterRouge, ReferenceScores
+from lit_sft.parsing import read_json
+from lit_sft.storage.predictions import Line, read_lines
+from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, ResultsFolder, warn_if_changed
+from lit_sft.storage.run import Run
+
+RecordKey = tuple[str, int]  # its fields as JSON, and how many such records came before it
+_GENERATED = ("predict", "reasoning", "record_predict", "record_reasoning")
+
+
+@dataclass
+class Answer:
+    fields: Line  # the record's, with `label`
+    text: str
+    reasoning: str
+    scores: Scores  # with `tokens`; empty if the record has no reference
+
+    @property
+    def pair(self) -> Pair:
+        return self.text, str(self.fields["label"])
+
+
+@dataclass
+class Result:
+    name: str
+    place: Place
+    stored: dict[str, Any] = field(default_factory=dict)  # its predict_results.json
+    scores: Scores = field(default_factory=dict)
+    answers: dict[RecordKey, Answer] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, name: str, place: Place) -> "Result":
+        if place.predictions is None:
+            log.warning(f"{place.path} has no predictions. `lit_sft test --run` it for its scores.")
+            return cls(name, place)
+        stored = _read_stored(place.predictions)
+        answers = _read_answers(place.predictions, stored.get("scores_field"))
+        scores = _scores_in(stored)
+        if "scores_field" not in stored:  # release 0.1 or another tool has written it
+            scores = _score_anew(list(answers.values())) | scores
+        return cls(name, place, stored, scores, answers)
+
+    @property
+    def training_run(self) -> Run | None:
+        """The run that has made its weights. A run's folder may hold the base's results too."""
+        is_tuned = self.stored.get("adapter", True) is not None  # those of `fit` do not name one
+        return self.place.run if self.stored.get("trained_in_this_run", is_tuned) else None
+
+
+def _read_stored(predictions: Path) -> dict[str, Any]:
+    path = predictions.with_name(RESULTS)
+    if predictions.name != PREDICTIONS or not path.exists():
+        return {}
+    stored = read_json(path, "Run the job again")
+    if "checksum" in stored and ResultsFolder(path.parent).read(RESULTS) is None:
+        log.warning(f"{path} has changed since it was written. Its scores are used as they are.")
+    warn_if_changed(predictions)
+    return stored
+
+
+def _scores_in(stored: dict[str, Any]) -> Scores:
+    named = {key.removeprefix(PREFIX): v for key, v in stored.items() if key.startswith(PREFIX)}
+    return _numbers({name: v for name, v in named.items() if name not in COUNTS_AND_TIMES})
+
+
+def _numbers(values: Any) -> Scores:
+    items = values.items() if isinstance(values, dict) else []
+    return {name: v for name, v in items if isinstance(v, int | float) and math.isfinite(v)}
+
+
+def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answer]:
+    answers = {}
+    seen: Counter[str] = Counter()
+    for line in read_lines(path):
+        fields = {name: v for name, v in line.items() if name not in (*_GENERATED, scores_field)}
+        content = jsonstream.dumps(sorted(fields.items()))
+        scores = _numbers(line.get(scores_field)) if scores_field else {}
+        reasoning = str(line.get("reasoning") or "")
+        answers[content, seen[content]] = Answer(fields, str(line["predict"]), reasoning, scores)
+        seen[content] += 1
+    return answers
+
+
+def _score_anew(answers: list[Answer]) -> Scores:
+    """Gives each answer its own scores, and returns their means."""
+    pairs = {index: answer.pair for index, answer in enumerate(answers) if answer.pair[1]}
+    if not pairs:
+        return {}
+    scoring = Scoring(make_metrics(usual=[ReferenceScores, CharacterRouge]), pairs)
+    for index in pairs:
+        answers[index].scores = scoring.of([index])
+    return scoring.total

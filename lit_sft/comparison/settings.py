@@ -1,0 +1,87 @@
+"""The settings in which results differ."""
+
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from lit_sft.comparison.result import Result
+from lit_sft.storage.run_config import flatten
+
+Settings = dict[str, Any]
+
+# A later `test` may have had others than the run's config, and its results tell which.
+_OF_A_RESULT = ("model.generation.", "model.metrics", "data.test", "data.predict")
+_DIGEST = 8  # characters
+
+
+def differing(results: Sequence[Result]) -> list[Settings]:
+    """Each result's. A setting that does not apply to one, as a rate to the base, is left out."""
+    trained = _with_defaults([_of_training(result) for result in results])
+    each = [own | _of_evaluation(result) for result, own in zip(results, trained, strict=True)]
+    keys = []
+    for key in dict.fromkeys(key for settings in each for key in settings):
+        first, *others = (settings[key] for settings in each if key in settings)
+        if any(value != first for value in others):
+            keys.append(key)
+    return [{key: settings[key] for key in keys if key in settings} for settings in each]
+
+
+def _of_training(result: Result) -> Settings:
+    if result.training_run is None:
+        return {}
+    settings = flatten(result.training_run.config())
+    return {key: value for key, value in settings.items() if not key.startswith(_OF_A_RESULT)}
+
+
+def _of_evaluation(result: Result) -> Settings:
+    stored = result.stored
+    settings = flatten({"model": {"generation": stored.get("generation", {})}})
+    if "adapter" in stored or "provenance" in stored:
+        settings["weights"] = _weights(result)
+    if "provenance" not in stored:  # release 0.1 wrote none
+        return settings
+    base, adapter, data = (stored["provenance"][part] for part in ("base", "adapter", "data"))
+    settings |= {
+        "model.name_or_path": base["source"],
+        "model.quantization": base["quantization"],
+        "dtype": base["dtype"],
+        "scored on": ", ".join(file["source"] for file in data["files"]),
+        # These two tell of what no other setting does, such as an edited file.
+        "digest of the scored tokens": data["tokens"][:_DIGEST],
+    }
+    if adapter and adapter["train_tokens"]:
+        settings["digest of the trained tokens"] = adapter["train_tokens"][:_DIGEST]
+    return settings
+
+
+def _weights(result: Result) -> str:
+    if result.training_run is None:
+        return result.stored.get("adapter") or "untuned"
+    step = (result.stored.get("provenance", {}).get("adapter") or {}).get("step")
+    return "tuned" if step is None else f"step {step}"
+
+
+def _with_defaults(each: list[Settings]) -> list[Settings]:
+    """A config leaves out the Trainer's defaults, and the keys that are newer than it."""
+    keys = dict.fromkeys(key for settings in each for key in settings)
+    return [
+        {key: own[key] if key in own else _defaults().get(key) for key in keys} if own else {}
+        for own in each
+    ]
+
+
+@cache
+def _defaults() -> Settings:
+    # Imported late: Lightning takes seconds, and most configs that are compared have the same keys.
+    import lightning
+
+    from lit_sft import RunCheckpoint, SFTDataModule, SFTModule, Trainer
+    from lit_sft.training.hyperparameters import plain
+
+    def of(kind: type) -> Settings:
+        parameters = inspect.signature(kind).parameters.values()
+        return {p.name: plain(p.default) for p in parameters if p.default is not p.empty}
+
+    sections = {"model": of(SFTModule), "data": of(SFTDataModule), "checkpoint": of(RunCheckpoint)}
+    return flatten(sections | {"trainer": of(lightning.Trainer) | of(Trainer)})

@@ -1,0 +1,69 @@
+"""A comparison, and its figures as the terminal and the page both write them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lit_sft.comparison import differences, paths, settings
+from lit_sft.comparison.differences import Difference
+from lit_sft.comparison.result import Result
+from lit_sft.metrics.choice import NAMES, ON_REQUEST
+from lit_sft.metrics.scoring import LOSSES
+from lit_sft.storage.run_config import as_typed
+
+Row = list[str]  # a name, and a cell for each column
+
+
+@dataclass
+class Column:
+    result: Result
+    settings: dict[str, Any]  # those in which the results differ
+    differences: dict[str, Difference]  # from the first
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.result.name,
+            "path": str(self.result.place.path),
+            "records": len(self.result.answers),
+            "settings": self.settings,
+            "scores": self.result.scores,
+            "differences": {name: vars(each) for name, each in self.differences.items()},
+        }
+
+
+def read_columns(given: Sequence[str]) -> list[Column]:
+    places = paths.find(given)
+    results = list(map(Result.read, paths.short_names(places), places))
+    parts = results, settings.differing(results), differences.against_the_first(results)
+    return list(map(Column, *parts))
+
+
+def baseline(columns: Sequence[Column]) -> Column:
+    """The one that the differences are from."""
+    return next((column for column in columns if column.result.scores), columns[0])
+
+
+def setting_rows(columns: Sequence[Column]) -> list[Row]:
+    keys = dict.fromkeys(key for column in columns for key in column.settings)
+    rows = [[key, *(as_typed(column.settings.get(key, "")) for column in columns)] for key in keys]
+    return [*rows, ["records", *(f"{len(column.result.answers):,}" for column in columns)]]
+
+
+def score_names(columns: Sequence[Column]) -> list[str]:
+    """Those that the user has added come first, as they were chosen for the task."""
+    names = dict.fromkeys(name for column in columns for name in column.result.scores)
+    return sorted(names, key=lambda name: name in (*NAMES, *LOSSES))
+
+
+def figure(name: str, value: float | None, sign: str = "") -> str:
+    """Our scores are out of 100. A loss, or a score of the user's, may be small."""
+    if value is None:
+        return ""
+    decimals = 2 if name in (*NAMES, *ON_REQUEST) else 4
+    return f"{value:{sign}.{decimals}f}"
+
+
+def interval_text(name: str, difference: Difference) -> str:
+    if difference.interval is None:
+        return "no interval"
+    return " to ".join(figure(name, end, "+") for end in difference.interval)
