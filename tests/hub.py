@@ -18,8 +18,9 @@ GATED = "owner/gated"
 
 
 @contextmanager
-def serve(root, lists=True):
-    """Gives the address, and the list of paths asked for. Some mirrors have no `lists` of files.
+def serve(root, lists=True, trees=True):
+    """Gives the address, and the list of paths asked for. Some mirrors have no `lists` of files,
+    and some describe a repository but have no `trees` of it.
 
     A repository's other revisions are the folders `name@revision` beside it.
     """
@@ -43,6 +44,8 @@ def serve(root, lists=True):
             return file.read_bytes() if file.is_file() else None
         found = re.match(r"/api/\w+/([^/]+/[^/]+)(/tree)?", path)
         if not (lists and found and (repository := folder(found[1], path)).is_dir()):
+            return None
+        if found[2] and not trees:
             return None
         files = {str(p.relative_to(repository)): p for p in repository.rglob("*") if p.is_file()}
         tree = [

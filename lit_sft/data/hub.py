@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from huggingface_hub import constants, repo_info
+from huggingface_hub import constants, list_repo_tree, repo_info
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 
@@ -66,7 +66,11 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
     cached = any(any(folder.glob(f"snapshots/*/{pattern}")) for pattern in _BULK[kind])
     timeout = _TIMEOUT_IF_CACHED if cached else _TIMEOUT
     try:
-        repo_info(repository, repo_type=kind, revision=revision, timeout=timeout)
+        commit = repo_info(repository, repo_type=kind, revision=revision, timeout=timeout).sha
+        # A mirror may describe a repository, and yet have no list of its commit's files.
+        next(
+            iter(list_repo_tree(repository, repo_type=kind, revision=commit, recursive=True)), None
+        )
     except RevisionNotFoundError:
         return Server()  # the download will say so
     except HfHubHTTPError as error:

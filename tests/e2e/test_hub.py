@@ -8,8 +8,12 @@ import pytest
 from tests import hub, tiny
 
 
-@pytest.mark.parametrize("lists", [True, False], ids=["a full mirror", "files only"])
-def test_a_model_and_data_from_a_mirror(cli, job, alone, models, files, lists):
+@pytest.mark.parametrize(
+    ("lists", "trees"),
+    [(True, True), (True, False), (False, False)],
+    ids=["a full mirror", "no trees", "files only"],
+)
+def test_a_model_and_data_from_a_mirror(cli, job, alone, models, files, lists, trees):
     root = cli.folder / "hub"
     shutil.copytree(models["13b"], root / "owner/model")
     (root / "owner/model/modeling_baichuan.py").write_text("raise SystemExit('it has run')")
@@ -17,9 +21,9 @@ def test_a_model_and_data_from_a_mirror(cli, job, alone, models, files, lists):
     for split, path in files.items():
         shutil.copy(path, root / f"owner/data/data/{split}-00000.json")
     remote = ["--model.name_or_path=owner/model"]
-    if lists:
+    if trees:
         remote.append("--data.train=hf://datasets/owner/data")
-    with hub.serve(root, lists) as (address, asked):
+    with hub.serve(root, lists, trees) as (address, asked):
         cli("fit", *job(), *remote, "--run=run", **at(address, cli))
     assert tiny.distance(cli.adapter("run"), alone("13b").adapter("run")) < 1e-5
     assert not any(path.endswith(".py") or "test-0" in path for path in asked)
