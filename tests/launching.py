@@ -302,6 +302,16 @@ class Launcher:
     def json(self, path):
         return json.loads((self.folder / path).read_bytes())
 
-    def predictions(self, folder):
+    def lines(self, folder):
         lines = (self.folder / folder / "generated_predictions.jsonl").read_bytes().splitlines()
         return list(map(json.loads, lines))
+
+    def predictions(self, folder):
+        """Without their scores, in which the loss has rounding of its own."""
+        return [{k: v for k, v in line.items() if k != "scores"} for line in self.lines(folder)]
+
+    def assert_same_lines(self, folder, wanted):
+        """The same but for a loss's last decimal."""
+        for ours, theirs in zip(self.lines(folder), wanted, strict=True):
+            loss = pytest.approx(theirs["scores"]["loss"], abs=1.1e-4)
+            assert ours == theirs | {"scores": theirs["scores"] | {"loss": loss}}

@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 from rouge_chinese import Rouge
 from torchmetrics.functional.text import rouge_score
 
-from lit_sft.metrics import NAMES, CharacterRouge, ReferenceScores, default_metrics, score
+from lit_sft import CharacterRouge, ReferenceScores, UserError
+from lit_sft.metrics.choice import NAMES, make_metrics
+from lit_sft.metrics.scoring import Scoring
+from tests.extensions import Length
 
 
-def scores(*pairs):
-    return score(default_metrics(), *zip(*pairs, strict=True))
+def scores(*pairs, metrics=None):
+    return Scoring(make_metrics(metrics), dict(enumerate(pairs))).total
 
 
 def test_the_reference_pairs(reference):
@@ -73,3 +76,85 @@ def test_two_texts_of_5000_characters_need_no_table():
         tracemalloc.stop()
     assert ours["rouge-l"] == ours["char-rouge-l"] == 40
     assert peak < 10e6  # the table has 6 million entries
+
+
+# A prediction, its reference, and whether it is: the same text, JSON, the same JSON.
+WORKED = [
+    ("体育", "体育", (1, 0, 0)),
+    (" sports\n", "sports", (1, 0, 0)),
+    ("Sports", "sports", (0, 0, 0)),
+    ("sports.", "sports", (0, 0, 0)),
+    ("", "{}", (0, 0, 0)),
+    ('{"a": [1, 2]}', '{"a": [1, 2]}', (1, 1, 1)),
+    ('{"b":null,\n"a":"\\u96e8"}', '{"a": "雨", "b": null}', (0, 1, 1)),
+    ('{"a": 1.50}', '{"a": 15e-1}', (0, 1, 1)),
+    ("7", "7.0", (0, 1, 1)),
+    ('{"a": [2, 1]}', '{"a": [1, 2]}', (0, 1, 0)),
+    ('{"a": "1"}', '{"a": 1}', (0, 1, 0)),
+    ('{"a": true}', '{"a": 1}', (0, 1, 0)),
+    ('{"a": 1, "b": null}', '{"a": 1}', (0, 1, 0)),
+    ('{"a": 2, "a": 1}', '{"a": 1}', (0, 1, 0)),
+    ("12345678901234567890.1", "12345678901234567890.2", (0, 1, 0)),
+    ('{"a": NaN}', '{"a": NaN}', (1, 0, 0)),
+    ("{'a': 1}", '{"a": 1}', (0, 0, 0)),
+    ('{"a": 1,}', '{"a": 1}', (0, 0, 0)),
+    ('{"a": 1} Done.', '{"a": 1}', (0, 0, 0)),
+    ('```json\n{"a": 1}\n```', '{"a": 1}', (0, 0, 0)),
+    ("[" * 2000, "[]", (0, 0, 0)),
+]
+TASK = ("exact-match", "json-valid", "json-match")
+
+
+def test_the_task_metrics_against_worked_values(logged):
+    pairs = {index: case[:2] for index, case in enumerate(WORKED)}
+    scoring = Scoring(make_metrics(TASK, usual=[]), pairs)
+    for index, (*pair, right) in enumerate(WORKED):
+        assert scoring.of([index]) == {n: 100 * r for n, r in zip(TASK, right, strict=True)}, pair
+    assert scoring.total == {"exact-match": 19.0476, "json-valid": 47.619, "json-match": 19.0476}
+    assert logged.text.count("Some references are not JSON") == 1
+
+
+def test_the_ways_to_name_a_metric():
+    error_rate = "torchmetrics.text.CharErrorRate"
+    unigrams = {"class_path": "torchmetrics.text.BLEUScore", "init_args": {"n_gram": 1}}
+    chosen = [f"json-valid, {error_rate}", unigrams | {"name": "unigrams"}, Length()]
+    ours = scores(("a b", "a c"), ("abcde", "abcde"), metrics=chosen)
+    added = {name: value for name, value in ours.items() if name not in NAMES}
+    assert added == {"json-valid": 0, "CharErrorRate": 0.125, "unigrams": 0.6667, "Length": 4}
+
+
+class Vector(Length):
+    def compute(self):
+        return super().compute().repeat(2)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ("exact_match", "Did you mean exact-match"),
+        ("rouge-l", "always scored"),
+        ("exact-match,exact-match", "twice"),
+        ("nowhere.Metric", "cannot be imported"),
+        ("pathlib.Path", "no subclass of torchmetrics.Metric"),
+        ("torchmetrics.classification.MulticlassAccuracy", "has failed with|cannot be made"),
+        ("torchmetrics.MeanSquaredError", "two lists of any strings"),
+        ([{"path": "a.B"}], "mapping with class_path"),
+        ([{"class_path": "tests.extensions.Length", "name": "loss"}], "a name in use"),
+        ([{"class_path": "tests.extensions.Length", "name": "a.b"}], "cannot be called"),
+        (Vector(), "must give one number"),
+    ],
+)
+def test_a_metric_that_cannot_work_is_refused(metrics, message):
+    with pytest.raises(UserError, match=message):
+        scores(("a", "b"), metrics=metrics)
+
+
+def test_a_metric_that_needs_several_records_leaves_single_ones_without_it(logged):
+    class OfSeveral(Length):
+        def update(self, predictions, references):
+            super().update(predictions, [references[1]])
+
+    scoring = Scoring(make_metrics(OfSeveral()), {0: ("a", "b"), 1: ("c", "dd")})
+    assert scoring.total["OfSeveral"] == 2
+    assert tuple(scoring.of([0])) == NAMES
+    assert "OfSeveral fails on some single records" in logged.text

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.text import BLEUScore, SacreBLEUScore
 
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require
@@ -68,8 +70,11 @@ def _compute(name: str, metric: Metric, pairs: list[Pair]) -> Scores:
     metric.distributed_available_fn = _never
     metric.cpu()  # it works on text, and a GPU would be waited for at every record
     metric.reset()
+    references: list[Any] = [reference for _, reference in pairs]
+    if type(metric).update in (BLEUScore.update, SacreBLEUScore.update):
+        references = [[text] for text in references]  # or each character would count as one
     try:
-        metric.update([prediction for prediction, _ in pairs], [answer for _, answer in pairs])
+        metric.update([prediction for prediction, _ in pairs], references)
         result = metric.compute()
     except Exception as error:
         raise UserError(

@@ -74,15 +74,12 @@ def _without_spaces(text: str) -> str:
 
 
 class CorpusBleu(SacreBLEUScore):
-    """SacreBLEU with its Chinese tokenizer, times 100, for one reference to a prediction."""
+    """SacreBLEU with its Chinese tokenizer, times 100."""
 
     names = ("sacrebleu",)
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(tokenize="zh", **kwargs)
-
-    def update(self, predictions: Sequence[str], references: Sequence[Any]) -> None:
-        super().update(predictions, [[reference] for reference in references])
 
     def compute(self) -> Any:
         return {"sacrebleu": 100 * super().compute()}

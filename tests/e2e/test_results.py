@@ -135,7 +135,7 @@ def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, opti
     assert f"Going on: {len(done)} of 19 records" in rest.text
     assert rest.out.count("generating") == whole.out.count("generating") - len(done) < 19
     ours, theirs = (cli.folder / run / command / PREDICTIONS for run in ("run", "unbroken"))
-    assert ours.read_bytes() == theirs.read_bytes()
+    cli.assert_same_lines(ours.parent, cli.lines(theirs.parent))
     got, wanted = (results(cli, path.parent) for path in (ours, theirs))
     assert all(got[key] == wanted[key] for key in ("predict_bleu-4", "predict_samples"))
     # The first record after the break computes the shared prefix itself, which rounds otherwise.

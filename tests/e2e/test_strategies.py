@@ -30,7 +30,7 @@ DISTINCT = ["ddp", "zero2", "zero3", "fsdp"]
 
 def assert_same_scores(cli, one, folder):
     ours, theirs = (c.json(f"run/{folder}/predict_results.json") for c in (cli, one))
-    assert cli.predictions(f"run/{folder}") == one.predictions(f"run/{folder}")
+    cli.assert_same_lines(f"run/{folder}", one.lines(f"run/{folder}"))
     assert ours["predict_loss"] == pytest.approx(theirs["predict_loss"], abs=1e-5)
     for name in ("bleu-4", "rouge-1", "rouge-l", "char-rouge-l", "sacrebleu"):
         assert ours[f"predict_{name}"] == theirs[f"predict_{name}"]

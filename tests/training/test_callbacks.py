@@ -113,10 +113,10 @@ def test_less_is_better_where_a_metric_says_so(python):
         higher_is_better = False
 
         def compute(self):
-            return torch.tensor(float(module.global_step))
+            return {"rising": module.global_step}
 
     module = python.module()
-    module.metrics.add_metrics({"rising": Rising()})
+    module.metrics.add_metrics({"any": Rising()})
     trainer, _ = python.fit(module=module, callbacks=RunCheckpoint(monitor="val/rising"))
     assert Checkpoint.load(trainer.run.best_checkpoint).step == 3
 
@@ -133,10 +133,12 @@ def test_a_value_that_a_callback_logs_chooses_the_best_checkpoint(python):
 
 def test_the_names_accepted_before_training_are_those_that_get_logged(python, monkeypatch):
     monkeypatch.setattr(progress, "peak_flops", lambda *_: 1e9)
-    trainer, _ = python.fit(max_epochs=1)
+    trainer, module = python.fit(module=python.module(metrics="json-match"), max_epochs=1)
     # "step" is the loggers' x, and "mfu" is train/mfu again, for the bar.
     logged = set(trainer.callback_metrics) - {"step", "mfu"}
-    assert logged == set(monitors._LOGGED) - {"val/perplexity"}  # which is for raw text
+    assert logged == set(monitors.logged_names(module)) - {
+        "val/perplexity"
+    }  # which is for raw text
 
 
 def test_a_monitor_that_nobody_logs_is_named_and_no_step_is_lost(python):

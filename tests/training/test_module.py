@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from safetensors.torch import load_file
 
 from lit_sft import Assistant, Lora, SFTDataModule, SFTModule, UserError
-from lit_sft.metrics import NAMES
+from lit_sft.metrics.choice import NAMES
 from lit_sft.parallel import FSDP
 from tests import tiny
 from tests.e2e.faults import Strike
