@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fine-tunes a small model on the bundled headlines, and scores it before and after.
+# Fine-tunes a small model on the bundled headlines, and compares it before and after.
 # Arguments go to `lit_sft fit`, for example: --config zero2 --trainer.devices 2
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" ""

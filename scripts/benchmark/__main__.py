@@ -4,6 +4,7 @@ import torch
 from jsonargparse import auto_cli
 
 from lit_sft.console import set_up_logging
+from scripts.benchmark.comparing import comparing
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import memory
 from scripts.benchmark.operations import operations
@@ -17,6 +18,6 @@ if __name__ == "__main__":
     cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else cpu, "| torch", torch.__version__)
     auto_cli(
-        [training, operations, generation, serving, recompute, curve, memory, scale, checks],
+        [training, operations, generation, serving, recompute, curve, memory, scale, checks, comparing],
         as_positional=False,
     )
