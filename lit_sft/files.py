@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lit_sft.errors import UserError
+from lit_sft.errors import UserError, require
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -28,6 +28,16 @@ class CannotWrite(UserError):
         else:
             fix = "Choose a folder that you may write to; a run can be copied there"
         return f"Could not write {self.path}: {self.reason}. {fix}."
+
+
+def output_file(flag: str, given: str) -> Path:
+    """The file that a user names for a command to write. `atomic` would replace a device too."""
+    path = Path(given).expanduser()
+    require(
+        path.is_file() or not path.exists(),
+        f"{flag} is {given}, which is a folder, a pipe or a device. Name a file.",
+    )
+    return path.resolve()
 
 
 @contextmanager

@@ -39,6 +39,11 @@ class WithNAdam(SFTModule):
         return torch.optim.NAdam(self.lm.trainable.values(), 0.002)
 
 
+class WithAdafactor(SFTModule):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.lm.trainable.values())
+
+
 class Generated(SFTDataModule):
     """Its file exists only after `prepare_data`, as a download's would."""
 

@@ -49,7 +49,7 @@ def check(cli: CLI) -> None:
         report[name]["also_in_train"] = int(np.isin(texts[name][:, 0], texts["train"][:, 0]).sum())
     sources = _sources(data)
     if cli.config.dump:
-        _dump(data, Path(cli.config.dump).expanduser())
+        _dump(data, files.output_file("--dump", cli.config.dump))
     if cli.config.json:
         report["train"]["sources"] = sources
         print(json.dumps(report, indent=2))

@@ -3,12 +3,12 @@
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from pathlib import Path
 
 from lit_sft import files
 from lit_sft.comparison import table
 from lit_sft.comparison.table import Column
 from lit_sft.console import kept_warnings, log, out, print_table
+from lit_sft.errors import require
 
 _COLUMN_WIDTH = 16  # more results than fit at this width go on in another table
 
@@ -37,20 +37,22 @@ def _parse(arguments: list[str]) -> Namespace:
 
 def compare(arguments: list[str]) -> None:
     given = _parse(arguments)
+    html = files.output_file("--html", given.html) if given.html else None
     with kept_warnings() as warnings:
         columns = table.read_columns(given.paths)
+    compared = [column.result.place.path.resolve() for column in columns]
+    require(html not in compared, f"--html would overwrite {html}. Name another file.")
     if given.json:
         content = {"results": [column.as_json() for column in columns], "warnings": warnings}
         print(json.dumps(content, indent=2, ensure_ascii=False, default=str))
     else:
         _print_scores(columns)
         _print_differences(columns)
-    if given.html:
+    if html:
         from lit_sft.comparison import page  # imported late, as it needs matplotlib
 
-        path = Path(given.html).expanduser()
-        files.write(path, page.render(columns, warnings))
-        log.info(f"Open in a browser: {path.absolute().as_uri()}")
+        files.write(html, page.render(columns, warnings))
+        log.info(f"Open in a browser: {html.as_uri()}")
 
 
 def _print_scores(columns: Sequence[Column]) -> None:

@@ -5,8 +5,7 @@ import signal
 from lit_sft.cli.parser import CLI
 from lit_sft.cli.report import number, print_paths
 from lit_sft.console import print_table
-from lit_sft.storage.results import PREDICTIONS, RESULTS
-from lit_sft.storage.run import Run
+from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS
 from lit_sft.training.callbacks.predictions import PredictionWriter
 from lit_sft.training.trainer_support import find
 
@@ -14,7 +13,8 @@ from lit_sft.training.trainer_support import find
 def evaluate(cli: CLI) -> None:
     trainer, model, ckpt_path = cli.trainer, cli.model, cli.checkpoint_file()
     if not (ckpt_path or cli.config.base or model.adapter):
-        model.start_from(Run.find(cli.given.run).trained(base=model.source))
+        assert cli.runs.source is not None
+        model.start_from(cli.runs.source.trained(base=model.source))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # predictions are saved as they come
     if cli.command == "predict":
         trainer.predict(model, cli.datamodule, ckpt_path=ckpt_path, return_predictions=False)
@@ -31,7 +31,7 @@ def _report(writer: PredictionWriter, names: list[str]) -> None:
     if len(sources) > 1:
         columns |= sources
     rows = [
-        [name, *(number(name, column.get(f"predict_{name}", "")) for column in columns.values())]
+        [name, *(number(name, column.get(PREFIX + name, "")) for column in columns.values())]
         for name in names
     ]
     folder = writer.folder.path

@@ -17,7 +17,7 @@ def migrate(file: str, devices: int | None = None) -> None:
         file: Its command line, or its YAML or JSON file.
         devices: How many GPUs it ran on in all, if the file does not say.
     """
-    path = Path(file)
+    path = Path(file).expanduser()
     require(devices is None or devices > 0, f"--devices is {devices}. Give 1 or more.")
     script = Script.read(path)
     script.devices = devices or script.devices

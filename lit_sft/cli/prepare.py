@@ -75,7 +75,7 @@ def prepare(
             name in CORPORA, f"{name!r} is none of {', '.join(CORPORA)}.{suggest(name, CORPORA)}"
         )
     require(min(train_size, test_size) > 0, "--train_size and --test_size must be 1 or more.")
-    targets = [Path(out, "train.json"), Path(out, "test.json")]
+    targets = [Path(out, name).expanduser() for name in ("train.json", "test.json")]
     _require_new(targets)
     # Local files first, so that a wrong path costs no download.
     found = {n: _find(CORPORA[n], local[n]) for n in sorted(names, key=lambda n: not local[n])}

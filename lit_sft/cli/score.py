@@ -19,7 +19,7 @@ def score(file: str, metrics: str | list[str | dict[str, Any]] | None = None) ->
         file: JSON Lines with the fields `predict` and `label`.
         metrics: The others, as in model.metrics. By default those of the job that wrote the file.
     """
-    path = Path(file)
+    path = Path(file).expanduser()
     if metrics is None and path.name == PREDICTIONS:
         metrics = (ResultsFolder(path.parent).read(RESULTS) or {}).get("metrics")
     collection = make_metrics(metrics, usual=[ReferenceScores])

@@ -7,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lit_sft.data.columns import plain
 from lit_sft.data.documents import TXT_FILE
 from lit_sft.data.jsonstream import Fault
 from lit_sft.data.layouts import Learn, RowParser
@@ -100,11 +99,13 @@ class RecordReader:
         self, file: Path, rows: Rows, parser: RowParser, limit: int | None
     ) -> Iterator[Record]:
         keys: set[str] = set()
+        matches: set[tuple[str, str]] = set()  # each record may have a layout of its own
         for record in islice(self._parsed(rows, parser), limit):
             keys.update(record.fields)
+            matches.update(parser.columns.match(tuple(record.fields)).items())
             yield record
         if keys:
-            self._check_mapped_columns(file, parser, keys)
+            self._check_mapped_columns(file, parser, keys, matches)
 
     def _parsed(self, rows: Rows, parser: RowParser) -> Iterator[Record]:
         for place, row in rows:
@@ -142,10 +143,12 @@ class RecordReader:
             ) from error
         require(place, f"{file} holds no records. Check that it is the right file.")
 
-    def _check_mapped_columns(self, file: Path, parser: RowParser, keys: set[str]) -> None:
+    def _check_mapped_columns(
+        self, file: Path, parser: RowParser, keys: set[str], matches: set[tuple[str, str]]
+    ) -> None:
         """One record may lack an optional column. If all do, its name is probably misspelt."""
-        found = parser.columns.match(tuple(sorted({plain(key) for key in keys})))
-        unused = sorted(key for key in keys if plain(key) not in found.values())
+        found = {name for name, _ in matches}
+        unused = sorted(keys - {key for _, key in matches})
         for name, column in parser.columns.mapped.items():
             if name in found or (name == "output" and not self.needs_answer):
                 continue

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from huggingface_hub.constants import SAFETENSORS_INDEX_FILE
 from safetensors import SafetensorError
@@ -27,10 +28,8 @@ def write_shards(
     unfinished: dict[str, dict[str, Tensor]] = {}
     for name, exact in tensors:
         tensor = exact.to(layout[name].dtype, copy=True)
-        require(
-            name in copied or tensor.isfinite().all(),
-            f"{name} does not fit in {tensor.dtype}. Pass --dtype bfloat16.",
-        )
+        if name not in copied:
+            require_finite(name, exact, tensor.dtype)
         file = split.tensor_to_filename[name]
         unfinished.setdefault(file, {})[name] = tensor.contiguous()
         if len(unfinished[file]) == len(split.filename_to_tensors[file]):
@@ -38,6 +37,17 @@ def write_shards(
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         files.write_json(folder / SAFETENSORS_INDEX_FILE, index)
+
+
+def require_finite(name: str, exact: Tensor, dtype: torch.dtype) -> None:
+    extremes = torch.stack(exact.aminmax())
+    require(
+        extremes.isfinite().all(),
+        f"{name} is not finite. Check the base model, or export an earlier --ckpt_path.",
+    )
+    require(
+        extremes.to(dtype).isfinite().all(), f"{name} does not fit in {dtype}. Pass --dtype bf16."
+    )
 
 
 def _write(shard: dict[str, Tensor], path: Path) -> None:

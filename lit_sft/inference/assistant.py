@@ -84,6 +84,8 @@ class Assistant:
             seed: For sampling. By default it is drawn from torch's random numbers.
             decoding: Any of `model.generation`'s keys, in place of the run's.
         """
+        if decoding.get("do_sample") is False:  # the run's settings for sampling go with it
+            decoding = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | decoding
         settings = Generation(**asdict(self._model.settings.generation) | decoding)
         if isinstance(instruction, Mapping):  # a lone message
             instruction = [instruction]

@@ -37,7 +37,9 @@ class Weights:
     def __init__(self, name_or_path: str) -> None:
         self.folder = small_files(name_or_path)
         for layout in _LAYOUTS:
-            if (index := self.folder / f"{layout}.index.json").exists():
+            index = self.folder / f"{layout}.index.json"
+            # transformers prefers the single file, and may leave an old index beside it.
+            if index.exists() and not (self.folder / layout).exists():
                 shards = read_json(index).get("weight_map", {})
                 require(shards, f"{index} has no weight_map. Download or copy it again.")
                 self.folder = folder(name_or_path, *sorted(set(shards.values())))

@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_sft.console import warn_once
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
@@ -65,6 +66,9 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             settings[f"{ZERO}.offload_param.device"] = "nvme" if nvme_path else "cpu"
             settings[f"{ZERO}.offload_param.nvme_path"] = nvme_path
         self._settings = settings | self._from_file
+        for key in settings:
+            if key.endswith(".device") and self._settings[key] == "none":
+                warn_once(f"The DeepSpeed config sets {key} to none, so that is not offloaded.")
         require(
             self.stage == 3 or not self._offloads("param"),
             "Only ZeRO-3 can offload weights. Use --config zero3_offload.",

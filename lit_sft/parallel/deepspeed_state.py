@@ -10,6 +10,7 @@ from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.parallel.optimizer_state import refuse_if_it_needs_matrices
 from lit_sft.storage.checkpoint import OptimizerState
 
 Engine = Any  # deepspeed.DeepSpeedEngine, which is imported only where DeepSpeed is used
@@ -38,12 +39,13 @@ def write_masters(engine: Engine, trainable: dict[str, nn.Parameter], values: Te
 def check_storable(engine: Engine) -> None:
     """Only state with a number for each weight can be cut along with the weights."""
     optimizer = engine.basic_optimizer
+    refuse_if_it_needs_matrices(optimizer)
     for weights, entry in optimizer.state.items():
         for kind, value in entry.items():
             if kind != "step" and getattr(value, "shape", None) != weights.shape:
                 raise UserError(
                     f"ZeRO cannot split {type(optimizer).__name__}'s {kind}, which is not a number "
-                    "for each weight. Use another optimizer, or --config ddp or fsdp."
+                    "for each weight. Use another optimizer, or --config ddp."
                 )
 
 

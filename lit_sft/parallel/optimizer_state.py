@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_sft.errors import UserError
+from lit_sft.errors import UserError, require
 from lit_sft.lazy import LazyTensors
 from lit_sft.parallel.parts import Parts, gather, take, whole_shape
 from lit_sft.storage.checkpoint import OptimizerState
@@ -14,6 +14,8 @@ from lit_sft.storage.checkpoint import OptimizerState
 
 def check_storable(optimizer: Optimizer, parts: Parts) -> None:
     """An optimizer makes its state in its first step, so this cannot be known sooner."""
+    if parts:
+        refuse_if_it_needs_matrices(optimizer)
     for parameter, entry in optimizer.state.items():
         for kind, value in entry.items():
             if kind == "step" or value is None:
@@ -28,6 +30,16 @@ def check_storable(optimizer: Optimizer, parts: Parts) -> None:
                     f"This strategy cannot split {type(optimizer).__name__}'s {kind}, which is not "
                     "a number for each weight. Use another optimizer, or --config ddp."
                 )
+
+
+def refuse_if_it_needs_matrices(optimizer: Optimizer) -> None:
+    """On a slice these run without an error, but their step depends on where it was cut."""
+    name = type(optimizer).__name__
+    require(
+        name not in ("Adafactor", "Muon"),
+        f"{name} works on whole matrices, which this strategy splits. Use another optimizer, or "
+        "--config ddp.",
+    )
 
 
 def read(

@@ -45,7 +45,8 @@ class SFTStrategy(Parallelism, Strategy):
         super().connect(model)
         # DeepSpeed and device meshes make process groups of their own. Those take torch's default
         # timeout, and not that of the first group.
-        if timeout := getattr(self, "_timeout", None):
+        timeout = getattr(self, "_timeout", None)
+        if timeout is not None:
             at_least(1, "trainer.strategy", timeout=timeout.total_seconds())
             distributed_c10d.default_pg_timeout = timeout
             distributed_c10d.default_pg_nccl_timeout = timeout

@@ -25,7 +25,7 @@ _OURS = "lit_sft"  # our key in the safetensors file's metadata
 # Keys of the config that must be unset, and keys that may have only these values.
 _UNSUPPORTED = (
     *("layer_replication", "alora_invocation_tokens", "lora_bias"),
-    *("use_qalora", "arrow_config", "use_bdlora"),
+    *("use_qalora", "arrow_config", "use_bdlora", "kasa_config"),
 )
 _SUPPORTED_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],

@@ -60,7 +60,13 @@ def _holds(path: Path, step: int, scores: Scores, losses: list[float]) -> bool:
 
 def _demote(run: Run) -> None:
     """The old best.ckpt becomes its step's file, which `save_top_k` keeps or removes like any."""
-    with suppress(UserError):
-        step = checkpoint.read(run.best_checkpoint)["step"]
-        run.best_checkpoint.replace(run.checkpoints / step_file(step))
-    run.best_checkpoint.unlink(missing_ok=True)  # a damaged one
+    best = run.best_checkpoint
+    if not best.exists():
+        return
+    try:
+        name = step_file(checkpoint.read(best)["step"])
+    except UserError:  # the fault may pass, so the file is kept
+        name = "best.ckpt.unreadable"
+        log.warning(f"{best} cannot be read. It is now {name}.")
+    best.replace(run.checkpoints / name)
+    best.unlink(missing_ok=True)  # if the two were names of one file, both are still there

@@ -18,6 +18,17 @@ if __name__ == "__main__":
     cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else cpu, "| torch", torch.__version__)
     auto_cli(
-        [training, operations, generation, serving, recompute, curve, memory, scale, checks, comparing],
+        [
+            training,
+            operations,
+            generation,
+            serving,
+            recompute,
+            curve,
+            memory,
+            scale,
+            checks,
+            comparing,
+        ],
         as_positional=False,
     )

@@ -83,3 +83,6 @@ def test_what_holds_no_results_is_refused(cli):
     assert "There is no nowhere" in cli.refuses("compare", "nowhere")
     assert "holds no run" in cli.refuses("compare", ".")
     assert "the field 'predict' is missing" in cli.refuses("compare", "data.jsonl")
+    (cli.folder / "a.jsonl").write_text('{"predict": "a", "label": "b"}')
+    assert "would overwrite" in cli.refuses("compare", "a.jsonl", "--html", "a.jsonl")
+    assert "a folder, a pipe or a device" in cli.refuses("compare", "--html", ".", "a.jsonl")

@@ -272,3 +272,8 @@ def test_a_rejected_answer_can_be_skipped():
     reader = RecordReader(skip_bad=True)
     assert list(map(learned, fault_file("rejected_label.jsonl", reader=reader))) == [["noon"]]
     assert reader.findings.skipped == 1
+
+
+def test_a_file_may_mix_layouts(tmp_path):
+    rows = [{"query": "Q1", "response": "A1"}, {"instruction": "Q2", "output": "A2"}]
+    assert list(map(learned, read(tmp_path, lines(rows)))) == [["A1"], ["A2"]]

@@ -68,10 +68,14 @@ def test_a_subclasss_optimizer_resumes_under_deepspeed(cli, job, alone):
     assert_same_run(cli, alone("13b", *own))
 
 
-def test_optimizer_state_that_zero_cannot_split_is_refused(cli, job):
-    fit = ("fit", *job(), "--model", "tests.extensions.WithNAdam", "--config=zero2")
-    message = cli.fails(*fit, ranks=2)
-    assert "NAdam's mu_product" in message
+@pytest.mark.parametrize(
+    ("optimizer", "cause"), [("NAdam", "NAdam's mu_product"), ("Adafactor", "whole matrices")]
+)
+def test_an_optimizer_that_zero_cannot_split_is_refused(cli, job, optimizer, cause):
+    message = cli.fails(
+        "fit", *job(), f"--model=tests.extensions.With{optimizer}", "--config=zero2"
+    )
+    assert cause in message
     assert "--config ddp" in message
 
 

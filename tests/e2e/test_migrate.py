@@ -229,3 +229,19 @@ def test_pretraining_learns_the_prompts_column_as_text(cli, migrated, models):
     lines = map(json.loads, (cli.folder / "dump.jsonl").read_text().splitlines())
     learned = [tiny.form(models["llama"]).tokenizer.decode(line["labels"][1:-1]) for line in lines]
     assert learned == ["rain at noon", "The town\n\nstops ships."]
+
+
+def test_shares_of_all_steps_and_a_comment_that_ends_in_a_backtick(cli):
+    (cli.folder / "train.sh").write_text(
+        "# run it with `bash train.sh`\n"
+        "export CUDA_VISIBLE_DEVICES=0,1\n"
+        "llamafactory-cli train --model_name_or_path a/b --dataset a.json `\n"
+        "  --save_steps 0.1 --logging_steps 2 --warmup_steps 0.1\n"
+    )
+    (cli.folder / "dataset_info.json").write_text('{"a.json": {"file_name": "a.json"}}')
+    result = cli("migrate", "train.sh")
+    config = yaml.safe_load(result.out)
+    assert config["data"]["global_batch_size"] == 16
+    assert (config["model"]["warmup_steps"], config["trainer"]["log_every_n_steps"]) == (0.1, 2)
+    assert "checkpoint" not in config
+    assert "Not carried over: save_steps = 0.1" in result.err

@@ -68,3 +68,10 @@ def test_a_base_model_takes_messages_and_lists(models):
         generate(["rain", messages[:-1]])
     with pytest.raises(UserError, match="follow one prompt"):
         generate(["rain"], on_text=print)
+
+
+def test_a_call_may_be_greedy_where_the_run_samples(models, tmp_path):
+    model = shutil.copytree(models["llama"], tmp_path / "model")
+    greedy = Assistant(model=model).generate("rain", max_new_tokens=4)
+    (model / "lit_sft.json").write_text('{"generation": {"do_sample": true, "temperature": 9}}')
+    assert Assistant(model=model).generate("rain", max_new_tokens=4, do_sample=False) == greedy

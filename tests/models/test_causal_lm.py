@@ -1,10 +1,13 @@
 """A model's passes and its loading. training/test_families.py compares them with transformers'."""
 
+import shutil
+
 import pytest
 import torch
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
+from lit_sft.models.weights import Weights
 from tests import tiny
 
 SAMPLES = tiny.expected("7b")[1]
@@ -33,3 +36,9 @@ def test_a_file_cut_short_is_named(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UserError, match=r"model\.safetensors.*cut short"):
         tiny.load(path)
+
+
+def test_a_single_file_of_weights_counts_before_an_old_index(models, tmp_path):
+    model = shutil.copytree(models["llama"], tmp_path / "model")
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert set(Weights(str(model)).files.values()) == {model / "model.safetensors"}

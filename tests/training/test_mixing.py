@@ -87,6 +87,7 @@ def test_check_shows_the_shares_and_dumps_each_sequence(python, sources, cli, mo
     wanted = form.answers(tiny.record(tiny.dialogue("rain", "noon", "3", "town")))
     assert [(n["ids"], n["labels"]) for n in lines[-2:]] == [(s.ids, s.labels) for s in wanted]
     assert "would overwrite the data" in cli.refuses("check", *arguments, "--dump=news.json")
+    assert "a folder, a pipe or a device" in cli.refuses("check", *arguments, "--dump=.")
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,19 @@ import json
 import shutil
 import signal
 import weakref
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, Timer
 from safetensors.torch import load_file
 
 from lit_sft import Assistant, Lora, SFTDataModule, SFTModule, UserError
+from lit_sft.cli.parser import CLI
 from lit_sft.metrics.choice import NAMES
 from lit_sft.parallel import FSDP
+from lit_sft.training.trainer_support import find
 from tests import tiny
 from tests.e2e.faults import Strike
 from tests.extensions import GRADIENT_HOOKS, Hooks, Smoothed, WithMomentum
@@ -375,3 +378,9 @@ def test_lightnings_trainer_with_another_strategy_says_to_use_ours(python, strat
     strategy = strategy if isinstance(strategy, str) else strategy()
     with pytest.raises(UserError, match=r"Use lit_sft\.Trainer"):
         python.fit("stock", strategy=strategy, devices=1)
+
+
+def test_a_time_limit_from_python_holds_for_a_resume_by_the_command(python):
+    python.fit(run="run", max_epochs=1, max_time=timedelta(hours=2))
+    trainer = CLI("fit", ["--run=run", "--ckpt_path=last"]).trainer
+    assert find(trainer.callbacks, Timer).time_remaining() == 7200

@@ -27,6 +27,7 @@ class DataSets:
             self.info = json.loads(listing.read_bytes()) if listing.exists() else {}
         except ValueError as error:
             raise UserError(f"{listing} is not valid JSON: {error}. Mend it.") from error
+        require(isinstance(self.info, dict), f"{listing} holds no JSON object. Mend it.")
 
     def config(self) -> dict[str, Any]:
         """The splits, and the keys of `data` that are the same for all their sources."""

@@ -64,7 +64,8 @@ def _commands(text: str) -> list[list[str]]:
     """The words of each, with the variables filled in that the lines before have set."""
     has_branches = bool(_BRANCHES.search(text))
     commands, variables = [], dict[str, str]()
-    for line in re.sub(r"[\\`^][ \t]*\n", " ", text).splitlines():
+    # A line goes on after bash's \, cmd's ^ or PowerShell's `, which has a space before it.
+    for line in re.sub(r"(\\|\^|(?<=\s)`)[ \t]*\n", " ", text).splitlines():
         words = shlex.split(_filled(line, variables), comments=True)
         commands.append(words)
         settings = [_ASSIGNMENT.fullmatch(word.rstrip(";")) for word in words if word != "export"]

@@ -27,11 +27,9 @@ _DIRECT: dict[str, tuple[str, Callable[[Any], Any], Any]] = {
     "mask_history": ("data.learn", lambda value: "last" if flag(value) else None, None),
     "enable_thinking": ("data.thinking", flag, None),
     "val_size": ("data.val_size", float, 0),
-    "save_steps": ("checkpoint.every_n_train_steps", int, None),
     "save_total_limit": ("checkpoint.save_top_k", int, None),
     "max_steps": ("trainer.max_steps", int, None),
     "max_grad_norm": ("trainer.gradient_clip_val", float, None),
-    "logging_steps": ("trainer.log_every_n_steps", int, None),
 }
 _SCHEDULES = {name: name for name in ("cosine", "linear", "constant")}
 _SCHEDULES["constant_with_warmup"] = "constant"
@@ -159,7 +157,8 @@ class Translation(Options):
         count = take("freeze_trainable_layers", int, take("num_layer_trainable", int))
         modules = take("freeze_trainable_modules", names, take("name_module_trainable", names))
         if self.is_old and (count is None or modules is None):
-            count, modules = 3 if count is None else count, modules or ["mlp"]
+            count = 3 if count is None else count
+            modules = modules or ["mlp"]
             self.notes.append(
                 f"It trains {', '.join(modules)} in {count} layers. That is a guess, by the "
                 "defaults of the early releases."
@@ -200,7 +199,8 @@ class Translation(Options):
         flat, take = self.flat, self.take
         if (kind := self.left.get("lr_scheduler_type", "linear")) in _SCHEDULES:
             flat["model.lr_schedule"] = _SCHEDULES[take("lr_scheduler_type", default=kind)]
-        flat["model.warmup_steps"] = take("warmup_steps", int) or flat["model.warmup_steps"]
+        if warmup := take("warmup_steps", float):  # below 1 it is a share, here as there
+            flat["model.warmup_steps"] = warmup if warmup < 1 else int(warmup)
         if str(self.left.get("optim")).startswith(("adamw_torch", "adamw_hf", "sgd")):
             flat["model.optimizer"] = "sgd" if take("optim") == "sgd" else "adamw"
         epochs = take("num_train_epochs", float, 3)
@@ -208,9 +208,17 @@ class Translation(Options):
             flat["trainer.max_steps"], flat["trainer.max_epochs"] = None, math.ceil(epochs)
             if epochs % 1:
                 self.notes.append(f"num_train_epochs = {epochs} is rounded up.")
-        when = take("eval_strategy") or take("evaluation_strategy")
-        if when == "steps" and float(self.left.get("eval_steps", 0)) >= 1:
-            flat["trainer.val_check_interval"] = take("eval_steps", int)
+        flat["checkpoint.every_n_train_steps"] = self._interval("save_steps")
+        flat["trainer.log_every_n_steps"] = self._interval("logging_steps")
+        if (take("eval_strategy") or take("evaluation_strategy")) == "steps":
+            flat["trainer.val_check_interval"] = self._interval("eval_steps") or None
+
+    def _interval(self, name: str) -> int | None:
+        steps = self.take(name, float)
+        if steps and steps < 1:
+            self.notes.append(f"Not carried over: {name} = {steps}; give steps, and not a share.")
+            return None
+        return None if steps is None else int(steps)
 
     def _devices(self) -> None:
         flat, take = self.flat, self.take

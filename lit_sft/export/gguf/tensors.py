@@ -15,10 +15,11 @@ from torch import Tensor
 
 from lit_sft import lazy
 from lit_sft.data.chat.format import ChatFormat
-from lit_sft.errors import UserError, require
+from lit_sft.errors import UserError
 from lit_sft.export import llama
 from lit_sft.export.gguf import metadata
 from lit_sft.export.merging import Tensors
+from lit_sft.export.shards import require_finite
 from lit_sft.storage.run_settings import RunSettings
 
 _ARCHITECTURE = gguf.MODEL_ARCH.BAICHUAN
@@ -90,8 +91,7 @@ def _kind_for(tensor: Tensor, wanted: Kind) -> Kind:
 
 def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
     dtype = torch.float16 if kind in (Kind.F16, Kind.Q8_0) else torch.float32
-    extremes = torch.stack(tensor.aminmax()).to(dtype)
-    require(extremes.isfinite().all(), f"{name} does not fit in {kind.name}. Pass --dtype bf16.")
+    require_finite(name, tensor, dtype)
     return gguf.quantize(tensor.detach().contiguous().numpy(), kind)
 
 

@@ -1,7 +1,9 @@
 """Opening the run folder: the folder itself, its locks, its config and its TensorBoard log."""
 
+import math
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,6 +127,8 @@ class RunFolder(Callback):
         del data["model"]
         options = {}
         for name, value in self.options.items():
+            if isinstance(value, timedelta):  # in the form that Lightning takes from a config
+                value = {"seconds": math.ceil(value.total_seconds())}
             with suppress(TypeError):  # a config cannot name objects, such as a logger
                 options[name] = plain(value)
         return {
