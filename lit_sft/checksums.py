@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 _KEY = "checksum"
@@ -10,6 +11,11 @@ _KEY = "checksum"
 def digest(value: Any) -> str:
     """Of anything that JSON can hold. The order of a dictionary's keys does not count."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def with_checksum(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The errors that reach a user as one message, with no traceback."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 
 class UserError(Exception):
@@ -42,6 +42,13 @@ def one_of(choices: Collection[object], section: str, **values: object) -> None:
 def first_line(error: Exception) -> str:
     """A library's error, short enough to quote in one of our messages."""
     return str(error).strip().partition("\n")[0] or repr(error)
+
+
+def first_of(faults: Sequence[str]) -> str:
+    """The first, and how many there are."""
+    if len(faults) > 1:
+        return f"{faults[0]} ({len(faults)} such faults)"
+    return faults[0] if faults else ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,12 +1,13 @@
 """Tensors that are too many to hold at once."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 import xxhash
 from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
+NamedTensors = Iterable[tuple[str, Tensor]]  # one after another
 
 
 class LazyTensors(Mapping[str, Tensor]):

@@ -1,6 +1,5 @@
 """`lit_sft check`: what `fit` would make of the data. No weights are loaded."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from rich.text import Text
 
 from lit_sft import files
@@ -37,11 +37,7 @@ def check(cli: CLI) -> None:
     if data.sources["predict"]:
         data.read_splits("predict")
     # Whole files: what is held out for validation counts under `train`.
-    splits = {
-        name: Samples(samples.dataset, samples.notes, samples.files)
-        for name, samples in data.splits.items()
-        if data.sources[name]
-    }
+    splits = {name: samples.whole() for name, samples in data.splits.items() if data.sources[name]}
     texts = {name: _digests(samples) for name, samples in splits.items()}
     report = {name: _describe(splits[name], texts[name]) for name in splits}
     report["train"]["held_out"] = held_out
@@ -95,7 +91,7 @@ def _dump(data: SFTDataModule, path: Path) -> None:
     inputs = {Path(file).resolve() for samples in data.splits.values() for file in samples.files}
     require(path.resolve() not in inputs, f"--dump would overwrite the data, {path}. Name another.")
     train = data.splits["train"]
-    whole, trained = Samples(train.dataset, train.notes, train.files), set(train.rows.tolist())
+    whole, trained = train.whole(), set(train.rows.tolist())
     with files.atomic(path) as scratch, scratch.open("w") as file:
         for row, index in enumerate(whole.column("index").tolist()):
             for sequence in whole.sequences(row):
@@ -125,7 +121,7 @@ def _digests(samples: Samples) -> np.ndarray:
 
 
 def _hash(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
+    return xxhash.xxh3_64_intdigest(repr(value).encode())
 
 
 def _describe(samples: Samples, digests: np.ndarray) -> dict[str, Any]:

@@ -119,7 +119,8 @@ def plan(cli: CLI) -> None:
     workload, basis = _workload(cli, packed=not lm.why_unpacked)
     planner = Planner(lm, workload, local * trainer.num_nodes, room, bool(on_cards))
     options = [o for o in planner.options() if on_cards or not o.dims.offload_optimizer]
-    # Weights in host memory are slow, and four bits change the result: both are last resorts.
+    # Weights in host memory are slow, and four bits change the result: both are last resorts,
+    # unless the user has asked for four bits.
     best = min(
         (option for option in options if option.fits),
         key=lambda o: (
@@ -182,7 +183,9 @@ def _for_fit(cli: CLI) -> list[str]:
 def _count(devices: int | list[int] | str, on_cards: bool) -> int:
     if str(devices) in ("auto", "-1"):
         return max(1, torch.cuda.device_count()) if on_cards else 1
-    if isinstance(devices, list) or "," in str(devices):
+    if isinstance(devices, list):
+        return len(devices)
+    if "," in str(devices):
         return len(str(devices).strip(",").split(","))
     require(str(devices).isdigit() and int(devices), f"trainer.devices is {devices}. Give a count.")
     return int(devices)

@@ -108,7 +108,8 @@ class Encoder:
             answers = joined(self.format.answers(whole, self.thinking is True))
             encoded.reference = self._reference(record, answers[-1])
             encoded.sequences = [s for s in map(self._within_context, answers) if s]
-            if answers[-1].ids[: answers[-1].prompt_length] != prompt.ids:  # it thinks otherwise
+            # The prompt to generate from may switch thinking otherwise than the reference's.
+            if answers[-1].ids[: answers[-1].prompt_length] != prompt.ids:
                 encoded.sequences.append(prompt)
         return encoded
 

@@ -31,7 +31,7 @@ class Findings:
     skipped: int = 0
     faults: list[str] = field(default_factory=list)  # the first few
     warnings: list[str] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)  # each key reads on from its number
+    counts: dict[str, int] = field(default_factory=dict)  # each key is printed after its count
 
     def count(self, counts: Counter[str]) -> None:
         for remark, number in counts.items():

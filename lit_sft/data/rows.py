@@ -30,16 +30,17 @@ _encode_in_worker: Encode
 
 
 def rows(
-    encode: Encode, records: Iterable[tuple[Label, Record]], size: int = 0
+    encode: Encode, records: Iterable[tuple[Label, Record]], size: int
 ) -> Iterator[tuple[Label, Outcome]]:
     """In the order given. `size` is that of the records' files, in bytes."""
     records = iter(records)
     workers = min(loky.cpu_count(), size // _BYTES_PER_WORKER)
-    is_alone = workers < 2 or multiprocessing.current_process().daemon  # a daemon has no children
-    for label, record in records if is_alone else islice(records, _RECORDS_BEFORE_WORKERS):
+    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon has no children
+        yield from ((label, _outcome(encode, record)) for label, record in records)
+        return
+    for label, record in islice(records, _RECORDS_BEFORE_WORKERS):
         yield label, _outcome(encode, record)
-    if not is_alone:
-        yield from _in_workers(encode, records, workers)
+    yield from _in_workers(encode, records, workers)
 
 
 def _in_workers(
@@ -96,6 +97,6 @@ def _row(record: Record, encoded: Encoded) -> Row:
         "is_text": record.is_text,
         "truncated": encoded.truncated,
         "reference": encoded.reference,
-        "record": text.encode(errors="backslashreplace").decode(),  # a field may hold half a pair
+        "record": text.encode(errors="backslashreplace").decode(),  # UTF-8 has no lone surrogates
         "remarks": encoded.remarks,
     }

@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from lit_sft.checksums import file_sha256
 from lit_sft.console import log, printable
 from lit_sft.data.encoder import Encoded, Encoder
 from lit_sft.data.reader import Position, RecordReader
 from lit_sft.data.records import BadRecord, Record
 from lit_sft.data.rows import Row, rows
 from lit_sft.data.sources import Source
-from lit_sft.data.store import Notes, Samples, cached, digest_files
+from lit_sft.data.store import Notes, Samples, cached
 from lit_sft.errors import require
 
 _SHOWN = 5
@@ -63,8 +64,8 @@ class SplitBuilder:
             size = sum(file.stat().st_size for file in files)
             return self._rows(name, encode, own.read(sources), own, notes, size)
 
-        digests = digest_files(files)
-        settings = [  # the files' names are in what the user is told
+        digests = list(map(file_sha256, files))
+        settings = [  # with the files' names, as the cached warnings quote them
             (source.max_samples, source.columns, source.instruction, [f.name for f in source.files])
             for source in sources
         ]

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from lit_sft import checksums
+from lit_sft.checksums import file_sha256
 from lit_sft.console import log
 from lit_sft.data import jsonstream
 from lit_sft.data.reader import Findings
@@ -79,6 +80,10 @@ class Samples:
         pairs = zip(ids, self._cell("prompt_lengths", index).as_py(), strict=True)
         return [row[: input_length(len(row), prompt_length)] for row, prompt_length in pairs]
 
+    def whole(self) -> "Samples":
+        """All of its files' records, with those that are held out."""
+        return Samples(self.dataset, self.notes, self.files)
+
     def reference(self, index: int) -> str:
         return self._cell("reference", index).as_py()
 
@@ -110,14 +115,6 @@ def cache_dir() -> Path:
     return Path(os.environ.get("LIT_SFT_CACHE") or user_cache_path("lit_sft"))
 
 
-def digest_files(files: Iterable[Path]) -> list[str]:
-    digests = []
-    for path in files:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digests
-
-
 def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     """The samples that `produce` gives. `key` must hold all that they depend on.
 
@@ -126,7 +123,7 @@ def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     """
     # This package's own code is part of the key: a corrected format must not meet old ids.
     files = Path(__file__).parent.rglob("*")
-    code = digest_files(sorted(path for path in files if path.suffix in (".py", ".jinja")))
+    code = [file_sha256(path) for path in sorted(files) if path.suffix in (".py", ".jinja")]
     name = hashlib.sha256(repr((key, code)).encode()).hexdigest()[:32]
     table = cache_dir() / f"{name}.arrow"
     notes = _notes_if_whole(table) or _build(table, produce)

@@ -10,7 +10,7 @@ from lit_sft.console import as_code, log
 from lit_sft.models.source import is_folder, split_revision
 from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import new_tokens_of
-from lit_sft.storage.results import RESULTS, ResultsFolder
+from lit_sft.storage.results import PREFIX, RESULTS, ResultsFolder
 from lit_sft.storage.run_settings import RunSettings
 from lit_sft.storage.tuned import Tuned
 
@@ -109,7 +109,7 @@ def _scores(tuned: Tuned) -> dict[str, Any]:
         base, adapter, data = (results["provenance"][part] for part in ("base", "adapter", "data"))
         if adapter and (adapter["digest"], base["fingerprint"], base["quantization"]) == wanted:
             names = [_public_name(file["source"]) for file in data["files"]]
-            scores = {n: results[f"predict_{n}"] for n in _SCORES if f"predict_{n}" in results}
+            scores = {n: results[PREFIX + n] for n in _SCORES if PREFIX + n in results}
             return {"test": {"data": names, **scores}}
     log.info("The card has no scores: these weights have not been through `lit_sft test`.")
     return {}

@@ -10,7 +10,7 @@ from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import with_fixed_date
 from lit_sft.data.records import Message, Record
-from lit_sft.errors import require
+from lit_sft.errors import first_of, require
 from lit_sft.export import merging
 from lit_sft.models.building import build_model
 from lit_sft.models.causal_lm import CausalLM
@@ -40,7 +40,7 @@ def against_base(out: Path, base: str, vocabulary: Vocabulary, untied: bool) -> 
         has_grown = then[:1] == [vocabulary.stored_size] and now == [vocabulary.size, *then[1:]]
         if now != then and not has_grown:
             faults.append(f"{name} is {now}, not {then}")
-    require(not faults, f"The export is not laid out as {base} is: {_first(faults)}, {_INSTEAD}")
+    require(not faults, f"The export is not laid out as {base} is: {first_of(faults)}, {_INSTEAD}")
 
 
 def against_class(out: Path, base: str) -> None:
@@ -48,9 +48,9 @@ def against_class(out: Path, base: str) -> None:
     name, faults = _loading_faults(str(out))
     inherited = _loading_faults(base)[1] if faults else []
     own = [fault for fault in faults if fault not in inherited]
-    require(not own, f"The export would not load as {name}: {_first(own)}, {_INSTEAD}")
+    require(not own, f"The export would not load as {name}: {first_of(own)}, {_INSTEAD}")
     if lacking := [fault for fault in faults if fault.startswith("it lacks")]:
-        log.warning(f"Like its base, the export is no whole {name}: {_first(lacking)}.")
+        log.warning(f"Like its base, the export is no whole {name}: {first_of(lacking)}.")
 
 
 def _loading_faults(name_or_path: str) -> tuple[str, list[str]]:
@@ -79,10 +79,6 @@ def _class_and_config(config: Any) -> tuple[Any, Any]:
             if named and isinstance(part, named.config_class):
                 return named, part
     return type(build_empty(config, torch.float32, packed=False)), config
-
-
-def _first(faults: list[str]) -> str:
-    return "".join(faults[:1]) + (f" ({len(faults)} such faults)" if len(faults) > 1 else "")
 
 
 def against_run(

@@ -83,7 +83,7 @@ def _published_tokenizer(name_or_path: str, tokenizer: Any, template: str, out: 
 def generation_config(name_or_path: str, form: ChatFormat, settings: Generation, out: Path) -> None:
     """The run's decoding in place of the base's, so that the model answers as it was scored."""
     config = read_json(name_or_path, "generation_config.json")
-    ours, plain = asdict(settings), asdict(Generation(max_new_tokens=1))
+    ours, plain = asdict(settings), asdict(Generation())
     config = {key: value for key, value in config.items() if key.endswith("_token_id")}
     config |= {key: value for key, value in ours.items() if value != plain[key]}
     config |= {"max_new_tokens": settings.max_new_tokens, "do_sample": settings.do_sample}

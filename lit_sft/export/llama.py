@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from lit_sft.errors import require
-from lit_sft.export.merging import Tensors
+from lit_sft.lazy import NamedTensors
 
 _SHARED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -37,7 +37,7 @@ def config(source: Any) -> dict[str, Any]:
     }
 
 
-def tensors(merged: Tensors) -> Tensors:
+def tensors(merged: NamedTensors) -> NamedTensors:
     for name, tensor in merged:
         if ".W_pack." in name:
             for part, rows in zip("qkv", tensor.chunk(3), strict=True):

@@ -1,6 +1,5 @@
 """Merged weights, made one tensor at a time."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,13 +9,12 @@ from torch import Tensor, nn
 
 from lit_sft import lazy
 from lit_sft.models import quantization
-from lit_sft.models.beside_lora import ends_of
 from lit_sft.models.building import load_added, load_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.loading import put
 from lit_sft.models.trainable import rows_of
+from lit_sft.models.wrappers import ends_of
 
-Tensors = Iterable[tuple[str, Tensor]]
 _CPU = torch.device("cpu")
 
 

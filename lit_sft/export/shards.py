@@ -12,13 +12,13 @@ from torch import Tensor
 
 from lit_sft import files
 from lit_sft.errors import UserError, require
-from lit_sft.export.merging import Tensors
+from lit_sft.lazy import NamedTensors
 
 SHARD_BYTES = 2_000_000_000
 
 
 def write_shards(
-    layout: dict[str, Tensor], tensors: Tensors, folder: Path, copied: Collection[str] = ()
+    layout: dict[str, Tensor], tensors: NamedTensors, folder: Path, copied: Collection[str] = ()
 ) -> None:
     """`layout` has the names, shapes and dtypes for `tensors`, which come one at a time.
 

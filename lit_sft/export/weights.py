@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lit_sft import lazy
 from lit_sft.export import llama
-from lit_sft.export.merging import Tensors
 from lit_sft.export.shards import write_shards
+from lit_sft.lazy import NamedTensors
 from lit_sft.models.loading import Loader
 
 
@@ -33,14 +33,14 @@ def write_as_llama(weights: lazy.LazyTensors, dtype: torch.dtype, out: Path) -> 
     write_shards(layout, llama.tensors(weights.items()), out)
 
 
-def _as_stored(weights: lazy.Tensors, loader: Loader) -> Tensors:
+def _as_stored(weights: lazy.Tensors, loader: Loader) -> NamedTensors:
     """In the names and forms of the base's files."""
     yield from loader.stored.as_stored(weights)
     if loader.untied:  # the files may hold only one of the two
         yield from ((name, weights[name]) for name in weights if name not in loader.stored)
 
 
-def _cast(layout: Tensors, dtype: torch.dtype) -> dict[str, Tensor]:
+def _cast(layout: NamedTensors, dtype: torch.dtype) -> dict[str, Tensor]:
     # Copies, or the shards' planner would take tensors that share their memory for one.
     return {
         name: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for name, x in layout

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jieba
-from torchmetrics.text import ROUGEScore, SacreBLEUScore
+from torchmetrics.functional.text import rouge_score
+from torchmetrics.text import SacreBLEUScore
 
 from lit_sft.metrics.mean import MeanOverRecords
 from lit_sft.metrics.subsequence import lcs_length
@@ -39,20 +40,15 @@ class CharacterRouge(MeanOverRecords):
 
     names = ("char-rouge-1", "char-rouge-2", "char-rouge-l")
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.rouge = ROUGEScore(
+    def of_record(self, prediction: str, reference: str) -> list[float]:
+        scores = rouge_score(
+            prediction,
+            reference,
             normalizer=_without_spaces,  # the default one deletes all but a-z and digits
             tokenizer=list,
             rouge_keys=("rouge1", "rouge2"),
-            sync_on_compute=False,
         )
-
-    def of_record(self, prediction: str, reference: str) -> list[float]:
-        self.rouge.reset()
-        self.rouge.update([prediction], [reference])
-        scores = self.rouge.compute()
-        rouge_n = [float(scores[f"{key}_fmeasure"]) for key in self.rouge.rouge_keys]
+        rouge_n = [float(scores[f"rouge{n}_fmeasure"]) for n in (1, 2)]
         return [*rouge_n, _rouge_l(_without_spaces(prediction), _without_spaces(reference))]
 
 

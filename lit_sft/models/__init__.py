@@ -1,1 +1,1 @@
-"""The language model: loading, LoRA, attention, loss and generation."""
+"""The language model: building it, loading its weights, and choosing what trains."""

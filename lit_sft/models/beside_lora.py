@@ -9,13 +9,7 @@ from lit_sft.models.loading import Loader
 from lit_sft.models.lora import modules_named
 from lit_sft.models.token_rows import TokenRows
 from lit_sft.models.trained import Tuning
-
-
-def ends_of(model: Any) -> dict[str, Any]:
-    """The embedding and then the head, by their full names."""
-    names = {module: name for name, module in model.named_modules()}
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    return {names[module]: module for module in ends}
+from lit_sft.models.wrappers import ends_of
 
 
 def train_whole(model: Any, config: Tuning, loader: Loader) -> None:

@@ -41,6 +41,8 @@ from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import NewToken, Vocabulary
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, alone
 
+FALLBACK = "Using the plain"  # how a warning begins that `doctor` looks for
+
 
 def build_model(
     name_or_path: str,
@@ -178,7 +180,7 @@ def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = alone) -
     ops, sizes = anatomy.ops_of(lm), anatomy.sizes_of(lm.model)
     lm.kernels.choose(ops, sizes, device, lm.dtype, gather)
     for op, fault in lm.kernels.faults.items():
-        log.warning(f"Using the plain {op}, which is slower, because {fault}.")
+        log.warning(f"{FALLBACK} {op}, which is slower, because {fault}.")
     log.info(f"Kernels: {lm.kernels}")
 
 

@@ -39,8 +39,11 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
         vars(part).pop("gradient_checkpointing", None)
         if getattr(part, "output_router_logits", False):  # they are for a loss that we lack
             part.output_router_logits = False
-    softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    implementation = layouts.IMPLEMENTATION if packed else "eager" if softcapped else None
+    implementation = None
+    if packed:
+        implementation = layouts.IMPLEMENTATION
+    elif getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        implementation = "eager"
     with init_empty_weights(include_buffers=False):
         model = wrappers.auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=implementation, trust_remote_code=False
@@ -155,8 +158,8 @@ class Loader:
 
 
 def _head_name(model: Any) -> str:
-    head = model.get_output_embeddings()
-    return next(f"{name}.weight" for name, module in model.named_modules() if module is head)
+    _, head = wrappers.ends_of(model)
+    return f"{head}.weight"
 
 
 def put(parameter: Tensor, value: Tensor) -> None:

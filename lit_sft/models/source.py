@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
 from lit_sft.data import hub
-from lit_sft.errors import UserError, require
+from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.wrappers import is_wrapper
 from lit_sft.parsing import read_json
 
@@ -87,7 +87,7 @@ def load_config(name_or_path: str) -> Any:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Could not read the config of {name_or_path}: {str(error).splitlines()[0]}\n"
+            f"Could not read the config of {name_or_path}: {first_line(error)}\n"
             "lit_sft runs Baichuan2 and the causal LMs that transformers ships, and never a "
             "model's own code. Choose one of those, or upgrade transformers."
         ) from error

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lit_sft import checksums, lazy
-from lit_sft.errors import UserError
+from lit_sft.errors import UserError, first_of
 
 # Which parameters train. For an adapter it is PEFT's config, plus `new_tokens` and `vocab_size`.
 # For a full run it has those two, `finetuning` and `freeze`. Both name the base model.
@@ -98,7 +98,7 @@ class Trained:
             elif not tensor.is_meta and not tensor.isfinite().all():
                 problems.append(f"{key} is not finite")
         if problems:
-            raise self.misfit(f"{problems[0]} ({len(problems)} such faults)")
+            raise self.misfit(first_of(problems))
 
     def misfit(self, reason: str) -> UserError:
         what = self.origin if self.is_full else f"The adapter {self.origin}"

@@ -94,3 +94,10 @@ def wrapped_name(name: str, decoder: str) -> str:
 def decoder_name(model: Any) -> str:
     decoder = decoder_of(model)
     return next(name for name, module in model.named_modules() if module is decoder)
+
+
+def ends_of(model: Any) -> dict[str, Any]:
+    """The embedding and then the head, by their full names."""
+    names = {module: name for name, module in model.named_modules()}
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {names[module]: module for module in ends}

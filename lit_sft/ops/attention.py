@@ -95,7 +95,10 @@ class Attention:
             # The gathered keys hold a shared prefix once for each sequence that has it.
             return checkpoint(
                 self._gather_and_attend,
-                *(query, key, value, scoring),
+                query,
+                key,
+                value,
+                scoring,
                 use_reentrant=False,
                 preserve_rng_state=False,
             )

@@ -156,7 +156,7 @@ def _attend(
     scorings: tuple[Scoring, ...],
 ) -> Tensor:
     # A model's own window is too wide to hide any key of the example.
-    narrowed = (replace(scoring, window=scoring.window and 100) for scoring in scorings)
+    narrowed = (replace(scoring, window=100 if scoring.window else None) for scoring in scorings)
     return torch.stack([kind(spans)(query, key, value, scoring) for scoring in narrowed])
 
 

@@ -8,4 +8,4 @@ from lit_sft.parallel.strategy import SFTStrategy
 
 Engine = SFTStrategy  # its name in release 0.1
 
-__all__ = ["DDP", "FSDP", "DeepSpeed", "Engine", "ModelParallel", "SingleDevice"]
+__all__ = ["DDP", "FSDP", "DeepSpeed", "Engine", "ModelParallel", "SFTStrategy", "SingleDevice"]

@@ -123,7 +123,7 @@ class Parallelism(ABC):
         """Clip, step and clear the gradients. Returns their norm before clipping."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.reduce_gradients(parameters)
-        # An unused parameter gets zeros under every strategy. Or the optimizer would skip it.
+        # An unused parameter gets a gradient of zero, so that every strategy steps it.
         for parameter in parameters:
             if parameter.requires_grad:
                 gradients.of(parameter)

@@ -75,9 +75,11 @@ class BudgetPlanner:
         return replace(training, generation=self._generation())
 
     def needs(self, budget: Budget) -> Estimate:
-        work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
+        training = estimate(
+            self.shape, self.dims, budget.tokens, budget.packs, budget.recompute, budget.keys
+        )
         generation = generation_bytes(self.shape, self.dims, budget.generation)
-        return replace(estimate(self.shape, self.dims, *work), generation=generation)
+        return replace(training, generation=generation)
 
     def fits(self, budget: Budget, margin: float = 1.0) -> bool:
         needs = self.needs(budget)
@@ -88,10 +90,8 @@ class BudgetPlanner:
         recompute = self.workload.recompute
         # Unless a model packs, a second sequence in a micro-batch would need padding.
         micro = 1 if self.shape.unpacked else self.workload.micro_batch_size
-        if micro == "auto":
-            sizes, margin = list(self._by_tokens()), _MARGIN
-        else:
-            sizes, margin = [self._by_records(micro)], _MARGIN if self.shape.unpacked else 1.0
+        sizes = list(self._by_tokens()) if micro == "auto" else [self._by_records(micro)]
+        margin = _MARGIN if micro == "auto" or self.shape.unpacked else 1.0
         for mode in MODES if recompute == "auto" else (recompute,):
             for size in sizes:
                 budget = replace(size, recompute=mode)

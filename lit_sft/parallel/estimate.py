@@ -42,7 +42,7 @@ class ModelShape:
     trains_head: bool = False
     trains_embedding: bool = False
     forward_only_layers: int = 0  # below all that trains, so that no gradient reaches them
-    gradient_width: int = 2  # bytes in a number of a gradient, as it is sent
+    gradient_width: int = 2  # bytes in a gradient's number as it is sent: 2 in the ZeRO paper
 
     @classmethod
     def of(cls, lm: CausalLM) -> "ModelShape":

@@ -22,7 +22,7 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.trained import Provenance, Trained
 from lit_sft.storage import full_checkpoint
-from lit_sft.storage.tensor_file import Damaged, is_tensor_file
+from lit_sft.storage.tensor_file import Damaged, is_tensor_file, no_advice
 
 FORMAT = "lit_sft"
 VERSION = 2
@@ -169,7 +169,7 @@ def _to_bytes(content: Content) -> bytes:
     return buffer.getvalue()
 
 
-def read(path: str | Path, advise: Callable[[], str] = str) -> Content:
+def read(path: str | Path, advise: Callable[[], str] = no_advice) -> Content:
     """A file of any released version, in the present one's form. No pickled code runs.
 
     A full run's tensors are checked only when they are used. `advise` then gives the fix.
@@ -191,7 +191,7 @@ def read_checked(path: Path) -> Content:
     """The same, but only once every byte of the file has been checked."""
     content = read(path)
     if is_full(content):
-        full_checkpoint.read_along(content)
+        full_checkpoint.read_every_tensor(content)
     return content
 
 

@@ -24,8 +24,8 @@ def write(path: Path, content: dict[str, Any]) -> None:
     tensor_file.write(path, tensors, {_CONTENT: plain})
 
 
-def read_along(content: dict[str, Any]) -> None:
-    """Every process but the one that writes must call this."""
+def read_every_tensor(content: dict[str, Any]) -> None:
+    """That checks those in a file. While one process writes, the others gather with it so."""
     tensor_file.read_along(_take_apart(content)[1])
 
 
@@ -51,10 +51,8 @@ def _take_apart(content: dict[str, Any]) -> tuple[Any, LazyTensors]:
             return {_MARK: "tensor", "name": path}
         if isinstance(value, LazyTensors):
             for name in value:
-                places[f"{path}/{name}"], layout[f"{path}/{name}"] = (
-                    (value, name),
-                    value.layout[name],
-                )
+                places[f"{path}/{name}"] = (value, name)
+                layout[f"{path}/{name}"] = value.layout[name]
             return {_MARK: "tensors", "prefix": f"{path}/", "names": list(value)}
         if isinstance(value, list | tuple | set):
             items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]

@@ -1,6 +1,5 @@
 """The weights in a full run's model/ folder, in a file that transformers loads too."""
 
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -33,6 +32,8 @@ def read_weights(folder: Path, advice: str = "Copy it again.") -> Trained:
 
 def holds_weights(folder: Path) -> bool:
     """Whether a full run has written them. A user's own model/ may lie in the same place."""
-    with suppress(Damaged):
-        return bool(TensorFile.open(folder / WEIGHTS))
-    return False
+    try:
+        TensorFile.open(folder / WEIGHTS)
+    except Damaged:
+        return False
+    return True

@@ -15,14 +15,20 @@ from transformers import AutoTokenizer
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models import wrapped_adapters
 from lit_sft.models.baichuan2.model import NormHead
-from lit_sft.models.beside_lora import ends_of
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.loading import build_empty
 from lit_sft.models.lora import PREFIX, modules_named
-from lit_sft.models.source import TOKENIZER_FILES, folder, load_config, load_tokenizer
+from lit_sft.models.source import (
+    TOKENIZER_FILES,
+    folder,
+    load_config,
+    load_tokenizer,
+    vocabulary_size,
+)
 from lit_sft.models.token_rows import ROWS
 from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import NewToken
+from lit_sft.models.wrappers import ends_of
 
 # After a module's name: its trained weight, or else the frozen one, which peft stores if resized
 _WHOLE = (
@@ -51,7 +57,8 @@ def for_peft(adapter: Trained, lm: CausalLM) -> tuple[dict[str, Any], dict[str, 
 
 def from_elsewhere(adapter: Trained, base: str) -> Trained:
     """Another tool's adapter in lit_sft's form. It computes the same."""
-    adapter, base_config = wrapped_adapters.fitted(adapter, base), load_config(base)
+    adapter = wrapped_adapters.fitted(adapter, base)
+    base_config = load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
     ends = ends_of(model)
     embedding, head = ends
@@ -59,28 +66,14 @@ def from_elsewhere(adapter: Trained, base: str) -> Trained:
     tensors = dict(adapter.tensors)
     indices = _indices(adapter, model, embedding)
     if is_tied and embedding in indices:
+        indices.setdefault(head, indices[embedding])
         require(
-            indices.setdefault(head, indices[embedding]) == indices[embedding],
+            indices[head] == indices[embedding],
             f"The adapter {adapter.origin} trains other rows of the head than of the embedding, "
             "which are tied. Merge it with peft, and give that as the model.",
         )
 
-    wholes, rows = {}, {}
-    for name in ends:
-        found = [tensors.pop(f"{PREFIX}{name}.{suffix}", None) for suffix in _WHOLE]
-        wholes[name] = next((tensor for tensor in found if tensor is not None), None)
-        rows[name] = tensors.pop(f"{PREFIX}{name}.{ROWS}", None)
-    if is_tied and rows[embedding] is not None:
-        rows[head] = rows[embedding]
-    for name in ends:
-        whole, own_rows = wholes[name], rows[name]
-        if whole is not None:
-            if own_rows is not None and name in indices:
-                whole = whole.index_copy(0, torch.tensor(indices.pop(name)), own_rows)
-            tensors[f"{PREFIX}{name}.weight"] = whole
-        elif own_rows is not None:
-            tensors[f"{PREFIX}{name}.{ROWS}"] = own_rows
-
+    wholes = _one_tensor_for_each_end(tensors, indices, embedding, head, is_tied)
     saved = list(adapter.config.get("modules_to_save") or ())
     known = modules_named(model, saved)
     saved += [name for name in ends if wholes[name] is not None and name not in known]
@@ -97,6 +90,36 @@ def from_elsewhere(adapter: Trained, base: str) -> Trained:
     if sizes:
         config |= _vocabulary(adapter.origin, base, base_config, max(sizes))
     return replace(adapter, config=config, tensors=tensors)
+
+
+def _one_tensor_for_each_end(
+    tensors: dict[str, Tensor],
+    indices: dict[str, list[int]],
+    embedding: str,
+    head: str,
+    is_tied: bool,
+) -> dict[str, Tensor | None]:
+    """Changes `tensors` and `indices`: an end that is stored whole takes in its trained rows.
+
+    Returns each end's whole weight, if it has one.
+    """
+    ends = (embedding, head)
+    wholes, rows = {}, {}
+    for name in ends:
+        found = [tensors.pop(f"{PREFIX}{name}.{suffix}", None) for suffix in _WHOLE]
+        wholes[name] = next((tensor for tensor in found if tensor is not None), None)
+        rows[name] = tensors.pop(f"{PREFIX}{name}.{ROWS}", None)
+    if is_tied and rows[embedding] is not None:
+        rows[head] = rows[embedding]
+    for name in ends:
+        whole, own_rows = wholes[name], rows[name]
+        if whole is not None:
+            if own_rows is not None and name in indices:
+                whole = whole.index_copy(0, torch.tensor(indices.pop(name)), own_rows)
+            tensors[f"{PREFIX}{name}.weight"] = whole
+        elif own_rows is not None:
+            tensors[f"{PREFIX}{name}.{ROWS}"] = own_rows
+    return wholes
 
 
 def _indices(adapter: Trained, model: Any, embedding: str) -> dict[str, list[int]]:
@@ -119,7 +142,7 @@ def _drop_copy(tensors: dict[str, Tensor], embedding: str, head: str, suffix: st
 def _vocabulary(adapter: str, base: str, base_config: Any, rows: int) -> dict[str, Any]:
     """The tokens that an adapter adds are told only by the tokenizer that lies beside it."""
     path = folder(adapter, *TOKENIZER_FILES, config="adapter_config.json")
-    stored_size = base_config.get_text_config().vocab_size
+    stored_size = vocabulary_size(base_config)
     tokens = []
     if (path / "tokenizer_config.json").exists():
         tokens = _tokens_beyond(len(load_tokenizer(base)), path, base_config)

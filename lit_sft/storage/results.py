@@ -4,7 +4,6 @@ Its *subject* is all that decides the predictions: the weights, the data and the
 folder holds the latest job's files. Those of another subject move to a folder beside it.
 """
 
-import hashlib
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,8 +53,7 @@ class ResultsFolder:
         files.write_json(self.path / name, checksums.with_checksum(content))
 
     def predictions_sha256(self) -> str:
-        with (self.path / PREDICTIONS).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return checksums.file_sha256(self.path / PREDICTIONS)
 
     def make_room_for(self, subject: Subject) -> None:
         """Move another subject's files out, and this one's back in, to go on with them."""

@@ -156,7 +156,9 @@ class Run:
             is_given = any(path.samefile(other) for other in given)
             is_edited = not run_config.is_as_written(path)
             # The config of a run with results is ours, even if the user has mended a path in it.
-            is_theirs = is_given and is_edited if self.holds_results() else is_given or is_edited
+            is_theirs = (
+                (is_given and is_edited) if self.holds_results() else (is_given or is_edited)
+            )
             if is_theirs:
                 log.info(f"{path} is kept. The run's own settings are in {_CONFIG_BESIDE}.")
                 path = self.path / _CONFIG_BESIDE
@@ -272,6 +274,8 @@ def _how_to_recover(checkpoint: str | Path) -> str:
 
 
 def _is_whole(path: Path) -> bool:
-    with suppress(UserError):
-        return bool(checkpoint_files.read_checked(path))
-    return False
+    try:
+        checkpoint_files.read_checked(path)
+    except UserError:
+        return False
+    return True

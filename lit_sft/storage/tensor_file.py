@@ -46,6 +46,10 @@ def write(path: Path, tensors: lazy.Tensors, notes: dict[str, Any]) -> None:
         file.write(_header(layout, sums, notes))
 
 
+def no_advice() -> str:
+    return ""
+
+
 def read_along(tensors: lazy.Tensors) -> None:
     """What the other processes do while one writes tensors that all must help to gather."""
     for name in in_file_order(tensors):
@@ -90,7 +94,7 @@ class TensorFile:
     advise: Callable[[], str]  # says what to do if a tensor turns out to be damaged
 
     @classmethod
-    def open(cls, path: Path, advise: Callable[[], str] = str) -> "TensorFile":
+    def open(cls, path: Path, advise: Callable[[], str] = no_advice) -> "TensorFile":
         dtypes = {code: dtype for dtype, code in _DTYPES.items()}
         try:
             with safe_open(path, "pt") as file:

@@ -21,9 +21,10 @@ from lit_sft.data.columns import check_columns
 from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.data.encoder import THINKING_CHOICES, Encoder, Thinking
 from lit_sft.data.eval_batches import EvalBatches
+from lit_sft.data.finding import with_files
 from lit_sft.data.layouts import Learn
 from lit_sft.data.reader import RecordReader
-from lit_sft.data.sources import Source, Sources, parse_sources, with_files
+from lit_sft.data.sources import Source, Sources, parse_sources
 from lit_sft.data.splits import SplitBuilder, report
 from lit_sft.data.store import Samples
 from lit_sft.errors import UserError, at_least, first_line, one_of, require

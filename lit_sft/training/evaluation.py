@@ -89,7 +89,8 @@ class Evaluation:
                 engine.add(request)
 
         is_last = batch.number + 1 == number_of_batches(module.trainer)
-        while engine.is_busy() if is_last else engine.is_full():
+        must_step = engine.is_busy if is_last else engine.is_full
+        while must_step():
             finished += self._relayed(list(map(self._answered, engine.step())))
         self._own += resumed + finished
         return resumed + finished + (self.gather() if is_last else [])

@@ -259,7 +259,7 @@ class ModelHolder(LightningModule):
     def note_step(self, provenance: Provenance) -> None:
         """An optimizer step has changed the values."""
         self.origin, self.provenance = IN_MEMORY, provenance
-        # A full model that has a `start` then still holds it, and need not read that again.
+        # Elsewhere a full model's `start` is taken to mean that its weights still equal it.
         if self.is_full:
             self.start = None
 

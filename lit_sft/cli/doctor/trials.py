@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.cli.doctor import Finding, processes, tiny_model
+from lit_sft.models.building import FALLBACK
 from lit_sft.models.precision import dtype_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run import Run
@@ -96,7 +97,7 @@ class Trials:
         if problem := processes.run(command, ranks, log):
             raise _Failure(problem)
         for line in log.read_text("utf-8", "replace").splitlines():
-            if line.startswith("Using the plain"):  # on any rank's device
+            if line.startswith(FALLBACK):  # on any rank's device
                 raise _Failure(line)
         tensors = sorted(run.trained().tensors.items())
         learned = torch.cat([tensor.flatten() for key, tensor in tensors if ".lora_B." in key])

@@ -18,8 +18,8 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import UserError
 from lit_sft.export import llama
 from lit_sft.export.gguf import metadata
-from lit_sft.export.merging import Tensors
 from lit_sft.export.shards import require_finite
+from lit_sft.lazy import NamedTensors
 from lit_sft.storage.run_settings import RunSettings
 
 _ARCHITECTURE = gguf.MODEL_ARCH.BAICHUAN
@@ -62,7 +62,7 @@ def write(
             raise UserError(f"Could not write {path.name}: {error}. Free some space.") from error
 
 
-def _converted(weights: Tensors, config: Any) -> Iterator[tuple[str, Tensor]]:
+def _converted(weights: NamedTensors, config: Any) -> Iterator[tuple[str, Tensor]]:
     """As a Llama's: q, k and v apart, and the head normalised, which llama.cpp would not do."""
     names = _name_map(_ARCHITECTURE, config.num_hidden_layers)
     for llama_name, tensor in llama.tensors(weights):

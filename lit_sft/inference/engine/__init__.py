@@ -1,12 +1,12 @@
 """The engine behind validation, `test`, `predict`, `chat`, `Assistant` and the server."""
 
-from lit_sft.inference.engine.base import AnyRank, Engine
+from lit_sft.inference.engine.base import Engine
 from lit_sft.inference.engine.by_transformers import TransformersEngine
 from lit_sft.inference.engine.continuous import ContinuousEngine
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
 
-__all__ = ["AnyRank", "Engine", "engine_class"]
+__all__ = ["Engine", "engine_class"]
 
 
 def engine_class(lm: CausalLM, settings: Generation) -> type[Engine]:

@@ -12,8 +12,8 @@ from lit_sft.inference.kv_cache import Decode, KVCache, Prefill
 from lit_sft.inference.request import Request
 from lit_sft.models.families import FAMILIES
 
-# A pass costs much the same for one prompt as for a few. So while more are waiting than fit, they
-# join only once there is room for one to every so many that are running.
+# A pass costs much the same for one prompt as for a few. So prompts wait until all of them
+# fit, or at least one for every so many running requests.
 _RUNNING_PER_JOINER = 8
 
 

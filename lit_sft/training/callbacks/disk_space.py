@@ -25,7 +25,8 @@ def warn_if_short(trainer: "Trainer", module: SFTModule) -> None:
     checkpoint = lm.trainable_size * _FP32 * (1 + moments)
     model = (lm.trainable_size + lm.frozen_size) * _FP32
     # The next model is written beside the old one, but not while the next checkpoint is.
-    needed = checkpoints * checkpoint + model + max(0, model - checkpoint * min(1, checkpoints))
+    next_model = max(0, model - checkpoint) if checkpoints else model
+    needed = checkpoints * checkpoint + model + next_model
     # A resumed run replaces what it has. Some of that may be one file under several names.
     saved = (*run.checkpoints.glob("*.ckpt"), *run.model_dir.glob("*.safetensors"))
     sizes = {stat.st_ino: stat.st_size for stat in (path.stat() for path in saved)}

@@ -54,8 +54,6 @@ class Interrupts(Checkpoint):
         self._received = number
 
     def on_train_batch_end(self, trainer: "Trainer", module: SFTModule, *_: Any) -> None:
-        if trainer.state.fn != "fit":
-            return
         number = collectives.all_max(trainer.strategy, self._received)
         if not number:
             return

@@ -98,10 +98,15 @@ class PredictionWriter(Callback):
         self._partial.start(keep=self._can_resume)
         before, seconds = {}, 0.0
         for entry in self._partial.entries():
-            index, line = entry["index"], entry["prediction"]
-            texts = line["predict"], entry["reference"]
-            loss = entry["loss"], entry["tokens"]
-            before[index] = Prediction(index, *texts, *loss, entry["reasoning"], entry["is_text"])
+            before[entry["index"]] = Prediction(
+                index=entry["index"],
+                text=entry["prediction"]["predict"],
+                reference=entry["reference"],
+                loss=entry["loss"],
+                tokens=entry["tokens"],
+                reasoning=entry["reasoning"],
+                is_text=entry["is_text"],
+            )
             seconds = max(seconds, entry["seconds"])
         self._started -= seconds
         if before:
