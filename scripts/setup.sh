@@ -18,6 +18,6 @@ if [ ! -e "$stamp" ]; then
     "${install[@]}" "$(grep '^torch==' constraints.txt)"
     "${install[@]}" --editable ".${extras:+[$extras]}"
     # pip would compile on one core. As it does, go past the files meant for another Python.
-    python -m compileall -qq -j 0 .venv/lib lit_sft 2>/dev/null || true
+    python -m compileall -qq -j 0 -x '/tests/' .venv/lib lit_sft 2>/dev/null || true
     touch "$stamp"
 fi

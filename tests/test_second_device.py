@@ -12,6 +12,7 @@ from lit_sft.ops import flash
 from lit_sft.parallel import SingleDevice
 from lit_sft.training import trainer_options
 from tests import families, tiny
+from tests.cases import spare
 from tests.launching import call_apart, replace
 from tests.models.test_sharing import SAMPLES
 
@@ -81,7 +82,7 @@ def simulate(path, files, options, with_flash):
 @pytest.mark.parametrize(
     ("model", "options", "with_flash"),
     [
-        ("13b", {"recompute": "none"}, False),
+        spare("13b", {"recompute": "none"}, False),
         ("13b", {"recompute": "full"}, True),
         ("7b", {"recompute": "selective", "new_tokens": tiny.NEW_TOKENS}, False),
         ("7b", {"finetuning": "full", "optimizer": "sgd"}, False),  # it has no fused AdamW

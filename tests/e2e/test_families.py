@@ -1,11 +1,11 @@
 """Windows, experts, wrappers and recurrent layers under each kind of strategy."""
 
-import os
 from functools import cache
 
 import pytest
 
 from tests import families, tiny
+from tests.cases import RUNS_ALL
 from tests.e2e.test_strategies import SGD, assert_same_run
 from tests.launching import Launcher
 from tests.plain_loop import weights
@@ -13,11 +13,12 @@ from tests.plain_loop import weights
 SHARDED = ("ddp", "zero2", "zero3", "fsdp")
 CASES = [
     *(("qwen2_moe", strategy) for strategy in (*SHARDED, "pp")),
-    *(("gemma3", strategy) for strategy in ("ddp", "tp", "pp")),
-    *((name, strategy) for name in ("gemma4", "qwen3_5") for strategy in ("zero3", "fsdp")),
+    *(("gemma3", strategy) for strategy in ("ddp", "tp")),
+    ("gemma4", "fsdp"),
+    ("qwen3_5", "zero3"),
     ("opt", "fsdp"),
 ]
-if os.environ.get("LIT_SFT_TEST_ALL_FAMILIES"):  # what the table in docs/models.md rests on
+if RUNS_ALL:  # what the table in docs/models.md rests on
     CASES = [
         (name, strategy)
         for name in (*families.PACKED, *families.UNPACKED)

@@ -13,6 +13,7 @@ from lit_sft import SFTModule
 from lit_sft.parallel import ModelParallel
 from lit_sft.parallel.strategy import SFTStrategy
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.test_strategies import SGD
 from tests.launching import LIMIT, ROOT
 from tests.python_job import PythonJob
@@ -59,7 +60,7 @@ def test_a_notebook_forks_processes_and_runs_the_documented_examples(
         "_, module = job.fit('stock', strategy='ddp_notebook', devices=2)\n"
         "module.save_adapter('forked/adapter')"
     )
-    examples = [code for code in EXAMPLES if "strategy=" not in code]
+    examples = [EXAMPLES[0], *(code for code in EXAMPLES if "lightning.Trainer(" in code)]
     cells = [nbformat.v4.new_code_cell(code) for code in (forking, *examples)]
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, timeout=LIMIT, resources={"metadata": {"path": folder}}).execute()
@@ -125,7 +126,7 @@ def fit_test_and_fit(job, strategy):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp", "pp"]
+    "strategy", ["ddp", spare("deepspeed_stage_2"), "deepspeed_stage_3", "fsdp", spare("pp")]
 )
 def test_fit_test_and_fit_again_under_a_strategy(cli, alone, models, files, strategy):
     cli.call(fit_test_and_fit, PythonJob(models["13b"], files), strategy, ranks=2)

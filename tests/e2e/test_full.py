@@ -9,6 +9,7 @@ import torch
 from lit_sft.lazy import LazyTensors
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.faults import callback, kill_while_saving
 from tests.e2e.test_strategies import STRATEGIES, assert_same_run, assert_same_scores
 from tests.plain_loop import pretrained, weights
@@ -57,7 +58,7 @@ def test_the_same_weights_and_scores(cli, job, alone, models, strategy, model, r
     [
         ((TP, PP, "--model.recompute=full"), 4),
         ((TP, "--trainer.strategy.sequence=true", "--model.recompute=selective"), 4),
-        ((PP,), 4),
+        spare((PP,), 4),
         ((PP, "--trainer.strategy.pipeline=3"), 3),
         (("--config=fsdp", "--model.recompute=full"), 3),
         (("--config=zero3", "--model.recompute=full"), 3),

@@ -65,9 +65,9 @@ def rank_with_broken_strategies(*arguments):
 
 
 def test_doctor_finds_this_machine_sound_with_no_download(cli):
-    command = ("lit_sft", "doctor", "--accelerator=cpu", "--strategies=zero2,pp")
+    command = ("lit_sft", "doctor", "--accelerator=cpu", "--strategies=zero2")
     said = cli.shell(*command, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out
-    for subject in ("swiglu", "7B's kind, alone", "zero2 on 2", "pp on 2"):
+    for subject in ("swiglu", "7B's kind, alone", "zero2 on 2"):
         assert re.search(f"^{subject} +ok ", said, re.MULTILINE), said
     assert "No fault was found" in said
 

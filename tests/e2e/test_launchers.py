@@ -9,6 +9,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from lit_sft.cli.doctor.processes import reserved_port
+from tests.cases import spare
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
 from tests.launching import ROOT, until
@@ -22,7 +23,8 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize(
-    ("launcher", "strategy"), [("torchrun", "fsdp"), ("deepspeed", "zero3"), ("accelerate", "ddp")]
+    ("launcher", "strategy"),
+    [("torchrun", "fsdp"), ("deepspeed", "zero3"), spare("accelerate", "ddp")],
 )
 def test_a_launcher(cli, job, alone, launcher, strategy):
     command = LAUNCHERS[launcher].format(cli.port).split()

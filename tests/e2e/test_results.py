@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lit_sft.inference.engine import Engine
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.faults import limit_file_size
 from tests.e2e.test_resume import RESUME, kill
 from tests.launching import until
@@ -113,7 +114,7 @@ COUNT = f"--trainer.callbacks+={__name__}.CountGenerated"
     ("command", "options", "ranks"),
     [
         ("predict", ["--model.generation.do_sample=true"], (1, 1)),
-        ("test", ["--config=zero3"], (2, 2)),
+        spare("test", ["--config=zero3"], (2, 2)),
         ("test", ["--config=fsdp"], (1, 3)),
     ],
 )

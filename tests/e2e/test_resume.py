@@ -9,6 +9,7 @@ import torch
 from lit_sft.storage import checkpoint
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.faults import callback, kill_while_writing
 
 EVERY_STEP = ("--run", "run", "--checkpoint.every_n_train_steps", 1)
@@ -28,7 +29,7 @@ def kill(hook, step, **options):
     return callback("Strike", hook=hook, step=step, **options)
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [(None, 1), ("zero2", 2)])
+@pytest.mark.parametrize(("strategy", "ranks"), [(None, 1), spare("zero2", 2)])
 def test_kills_at_several_points_change_nothing(cli, job, strategy, ranks):
     fit = ("fit", *job(), *(["--config", strategy] if strategy else []))
     cli(*fit, "--run", "unbroken", ranks=ranks)

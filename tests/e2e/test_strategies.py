@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from lit_sft.cli.parser import CLI
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.faults import callback
 
 # AdamW and clipping would each hide a gradient of the wrong scale.
@@ -95,7 +96,9 @@ def test_fewer_records_than_ranks_and_beam_search(cli, alone, files, strategy):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "tp", "pp"])
+@pytest.mark.parametrize(
+    "strategy", [*DISTINCT, "zero3_offload", "tp", "pp", spare("zero1"), spare("zero2_offload")]
+)
 def test_half_precision_is_close(cli, job, alone, strategy, precision):
     # fp16 starts at a loss scale that this job can take, so no step is skipped.
     one = alone("13b", *SGD)
@@ -112,7 +115,7 @@ def test_half_precision_is_close(cli, job, alone, strategy, precision):
     assert not torch.equal(ours, ours.half().float())
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", spare("zero3"), "fsdp"])
 def test_fp16_may_skip_a_step_but_not_all(cli, job, strategy):
     arguments = ("fit", "--config", strategy, *job(), "--trainer.precision", "16-mixed")
     once = callback("Poison", step=1, steps=1, gradient=True)
