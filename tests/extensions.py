@@ -61,6 +61,16 @@ class Length(MeanMetric):
         super().update(torch.tensor([float(len(text)) for text in references]))
 
 
+class Written(MeanMetric):
+    def update(self, predictions, references):
+        super().update(torch.tensor([float(len(text)) for text in predictions]))
+
+
+class Undefined(Length):
+    def compute(self):
+        return float("nan")
+
+
 class PeakAt(Callback):
     """Logs `val/em`, which is best at one step."""
 

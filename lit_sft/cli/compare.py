@@ -38,10 +38,11 @@ def _parse(arguments: list[str]) -> Namespace:
 def compare(arguments: list[str]) -> None:
     given = _parse(arguments)
     html = files.output_file("--html", given.html) if given.html else None
+    if html and html.exists():  # `--html *.jsonl` would take the first of them for the page
+        is_page = html.suffix.lower() in (".html", ".htm")
+        require(is_page, f"--html would overwrite {html}. Name a file that ends in .html.")
     with kept_warnings() as warnings:
         columns = table.read_columns(given.paths)
-    compared = [column.result.place.path.resolve() for column in columns]
-    require(html not in compared, f"--html would overwrite {html}. Name another file.")
     if given.json:
         content = {"results": [column.as_json() for column in columns], "warnings": warnings}
         print(json.dumps(content, indent=2, ensure_ascii=False, default=str))

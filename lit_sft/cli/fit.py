@@ -30,7 +30,7 @@ def fit(cli: CLI) -> None:
     checkpoints = cli.trainer.run_checkpoint
     _print_training("stopped" if stopped_by else "finished", results)
     if checkpoints.scores:
-        _print_validation(checkpoints.scores, results.get("best_step"), checkpoints.monitor)
+        _print_validation(checkpoints.scores, results, checkpoints.monitor)
 
     folder = shlex.quote(str(run.path))
     paths = {
@@ -51,11 +51,14 @@ def _print_training(state: str, results: dict[str, Any]) -> None:
     print_table(f"Training has {state}", [], rows, dense=True)
 
 
-def _print_validation(by_step: dict[int, dict[str, float]], best: int | None, monitor: str) -> None:
-    last = max(by_step)
-    columns = {last: f"step {last} (last)"}
+def _print_validation(
+    by_step: dict[int, dict[str, float]], results: dict[str, Any], monitor: str
+) -> None:
+    best, last = results.get("best_step"), max(by_step)
+    role = "last" if last == results["steps"] else "last validated"
+    columns = {last: f"step {last} ({role})"}
     if best == last:
-        columns = {last: f"step {last} (best and last)"}
+        columns = {last: f"step {last} (best and {role})"}
     elif best is not None:
         columns = {best: f"step {best} (best)"} | columns
     rows = [

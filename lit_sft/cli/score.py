@@ -4,15 +4,18 @@ import json
 from pathlib import Path
 from typing import Any
 
+from lit_sft.console import log
 from lit_sft.errors import require
 from lit_sft.metrics.choice import make_metrics
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.metrics.text import ReferenceScores
-from lit_sft.storage.predictions import read_lines
+from lit_sft.storage.predictions import read_lines, reference_of
 from lit_sft.storage.results import PREDICTIONS, RESULTS, ResultsFolder, prefixed, warn_if_changed
 
+_Choice = str | dict[str, Any]
 
-def score(file: str, metrics: str | list[str | dict[str, Any]] | None = None) -> None:
+
+def score(file: str, metrics: _Choice | list[_Choice] | None = None) -> None:
     """Score a file of predictions, and print the four reference scores and any others as JSON.
 
     Args:
@@ -20,12 +23,18 @@ def score(file: str, metrics: str | list[str | dict[str, Any]] | None = None) ->
         metrics: The others, as in model.metrics. By default those of the job that wrote the file.
     """
     path = Path(file).expanduser()
-    if metrics is None and path.name == PREDICTIONS:
-        metrics = (ResultsFolder(path.parent).read(RESULTS) or {}).get("metrics")
+    results = ResultsFolder(path.parent).read(RESULTS) if path.name == PREDICTIONS else None
+    if metrics is None and results:
+        metrics = results.get("metrics")
     collection = make_metrics(metrics, usual=[ReferenceScores])
-    pairs = {
-        n: (str(line["predict"]), str(line["label"])) for n, line in enumerate(read_lines(path))
-    }
-    require(pairs, f"{file} holds no records. Check that it is the right file.")
+    lines = list(read_lines(path, needs_labels=results is None))
+    require(lines, f"{file} holds no records. Check that it is the right file.")
+    pairs = {n: (str(line["predict"]), reference_of(line)) for n, line in enumerate(lines)}
+    if empty := sum(not reference for _, reference in pairs.values()):
+        fate = "They are left out, as the job left them out" if results else "They count as wrong"
+        log.warning(f"{empty:,} of the {len(lines):,} records have no `label`. {fate}.")
+    if results:
+        pairs = {n: pair for n, pair in pairs.items() if pair[1]}
+        require(pairs, f"No record of {file} has an answer to score by. Give each a `label`.")
     warn_if_changed(path)
     print(json.dumps(prefixed(Scoring(collection, pairs).total), indent=2))

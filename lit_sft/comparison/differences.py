@@ -8,7 +8,8 @@ from lit_sft.comparison import bootstrap
 from lit_sft.comparison.bleu import corpus_bleu
 from lit_sft.comparison.result import Answer, Result
 from lit_sft.console import log
-from lit_sft.metrics.scoring import DECIMALS, LOSSES
+from lit_sft.metrics.choice import NAMES, ON_REQUEST
+from lit_sft.metrics.scoring import DECIMALS, is_loss
 
 _FEW_RECORDS = 30
 _ROUNDING = 2e-4  # of a stored score, and of its records' own
@@ -18,11 +19,17 @@ _ROUNDING = 2e-4  # of a stored score, and of its records' own
 class Difference:
     value: float
     interval: tuple[float, float] | None = None
-    verdict: str | None = None  # better, worse or within noise
+    verdict: str | None = None  # within noise, better or worse; higher or lower if that is unknown
 
 
-def lower_is_better(results: Sequence[Result]) -> set[str]:
-    return {*LOSSES, *(name for r in results for name in r.stored.get("lower_is_better", []))}
+def higher_is_better(name: str, results: Sequence[Result]) -> bool | None:
+    """None if neither the score's metric nor its name tells."""
+    for result in results:
+        if name in (stated := result.stored.get("higher_is_better", {})):
+            return stated[name]
+    if name in (*NAMES, *ON_REQUEST):
+        return True
+    return False if is_loss(name) else None
 
 
 def against_the_first(results: Sequence[Result]) -> list[dict[str, Difference]]:
@@ -37,7 +44,7 @@ def against_the_first(results: Sequence[Result]) -> list[dict[str, Difference]]:
         own |= {n: Difference(round(result.scores[n] - first.scores[n], DECIMALS)) for n in shared}
     paired = [(result, own) for result, own in others if _can_be_paired(first, result)]
     if paired:
-        _add_intervals(first, paired, lower_is_better(results))
+        _add_intervals(first, paired)
     return differences
 
 
@@ -58,12 +65,16 @@ def _can_be_paired(first: Result, other: Result) -> bool:
             f"{first.name} and {other.name} make other tokens of the answers, so their losses are "
             "not on one scale."
         )
+    has_raw_text = "perplexity" in first.scores and "perplexity" in other.scores
+    if has_raw_text and first.tokens_digest != other.tokens_digest:  # it has no lines to pair
+        log.warning(
+            f"{first.name} and {other.name} were scored on other tokens, so their perplexities may "
+            "be of other text. Test both on the same data, with the same tokenizer."
+        )
     return True
 
 
-def _add_intervals(
-    first: Result, paired: list[tuple[Result, dict[str, Difference]]], lower: set[str]
-) -> None:
+def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Difference]]]) -> None:
     # Sorted, so that the order of the lines cannot reach the draws.
     keys = sorted(key for key, answer in first.answers.items() if answer.scores)
     if len(keys) < 2:
@@ -71,7 +82,8 @@ def _add_intervals(
     if len(keys) < _FEW_RECORDS:
         log.warning(f"With only {len(keys)} records, the intervals may be too narrow.")
     statistics = {}
-    for number, result in enumerate([first, *(result for result, _ in paired)]):
+    results = [first, *(result for result, _ in paired)]
+    for number, result in enumerate(results):
         answers = [result.answers[key] for key in keys]
         for name, reported in result.scores.items():
             if statistic := _statistic(name, answers, reported):
@@ -85,7 +97,7 @@ def _add_intervals(
                 ends = bootstrap.interval(resampled[number, name] - resampled[0, name])
                 low, high = (round(end, DECIMALS) for end in ends)
                 difference.interval = low, high
-                difference.verdict = _verdict(low, high, name in lower)
+                difference.verdict = _verdict(low, high, higher_is_better(name, results))
 
 
 def _statistic(name: str, answers: list[Answer], reported: float) -> bootstrap.Statistic | None:
@@ -101,7 +113,10 @@ def _statistic(name: str, answers: list[Answer], reported: float) -> bootstrap.S
     return statistic if is_same else None
 
 
-def _verdict(low: float, high: float, lower_is_better: bool) -> str:
+def _verdict(low: float, high: float, higher_is_better: bool | None) -> str:
     if low <= 0 <= high:
         return "within noise"
-    return "better" if (high < 0) == lower_is_better else "worse"
+    is_higher = low > 0
+    if higher_is_better is None:
+        return "higher" if is_higher else "lower"
+    return "better" if is_higher == higher_is_better else "worse"

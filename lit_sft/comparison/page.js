@@ -26,9 +26,14 @@ function changeOf(record, result) {
   return before === null || after === null ? null : after - before;
 }
 
-// 1 if more of the chosen score is better, and -1 if less is.
+// Of the chosen score. It is null if the metric does not say.
+function higherIsBetter() {
+  return scores[control("score").selectedIndex]?.higherIsBetter ?? null;
+}
+
+// 1 if the worst records have the least of the chosen score, and -1 if they have the most.
 function direction() {
-  return scores[control("score").selectedIndex]?.lowerIsBetter ? -1 : 1;
+  return higherIsBetter() === false ? -1 : 1;
 }
 
 function holds(record, wanted) {
@@ -70,7 +75,8 @@ function answerCell(record, result) {
   const change = changeOf(record, result);
   if (change) {
     const verdict = change * direction() > 0 ? "better" : "worse";
-    cell.append(element("span", `note ${verdict}`, `${change > 0 ? "+" : ""}${figure(change)}`));
+    const style = higherIsBetter() === null ? "note" : `note ${verdict}`;
+    cell.append(element("span", style, `${change > 0 ? "+" : ""}${figure(change)}`));
   }
   return cell;
 }

@@ -13,14 +13,14 @@ import jinja2
 from matplotlib.colors import to_hex
 
 from lit_sft.comparison import curves, table
-from lit_sft.comparison.differences import lower_is_better
+from lit_sft.comparison.differences import higher_is_better
 from lit_sft.comparison.result import Answer
 from lit_sft.comparison.table import Column
 from lit_sft.console import printable
 from lit_sft.data import jsonstream
 from lit_sft.metrics.choice import NAMES
 from lit_sft.metrics.scoring import LOSSES
-from lit_sft.storage.predictions import Line
+from lit_sft.storage.predictions import Line, reference_of
 
 
 def render(columns: Sequence[Column], warnings: Sequence[str]) -> bytes:
@@ -64,16 +64,16 @@ def _predictions(columns: Sequence[Column], colours: list[str]) -> dict[str, Any
     records = {key: answer.fields for result in results for key, answer in result.answers.items()}
     of_lines = {name for r in results for answer in r.answers.values() for name in answer.scores}
     names = [name for name in table.score_names(columns) if name in of_lines]
-    added = [name for name in names if name not in (*NAMES, *LOSSES)]
-    lower = lower_is_better(results)
+    of_last = results[-1].scores if results else {}  # by which the page sorts at first
+    added = [name for name in names if name in of_last and name not in (*NAMES, *LOSSES)]
     return {
         "results": [{"name": printable(r.name), "colour": colour} for r, colour in shown],
-        "scores": [{"name": name, "lowerIsBetter": name in lower} for name in names],
+        "scores": [{"name": n, "higherIsBetter": higher_is_better(n, results)} for n in names],
         "firstScore": added[0] if added else "rouge-l",
         "records": [
             {
                 "fields": _fields(fields),
-                "reference": printable(str(fields["label"])),
+                "reference": printable(reference_of(fields)),
                 "answers": [_answer(result.answers.get(key), names) for result in results],
             }
             for key, fields in records.items()
@@ -87,7 +87,7 @@ def _fields(fields: Line) -> list[tuple[str, str]]:
     return [
         (printable(name), printable(text))
         for name, text in texts.items()
-        if text not in ("", texts["label"])
+        if text not in ("", reference_of(fields))
     ]
 
 

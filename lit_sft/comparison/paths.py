@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lit_sft.console import log
 from lit_sft.errors import require
 from lit_sft.storage.results import PREDICTIONS, RESULTS
 from lit_sft.storage.run import Run
@@ -31,6 +32,9 @@ def find(paths: Sequence[str]) -> list[Place]:
     runs = [each for each in found if isinstance(each, Run)]
     scored = [run for run in runs if _stages_of(run)]
     common = [stage for stage in _STAGES if all(stage in _stages_of(run) for run in scored)]
+    if scored and common and common[0] != "test" and len(found) > 1:
+        untested = next(run for run in scored if "test" not in _stages_of(run))
+        log.warning(f"{untested.path} has no test/, so each run stands for its {common[0]}/.")
     places = []
     for each in found:
         if isinstance(each, Place):

@@ -13,7 +13,7 @@ from lit_sft.metrics.choice import make_metrics
 from lit_sft.metrics.scoring import COUNTS_AND_TIMES, Pair, Scores, Scoring
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores
 from lit_sft.parsing import read_json
-from lit_sft.storage.predictions import Line, read_lines
+from lit_sft.storage.predictions import Line, added_scores, read_lines, reference_of
 from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, ResultsFolder, warn_if_changed
 from lit_sft.storage.run import Run
 
@@ -30,7 +30,7 @@ class Answer:
 
     @property
     def pair(self) -> Pair:
-        return self.text, str(self.fields["label"])
+        return self.text, reference_of(self.fields)
 
 
 @dataclass
@@ -51,13 +51,42 @@ class Result:
         scores = _scores_in(stored)
         if "scores_field" not in stored:  # release 0.1 or another tool has written it
             scores = _score_anew(list(answers.values())) | scores
-        return cls(name, place, stored, scores, answers)
+        result = cls(name, place, stored, scores, answers)
+        _warn_if_outdated(result)
+        return result
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """Release 0.1 wrote none."""
+        return self.stored.get("provenance") or {}
+
+    @property
+    def step(self) -> int | None:
+        return (self.provenance.get("adapter") or {}).get("step")
+
+    @property
+    def tokens_digest(self) -> str | None:
+        """Of the data that was scored."""
+        return self.provenance.get("data", {}).get("tokens")
 
     @property
     def training_run(self) -> Run | None:
         """The run that has made its weights. A run's folder may hold the base's results too."""
         is_tuned = self.stored.get("adapter", True) is not None  # those of `fit` do not name one
         return self.place.run if self.stored.get("trained_in_this_run", is_tuned) else None
+
+
+def _warn_if_outdated(result: Result) -> None:
+    """A run may have been resumed since its test, and its config is that of the longer run."""
+    run, stage = result.training_run, result.place.path.name
+    if not (run and run.results_file.exists() and result.step and stage in ("test", "predict")):
+        return
+    training = read_json(run.results_file, "Delete it")
+    if result.step not in (training["steps"], training.get("best_step")):
+        log.warning(
+            f"{result.place.path} is of step {result.step}, and its run has gone on to step "
+            f"{training['steps']}. For the last step's scores, `lit_sft {stage} --run` it again."
+        )
 
 
 def _read_stored(predictions: Path) -> dict[str, Any]:
@@ -84,8 +113,9 @@ def _numbers(values: Any) -> Scores:
 def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answer]:
     answers = {}
     seen: Counter[str] = Counter()
-    for line in read_lines(path):
-        fields = {name: v for name, v in line.items() if name not in (*_GENERATED, scores_field)}
+    for line in read_lines(path, needs_labels=scores_field is None):
+        added = (*_GENERATED, scores_field or added_scores(line))
+        fields = {name: v for name, v in line.items() if name not in added}
         content = jsonstream.dumps(sorted(fields.items()))
         scores = _numbers(line.get(scores_field)) if scores_field else {}
         reasoning = str(line.get("reasoning") or "")
@@ -96,8 +126,8 @@ def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answe
 
 def _score_anew(answers: list[Answer]) -> Scores:
     """Gives each answer its own scores, and returns their means."""
-    pairs = {index: answer.pair for index, answer in enumerate(answers) if answer.pair[1]}
-    if not pairs:
+    pairs = {index: answer.pair for index, answer in enumerate(answers)}
+    if not any(reference for _, reference in pairs.values()):
         return {}
     scoring = Scoring(make_metrics(usual=[ReferenceScores, CharacterRouge]), pairs)
     for index in pairs:

@@ -6,7 +6,9 @@ from functools import cache
 from typing import Any
 
 from lit_sft.comparison.result import Result
-from lit_sft.storage.run_config import flatten
+from lit_sft.metrics.choice import as_list, name_of
+from lit_sft.storage.results import SUBJECT, ResultsFolder
+from lit_sft.storage.run_config import as_typed, flatten
 
 Settings = dict[str, Any]
 
@@ -37,11 +39,15 @@ def _of_training(result: Result) -> Settings:
 def _of_evaluation(result: Result) -> Settings:
     stored = result.stored
     settings = flatten({"model": {"generation": stored.get("generation", {})}})
-    if "adapter" in stored or "provenance" in stored:
+    settings |= _of_metrics(stored.get("metrics"))
+    if "adapter" in stored or result.provenance:
         settings["weights"] = _weights(result)
-    if "provenance" not in stored:  # release 0.1 wrote none
+    if not result.provenance:
         return settings
-    base, adapter, data = (stored["provenance"][part] for part in ("base", "adapter", "data"))
+    if stored["generation"]["do_sample"]:
+        subject = ResultsFolder(result.place.path).read(SUBJECT) or {}
+        settings["seed of sampling"] = subject.get("seed")
+    base, adapter, data = (result.provenance[part] for part in ("base", "adapter", "data"))
     settings |= {
         "model.name_or_path": base["source"],
         "model.quantization": base["quantization"],
@@ -55,11 +61,16 @@ def _of_evaluation(result: Result) -> Settings:
     return settings
 
 
+def _of_metrics(choices: Any) -> Settings:
+    """Two metrics of one name share a row of scores, whatever their arguments."""
+    defined = [choice for choice in as_list(choices) if isinstance(choice, dict)]
+    return {f"metric {name_of(choice)}": as_typed(choice) for choice in defined}
+
+
 def _weights(result: Result) -> str:
     if result.training_run is None:
         return result.stored.get("adapter") or "untuned"
-    step = (result.stored.get("provenance", {}).get("adapter") or {}).get("step")
-    return "tuned" if step is None else f"step {step}"
+    return "tuned" if result.step is None else f"step {result.step}"
 
 
 def _with_defaults(each: list[Settings]) -> list[Settings]:

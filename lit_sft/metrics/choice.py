@@ -6,6 +6,7 @@ from typing import Any
 from torchmetrics import Metric, MetricCollection
 
 from lit_sft.classes import import_class
+from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require, suggest
 from lit_sft.metrics.task import ExactMatch, JsonMatch, JsonValid
 from lit_sft.metrics.text import CharacterRouge, CorpusBleu, ReferenceScores
@@ -25,7 +26,7 @@ def make_metrics(
 ) -> MetricCollection:
     """The usual metrics, and the chosen ones after them."""
     metrics: dict[str, Metric] = {kind.__name__: kind() for kind in usual}
-    for choice in _as_list(choices):
+    for choice in as_list(choices):
         name, metric = _make(choice)
         require(
             name not in metrics,
@@ -50,7 +51,22 @@ def names_of(metric: Any) -> tuple[str, ...]:
     return metric.names
 
 
-def _as_list(choices: Choices) -> list[Choice]:
+def name_of(choice: dict[str, Any]) -> str:
+    return str(choice.get("name") or choice["class_path"].rpartition(".")[2])
+
+
+def without_objects(choices: Choices) -> Choices:
+    """What a run's config can hold of them."""
+    objects = [choice for choice in as_list(choices) if isinstance(choice, Metric)]
+    for metric in objects:
+        warn_once(
+            f"The run cannot remember {type(metric).__name__}, as it is given as an object. Later "
+            "commands go without it. Give it as MODULE.CLASS to keep it."
+        )
+    return [c for c in as_list(choices) if not isinstance(c, Metric)] if objects else choices
+
+
+def as_list(choices: Choices) -> list[Choice]:
     if isinstance(choices, str | dict | Metric):
         choices = [choices]
     each: list[Choice] = []
@@ -93,4 +109,4 @@ def _make(choice: Choice) -> tuple[str, Metric]:
             f"The metric {kind.__name__} cannot be made: {first_line(error)}\nGive it its "
             f"arguments as {{class_path: {choice['class_path']}, init_args: {{...}}}}."
         ) from error
-    return str(choice.get("name", kind.__name__)), metric
+    return name_of(choice), metric

@@ -23,6 +23,11 @@ COUNTS_AND_TIMES = ("samples", "tokens", "runtime", "samples_per_second", "steps
 LOSSES = ("loss", "perplexity")
 
 
+def is_loss(name: str) -> bool:
+    """Less is better for such a score, unless its metric says otherwise."""
+    return any(word in name for word in LOSSES)
+
+
 class Scoring:
     """`pairs` go by their records' indices. No other process takes part."""
 

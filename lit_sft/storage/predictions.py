@@ -11,6 +11,8 @@ from lit_sft.errors import UserError, require
 Line = dict[str, Any]
 
 SCORES = "scores"
+_OF_EVERY_LINE = {"rouge-l", "loss", "tokens"}
+_TEXT = str | int | float  # a sheet or another tool may make a number of it
 
 
 def make_line(fields: Line, prediction: str, reference: str, reasoning: str) -> Line:
@@ -30,14 +32,27 @@ def scores_field(taken: Container[str]) -> str:
     return _unused(SCORES, "predict_", taken)
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def added_scores(line: Line) -> str | None:
+    """The field in which lit_sft has put a line's scores, for a file without its results."""
+    for name, value in reversed(line.items()):
+        if name.endswith(SCORES) and isinstance(value, dict) and value.keys() >= _OF_EVERY_LINE:
+            return name
+    return None
+
+
+def reference_of(line: Line) -> str:
+    """A record with no answer keeps its own `label`, which may be no text."""
+    return str(line["label"]) if isinstance(line.get("label"), _TEXT) else ""
+
+
+def read_lines(path: Path, needs_labels: bool = True) -> Iterator[Line]:
     """In any format that data may have, since users edit these files and other tools write them."""
     for place, row in read_rows(path, lambda names: {"predict", "label"} <= set(names)):
         if isinstance(row, Fault):
             raise UserError(f"{path}, {place}: {row.message}.")
-        for name in ("predict", "label"):
+        for name in ("predict", "label") if needs_labels else ("predict",):
             require(
-                isinstance(row, dict) and isinstance(row.get(name), str | int | float),
+                isinstance(row, dict) and isinstance(row.get(name), _TEXT),
                 f"{path}, {place}: the field {name!r} is missing or is not text. "
                 "Give each record `predict` and `label`.",
             )

@@ -5,12 +5,13 @@ folder holds the latest job's files. Those of another subject move to a folder b
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lit_sft import checksums, files
-from lit_sft.console import log
+from lit_sft.console import log, warn_once
 
 PREDICTIONS = "generated_predictions.jsonl"
 PARTIAL = "generated_predictions.partial.jsonl"
@@ -22,9 +23,17 @@ _CONTENTS = (PREDICTIONS, PARTIAL, RESULTS)
 Subject = dict[str, Any]
 
 
+def finite(scores: dict[str, float]) -> dict[str, float]:
+    """JSON has no NaN and no infinity."""
+    for name, value in scores.items():
+        if not math.isfinite(value):
+            warn_once(f"{name} is {value}, so the results go without it. Check its metric.")
+    return {name: value for name, value in scores.items() if math.isfinite(value)}
+
+
 def prefixed(scores: dict[str, float]) -> dict[str, Any]:
     """The names that LLaMA-Factory's results have."""
-    return {f"{PREFIX}{name}": value for name, value in scores.items()}
+    return {f"{PREFIX}{name}": value for name, value in finite(scores).items()}
 
 
 def key_of(subject: Subject) -> str:

@@ -21,7 +21,7 @@ from lit_sft.data.batching import Step
 from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, one_of, require
-from lit_sft.metrics.choice import Choice, make_metrics
+from lit_sft.metrics.choice import Choice, make_metrics, without_objects
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.models.answers import Answers
 from lit_sft.models.causal_lm import CausalLM
@@ -107,13 +107,14 @@ class SFTModule(ModuleState):
         finetuning: Finetuning = "lora",
         freeze: str | list[str] | None = None,
         new_tokens: list[str] | None = None,
-        metrics: str | list[Choice] | None = None,
+        metrics: str | dict[str, Any] | list[Choice] | None = None,
     ) -> None:
         lora = hyperparameters.as_dataclass(Lora, lora)
         method = choose_method(finetuning, lora, freeze, adapter, quantization)
         tokens = parse_new_tokens(new_tokens)
         super().__init__(name_or_path, revision, adapter, method, tokens, quantization, kernels)
         self.save_hyperparameters()
+        self.hparams["metrics"] = without_objects(metrics)
         hyperparameters.keep_plain(self)
         at_least(0, "model", learning_rate=learning_rate, weight_decay=weight_decay)
         at_least(0, "model", warmup_steps=warmup_steps)

@@ -27,7 +27,14 @@ def write_results(tmp_path, monkeypatch):
         folder.mkdir()
         (folder / "generated_predictions.jsonl").write_text("\n".join(map(json.dumps, lines)))
         (folder / "predict_results.json").write_text(
-            json.dumps(results | {"scores_field": "scores"})
+            json.dumps(
+                results
+                | {
+                    "scores_field": "scores",
+                    "higher_is_better": scoring.higher_is_better,
+                    "metrics": metrics,
+                }
+            )
         )
         return folder
 

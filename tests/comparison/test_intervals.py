@@ -6,6 +6,9 @@ from scipy import stats
 
 from lit_sft.comparison import bootstrap
 from lit_sft.comparison.bleu import corpus_bleu
+from lit_sft.comparison.differences import against_the_first
+from lit_sft.comparison.paths import Place
+from lit_sft.comparison.result import Result
 from lit_sft.metrics.text import CorpusBleu
 
 
@@ -97,4 +100,27 @@ def test_a_users_score_has_an_interval_only_if_it_is_a_mean(write_results, compa
     differences = report["results"][1]["differences"]
     assert differences["EditDistance"]["interval"][1] < 0
     assert differences["CharErrorRate"]["interval"] is None
+    assert differences["EditDistance"]["verdict"] == "better"
     assert "With only 8 records" in report["warnings"][0]
+
+
+def test_a_score_is_better_only_if_its_direction_is_known(write_results, compare):
+    names = ("written", "written-loss")
+    metrics = [{"class_path": "tests.extensions.Written", "name": name} for name in names]
+    write_results("a", [("x", "雨"), ("y", "停")], metrics=metrics)
+    metrics[0] = metrics[0] | {"init_args": {"nan_strategy": "error"}}
+    write_results("b", [("xx", "雨"), ("yy", "停")], metrics=metrics)
+    second = compare("a", "b")["results"][1]
+    assert [second["differences"][name]["verdict"] for name in names] == ["higher", "worse"]
+    assert second["settings"] == {"metric written": "Written(nan_strategy=error)"}
+
+
+def test_other_raw_text_gets_a_warning(tmp_path, logged):
+    def result(name):
+        stored = {"provenance": {"data": {"tokens": name}}}
+        return Result(name, Place(tmp_path / name, None), stored, {"perplexity": 9.0})
+
+    against_the_first([result("a"), result("a")])
+    assert not logged.text
+    against_the_first([result("a"), result("b")])
+    assert "perplexities may be of other text" in logged.text

@@ -40,6 +40,8 @@ def test_only_the_settings_that_differ(runs, compare):
 
 def test_one_run_is_compared_with_its_base(runs):
     said = " ".join(runs("compare", "logs/2e-3", "--html", "page.html").text.split())
+    lines = "logs/2e-3/test/generated_predictions.jsonl"
+    assert "would overwrite" in runs.refuses("compare", "logs/2e-3", "--html", lines)
     assert "weights untuned step 6 records 7 7" in said
     assert "test against test-base" in said
     assert "learning_rate" not in said
@@ -54,7 +56,21 @@ def test_runs_are_compared_on_the_stage_that_all_have(runs, compare, tmp_path):
     assert [result["records"] for result in report["results"]] == [0, 2, 2]
     assert report["results"][0]["settings"] == {"model.learning_rate": 0.02}
     assert report["results"][2]["differences"]["loss"]["interval"]
-    assert "unscored has no predictions" in report["warnings"][0]
+    assert "untested has no test/, so each run stands for its validate/" in report["warnings"][0]
+    assert "unscored has no predictions" in report["warnings"][1]
+
+
+def test_a_test_from_before_a_resume_is_pointed_out(runs, compare, tmp_path):
+    run = shutil.copytree(runs.folder / "logs/2e-3", tmp_path / "run")
+    (run / "train_results.json").write_text('{"steps": 9, "best_step": 9}')
+    assert "is of step 6, and its run has gone on to step 9" in compare(run)["warnings"][0]
+
+
+def test_a_copy_of_the_predictions_is_paired_with_them(runs, compare, tmp_path):
+    original = runs.folder / "logs/2e-3/test"
+    copy = shutil.copy(original / "generated_predictions.jsonl", tmp_path / "copy.jsonl")
+    differences = compare(original, copy)["results"][1]["differences"]
+    assert differences["rouge-l"] == {"value": 0, "interval": [0, 0], "verdict": "within noise"}
 
 
 def test_the_curves_come_from_the_log_once_the_checkpoints_are_gone(runs, tmp_path):

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lit_sft import SFTModule, UserError
+from lit_sft import RunCheckpoint, SFTModule, UserError
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
+from tests.extensions import Undefined
 from tests.python_job import PythonJob
 
 
@@ -41,6 +42,10 @@ def test_chosen_metrics_appear_wherever_rouge_does(cli, job):
     assert scored.items() < results.items()
     assert {"predict_exact-match", "predict_length"} < scored.keys()
     assert json.loads(cli("score", file, "--metrics=json-valid").out)["predict_json-valid"] == 0
+    assert (
+        "predict_Length"
+        in cli("score", file, "--metrics={class_path: tests.extensions.Length}").out
+    )
     best = cli.folder / "run/checkpoints/best.ckpt"
     assert Checkpoint.load(best).step == 3
     assert "length" in SFTModule.load_from_checkpoint(best).metrics
@@ -73,3 +78,39 @@ def test_a_metric_that_cannot_score_text_is_refused_before_training(python):
     with pytest.raises(UserError, match="MeanSquaredError has failed"):
         python.fit(module=python.module(metrics="torchmetrics.MeanSquaredError"), run="run")
     assert not Path("run").exists()
+
+
+def test_a_mistyped_monitor_is_refused_before_training_with_an_own_metric_too(python):
+    module = python.module(metrics={"class_path": "tests.extensions.Length", "name": None})
+    with pytest.raises(UserError, match=r"val/Lenght, which is not logged.*val/Length"):
+        python.fit(module=module, callbacks=[RunCheckpoint(monitor="val/Lenght")], run="run")
+    assert not module.is_loaded
+
+
+def test_a_metric_as_an_object_and_with_no_value(python, cli, logged):
+    module = python.module(metrics=["exact-match", Undefined()])
+    assert module.hparams.metrics == ["exact-match"]
+    python.ours(run="run").test(module, python.data(), verbose=False)
+    assert "cannot remember Undefined" in logged.text
+    assert "Undefined is nan" in logged.text
+    assert "NaN" not in Path("run/test-base/predict_results.json").read_text()
+
+
+def test_records_without_an_answer_are_scored_by_no_command(cli, job):
+    rows = [*tiny.records(2), {"instruction": "雨"}, {"instruction": "停", "label": ["own"]}]
+    records = tiny.write(cli.folder / "records.json", rows)
+    cli(
+        "predict",
+        "--base",
+        *job(),
+        "--run=run",
+        "--data.predict",
+        records,
+        "--model.metrics=tests.extensions.Length",
+    )
+    results = cli.json("run/predict-base/predict_results.json")
+    said = cli("score", "run/predict-base/generated_predictions.jsonl")
+    assert json.loads(said.out).items() < results.items()
+    assert "2 of the 4 records have no `label`" in said.text
+    compared = json.loads(cli("compare", "--json", "run/predict-base", "--html=page.html").out)
+    assert compared["results"][0]["scores"]["Length"] == results["predict_Length"]

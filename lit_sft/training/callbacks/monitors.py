@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from lit_sft.errors import require, suggest
 from lit_sft.metrics.choice import is_ours, names_of
-from lit_sft.metrics.scoring import LOSSES
+from lit_sft.metrics.scoring import LOSSES, is_loss
 from lit_sft.training.callbacks.compatibility import count_before_saving
 from lit_sft.training.checks import try_metrics
 from lit_sft.training.module import SFTModule
@@ -31,7 +31,7 @@ def natural_mode(monitor: str, module: SFTModule) -> str:
     name = monitor.removeprefix("val/")
     if trial and name in trial.higher_is_better:
         return "max" if trial.higher_is_better[name] else "min"
-    return "min" if "loss" in monitor or "perplexity" in monitor else "max"
+    return "min" if is_loss(monitor) else "max"
 
 
 def require_logged(key: str, monitor: str, logged: list[str]) -> None:
@@ -45,14 +45,19 @@ def require_logged(key: str, monitor: str, logged: list[str]) -> None:
 
 def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
     """A wrong name would otherwise show only at the first validation."""
-    if _only_our_names_are_logged(trainer, module):
+    if _only_metrics_are_logged(trainer, module) and all(map(is_ours, module.metrics.values())):
         _check_monitors(trainer, logged_names(module))
 
 
 def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
     """Only raw text has a perplexity, and only records with answers have the other scores."""
-    if "val" not in module.data.splits or not _only_our_names_are_logged(trainer, module):
+    if "val" not in module.data.splits or not _only_metrics_are_logged(trainer, module):
         return
+    trial = try_metrics(module.metrics, module.data)
+    if trial and any(
+        not is_ours(m) and name not in trial.total for name, m in module.metrics.items()
+    ):
+        return  # it gives a dictionary, whose keys may depend on the records
     logged = list(_BESIDE_METRICS) if module.data.only_text("val") else logged_names(module)
     if not module.data.splits["val"].column("is_text").any():
         logged.remove("val/perplexity")
@@ -60,8 +65,12 @@ def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
 
 
 def logged_names(module: SFTModule) -> list[str]:
-    """Of a module that has no metric of the user's."""
-    scores = [f"val/{name}" for metric in module.metrics.values() for name in names_of(metric)]
+    """If each metric of the user's gives one number."""
+    scores = [
+        f"val/{name}"
+        for key, metric in module.metrics.items()
+        for name in (names_of(metric) if is_ours(metric) else [key])
+    ]
     return [*scores, *_BESIDE_METRICS]
 
 
@@ -71,15 +80,11 @@ def _check_monitors(trainer: "Trainer", logged: list[str]) -> None:
         require_logged("Early stopping's monitor", stopper.monitor, logged)
 
 
-def _only_our_names_are_logged(trainer: "Trainer", module: SFTModule) -> bool:
+def _only_metrics_are_logged(trainer: "Trainer", module: SFTModule) -> bool:
     def logs_no_other(callback: Callback) -> bool:
         return type(callback) is EarlyStopping or type(callback).__module__.startswith("lit_sft.")
 
-    return (
-        type(module) is SFTModule
-        and all(map(is_ours, module.metrics.values()))
-        and all(map(logs_no_other, trainer.callbacks))
-    )
+    return type(module) is SFTModule and all(map(logs_no_other, trainer.callbacks))
 
 
 class EarlyStoppingSetup(Callback):

@@ -161,11 +161,10 @@ class PredictionWriter(Callback):
         self.results["generation"] = self._subject["generation"]
         if self._stage != "fit":
             self.results["adapter"] = module.origin
-        directions = module.scoring.higher_is_better if module.scoring else {}
         self.results |= {
             "trained_in_this_run": _is_trained_in_this_run(trainer, module),
             "metrics": self._subject["chosen_metrics"],
-            "lower_is_better": [name for name, higher in directions.items() if not higher],
+            "higher_is_better": module.scoring.higher_is_better if module.scoring else {},
             "scores_field": field,
             "provenance": self._subject["provenance"],
             "predictions_sha256": self.folder.predictions_sha256(),

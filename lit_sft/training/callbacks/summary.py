@@ -7,6 +7,7 @@ import numpy as np
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
+from lit_sft.storage.results import finite
 from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.run_folder import run_of
@@ -40,10 +41,10 @@ class Summary(Callback):
         }
         if ranking := checkpoints.ranking():
             results["best_step"] = ranking[0]
-            results["best_scores"] = scores[ranking[0]]
+            results["best_scores"] = finite(scores[ranking[0]])
         if scores:
             results["last_validated_step"] = max(scores)
-            results |= scores[max(scores)]
+            results |= finite(scores[max(scores)])
         if progress.time_limit and progress.time_limit.has_cut_short(trainer):
             results["stopped_by"] = "trainer.max_time"
         run = run_of(trainer)
