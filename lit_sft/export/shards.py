@@ -40,7 +40,7 @@ def write_shards(
 
 
 def require_finite(name: str, exact: Tensor, dtype: torch.dtype) -> None:
-    extremes = torch.stack(exact.aminmax())
+    extremes = torch.stack(exact.aminmax()) if exact.numel() else exact
     require(
         extremes.isfinite().all(),
         f"{name} is not finite. Check the base model, or export an earlier --ckpt_path.",

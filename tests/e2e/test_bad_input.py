@@ -71,6 +71,8 @@ def test_fit(cli, job, models, arguments):
 def test_a_models_file_that_is_cut_short(cli, job, models, name):
     model = Path(shutil.copytree(models["llama"], cli.folder / "model"))
     (model / name).write_text('{"metadata": {"total_si')
+    if "index" in name:  # which is read only if there is no single file
+        (model / "model.safetensors").unlink()
     message = cli.refuses("fit", *job(), "--model.name_or_path", model)
     assert f"{model / name} is cut short" in message
     assert not (cli.folder / "logs").exists()

@@ -195,7 +195,7 @@ class Stopped(Exception):
 
 
 @pytest.mark.parametrize("name", ["generated_predictions.partial.jsonl", "subject.json"])
-def test_the_files_of_an_unfinished_test(python, name):
+def test_the_files_of_an_unfinished_test(python, cli, name):
     def stop(*_):
         raise Stopped
 
@@ -209,8 +209,13 @@ def test_the_files_of_an_unfinished_test(python, name):
         for path, content in unfinished.items():
             path.write_bytes(content)
 
+    finished = []
+
     def finish():
         scores = python.ours(run="run").test(module, data, verbose=False)
-        return scores, (folder / "generated_predictions.jsonl").read_bytes()
+        finished.append(cli.lines(folder))
+        # A line that is made again shares a pack with other records, which rounds its loss anew.
+        cli.assert_same_lines(folder, finished[0])
+        return scores
 
     assert refusals(folder / name, finish, 10, before=restore) == 0

@@ -246,7 +246,7 @@ def test_only_a_copied_tensor_may_be_infinite(tmp_path):
     tensors = {"bound": torch.tensor([torch.inf])}
     write_shards(tensors, tensors.items(), tmp_path, copied={"bound"})
     assert weights(tmp_path)["bound"].isinf()
-    with pytest.raises(UserError, match="bound does not fit"):
+    with pytest.raises(UserError, match="bound is not finite"):
         write_shards(tensors, tensors.items(), tmp_path)
 
 
