@@ -82,7 +82,7 @@ def _warn_if_outdated(result: Result) -> None:
     if not (run and run.results_file.exists() and result.step and stage in ("test", "predict")):
         return
     training = read_json(run.results_file, "Delete it")
-    if result.step not in (training["steps"], training.get("best_step")):
+    if result.step < training["steps"] and result.step != training.get("best_step"):
         log.warning(
             f"{result.place.path} is of step {result.step}, and its run has gone on to step "
             f"{training['steps']}. For the last step's scores, `lit_sft {stage} --run` it again."

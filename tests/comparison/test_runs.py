@@ -102,3 +102,13 @@ def test_what_holds_no_results_is_refused(cli):
     (cli.folder / "a.jsonl").write_text('{"predict": "a", "label": "b"}')
     assert "would overwrite" in cli.refuses("compare", "a.jsonl", "--html", "a.jsonl")
     assert "a folder, a pipe or a device" in cli.refuses("compare", "--html", ".", "a.jsonl")
+
+
+def test_the_seed_shows_where_it_decides_the_text(models, files, compare, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    python = PythonJob(models["13b"], files)
+    for seed in (1, 2):
+        module = python.module(generation={"do_sample": True, "max_new_tokens": 2})
+        python.ours(run=f"{seed}").test(module, python.data(seed=seed), verbose=False)
+    results = compare("1/test-base", "2/test-base")["results"]
+    assert [result["settings"] for result in results] == [{"seed of sampling": n} for n in (1, 2)]

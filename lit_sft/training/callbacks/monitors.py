@@ -54,10 +54,8 @@ def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
     if "val" not in module.data.splits or not _only_metrics_are_logged(trainer, module):
         return
     trial = try_metrics(module.metrics, module.data)
-    if trial and any(
-        not is_ours(m) and name not in trial.total for name, m in module.metrics.items()
-    ):
-        return  # it gives a dictionary, whose keys may depend on the records
+    if trial and list(trial.total) != _score_names(module):
+        return  # a metric gives a dictionary, whose keys may depend on the records
     logged = list(_BESIDE_METRICS) if module.data.only_text("val") else logged_names(module)
     if not module.data.splits["val"].column("is_text").any():
         logged.remove("val/perplexity")
@@ -65,13 +63,15 @@ def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
 
 
 def logged_names(module: SFTModule) -> list[str]:
+    return [*(f"val/{name}" for name in _score_names(module)), *_BESIDE_METRICS]
+
+
+def _score_names(module: SFTModule) -> list[str]:
     """If each metric of the user's gives one number."""
-    scores = [
-        f"val/{name}"
-        for key, metric in module.metrics.items()
-        for name in (names_of(metric) if is_ours(metric) else [key])
-    ]
-    return [*scores, *_BESIDE_METRICS]
+    names: list[str] = []
+    for key, metric in module.metrics.items():
+        names += names_of(metric) if is_ours(metric) else [key]
+    return names
 
 
 def _check_monitors(trainer: "Trainer", logged: list[str]) -> None:
