@@ -8,6 +8,6 @@ RUNS_ALL = bool(os.environ.get("LIT_SFT_TEST_ALL"))
 
 
 def spare(*values, **options):
-    """A combination whose parts other cases cover. Left out to keep the suite under 20 minutes."""
+    """A combination whose parts other cases cover. Left out to keep the suite short."""
     mark = pytest.mark.skipif(not RUNS_ALL, reason="a further combination: set LIT_SFT_TEST_ALL=1")
     return pytest.param(*values, marks=mark, **options)
