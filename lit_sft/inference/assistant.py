@@ -18,7 +18,7 @@ from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.inference.loaded import LoadedModel, read_messages
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
-from lit_sft.models.generation import Generation
+from lit_sft.models.generation import GREEDY, Generation
 
 Messages = Sequence[Mapping[str, Any]]  # in OpenAI's form
 Prompt = str | Messages
@@ -84,8 +84,8 @@ class Assistant:
             seed: For sampling. By default it is drawn from torch's random numbers.
             decoding: Any of `model.generation`'s keys, in place of the run's.
         """
-        if decoding.get("do_sample") is False:  # the run's settings for sampling go with it
-            decoding = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | decoding
+        if decoding.get("do_sample") is False:
+            decoding = GREEDY | decoding
         settings = Generation(**asdict(self._model.settings.generation) | decoding)
         if isinstance(instruction, Mapping):  # a lone message
             instruction = [instruction]

@@ -6,6 +6,9 @@ from lit_sft.errors import at_least, require
 from lit_sft.models.source import small_files
 from lit_sft.parsing import read_json
 
+# Switches sampling off. Its settings must then be neutral, or `Generation` refuses them.
+GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+
 
 @dataclass
 class Generation:

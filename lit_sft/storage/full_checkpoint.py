@@ -25,7 +25,10 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_every_tensor(content: dict[str, Any]) -> None:
-    """That checks those in a file. While one process writes, the others gather with it so."""
+    """Reading a tensor verifies it if it is in a file, and gathers it if it is split.
+
+    So while one process writes a checkpoint, all the others must call this.
+    """
     tensor_file.read_along(_take_apart(content)[1])
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lit_sft.inference.server.errors import ApiError, unsupported
-from lit_sft.models.generation import Generation
+from lit_sft.models.generation import GREEDY, Generation
 
 MOST_MESSAGES = 1000
 _LEAST_TEMPERATURE = 1e-3  # below this, sampling takes the likeliest token anyway
@@ -98,7 +98,7 @@ class Body(_Strict):
             "repetition_penalty": self.repetition_penalty,
         }
         if self.temperature is not None and self.temperature < _LEAST_TEMPERATURE:
-            changes |= {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+            changes |= GREEDY
         else:
             changes |= {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
             if self.temperature or self.top_k or self.top_p not in (None, 1):

@@ -6,9 +6,8 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from lit_sft.errors import require, suggest
 from lit_sft.metrics.choice import is_ours, names_of
-from lit_sft.metrics.scoring import LOSSES, is_loss
+from lit_sft.metrics.scoring import LOSSES, Scoring, is_loss
 from lit_sft.training.callbacks.compatibility import count_before_saving
-from lit_sft.training.checks import try_metrics
 from lit_sft.training.module import SFTModule
 
 if TYPE_CHECKING:
@@ -25,9 +24,8 @@ _BESIDE_METRICS = [
 ]
 
 
-def natural_mode(monitor: str, module: SFTModule) -> str:
+def natural_mode(monitor: str, trial: Scoring | None) -> str:
     """Whether less ("min") or more ("max") is better."""
-    trial = try_metrics(module.metrics, module.data)  # which shows the names that each gives
     name = monitor.removeprefix("val/")
     if trial and name in trial.higher_is_better:
         return "max" if trial.higher_is_better[name] else "min"
@@ -49,11 +47,10 @@ def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
         _check_monitors(trainer, logged_names(module))
 
 
-def check_against_data(trainer: "Trainer", module: SFTModule) -> None:
+def check_against_data(trainer: "Trainer", module: SFTModule, trial: Scoring | None) -> None:
     """Only raw text has a perplexity, and only records with answers have the other scores."""
     if "val" not in module.data.splits or not _only_metrics_are_logged(trainer, module):
         return
-    trial = try_metrics(module.metrics, module.data)
     if trial and list(trial.total) != _score_names(module):
         return  # a metric gives a dictionary, whose keys may depend on the records
     logged = list(_BESIDE_METRICS) if module.data.only_text("val") else logged_names(module)

@@ -19,6 +19,7 @@ from lit_sft.training.callbacks import disk_space, monitors
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.resuming import validate_now, validation_is_due
 from lit_sft.training.callbacks.run_folder import run_of
+from lit_sft.training.checks import try_metrics
 from lit_sft.training.module import SFTModule
 from lit_sft.training.trainer_support import find
 
@@ -130,8 +131,9 @@ class RunCheckpoint(Checkpoint):
         if self._is_fitting and is_default and module.data.only_text("val"):
             self.monitor = "val/loss"
         if self._is_fitting:
-            self._natural_mode = monitors.natural_mode(self.monitor, module)
-            monitors.check_against_data(trainer, module)
+            trial = try_metrics(module.metrics, module.data)  # shows the names of a user's scores
+            self._natural_mode = monitors.natural_mode(self.monitor, trial)
+            monitors.check_against_data(trainer, module, trial)
 
     def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
         if module.is_full:
