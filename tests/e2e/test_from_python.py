@@ -13,7 +13,7 @@ from lit_sft import SFTModule
 from lit_sft.parallel import ModelParallel
 from lit_sft.parallel.strategy import SFTStrategy
 from tests import tiny
-from tests.cases import spare
+from tests.cases import RUNS_ALL, spare
 from tests.e2e.test_strategies import SGD
 from tests.launching import LIMIT, ROOT
 from tests.python_job import PythonJob
@@ -60,7 +60,9 @@ def test_a_notebook_forks_processes_and_runs_the_documented_examples(
         "_, module = job.fit('stock', strategy='ddp_notebook', devices=2)\n"
         "module.save_adapter('forked/adapter')"
     )
-    examples = [EXAMPLES[0], *(code for code in EXAMPLES if "lightning.Trainer(" in code)]
+    examples = [code for code in EXAMPLES if "strategy=" not in code]
+    if not RUNS_ALL:  # the test of a script runs the others
+        examples = [examples[0], *(code for code in examples if "lightning.Trainer(" in code)]
     cells = [nbformat.v4.new_code_cell(code) for code in (forking, *examples)]
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, timeout=LIMIT, resources={"metadata": {"path": folder}}).execute()

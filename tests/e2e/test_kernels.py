@@ -14,6 +14,7 @@ from lit_sft.cli.doctor import processes
 from lit_sft.errors import UserError
 from lit_sft.parallel import FSDP, ModelParallel
 from lit_sft.training.callbacks import progress
+from tests.cases import spare
 from tests.e2e.faults import break_swiglu, callback
 from tests.e2e.test_strategies import ADAMW, assert_same_run
 from tests.launching import LOOPBACK, replace
@@ -64,10 +65,11 @@ def rank_with_broken_strategies(*arguments):
     processes._rank(*arguments)
 
 
-def test_doctor_finds_this_machine_sound_with_no_download(cli):
-    command = ("lit_sft", "doctor", "--accelerator=cpu", "--strategies=zero2")
+@pytest.mark.parametrize("strategy", ["zero2", spare("pp")])
+def test_doctor_finds_this_machine_sound_with_no_download(cli, strategy):
+    command = ("lit_sft", "doctor", "--accelerator=cpu", f"--strategies={strategy}")
     said = cli.shell(*command, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out
-    for subject in ("swiglu", "7B's kind, alone", "zero2 on 2"):
+    for subject in ("swiglu", "7B's kind, alone", f"{strategy} on 2"):
         assert re.search(f"^{subject} +ok ", said, re.MULTILINE), said
     assert "No fault was found" in said
 
