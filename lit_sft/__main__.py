@@ -43,6 +43,10 @@ _LOST_PROCESS = (
     "Another process of this job has died or does not answer. Look for its message. If it left "
     "none, check whether the system has killed it for lack of memory."
 )
+_LOST_CONNECTION = re.compile(
+    "Connection (closed|reset)|Broken pipe|Failed to recv|timed out|wait timeout|process exited",
+    re.IGNORECASE,
+)
 
 
 def _usage() -> str:
@@ -100,6 +104,22 @@ def _how_to_go_on(arguments: list[str]) -> str:
     return "Then run the same command again."
 
 
+def _is_lost_process(error: BaseException) -> bool:
+    """Whether torch.distributed has lost its connection to another process of this job."""
+    # Not imported here, since it is slow, and cannot have raised anything unless it is loaded.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not isinstance(error, RuntimeError):
+        return False
+    if distributed.is_initialized():
+        processes = distributed.get_world_size()
+    else:  # they have not met yet
+        processes = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
+    text = str(error)
+    # NCCL and the store raise a DistError. Gloo raises a RuntimeError that names its source file.
+    is_distributed = isinstance(error, distributed.DistError) or "gloo/transport/" in text
+    return processes > 1 and is_distributed and bool(_LOST_CONNECTION.search(text))
+
+
 def explain(error: BaseException, arguments: list[str]) -> str | None:
     """The message for a fault that is not a bug, or None."""
     text, go_on = str(error), _how_to_go_on(arguments)
@@ -125,9 +145,8 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
             f"This job's processes meet at port {taken[1]}, but another program is using it. "
             "Choose another with MASTER_PORT, or with the launcher's option for the port."
         )
-    lost = r"Connection (closed|reset)|Broken pipe|Failed to recv|[Tt]imed out|process exited"
-    if isinstance(error, RuntimeError) and re.search(lost, text):
-        return f"{_LOST_PROCESS} {go_on}"
+    if _is_lost_process(error):
+        return f"{_LOST_PROCESS} {go_on}\ntorch.distributed reported: {text.strip()}"
     return None
 
 

@@ -19,6 +19,47 @@ out = Console(markup=False, emoji=False, highlight=False)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+# The libraries whose logged warnings go through `_show_library_warning`, by their top logger.
+_LIBRARIES = {
+    "accelerate",
+    "bitsandbytes",
+    "datasets",
+    "DeepSpeed",
+    "huggingface_hub",
+    "kernels",
+    "lightning",
+    "peft",
+    "torch",
+    "transformers",
+}
+# Deprecations are for lit_sft's developers. PossibleUserWarning is Lightning's class for guesses
+# about data loaders and logging, which do not hold when a batch is an entire step.
+_NOISY_CATEGORIES = {
+    "DeprecationWarning",
+    "FutureWarning",
+    "PendingDeprecationWarning",
+    "PossibleUserWarning",
+}
+# Parts of the warnings that a healthy run gets, and that its user has no reason to act on.
+_NOISY_MESSAGES = (
+    # torch
+    "returned a view tensor",  # under FSDP; nothing changes that tensor in place
+    "barrier(): using the device under current context",  # which Lightning has set
+    "TensorFloat32 tensor cores",  # fp32 is meant to be exact
+    "Not enough SMs to use max_autotune_gemm",
+    # Lightning, if a run is resumed without its time limit, or from an earlier release
+    "callbacks used to create the checkpoint need to be provided",
+    # DeepSpeed
+    "Setting accelerator to CPU",
+    "You are using ZeRO with an untested optimizer",
+    "FP16 params for CPUAdam may not work on AMD CPUs",  # its parameters are fp32
+    # bitsandbytes, which looks for a CPU kernel that lit_sft does not use
+    "Failed to load CPU gemm_4bit_forward",
+    "Skipping publisher trust check",
+    # The hub, at every download without a token. A wait for its rate limit is shown.
+    "You are sending unauthenticated requests",
+)
+
 
 def printable(text: str) -> str:
     """`text` with the characters that steer a terminal written as escapes."""
@@ -85,8 +126,36 @@ def show_log() -> None:
     log.propagate = False
 
 
+@cache
+def _show_library_warning(origin: str, text: str) -> None:
+    """Once, and from one process of each machine, since the others would say the same."""
+    if local_rank() == 0 and not any(noise in text for noise in _NOISY_MESSAGES):
+        print(printable(f"{origin}: {text.strip()}"), file=sys.stderr, flush=True)
+
+
+def _show_python_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
+    # By name, since Lightning is slow to import.
+    if _NOISY_CATEGORIES.isdisjoint(kind.__name__ for kind in category.__mro__):
+        _show_library_warning(category.__name__, str(message))
+
+
+class _Logger(logging.Logger):
+    """A filter would not do: it misses a logger's children, and libraries set up their own levels
+    and handlers when they are imported, which is later."""
+
+    def handle(self, record: logging.LogRecord) -> None:
+        library = self.name.partition(".")[0]
+        if library not in _LIBRARIES or record.levelno != logging.WARNING:
+            super().handle(record)
+        elif not self.disabled and self.filter(record):
+            _show_library_warning(library, record.getMessage())
+
+
 def set_up_logging() -> None:
-    """For the command line: show our log, and silence the libraries unless debugging."""
+    """For the command line: show our log, and the libraries' warnings without their noise.
+
+    Call it before the libraries are imported.
+    """
     for stream in (sys.stdout, sys.stderr):  # whatever the locale, Chinese must not end a run
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(
@@ -95,20 +164,18 @@ def set_up_logging() -> None:
     show_log()
     if os.environ.get("LIT_SFT_DEBUG"):
         return
-    warnings.simplefilter("ignore")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.showwarning = _show_python_warning  # type: ignore[assignment]
+    logging.setLoggerClass(_Logger)
     if local_rank() or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # The C++ log cannot be filtered by message, and has a stack trace for each lost connection.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # Filters, because these libraries set their own levels when they are imported.
+    # These report routine steps. Filters, because they set their own levels when imported.
     for name in (
         "DeepSpeed",
-        "bitsandbytes.backends.cpu.ops",
-        "kernels._internals.hf_hub",
         "lightning.fabric.utilities.distributed",
         "lightning.fabric.utilities.seed",
         "lightning.pytorch.accelerators.cuda",
         "lightning.pytorch.utilities.rank_zero",
     ):
-        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.WARNING)

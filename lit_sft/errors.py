@@ -1,6 +1,7 @@
 """The errors that reach a user as one message, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 
@@ -39,7 +40,16 @@ def one_of(choices: Collection[object], section: str, **values: object) -> None:
         require(value in choices, f"{section}.{key} is {value}. Set it to one of {listed}.")
 
 
-def first_line(error: Exception) -> str:
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Call this before blaming a file. torch and the system report a lack of memory with the same
+    classes of error as they do damage."""
+    if isinstance(error, MemoryError):
+        raise error
+    if re.search("(can't|Cannot) allocate memory|bad_alloc", str(error)):
+        raise MemoryError(first_line(error)) from error
+
+
+def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of our messages."""
     return str(error).strip().partition("\n")[0] or repr(error)
 

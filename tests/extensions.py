@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import Callback
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torchmetrics import MeanMetric
 
 from lit_sft import SFTDataModule, SFTModule
+from lit_sft.parallel import DDP
 
 GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
@@ -94,3 +96,30 @@ class Hooks(Callback):
 
     def on_fit_end(self, trainer, module):
         Path(f"hooks-{trainer.global_rank}.json").write_text(json.dumps(self.calls))
+
+
+class Hungry(SFTModule):
+    """Its loss has no memory for more than one sequence."""
+
+    def compute_loss(self, answers):
+        if len(answers.lengths) > 1:
+            raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
+        return answers.cross_entropy()
+
+
+class Communicates(SFTModule):
+    """Its loss has a collective, which the ranks must call equally often."""
+
+    def compute_loss(self, answers):
+        torch.distributed.all_reduce(torch.ones(()))
+        return answers.cross_entropy()
+
+
+class WithHook(DDP):
+    def __init__(self):
+        super().__init__()
+        self._ddp_comm_hook = allreduce_hook
+
+    def _register_ddp_hooks(self):
+        """Lightning registers a hook on GPUs only."""
+        self.model.register_comm_hook(None, self._ddp_comm_hook)

@@ -11,6 +11,7 @@ from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run import Run
 from scripts.benchmark.workloads import random_model
 from tests import families, tiny
+from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD
 from tests.models.test_sharing import loss_and_gradients
 from tests.ops.test_flash import MIXED, MODELS
@@ -48,7 +49,7 @@ def test_the_flash_path_is_taken_is_right_and_never_waits(kind, changes, dtype, 
     lora, packs = Lora(targets="all"), [tiny.training_pack(MIXED), tiny.training_pack([])]
     exact = tiny.disturb(tiny.load(path, lora, kernels="plain"))
     lm = tiny.disturb(tiny.load(path, lora, dtype=dtype, device="cuda"))
-    assert lm.kernels.faults == {}
+    assert lm.kernels.failures == {}
     assert lm.kernels.versions["attention"] == "flash"
     on_gpu = [one.to("cuda") for one in packs]
     loss_and_gradients(lm, on_gpu)  # compiling may wait
@@ -67,7 +68,7 @@ def test_other_families_learn_what_they_do_on_a_cpu(name, tmp_path):
     """In fp32, where no rounding sends a token to another expert."""
     path, lora = families.make(name, tmp_path), Lora(targets="all")
     on_cpu, on_gpu = (tiny.disturb(tiny.load(path, lora, device=d)) for d in ("cpu", "cuda"))
-    assert on_gpu.kernels.faults == {}
+    assert on_gpu.kernels.failures == {}
     packed = tiny.training_pack(MIXED)
     results, wanted = (
         loss_and_gradients(on_gpu, [packed.to("cuda")]),
@@ -110,3 +111,18 @@ def test_the_13b_shape_trains_within_memory(cli, models, recipe, gigabytes):
     results = cli.json("run/train_results.json")
     assert results["steps"] == 3
     assert results["memory_gb"] < 0.9 * gigabytes
+
+
+def test_a_run_recovers_when_the_gpu_really_runs_out(cli, models):
+    """A callback takes the memory that the budget has counted on."""
+    model = random_model("300m", cli.folder / "model", f"{models['13b']}/tokenizer.model")
+    rows = [
+        {"instruction": str(n), "input": "rain in town " * 60, "output": "rain"} for n in range(96)
+    ]
+    said = cli.shell(
+        *("lit_sft", "fit", "--model.name_or_path", model, "--run=run", "--trainer.devices=1"),
+        *("--data.train", tiny.write(cli.folder / "rows.json", rows), "--data.val_size=0"),
+        *("--data.global_batch_size=48", "--trainer.max_steps=2", *callback("Crowd")),
+    ).text
+    assert "Memory ran out, so the step was repeated" in said
+    assert cli.json("run/train_results.json")["steps"] == 2

@@ -25,7 +25,7 @@ def step_and_generate(path, files, options, device, waits=()):
 
     class Marked(SFTModule):
         def training_step(self, step, batch_idx):
-            step = Step(PACKS, 0, 0, 60, 0, 0).to(device)
+            step = Step(PACKS, 0, 0, 60, 0, 0, repack=None).to(device)
             marks.append(len(waits))
             self.outputs = super().training_step(step, batch_idx)
             return self.outputs
@@ -72,7 +72,7 @@ def simulate(path, files, options, with_flash):
         results, marks, kernels = step_and_generate(
             path, files, options, simulation.DEVICE, simulation.waits
         )
-    assert kernels.faults == {}
+    assert kernels.failures == {}
     assert kernels.versions["attention"] == ("flash" if with_flash else "plain")
     torch.testing.assert_close(results, wanted, atol=1e-4, rtol=1e-4)
     assert len(marks) == 1 + len(PACKS)

@@ -14,16 +14,19 @@ from lit_sft.cli.arguments import CONFIG_FLAGS, CONFIGS
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table
 from lit_sft.data.dealing import Forest
+from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.memory import total_memory
+from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
+from lit_sft.memory.estimate import Estimate, ModelShape
+from lit_sft.memory.tracing import Tracer
 from lit_sft.models import quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.precision import default_device, dtype_of
+from lit_sft.models.precision import default_device, dtype_for_model
 from lit_sft.models.trained import is_full
-from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload
 from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.estimate import Estimate, ModelShape
 from lit_sft.parallel.model_parallel import refusal
+from lit_sft.training import sizing
+from lit_sft.training.checks import warn_of_untraceable
 
 _ZERO = partial(ParallelDims, deepspeed=True)
 _DATA_PARALLEL = {
@@ -63,10 +66,12 @@ class Planner:
     workload: Workload
     devices: int
     room: float
-    on_gpu: bool
+    tracer: Tracer
+    quantized_tracer: Tracer
 
     def option(self, name: str, shape: ModelShape, dims: ParallelDims) -> Option:
-        planner = BudgetPlanner(shape, dims, self.workload, self.room, self.on_gpu)
+        tracer = self.quantized_tracer if shape.quantized else self.tracer
+        planner = BudgetPlanner(shape, tracer, dims, self.workload, self.room)
         budget = planner.budget()
         needs = planner.needs(budget)
         per_token = 4 * shape.layers * shape.layer + 2 * shape.trained_in_layers
@@ -114,10 +119,20 @@ def plan(cli: CLI) -> None:
     local = _count(trainer.devices, bool(on_cards))
     here = torch.device("cuda" if on_cards else "cpu")
     room = device_memory * 1e9 if device_memory else total_memory(here, local)
-    dtype = dtype_of(trainer.precision or ("bf16" if on_cards else None), device)
+    # A GPU that only --device_memory describes is taken to have bf16.
+    precision = trainer.precision or ("bf16" if on_cards and device_memory else None)
+    dtype = dtype_for_model(module.source, precision, device)
     lm = module.build(dtype, preview=True)
-    workload, basis = _workload(cli, packed=not lm.why_unpacked)
-    planner = Planner(lm, workload, local * trainer.num_nodes, room, bool(on_cards))
+    shape = ModelShape.of(lm)
+    workload, basis = _workload(cli, shape, here)
+
+    def build(quantized: bool) -> CausalLM:
+        another = module.build(dtype, preview=True)
+        another.quantization = "nf4" if quantized else None
+        return another
+
+    plain, quantized = (sizing.tracer(module, partial(build, each), here) for each in (False, True))
+    planner = Planner(lm, workload, local * trainer.num_nodes, room, plain, quantized)
     options = [o for o in planner.options() if on_cards or not o.dims.offload_optimizer]
     # Weights in host memory are slow, and four bits change the result: both are last resorts,
     # unless the user has asked for four bits.
@@ -130,7 +145,7 @@ def plan(cli: CLI) -> None:
         ),
         default=None,
     )
-    shape = ModelShape.of(lm)
+    warn_of_untraceable(plain)
     report = {
         "parameters": shape.frozen + shape.trained - shape.added,
         "trainable": shape.trained,
@@ -148,19 +163,20 @@ def plan(cli: CLI) -> None:
         _show(report, basis)
 
 
-def _workload(cli: CLI, packed: bool) -> tuple[Workload, str]:
+def _workload(cli: CLI, shape: ModelShape, device: torch.device) -> tuple[Workload, str]:
     """Also says what the records' lengths are taken from."""
     module, data = cli.model, cli.datamodule
     try:
         data.use_tokens(module.added_tokens)
         data.prepare_data()
-        maker = data.step_maker(module.key_scheme, packed)
-        steps, longest, basis = maker.survey(), maker.longest, "the training data"
+        maker = data.step_maker_for(module.key_scheme, shape, device)
+        return sizing.workload(module, data, maker), "the training data"
     except UserError as error:
-        steps, longest = [Forest.unshared(data.global_batch_size, data.max_length)], data.max_length
-        basis = f"data.max_length, as the data was not read: {first_line(error)}"
-    settings = (data.max_length, data.micro_batch_size, module.recompute, module.generation)
-    return Workload(steps, longest, *settings), basis
+        steps = [Forest.unshared(data.global_batch_size, data.max_length)]
+        workload = replace(
+            sizing.workload(module, data, None), steps=steps, longest=data.max_length
+        )
+        return workload, f"data.max_length, as the data was not read: {first_line(error)}"
 
 
 def _for_fit(cli: CLI) -> list[str]:

@@ -4,18 +4,21 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from lit_sft.data import dropout_keys
-from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
+from lit_sft.data.dealing import DataShard, Forest, Group, PackLimit, deal_step
 from lit_sft.data.order import Order
 from lit_sft.data.packing import Pack, pack
 from lit_sft.data.sample import Sample
 from lit_sft.data.store import Samples
 
 _STEPS_SURVEYED = 16
+
+SequenceId = tuple[int, int]  # a record, and the sequence's place among that record's
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Step:
     answer_tokens: int
     computed_tokens: int  # a prefix counts once for each pack that holds it
     attention_scores: int  # pairs of a query and a key, for one head of one layer
+    repack: Callable[[PackLimit], list[Pack]]  # this rank's sequences, under another limit
 
     def to(self, device: torch.device) -> "Step":
         """Lightning calls this. All packs are sent first, so that the step never waits for one."""
@@ -42,6 +46,7 @@ class StepMaker:
     order: Order
     key_scheme: dropout_keys.KeyScheme = "prefix"
     packed: bool = True  # False for a model that takes a row for each sequence
+    gather_cost: float = 0  # of one key, in tokens
 
     def __post_init__(self) -> None:
         self._tokens = self.samples.column("tokens")
@@ -52,6 +57,11 @@ class StepMaker:
     def longest(self) -> int:
         return int(self.samples.column("longest").max())
 
+    def answer_share(self, prefix: int) -> float:
+        """The most that answers make up of a record's tokens, beyond a `prefix` that it shares."""
+        own = np.maximum(1, self._tokens - prefix * self._sequences)
+        return min(1.0, float((self._answer_tokens / own).max()))
+
     def survey(self) -> list[Forest]:
         """The first steps. Records are shuffled, so later ones are alike."""
         return [self._forest(self.order.records(number)) for number in range(_STEPS_SURVEYED)]
@@ -60,35 +70,40 @@ class StepMaker:
         inputs = [ids for record in records for ids in self.samples.inputs(record)]
         sharing = self.packed and self.key_scheme == "prefix"
         # Unless they share tokens, each of a dialogue's sequences takes the memory of a record.
-        return Forest.of(inputs, sharing, len(inputs) / len(records) if sharing else 1)
+        per_record = len(inputs) / len(records) if sharing else 1
+        return Forest.of(inputs, sharing, per_record, self.gather_cost)
 
     def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
         records = self.order.records(number)
         forest = self._forest(records)
         by_rank = deal_step(forest, limit, shard)
-        # Each sequence as its record, and its place among that record's
-        sequences = [(int(r), place) for r in records for place in range(self._sequences[r])]
-        packs = [
-            self._pack([sequences[forest.sequences[place]] for place in group], number)
-            for group in by_rank[shard.rank]
-        ]
+        ids = [(int(r), place) for r in records for place in range(self._sequences[r])]
+        make_packs = partial(self._packs, number, forest, ids)
+        own = sorted(place for group in by_rank[shard.rank] for place in group)
         groups = [group for groups in by_rank for group in groups]
         return Step(
-            packs=_padded(packs, shard),
+            packs=_padded(make_packs(by_rank[shard.rank]), shard),
             records=len(records),
             tokens=int(self._tokens[records].sum()),
             answer_tokens=int(self._answer_tokens[records].sum()),
             computed_tokens=sum(map(forest.tokens, groups)),
             attention_scores=sum(map(forest.scores, groups)),
+            repack=lambda limit: make_packs(deal_step(forest, limit, DataShard(), own)[0]),
         )
 
-    def _pack(self, sequences: list[tuple[int, int]], number: int) -> Pack:
-        samples = [self.samples.sequence(record, place) for record, place in sequences]
-        keys = [
-            self._dropout_keys(sample, record, number)
-            for sample, (record, _) in zip(samples, sequences, strict=True)
-        ]
-        return pack(samples, keys)
+    def _packs(
+        self, number: int, forest: Forest, ids: list[SequenceId], groups: list[Group]
+    ) -> list[Pack]:
+        packs = []
+        for group in groups:
+            sequences = [ids[forest.sequences[place]] for place in group]
+            samples = [self.samples.sequence(record, place) for record, place in sequences]
+            keys = [
+                self._dropout_keys(sample, record, number)
+                for sample, (record, _) in zip(samples, sequences, strict=True)
+            ]
+            packs.append(pack(samples, keys, shares=any(forest.shared)))
+        return packs
 
     def _dropout_keys(self, sample: Sample, record: int, number: int) -> np.ndarray:
         if self.key_scheme == "record":
@@ -109,7 +124,7 @@ class TrainSteps:
     """An epoch of steps. It reads on from `position()`, so resuming needs no other state."""
 
     maker: StepMaker
-    limit: PackLimit
+    limit: Callable[[], PackLimit]  # which is lowered if memory runs out
     shard: DataShard
     position: Callable[[], int]
 
@@ -120,15 +135,14 @@ class TrainSteps:
         """A thread makes the next step while the device works on this one."""
         thread = ThreadPoolExecutor(1, "lit_sft-packing")
         try:
-            ahead: dict[int, Future[Step]] = {}
+            ahead: dict[tuple[int, PackLimit], Future[Step]] = {}
             for _ in range(len(self)):
-                number = self.position()
-                step = ahead[number].result() if number in ahead else self._step(number)
-                ahead = {number + 1: thread.submit(self._step, number + 1)}
+                number, limit = self.position(), self.limit()
+                made = ahead.get((number, limit))
+                step = made.result() if made else self.maker.step(number, limit, self.shard)
+                made = thread.submit(self.maker.step, number + 1, limit, self.shard)
+                ahead = {(number + 1, limit): made}
                 yield step
         finally:
             # The garbage collector may run this on that very thread, which cannot wait for itself.
             thread.shutdown(wait=False, cancel_futures=True)
-
-    def _step(self, number: int) -> Step:
-        return self.maker.step(number, self.limit, self.shard)

@@ -39,6 +39,7 @@ class PackLimit:
 
     records: int | None = None
     tokens: int | None = None
+    sequences: int | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,15 @@ class Forest:
     per_record: float = 1  # how many of them count as one record towards a PackLimit
 
     @classmethod
-    def of(cls, ids: Sequence[np.ndarray], sharing: bool, per_record: float = 1) -> "Forest":
+    def of(
+        cls, ids: Sequence[np.ndarray], sharing: bool, per_record: float = 1, gather_cost: float = 0
+    ) -> "Forest":
+        """Once any token is shared, attention gathers every key, at `gather_cost` tokens each. So
+        nothing is shared unless that saves more."""
         order = tree_order(ids)
         shared = [common_prefix(ids[a], ids[b]) if sharing else 0 for a, b in pairwise(order)]
+        if sum(shared) < gather_cost * sum(map(len, ids)):
+            shared = [0] * len(shared)
         return cls(order, [len(ids[i]) for i in order], [0, *shared], per_record)
 
     @classmethod
@@ -92,12 +99,18 @@ class Forest:
         return sum(self.costs(group))
 
 
-def deal_step(forest: Forest, limit: PackLimit, shard: DataShard) -> list[list[Group]]:
-    """Each rank's packs. All ranks get as many, since sharded ones must call the model in step."""
+def deal_step(
+    forest: Forest, limit: PackLimit, shard: DataShard, only: Group | None = None
+) -> list[list[Group]]:
+    """Each rank's packs, of all sequences or `only` some. All ranks get as many packs, since
+    sharded ones must call the model in step."""
+    places = forest.everything if only is None else only
     most = math.ceil(limit.records * forest.per_record) if limit.records else len(forest.sequences)
-    count = shard.packs(len(forest.sequences), most)
-    by_rank = deal(forest, forest.everything, shard.ranks, count * most)
-    room = max(limit.tokens, *forest.lengths) if limit.tokens else math.inf
+    most = min(most, limit.sequences or most)
+    count = shard.packs(len(places), most)
+    by_rank = deal(forest, places, shard.ranks, count * most)
+    longest = max((forest.lengths[place] for place in places), default=0)
+    room = max(limit.tokens, longest) if limit.tokens else math.inf
     count = max(count, math.ceil(max(map(forest.cost, by_rank)) / room))
     while True:
         dealt = [deal(forest, group, count, most) for group in by_rank]

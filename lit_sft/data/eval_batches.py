@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_sft.data.dealing import DataShard
-from lit_sft.data.packing import Pack, pack
 from lit_sft.data.sample import Sample
 from lit_sft.data.store import Samples
 
@@ -21,11 +20,12 @@ class EvalBatch:
     references: dict[int, str]  # by the record's index
     prompts: dict[int, Sample]  # the last sequence of each record but raw text
     # The other sequences, which only add to the loss, and the record that each belongs to
-    other_packs: list[Pack]
+    other_groups: list[list[Sample]]  # each makes a pack
     other_indices: list[list[int]]
 
     def to(self, device: torch.device) -> "EvalBatch":
-        return replace(self, other_packs=[pack.to(device) for pack in self.other_packs])
+        """Lightning calls this. The engine packs the sequences, and moves the packs."""
+        return self
 
 
 class EvalBatches:
@@ -61,7 +61,7 @@ class EvalBatches:
                 number,
                 {index: samples.reference(index) for index in indices},
                 {i: samples.sequence(i, -1) for i in indices if self._is_prompted[i]},
-                [pack([samples.sequence(*pair) for pair in group]) for group in others],
+                [[samples.sequence(*pair) for pair in group] for group in others],
                 [[index for index, _ in group] for group in others],
             )
 

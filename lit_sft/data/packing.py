@@ -84,7 +84,10 @@ def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
 
 
 def pack(
-    samples: Sequence[Sample], dropout_keys: Sequence[np.ndarray] = (), known: Sequence[int] = ()
+    samples: Sequence[Sample],
+    dropout_keys: Sequence[np.ndarray] = (),
+    known: Sequence[int] = (),
+    shares: bool = True,
 ) -> Pack:
     """Tokens are shared only where their dropout keys agree too, so sharing changes no result.
 
@@ -93,7 +96,7 @@ def pack(
     samples = samples or [FILLER]
     ids = [np.array(sample.inputs) for sample in samples]
     keys = dropout_keys or [np.zeros(len(row), dtype=np.int32) for row in ids]
-    paths, branches = _grow_tree(ids, keys, known or [0] * len(ids))
+    paths, branches = _grow_tree(ids, keys, known or [0] * len(ids), shares)
     tokens = sum(length for _, length in branches)
 
     def in_one_row(values: Sequence[np.ndarray]) -> Tensor:
@@ -131,7 +134,7 @@ Branch = tuple[np.ndarray, int]  # a path, and how many of its last tokens are t
 
 
 def _grow_tree(
-    ids: Sequence[np.ndarray], keys: Sequence[np.ndarray], known: Sequence[int]
+    ids: Sequence[np.ndarray], keys: Sequence[np.ndarray], known: Sequence[int], shares: bool
 ) -> tuple[list[np.ndarray], list[Branch]]:
     """Each sample's path, and the branches in the order of their tokens."""
     order = tree_order(ids)
@@ -139,7 +142,7 @@ def _grow_tree(
     starts = list(known)  # where each sample's own tokens begin
     for index, other in before.items():
         # What only the other knows is not computed, but this sample may have to read it.
-        if known[other] <= known[index]:
+        if shares and known[other] <= known[index]:
             alike = min(
                 common_prefix(ids[other], ids[index]), common_prefix(keys[other], keys[index])
             )

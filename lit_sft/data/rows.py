@@ -48,7 +48,12 @@ def _in_workers(
 ) -> Iterator[tuple[Label, Outcome]]:
     # Unlike multiprocessing's, loky's processes inherit no locks and run no user's script again.
     with loky.ProcessPoolExecutor(
-        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(encode,)
+        workers,
+        timeout=_IDLE_SECONDS,
+        initializer=_start_worker,
+        initargs=(encode,),
+        # Each loads the tokenizer again, and would repeat the warnings that this process has shown.
+        env={"TRANSFORMERS_VERBOSITY": "error"},
     ) as pool:
         pending: deque[tuple[tuple[Label, ...], Future[list[Outcome]]]] = deque()
         while True:

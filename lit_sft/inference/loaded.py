@@ -12,15 +12,15 @@ from lit_sft.data.encoder import Encoder
 from lit_sft.data.layouts import with_instruction
 from lit_sft.data.records import BadRecord, Message, Record
 from lit_sft.data.tools import read_tools, unpadded_calls
+from lit_sft.device_memory import USABLE, free_memory
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.choice import ModelChoice
 from lit_sft.inference.engine import Engine, engine_class
-from lit_sft.memory import USABLE, free_memory
 from lit_sft.models import anatomy, building
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.precision import default_device, dtype_of
+from lit_sft.models.precision import default_device, dtype_for_model
 from lit_sft.models.source import context_length, vocabulary_size
 from lit_sft.models.vocabulary import new_tokens_of
 
@@ -41,13 +41,14 @@ class LoadedModel:
         self.format = load_chat_format(source, settings.chat_template, new_tokens)
         self.stop = stop_tokens(source, self.format.eos_id)
 
-        dtype = dtype_of(precision, self.device.type)
+        dtype = dtype_for_model(source, precision, self.device.type)
         if trained:
             lm = building.build_tuned(source, trained, dtype, settings.quantization, choice.kernels)
         else:
             lm = building.build_model(source, Full(), dtype=dtype, trains=False)
         building.choose_kernels(lm, self.device)
         building.load_model(lm, self.device, trained.tensors if trained else {})
+        building.set_recompute(lm, "none")  # which tiles the MLP for a long prompt
         self.lm = lm.eval()
 
         self.context = context_length(lm.config)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.data.sample import Sample
+from lit_sft.errors import UserError
 from lit_sft.models.generation import Generation
 
 # "stop" is the model's own end, and "length" the end of its room.
@@ -31,6 +32,11 @@ class Request:
     @property
     def prompt(self) -> list[int]:
         return self.sample.ids[: self.sample.prompt_length]
+
+    @property
+    def so_far(self) -> list[int]:
+        """The prompt and the answer up to now, from which an engine can take the request up."""
+        return self.prompt + self.tokens
 
     @property
     def most_length(self) -> int:
@@ -57,3 +63,15 @@ class Request:
 def record_seed(seed: int, index: int) -> int:
     """The seed of a job's record. That of the first is the job's own."""
     return (seed + index * _SEED_STRIDE) % 2**32
+
+
+class RequestTooLarge(UserError):
+    """Memory ran out for a request that was alone. The engine has dropped it, and can go on."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(
+            f"Memory ran out for one prompt of {request.sample.prompt_length:,} tokens with up to "
+            f"{request.room:,} new ones. Shorten it, or lower max_new_tokens. In a job, "
+            "--data.max_length cuts prompts, and --config tp splits their memory over devices."
+        )
+        self.request = request

@@ -15,17 +15,22 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from lit_sft.errors import require
+from lit_sft.errors import UserError
 from lit_sft.inference.request import Request
 from lit_sft.models.generation import Generation
+from lit_sft.models.precision import precision_without_overflow
 
-NOT_FINITE = (
-    "The model's output is not finite. In fp16, pass --trainer.precision bf16-mixed or 32-true; "
-    "otherwise check the model's files."
-)
 _NO_TOKEN = -1
 
 Warping = tuple[float, int, float]  # temperature, top_k and top_p
+
+
+def not_finite(device: torch.device) -> UserError:
+    return UserError(
+        "The model's output is not finite. If it runs in fp16, pass --trainer.precision "
+        f"{precision_without_overflow(device.type)} (to `chat` and `serve`, as --precision). "
+        "Otherwise check the model's files."
+    )
 
 
 class Sampler:
@@ -33,6 +38,8 @@ class Sampler:
 
     def __init__(self) -> None:
         self._generators: WeakKeyDictionary[Request, torch.Generator] = WeakKeyDictionary()
+        # The number of the token that was last drawn for, and the generator's state before that
+        self._before: WeakKeyDictionary[Request, tuple[int, Tensor]] = WeakKeyDictionary()
 
     def choose(self, logits: Tensor, requests: Sequence[Request]) -> list[int]:
         """`logits` has a row for each request. The host waits for the device once."""
@@ -42,7 +49,7 @@ class Sampler:
         for row, request in enumerate(requests):
             settings = request.settings
             if penalties := _penalties(settings):
-                so_far = _on(scores.device, [request.prompt + request.tokens])
+                so_far = _on(scores.device, [request.so_far])
                 scores[row] = penalties(so_far, scores[row : row + 1])[0]
             if settings.do_sample:
                 drawing[settings.temperature, settings.top_k, settings.top_p].append(row)
@@ -53,13 +60,18 @@ class Sampler:
             noise = torch.stack([self._noise(requests[row], scores[row]) for row in rows])
             scores[index] = probabilities / noise
         chosen = scores.argmax(-1).masked_fill(~is_finite, _NO_TOKEN).tolist()
-        require(_NO_TOKEN not in chosen, NOT_FINITE)
+        if _NO_TOKEN in chosen:
+            raise not_finite(logits.device)
         return chosen
 
     def _noise(self, request: Request, like: Tensor) -> Tensor:
         if request not in self._generators:
             self._generators[request] = torch.Generator(like.device).manual_seed(request.seed)
-        return torch.empty_like(like).exponential_(generator=self._generators[request])
+        generator, before = self._generators[request], self._before.get(request)
+        if before and before[0] == len(request.tokens):  # that draw ran out of memory
+            generator.set_state(before[1])
+        self._before[request] = len(request.tokens), generator.get_state()
+        return torch.empty_like(like).exponential_(generator=generator)
 
 
 def _on(device: torch.device, numbers: list) -> Tensor:

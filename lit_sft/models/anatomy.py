@@ -6,7 +6,7 @@ from lit_sft.models import experts
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.head import Head
 from lit_sft.models.layers import MLP, RMSNorm, SelfAttention
-from lit_sft.models.lora_linear import LoraLinear
+from lit_sft.models.lora_linear import LoraLinear, sharing_work
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.examples import Sizes
 
@@ -23,6 +23,8 @@ def ops_of(lm: CausalLM) -> list[str]:
     ops += [op for op, user in users.items() if any(isinstance(m, user) for m in modules)]
     if any(isinstance(module, SelfAttention) and module.rotates for module in modules):
         ops.append("rotation")
+    if any(isinstance(module, SelfAttention) and module.scoring.slopes for module in modules):
+        ops.append("widening")
     if experts.find(lm):
         ops.append("grouped_linear")
     return ops
@@ -45,7 +47,15 @@ def sizes_of(model: Any) -> Sizes:
         head_width=head_width,
         vocabulary=config.vocab_size,
         scorings=tuple(dict.fromkeys(scorings or [usual])),
+        lora_groups=_lora_groups(model),
     )
+
+
+def _lora_groups(model: Any) -> tuple[int, ...]:
+    """In the last layer, k and v are a group without q."""
+    blocks = (module for module in model.modules() if isinstance(module, MLP | SelfAttention))
+    largest = max((len(sharing_work(block.inputs)) for block in blocks), default=1)
+    return tuple(range(1, max(largest, 1) + 1))
 
 
 def _intermediate(model: Any, config: Any) -> int:

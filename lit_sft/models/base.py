@@ -11,7 +11,8 @@ from lit_sft.console import warn_once
 from lit_sft.errors import require
 from lit_sft.models.source import load_config
 from lit_sft.models.trained import Trained
-from lit_sft.models.weights import Weights, read_file
+from lit_sft.models.weights import Weights
+from lit_sft.models.weights_file import WeightsFile
 
 _BLOCKS = 4
 _BLOCK = 1024  # values
@@ -29,7 +30,9 @@ class Base:
         """
         samples = {}
         for path in set(Weights(self.source).files.values()):
-            for name, tensor in read_file(path).items():
+            file = WeightsFile(path)
+            for name in file.layout:
+                tensor = file.read([name])[name]
                 samples[name] = hashlib.sha256(b"".join(map(_bytes, _blocks(tensor)))).digest()
         ordered = b"".join(samples[name] for name in sorted(samples))
         return hashlib.sha256(self._positions() + ordered).hexdigest()

@@ -4,6 +4,7 @@
 splits the model comes next, and loads the parts that it splits. `load_model` loads the rest.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from lit_sft.models import (
     recompute,
     wrappers,
 )
+from lit_sft.models.adapter_copies import AdapterCopies
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import family_of, why_unpacked
@@ -32,7 +34,7 @@ from lit_sft.models.injection import inject
 from lit_sft.models.loading import Loader, build_empty, put
 from lit_sft.models.lora import Lora
 from lit_sft.models.quantization import Quantization
-from lit_sft.models.recompute import Recompute
+from lit_sft.models.recompute import Recompute, Tiling
 from lit_sft.models.shortcuts import WhereRead
 from lit_sft.models.source import load_config, split_revision
 from lit_sft.models.token_context import TokenContext
@@ -41,7 +43,7 @@ from lit_sft.models.trained import Trained
 from lit_sft.models.vocabulary import NewToken, Vocabulary
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, alone
 
-FALLBACK = "Using the plain"  # how a warning begins that `doctor` looks for
+FALLBACK = "which is slower, because"  # the words by which `doctor` knows that warning
 
 
 def build_model(
@@ -69,7 +71,7 @@ def build_model(
     family = family_of(config)
     packed = not why_unpacked(config)
     kernels = Kernels(kernel_choice)
-    context = TokenContext()
+    context, copies = TokenContext(), AdapterCopies()
 
     model = build_empty(config, dtype, packed)
     towers = wrappers.drop_towers(model)
@@ -88,7 +90,7 @@ def build_model(
     if isinstance(method, Full):
         tuning = method.choose(model, start, has_new_tokens=bool(vocabulary.tokens), towers=towers)
     else:
-        tuning = inject(model, method, start, kernels, context)
+        tuning = inject(model, method, start, kernels, context, copies)
         beside_lora.train_whole(model, tuning, loader)
         if not start:
             tuning |= beside_lora.rows_config(model, vocabulary.ids)
@@ -110,7 +112,7 @@ def build_model(
     _keep_masters_in_fp32(model, dtype)
     trainable = _trainable(model, is_full)
     model = wrappers.language_model(model)  # last, since it names its weights otherwise
-    lm = CausalLM(model, config, loader, kernels, context, tuning, trainable, quantize)
+    lm = CausalLM(model, config, loader, kernels, context, copies, tuning, trainable, quantize)
     if quantize:
         quantization.check(lm.layers)
         if experts.find(lm):
@@ -179,8 +181,11 @@ def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = alone) -
     torch.backends.cuda.enable_cudnn_sdp(False)
     ops, sizes = anatomy.ops_of(lm), anatomy.sizes_of(lm.model)
     lm.kernels.choose(ops, sizes, device, lm.dtype, gather)
-    for op, fault in lm.kernels.faults.items():
-        log.warning(f"{FALLBACK} {op}, which is slower, because {fault}.")
+    by_reason = defaultdict(list)
+    for op, failure in lm.kernels.failures.items():
+        by_reason[lm.kernels.versions[op], failure].append(op)
+    for (version, failure), affected in by_reason.items():
+        log.warning(f"Using the {version} {', '.join(affected)}, {FALLBACK} {failure}.")
     log.info(f"Kernels: {lm.kernels}")
 
 
@@ -222,16 +227,21 @@ def load_added(lm: CausalLM, device: torch.device, values: Tensors) -> None:
 def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """Load every parameter that is still empty. `values` are those of the trainable ones."""
     load_added(lm, device, values)
-    stack: Any = lm.layers
     if lm.quantization:
-        quantization.load(stack, lm.loader, device)
+        quantization.load(lm.layers, lm.loader, device)
     lm.loader.finish(lm, device)
-    if lm.skips_unread and lm.has_own_layers:
-        stack[-1].is_last = True
-    elif lm.skips_unread:
-        stack[-1].mlp = WhereRead(stack[-1].mlp, lm.context)
+    skip_unread_tokens(lm)
     lm.is_loaded = True
 
 
-def set_recompute(lm: CausalLM, mode: Recompute) -> None:
-    recompute.apply(lm.layers, mode, lm.context)
+def skip_unread_tokens(lm: CausalLM) -> None:
+    """Make the last layer leave out what the head does not read, if the model allows that."""
+    last: Any = lm.layers[-1]
+    if lm.skips_unread and lm.has_own_layers:
+        last.is_last = True
+    elif lm.skips_unread:
+        last.mlp = WhereRead(last.mlp, lm.context)
+
+
+def set_recompute(lm: CausalLM, mode: Recompute, tiles: int = 1) -> None:
+    recompute.apply(lm.layers, mode, lm.context, Tiling(tiles, lm.tiles_prefill))

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.data.packing import Pack
+from lit_sft.models.adapter_copies import AdapterCopies
 from lit_sft.models.answers import Answers
-from lit_sft.models.families import can_be_padded, why_unpacked
+from lit_sft.models.families import can_be_padded, family_of, why_unpacked
 from lit_sft.models.head import Head
 from lit_sft.models.layers import DecoderLayer, layers_of
 from lit_sft.models.layouts import Layout, Packed, PromptCache
 from lit_sft.models.loading import Loader
+from lit_sft.models.lora_linear import LoraLinear
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.token_context import TokenContext
 from lit_sft.models.trained import Tuning
@@ -29,6 +31,7 @@ class CausalLM(nn.Module):
         loader: Loader,
         kernels: Kernels,
         context: TokenContext,
+        adapter_copies: AdapterCopies,
         tuning: Tuning,
         trainable: dict[str, nn.Parameter],
         quantization: Quantization | None,
@@ -39,12 +42,15 @@ class CausalLM(nn.Module):
         self.loader = loader
         self.kernels = kernels
         self.context = context
+        self.adapter_copies = adapter_copies
         self.tuning = tuning
         self.quantization = quantization
         self.dtype = loader.dtype
         self.why_unpacked = why_unpacked(config)
         self.can_be_padded = can_be_padded(model)
         self.has_own_layers = isinstance(self.layers[0], DecoderLayer)
+        self.can_tile_mlp = family_of(config) is not None  # in these, it treats each token alone
+        self.tiles_prefill = self.can_tile_mlp
         self.skips_unread = not self.why_unpacked  # in the last layer, tokens that the head ignores
         self.is_loaded = False
 
@@ -54,6 +60,12 @@ class CausalLM(nn.Module):
         self.added = {name: p for name, p in trainable.items() if p not in loader.names}
         self.trains_base_weights = len(self.added) < len(trainable)
         # Taken now, because a strategy may later move, slice or drop parts of the module tree.
+        self.lora_matrices = [
+            holder["default"].weight
+            for layer in model.modules()
+            if isinstance(layer, LoraLinear)
+            for holder in (layer.lora_A, layer.lora_B)
+        ]
         self.trainable_shapes = {name: p.shape for name, p in trainable.items()}
         self.trainable_size = sum(p.numel() for p in trainable.values())
         self.frozen_size = sum(p.numel() for p in model.parameters() if not p.requires_grad)
@@ -112,6 +124,10 @@ class CausalLM(nn.Module):
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         half = self.dtype != torch.float32
         return torch.autocast(device.type, self.dtype if half else None, half, cache_enabled=False)
+
+    def adapter_cast_once(self) -> AbstractContextManager[None]:
+        """Surrounds the passes of one step. See `AdapterCopies`."""
+        return self.adapter_copies.using(self.lora_matrices, self.dtype)
 
     def _run(
         self,

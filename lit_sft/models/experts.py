@@ -12,6 +12,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from lit_sft.ops.grouped_linear import Groups
 from lit_sft.ops.kernels import Kernels
 
 _IMPLEMENTATION = "lit_sft"
@@ -64,12 +65,13 @@ def _forward(
     owners, order = chosen.flatten().sort(stable=True)
     every_expert = torch.arange(experts.num_experts, device=owners.device)
     ends = torch.searchsorted(owners, every_expert, right=True, out_int32=True)
+    groups = Groups(ends, len(owners))
     # Autocast does not know the grouped product, so its inputs are cast here.
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
     def multiply(x: Tensor, weights: Tensor) -> Tensor:
-        return experts.kernels.grouped_linear(x.to(dtype), weights.to(dtype).contiguous(), ends)
+        return experts.kernels.grouped_linear(x.to(dtype), weights.to(dtype).contiguous(), groups)
 
     def project(x: Tensor, name: str) -> Tensor:
         result = multiply(x, getattr(experts, name))

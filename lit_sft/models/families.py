@@ -74,6 +74,25 @@ FAMILIES = {
 }
 
 
+# By the `model_type` of the language model, which need not be among FAMILIES. vLLM or Unsloth
+# keeps each of these out of fp16, whose largest number is 65,504.
+_OVERFLOW_IN_FP16 = {
+    "gemma2",
+    "gemma3_text",
+    "gemma3n_text",
+    "gemma4_text",
+    "gemma4_unified_text",
+    "glm4",
+    "gpt_oss",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+}
+
+
+def overflows_in_fp16(config: Any) -> bool:
+    return config.get_text_config().model_type in _OVERFLOW_IN_FP16
+
+
 def family_of(config: Any) -> Family | None:
     return FAMILIES.get(config.model_type)
 

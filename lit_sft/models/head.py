@@ -1,5 +1,6 @@
 """The output head, and its loss, which works on a chunk of the logits at a time."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from lit_sft.ops import cross_entropy
 from lit_sft.ops.kernels import Kernels
 
 CHUNK_LOGITS = 1 << 25  # 128 MB in fp32: 266 rows of Baichuan2's vocabulary
+_LEAST_ROWS_ON_GPU = 1024  # with fewer, reading the weight takes longer than multiplying by it
+_ALIGNMENT = 8  # a GPU's fast matrix kernels need each row to be a multiple of this long
+_ROWS_NORMALIZED = 8192  # at a time
 _LEAST_LENGTH = 1e-12  # as in F.normalize
 
 
@@ -38,8 +42,12 @@ class Head(nn.Module):
         self.dtype = dtype
         self.normalizes = normalizes
         self.transform = transform
-        self.chunk_size = max(1, CHUNK_LOGITS // weight.size(0))
+        self.chunk_size = max(1, CHUNK_LOGITS // weight.size(0))  # on a CPU
         self.token_adapter = None
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(self.chunk_size, _LEAST_ROWS_ON_GPU) if self.kernels.on_gpu else self.chunk_size
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """Given targets, each one's cross-entropy. Otherwise the logits from before `transform`,
@@ -49,7 +57,7 @@ class Head(nn.Module):
             return self.project(hidden, trained)
         if torch.is_grad_enabled():
             return _Loss.apply(hidden, trained, targets, self)
-        chunks = zip(hidden.split(self.chunk_size), targets.split(self.chunk_size), strict=True)
+        chunks = zip(hidden.split(self.chunk_rows), targets.split(self.chunk_rows), strict=True)
         return torch.cat(
             [cross_entropy.losses(self.transform(self.project(h, trained)), t) for h, t in chunks]
         )
@@ -62,9 +70,11 @@ class Head(nn.Module):
             rows = self.weight
         else:
             return None
-        if self.normalizes:
-            rows = rows / self.lengths(rows)
-        return rows.to(self.dtype)
+        if not self.normalizes:
+            return rows.to(self.dtype)
+        # In parts, since the backward pass of the division makes several copies in fp32.
+        parts = rows.split(_ROWS_NORMALIZED)
+        return torch.cat([(part / self.lengths(part)).to(self.dtype) for part in parts])
 
     # Tensor parallelism overrides these four.
 
@@ -79,20 +89,37 @@ class Head(nn.Module):
     def project(self, hidden: Tensor, trained: Tensor | None) -> Tensor:
         features = self.features(hidden)
         if trained is None:
-            return F.linear(features, self.weight)
-        logits = F.linear(features, trained)
+            return self._logits(features, self.weight)
         if self.token_adapter is None:
-            return logits
-        return F.linear(features, self.weight).index_copy(-1, self.token_adapter.ids, logits)
+            return self._logits(features, trained)
+        logits = self._logits(features, self.weight)
+        return logits.index_copy(-1, self.token_adapter.ids, F.linear(features, trained))
 
     def project_back(self, gradient: Tensor, trained: Tensor | None) -> Tensor:
         """From the gradient of the logits to that of the input."""
         if trained is None:
-            return gradient @ self.weight
+            return self._logits_back(gradient, self.weight)
         if self.token_adapter is None:
-            return gradient @ trained
+            return self._logits_back(gradient, trained)
         ids = self.token_adapter.ids
-        return gradient.index_fill(1, ids, 0) @ self.weight + gradient[:, ids] @ trained
+        of_frozen = self._logits_back(gradient.index_fill(1, ids, 0), self.weight)
+        return of_frozen + gradient[:, ids] @ trained
+
+    # New tokens can leave the vocabulary at an odd size. A GPU then takes its last few rows apart.
+
+    def _odd_rows(self, weight: Tensor) -> int:
+        return len(weight) % _ALIGNMENT if self.kernels.on_gpu else 0
+
+    def _logits(self, features: Tensor, weight: Tensor) -> Tensor:
+        if not (odd := self._odd_rows(weight)):
+            return F.linear(features, weight)
+        return torch.cat([F.linear(features, weight[:-odd]), F.linear(features, weight[-odd:])], -1)
+
+    def _logits_back(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        if not (odd := self._odd_rows(weight)):
+            return gradient @ weight
+        aligned = gradient[:, :-odd].contiguous() @ weight[:-odd]
+        return aligned.addmm_(gradient[:, -odd:], weight[-odd:])
 
 
 class _Loss(torch.autograd.Function):
@@ -109,18 +136,22 @@ class _Loss(torch.autograd.Function):
         losses = torch.empty_like(targets, dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         trained_rows = 0 if trained is None else len(trained)
-        kept = hidden.new_empty((len(hidden), trained_rows), dtype=head.dtype)
+        aligned_rows = math.ceil(trained_rows / _ALIGNMENT) * _ALIGNMENT
+        kept = hidden.new_empty((len(hidden), aligned_rows), dtype=head.dtype)
+        kept[:, trained_rows:] = 0
         columns = slice(None) if head.token_adapter is None else head.token_adapter.ids
-        for start in range(0, len(hidden), head.chunk_size):
-            chunk = slice(start, start + head.chunk_size)
+        for start in range(0, len(hidden), head.chunk_rows):
+            chunk = slice(start, start + head.chunk_rows)
             logits = head.transform(head.project(hidden[chunk], trained))
             losses[chunk], gradient = head.kernels.cross_entropy(logits, targets[chunk])
             gradient = head.transform.back(gradient, logits)
             if ctx.needs_input_grad[0]:
                 hidden_gradient[chunk] = head.project_back(gradient, trained)
             if trained is not None:
-                kept[chunk] = gradient[:, columns]
+                kept[chunk, :trained_rows] = gradient[:, columns]
+            del logits, gradient  # or they would last while the next chunk's are made
         features = None if trained is None else head.features(hidden)
+        ctx.trained_rows = trained_rows
         ctx.save_for_backward(hidden_gradient, kept, features)
         return losses
 
@@ -132,5 +163,5 @@ class _Loss(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_hidden = (hidden_gradient * weights).to(hidden_gradient.dtype)
         if ctx.needs_input_grad[1]:
-            of_trained = kept.T @ (features * weights).to(kept.dtype)
+            of_trained = (kept.T @ (features * weights).to(kept.dtype))[: ctx.trained_rows]
         return of_hidden, of_trained, None, None

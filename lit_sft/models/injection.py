@@ -13,6 +13,7 @@ from torch import nn
 from lit_sft.data.hub import offline
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models import experts
+from lit_sft.models.adapter_copies import AdapterCopies
 from lit_sft.models.dropout import KeyedDropout
 from lit_sft.models.lora import Lora, excluding, modules_named
 from lit_sft.models.lora_linear import LoraLinear
@@ -22,7 +23,12 @@ from lit_sft.ops.kernels import Kernels
 
 
 def inject(
-    model: Any, lora: Lora, start: Trained | None, kernels: Kernels, context: TokenContext
+    model: Any,
+    lora: Lora,
+    start: Trained | None,
+    kernels: Kernels,
+    context: TokenContext,
+    copies: AdapterCopies,
 ) -> Tuning:
     """Returns the adapter's config."""
     if start:
@@ -42,7 +48,7 @@ def inject(
         if start and layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             raise start.misfit(f"it has LoRA on {name}, which lit_sft trains only whole")
         layer.cast_input_dtype_enabled = False  # autocast does it without a copy in fp32
-        LoraLinear.adopt(layer, kernels)
+        LoraLinear.adopt(layer, kernels, copies)
         experts.LoraExperts.adopt(layer)
         if isinstance(layer, ParamWrapper):
             dropout = 0.0  # or peft would refuse to load the adapter

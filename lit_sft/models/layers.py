@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_sft.models.families import Family
 from lit_sft.models.layouts import Layout, Padded
+from lit_sft.models.lora_linear import project
 from lit_sft.models.token_context import TokenContext
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.kernels import Kernels
@@ -49,11 +50,12 @@ class RMSNorm(nn.Module):
         self.weight, self.kernels = original.weight, shared.kernels
         self.eps, self.offset = shared.config.rms_norm_eps, shared.family.norm_offset
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.offset:  # in half precision, the sum would lose most digits of a small weight
-            return self.kernels.rms_norm(x, self.weight.float() + self.offset, self.eps).to(x.dtype)
-        weight = self.weight.to(x.dtype)  # one that trains is fp32
-        return self.kernels.rms_norm(x, weight, self.eps)
+    def forward(self, x: Tensor, with_residual: bool = False) -> Any:
+        """`with_residual` also returns `x`, for the connection that goes around the norm."""
+        # In half precision, the sum would lose most digits of a small weight.
+        weight = self.weight.float() + self.offset if self.offset else self.weight.to(x.dtype)
+        output, residual = self.kernels.rms_norm(x, weight, self.eps)
+        return (output.to(x.dtype), residual) if with_residual else output.to(x.dtype)
 
 
 class MLP(nn.Module):
@@ -64,8 +66,13 @@ class MLP(nn.Module):
         self.down_proj = original.down_proj
         self.kernels = kernels
 
+    @property
+    def inputs(self) -> list[nn.Module]:
+        """The projections that read the block's input."""
+        return [self.gate_proj, self.up_proj]
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(self.kernels.swiglu(*project(x, *self.inputs)))
 
 
 class SelfAttention(nn.Module):
@@ -90,6 +97,11 @@ class SelfAttention(nn.Module):
         # ALiBi takes the place of rotation, and some of SmolLM3's layers have neither.
         self.rotates = not self.scoring.slopes and getattr(original, "use_rope", True)
 
+    @property
+    def inputs(self) -> list[nn.Module]:
+        """The projections that read the block's input."""
+        return [self.W_pack] if hasattr(self, "W_pack") else [self.q_proj, self.k_proj, self.v_proj]
+
     def forward(
         self, hidden: Tensor, rotary: Rotary, layout: Layout, read_at: Tensor | None
     ) -> Tensor:
@@ -110,9 +122,12 @@ class SelfAttention(nn.Module):
         if hasattr(self, "W_pack"):
             query, key, value = self.W_pack(hidden).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
             return _select(query, read_at), key, value
-        with self.context.only(read_at):
-            query = self.q_proj(_select(hidden, read_at))
-        projected = (query, self.k_proj(hidden), self.v_proj(hidden))
+        if read_at is None:
+            projected = project(hidden, *self.inputs)
+        else:
+            with self.context.only(read_at):
+                query = self.q_proj(_select(hidden, read_at))
+            projected = [query, *project(hidden, self.k_proj, self.v_proj)]
         return tuple(x.unflatten(-1, (-1, self.head_dim)) for x in projected)
 
 
@@ -153,17 +168,23 @@ class DecoderLayer(nn.Module):
         **kwargs: Any,
     ) -> Tensor:
         read_at = self.context.read_at if self.is_last else None
-        attended = self.self_attn(
-            self.input_layernorm(hidden), position_embeddings, layout or Padded(kwargs), read_at
-        )
+        normalized, hidden = self.input_layernorm(hidden, with_residual=True)
+        layout = layout or Padded(kwargs)
+        attended = self.self_attn(normalized, position_embeddings, layout, read_at)
+        del normalized  # without gradients, nothing else holds it while the MLP runs
         hidden = _select(hidden, read_at)
         with self.context.only(read_at):
             if not self.normalizes_outputs:
-                hidden = hidden + attended
-                return hidden + self.mlp(self.post_attention_layernorm(hidden))
-            hidden = hidden + self.post_attention_layernorm(attended)
-            output = self.mlp(self.pre_feedforward_layernorm(hidden))
-            return hidden + self.post_feedforward_layernorm(output)
+                norm, hidden = self.post_attention_layernorm, hidden + attended
+            else:
+                norm = self.pre_feedforward_layernorm
+                hidden = hidden + self.post_attention_layernorm(attended)
+            del attended
+            normalized, hidden = norm(hidden, with_residual=True)
+            output = self.mlp(normalized)
+            if self.normalizes_outputs:
+                output = self.post_feedforward_layernorm(output)
+            return hidden + output
 
 
 def _select(x: Tensor, tokens: Tensor | None) -> Tensor:

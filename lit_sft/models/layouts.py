@@ -4,6 +4,7 @@ A model is called with a `layout`, which transformers hands down to every attent
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from lit_sft.data.packing import Pack
-from lit_sft.ops.attention import Attention, Scoring, dense_bias, sdpa
+from lit_sft.ops.attention import BLOCK, Attention, Scoring, dense_bias, recomputed, sdpa
+from lit_sft.spans import Spans
 
 IMPLEMENTATION = "lit_sft"
 
@@ -37,7 +39,7 @@ class Packed(Layout):
     """A pack, as a batch of one row. A `cache` is filled with its prompts' keys and values."""
 
     def __init__(
-        self, pack: Pack, attention: type[Attention], cache: PromptCache | None = None
+        self, pack: Pack, attention: Callable[[Spans], Attention], cache: PromptCache | None = None
     ) -> None:
         self.cache = cache
         self._everywhere = attention(pack.spans)
@@ -71,13 +73,23 @@ class Padded(Layout):
             earlier = int(self.cache.get_seq_length(layer.layer_idx))
             key, value = self.cache.update(key, value, layer.layer_idx)
             earlier = min(earlier, key.size(2) - count)  # it drops keys that have left the window
-        positions = torch.arange(earlier, earlier + count, device=query.device)
-        bias = dense_bias(scoring, positions[None], key.size(2), query.dtype)
-        if self.mask is not None:
-            # Not -inf: a padding row sees no key at all, and must stay finite.
-            hidden = ~self.mask if self.mask.dtype == torch.bool else self.mask < 0
-            bias = torch.where(hidden, torch.finfo(query.dtype).min / 2, bias)
-        return sdpa(query, key, value, bias, scoring).transpose(1, 2)
+
+        def attend_block(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            end = start + query.size(2)
+            positions = torch.arange(earlier + start, earlier + end, device=query.device)
+            bias = dense_bias(scoring, positions[None], key.size(2), query.dtype)
+            if self.mask is not None:
+                mask = self.mask[..., start:end, :]
+                # Not -inf: a padding row sees no key at all, and must stay finite.
+                hidden = ~mask if mask.dtype == torch.bool else mask < 0
+                bias = torch.where(hidden, torch.finfo(query.dtype).min / 2, bias)
+            return sdpa(query, key, value, bias, scoring)
+
+        if count <= BLOCK:
+            return attend_block(0, query, key, value).transpose(1, 2)
+        blocks = zip(range(0, count, BLOCK), query.split(BLOCK, 2), strict=True)
+        outputs = [recomputed(attend_block, start, block, key, value) for start, block in blocks]
+        return torch.cat(outputs, 2).transpose(1, 2)
 
 
 def _attention(

@@ -1,14 +1,16 @@
-"""All that strategies and the estimate need to know of trainable layers, so none need know LoRA."""
+"""All that strategies need to know of trainable layers, so none need know LoRA."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from peft.tuners.lora.layer import ParamWrapper
-from torch import Tensor, nn
+from torch import nn
 
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.dropout import KeyedDropout
 from lit_sft.models.experts import LoraExperts
+from lit_sft.models.layers import MLP, SelfAttention
 from lit_sft.models.loading import Cut
 from lit_sft.models.lora_linear import LoraLinear
 from lit_sft.models.token_rows import TokenRows
@@ -24,10 +26,13 @@ def needs_whole_weights(lm: CausalLM) -> str | None:
 def borrowed_parameters(lm: CausalLM) -> Iterator[tuple[nn.Module, nn.Parameter]]:
     """Each module that reads a parameter of a child that it never calls, with that parameter."""
     for layer in lm.modules():
-        if isinstance(layer, LoraLinear | LoraExperts):
-            yield layer, layer.lora_A["default"].weight
-            yield layer, layer.lora_B["default"].weight
-        elif rows := rows_of(layer):
+        adapted: list[Any] = [layer] if isinstance(layer, LoraLinear | LoraExperts) else []
+        if isinstance(layer, MLP | SelfAttention):
+            adapted = [part for part in layer.inputs if isinstance(part, LoraLinear)]
+        for part in adapted:
+            yield layer, part.lora_A["default"].weight
+            yield layer, part.lora_B["default"].weight
+        if rows := rows_of(layer):
             yield layer, rows.trainable_tokens_delta
 
 
@@ -40,15 +45,11 @@ def base_part(linear: nn.Module) -> nn.Module:
 
 
 class _Slice(nn.Module):
-    """Takes the place of a LoRA matrix's nn.Linear, of which LoraLinear only reads the weight."""
+    """Takes the place of a LoRA matrix's nn.Linear. LoraLinear cuts the weight that it reads."""
 
-    def __init__(self, whole: nn.Parameter, cut: Cut) -> None:
+    def __init__(self, weight: nn.Parameter, cut: Cut) -> None:
         super().__init__()
-        self.whole, self.cut = whole, cut
-
-    @property
-    def weight(self) -> Tensor:
-        return self.cut(self.whole)
+        self.weight, self.cut = weight, cut
 
 
 def keep_outputs(linear: nn.Module, cut_rows: Cut) -> None:
@@ -71,27 +72,3 @@ def keep_features(embedding_or_head: nn.Module, cut_columns: Cut) -> None:
     """Make the rows of new tokens cover some of the hidden size. Their parameter stays whole."""
     if rows := rows_of(embedding_or_head):
         rows.cut = cut_columns
-
-
-def bytes_kept(lm: CausalLM, in_mlp: bool) -> int:
-    """What one layer's attention or MLP keeps for its trainable parameters' gradients, a token."""
-    modules = lm.layers[0].named_modules()
-    block = {name: module for name, module in modules if ("mlp" in name) == in_mlp}
-    adapted = {n: m.in_features for n, m in block.items() if isinstance(m, LoraLayer)}
-    inputs = {
-        name: module.in_features
-        for name, module in block.items()
-        # Attention keeps its output in any case, and LoRA's own matrices are counted above.
-        if isinstance(module, nn.Linear) and module.weight.requires_grad
-        if ".lora_" not in name and not name.endswith("o_proj")
-    }
-    copies = 0
-    if lm.kernels.is_fast("lora") and not needs_whole_weights(lm):
-        inputs |= adapted
-    else:  # each keeps a dropped copy of its input, and a byte of mask for each number of it
-        copies = sum(adapted.values()) * (lm.dtype.itemsize + 1)
-    # Projections that read the same input keep it once.
-    same_input = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
-    last_names = {name.rpartition(".")[2]: features for name, features in inputs.items()}
-    distinct = {same_input.get(name, name): features for name, features in last_names.items()}
-    return copies + sum(distinct.values()) * lm.dtype.itemsize

@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from lit_sft.errors import UserError, first_line
+from lit_sft.errors import UserError, first_line, raise_if_out_of_memory
 from lit_sft.lazy import Tensors
 from lit_sft.models import wrappers
 from lit_sft.models.weights import Weights
@@ -116,6 +116,7 @@ class WeightMap:
         try:
             return self._convert(deepcopy(group.converter), first, group.patterns, stored)
         except (RuntimeError, ValueError) as error:
+            raise_if_out_of_memory(error)
             raise UserError(
                 f"The tensors for {first} in {self.files.folder} do not go together "
                 f"({first_line(error)}). Download or copy the model again."

@@ -1,11 +1,14 @@
 """Causal attention over a pack's spans, with grouped key heads, a window, a soft cap and ALiBi.
 
 Queries, keys and values are [tokens, heads, width]. An object serves one forward pass, and makes
-the tables that all layers share once.
+the tables that all layers share once. Where attention needs a bias or its scores in memory, it
+takes a block of queries at a time, so that memory is linear in the length.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,7 +22,9 @@ from lit_sft.spans import Spans
 # cuDNN is left out. It builds a graph for each new shape, and its backward pass can give NaN.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # With more keys a token than this, the gathered keys are made again for the backward pass.
-MOST_KEYS_KEPT = 1.5
+_MOST_KEYS_KEPT = 1.5
+_ALIGNMENT = 16
+BLOCK = 256  # queries
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Scoring:
 
 def aligned(size: int) -> int:
     """CUDA's kernels copy a bias unless its rows are a multiple of 16 long."""
-    return math.ceil(size / 16) * 16
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
 def dense_bias(scoring: Scoring, queries: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
@@ -55,10 +60,9 @@ def sdpa(
     """torch's attention, on [batch, heads, tokens, width]. It is causal if there is no bias."""
     if scoring.softcap:
         assert bias is not None
-        return _softcapped(query, key, value, bias, scoring.scale, scoring.softcap)
-    groups = query.size(1) // key.size(1)
-    if groups > 1 and query.is_cuda:  # enable_gqa would fall to the kernel that stores all scores
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        return recomputed(_softcapped, query, key, value, bias, scoring.scale, scoring.softcap)
+    if query.is_cuda:
+        key, value = _for_each_head(query, key, value)
     with sdpa_kernel(_SDPA_BACKENDS):
         return F.scaled_dot_product_attention(
             query,
@@ -71,37 +75,45 @@ def sdpa(
         )
 
 
+def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Heads are the second dimension. On a GPU, grouped key heads would send torch's attention to
+    the kernel that stores all scores."""
+    groups = query.size(1) // key.size(1)
+    if groups == 1:
+        return key, value
+    return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+
+
 def _softcapped(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float
 ) -> Tensor:
-    """None of torch's kernels has a soft cap, so this stores all scores."""
-    groups = query.size(1) // key.size(1)
-    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
+    """None of torch's kernels has a soft cap, so this stores the scores."""
+    key, value = _for_each_head(query, key, value)
+    scores = torch.add(bias, (query @ key.mT).mul_(scale / softcap).tanh_(), alpha=softcap)
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
-class Attention:
-    """The plain definition: one call of torch's attention for each span."""
+def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """The backward pass calls `function` again, so that only its arguments are kept."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
-    def __init__(self, spans: Spans) -> None:
+
+class Attention:
+    """The plain definition: torch's attention, on one span after another."""
+
+    def __init__(self, spans: Spans, on_gpu: bool = False) -> None:
+        self.on_gpu = on_gpu
         self.spans = spans
         self._biases: dict[Scoring, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         # Under autocast, a norm or a rotation may have left queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        if torch.is_grad_enabled() and len(self.spans.key_index) > MOST_KEYS_KEPT * len(key):
+        if len(self.spans.key_index) > _MOST_KEYS_KEPT * len(key):
             # The gathered keys hold a shared prefix once for each sequence that has it.
-            return checkpoint(
-                self._gather_and_attend,
-                query,
-                key,
-                value,
-                scoring,
-                use_reentrant=False,
-                preserve_rng_state=False,
-            )
+            return recomputed(self._gather_and_attend, query, key, value, scoring)
         return self._gather_and_attend(query, key, value, scoring)
 
     def _gather_and_attend(
@@ -116,28 +128,61 @@ class Attention:
         """Here each span has keys and values of its own."""
         if self.spans.gathers:
             query = query.contiguous()  # a view of fused q, k and v would keep all three alive
+        if self.on_gpu and not scoring.softcap:  # once, or each block would keep a copy
+            key, value = _for_each_head(query, key, value)
         outputs = []
-        for own_query, own_key, own_value in zip(
+        for own in zip(
             query.split(self.spans.query_lengths),
             key.split(self.spans.key_lengths),
             value.split(self.spans.key_lengths),
             strict=True,
         ):
-            bias = self._bias(scoring, own_query, len(own_key))
-            q, k, v = (x[None].transpose(1, 2) for x in (own_query, own_key, own_value))
-            outputs.append(sdpa(q, k, v, bias, scoring).squeeze(0).transpose(0, 1))
-        return torch.cat(outputs)
+            q, k, v = (x[None].transpose(1, 2) for x in own)
+            blocks = self._attend_in_span(q, k, v, scoring)
+            outputs += [block.squeeze(0).transpose(0, 1) for block in blocks]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _bias(self, scoring: Scoring, query: Tensor, keys: int) -> Tensor | None:
-        """A corner of one table, which serves all layers and spans."""
+    def _attend_in_span(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> list[Tensor]:
+        """The outputs, in blocks. All tensors are [1, heads, tokens, width]."""
+        queries, keys = query.size(2), key.size(2)
         window_hides_keys = scoring.window is not None and scoring.window < keys
-        if len(query) == keys and not (scoring.slopes or scoring.softcap or window_hides_keys):
-            return None
+        if queries == keys and not (scoring.slopes or scoring.softcap or window_hides_keys):
+            return [sdpa(query, key, value, None, scoring)]
+        bounds = self.blocks(keys - queries, keys)
+        blocks = query.split([end - start for start, end in bounds], 2) if bounds[1:] else [query]
+        return [
+            self.attend_block(block, key, value, scoring, start, end)
+            for block, (start, end) in zip(blocks, bounds, strict=True)
+        ]
+
+    def blocks(self, first: int, end: int) -> list[tuple[int, int]]:
+        """The positions at which a span's blocks start and end. They end at multiples of BLOCK, so
+        that their parts of the bias table are aligned."""
+        return list(pairwise([first, *range((first // BLOCK + 1) * BLOCK, end, BLOCK), end]))
+
+    def attend_block(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, start: int, end: int
+    ) -> Tensor:
+        oldest = max(0, start + 1 - (scoring.window or end)) // _ALIGNMENT * _ALIGNMENT
+        seen = slice(oldest, end)
+        bias = self._bias(scoring, query, slice(start, end), seen)
+        return sdpa(query, key[:, :, seen], value[:, :, seen], bias, scoring)
+
+    def _bias(self, scoring: Scoring, like: Tensor, queries: slice, keys: slice) -> Tensor:
+        """The bias depends only on distances. So the table of the last block that any span has
+        serves all blocks, spans and layers."""
         if scoring not in self._biases:
-            size = aligned(max(self.spans.key_lengths))
-            positions = torch.arange(size, device=query.device)[None]
-            self._biases[scoring] = dense_bias(scoring, positions, size, query.dtype)
-        return self._biases[scoring][..., keys - len(query) : keys, :keys]
+            longest = max(self.spans.key_lengths)
+            size = aligned(longest) if longest <= BLOCK else math.ceil(longest / BLOCK) * BLOCK
+            positions = torch.arange(max(0, size - BLOCK), size, device=like.device)
+            self._biases[scoring] = dense_bias(scoring, positions[None], size, like.dtype)
+        table = self._biases[scoring]
+        block_start = queries.start // BLOCK * BLOCK
+        shift = table.size(3) - table.size(2) - block_start
+        rows = slice(queries.start - block_start, queries.stop - block_start)
+        return table[:, :, rows, keys.start + shift : keys.stop + shift]
 
 
 class _Gather(torch.autograd.Function):

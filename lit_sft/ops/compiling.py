@@ -28,8 +28,14 @@ def compiled(function: Function) -> Function:
         if len(first) < 2:  # torch would compile again for sizes 0 and 1
             return function(first, *others)
         # It would also compile again for each state of autocast and of requires_grad.
-        arguments = [x.detach() if isinstance(x, Tensor) else x for x in (first, *others)]
+        arguments = map(_detached, (first, *others))
         with torch.autocast(first.device.type, enabled=False, cache_enabled=False):
             return graph(*arguments)
 
     return run
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_detached, value))
+    return value.detach() if isinstance(value, Tensor) else value

@@ -1,13 +1,18 @@
 """Inputs on which a fast op is compared with its plain one, at the model's own widths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lit_sft.ops.attention import Scoring
-from lit_sft.ops.lora import Mask
+from lit_sft.ops.compiling import Function
+from lit_sft.ops.flash import COLUMNS
+from lit_sft.ops.grouped_linear import Groups
+from lit_sft.ops.lora import Mask, Projection
 from lit_sft.spans import Spans
 
 # torch.compile tunes a kernel for the first sizes that it meets, and takes sizes that are equal
@@ -25,10 +30,11 @@ class Sizes:
     head_width: int
     vocabulary: int
     scorings: tuple[Scoring, ...]  # each kind that the layers have
+    lora_groups: tuple[int, ...] = (1, 2)  # each number of LoRA layers that read one input
 
 
 class Examples:
-    """Each method returns the arguments of the op of its name, the same ones every time."""
+    """Each method returns the inputs for the op of its name, the same ones every time."""
 
     def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
         self.sizes, self.device, self.dtype = sizes, device, dtype
@@ -57,13 +63,21 @@ class Examples:
         return x, angles.cos(), angles.sin()
 
     def lora(self) -> tuple[Any, ...]:
-        width, rank = self.sizes.hidden, 8
-        result, x = self._input(_TOKENS, width), self._input(_TOKENS, width)
-        a = self._input(rank, width, deviation=width**-0.5)
-        b = self._input(width, rank, deviation=rank**-0.5)
+        width, outputs, rank = self.sizes.hidden, 56, 8
+        count = max(self.sizes.lora_groups)
+        weights = self._random(count, outputs, width, deviation=width**-0.5)
+        a = self._input(count, rank, width, deviation=width**-0.5)
+        b = self._input(count, outputs, rank, deviation=rank**-0.5)
         token_keys = self._integers(-(2**31), 2**31, _TOKENS).int()
-        feature_keys = self._integers(-(2**31), 2**31, width).int() | 1
-        return result, x, a, b, 2.0, Mask(token_keys, feature_keys, 0.1)
+        feature_keys = [self._integers(-(2**31), 2**31, width).int() | 1 for _ in range(count)]
+        masks = [Mask(token_keys, keys, 0.1) for keys in feature_keys]
+        return self._input(_TOKENS, width), weights, a, b, masks, self.sizes.lora_groups
+
+    def widening(self) -> tuple[Any, ...]:
+        heads = self.sizes.heads
+        shapes = ((heads, COLUMNS), (_TOKENS, 1, COLUMNS), (COLUMNS,))
+        fused = self._input(_TOKENS, 3, heads, self.sizes.head_width)
+        return fused, *(self._random(*shape) for shape in shapes)
 
     def cross_entropy(self) -> tuple[Any, ...]:
         logits = self._random(_ANSWERS, self.sizes.vocabulary, deviation=3)
@@ -73,7 +87,8 @@ class Examples:
         """Four experts, of which the second gets no token. A whole one would be slow to check."""
         width = self.sizes.hidden
         ends = torch.tensor([100, 100, 101, _TOKENS], dtype=torch.int32).to(self.device)
-        return self._input(_TOKENS, width), self._input(4, 64, width, deviation=width**-0.5), ends
+        weights = self._input(4, 64, width, deviation=width**-0.5)
+        return self._input(_TOKENS, width), weights, Groups(ends, _TOKENS)
 
     def attention(self) -> tuple[Any, ...]:
         """Three sequences: one whole, one that shares 280 of its tokens, and one of one token."""
@@ -84,3 +99,54 @@ class Examples:
         key = self._input(_TOKENS, sizes.key_heads, sizes.head_width)
         value = self._input(_TOKENS, sizes.key_heads, sizes.head_width)
         return spans, query, key, value, sizes.scorings
+
+
+def call(op: str, function: Function, inputs: list[Any]) -> Tensor:
+    """Call a version of an op on its example, in each way that a model does."""
+    return _CALLS[op](function, *inputs) if op in _CALLS else function(*inputs)
+
+
+def _call_attention(
+    kind: Function,
+    spans: Spans,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scorings: tuple[Scoring, ...],
+) -> Tensor:
+    # A model's own window is too wide to hide any key of the example.
+    narrowed = (replace(scoring, window=100 if scoring.window else None) for scoring in scorings)
+    return torch.stack([kind(spans)(query, key, value, scoring) for scoring in narrowed])
+
+
+def _call_rms_norm(function: Function, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """With the residual connection, and without."""
+    return torch.stack([*function(x, weight, eps), function(x, weight, eps)[0]])
+
+
+def _call_lora(
+    function: Function,
+    x: Tensor,
+    weights: Tensor,
+    a: Tensor,
+    b: Tensor,
+    masks: list[Mask],
+    groups: tuple[int, ...],
+) -> Tensor:
+    projections = [
+        Projection(partial(F.linear, weight=weights[n]), b[n], 2.0, mask)
+        for n, mask in enumerate(masks)
+    ]
+    return torch.stack([y for n in groups for y in function(x, a[:n], projections[:n])])
+
+
+def _call_widening(function: Function, fused: Tensor, *columns: Tensor) -> Tensor:
+    return torch.stack(function(*fused.unbind(1), columns))
+
+
+_CALLS: dict[str, Function] = {
+    "attention": _call_attention,
+    "rms_norm": _call_rms_norm,
+    "lora": _call_lora,
+    "widening": _call_widening,
+}

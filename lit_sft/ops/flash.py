@@ -8,17 +8,28 @@ make up the multiple of 8 that the kernel needs.
 """
 
 import inspect
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import attention as registry
 from torch.nn.attention.varlen import varlen_attn
 
+from lit_sft.ops import widening
 from lit_sft.ops.attention import Attention, Scoring
+from lit_sft.ops.compiling import Function
 from lit_sft.spans import Spans
 
-_COLUMNS = 8
+COLUMNS = 8
 _WIDEST_HEAD = 256
+_MOST_POSITIONS = 1 << 16  # that two numbers in half precision can hold
+# Kernels that can take the place of torch's own FlashAttention 2, best first: torch's name for
+# each, the module that it needs, and the compute capabilities that it runs on
+_NEWER = {
+    "flash3": ("FA3", "flash_attn_interface", (9,)),
+    "flash4": ("FA4", "flash_attn.cute", (9, 10)),
+}
 # torch 2.11 takes fewer key heads than query heads without being asked, and has no such option.
 _HAS_GQA_OPTION = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _GQA: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_OPTION else {}
@@ -29,14 +40,47 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
         return "flash attention needs a GPU"
     if dtype == torch.float32:
         return "flash attention needs half precision"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "flash attention needs an A100 or a later card"
+    if (_generation(device) or 8) < 8:
+        return "flash attention needs an A100 or a later GPU"
     return None
 
 
+def versions(device: torch.device) -> list[str]:
+    """Those that are installed and made for this GPU, best first."""
+    newer = [
+        version
+        for version, (_, module, generations) in _NEWER.items()
+        if _generation(device) in generations and _is_installed(module)
+    ]
+    return [*newer, "flash"]
+
+
+def _generation(device: torch.device) -> int | None:
+    """None if the GPU is not here, as when `plan` asks about one."""
+    return torch.cuda.get_device_capability(device)[0] if torch.cuda.is_available() else None
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # of the package that holds it
+        return False
+
+
+def activate(version: str) -> None:
+    """Make `varlen_attn` run this version's kernel, in the entire process."""
+    if version in _NEWER:
+        registry.activate_flash_attention_impl(_NEWER[version][0])
+    elif registry.current_flash_attention_impl() in {name for name, _, _ in _NEWER.values()}:
+        registry.restore_flash_attention_impl()
+
+
 class FlashAttention(Attention):
-    def __init__(self, spans: Spans) -> None:
-        super().__init__(spans)
+    def __init__(
+        self, spans: Spans, on_gpu: bool = False, widen: Function = widening.plain
+    ) -> None:
+        super().__init__(spans, on_gpu)
+        self._widen = widen
         self._columns: dict[Scoring, tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -46,6 +90,8 @@ class FlashAttention(Attention):
             # decoding path, which the check at start-up does not cover.
             return super().attend(query, key, value, scoring)
         if scoring.softcap or width > _WIDEST_HEAD:  # as in Gemma 2, and in Gemma 4's global layers
+            return super().attend(query, key, value, scoring)
+        if scoring.slopes and max(spans.key_lengths) > _MOST_POSITIONS:
             return super().attend(query, key, value, scoring)
         if scoring.slopes:
             query, key, value = self._fold_alibi(query, key, value, scoring)
@@ -67,19 +113,14 @@ class FlashAttention(Attention):
 
     def _fold_alibi(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> list[Tensor]:
         if scoring not in self._columns:
             self._columns[scoring] = (
                 _slope_columns(scoring, query.dtype).to(query.device, non_blocking=True),
                 _position_columns(self.spans.key_positions, key.dtype),
-                value.new_zeros(_COLUMNS),
+                value.new_zeros(COLUMNS),
             )
-        slopes, positions, zeros = self._columns[scoring]
-        return _widened(query, slopes), _widened(key, positions), _widened(value, zeros)
-
-
-def _widened(x: Tensor, columns: Tensor) -> Tensor:
-    return torch.cat([x, columns.expand(*x.shape[:-1], -1)], -1)
+        return self._widen(query, key, value, self._columns[scoring])
 
 
 def _slope_columns(scoring: Scoring, dtype: torch.dtype) -> Tensor:

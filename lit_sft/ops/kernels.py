@@ -1,7 +1,6 @@
 """Which version of each op a model runs, and the check that a fast one must pass first."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,9 +8,20 @@ import torch
 from torch import Tensor
 
 from lit_sft.errors import first_line
-from lit_sft.ops import cross_entropy, flash, grouped_linear, lora, rms_norm, rotation, swiglu
-from lit_sft.ops.attention import Attention, Scoring
-from lit_sft.ops.compiling import Function, compiled, eager
+from lit_sft.ops import (
+    cpu_matmul,
+    cross_entropy,
+    examples,
+    flash,
+    grouped_linear,
+    lora,
+    rms_norm,
+    rotation,
+    swiglu,
+    widening,
+)
+from lit_sft.ops.attention import Attention
+from lit_sft.ops.compiling import Backend, Function, compiled, eager
 from lit_sft.ops.examples import Examples, Sizes
 from lit_sft.spans import Spans
 
@@ -25,10 +35,15 @@ _FUNCTIONS = {
     "lora": lora,
     "cross_entropy": cross_entropy,
     "grouped_linear": grouped_linear,
+    "widening": widening,
 }
 OPS = ("attention", *_FUNCTIONS)
 # The size of an error as a share of the result's. A few roundings give a third of this or less.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+_TO_COMPILE = (
+    "torch.compile needs a C++ compiler and Python's headers, which on Debian and Ubuntu come with "
+    "`apt install g++ python3-dev`"
+)
 
 
 def alone(value: Any) -> list[Any]:
@@ -39,24 +54,47 @@ def alone(value: Any) -> list[Any]:
 class Kernels:
     """A model's layers share one of these. Its ops are the plain ones until `choose` is called."""
 
-    attention: type[Attention]
+    attention: Callable[[Spans], Attention]
     rms_norm: Function
     swiglu: Function
     rotation: Function
     lora: Function
     cross_entropy: Function
     grouped_linear: Function
+    widening: Function
 
     def __init__(self, choice: KernelChoice = "auto") -> None:
         self.choice = choice
-        self.versions: dict[str, str] = {}  # of the ops that the model has
-        self.faults: dict[str, str] = {}  # why an op is not the fast one that was meant
-        for op in OPS:
-            setattr(self, op, implementation(op, "plain"))
+        self.failures: dict[str, str] = {}  # why an op is not the version that was meant
+        self.use({}, on_gpu=False)
 
-    def is_fast(self, op: str) -> bool:
-        """Before the choice is made, whether it is meant to be."""
-        return self.versions.get(op, self.choice) != "plain"
+    def use(self, versions: dict[str, str], on_gpu: bool, compiler: Backend | None = None) -> None:
+        """Take these versions of the model's ops, unchecked. A memory trace has its own
+        `compiler`."""
+        self.versions, self.on_gpu = versions, on_gpu
+        for op in _FUNCTIONS:
+            setattr(self, op, _function(op, versions.get(op, "plain"), compiler))
+        if versions.get("attention", "plain") == "plain":
+            self.attention = partial(Attention, on_gpu=on_gpu)
+        else:
+            self.attention = partial(flash.FlashAttention, on_gpu=on_gpu, widen=self.widening)
+
+    def candidates(
+        self, ops: Collection[str], device: torch.device, dtype: torch.dtype
+    ) -> dict[str, list[str]]:
+        """The versions that each op may have on this device, best first."""
+        has_flash = self.choice != "plain" and not flash.why_unavailable(device, dtype)
+        compiles = self.choice == "compiled" or device.type == "cuda"
+
+        def fast_versions(op: str) -> list[str]:
+            if op == "attention":
+                return flash.versions(device) if has_flash else []
+            if self.choice == "plain":
+                return []
+            return ["compiled", "eager"] if compiles and op != "grouped_linear" else ["eager"]
+
+        used = [op for op in OPS if op in ops and (has_flash or op != "widening")]
+        return {op: [*fast_versions(op), "plain"] for op in used}
 
     def choose(
         self,
@@ -66,27 +104,30 @@ class Kernels:
         dtype: torch.dtype,
         gather: Gather = alone,
     ) -> None:
-        """Take each fast op that gives its plain one's results in every process."""
-        meant = {op: self._version(op, device, dtype) for op in OPS if op in ops}
-        own_faults = {}
-        # The check needs gradients and a true fp32, whatever modes its caller is in.
-        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-            for op, version in meant.items():
-                if fault := _fault(op, version, Examples(sizes, device, dtype)):
-                    own_faults[op] = f"the {version} version {fault}"
-        self.faults = {op: fault for faults in gather(own_faults) for op, fault in faults.items()}
-        self.versions = meant | dict.fromkeys(self.faults, "plain")
-        for op, version in self.versions.items():
-            setattr(self, op, implementation(op, version))
-
-    def _version(self, op: str, device: torch.device, dtype: torch.dtype) -> str:
-        if self.choice == "plain":
-            return "plain"
-        if op == "attention":
-            return "plain" if flash.why_unavailable(device, dtype) else "flash"
-        if op == "grouped_linear":
-            return "eager"
-        return "compiled" if self.choice == "compiled" or device.type == "cuda" else "eager"
+        """Take each op's best version that gives the plain one's results in every process."""
+        candidates = self.candidates(ops, device, dtype)
+        self.failures = {}
+        unchecked = list(candidates)
+        while unchecked:
+            # Each process sends its versions too, since their GPUs or packages may differ.
+            own = {
+                op: (
+                    candidates[op],
+                    _failure(op, candidates[op][0], Examples(sizes, device, dtype)),
+                )
+                for op in unchecked
+            }
+            reports, unchecked = gather(own), []
+            for op in own:
+                lists, failures = zip(*(report[op] for report in reports), strict=True)
+                candidates[op] = [v for v in lists[0] if all(v in other for other in lists)]
+                if any(other[0] != candidates[op][0] for other in lists):
+                    unchecked.append(op)
+                elif failure := next(filter(None, failures), None):
+                    self.failures.setdefault(op, f"the {candidates[op][0]} version {failure}")
+                    candidates[op].pop(0)
+                    unchecked.append(op)
+        self.use({op: versions[0] for op, versions in candidates.items()}, device.type == "cuda")
 
     def __str__(self) -> str:
         by_version: dict[str, list[str]] = {}
@@ -95,29 +136,35 @@ class Kernels:
         return "; ".join(f"{version} {', '.join(ops)}" for version, ops in by_version.items())
 
 
-def implementation(op: str, version: str) -> Any:
+def _function(op: str, version: str, compiler: Backend | None = None) -> Function:
     if op == "attention":
         return Attention if version == "plain" else flash.FlashAttention
     if version == "plain":
         return _FUNCTIONS[op].plain
-    return partial(_FUNCTIONS[op].fast, compiled if version == "compiled" else eager)
+    return partial(_FUNCTIONS[op].fast, (compiler or compiled) if version == "compiled" else eager)
 
 
-def _fault(op: str, version: str, examples: Examples) -> str | None:
+def _failure(op: str, version: str, given: Examples) -> str | None:
     """What is wrong with a version of an op, if anything. The plain one runs in fp32."""
     if version == "plain":
         return None
-    arguments = getattr(examples, op)()
-    expected = _results(op, "plain", [_copy(x, torch.float32) for x in arguments])
-    try:
-        results = _results(op, version, [_copy(x, examples.dtype) for x in arguments])
-    except Exception as error:  # a compiler or a driver can raise anything
-        return f"failed: {type(error).__name__}: {first_line(error).rstrip('.')}"
+    # The check needs gradients and a true fp32, whatever modes its caller is in.
+    with torch.inference_mode(False), torch.autocast(given.device.type, enabled=False):
+        inputs = getattr(given, op)()
+        expected = _results(op, "plain", [_copy(x, torch.float32) for x in inputs])
+        try:
+            if op == "attention":
+                flash.activate(version)
+            with cpu_matmul.at_full_speed(given.device, given.dtype):
+                results = _results(op, version, [_copy(x, given.dtype) for x in inputs])
+        except Exception as error:  # a compiler or a driver can raise anything
+            reason = f"failed: {type(error).__name__}: {first_line(error).rstrip('.')}"
+            return f"{reason}. {_TO_COMPILE}" if version == "compiled" else reason
     for name, result in results.items():
         if result.shape != expected[name].shape:
             return f"gave a {name} of the wrong shape"
         error_size = _relative_error(result, expected[name])
-        if not error_size <= _TOLERANCE[examples.dtype]:  # NaN fails this too
+        if not error_size <= _TOLERANCE[given.dtype]:  # NaN fails this too
             return f"differs from the plain one by {error_size:.2g} in its {name}"
     return None
 
@@ -128,36 +175,20 @@ def _copy(x: Any, dtype: torch.dtype) -> Any:
     return x
 
 
-def _results(op: str, version: str, arguments: list[Any]) -> dict[str, Tensor]:
+def _results(op: str, version: str, inputs: list[Any]) -> dict[str, Tensor]:
     """The op's output and, for a fixed gradient of that, the gradient of each input."""
-    function = implementation(op, version)
-    if op == "attention":
-        function = partial(_attend, function)
+    function = _function(op, version)
     if op == "cross_entropy":
         with torch.no_grad():  # as in the head
-            loss, gradient = function(*arguments)
+            loss, gradient = function(*inputs)
         return {"output": loss, "gradient": gradient}
-    inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+    leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
     with torch.enable_grad():
-        # An op may write to an input, which autograd does not allow on a leaf.
-        output = function(*(x.clone() if isinstance(x, Tensor) else x for x in arguments))
+        output = examples.call(op, function, inputs)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-    gradients = torch.autograd.grad(output, inputs, upstream.to(output))
+    gradients = torch.autograd.grad(output, leaves, upstream.to(output))
     named = {f"gradient of input {n}": gradient for n, gradient in enumerate(gradients, 1)}
     return {"output": output.detach(), **named}
-
-
-def _attend(
-    kind: type[Attention],
-    spans: Spans,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scorings: tuple[Scoring, ...],
-) -> Tensor:
-    # A model's own window is too wide to hide any key of the example.
-    narrowed = (replace(scoring, window=100 if scoring.window else None) for scoring in scorings)
-    return torch.stack([kind(spans)(query, key, value, scoring) for scoring in narrowed])
 
 
 def _relative_error(result: Tensor, expected: Tensor) -> float:

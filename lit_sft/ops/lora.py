@@ -1,5 +1,11 @@
-"""LoRA's dropout and add: result + scale * B(A(dropout(x))), for `x` of [tokens, features]."""
+"""Linear layers with LoRA: base(x) + scale * B(A(dropout(x))), for `x` of [tokens, features].
 
+The op takes all projections that read one input, such as q, k and v, so that they share its
+passes over that input. `a` holds their A matrices, as [projections, rank, features]. They must
+agree in their dropout's rate.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +32,13 @@ class Mask(NamedTuple):
         return int((self.rate - 0.5) * 2**32)
 
 
+class Projection(NamedTuple):
+    base: Callable[[Tensor], Tensor]  # the frozen layer, which may be quantised or sharded
+    b: Tensor
+    scale: float
+    mask: Mask | None
+
+
 def dropout(x: Tensor, mask: Mask | None) -> Tensor:
     if mask is None:
         return x
@@ -33,43 +46,91 @@ def dropout(x: Tensor, mask: Mask | None) -> Tensor:
     return torch.where(products >= mask.threshold, x, 0) / (1 - mask.rate)
 
 
-def plain(
-    result: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, mask: Mask | None
-) -> Tensor:
-    update = F.linear(F.linear(dropout(x, mask), a), b)
-    return (result + scale * update).to(result.dtype)
+def plain(x: Tensor, a: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+    results = []
+    for own_a, (base, b, scale, mask) in zip(a.unbind(), projections, strict=True):
+        result, update = base(x), F.linear(F.linear(dropout(x, mask), own_a), b)
+        results.append((result + scale * update).to(result.dtype))
+    return results
 
 
-def fast(
-    backend: Backend,
-    result: Tensor,
+def fast(backend: Backend, x: Tensor, a: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+    device = x.device.type
+    if torch.is_autocast_enabled(device):  # or each projection would cast, and keep, its own copy
+        x = x.to(torch.get_autocast_dtype(device))
+    a = a.to(x.dtype)
+    inputs: Sequence[Tensor] = [x] * len(projections)
+    masks = [projection.mask for projection in projections if projection.mask]
+    if masks:
+        low_rank, *aliases = _DropAndReduce.apply(backend, x, a, masks)
+        inputs = aliases or inputs
+    else:
+        low_rank = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2]).transpose(0, 1)
+    # Scaling the product is cheaper than scaling each element that dropout has kept.
+    kept_share = 1 - masks[0].rate if masks else 1
+    low_ranks = low_rank.unbind() if len(projections) > 1 else [low_rank.squeeze(0)]
+    return [
+        _ExpandAndAdd.apply(base(own_input), own_low_rank, b.to(x.dtype), scale / kept_share)
+        for (base, b, scale, _), own_input, own_low_rank in zip(
+            projections, inputs, low_ranks, strict=True
+        )
+    ]
+
+
+def _kept(x: Tensor, token_keys: Tensor, threshold: int, feature_keys: list[Tensor]) -> Tensor:
+    """[projections, tokens, features]: the masks as ones and zeros, to be multiplied in place."""
+    products = token_keys[:, None] * torch.stack(feature_keys)[:, None]
+    return products.ge_(threshold).to(x.dtype)
+
+
+def _drop(x: Tensor, token_keys: Tensor, threshold: int, feature_keys: list[Tensor]) -> Tensor:
+    return _kept(x, token_keys, threshold, feature_keys).mul_(x)
+
+
+def _drop_backward(
     x: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale: float,
-    mask: Mask | None,
-) -> Tensor:
-    """Adds to `result` in place."""
-    if mask is not None:
-        scale /= 1 - mask.rate  # cheaper here than on each element of x
-    return _AddLora.apply(backend, result, x.to(result.dtype), a, b, scale, mask)
-
-
-def _kept(x: Tensor, token_keys: Tensor, feature_keys: Tensor, threshold: int) -> Tensor:
-    """The mask as ones and zeros in x's dtype, so that it can be multiplied in place."""
-    return (token_keys[:, None] * feature_keys).ge_(threshold).to(x.dtype)
-
-
-def _drop(x: Tensor, token_keys: Tensor, feature_keys: Tensor, threshold: int) -> Tensor:
-    return _kept(x, token_keys, feature_keys, threshold).mul_(x)
-
-
-def _drop_both(
-    x: Tensor, grad_x: Tensor, token_keys: Tensor, feature_keys: Tensor, threshold: int
+    token_keys: Tensor,
+    threshold: int,
+    feature_keys: list[Tensor],
+    grads_of_dropped: Tensor,
+    grads_of_bases: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
-    kept = _kept(x, token_keys, feature_keys, threshold)
-    grad_x = grad_x * kept
+    """The dropped inputs again, and the sum of all gradients of `x`."""
+    kept = _kept(x, token_keys, threshold, feature_keys)
+    grad_x = torch.addcmul(grads_of_bases[0], grads_of_dropped[0], kept[0])
+    for index in range(1, len(feature_keys)):
+        grad_x.add_(grads_of_bases[index]).addcmul_(grads_of_dropped[index], kept[index])
     return kept.mul_(x), grad_x
+
+
+class _DropAndReduce(torch.autograd.Function):
+    """A(dropout(x)) for all projections, as [projections, tokens, rank].
+
+    It keeps only `x`, where autograd would keep a mask and a dropped copy for each projection. If
+    `x` needs a gradient, it also returns an alias of `x` for each frozen layer to read. Their
+    gradients so arrive here, and are summed in the pass that applies the masks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, x: Tensor, a: Tensor, masks: list[Mask]
+    ) -> tuple[Tensor, ...]:
+        ctx.backend = backend
+        ctx.keys = masks[0].token_keys, masks[0].threshold, [mask.feature_keys for mask in masks]
+        ctx.save_for_backward(x, a)
+        low_rank = torch.bmm(backend(_drop)(x, *ctx.keys), a.mT)
+        aliases = [x.view_as(x) for _ in masks] if ctx.needs_input_grad[1] else []
+        return low_rank, *aliases
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *grads_of_bases: Tensor) -> tuple[Tensor | None, ...]:
+        x, a = ctx.saved_tensors
+        if grads_of_bases:
+            grads = torch.bmm(grad, a), list(grads_of_bases)
+            dropped, grad_x = ctx.backend(_drop_backward)(x, *ctx.keys, *grads)
+        else:
+            dropped, grad_x = ctx.backend(_drop)(x, *ctx.keys), None
+        return None, grad_x, torch.bmm(grad.mT, dropped), None
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -77,39 +138,23 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     return left.new_empty(len(left), right.size(1)).addmm_(left, right, beta=0, alpha=scale)
 
 
-class _AddLora(torch.autograd.Function):
-    """Keeps `x`, which the layers that read it share. Autograd would keep a mask and a dropped
-    copy for each of them."""
+class _ExpandAndAdd(torch.autograd.Function):
+    """Adds scale * B(low_rank) to the frozen layer's result, in place."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        backend: Backend,
-        result: Tensor,
-        x: Tensor,
-        a: Tensor,
-        b: Tensor,
-        scale: float,
-        mask: Mask | None,
-    ) -> Tensor:
-        a, b = a.to(x.dtype), b.to(x.dtype)  # the adapter's own weights are fp32
-        dropped = x
-        if mask is not None:
-            dropped = backend(_drop)(x, mask.token_keys, mask.feature_keys, mask.threshold)
-        low_rank = _scaled_product(dropped, a.T, scale)
-        ctx.backend, ctx.scale, ctx.mask = backend, scale, mask
-        ctx.save_for_backward(x, a, b, low_rank)
+    def forward(ctx: Any, result: Tensor, low_rank: Tensor, b: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        ctx.save_for_backward(low_rank, b)
         ctx.mark_dirty(result)
-        return result.addmm_(low_rank, b.T)
+        return result.addmm_(low_rank, b.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, a, b, low_rank = ctx.saved_tensors
-        grad_b = grad.T @ low_rank
-        grad_low_rank = _scaled_product(grad, b, ctx.scale)
-        grad_x = grad_low_rank @ a
-        if (mask := ctx.mask) is not None:
-            keys = (mask.token_keys, mask.feature_keys, mask.threshold)
-            x, grad_x = ctx.backend(_drop_both)(x, grad_x, *keys)
-        grad_a = grad_low_rank.T @ x
-        return None, grad, grad_x, grad_a, grad_b, None, None
+        low_rank, b = ctx.saved_tensors
+        if grad.is_cpu:  # where a thin product is two to four times as fast in these layouts
+            grad_low_rank = _scaled_product(grad, b.T.contiguous().T, ctx.scale)
+            grad_b = _scaled_product(low_rank.T, grad, ctx.scale).T
+        else:
+            grad_low_rank = _scaled_product(grad, b, ctx.scale)
+            grad_b = _scaled_product(grad.T, low_rank, ctx.scale)
+        return grad, grad_low_rank, grad_b, None

@@ -22,11 +22,10 @@ def fast(backend: Backend, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    half = x.size(-1) // 2
-    rotated = x * cos[:, None]
-    rotated[..., :half].addcmul_(x[..., half:], sin[:, None, :half], value=-direction)
-    rotated[..., half:].addcmul_(x[..., :half], sin[:, None, half:], value=direction)
-    return rotated
+    """It writes to no slice, for which the compiler would make slow, masked code."""
+    halves, cos, sin = (tensor.unflatten(-1, (2, -1)) for tensor in (x, cos, sin))
+    signed = torch.stack([-direction * sin[:, 0], direction * sin[:, 1]], 1)
+    return (halves * cos[:, None]).addcmul_(halves.flip(2), signed[:, None]).flatten(2)
 
 
 def _forward(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -74,6 +74,16 @@ class Parallelism(ABC):
         """Whether a process can run the model with no help from another."""
         return not self.in_lockstep and self.dims.tensor == self.dims.pipeline == 1
 
+    @property
+    def hooks_gradients(self) -> bool:
+        """Whether an engine or a wrapper takes each gradient as the backward pass makes it."""
+        return False
+
+    @property
+    def can_repeat_passes(self) -> bool:
+        """Whether a step's passes have no collective, so that one rank can run them again."""
+        return self.generates_alone and not self.hooks_gradients
+
     # Before the weights are fetched
 
     def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
@@ -98,9 +108,14 @@ class Parallelism(ABC):
 
     # A step
 
+    def step_context(self, lm: CausalLM) -> AbstractContextManager[Any]:
+        """Surrounds all passes of a step."""
+        return nullcontext() if self.hooks_gradients else lm.adapter_cast_once()
+
     def accumulate(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Surrounds a pack's forward and backward pass. DDP averages during the last one only."""
-        if is_last or not isinstance(self.strategy, ParallelStrategy):
+        """Surrounds a pack's forward and backward pass. torch's DDP wrapper stays silent, unless
+        it must call a communication hook during the last one."""
+        if (is_last and self.hooks_gradients) or not isinstance(self.strategy, ParallelStrategy):
             return nullcontext()
         return self.strategy.block_backward_sync()
 
@@ -117,7 +132,8 @@ class Parallelism(ABC):
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         """Average the data-parallel ranks' gradients, and sum those of a split model's parts."""
-        gradients.all_reduce(parameters, self.dims.data)
+        if collectives.world_size(self.strategy) > 1:
+            gradients.all_reduce(parameters, self.dims.data)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
         """Clip, step and clear the gradients. Returns their norm before clipping."""
@@ -133,6 +149,11 @@ class Parallelism(ABC):
         # `optimizer` is Lightning's wrapper, whose name would mean nothing in the message.
         optimizer_state.check_storable(self.strategy.optimizers[0], self.parts)
         return float(norm)
+
+    # Generation
+
+    def keep_gathered(self, lm: CausalLM, keep: bool) -> None:  # noqa: B027
+        """While `keep` is set, a sharded weight is gathered at its first use only."""
 
     # Checkpoints hold whole fp32 tensors by name. Every process must make these calls, and ask
     # for the same lazy tensors in the same order.

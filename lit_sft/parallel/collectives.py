@@ -48,6 +48,8 @@ def as_on_first_rank(strategy: Strategy, value: T, version: Hashable) -> T:
 
 
 def all_max(strategy: Strategy, value: int) -> int:
+    if world_size(strategy) == 1:
+        return value
     tensor = torch.tensor(value, device=strategy.root_device)
     return int(strategy.reduce(tensor, reduce_op="max"))
 

@@ -1,15 +1,18 @@
-"""A whole model in each process."""
+"""An unsharded model in each process.
+
+Gradients are averaged once all ranks have finished their backward passes, so a rank that runs out
+of memory can repeat its own. torch's DDP wrapper, which averages during the last pass and keeps a
+second copy of all gradients, does that only where a communication hook needs it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import torch
 from lightning import pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.strategy import SFTStrategy
@@ -19,16 +22,14 @@ class SingleDevice(SFTStrategy, SingleDeviceStrategy):
     label = "one process"
     holds_whole_model = True
 
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """There is no other process."""
-
 
 class DDP(SFTStrategy, DDPStrategy):
     """Data parallelism.
 
     Args:
         timeout: Seconds to wait for another process before giving up.
-        find_unused_parameters: Needed if a loss of your own can leave a trainable layer out.
+        find_unused_parameters: Needed if there is a communication hook, and a pack can leave a
+            trainable layer out.
     """
 
     label = "DDP"
@@ -43,18 +44,17 @@ class DDP(SFTStrategy, DDPStrategy):
             broadcast_buffers=False,
         )
 
+    @property
+    def hooks_gradients(self) -> bool:
+        return self._ddp_comm_hook is not None
+
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
-        module: Any = trainer.lightning_module
-        # torch's wrapper keeps a second copy of all gradients, which only an adapter can afford.
-        # It also needs each pack to reach all that trains, which only our own layers promise.
-        suits = module.lm.has_own_layers and not module.lm.trains_base_weights
-        if trainer.training and (suits or self._ddp_comm_hook):  # a hook cannot do without it
+        if trainer.training and self.hooks_gradients:
             self.configure_ddp()
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """Unless torch's wrapper has done it, during the last backward pass."""
-        if not isinstance(self.model, DistributedDataParallel):
+        if not self.hooks_gradients:
             super().reduce_gradients(parameters)
 
 
@@ -71,6 +71,10 @@ class Stock(Parallelism):
     def strategy(self) -> Strategy:
         return self._strategy
 
+    @property
+    def hooks_gradients(self) -> bool:
+        return getattr(self._strategy, "_ddp_comm_hook", None) is not None
+
     @contextmanager
     def accumulate(self, is_last: bool) -> Iterator[None]:
         # Lightning's autocast would reach the backward pass too. The model has its own.
@@ -78,4 +82,5 @@ class Stock(Parallelism):
             yield
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """Under DDP, torch's wrapper has done it."""
+        if not self.hooks_gradients:
+            super().reduce_gradients(parameters)

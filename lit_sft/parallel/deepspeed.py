@@ -31,6 +31,8 @@ from lit_sft.parallel.host_memory import free_gathered_layers
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage.checkpoint import OptimizerState
 
+_GENERATION = -1  # an id that DeepSpeed gives to no module
+
 
 class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
     """ZeRO.
@@ -93,6 +95,10 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             offload_optimizer=on_gpu and self._offloads("optimizer"),
             offload_parameters=on_gpu and self._offloads("param"),
         )
+
+    @property
+    def hooks_gradients(self) -> bool:
+        return True
 
     def connect(self, model: Any) -> None:
         super().connect(model)
@@ -170,6 +176,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
                 put(parameter, torch.empty_like(parameter, dtype=lm.dtype))
         if self.stage < 3:
             return
+        lm.tiles_prefill = False  # each call gathers weights, so ranks cannot differ in their tiles
         given = {parameter: values[name] for name, parameter in lm.added.items()}
 
         def load(parameter: nn.Parameter) -> None:
@@ -240,6 +247,19 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         if not self._engine.was_step_applied():
             return math.inf
         return float(self._engine.get_global_grad_norm())
+
+    def keep_gathered(self, lm: CausalLM, keep: bool) -> None:
+        """ZeRO-3 releases a parameter once no module uses it, so generation poses as a module."""
+        if self._settings.get(f"{ZERO}.offload_param.device") == "nvme":
+            return  # each gathered weight would hold one of its few buffers
+        parameters: list[Any] = list(lm.parameters())
+        for parameter in parameters:
+            if keep:
+                parameter.ds_active_sub_modules.add(_GENERATION)
+                continue
+            parameter.ds_active_sub_modules.discard(_GENERATION)
+            if parameter.ds_status.name == "AVAILABLE" and not parameter.ds_persist:
+                parameter.partition()
 
     def read_trainable(self, lm: CausalLM) -> Tensors:
         return deepspeed_state.read_masters(lm) if self._trains else self._values

@@ -13,12 +13,12 @@ from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.estimate import LARGEST_BUCKET
 from lit_sft.parallel.precision import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
 from lit_sft.parsing import read_json
 
 Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
+LARGEST_BUCKET = 50_000_000  # numbers that DeepSpeed reduces, or steps, at once
 # Settings that lit_sft carries out itself. They are checked against the recipe, then left out.
 _OURS = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
 _NO_TP = "DeepSpeed splits only the records here, and tensor parallelism is --config tp"

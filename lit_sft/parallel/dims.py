@@ -15,3 +15,8 @@ class ParallelDims:
     deepspeed: bool = False  # which keeps more copies than the ZeRO paper counts
     offload_optimizer: bool = False
     offload_parameters: bool = False
+
+    @property
+    def casts_weights(self) -> bool:
+        """Whether weights that train are in the model's precision already when a pack begins."""
+        return self.deepspeed or self.stage > 0

@@ -113,6 +113,13 @@ class FSDP(SFTStrategy, FSDPStrategy):
             for other in others:
                 other.to_local().copy_(own)
 
+    def keep_gathered(self, lm: CausalLM, keep: bool) -> None:
+        for unit in lm.modules():
+            if isinstance(unit, FSDPModule) and unit is not lm.decoder:
+                unit.set_reshard_after_forward(not keep, recurse=False)
+                if not keep:
+                    unit.reshard()
+
     def release(self) -> None:
         super().release()
         self._sharded = {}

@@ -121,11 +121,13 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         stages, ranks = self.device_mesh["pipeline"], self.device_mesh["tensor_parallel"]
         embedding = lm.decoder.embed_tokens.weight
         is_tied = embedding is lm.head.weight
-        slices = tensor.Slices(lm.loader, ranks, self.device)
+        slices = tensor.Slices(
+            tensor.Ranks(ranks), lambda weight, cut: lm.loader.value(weight, self.device, cut)
+        )
         if self.pipeline > 1:
             pipeline.cut(lm, stages)
         if self.tensor > 1:
-            slices = tensor.split(lm, ranks, self.device, self.sequence)
+            tensor.split(lm, slices, self.sequence)
         if self.pipeline > 1:  # after the split, which replaces the head
             pipeline.share_results(lm, stages)
         is_shared = is_tied and self.pipeline > 1 and embedding.requires_grad
@@ -154,7 +156,7 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
             is_copy |= weight is shared and stage > 0
             self.parts[weight] = Part(shape, slices.views.get(weight, uncut), counts=not is_copy)
             if weight in slices.summed:
-                self._summed_over[slices.mesh.get_group()].append(weight)
+                self._summed_over[slices.ranks.mesh.get_group()].append(weight)
             if ends and weight is shared:
                 self._summed_over[ends].append(weight)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from safetensors import safe_open
 
 from lit_sft import checksums, files
 from lit_sft.console import log
@@ -14,7 +13,7 @@ from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.source import folder, is_folder
 from lit_sft.models.trained import VOCABULARY_KEYS, Provenance, Trained
-from lit_sft.models.weights import read_file
+from lit_sft.models.weights_file import WeightsFile
 from lit_sft.parsing import read_json
 from lit_sft.storage import peft_embeddings
 
@@ -48,19 +47,14 @@ def read_adapter(name_or_path: str, base: str | None = None) -> Trained:
         "as the model.",
     )
     path = folder(name_or_path, _SAFETENSORS, _BIN, config=CONFIG)
-    file = _SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN
-    tensors = {name: tensor.float().clone() for name, tensor in read_file(path / file).items()}
+    file = WeightsFile(path / (_SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN))
+    tensors = {name: tensor.float().clone() for name, tensor in file.read(file.layout).items()}
     adapter = Trained(config, tensors, name_or_path)
-    if file == _SAFETENSORS and (ours := _our_metadata(path)) is not None:
+    if (ours := file.metadata.get(_OURS)) is not None:
         return _verified(adapter, checksums.verified(ours) or {}, path)
     if all(".lora_" in name for name in tensors):
         return adapter
     return peft_embeddings.from_elsewhere(adapter, base or config["base_model_name_or_path"])
-
-
-def _our_metadata(path: Path) -> str | None:
-    with safe_open(path / _SAFETENSORS, "pt") as file:
-        return (file.metadata() or {}).get(_OURS)
 
 
 def _verified(read: Trained, stored: dict[str, Any], path: Path) -> Trained:

@@ -18,7 +18,7 @@ from torch.utils import serialization
 
 from lit_sft import files
 from lit_sft.data.dropout_keys import KeyScheme
-from lit_sft.errors import UserError, first_line, require
+from lit_sft.errors import UserError, first_line, raise_if_out_of_memory, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.trained import Provenance, Trained
 from lit_sft.storage import full_checkpoint
@@ -205,9 +205,8 @@ def _load_with_torch(path: str | Path) -> Any:
         try:
             _verify(file)
             return torch.load(file, "cpu", weights_only=True)
-        except MemoryError:
-            raise
         except Exception as error:  # damage can make the two readers raise nearly anything
+            raise_if_out_of_memory(error)
             reason = first_line(error)[:100].rstrip(". ")
             raise Damaged(f"{path} is damaged, or is no checkpoint ({reason}).") from error
 

@@ -12,18 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lit_sft import checksums, files, lazy
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.models.weights_file import DTYPES, Unreadable, WeightsFile
 
 _OURS = "lit_sft"  # our key in the metadata
-_DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
-    **{torch.uint8: "U8", torch.bool: "BOOL"},
-}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WORD = 8  # bytes that give the header's length, and to which the tensors are aligned
 
 
@@ -69,11 +65,12 @@ def _header(layout: lazy.Tensors, sums: dict[str, str], notes: dict[str, Any]) -
     for name in in_file_order(layout):
         tensor = layout[name]
         require(
-            tensor.dtype in _DTYPES, f"{name} is {tensor.dtype}, which cannot be saved. Cast it."
+            tensor.dtype in _DTYPE_NAMES,
+            f"{name} is {tensor.dtype}, which cannot be saved. Cast it.",
         )
         end = offset + tensor.nbytes
         entries[name] = {
-            "dtype": _DTYPES[tensor.dtype],
+            "dtype": _DTYPE_NAMES[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [offset, end],
         }
@@ -87,30 +84,30 @@ def _header(layout: lazy.Tensors, sums: dict[str, str], notes: dict[str, Any]) -
 class TensorFile:
     """Opening one checks its header and its length. A tensor is checked when it is read."""
 
-    path: Path
+    file: WeightsFile
     notes: dict[str, Any]
-    layout: dict[str, Tensor]
     checksums: dict[str, str]
     advise: Callable[[], str]  # says what to do if a tensor turns out to be damaged
 
     @classmethod
     def open(cls, path: Path, advise: Callable[[], str] = no_advice) -> "TensorFile":
-        dtypes = {code: dtype for dtype, code in _DTYPES.items()}
         try:
-            with safe_open(path, "pt") as file:
-                ours = checksums.verified((file.metadata() or {}).get(_OURS, ""))
-                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                layout = {
-                    name: torch.empty(
-                        part.get_shape(), dtype=dtypes[part.get_dtype()], device="meta"
-                    )
-                    for name, part in parts.items()
-                }
-        except (SafetensorError, OSError, KeyError) as error:
-            raise Damaged(f"{path} is damaged or missing ({first_line(error)[:100]}).") from error
-        if ours is None or ours["tensors"].keys() != layout.keys():
+            file = WeightsFile(path.absolute(), is_safetensors=True)
+        except Unreadable as error:
+            reason = first_line(error.__cause__ or error)[:100]
+            raise Damaged(f"{path} is damaged or missing ({reason}).") from error
+        ours = checksums.verified(file.metadata.get(_OURS, ""))
+        if ours is None or ours["tensors"].keys() != file.layout.keys():
             raise Damaged(f"{path} is damaged, or was not written by lit_sft.")
-        return cls(path.absolute(), ours["notes"], layout, ours["tensors"], advise)
+        return cls(file, ours["notes"], ours["tensors"], advise)
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
+    def layout(self) -> dict[str, Tensor]:
+        return self.file.layout
 
     def tensors(self, names: Collection[str], prefix: str = "") -> lazy.LazyTensors:
         """Those that are stored as `prefix` and one of `names`."""
@@ -124,11 +121,10 @@ class TensorFile:
         """Opens the file anew: one that is kept open keeps its disk space when it is removed."""
         name = prefix + name
         try:
-            with safe_open(self.path, "pt") as file:
-                tensor = file.get_tensor(name)
+            tensor = self.file.read([name])[name]
             if lazy.checksum(tensor) == self.checksums[name]:
                 return tensor
-        except (SafetensorError, OSError):
+        except Unreadable:
             pass  # the checks below tell why
         require(
             self.path.exists() and self.open(self.path).checksums == self.checksums,

@@ -5,7 +5,8 @@ from torchmetrics import MetricCollection
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
-from lit_sft.memory import total_memory
+from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
+from lit_sft.memory.tracing import Tracer
 from lit_sft.metrics.choice import is_ours
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.models import injection
@@ -13,8 +14,6 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import is_full
 from lit_sft.parallel.base import Parallelism
-from lit_sft.parallel.budget import Budget, BudgetPlanner, Workload
-from lit_sft.parallel.estimate import ModelShape
 from lit_sft.training.datamodule import SFTDataModule
 
 _TRIAL_RECORDS = 8
@@ -70,18 +69,27 @@ def check_no_other_trainable(module: LightningModule) -> None:
     )
 
 
-def warn_of_memory(
-    lm: CausalLM, parallelism: Parallelism, workload: Workload, processes: int
-) -> None:
+def warn_of_memory(planner: BudgetPlanner) -> None:
     """Say that a model cannot fit before it is downloaded."""
-    room = total_memory(parallelism.device, processes)
-    on_gpu = parallelism.device.type == "cuda"
-    planner = BudgetPlanner(ModelShape.of(lm), parallelism.dims, workload, room, on_gpu)
-    budget = planner.budget()
+    budget, room = planner.budget(), planner.room
     if not planner.fits(budget):
         warn_once(
             f"This job is unlikely to fit: it needs about {planner.needs(budget).memory / 1e9:.1f} "
             f"GB on a device that has {room / 1e9:.1f} GB. `lit_sft plan` shows what does fit."
+        )
+
+
+def warn_of_untraceable(tracer: Tracer) -> None:
+    if tracer.model_problem:
+        warn_once(
+            f"This model's memory cannot be traced ({tracer.model_problem}). So its activations "
+            "are not counted, a micro-batch is one sequence, and a run recomputes more if memory "
+            "runs out."
+        )
+    elif tracer.loss_problem:
+        warn_once(
+            f"The memory of compute_loss cannot be traced ({tracer.loss_problem}). Micro-batches "
+            "are sized for a loss that calls logits()."
         )
 
 

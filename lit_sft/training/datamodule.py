@@ -28,6 +28,8 @@ from lit_sft.data.sources import Source, Sources, parse_sources
 from lit_sft.data.splits import SplitBuilder, report
 from lit_sft.data.store import Samples
 from lit_sft.errors import UserError, at_least, first_line, one_of, require
+from lit_sft.memory import budget
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.source import at_revision, context_length, load_config, vocabulary_size
 from lit_sft.models.vocabulary import NewToken
@@ -306,10 +308,17 @@ class SFTDataModule(pl.LightningDataModule):
             "data.val_size (in records)": len(train.dataset) - len(train),
         }
 
-    def step_maker(self, key_scheme: KeyScheme, packed: bool) -> StepMaker:
+    def step_maker(self, key_scheme: KeyScheme, packed: bool, gather_cost: float = 0) -> StepMaker:
         train = self.splits["train"]
         records = order.Order(len(train), self.global_batch_size, self.seed, self.shares(train))
-        return StepMaker(train, records, key_scheme, packed)
+        return StepMaker(train, records, key_scheme, packed, gather_cost)
+
+    def step_maker_for(
+        self, key_scheme: KeyScheme, shape: ModelShape, device: torch.device
+    ) -> StepMaker:
+        """One that shares tokens only where that pays for this model on this device."""
+        cost = budget.gather_cost(shape, on_gpu=device.type == "cuda")
+        return self.step_maker(key_scheme, not shape.unpacked, cost)
 
     # The sizes of packs and batches follow from the model and the devices, so from the module.
 
@@ -321,9 +330,9 @@ class SFTDataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> TrainSteps:
         module = self._module
-        maker = self.step_maker(module.key_scheme, packed=not module.lm.why_unpacked)
+        maker = self.step_maker_for(module.key_scheme, module.shape, module.parallelism.device)
         shard = module.parallelism.shard
-        return TrainSteps(maker, module.budget.limit, shard, lambda: module.global_step)
+        return TrainSteps(maker, lambda: module.budget.limit, shard, lambda: module.global_step)
 
     @property
     def eval_batch_size(self) -> int:

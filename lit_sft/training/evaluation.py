@@ -14,10 +14,9 @@ from torchmetrics import MetricCollection
 
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.eval_batches import EvalBatch
-from lit_sft.errors import require
 from lit_sft.inference.engine import engine_class
 from lit_sft.inference.request import Request, record_seed
-from lit_sft.inference.sampling import NOT_FINITE
+from lit_sft.inference.sampling import not_finite
 from lit_sft.inference.transcript import Transcript
 from lit_sft.metrics.scoring import Scores, Scoring
 from lit_sft.parallel import collectives
@@ -63,9 +62,12 @@ class Evaluation:
             lm,
             parallelism.device,
             module.stop_tokens,
-            module.budget.generation,
+            module.recovery.capacity,
             any_rank if parallelism.in_lockstep else None,
+            parallelism.generates_alone,
         )
+        if module.budget.gathers_to_generate:
+            parallelism.keep_gathered(lm, True)
         self._indices: dict[Request, int] = {}  # of the record that each request is for
         # Of the records that are not finished
         self._references: dict[int, str] = {}
@@ -95,6 +97,12 @@ class Evaluation:
         self._own += resumed + finished
         return resumed + finished + (self.gather() if is_last else [])
 
+    def close(self) -> None:
+        module = self._module
+        if module.budget.gathers_to_generate:
+            module.parallelism.keep_gathered(module.lm, False)
+        module.recovery.capacity = self._engine.capacity
+
     def _relayed(self, predictions: list[Prediction]) -> list[Prediction]:
         if self._module.relay:  # a reference may be too large to post, and is known there
             self._module.relay.send([vars(p) | {"reference": None} for p in predictions])
@@ -112,13 +120,11 @@ class Evaluation:
         self.is_gathered = True
         return [prediction for theirs in by_shard.values() for prediction in theirs]
 
-    @torch.no_grad()
     def _add_other_losses(self, batch: EvalBatch) -> None:
-        for pack, indices in zip(batch.other_packs, batch.other_indices, strict=True):
+        for samples, indices in zip(batch.other_groups, batch.other_indices, strict=True):
             if not self._engine.any_rank(any(index in self._references for index in indices)):
                 continue  # a stopped job has done all of these
-            by_sequence = self._module.lm(pack).cpu().split(pack.answer_lengths)
-            for index, losses in zip(indices, by_sequence, strict=False):
+            for index, losses in zip(indices, self._engine.losses(samples), strict=False):
                 if index in self._references:
                     self._losses[index].append(losses)
 
@@ -131,7 +137,8 @@ class Evaluation:
         """Raw text has no reply."""
         losses = torch.cat(self._losses.pop(index))
         loss = float(losses.double().sum())
-        require(math.isfinite(loss), NOT_FINITE)
+        if not math.isfinite(loss):
+            raise not_finite(self._module.trainer.strategy.root_device)
         text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
         reference = self._references.pop(index)
         return Prediction(index, text, reference, loss, len(losses), reasoning, reply is None)

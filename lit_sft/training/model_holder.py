@@ -13,9 +13,10 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_sft.console import warn_once
 from lit_sft.data.dropout_keys import KeyScheme
+from lit_sft.device_memory import free_memory
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.lazy import LazyTensors, Tensors, layout_of
-from lit_sft.memory import free_memory
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.models import building, wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.causal_lm import CausalLM
@@ -29,9 +30,7 @@ from lit_sft.models.vocabulary import NewToken, new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism, Recipe
-from lit_sft.parallel.budget import BudgetPlanner, Workload
 from lit_sft.parallel.ddp import Stock
-from lit_sft.parallel.estimate import ModelShape
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage import full_model
 
@@ -49,6 +48,7 @@ class ModelHolder(LightningModule):
     lm: CausalLM
     parallelism: Parallelism  # the strategy that `lm` is made for
     shape: ModelShape  # of the whole of `lm`, from before it was split
+    _room: int  # the bytes that were free on the fullest device before `lm` was loaded
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class ModelHolder(LightningModule):
 
         building.choose_kernels(lm, parallelism.device, gather)
         self.lm, self.parallelism = lm, parallelism
-        self.shape = ModelShape.of(lm)  # only now: plain kernels keep more activations
+        self.shape = ModelShape.of(lm)
         # All ranks must cut their packs alike, so they all go by the fullest device.
         self._room = min(gather(free_memory(parallelism.device, processes)))
 
@@ -192,11 +192,7 @@ class ModelHolder(LightningModule):
             and self.lm.dtype == dtype
         )
 
-    def planner(self, workload: Workload) -> BudgetPlanner:
-        on_gpu = self.parallelism.device.type == "cuda"
-        return BudgetPlanner(self.shape, self.parallelism.dims, workload, self._room, on_gpu)
-
-    def load(self, seed: int, recompute: Recompute) -> None:
+    def load(self, seed: int, recompute: Recompute, tiles: int = 1) -> None:
         if not self.lm.is_loaded:
             self.check_base()
             # Lightning makes the GPU the default device here, but files are read on the host.
@@ -206,7 +202,7 @@ class ModelHolder(LightningModule):
                 self.parallelism.parallelize(self.lm, values)
                 building.load_model(self.lm, self.parallelism.device, values)
             self.lm.loader.prefer({})  # or it would hold on to them
-        building.set_recompute(self.lm, recompute)
+        building.set_recompute(self.lm, recompute, tiles)
 
     def load_without_trainer(self) -> None:
         if not self.is_loaded:
@@ -232,6 +228,7 @@ class ModelHolder(LightningModule):
         if hasattr(self, "lm"):
             self.parallelism.release()
             del self.lm
+            vars(self).pop("recovery", None)  # which holds it too
             gc.collect()  # hooks tie it up in cycles, and the next model needs its memory
 
     # The trainable parameters, under names that no strategy changes

@@ -7,6 +7,7 @@ some records in one row without padding, where those that begin alike share thei
 import inspect
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, cast, get_args
 
 import torch
@@ -20,11 +21,13 @@ from torchmetrics import MeanMetric
 from lit_sft.data.batching import Step
 from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.data.packing import Pack
+from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, at_least, one_of, require
+from lit_sft.memory.budget import Budget, BudgetPlanner
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.metrics.choice import Choice, make_metrics, without_objects
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.models.answers import Answers
-from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import warn_of_untrained_end
 from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation, stop_tokens
@@ -33,16 +36,17 @@ from lit_sft.models.precision import dtype_of
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.vocabulary import parse_new_tokens
 from lit_sft.models.weights import Weights
+from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives, precision
 from lit_sft.parallel.base import Parallelism, Recipe
-from lit_sft.parallel.budget import Budget, Workload
 from lit_sft.storage.checkpoint import BASE, Checkpoint, Content
 from lit_sft.training import (
     checks,
     evaluation,
     hyperparameters,
     schedulers,
+    sizing,
     trainer_support,
 )
 from lit_sft.training.evaluation import Evaluation, Prediction
@@ -50,6 +54,7 @@ from lit_sft.training.finetuning import Finetuning, choose_method
 from lit_sft.training.model_holder import IN_MEMORY
 from lit_sft.training.module_state import ModuleState
 from lit_sft.training.optimizers import OptimizerName, Schedule, make_optimizer, make_scheduler
+from lit_sft.training.recovery import Recovery
 from lit_sft.training.relay import Relay
 
 RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
@@ -70,7 +75,7 @@ class SFTModule(ModuleState):
             fraction of all steps.
         recompute: Saves memory by computing activations again: those of each MLP (selective) or
             of each layer (full). offload is full, with each layer's input kept in host memory.
-            auto takes the fastest that fits.
+            auto takes the fastest that fits. If memory runs out, a run recomputes more.
         quantization: nf4 keeps the frozen linear layers in four bits (QLoRA).
         generation: How to decode.
         kernels: compiled fuses the elementwise ops with torch.compile, and auto does so on GPUs
@@ -85,7 +90,7 @@ class SFTModule(ModuleState):
     """
 
     # Set by `setup`.
-    budget: Budget  # the size of packs and of the engine; the datamodule reads it
+    recovery: Recovery  # it holds the budget
     stop_tokens: list[int]
 
     def __init__(
@@ -163,8 +168,8 @@ class SFTModule(ModuleState):
         if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
             checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
         parallelism.check(lm, self._recipe())
-        workload = self._workload(parallelism, lm)
-        checks.warn_of_memory(lm, parallelism, workload, self.trainer.num_devices)
+        room = total_memory(parallelism.device, self.trainer.num_devices)
+        checks.warn_of_memory(self._planner(parallelism, ModelShape.of(lm), room))
         Weights(self.source)  # downloads them
         if self._is_fitting and not self.data.only_text("train"):
             warn_of_untrained_end(self.source, self.data.format, lm)
@@ -188,12 +193,18 @@ class SFTModule(ModuleState):
         parallelism = trainer_support.parallelism_of(self.trainer)
         processes = self.trainer.num_devices
         self.prepare_model(parallelism, self._trainer_dtype, self._recipe(), processes)
-        workload = self._workload(parallelism, self.lm)
-        self.budget = self.planner(workload).budget()
+        planner = self._planner(parallelism, self.shape, self._room, self.lm.kernels.versions)
+        self.recovery = Recovery(planner, self.lm, parallelism)
         checks.log_model(self.source, self.lm, parallelism, self.trainer.world_size)
         if self._is_fitting:
             self.origin = IN_MEMORY  # from now on, no file holds the trainable values
-            checks.log_budget(self.budget, workload)
+            checks.warn_of_untraceable(planner.tracer)
+            checks.log_budget(self.budget, planner.workload)
+
+    @property
+    def budget(self) -> Budget:
+        """The size of packs and of the engine. The datamodule reads it."""
+        return self.recovery.budget
 
     def configure_model(self) -> None:
         """Load the weights, unless they are loaded. With no Trainer, all go to `self.device`."""
@@ -201,9 +212,12 @@ class SFTModule(ModuleState):
             self.load_without_trainer()
             return
         require(
-            hasattr(self, "budget"), "Your setup leaves out SFTModule's. Add super().setup(stage)."
+            hasattr(self, "recovery"),
+            "Your setup leaves out SFTModule's. Add super().setup(stage).",
         )
-        self.load(self.data.seed, self.budget.recompute)
+        self.load(self.data.seed, self.budget.recompute, self.budget.tiles)
+        if self._is_fitting:
+            self.recovery.try_largest_pack()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = make_optimizer(self.optimizer, self.lm, self.learning_rate, self.weight_decay)
@@ -224,21 +238,12 @@ class SFTModule(ModuleState):
         # gradients get averaged, not summed, so the weight also has the number of those ranks.
         weight = parallelism.dims.data / step.answer_tokens
 
-        if parallelism.dims.pipeline > 1:
-            # A pipeline interleaves the packs' forward and backward passes in a loop of its own.
-            total = parallelism.run_pipeline(self.lm, step.packs, loss_of=self, weight=weight)
-        else:
-            total = torch.zeros((), device=self.device)
-            for pack in step.packs:
-                with parallelism.accumulate(is_last=pack is step.packs[-1]):
-                    loss = parallelism.forward(pack)  # calls `self.forward`
-                    self.manual_backward(loss * weight)
-                total += loss.detach()
-                del loss  # its graph would hold on to memory during the next pack
+        # If memory runs out, the passes are repeated with smaller packs.
+        total = self.recovery.run(step, partial(self._forward_and_backward, weight=weight))
 
         optimizer = cast(Optimizer, self.optimizers())
         learning_rate = optimizer.param_groups[0]["lr"]
-        # Averages the ranks' gradients, unless the last backward pass has; clips; steps; clears.
+        # Averages the ranks' gradients, unless the backward passes have; clips; steps; clears.
         grad_norm = parallelism.update(optimizer, self.trainer.gradient_clip_val)
         schedulers.step(self.trainer, self.global_step)
 
@@ -250,6 +255,22 @@ class SFTModule(ModuleState):
             "learning_rate": learning_rate,
             "grad_norm": grad_norm,
         }
+
+    def _forward_and_backward(self, packs: list[Pack], weight: float) -> Tensor:
+        """Add `weight` times each pack's gradient to the parameters'. Returns the losses' sum."""
+        parallelism, lm = self.parallelism, self.lm
+        with cpu_matmul.at_full_speed(parallelism.device, lm.dtype), parallelism.step_context(lm):
+            if parallelism.dims.pipeline > 1:
+                # A pipeline interleaves the forward and backward passes in a loop of its own.
+                return parallelism.run_pipeline(lm, packs, loss_of=self, weight=weight)
+            total = torch.zeros((), device=self.device)
+            for pack in packs:
+                with self.recovery.running(pack), parallelism.accumulate(pack is packs[-1]):
+                    loss = parallelism.forward(pack)  # calls `self.forward`
+                    self.manual_backward(loss * weight)
+                total += loss.detach()
+                del loss  # its graph would hold on to memory during the next pack
+            return total
 
     def forward(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
         """The sum of a pack's losses. A pipeline passes hidden states in as `inputs_embeds`."""
@@ -269,6 +290,10 @@ class SFTModule(ModuleState):
         the devices. A process that has run out of records gets a dummy pack, with no answers.
         """
         return answers.cross_entropy()
+
+    @property
+    def overrides_loss(self) -> bool:
+        return getattr(self.compute_loss, "__func__", None) is not SFTModule.compute_loss
 
     def _log_step(self, loss: Tensor, learning_rate: float, grad_norm: float) -> None:
         self.train_loss.update(loss)
@@ -323,6 +348,8 @@ class SFTModule(ModuleState):
             "Your evaluation step has left out a batch, so some predictions are unfinished. Call "
             "super() for each, and use trainer.limit_*_batches to evaluate fewer.",
         )
+        if self.evaluation:
+            self.evaluation.close()
         self.evaluation = None  # which frees its KV cache
         self.scoring, self.scores = evaluation.score(
             self.metrics, self._to_score, self.trainer.strategy
@@ -426,18 +453,18 @@ class SFTModule(ModuleState):
             max_grad_norm=trainer_support.max_grad_norm(self.trainer),
         )
 
-    def _workload(self, parallelism: Parallelism, lm: CausalLM) -> Workload:
-        """In `fit`, a sample of the steps shows how long the records are."""
-        data, recipe = self.data, self._recipe()
-        workload = Workload(
-            [], 0, data.max_length, data.micro_batch_size, self.recompute, self.generation
-        )
-        if recipe is None:
-            return workload
-        steps = data.step_maker(self.key_scheme, packed=not lm.why_unpacked)
-        return replace(
-            workload,
-            steps=steps.survey(),
-            longest=steps.longest,
-            micro_batch_size=parallelism.micro_batch_size(recipe),
-        )
+    def _planner(
+        self,
+        parallelism: Parallelism,
+        shape: ModelShape,
+        room: int,
+        kernel_versions: dict[str, str] | None = None,
+    ) -> BudgetPlanner:
+        data, recipe, device = self.data, self._recipe(), parallelism.device
+        steps = data.step_maker_for(self.key_scheme, shape, device) if recipe else None
+        workload = sizing.workload(self, data, steps)
+        if recipe:
+            workload = replace(workload, micro_batch_size=parallelism.micro_batch_size(recipe))
+        build = partial(self.build, self._trainer_dtype, self._is_fitting, preview=True)
+        tracer = sizing.tracer(self, build, device, kernel_versions)
+        return BudgetPlanner(shape, tracer, parallelism.dims, workload, room)

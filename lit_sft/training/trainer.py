@@ -15,13 +15,16 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_sft import cards
 from lit_sft.console import log, show_log
+from lit_sft.device_memory import NeedsSmallerBudget
 from lit_sft.errors import UserError, require
-from lit_sft.models.precision import dtype_of
+from lit_sft.models.precision import dtype_for_model, dtype_of
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run import Run, read_checkpoint
 from lit_sft.training import trainer_options, trainer_support
 from lit_sft.training.callbacks import monitors
+from lit_sft.training.callbacks.ending import EndAllRanks
+from lit_sft.training.callbacks.interrupts import how_to_go_on
 from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.saving import RunCheckpoint
 from lit_sft.training.datamodule import SFTDataModule
@@ -41,7 +44,8 @@ class Trainer(pl.Trainer):
     Args:
         strategy: One of lit_sft.parallel, or Lightning's name or class for DDP, DeepSpeed or FSDP.
         precision: 32-true, bf16-mixed or 16-mixed. By default bf16 on GPUs that have it, fp16 on
-            others, and fp32 on CPU. The trainable parameters' master weights are always fp32.
+            others, and fp32 on CPU or where the model would overflow in fp16. The trainable
+            parameters' master weights are always fp32.
         max_epochs: 5 by default, or no limit if max_steps is set.
         gradient_clip_val: The largest gradient norm. 0 is off.
         run: The run folder. By default a new one in logs/, under `default_root_dir`.
@@ -106,9 +110,10 @@ class Trainer(pl.Trainer):
         self.resumed: Checkpoint | None = None  # what the present `fit` goes on from
         self._trained: SFTModule | None = None
         self.saves_checkpoints = kwargs.get("enable_checkpointing") is not False
+        self._given_precision = precision
 
         accelerator = trainer_options.choose_accelerator(accelerator)
-        launch = as_launched(devices, num_nodes)
+        launch = as_launched(devices, num_nodes, accelerator)
         chosen = trainer_options.choose_strategy(strategy, accelerator, launch)
         precision_plugin = chosen.make_precision_plugin(
             dtype_of(precision, accelerator), accelerator
@@ -214,9 +219,16 @@ class Trainer(pl.Trainer):
     def _job(
         self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
     ) -> Iterator[dict[str, Any]]:
+        ending = find(self.callbacks, EndAllRanks)
+        assert ending is not None
         try:
             yield self._begin(stage, model, data, ckpt_path)
+        except NeedsSmallerBudget as error:
+            message = f"{error.reason} {how_to_go_on(self, stage, error.options)}".strip()
+            ending.announce(message)
+            raise UserError(message) from error.__cause__
         finally:
+            ending.stop_watching()
             self.run_folder.unlock()
 
     def _begin(
@@ -244,6 +256,7 @@ class Trainer(pl.Trainer):
                 model.key_scheme = checkpoint.key_scheme
             self._refuse_overwriting(model, path)
 
+        self._choose_precision(model)
         self.state.fn = TrainerFn(stage)
         if self._starts_other_processes:
             # Lightning calls these again, but only once all have started and joined.
@@ -263,6 +276,13 @@ class Trainer(pl.Trainer):
             return
         if getattr(previous, "parallelism", None) is self.strategy:
             previous.unload()
+
+    def _choose_precision(self, model: SFTModule) -> None:
+        """The default depends on the model, which was not known when the plugin was made."""
+        device = self.strategy.root_device.type
+        dtype = dtype_for_model(model.source, self._given_precision, device)
+        if dtype != dtype_of(self.precision, device):  # else keep fp16's loss scale
+            self.strategy.precision_plugin = self.strategy.make_precision_plugin(dtype, device)
 
     def _refuse_overwriting(self, model: SFTModule, checkpoint: str | None) -> None:
         if self.global_step > 0 and checkpoint is None:  # a second `fit` goes on in the same run

@@ -20,6 +20,7 @@ from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.compatibility import ManualOptimization
 from lit_sft.training.callbacks.display import Display
+from lit_sft.training.callbacks.ending import EndAllRanks
 from lit_sft.training.callbacks.guards import FiniteGuard
 from lit_sft.training.callbacks.interrupts import Interrupts
 from lit_sft.training.callbacks.predictions import PredictionWriter
@@ -131,5 +132,5 @@ def with_our_callbacks(
     # The guard comes before all that could save a bad step. Lightning moves the callbacks that
     # write checkpoints to the end, so those see every other callback's latest state.
     first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), TrackProvenance()]
-    last = [ManualOptimization(), Summary(progress), run_checkpoint, Interrupts()]
+    last = [ManualOptimization(), EndAllRanks(), Summary(progress), run_checkpoint, Interrupts()]
     return [*first, progress, PredictionWriter(), *theirs, *last]

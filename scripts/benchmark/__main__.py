@@ -6,11 +6,12 @@ from jsonargparse import auto_cli
 from lit_sft.console import set_up_logging
 from scripts.benchmark.comparing import comparing
 from scripts.benchmark.generation import generation
+from scripts.benchmark.lengths import lengths, longest
 from scripts.benchmark.memory import memory
 from scripts.benchmark.operations import operations
 from scripts.benchmark.scale import checks, scale
 from scripts.benchmark.serving import serving
-from scripts.benchmark.training import curve, recompute, training
+from scripts.benchmark.training import curve, profile, recompute, training
 from scripts.benchmark.workloads import DEVICE
 
 if __name__ == "__main__":
@@ -20,7 +21,10 @@ if __name__ == "__main__":
     auto_cli(
         [
             training,
+            profile,
             operations,
+            lengths,
+            longest,
             generation,
             serving,
             recompute,

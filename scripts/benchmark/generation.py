@@ -17,7 +17,6 @@ from scripts.benchmark.workloads import (
     DEVICE,
     Workload,
     apart,
-    dtype,
     peak_memory,
     spread,
     workload,
@@ -47,7 +46,7 @@ def _theirs(work: Workload, arguments: list[str]) -> Result:
     samples, form = cli.datamodule.splits["test"], cli.datamodule.format
     sequences = (samples.sequence(index, -1) for index in range(len(samples)))
     prompts = [torch.tensor(s.ids[: s.prompt_length]) for s in sequences]
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(), device_map=DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype, device_map=DEVICE)
     stop, texts, lengths = stop_tokens(work.model, form.eos_id), [], []
     start = time.perf_counter()
     for first in range(0, len(prompts), 8):

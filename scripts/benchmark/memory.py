@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import print_table
 from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.estimate import estimate
 from scripts.benchmark.workloads import DEVICE, Workload, apart, peak_memory, workload
 
 
@@ -39,9 +39,8 @@ class Probe(Callback):
             self.training = self._peak()
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        budget, shape = module.budget, module.shape
-        work = (budget.tokens, budget.packs, budget.recompute, budget.keys)
-        guess = estimate(shape, trainer.strategy.dims, *work).memory
+        shape = module.shape
+        guess = replace(module.recovery.planner.needs(module.budget), generation=0).memory
         paper = _by_the_zero_paper(shape.trained, trainer.strategy.dims)
         size = shape.frozen + shape.trained
         self.figures = [self.loading, self.training, self._peak(), guess, paper, size]

@@ -1,12 +1,15 @@
 """What a GPU would be asked to launch and to wait for, counted on the simulated device."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 
 from lit_sft.console import print_table
 from lit_sft.data.dealing import DataShard, PackLimit
+from lit_sft.memory.budget import gather_cost
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.building import (
     build_model,
     initial_values,
@@ -17,6 +20,7 @@ from lit_sft.models.lora import Lora
 from lit_sft.ops import flash, kernels
 from scripts.benchmark.workloads import Workload, apart, workload
 
+_COST_ON_THE_13B = gather_cost(ModelShape(0, 0, layer=315_238_400, key_width=5120), on_gpu=True)
 # These only make room or name a tensor anew.
 _FREE = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 
@@ -59,12 +63,11 @@ def _use_gpu_kernels(lm: CausalLM, counter: _Counter) -> None:
             return counter.as_one("attention", lambda: tuple(map(torch.zeros_like, ctx.inputs)))()
 
     flash.varlen_attn = lambda query, key, value, *_, **__: Flash.apply(query, key, value)
-    kernels.compiled = lambda function: counter.as_one("compiled", function)
-    for op in kernels.OPS:
-        setattr(lm.kernels, op, kernels.implementation(op, "compiled"))
+    versions = dict.fromkeys(kernels.OPS, "compiled") | {"attention": "flash"}
+    lm.kernels.use(versions, on_gpu=True, compiler=partial(counter.as_one, "compiled"))
 
 
-def _count(work: Workload, records: int) -> tuple[dict[str, int], int]:
+def _count(work: Workload, records: int, gathers: bool) -> tuple[dict[str, int], int]:
     from tests import simulation
 
     counter = _Counter()
@@ -72,30 +75,36 @@ def _count(work: Workload, records: int) -> tuple[dict[str, int], int]:
     class Counting(simulation.Simulation):
         def __torch_dispatch__(self, op: Any, *rest: Any, **options: Any) -> Any:
             result = super().__torch_dispatch__(op, *rest, **options)
-            if simulation.is_on_device(result):
+            if simulation.is_on_device((result, rest)):
                 counter.note(op)
             return result
 
     cli = work.cli("fit", f"--data.global_batch_size={records}", "--data.max_samples=64")
     data = cli.datamodule
     data.read_splits("fit")
-    (pack,) = data.step_maker("prefix", packed=True).step(0, PackLimit(), DataShard()).packs
-    lm = build_model(work.model, Lora(), dtype=torch.bfloat16)
+    maker = data.step_maker("prefix", packed=True, gather_cost=0 if gathers else _COST_ON_THE_13B)
+    (pack,) = maker.step(0, PackLimit(), DataShard()).packs
+    lm = build_model(work.model, Lora(targets=work.targets), dtype=torch.bfloat16)
     _use_gpu_kernels(lm, counter)
     with Counting():
         load_model(lm, simulation.DEVICE, initial_values(lm, 0))
-        counter.ops.clear()
-        simulation.waits.clear()
-        lm(pack.to(simulation.DEVICE)).sum().backward()
+        with lm.adapter_cast_once():
+            for _ in range(2):  # the second pack also adds to the gradients of the first
+                counter.ops.clear()
+                simulation.waits.clear()
+                lm(pack.to(simulation.DEVICE)).sum().backward()
     return dict(counter.ops), len(simulation.waits)
 
 
-def operations(records: str = "2,8,32") -> None:
-    """For one micro-batch of CSL records, forward and backward, at the 13B's depth in bf16."""
+def operations(records: str = "2,8,32", targets: str = "all", gathers: bool = False) -> None:
+    """For one micro-batch of CSL records, forward and backward, at the 13B's depth in bf16.
+
+    With `gathers`, the records share their prefix even if that does not pay.
+    """
     rows = []
-    with workload("deep") as work:
+    with workload("deep", targets=targets) as work:
         for count in map(int, records.split(",")):
-            ops, waits = apart(_count, work, count)
+            ops, waits = apart(_count, work, count, gathers)
             rows.append([count, sum(ops.values()), ops["attention"], ops["compiled"], waits])
     print_table("one micro-batch", ["records", "ops", "attention", "compiled", "syncs"], rows)
     print(", ".join(f"{name} {count}" for name, count in Counter(ops).most_common(12)))

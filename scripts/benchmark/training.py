@@ -2,7 +2,9 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +14,18 @@ from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
 from lit_sft.data.batching import Step
 from lit_sft.data.order import Order
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.models import experts
 from lit_sft.models.building import initial_values
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.recompute import MODES
-from lit_sft.parallel.estimate import ModelShape
+from lit_sft.ops import cpu_matmul
 from lit_sft.storage import checkpoint
 from scripts.benchmark.workloads import (
     DEVICE,
     SHAPES,
     Workload,
     apart,
-    dtype,
     peak_memory,
     spread,
     workload,
@@ -79,6 +81,10 @@ class _Clock:
         return _Result(read / seconds, computed / seconds, peak_memory())
 
 
+def _fast_products(work: Workload) -> AbstractContextManager[Any]:
+    return cpu_matmul.at_full_speed(torch.device(DEVICE), work.dtype)
+
+
 def _job(work: Workload, steps: int, *arguments: str) -> CLI:
     sizes = (f"--data.global_batch_size={BATCH}", f"--data.max_samples={steps * BATCH}")
     return work.cli("fit", *sizes, "--trainer.max_epochs=1", *arguments)
@@ -108,11 +114,12 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     steps = map(Order(len(samples), BATCH, seed=42).records, range(len(samples) // BATCH))
     order = [sample for step in steps for i in step for sample in samples.sequences(i)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
-    stored = torch.float32 if job.model.is_full else dtype()  # masters in fp32, as ours are
+    stored = torch.float32 if job.model.is_full else work.dtype  # masters in fp32, as ours are
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=stored, device_map=DEVICE)
-    lora = None if job.model.is_full else LoraConfig(**job.model.build(dtype()).tuning)
+    lora = None if job.model.is_full else LoraConfig(**job.model.build(work.dtype).tuning)
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-    settings |= {"bf16": dtype() == torch.bfloat16, "fp16": dtype() == torch.float16}
+    settings |= {"use_cpu": DEVICE == "cpu"}
+    settings |= {"bf16": work.dtype == torch.bfloat16, "fp16": work.dtype == torch.float16}
     return SFTTrainer(
         model,
         SFTConfig(
@@ -141,7 +148,8 @@ def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
 
     trainer.training_step = counted
     trainer.add_callback(Tick())
-    trainer.train()
+    with _fast_products(work):
+        trainer.train()
     return clock.result()
 
 
@@ -159,7 +167,7 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     """The best matmul rate at the model's sizes, and the operations that a token needs."""
     job = _job(work, steps)
     job.datamodule.prepare_data()
-    lm = job.model.build(dtype())
+    lm = job.model.build(work.dtype)
     shape, samples = ModelShape.of(lm), job.datamodule.splits["train"]
     lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
     # Weights are used forward, for the gradient of their input, and if they train for their own.
@@ -168,12 +176,13 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     needed = 2 * uses * (own + shape.embedding * answers.sum() / lengths.sum())
     needed += 6 * (added + shape.layers * shape.query_width * (lengths**2).sum() / lengths.sum())
     sizes = (int(lengths.mean() * BATCH), shape.hidden, lm.config.intermediate_size)
-    x, w = (torch.randn(n, sizes[1], dtype=dtype(), device=DEVICE) for n in sizes[::2])
+    x, w = (torch.randn(n, sizes[1], dtype=work.dtype, device=DEVICE) for n in sizes[::2])
     result, rates = x @ w.T, []
     for _ in range(15):
         start = time.perf_counter()
-        for _ in range(10):
-            torch.mm(x, w.T, out=result)
+        with _fast_products(work):
+            for _ in range(10):
+                torch.mm(x, w.T, out=result)
         float(result[0, 0])  # waits for a GPU
         rates.append(20 * x.numel() * len(w) / (time.perf_counter() - start))
     return statistics.median(rates), needed
@@ -209,14 +218,51 @@ def training(
     rounds: int = 1 if DEVICE == "cuda" else 3,
     finetuning: str = "lora",
     targets: str | None = None,
+    precision: str | None = None,
 ) -> None:
-    """Tokens a second and peak memory, for steps of 8 CSL records. The first step is not timed."""
+    """Tokens a second and peak memory, for steps of 8 CSL records. The first step is not timed.
+
+    On a CPU without half-precision instructions, TRL and the limit get lit_sft's products in fp32.
+    """
     for name in workloads.split(","):
-        with workload(name, finetuning, targets) as work:
+        with workload(name, finetuning, targets, precision) as work:
             # TRL has no Baichuan2 of its own to run.
             ours_only = name in SHAPES and SHAPES[name][-1]
             names = [n for n in contenders.split(",") if n in OURS or not ours_only]
             _race(work, names, steps, rounds)
+
+
+def _profile(work: Workload, steps: int, arguments: list[str]) -> dict[str, float]:
+    """Seconds in each op, over all steps but the first."""
+    job, profiler = _job(work, steps, *arguments), torch.profiler.profile()
+
+    def switch(trainer: Any, *_: Any) -> None:
+        if trainer.global_step == 1:
+            profiler.start()
+        elif trainer.global_step == steps:
+            profiler.stop()
+
+    job.trainer.callbacks.append(LambdaCallback(on_train_batch_end=switch))
+    job.trainer.fit(job.model, job.datamodule)
+    own = "self_device_time_total" if DEVICE == "cuda" else "self_cpu_time_total"
+    return {row.key: getattr(row, own) / 1e6 for row in profiler.key_averages()}
+
+
+def profile(
+    model: str = "proportioned",
+    contender: str = "lit_sft",
+    targets: str | None = None,
+    precision: str | None = None,
+    steps: int = 3,
+) -> None:
+    """Where a step's time goes, by torch's profiler."""
+    with workload(model, "lora", targets, precision) as work:
+        seconds = Counter(apart(_profile, work, steps, OURS[contender]))
+    rows = [
+        [name, f"{1000 * own / (steps - 1):,.0f}", f"{own / seconds.total():.1%}"]
+        for name, own in [("all", seconds.total()), *seconds.most_common(24)]
+    ]
+    print_table(model, ["", "ms a step", "share"], rows)
 
 
 def recompute(model: str = "proportioned-alibi", steps: int = 3, rounds: int = 3) -> None:
@@ -232,7 +278,7 @@ def _curves(work: Workload, steps: int) -> list[list[float]]:
     options = {"learning_rate": 2e-3, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
     job = _job(work, steps, *recipe)
     trainer = _trl_trainer(work, job, _PLAIN | options | {"logging_steps": 1})
-    set_peft_model_state_dict(trainer.model, initial_values(job.model.build(dtype()), 42))
+    set_peft_model_state_dict(trainer.model, initial_values(job.model.build(work.dtype), 42))
     trainer.train()
     job.trainer.fit(job.model, job.datamodule)
     theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -37,6 +37,7 @@ SHAPES = {
     "proportioned-alibi": (768, 2048, 12, 6, 6144, True),
     "full-vocabulary": (768, 2048, 12, 6, 125696, True),
     "small": (128, 352, 4, 2, 6144, False),
+    "small-alibi": (128, 352, 4, 4, 6144, True),
     "deep": (32, 88, 40, 4, 6144, True),
     "thin-13b": (512, 1408, 40, 8, 125696, True),
     "300m": (1024, 2816, 20, 8, 12288, True),
@@ -45,12 +46,18 @@ SHAPES = {
     "7b": (4096, 11008, 32, 32, 125696, False),
     "13b": (5120, 13696, 40, 40, 125696, True),
 }
-# Gemma 3 270M as it is published, and Qwen3-30B-A3B at a quarter of its width, with 8 of its layers
+# Gemma 3 270M as it is published; a small Gemma 2; and Qwen3-30B-A3B at a quarter of its width,
+# with 8 of its layers
 OTHER_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3": {
         **{"model_type": "gemma3_text", "vocab_size": 262144, "sliding_window": 512},
         **{"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18},
         **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+    },
+    "small-softcap": {
+        **{"model_type": "gemma2", "vocab_size": 6144, "sliding_window": 4096},
+        **{"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4},
+        **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
     },
     "qwen3-moe": {
         **{"model_type": "qwen3_moe", "vocab_size": 6144, "norm_topk_prob": True},
@@ -126,6 +133,11 @@ class Workload:
     train: Path
     finetuning: str
     targets: str | None
+    precision: str | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self.precision, DEVICE)
 
     def cli(self, command: str, *arguments: str) -> CLI:
         """The module, the data and the Trainer, as the command line would make them."""
@@ -137,6 +149,8 @@ class Workload:
         ]
         if self.targets:
             usual.append(f"--model.lora.targets={self.targets}")
+        if self.precision:
+            usual.append(f"--trainer.precision={self.precision}")
         cli = CLI(command, [*usual, *arguments])
         if self.model != SMOLLM:
             vocabulary = config_of(self.name)["vocab_size"]
@@ -146,10 +160,6 @@ class Workload:
     def remove_runs(self) -> None:
         """A full run's takes gigabytes."""
         shutil.rmtree(self.folder / "runs", ignore_errors=True)
-
-
-def dtype() -> torch.dtype:
-    return dtype_of(None, DEVICE)
 
 
 def _with_system_prompt(model: str, source: Path, target: Path) -> Path:
@@ -166,14 +176,16 @@ def _with_system_prompt(model: str, source: Path, target: Path) -> Path:
 
 
 @contextmanager
-def workload(name: str, finetuning: str = "lora", targets: str | None = None) -> Iterator[Workload]:
+def workload(
+    name: str, finetuning: str = "lora", targets: str | None = None, precision: str | None = None
+) -> Iterator[Workload]:
     with TemporaryDirectory() as scratch:
         folder, tokenizer = Path(scratch), reference() / "baichuan2/published/tokenizer.model"
         model = SMOLLM if name == "smollm2" else random_model(name, folder / "model", tokenizer)
         train = reference() / "csl/train.json"
         if name == "system-prompt":
             train = _with_system_prompt(model, train, folder / "train.json")
-        yield Workload(name, model, folder, train, finetuning, targets)
+        yield Workload(name, model, folder, train, finetuning, targets, precision)
 
 
 def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:

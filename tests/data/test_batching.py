@@ -3,13 +3,16 @@ import threading
 from concurrent.futures import Future
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_sft.data.batching import TrainSteps
 from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
 from lit_sft.data.order import Order
+from lit_sft.data.packing import pack
 from lit_sft.training.datamodule import SFTDataModule
+from tests import tiny
 
 SMALL = st.integers(1, 9)
 # Of two tokens, so that many begin alike.
@@ -97,7 +100,7 @@ def test_the_next_step_is_made_while_this_one_runs(models, files):
         return number, make(number, *rest)
 
     maker.step = step
-    steps = iter(TrainSteps(maker, PackLimit(records=2), DataShard(), lambda: position[0]))
+    steps = iter(TrainSteps(maker, lambda: PackLimit(records=2), DataShard(), lambda: position[0]))
     assert next(steps)[0] == 0
     assert made[1].wait(60)
     position[0] = 5  # what was made ahead is not taken on trust
@@ -117,7 +120,16 @@ def test_an_unfinished_epoch_may_be_collected_on_the_packing_thread(models, file
                 outcome.set_exception(error)
 
     maker.step = step
-    steps = iter(TrainSteps(maker, PackLimit(records=2), DataShard(), lambda: 0))
+    steps = iter(TrainSteps(maker, lambda: PackLimit(records=2), DataShard(), lambda: 0))
     next(steps)
     abandoned.set()
     assert outcome.exception(60) is None
+
+
+@pytest.mark.parametrize(("prefix", "shares"), [(12, False), (40, True)])
+def test_a_prefix_is_shared_only_where_that_saves_more_than_gathering_costs(prefix, shares):
+    samples = [tiny.sample([7] * prefix + [10 + n] * (220 - prefix), [2]) for n in range(8)]
+    forest = Forest.of([np.array(s.inputs) for s in samples], True, gather_cost=1 / 16)
+    packed = pack(samples, shares=any(forest.shared))
+    assert packed.spans.gathers == packed.read_spans.gathers == shares
+    assert len(packed.ids) == forest.tokens(forest.everything) == 8 * 220 - 7 * prefix * shares

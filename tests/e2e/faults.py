@@ -207,3 +207,53 @@ class Census(Callback):
         Path(f"census-{trainer.global_rank}.json").write_text(json.dumps(self.counts))
 
     on_train_end = on_train_start
+
+
+class Scarce(Callback):
+    """From a step on, memory runs out in a pack of more than so many tokens, half-way through its
+    forward or its backward pass. Under the recomputation named `enough`, it never does."""
+
+    def __init__(
+        self, tokens: int, step: int = 1, backward: bool = False, rank: int = -1, enough: str = ""
+    ):
+        self.tokens, self.step, self.backward = tokens, step, backward
+        self.rank, self.enough, self.failures = rank, enough, 0
+
+    def fail(self, *_):
+        self.failures += 1
+        raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
+
+    def on_train_start(self, trainer, module):
+        def strike(norm, inputs, _output):
+            is_due = trainer.global_step >= self.step and self.rank in (-1, trainer.global_rank)
+            is_large = inputs[0].size(1) > self.tokens and module.budget.recompute != self.enough
+            if not (norm.training and is_due and is_large):
+                return
+            if self.backward:
+                inputs[0].register_hook(self.fail)
+            else:
+                self.fail()
+
+        module.lm.layers[-1].input_layernorm.register_forward_hook(strike)
+
+
+class Gathers(Callback):
+    """No fault: notes how many layers hold unsharded weights at a validation's end, and after."""
+
+    def __init__(self):
+        self.counts = []
+
+    def on_validation_epoch_end(self, trainer, module):
+        weights = [layer.mlp.down_proj.weight for layer in module.lm.layers]
+        self.counts.append(sum(w.numel() > 0 and not hasattr(w, "to_local") for w in weights))
+        Path(f"gathers-{trainer.global_rank}.json").write_text(json.dumps(self.counts))
+
+    on_validation_end = on_validation_epoch_end
+
+
+class Crowd(Callback):
+    """Take all but a gigabyte of the GPU's free memory, once the budget has been chosen."""
+
+    def on_train_start(self, trainer, module):
+        free, _ = torch.cuda.mem_get_info(module.device)
+        self.taken = torch.empty(free - 10**9, dtype=torch.uint8, device=module.device)

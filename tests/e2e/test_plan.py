@@ -3,8 +3,10 @@ import shlex
 
 import pytest
 
+from lit_sft.__main__ import dispatch
+from lit_sft.memory.estimate import ModelShape, estimate
+from lit_sft.models.layers import RMSNorm
 from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.estimate import ModelShape, estimate
 
 THIRTEEN_B = {
     **{"model_type": "baichuan", "vocab_size": 125696, "hidden_size": 5120},
@@ -74,3 +76,19 @@ def test_fit_warns_before_it_fetches_a_model_that_cannot_fit(cli, job, models):
     (cli.folder / "huge/tokenizer.model").symlink_to(f"{models['13b']}/tokenizer.model")
     said = cli.fails("fit", *job(), "--model.name_or_path=huge")
     assert said.index("unlikely to fit") < said.index("has no model")
+
+
+def test_qlora_on_an_8b_llama_takes_78000_tokens_in_24_gb(cli, plan):
+    llama = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072}
+    llama |= {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    (cli.folder / "13b/config.json").write_text(json.dumps(llama))
+    report = plan(1, 24, "--data.max_length=78000", "--model.lora.targets=all", "--config=qlora")
+    assert report["best"] == "qlora"
+    assert report["strategies"]["qlora"]["recompute"] == "offload"
+
+
+def test_plan_says_when_a_model_cannot_be_traced(models, logged, monkeypatch, capsys):
+    monkeypatch.setattr(RMSNorm, "forward", lambda _, x, **__: x.sum().item())
+    dispatch(["plan", f"--model.name_or_path={models['13b']}", "--data.max_length=96", "--json"])
+    assert "This model's memory cannot be traced" in logged.text
+    assert json.loads(capsys.readouterr().out)["micro_batch_tokens"] == 96

@@ -175,6 +175,7 @@ def test_a_dead_rank(cli, job):
     death = kill("on_train_batch_start", 2, rank=1)
     message = cli.fails("fit", "--config", "zero2", *job(), *EVERY_STEP, *death, ranks=2)
     assert "Another process of this job has died" in message
+    assert "torch.distributed reported: " in message
     assert last(cli).step == 2
 
 

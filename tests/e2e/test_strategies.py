@@ -48,7 +48,8 @@ def assert_same_run(cli, one):
 def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
     """test_families.py has other models."""
     one = alone("13b", *recipe)
-    cli("fit", "--config", strategy, *job(), *recipe, "--run", "run", ranks=2)
+    said = cli("fit", "--config", strategy, *job(), *recipe, "--run", "run", ranks=2).text
+    assert "could not be tried" not in said
     assert_same_run(cli, one)
     if recipe == SGD:
         cli("test", "--run", "run", "--data.micro_batch_size", 1, ranks=2)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import asdict
+from itertools import count
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ from transformers import AutoModelForCausalLM
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.inference.request import Request
+from lit_sft.inference.request import Request, RequestTooLarge
+from lit_sft.inference.sampling import Sampler
 from lit_sft.models.generation import Generation
 from tests import families, tiny
 
 STOP = list(range(0, tiny.VOCABULARY, 16))  # so that answers end at different lengths
+FAILING = (1, 5, 14)
 SETTINGS = [
     Generation(30),
     Generation(30, repetition_penalty=1.5, no_repeat_ngram_size=2),
@@ -22,7 +25,7 @@ SETTINGS = [
 ]
 
 
-def samples(count):
+def samples(number):
     """Prefixes of three texts, some with an end or an answer of their own, and some twice."""
     rng = random.Random(0)
     texts = [rng.choices(range(3, tiny.VOCABULARY), k=90) for _ in range(3)]
@@ -31,7 +34,7 @@ def samples(count):
             rng.choice(texts)[: rng.choice([1, 5, 40, 90])] + [7] * rng.randint(0, 2),
             [9, 8, 2][: rng.choice([0, 3])],
         )
-        for _ in range(count)
+        for _ in range(number)
     ]
 
 
@@ -141,3 +144,66 @@ def test_output_that_is_not_finite_is_refused(models, settings):
     lm.head.weight.data[5] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         tiny.generate(lm, samples(2), settings, STOP)
+
+
+def run_out_of_memory(module, is_too_much):
+    def strike(_module, inputs):
+        if is_too_much(inputs[0]):
+            raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
+
+    return module.register_forward_pre_hook(strike)
+
+
+@pytest.mark.parametrize("name", ["13b", "qwen3_5_text"])
+@pytest.mark.parametrize("part", ["layer", "head"])
+def test_when_memory_runs_out_fewer_requests_give_the_same_texts(models, tmp_path, name, part):
+    lm = tiny.load(models.get(name) or families.make(name, tmp_path)).eval()
+    given = samples(8)
+    wanted, requests = (
+        [Request(s, SETTINGS[n % 3], seed=n) for n, s in enumerate(given)] for _ in range(2)
+    )
+    tiny.engine(lm, SETTINGS[0], STOP).run(wanted)
+    calls = count(1)  # the first pass fails, and some in the middle of the answers
+    run_out_of_memory(lm.head if part == "head" else lm.layers[1], lambda _: next(calls) in FAILING)
+    engine = tiny.engine(lm, SETTINGS[0], STOP)
+    engine.run(requests)
+    assert engine.capacity.rows < 8
+    assert [request.tokens for request in requests] == [request.tokens for request in wanted]
+    torch.testing.assert_close([r.losses for r in requests], [r.losses for r in wanted])
+
+
+def test_a_draw_that_ran_out_of_memory_is_made_again_alike(models, monkeypatch):
+    lm = tiny.load(models["llama"]).eval()
+    wanted, _ = tiny.generate(lm, samples(4), SETTINGS[2], STOP)
+    noise, calls = Sampler._noise, count(1)
+
+    def failing(*arguments):
+        result = noise(*arguments)
+        if next(calls) == 7:
+            raise torch.OutOfMemoryError
+        return result
+
+    monkeypatch.setattr(Sampler, "_noise", failing)
+    assert tiny.generate(lm, samples(4), SETTINGS[2], STOP)[0] == wanted
+
+
+def test_a_request_that_cannot_fit_alone_fails_alone(models):
+    lm = tiny.load(models["llama"]).eval()
+    requests = [Request(tiny.sample([5 + n] * n, []), Generation(4)) for n in (3, 90, 4)]
+    run_out_of_memory(lm.layers[0], lambda hidden: hidden.size(1) > 50)
+    engine = tiny.engine(lm, Generation(4), [])
+    with pytest.raises(RequestTooLarge, match="one prompt of 90 tokens"):
+        engine.run(requests)
+    engine.run([])
+    assert [len(request.tokens) for request in requests] == [4, 0, 4]
+
+
+def test_scoring_splits_a_pack_that_does_not_fit(models):
+    lm = tiny.load(models["llama"]).eval()
+    given = [tiny.sample([5 + n] * 20, [9] * n + [2]) for n in range(5)]
+    engine = tiny.engine(lm, Generation(4), [])
+    wanted = engine.losses(given)
+    run_out_of_memory(lm.layers[0], lambda hidden: hidden.size(1) > 50)
+    torch.testing.assert_close(engine.losses(given), wanted)
+    with pytest.raises(UserError, match="one sequence of 60 tokens"):
+        engine.losses([tiny.sample([5] * 60, [2])])

@@ -1,5 +1,6 @@
 """The real server, on loopback, with OpenAI's own client."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -13,9 +14,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_sft import Assistant
+from lit_sft import Assistant, Generation
+from lit_sft.inference.choice import ModelChoice
+from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.request import Request
+from lit_sft.inference.server.errors import ApiError
+from lit_sft.inference.server.worker import Job, Worker
+from lit_sft.inference.transcript import Transcript
 from tests import tiny
 from tests.inference.conftest import CALL, QUESTIONS, TOOL
+from tests.inference.test_engine import run_out_of_memory
 from tests.launching import until
 
 pytestmark = pytest.mark.e2e
@@ -255,3 +263,26 @@ def test_a_sampled_text_depends_on_neither_batches_nor_ranks(learned, client):
     for options in (["--data.micro_batch_size=3"], ["--config=fsdp"], ["--config=tp"]):
         learned(*job, *sampling, *options, ranks=2)
         assert [line["predict"] for line in learned.predictions("run/predict")] == wanted
+
+
+def test_a_request_too_large_for_the_memory_gets_a_400_and_the_others_their_answers(models):
+    model = LoadedModel(ModelChoice.of(None, None, models["llama"], None), "cpu")
+    run_out_of_memory(model.lm.layers[0], lambda hidden: hidden.size(1) > 50)
+
+    async def outcome(worker, length):
+        job = Job()
+        job.transcript = Transcript(
+            model.format, Request(tiny.sample([9] * length, []), Generation(3))
+        )
+        worker.submit(job)
+        try:
+            assert [piece async for piece in job.pieces()] == []
+        except ApiError as error:
+            return error.status
+        return job.transcript.request.finish_reason
+
+    async def together():
+        with closing(Worker(model)) as worker:
+            return await asyncio.gather(*(outcome(worker, length) for length in (4, 90, 5)))
+
+    assert asyncio.run(together()) == ["length", 400, "length"]

@@ -1,20 +1,22 @@
 import gc
-import re
 import weakref
 from collections import Counter
 
 import pytest
 import torch
 
+from lit_sft.memory.replica import PackShape
+from lit_sft.models import recompute
 from lit_sft.models.building import (
-    build_model,
     set_recompute,
 )
+from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.models.recompute import MODES
-from lit_sft.parallel.estimate import ModelShape
-from tests import tiny
+from tests import families, tiny
 from tests.launching import call_apart
+from tests.memory.test_tracing import real_peak
+from tests.models.test_sharing import loss_and_gradients
 
 SAMPLES = tiny.expected("7b")[1]
 
@@ -89,22 +91,35 @@ def test_a_mode_can_replace_another(models):
     lm = tiny.load(models["llama"], LORA)
     before = [type(module) for module in lm.modules()]
     for mode in ("selective", "full", "selective", "none"):
-        set_recompute(lm, mode)
+        set_recompute(lm, mode, tiles=2 if mode == "full" else 1)
     assert [type(module) for module in lm.modules()] == before
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["llama", "baichuan", "gemma3_text", "mixtral"])
-def test_the_estimate_knows_what_a_layer_keeps(tmp_path, kind, dtype):
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "head_dim": 64, "num_key_value_heads": 4}
-    paths = [tiny.other(kind, tmp_path / str(n), **sizes, num_hidden_layers=n) for n in (2, 3)]
-    two, three = (gradients_and_bytes_kept(path, "none", dtype)[1] for path in paths)
-    lm = build_model(paths[0], LORA, dtype=dtype)
-    shape = ModelShape.of(lm)
-    guess = shape.kept_whole + shape.kept_attention + shape.kept_mlp
-    tokens = sum(len(tiny.training_pack(part).ids) for part in (SAMPLES[:3], SAMPLES[3:]))
-    # Each of the two packs also keeps the layer's adapter in half precision, or its experts' B.
-    reordered = sum(p.numel() for name, p in lm.added.items() if re.search("experts.*_B", name))
-    copied = reordered if dtype == torch.float32 else shape.trained
-    copies = 2 * copied // shape.layers * shape.width
-    assert guess * tokens + copies == pytest.approx(three - two, rel=0.15)
+@pytest.mark.parametrize("kind", ["13b", "gpt2", "gemma2", "qwen2_moe", "qwen3_5_text"])
+def test_an_mlp_in_tiles_gives_the_same_losses_and_gradients(models, kind, tmp_path):
+    lm = tiny.disturb(tiny.load(models.get(kind) or families.make(kind, tmp_path), LORA))
+    # The last pack has fewer tokens than there are tiles.
+    packs = [tiny.training_pack(SAMPLES[:1]), tiny.training_pack([tiny.sample([5], [6, 2])])]
+    wanted = loss_and_gradients(lm, packs)
+    for mode in MODES[1:]:
+        set_recompute(lm, mode, tiles=3)
+        torch.testing.assert_close(loss_and_gradients(lm, packs), wanted, atol=1e-5, rtol=1e-5)
+
+
+def test_tiles_keep_the_mlps_activations_out_of_the_peak(tmp_path):
+    path = tiny.other("llama", tmp_path, intermediate_size=1024, max_position_embeddings=1024)
+    lm, peaks = tiny.load(path, LORA), []
+    for tiles in (1, 8):
+        set_recompute(lm, "full", tiles)
+        peaks.append(real_peak(lm, PackShape(1024, 1024, 1024, 0.1)))
+    assert peaks[1] < peaks[0] / 4
+
+
+def test_a_long_prompts_mlp_is_tiled_too(models, monkeypatch):
+    lm, rows = tiny.load(models["llama"]).eval(), []
+    wanted = tiny.generate(lm, SAMPLES, Generation(4), [2])
+    monkeypatch.setattr(recompute, "TILE", 7)
+    set_recompute(lm, "none")
+    lm.layers[0].mlp.down_proj.register_forward_hook(lambda *io: rows.append(io[-1].size(1)))
+    torch.testing.assert_close(tiny.generate(lm, SAMPLES, Generation(4), [2]), wanted)
+    assert max(rows) == 7

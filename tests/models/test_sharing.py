@@ -60,9 +60,9 @@ def test_sharing_changes_no_generated_text(models, model):
 def test_the_last_layer_computes_queries_only_where_the_head_reads(models):
     lm, packed, rows = tiny.load(models["llama"]), pack(SAMPLES["a long prefix"]), {}
     attention = lm.layers[-1].self_attn
-    parts = {"q": attention.q_proj, "k": attention.k_proj, "o": attention.o_proj}
+    parts = {"q": attention.q_proj, "k": attention.k_proj.base_layer, "o": attention.o_proj}
     for name, part in (parts | {"mlp": lm.layers[-1].mlp}).items():
-        part.register_forward_hook(lambda _, __, y, name=name: rows.update({name: y.size(1)}))
+        part.register_forward_hook(lambda _, __, y, name=name: rows.update({name: y.size(-2)}))
     lm(packed)
     answers = len(packed.targets)
     assert rows == {"q": answers, "k": len(packed.ids), "o": answers, "mlp": answers}

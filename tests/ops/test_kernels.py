@@ -1,12 +1,14 @@
 """The fast ops against the plain ones, and the check that each run starts with."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention import _registry, current_flash_attention_impl
 
 from lit_sft.models.lora import Lora
-from lit_sft.ops import cross_entropy, lora, rms_norm, rotation, swiglu
+from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.examples import Sizes
 from lit_sft.ops.kernels import OPS, Kernels
@@ -29,7 +31,7 @@ def chosen(dtype=torch.float32, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_each_fast_op_passes_its_check(dtype):
     kernels = chosen(dtype)
-    assert kernels.faults == {}
+    assert kernels.failures == {}
     eager = "rms_norm, swiglu, rotation, lora, cross_entropy, grouped_linear"
     assert str(kernels) == f"plain attention; eager {eager}"
 
@@ -39,7 +41,7 @@ def test_compiled_ops_equal_the_plain_ones_and_compile_once(models):
     fast, plain = (
         tiny.disturb(tiny.load(models["llama"], LORA, kernels=k)) for k in ("compiled", "plain")
     )
-    dense = [op for op in OPS if op != "grouped_linear"]
+    dense = [op for op in OPS if op not in ("grouped_linear", "widening")]
     assert fast.kernels.versions == dict.fromkeys(dense, "compiled") | {"attention": "plain"}
     first, *others = map(tiny.training_pack, [*SAMPLES.values(), []])
     loss_and_gradients(fast, [first])  # this meets each width that the model has
@@ -65,15 +67,15 @@ def too_large(function):
         *((module, "_forward") for module in (swiglu, rotation)),
         *((module, "_backward") for module in (rms_norm, swiglu, rotation)),
         (lora, "_drop"),
-        (lora, "_drop_both"),
+        (lora, "_drop_backward"),
         (cross_entropy, "_loss_and_gradient"),
     ],
 )
 def test_an_op_that_is_a_little_wrong_is_dropped(module, name, dtype, monkeypatch):
     monkeypatch.setattr(module, name, too_large(getattr(module, name)))
     kernels, op = chosen(dtype), module.__name__.rpartition(".")[2]
-    assert list(kernels.faults) == [op]
-    assert "differs from the plain one" in kernels.faults[op]
+    assert list(kernels.failures) == [op]
+    assert "differs from the plain one" in kernels.failures[op]
     assert getattr(kernels, op) is module.plain
 
 
@@ -113,10 +115,46 @@ def test_an_op_that_fails_is_named_in_the_log_and_the_model_is_right(models, mon
 
 def test_the_check_is_the_same_inside_a_callers_modes():
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        assert chosen().faults == {}
+        assert chosen().failures == {}
 
 
 def test_the_check_draws_none_of_the_runs_random_numbers():
     before = torch.get_rng_state()
     chosen()
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_without_a_compiler_ops_are_eager_and_the_log_says_what_to_install(models, cli):
+    said = cli.shell(
+        *(
+            "python",
+            "-c",
+            f"from tests import tiny; tiny.load({models['13b']!r}, kernels='compiled')",
+        ),
+        env={"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(cli.folder)},
+    ).err
+    assert said.count("Using the") == 1
+    assert "Using the eager rms_norm, swiglu, lora, cross_entropy, which is slower" in said
+    assert "apt install g++ python3-dev" in said
+
+
+@pytest.mark.parametrize(
+    ("broken", "wanted"), [((), "FA3"), (["FA3"], "FA4"), (["FA3", "FA4"], None)]
+)
+def test_a_newer_flash_attention_is_taken_if_it_passes_the_check(broken, wanted, monkeypatch):
+    """torch's own registry, with kernels that stand in."""
+    for name in ("FA3", "FA4"):
+        handle = SimpleNamespace(remove=lambda: None)
+        monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, name, lambda handle=handle: handle)
+    monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
+
+    def kernel(*arguments, **options):
+        error = 1.1 if current_flash_attention_impl() in broken else 1
+        return error * stand_ins.varlen_attn(*arguments, **options)
+
+    stand_ins.use_for_flash(monkeypatch, kernel)
+    monkeypatch.setattr(flash, "_generation", lambda _: 9)
+    monkeypatch.setattr(flash, "_is_installed", lambda _: True)
+    versions = {"FA3": "flash3", "FA4": "flash4", None: "flash"}
+    assert chosen(torch.bfloat16).versions["attention"] == versions[wanted]
+    assert current_flash_attention_impl() == wanted

@@ -60,10 +60,10 @@ def kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> I
     chosen, grouped = Kernels(choice), Kernels(choice)
     chosen.choose(OPS, _BAICHUAN2_13B, device, dtype)
     grouped.choose(["attention"], _GROUPED, device, dtype)
-    faults = grouped.faults | chosen.faults
     for op, taken in chosen.versions.items():
-        if op in faults:
-            yield Finding(op, "FAULT", f"{faults[op]}. Runs would take the slower, plain one.")
+        if failed := next((each for each in (chosen, grouped) if op in each.failures), None):
+            instead = f"Runs would take the slower, {failed.versions[op]} one."
+            yield Finding(op, "FAULT", f"{failed.failures[op]}. {instead}")
         elif taken != "plain":
             yield Finding(op, "ok", f"the {taken} version equals the plain one")
         elif op == "attention" and (reason := flash.why_unavailable(device, dtype)):

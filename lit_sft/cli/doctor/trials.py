@@ -97,7 +97,7 @@ class Trials:
         if problem := processes.run(command, ranks, log):
             raise _Failure(problem)
         for line in log.read_text("utf-8", "replace").splitlines():
-            if line.startswith(FALLBACK):  # on any rank's device
+            if FALLBACK in line:  # on any rank's device
                 raise _Failure(line)
         tensors = sorted(run.trained().tensors.items())
         learned = torch.cat([tensor.flatten() for key, tensor in tensors if ".lora_B." in key])

@@ -19,15 +19,17 @@ class TransformersEngine(Engine):
     def _step(self) -> list[Request]:
         if not self.any_rank(bool(self.waiting)):
             return []
-        batch = self._next_batch()
+        batch = self.running = self._next_batch()
+        # The losses come first, so that a request which has finished lacks nothing.
+        samples = pack([request.sample for request in batch])
+        if self.any_rank(bool(len(samples.targets))):
+            assign_losses(self.lm(samples.to(self.device)), samples, batch)
         rows = batch or [Request(FILLER, Generation(), room=1)]  # for the sake of other ranks
         if rows[0].settings.num_beams > 1:
             self._search(rows)
         else:
             self._sample(rows)
-        samples = pack([request.sample for request in batch])
-        if self.any_rank(bool(len(samples.targets))):
-            assign_losses(self.lm(samples.to(self.device)), samples, batch)
+        self.running = []
         return batch
 
     def _next_batch(self) -> list[Request]:
@@ -45,7 +47,7 @@ class TransformersEngine(Engine):
         if beams > 1 and (first.settings.do_sample or first.settings != last.settings):
             return False
         # With equal room, no row's padding can take another past the model's context.
-        if first.room != last.room:
+        if (first.room, len(first.tokens)) != (last.room, len(last.tokens)):
             return False
         longest = max(len(request.sample.ids) for request in batch)
         sequences = len(batch) * beams
@@ -89,14 +91,14 @@ class TransformersEngine(Engine):
                 request.take(token, self.stop)
 
     def _generate(self, requests: list[Request], options: dict[str, Any], **hooks: Any) -> Tensor:
-        prompts = [request.prompt for request in requests]
+        prompts = [request.so_far for request in requests]
         longest = max(map(len, prompts))
         # A penalty counts the padding too, so that is a token which the prompt has anyway.
         ids = torch.tensor([prompt[:1] * (longest - len(prompt)) + prompt for prompt in prompts])
         starts = torch.tensor([longest - len(prompt) for prompt in prompts])
         mask = (torch.arange(longest) >= starts[:, None]).long()
         self.lm.model.generation_config = GenerationConfig(
-            **options | {"max_new_tokens": requests[0].room},
+            **options | {"max_new_tokens": requests[0].room - len(requests[0].tokens)},
             eos_token_id=self.stop,
             pad_token_id=self.stop[0],
             use_cache=True,

@@ -1,5 +1,6 @@
 """Continuous batching: a request joins as soon as another has left room."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from lit_sft.data.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.engine.base import Engine, assign_losses
 from lit_sft.inference.kv_cache import Decode, KVCache, Prefill
 from lit_sft.inference.request import Request
@@ -27,9 +29,10 @@ class ContinuousEngine(Engine):
         self._transform = FAMILIES[config.model_type].logit_transform(config)
         self._cache = KVCache(self.capacity)
         self._must_decode = False
+        self._prompt_tokens = 0  # in the latest pass, if that had several prompts
 
     def _step(self) -> list[Request]:
-        fitting = self._fitting()
+        fitting, self._prompt_tokens = self._fitting(), 0
         is_enough = len(fitting) >= min(len(self.waiting), len(self.running) / _RUNNING_PER_JOINER)
         prefills = self.any_rank(bool(fitting) and is_enough and not self._must_decode)
         if prefills:
@@ -40,6 +43,19 @@ class ContinuousEngine(Engine):
         # Otherwise a stream of requests that end at their first token would starve the others.
         self._must_decode = prefills and bool(finished) and bool(self.running)
         return finished
+
+    def _lowered_capacity(self, running: int) -> Capacity:
+        """Fewer prompts in a pass cost far less speed than fewer rows do, so they come first."""
+        if self._prompt_tokens:
+            return replace(self.capacity, pass_tokens=self._prompt_tokens // 2)
+        return super()._lowered_capacity(running)
+
+    def _put_back(self) -> None:
+        super()._put_back()
+        self._cache, self._must_decode = KVCache(self.capacity), False
+
+    def _holds_cache(self) -> bool:
+        return bool(self._cache.lengths)
 
     def _fitting(self) -> list[Request]:
         """The next waiting requests for which the cache has room, however long all answers get."""
@@ -56,7 +72,7 @@ class ContinuousEngine(Engine):
     def _in_one_pass(self, requests: list[Request]) -> list[Request]:
         tokens = 0
         for count, request in enumerate(requests):
-            tokens += len(request.sample.ids)
+            tokens += len(_to_prefill(request).ids)
             if count and tokens > self.capacity.pass_tokens:
                 return requests[:count]
         return requests
@@ -66,7 +82,9 @@ class ContinuousEngine(Engine):
         cache, first_row = self._cache, len(self.running)
         for _ in joining:
             self.running.append(self.waiting.popleft())
-        samples = [request.sample for request in joining]
+        samples = list(map(_to_prefill, joining))
+        if len(samples) > 1:
+            self._prompt_tokens = sum(len(sample.ids) for sample in samples)
         if joining:
             lengths = [*cache.lengths[:first_row], *(sample.prompt_length for sample in samples)]
             cache.reserve(len(self.running), max(lengths))
@@ -76,10 +94,10 @@ class ContinuousEngine(Engine):
         prefill = Prefill(cache, prompts, first_row, known) if joining else None
         hidden = self.lm.hidden_where_read(prompts, prefill)
         for row, request in enumerate(joining, start=first_row):
-            cache.note(row, 0, request.prompt)
+            cache.note(row, 0, request.so_far)
         losses = self.lm.head(hidden[prompts.answer_rows], prompts.targets)
-        self._next_tokens(hidden[prompts.prompt_rows], joining)
         assign_losses(losses, prompts, joining)
+        self._next_tokens(hidden[prompts.prompt_rows], joining)
 
     def _decode(self) -> None:
         if not self.running:  # only a sharded rank gets here with none, so it runs a dummy
@@ -100,15 +118,21 @@ class ContinuousEngine(Engine):
 
     def _retire(self) -> list[Request]:
         """The last running request takes the row of each that has finished."""
-        finished = []
-        for row in reversed(range(len(self.running))):
-            if self.running[row].finish_reason:
-                finished.append(self.running[row])
-                last = self.running.pop()
-                if row < len(self.running):
-                    self.running[row] = last
-                    self._cache.swap(row, len(self.running))
+        running, finished = list(self.running), []  # a copy, since a swap can run out of memory
+        for row in reversed(range(len(running))):
+            if running[row].finish_reason:
+                finished.append(running[row])
+                last = running.pop()
+                if row < len(running):
+                    running[row] = last
+                    self._cache.swap(row, len(running))
+        self.running = running
         return finished
+
+
+def _to_prefill(request: Request) -> Sample:
+    """A request that was put back has its losses already, and goes on from its last token."""
+    return Sample.of_prompt(request.so_far) if request.tokens else request.sample
 
 
 def _unread_start(sample: Sample) -> list[int]:

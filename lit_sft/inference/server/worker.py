@@ -9,7 +9,7 @@ from lit_sft.console import log
 from lit_sft.data.chat.replies import Reply
 from lit_sft.errors import UserError, first_line
 from lit_sft.inference.loaded import LoadedModel
-from lit_sft.inference.request import Request
+from lit_sft.inference.request import Request, RequestTooLarge
 from lit_sft.inference.server.errors import ApiError
 from lit_sft.inference.transcript import Transcript
 
@@ -60,6 +60,8 @@ class Worker:
         while self._take_new_jobs():
             try:
                 self._step()
+            except RequestTooLarge as error:
+                self._jobs.pop(error.request).send(ApiError(400, str(error)))
             except Exception as error:
                 self._fail(error)
 

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError
 from lit_sft.models.injection import never_run
+from lit_sft.models.precision import precision_without_overflow
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule
@@ -44,7 +45,8 @@ class FiniteGuard(Callback):
                     f"Step {step} overflowed in fp16 and was skipped; the loss scale is lowered."
                 )
             return
-        fix = "pass --trainer.precision bf16-mixed" if fp16 else "check the model's weights"
+        wider = precision_without_overflow(trainer.strategy.root_device.type)
+        fix = f"pass --trainer.precision {wider}" if fp16 else "check the model's weights"
         raise UserError(
             f"{problem}. The run has stopped, and its checkpoints are untouched.\n"
             f"Lower --model.learning_rate, or {fix}."

@@ -95,3 +95,18 @@ def how_to_resume(trainer: "Trainer") -> str:
     if trainer.num_nodes > 1:
         command += f" --trainer.num_nodes {trainer.num_nodes}"
     return f"To resume:\n  {command}"
+
+
+def how_to_go_on(trainer: "Trainer", stage: str, options: dict[str, Any]) -> str:
+    """How to go on with a job that needs other `options`, by their keys in a config."""
+    if not options:
+        return ""
+    can_resume = stage == "fit" and run_of(trainer).last_checkpoint.exists()
+    if trainer.run_folder.config is None:  # it was started from Python
+        settings = " and ".join(f"{k.partition('.')[2]}={v!r}" for k, v in options.items())
+        then = how_to_resume(trainer) if can_resume else "Then run it again."
+        return f"Set {settings}, which changes no result. {then}"
+    flags = " ".join(f"--{key} {value}" for key, value in options.items())
+    if can_resume:
+        return f"A smaller budget changes no result. {how_to_resume(trainer)} {flags}"
+    return f"Run the same command again with {flags}, which changes no result."

@@ -5,9 +5,9 @@ import re
 import torch
 
 from lit_sft.data.batching import Step
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.models import experts
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel.estimate import ModelShape
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
 # table lacks the A800 and the H200.

@@ -1,6 +1,7 @@
 """What `auto` makes of the memory, for the 13B's shape."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,15 +10,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lit_sft.data.batching import Step
 from lit_sft.data.dealing import Forest
+from lit_sft.memory.budget import BudgetPlanner, Workload
+from lit_sft.memory.estimate import ModelShape
+from lit_sft.memory.tracing import Tracer
 from lit_sft.models.building import (
     build_model,
 )
 from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
-from lit_sft.parallel.budget import BudgetPlanner, Workload
 from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.estimate import ModelShape
 from lit_sft.training.callbacks.utilization import step_flops
 from tests import tiny
 from tests.e2e.test_plan import THIRTEEN_B
@@ -27,13 +29,17 @@ from tests.e2e.test_plan import THIRTEEN_B
 def planner(tmp_path_factory):
     folder = tmp_path_factory.mktemp("13b")
     (folder / "config.json").write_text(json.dumps(THIRTEEN_B))
-    shape = ModelShape.of(build_model(str(folder), Lora(), dtype=torch.bfloat16))
+    build = partial(build_model, str(folder), Lora(), dtype=torch.bfloat16)
+    shape = ModelShape.of(build())
+    tracers = {True: Tracer(build, torch.device("cuda")), False: Tracer(build, torch.device("cpu"))}
 
     def make(gigabytes, dims=None, prefix=8, own=200, micro="auto", on_gpu=True, **decoding):
         ids = [np.array([0] * prefix + [1 + n] * own) for n in range(256)]
         steps = [Forest.of(ids, sharing=True)]
         workload = Workload(steps, prefix + own, 1024, micro, "auto", Generation(**decoding))
-        return BudgetPlanner(shape, dims or ParallelDims(), workload, gigabytes * 1e9, on_gpu)
+        return BudgetPlanner(
+            shape, tracers[on_gpu], dims or ParallelDims(), workload, gigabytes * 1e9
+        )
 
     return make
 
@@ -93,5 +99,5 @@ def test_mfu_counts_the_arithmetic_that_torch_counts(tmp_path, method):
     packed = tiny.training_pack([tiny.sample([9] * 20 + [n] * 30, [5, 6, 2]) for n in range(4)])
     with FlopCounterMode(display=False) as counter:  # it leaves the CPU's attention out
         lm(packed).sum().backward()
-    step = Step([packed], 4, 4 * 53, len(packed.targets), len(packed.ids), attention_scores=0)
+    step = Step([packed], 4, 4 * 53, len(packed.targets), len(packed.ids), 0, repack=None)
     assert step_flops(ModelShape.of(lm), step) == pytest.approx(counter.get_total_flops(), rel=0.03)

@@ -1,26 +1,23 @@
-"""Memory and traffic for one device, from a model's shape alone."""
+"""Memory and traffic for one device: its share of the parameters' bytes, and a traced pack's."""
 
 import math
 from dataclasses import dataclass
 from itertools import takewhile
 
+import numpy as np
 from torch import nn
 
-from lit_sft.inference.capacity import Capacity
-from lit_sft.models import anatomy, experts, quantization, trainable
+from lit_sft.memory.tracing import Trace
+from lit_sft.models import anatomy, quantization
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.head import CHUNK_LOGITS, Head
 from lit_sft.models.recompute import Recompute
-from lit_sft.ops.attention import MOST_KEYS_KEPT
-from lit_sft.ops.examples import Sizes
+from lit_sft.parallel.deepspeed_config import LARGEST_BUCKET
 from lit_sft.parallel.dims import ParallelDims
-
-LARGEST_BUCKET = 50_000_000  # numbers that DeepSpeed reduces, or steps, at once
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Parameters as counts, and what a token keeps for the backward pass in bytes."""
+    """A model's parameters, as counts."""
 
     frozen: int
     trained: int
@@ -33,10 +30,7 @@ class ModelShape:
     key_width: int = 0
     quantized: int = 0
     unpacked: bool = False  # whether each sequence needs a row of its own
-    holds_logits: bool = False  # whether its head is transformers', which works on no chunks
-    kept_whole: int = 0  # by a layer's parts that tensor parallelism does not split
-    kept_attention: int = 0
-    kept_mlp: int = 0
+    can_tile_mlp: bool = False
     added: int = 0  # of the trained ones, those that are no weights of the base model
     trained_in_layers: int = 0  # of the others
     trains_head: bool = False
@@ -47,17 +41,6 @@ class ModelShape:
     @classmethod
     def of(cls, lm: CausalLM) -> "ModelShape":
         sizes, width = anatomy.sizes_of(lm.model), lm.dtype.itemsize
-        query_width, key_width = sizes.heads * sizes.head_width, sizes.key_heads * sizes.head_width
-        # A plain norm keeps its input in fp32, and a plain SwiGLU keeps silu(gate) too.
-        norm = width if lm.has_own_layers and lm.kernels.is_fast("rms_norm") else 4
-        mlp_tensors = 2 if lm.has_own_layers and lm.kernels.is_fast("swiglu") else 3
-        attention = 2 * (query_width + key_width) * width  # its three inputs and its output
-        if not getattr(lm.config, "uses_alibi", True):
-            attention += 2 * query_width * width  # the 7B keeps W_pack's output beside q and k
-        if any(name.endswith("q_norm") for name, _ in lm.layers[0].named_modules()):
-            attention += (query_width + key_width) * norm
-        mlp = mlp_tensors * sizes.intermediate * width + _more_kept_in_mlp(lm, sizes)
-        norms = sum(name.endswith("layernorm") for name, _ in lm.layers[0].named_children())
         added = set(lm.added.values())
         embedding = lm.model.get_input_embeddings()
         below = takewhile(_is_frozen, lm.layers) if _is_frozen(embedding) else ()
@@ -69,14 +52,11 @@ class ModelShape:
             layer=sum(p.numel() for p in lm.layers[0].parameters() if p not in added),
             embedding=sizes.vocabulary * sizes.hidden,
             hidden=sizes.hidden,
-            query_width=query_width,
-            key_width=key_width,
+            query_width=sizes.heads * sizes.head_width,
+            key_width=sizes.key_heads * sizes.head_width,
             quantized=quantization.size(lm.layers) if lm.quantization else 0,
             unpacked=bool(lm.why_unpacked),
-            holds_logits=not isinstance(lm.head, Head),
-            kept_whole=max(2, norms) * sizes.hidden * norm + trainable.bytes_kept(lm, in_mlp=False),
-            kept_attention=attention,
-            kept_mlp=mlp,
+            can_tile_mlp=lm.can_tile_mlp,
             added=sum(parameter.numel() for parameter in added),
             trained_in_layers=sum(
                 p.numel() for p in lm.layers.parameters() if p.requires_grad and p not in added
@@ -86,18 +66,6 @@ class ModelShape:
             forward_only_layers=len(list(below)),
             gradient_width=4,
         )
-
-
-def _more_kept_in_mlp(lm: CausalLM, sizes: Sizes) -> int:
-    """Beside what the activation function keeps."""
-    mixture = next(iter(experts.find(lm).values()), None)
-    if mixture is None:
-        return trainable.bytes_kept(lm, in_mlp=True)
-    # The outputs of a token's experts, and if they train the inputs of their two weights
-    kept = outputs = experts.per_token(mixture) * sizes.hidden
-    if any(".experts." in name for name in lm.trainable):
-        kept += outputs + sizes.intermediate
-    return kept * lm.dtype.itemsize
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -129,11 +97,11 @@ def estimate(
     tokens: int = 0,
     packs: int = 1,
     recompute: Recompute = "none",
-    keys: int = 0,
+    trace: Trace = Trace(),  # noqa: B008
 ) -> Estimate:
     """For a step of `packs` micro-batches on each data-parallel rank, of `tokens` each.
 
-    Where records share a prefix, attention gathers more `keys` than there are tokens.
+    `trace` is that of one such micro-batch.
     """
     trained = _trained_here(shape, dims)
     # Adam takes 16 bytes for a trained number, in fp32 and in mixed precision alike. DeepSpeed
@@ -145,7 +113,7 @@ def estimate(
         weights=round(_weights(shape, dims)),
         gradients=round(_gradients(shape, dims, trained)),
         optimizer=round(optimizer),
-        activations=round(_activations(shape, dims, tokens, packs, recompute, keys)),
+        activations=round(_activations(shape, dims, tokens, packs, trace)),
         traffic=round(_traffic(shape, dims, tokens, packs, recompute)),
         idle=(dims.pipeline - 1) / (packs + dims.pipeline - 1),
     )
@@ -165,10 +133,13 @@ def _trained_here(shape: ModelShape, dims: ParallelDims) -> float:
 
 
 def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
-    # The largest layer's or end's new gradient, and copies in fp32 that are summed or scattered
+    # A weight's new gradient is in the trace. Where gradients are scattered, the largest layer's
+    # or end's also has copies in fp32.
     ends = shape.embedding if shape.trains_head or shape.trains_embedding else 0
     largest = max(ends, min(shape.layer, shape.trained_in_layers)) / dims.tensor
-    passing = largest * (shape.width + (8 if dims.stage or dims.deepspeed else 4))
+    passing = 8 * largest if dims.stage or dims.deepspeed else 0
+    if shape.width < 4 and not dims.deepspeed:
+        passing += shape.added * (3 * shape.width + 4)  # AdapterCopies, with their gradients
     if dims.stage < 2:
         return passing + trained * shape.width
     part = trained / dims.data
@@ -190,44 +161,18 @@ def _weights(shape: ModelShape, dims: ParallelDims) -> float:
 
 
 def _activations(
-    shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, recompute: Recompute, keys: int
+    shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, trace: Trace
 ) -> float:
-    along = dims.tensor if dims.sequence else 1
-    mlp, entry = shape.kept_mlp / dims.tensor, shape.hidden * shape.width / along
-    key_and_value = 2 * shape.key_width * shape.width / dims.tensor
-    keys_per_token = max(1, keys / max(tokens, 1))
-    layer = shape.kept_whole / along + shape.kept_attention / dims.tensor + mlp
-    layer += (min(keys_per_token, MOST_KEYS_KEPT) - 1) * key_and_value
-    kept = {"none": layer, "selective": layer - mlp + entry, "full": entry, "offload": 0}[recompute]
-    # The first stage of a pipeline has a pack in flight for each stage.
-    layers = min(math.ceil(shape.layers / dims.pipeline), shape.layers - shape.forward_only_layers)
-    layers *= min(dims.pipeline, packs)
-    # What exists for a moment in a layer's backward pass: what it recomputes, and the gradients
-    # of its MLP or of its gathered keys, which are summed in fp32.
-    backward = {"none": 0, "selective": mlp}.get(recompute, layer)
-    backward += max(1.5 * mlp, 3 * keys_per_token * key_and_value)
+    if dims.pipeline == 1 or not trace.kept:
+        return trace.peak
+    by_stage = []
+    for stage, own in enumerate(np.array_split(trace.kept, dims.pipeline)):
+        in_flight = min(dims.pipeline - stage, packs)  # for itself, and each stage after it
+        peak = trace.peak if stage == dims.pipeline - 1 else trace.peak_without_head
+        by_stage.append(in_flight * int(own.sum()) + peak - sum(trace.kept))
     # torch's pipeline keeps a buffer for what each pack of the step receives, in each direction.
-    received = min(2, dims.pipeline - 1) * packs * shape.hidden * shape.width
-    # A head that trains keeps the gradient of its logits. At most, every token is an answer's.
-    head = shape.embedding / shape.hidden * shape.width if shape.trains_head else 0
-    at_peak = max(tokens * backward, _logits(shape, tokens) + tokens * head)
-    return tokens * (layers * kept + received) + at_peak + _casts(shape, dims, packs, recompute)
-
-
-def _casts(shape: ModelShape, dims: ParallelDims, packs: int, recompute: Recompute) -> float:
-    """Autocast keeps a half-precision copy of each fp32 weight for the backward pass. In a step's
-    first pack, those fit in the room of the gradients."""
-    is_cast = shape.width < 4 and not (dims.deepspeed or dims.stage)
-    if not is_cast or packs == 1 or recompute in ("full", "offload"):
-        return 0
-    in_flight = min(dims.pipeline, packs)
-    return in_flight * min(shape.trained_in_layers, _trained_here(shape, dims)) * shape.width
-
-
-def _logits(shape: ModelShape, tokens: int) -> float:
-    """They are held in the model's precision and in fp32. If whole, so is their gradient."""
-    logits = tokens * shape.embedding / max(shape.hidden, 1)
-    return (2 * logits if shape.holds_logits else min(CHUNK_LOGITS, logits)) * (4 + shape.width)
+    received = min(2, dims.pipeline - 1) * packs * tokens * shape.hidden * shape.width
+    return max(by_stage) + received
 
 
 def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
@@ -236,12 +181,9 @@ def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
     return layers * 2 * shape.key_width * shape.width / dims.tensor
 
 
-def generation_bytes(shape: ModelShape, dims: ParallelDims, capacity: Capacity) -> int:
-    """A full cache, and one layer's pass over new prompts."""
-    tokens = capacity.pass_tokens
-    block = max(2 * shape.kept_attention, 1.5 * shape.kept_mlp) / dims.tensor
-    passing = max(tokens * (block + shape.kept_whole), _logits(shape, tokens))
-    return round(capacity.cache_tokens * cache_bytes(shape, dims) + passing)
+def unsharded_bytes(shape: ModelShape) -> int:
+    """Of all weights, gathered beside their shards."""
+    return (shape.frozen + shape.trained - shape.added) * shape.width
 
 
 def _traffic(

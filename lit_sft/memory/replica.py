@@ -1,0 +1,113 @@
+"""A stand-in for what one device runs: the model's real code and shapes, without its weights.
+
+It talks to no other process, and shares nothing with the model that trains.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import Placement, Shard
+
+from lit_sft.data.packing import Pack, pack
+from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.models import building, quantization
+from lit_sft.models.answers import Answers
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.loading import put
+from lit_sft.parallel import tensor
+from lit_sft.parallel.dims import ParallelDims
+
+Loss = Callable[[Answers], Tensor]
+Convert = Callable[[Tensor], Tensor]
+# Given a replica, its device, and a way to bring a tensor there: the user's loss, on its own state
+MakeLoss = Callable[[CausalLM, torch.device, Convert], Loss]
+
+
+@dataclass(frozen=True)
+class PackShape:
+    """All that a pack's memory depends on."""
+
+    tokens: int
+    keys: int  # that attention gathers; more than the tokens if sequences share a prefix
+    length: int  # of its longest sequence
+    answer_share: float = 1.0  # of the tokens that a sequence does not share
+
+    def example(self, token_multiple: int = 1) -> Pack:
+        length = min(self.length, self.tokens)
+        others = math.ceil(max(self.keys, self.tokens) / length) - 1
+        prefix = min(length - 1, max(0, self.keys - self.tokens) // others) if others else 0
+        samples = []
+        for number, start in enumerate(range(prefix, self.tokens, length - prefix)):
+            own = min(length - prefix, self.tokens - start)
+            answers = math.ceil(self.answer_share * own)
+            # The last token is only a target. Dropout keys keep the sequences apart.
+            ids = [0] * (prefix + own + 1)
+            labels = [IGNORE] * (len(ids) - answers) + [0] * answers
+            keys = torch.tensor([0] * prefix + [number + 1] * own, dtype=torch.int32).numpy()
+            samples.append((Sample(ids, labels, len(ids) - answers), keys))
+        result = pack(*zip(*samples, strict=True))
+        return result.padded(math.ceil(len(result.ids) / token_multiple) * token_multiple)
+
+
+def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
+    """Give an empty model the shapes, dtypes and shortcuts that it has under a strategy."""
+    # An adapter's matrices are cast once for a step, so a pack finds them cast too.
+    cast_before = lm.trainable.values() if dims.casts_weights else lm.lora_matrices
+    for parameter in cast_before:
+        if parameter.dtype != lm.dtype:
+            put(parameter, torch.empty(parameter.shape, dtype=lm.dtype, device="meta"))
+    if dims.tensor > 1:
+        slices = tensor.Slices(_LoneRank(dims.tensor), lambda weight, cut: cut(weight).clone())
+        tensor.split(lm, slices, dims.sequence)
+    if lm.quantization:
+        for linear in quantization.linear_layers(lm.layers).values():
+            linear.forward = partial(_as_if_quantized, linear)  # type: ignore[method-assign]
+    building.skip_unread_tokens(lm)
+    return lm
+
+
+def fill(parameters: Iterable[nn.Parameter], weight_like: Convert, gradient_like: Convert) -> None:
+    """Those that train get a gradient too, as they have in any pack but a step's first."""
+    for parameter in parameters:
+        put(parameter, weight_like(parameter))
+        if parameter.requires_grad:
+            parameter.grad = gradient_like(parameter)
+
+
+class _LoneRank(tensor.Ranks):
+    """The first rank of tensor parallelism, which makes up what the others would send."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.rank = size, 0
+
+    def move(
+        self, x: Tensor, now: Placement, to: Placement, gradient: Placement | None = None
+    ) -> Tensor:
+        if isinstance(now, Shard):
+            return torch.cat([x] * self.size, now.dim)
+        if isinstance(to, Shard):
+            return x.chunk(self.size, to.dim)[0].clone()
+        return x if now == to else x.clone()
+
+
+def _as_if_quantized(linear: nn.Linear, x: Tensor) -> Tensor:
+    return _Dequantizing.apply(x, linear.weight)
+
+
+class _Dequantizing(torch.autograd.Function):
+    """bitsandbytes unpacks a weight for each product, and keeps neither that nor the input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return F.linear(x, weight.clone())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.weight.clone(), None

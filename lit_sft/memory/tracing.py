@@ -1,0 +1,245 @@
+"""A pack's activation memory, measured on its real forward and backward pass without numbers.
+
+Of layers that are alike, only the first two run. Each of the others then keeps as many bytes as
+the second did. Of attention's blocks, only the last two run in full. So a trace takes hardly
+longer for a deep model or a long record.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lit_sft.errors import first_line
+from lit_sft.memory import replica
+from lit_sft.memory.placeholders import MemoryCounter, Placeholder, TriedToCommunicate
+from lit_sft.memory.replica import Loss, MakeLoss, PackShape
+from lit_sft.models import anatomy, recompute
+from lit_sft.models.answers import Answers
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.recompute import Recompute, Tiling
+from lit_sft.ops import cpu_matmul, cross_entropy
+from lit_sft.ops.attention import BLOCK, Attention, Scoring, sdpa
+from lit_sft.ops.flash import FlashAttention
+from lit_sft.parallel.dims import ParallelDims
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """In bytes, beside the weights and their gradients."""
+
+    peak: int = 0
+    kept: tuple[int, ...] = ()  # by each layer, for the backward pass
+    peak_without_head: int = 0  # which is all that a pipeline's earlier stages see
+
+
+@dataclass
+class Tracer:
+    """Traces one model for one kind of device, under any strategy.
+
+    Args:
+        build: Makes a new empty model, which the tracer may change.
+        device: The one to plan for. It need not be here.
+        make_loss: None for plain cross-entropy.
+        versions: Of the kernels. By default the best that the device may have.
+    """
+
+    build: Callable[[], CausalLM]
+    device: torch.device
+    make_loss: MakeLoss | None = None
+    versions: dict[str, str] | None = None
+    # Why the model, or only its loss, cannot run without numbers. Known after a trace.
+    model_problem: str | None = field(default=None, init=False)
+    loss_problem: str | None = field(default=None, init=False)
+    loss_communicates: bool = field(default=False, init=False)
+    _models: dict[Hashable, "_TracedModel"] = field(default_factory=dict, init=False)
+    _traces: dict[Hashable, Trace] = field(default_factory=dict, init=False)
+
+    def trace(
+        self, dims: ParallelDims, shape: PackShape, mode: Recompute | None, tiles: int = 1
+    ) -> Trace:
+        """With no `mode` the pass has no gradients. An untraceable model gives an empty trace."""
+        variant = dims.tensor, dims.sequence, dims.casts_weights
+        is_zero3 = dims.deepspeed and dims.stage == 3
+        tiling = Tiling(tiles, in_prefill=mode is None and not is_zero3)
+        key = variant, shape, mode, tiling
+        if key not in self._traces and not self.model_problem:
+            # The caller may be in any mode, and a user's loss may draw random numbers.
+            with isolate_rng(include_cuda=False), torch.inference_mode(False):
+                try:
+                    if variant not in self._models:
+                        self._models[variant] = _TracedModel(self.build(), dims, self)
+                    self._traces[key] = self._run(self._models[variant], shape, mode, tiling)
+                except Exception as error:  # whatever the model's own code raises
+                    self.model_problem = _describe(error)
+        return self._traces.get(key, Trace())
+
+    def _run(
+        self, model: "_TracedModel", shape: PackShape, mode: Recompute | None, tiling: Tiling
+    ) -> Trace:
+        if mode is None or self.make_loss is None:
+            return model.run(shape, Answers.cross_entropy, mode, tiling)
+        if self.loss_problem:
+            return model.run(shape, loss_from_logits, mode, tiling)
+        try:
+            return model.run(shape, self.make_loss(model.lm, _CPU, Placeholder.like), mode, tiling)
+        except Exception as error:  # whatever the user's code raises
+            trace = model.run(shape, loss_from_logits, mode, tiling)
+            self.loss_problem = _describe(error)  # only now is it known not to be the model's
+            self.loss_communicates = isinstance(error, TriedToCommunicate)
+            return trace
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+
+
+def loss_from_logits(answers: Answers) -> Tensor:
+    return cross_entropy.losses(answers.logits(), answers.targets)
+
+
+class _TracedModel:
+    def __init__(self, lm: CausalLM, dims: ParallelDims, tracer: Tracer) -> None:
+        candidates = lm.kernels.candidates(anatomy.ops_of(lm), tracer.device, lm.dtype)
+        self._versions = tracer.versions or {op: best for op, (best, *_) in candidates.items()}
+        self._device, self._token_multiple = tracer.device, dims.tensor if dims.sequence else 1
+        self.lm = replica.as_on_one_device(lm, dims)
+        self._counter = MemoryCounter()
+        self._starts: list[int] = []  # the live bytes as each layer begins, and as the last ends
+        self._peak_to_head = 0  # up to the end of the head's backward pass
+        self._held: list[Tensor] = []  # for the layers that are skipped
+        self._rest_of_output: tuple[None, ...] | None = None  # if a layer returns a tuple
+
+        skipped: set[nn.Parameter] = set()
+        for index, (layer, twin) in enumerate(zip(lm.layers, _twins(lm), strict=True)):
+            layer.register_forward_pre_hook(partial(self._note_start, index))
+            if twin is None:
+                layer.register_forward_hook(self._note_output)
+            else:
+                layer.forward = partial(self._skip, twin)
+                skipped.update(layer.parameters())
+        lm.layers[-1].register_forward_hook(partial(self._note_start, len(lm.layers)))
+        lm.layers[-1].register_forward_hook(self._watch_for_gradient)
+        used = (parameter for parameter in lm.parameters() if parameter not in skipped)
+        replica.fill(used, Placeholder.like, Placeholder.like)
+
+    def run(self, shape: PackShape, loss: Loss, mode: Recompute | None, tiling: Tiling) -> Trace:
+        lm, on_gpu = self.lm, self._device.type == "cuda"
+        counter = self._counter = MemoryCounter()
+        self._starts, self._held, self._peak_to_head = [], [], 0
+        lm.train(mode is not None)
+        lm.kernels.use(self._versions, on_gpu, counter.fused)
+        lm.kernels.attention = partial(_FewBlocks, on_gpu=on_gpu)
+        if self._versions.get("attention", "plain") != "plain":
+            lm.kernels.attention = partial(
+                _FlashOrFewBlocks, on_gpu=on_gpu, widen=lm.kernels.widening
+            )
+        offload = _forget_saved if on_gpu else lambda _: nullcontext()
+        tiling = tiling if lm.can_tile_mlp else Tiling()
+        recompute.apply(lm.layers, mode or "none", lm.context, tiling, offload)
+        pack = shape.example(self._token_multiple)
+        pack.targets = Placeholder.like(pack.targets)  # so that a loss cannot depend on them
+        with (
+            torch.set_grad_enabled(mode is not None),
+            counter,
+            cpu_matmul.at_full_speed(self._device, lm.dtype),
+        ):
+            total = loss(lm.answers(pack)).sum()
+            if mode is not None:
+                total.backward()
+        kept = tuple(map(self._kept_by, range(len(self._starts) - 1)))
+        return Trace(max(self._peak_to_head, counter.peak), kept, counter.peak)
+
+    def _watch_for_gradient(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        """The head's backward pass is over once the last layer gets its gradient."""
+
+        def start_anew(_gradient: Tensor) -> None:
+            self._peak_to_head = max(self._peak_to_head, self._counter.peak)
+            self._counter.peak = self._counter.live
+
+        if torch.is_tensor(output) and output.requires_grad:
+            output.register_hook(start_anew)
+
+    def _kept_by(self, index: int) -> int:
+        return max(0, self._starts[index + 1] - self._starts[index])
+
+    def _note_start(self, index: int, *_: Any) -> None:
+        if index == len(self._starts):  # not again when the layer is recomputed
+            self._starts.append(self._counter.live)
+
+    def _note_output(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        self._rest_of_output = None if torch.is_tensor(output) else (None,) * (len(output) - 1)
+
+    def _skip(self, twin: int, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        # Held to the end, so that the twin's backward pass stands for that of the latest layer.
+        self._held.append(hidden.new_empty(self._kept_by(twin), dtype=torch.uint8))
+        return hidden if self._rest_of_output is None else (hidden, *self._rest_of_output)
+
+
+class _FewBlocks(Attention):
+    """A span's last blocks see the most keys, and so decide the peak. All earlier ones are taken
+    as one, which keeps what they would."""
+
+    def blocks(self, first: int, end: int) -> list[tuple[int, int]]:
+        blocks = super().blocks(first, end)
+        return [(first, blocks[-2][0]), *blocks[-2:]] if len(blocks) > 3 else blocks
+
+    def attend_block(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, start: int, end: int
+    ) -> Tensor:
+        if end - start <= BLOCK:
+            return super().attend_block(query, key, value, scoring, start, end)
+        if scoring.softcap:  # whose blocks keep only their inputs
+            return query.clone()
+        return sdpa(query, key, value, None, Scoring(scoring.scale))
+
+
+class _FlashOrFewBlocks(FlashAttention, _FewBlocks):
+    pass
+
+
+def _forget_saved(_hidden: Tensor) -> Any:
+    """What offloading does to the GPU's memory."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.shape, tensor.dtype),
+        lambda layout: Placeholder(torch.empty(0, device="meta")).new_empty(
+            layout[0], dtype=layout[1]
+        ),
+    )
+
+
+def _twins(lm: CausalLM) -> list[int | None]:
+    """For each layer that need not run, an earlier one that keeps the same. The first of a kind
+    will not do, since it also makes tables that the others share."""
+    types = getattr(lm.config.get_text_config(), "layer_types", None) or []
+    seen: Counter[Hashable] = Counter()
+    second: dict[Hashable, int] = {}
+    layers, twins, has_gradient = lm.layers, [], False
+    for index, layer in enumerate(layers):
+        has_gradient |= any(parameter.requires_grad for parameter in layer.parameters())
+        kind = _kind(layer), has_gradient, tuple(types[index : index + 1])
+        twins.append(second.get(kind) if layer is not layers[-1] else None)
+        seen[kind] += 1
+        if seen[kind] == 2:
+            second[kind] = index
+    return twins
+
+
+def _kind(layer: nn.Module) -> tuple[Any, ...]:
+    """A layer's classes, settings and shapes. Numbers are left out, as its index is among them."""
+    settings = [
+        (type(module), name, value)
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if value is None or isinstance(value, bool | str | Scoring)
+    ]
+    return *settings, *((p.shape, p.requires_grad) for p in layer.parameters())

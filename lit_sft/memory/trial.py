@@ -1,0 +1,108 @@
+"""Trying a budget's largest pack on the real device, before the first step.
+
+A rank that runs out of memory between two collectives leaves the others waiting, and cannot go on
+itself. So the pack runs on a replica, which has no collectives, and the ranks then compare notes.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from lit_sft.console import warn_once
+from lit_sft.device_memory import is_out_of_memory, release_cached_memory
+from lit_sft.errors import first_line
+from lit_sft.memory import replica
+from lit_sft.memory.budget import Budget, BudgetPlanner
+from lit_sft.memory.replica import Convert, PackShape
+from lit_sft.memory.tracing import loss_from_logits
+from lit_sft.models import building
+from lit_sft.models.answers import Answers
+from lit_sft.ops import cpu_matmul
+from lit_sft.ops.kernels import Kernels
+
+
+def confirmed(
+    budget: Budget,
+    planner: BudgetPlanner,
+    kernels: Kernels,
+    device: torch.device,
+    any_rank: Callable[[bool], bool],
+) -> Budget:
+    """`budget`, or the first smaller one whose largest pack runs on every rank. It is a collective.
+
+    If none runs, the smallest is returned: the trial takes a little more memory than a step does.
+    """
+    longest = planner.workload.longest
+    while any_rank(_runs_out_of_memory(budget, planner, kernels, device)):
+        is_one_sequence = budget.limit.sequences == 1
+        smaller = planner.after_failure(budget, budget.tokens, is_one_sequence, longest)
+        if smaller is None:
+            break
+        budget = smaller
+    return budget
+
+
+def _runs_out_of_memory(
+    budget: Budget, planner: BudgetPlanner, kernels: Kernels, device: torch.device
+) -> bool:
+    has_run_out = False
+    try:
+        with isolate_rng(), torch.enable_grad():
+            _run_largest_pack(budget, planner, kernels, device)
+    except Exception as error:
+        has_run_out = is_out_of_memory(error)
+        if not has_run_out:  # if the made-up numbers are not the cause, the first step raises it
+            warn_once(f"The largest micro-batch could not be tried: {first_line(error)}")
+    release_cached_memory(device)
+    return has_run_out
+
+
+def _run_largest_pack(
+    budget: Budget, planner: BudgetPlanner, kernels: Kernels, device: torch.device
+) -> None:
+    tracer, dims = planner.tracer, planner.dims
+    # Lightning may have made the GPU the default device. The passes stay outside this context,
+    # under which the ops would compile again.
+    with torch.device("cpu"):
+        lm = replica.as_on_one_device(tracer.build(), dims).train()
+        needs = planner.needs(budget)
+        multiple = dims.tensor if dims.sequence else 1
+        packs = [shape.example(multiple) for shape in _largest_shapes(budget, planner)]
+    lm.kernels.use(kernels.versions, kernels.on_gpu)
+    building.set_recompute(lm, budget.recompute, budget.tiles)
+    weights = list(lm.parameters())
+    trained = (weight for weight in weights if weight.requires_grad)
+    replica.fill(weights, _sharing_zeros(weights, device), _sharing_zeros(trained, device))
+    lm.to(device)
+
+    # The gradients and the optimizer's state do not exist yet, so this holds their place.
+    _reserved = torch.empty(needs.gradients + needs.optimizer, dtype=torch.uint8, device=device)
+    loss: replica.Loss = Answers.cross_entropy
+    if tracer.loss_communicates:
+        loss = loss_from_logits
+    elif tracer.make_loss:
+        loss = tracer.make_loss(lm, device, lambda tensor: tensor.detach().to(device, copy=True))
+    with cpu_matmul.at_full_speed(device, lm.dtype):
+        for pack in packs:
+            loss(lm.answers(pack.to(device))).sum().backward()
+
+
+def _largest_shapes(budget: Budget, planner: BudgetPlanner) -> set[PackShape]:
+    """The most tokens, in the longest sequences and in as many as a pack can have."""
+    of_longest = planner.largest_pack(budget)
+    if budget.limit.sequences == 1:
+        return {of_longest}
+    shortest = min(min(step.lengths) for step in planner.workload.steps)
+    length = max(shortest, math.ceil(budget.keys / (budget.limit.records or math.inf)))
+    return {of_longest, replace(of_longest, length=min(length, of_longest.length))}
+
+
+def _sharing_zeros(tensors: Iterable[Tensor], device: torch.device) -> Convert:
+    """Makes tensors like these, all in the memory of the largest."""
+    size = max(tensor.nbytes for tensor in tensors)
+    zeros = torch.zeros(size, dtype=torch.uint8, device=device)
+    return lambda like: zeros[: like.nbytes].view(like.dtype).view(like.shape).detach()
