@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lit_sft.console import local_rank, printable, set_up_logging
-from lit_sft.errors import Interrupted, UserError, require, suggest
+from lit_sft.errors import Interrupted, UserError, is_out_of_memory, require, suggest
 from lit_sft.files import DISK_FULL, CannotWrite
 
 COMMANDS = {
@@ -130,7 +130,7 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
     # By name, since Lightning is slow to import. One of its checks raises a plain ValueError.
     if type(error).__name__ == "MisconfigurationException" or "`val_check_interval` (" in text:
         return f"{text} Check the trainer.* options."
-    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
+    if is_out_of_memory(error):
         return (
             "Out of memory. Try, in this order: a small number as --data.micro_batch_size (the "
             "result stays the same), --model.recompute full, a smaller --data.max_length, "

@@ -1,9 +1,8 @@
-"""How much memory a device has, and the errors of running out of it."""
+"""How much memory a device has, and what to do when it runs out."""
 
 import ctypes
 import gc
 import platform
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,6 @@ import torch
 from lit_sft.errors import UserError
 
 USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
-# The CPU's allocator, cuBLAS and the CUDA runtime raise a plain RuntimeError.
-_OUT_OF_MEMORY = re.compile("can't allocate memory|_ALLOC_FAILED|CUDA error: out of memory")
 
 
 class NeedsSmallerBudget(UserError):
@@ -25,18 +22,6 @@ class NeedsSmallerBudget(UserError):
         settings = " and ".join(f"{key} to {value}" for key, value in options.items())
         super().__init__(f"{reason} Set {settings}." if options else reason)
         self.reason, self.options = reason, options
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Also if another error was raised from it, as torch's pipeline does."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    if not isinstance(error, RuntimeError):
-        return False
-    cause = error.__cause__
-    return bool(_OUT_OF_MEMORY.search(str(error))) or (
-        cause is not None and is_out_of_memory(cause)
-    )
 
 
 def release_cached_memory(device: torch.device) -> None:

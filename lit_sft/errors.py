@@ -4,6 +4,12 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+# The CPU's allocator, C++, the system, cuBLAS, the CUDA runtime, NCCL and Triton have no class of
+# error for it. The bare words "out of memory" could be about another machine.
+_OUT_OF_MEMORY = re.compile(
+    "(can't|Cannot) allocate memory|bad_alloc|_ALLOC_FAILED|(CUDA|Cuda).{0,20}out of memory"
+)
+
 
 class UserError(Exception):
     """Something the user can fix. The message names the cause and the fix."""
@@ -40,12 +46,23 @@ def one_of(choices: Collection[object], section: str, **values: object) -> None:
         require(value in choices, f"{section}.{key} is {value}. Set it to one of {listed}.")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On any device. Also if another error was raised from it, as torch's pipeline does."""
+    # torch's class goes by its name, since this module must be quick to import.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    if not isinstance(error, RuntimeError | OSError):
+        return False
+    cause = error.__cause__
+    return bool(_OUT_OF_MEMORY.search(str(error))) or (
+        cause is not None and is_out_of_memory(cause)
+    )
+
+
 def raise_if_out_of_memory(error: Exception) -> None:
     """Call this before blaming a file. torch and the system report a lack of memory with the same
     classes of error as they do damage."""
-    if isinstance(error, MemoryError):
-        raise error
-    if re.search("(can't|Cannot) allocate memory|bad_alloc", str(error)):
+    if is_out_of_memory(error):
         raise MemoryError(first_line(error)) from error
 
 

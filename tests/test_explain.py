@@ -1,11 +1,15 @@
-"""Which errors the program takes for the loss of another process."""
+"""Which errors the program takes for the loss of another process, or for a lack of memory."""
 
+import errno
+import os
 from datetime import timedelta
 
 import pytest
+import torch
 from torch import distributed
 
 from lit_sft.__main__ import explain
+from lit_sft.errors import is_out_of_memory, raise_if_out_of_memory
 
 GLOO = RuntimeError(
     "[/pytorch/third_party/gloo/gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 1000ms "
@@ -38,6 +42,8 @@ def test_a_process_that_never_joins(monkeypatch):
     [
         RuntimeError("CUDA error: the launch timed out and was terminated"),
         RuntimeError("The reward server: Connection reset by peer"),
+        RuntimeError("The reward server is out of memory"),
+        ValueError("Could not parse 'CUDA out of memory'"),
         RuntimeError("A compilation subprocess exited unexpectedly"),
         distributed.DistBackendError("NCCL error: invalid usage"),
     ],
@@ -45,3 +51,31 @@ def test_a_process_that_never_joins(monkeypatch):
 def test_other_errors_keep_their_traceback(monkeypatch, error):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert explain(error, ["fit"]) is None
+
+
+def raised_from(cause):
+    error = RuntimeError("[Stage 1] failed to run forward")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        torch.OutOfMemoryError("Tried to allocate 2.00 GiB."),
+        raised_from(torch.OutOfMemoryError()),
+        OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)),
+        RuntimeError("std::bad_alloc"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        distributed.DistBackendError("NCCL error\nLast error:\nCuda failure 2 'out of memory'"),
+    ],
+)
+def test_recovery_readers_and_messages_agree_on_a_lack_of_memory(error):
+    assert is_out_of_memory(error)
+    assert explain(error, ["fit"]).startswith("Out of memory")
+    with pytest.raises(MemoryError):
+        raise_if_out_of_memory(error)

@@ -13,8 +13,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lit_sft.console import warn_once
-from lit_sft.device_memory import is_out_of_memory, release_cached_memory
-from lit_sft.errors import first_line
+from lit_sft.device_memory import release_cached_memory
+from lit_sft.errors import first_line, is_out_of_memory
 from lit_sft.memory import replica
 from lit_sft.memory.budget import Budget, BudgetPlanner
 from lit_sft.memory.replica import Convert, PackShape

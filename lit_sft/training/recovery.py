@@ -11,8 +11,8 @@ from torch import Tensor
 from lit_sft.console import log
 from lit_sft.data.batching import Step
 from lit_sft.data.packing import Pack
-from lit_sft.device_memory import NeedsSmallerBudget, is_out_of_memory, release_cached_memory
-from lit_sft.errors import UserError
+from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
+from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.memory import trial
 from lit_sft.memory.budget import Budget, BudgetPlanner, smallest
 from lit_sft.models import building

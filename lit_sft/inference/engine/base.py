@@ -12,8 +12,8 @@ from torch import Tensor
 from lit_sft.console import log
 from lit_sft.data.packing import Pack, pack
 from lit_sft.data.sample import Sample
-from lit_sft.device_memory import NeedsSmallerBudget, is_out_of_memory, release_cached_memory
-from lit_sft.errors import UserError
+from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
+from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.request import Request, RequestTooLarge
 from lit_sft.inference.sampling import Sampler
