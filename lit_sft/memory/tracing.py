@@ -150,7 +150,7 @@ class _TracedModel:
         with (
             torch.set_grad_enabled(mode is not None),
             counter,
-            cpu_matmul.at_full_speed(self._device, lm.dtype),
+            cpu_matmul.at_full_speed(self._device, lm.dtype, generates=mode is None),
         ):
             total = loss(lm.answers(pack)).sum()
             if mode is not None:

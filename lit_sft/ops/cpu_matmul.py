@@ -1,6 +1,6 @@
 """Half-precision matrix products on a CPU that has no instructions for them.
 
-There torch's own are 6 to 200 times slower than in fp32. A product of copies in fp32, rounded
+There torch's own are 3 to 200 times slower than in fp32. A product of copies in fp32, rounded
 once, is also what those instructions compute.
 """
 
@@ -24,19 +24,24 @@ _PRODUCTS = {
 _LEAST_ROWS = 8  # with fewer, as in decoding, copying the weights takes longer than it saves
 
 
-def is_slow(device: torch.device, dtype: torch.dtype) -> bool:
+def is_slow(device: torch.device, dtype: torch.dtype, generates: bool = False) -> bool:
     if device.type != "cpu" or dtype not in _HALF:
         return False
     if not torch.backends.mkldnn.is_available():
         return True
-    if dtype == torch.bfloat16:
-        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if dtype == torch.float16:
+        return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # With AVX-512 alone, oneDNN claims bf16 and emulates it at a third of the speed. That is still
+    # the faster way to decode a few rows, where a dispatch mode costs more than it saves.
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return not torch.ops.mkldnn._is_mkldnn_bf16_supported() or (is_emulated and not generates)
 
 
-def at_full_speed(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def at_full_speed(
+    device: torch.device, dtype: torch.dtype, generates: bool = False
+) -> AbstractContextManager[Any]:
     """Surrounds forward and backward passes. It does nothing where torch's products are fast."""
-    return InFp32() if is_slow(device, dtype) else nullcontext()
+    return InFp32() if is_slow(device, dtype, generates) else nullcontext()
 
 
 class InFp32(TorchDispatchMode):

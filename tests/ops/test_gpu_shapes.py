@@ -71,3 +71,17 @@ def test_products_in_fp32_are_the_exact_ones_rounded_once(dtype):
     wanted = [exact.to(dtype) for exact in (x @ weight.T, grad @ weight, grad.T @ x)]
     torch.testing.assert_close([result, *gradients], wanted, atol=0, rtol=0)
     assert counter.get_total_flops() == 3 * 2 * 64**3
+
+
+@pytest.mark.parametrize(
+    ("avx512", "bf16", "in_training", "in_generation"),
+    [(False, False, True, True), (True, False, True, False), (True, True, False, False)],
+)
+def test_which_cpus_multiply_copies(avx512, bf16, in_training, in_generation, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: avx512)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: avx512)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
+    cpu = torch.device("cpu")
+    assert cpu_matmul.is_slow(cpu, torch.bfloat16) == in_training
+    assert cpu_matmul.is_slow(cpu, torch.bfloat16, generates=True) == in_generation

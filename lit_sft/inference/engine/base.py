@@ -108,7 +108,7 @@ class Engine(ABC):
 
     def _unless_memory_runs_out(self, work: Callable[[], T], rows: Callable[[], int]) -> T | None:
         try:
-            with cpu_matmul.at_full_speed(self.device, self.lm.dtype):
+            with cpu_matmul.at_full_speed(self.device, self.lm.dtype, generates=True):
                 return work()
         except Exception as error:
             if not is_out_of_memory(error):
