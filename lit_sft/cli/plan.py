@@ -171,7 +171,7 @@ def _workload(
     module, data = cli.model, cli.datamodule
     try:
         chosen = cli.choose_as_fit_would()
-        maker = data.step_maker_for(module.key_scheme, shape, device)
+        maker = data.step_maker_for(shape, device)
         return sizing.workload(module, data, maker), "the training data", chosen
     except UserError as error:
         if data.choices.is_auto("data.max_length", data.max_length):

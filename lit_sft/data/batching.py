@@ -13,7 +13,6 @@ from lit_sft.data import dropout_keys
 from lit_sft.data.dealing import DataShard, Forest, Group, PackLimit, deal_step
 from lit_sft.data.order import Order
 from lit_sft.data.packing import Pack, pack
-from lit_sft.data.sample import Sample
 from lit_sft.data.store import Samples
 
 _STEPS_SURVEYED = 16
@@ -44,7 +43,6 @@ class StepMaker:
 
     samples: Samples
     order: Order
-    key_scheme: dropout_keys.KeyScheme = "prefix"
     packed: bool = True  # False for a model that takes a row for each sequence
     gather_cost: float = 0  # of one key, in tokens
 
@@ -68,10 +66,9 @@ class StepMaker:
 
     def _forest(self, records: np.ndarray) -> Forest:
         inputs = [ids for record in records for ids in self.samples.inputs(record)]
-        sharing = self.packed and self.key_scheme == "prefix"
         # Unless they share tokens, each of a dialogue's sequences takes the memory of a record.
-        per_record = len(inputs) / len(records) if sharing else 1
-        return Forest.of(inputs, sharing, per_record, self.gather_cost)
+        per_record = len(inputs) / len(records) if self.packed else 1
+        return Forest.of(inputs, self.packed, per_record, self.gather_cost)
 
     def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
         records = self.order.records(number)
@@ -98,17 +95,10 @@ class StepMaker:
         for group in groups:
             sequences = [ids[forest.sequences[place]] for place in group]
             samples = [self.samples.sequence(record, place) for record, place in sequences]
-            keys = [
-                self._dropout_keys(sample, record, number)
-                for sample, (record, _) in zip(samples, sequences, strict=True)
-            ]
+            seed = self.order.seed
+            keys = [dropout_keys.by_prefix(np.array(s.inputs), seed, number) for s in samples]
             packs.append(pack(samples, keys, shares=any(forest.shared)))
         return packs
-
-    def _dropout_keys(self, sample: Sample, record: int, number: int) -> np.ndarray:
-        if self.key_scheme == "record":
-            return dropout_keys.by_record(len(sample.inputs), self.order.seed, number, record)
-        return dropout_keys.by_prefix(np.array(sample.inputs), self.order.seed, number)
 
 
 def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:

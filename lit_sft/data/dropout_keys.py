@@ -1,11 +1,6 @@
 """The random key that each token brings to LoRA's dropout. No layout of the step enters here."""
 
-from typing import Literal
-
 import numpy as np
-
-# Runs that began in format version 1 go on with `record`. No two records can share tokens then.
-KeyScheme = Literal["prefix", "record"]
 
 
 def by_prefix(ids: np.ndarray, seed: int, step: int) -> np.ndarray:
@@ -14,11 +9,6 @@ def by_prefix(ids: np.ndarray, seed: int, step: int) -> np.ndarray:
     places = np.arange(len(ids), dtype=np.uint64)
     tokens = _mix((places << np.uint64(32) | ids.astype(np.uint64)) + salt)
     return (_mix(tokens.cumsum()) >> np.uint64(32)).astype(np.uint32).view(np.int32)
-
-
-def by_record(length: int, seed: int, step: int, record: int) -> np.ndarray:
-    random = np.random.default_rng((seed, step, record))
-    return random.integers(-(2**31), 2**31, length, dtype=np.int32)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

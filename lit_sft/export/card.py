@@ -8,7 +8,7 @@ import yaml
 from lit_sft import files
 from lit_sft.console import as_code, log
 from lit_sft.models.source import is_folder, split_revision
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage.results import PREFIX, RESULTS, ResultsFolder
 from lit_sft.storage.run_settings import RunSettings
@@ -33,7 +33,7 @@ def write_for_export(tuned: Tuned, figures: dict[str, Any], library: str, out: P
 
 
 def write_for_adapter(
-    adapter: Trained, source: str, settings: RunSettings | None, data: list[str], out: Path
+    adapter: TunedWeights, source: str, settings: RunSettings | None, data: list[str], out: Path
 ) -> None:
     """A README of the user's own stays."""
     path = out / "README.md"
@@ -65,7 +65,7 @@ def _instruction(settings: RunSettings | None) -> dict[str, str]:
 
 
 def _provenance(
-    source: str, fingerprint: str | None, trained: Trained, data: list[str]
+    source: str, fingerprint: str | None, trained: TunedWeights, data: list[str]
 ) -> dict[str, Any]:
     name, revision = split_revision(source)
     provenance = trained.provenance
@@ -82,7 +82,7 @@ def _provenance(
     return {key: value for key, value in facts.items() if value is not None}
 
 
-def _method(trained: Trained) -> dict[str, Any]:
+def _method(trained: TunedWeights) -> dict[str, Any]:
     config = trained.config
     if trained.is_full:
         return {"frozen": config["freeze"] or None, "digest of the weights": trained.digest()}

@@ -98,6 +98,6 @@ def against_prompt(
     require(
         prompt == trained,
         f"Other tools would prompt the export with other tokens than it was trained on, {_INSTEAD}"
-        f"\n  Trained: {form.tokenizer.convert_ids_to_tokens(trained)}"
+        f"\n  TunedWeights: {form.tokenizer.convert_ids_to_tokens(trained)}"
         f"\n  Export: {exported.convert_ids_to_tokens(prompt)}",
     )

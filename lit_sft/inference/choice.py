@@ -9,7 +9,7 @@ from lit_sft.errors import UserError, require
 from lit_sft.models import wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.source import at_revision, is_folder, load_config
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.run import Run
@@ -23,7 +23,7 @@ Place = str | os.PathLike[str] | None
 class ModelChoice:
     name: str  # for clients to call it by
     source: str  # of the weights that `trained` goes on
-    trained: Trained | None
+    trained: TunedWeights | None
     settings: RunSettings
     kernels: KernelChoice = "auto"
 

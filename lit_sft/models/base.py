@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, require
 from lit_sft.models.source import is_folder, load_config, split_revision
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.models.weights import Weights
 from lit_sft.models.weights_file import WeightsFile
 
@@ -56,36 +56,36 @@ class Base:
         """The same weights are another model with ALiBi than with RoPE."""
         return b"alibi" if getattr(load_config(self.source), "uses_alibi", False) else b""
 
-    def may_be_that_of(self, trained: Trained) -> bool:
+    def may_be_that_of(self, trained: TunedWeights) -> bool:
         """False only if it is known to have been trained on other weights."""
         if trained.provenance is None:
             return True
         then = trained.provenance.base
         return then == self.fingerprint or then == self._fingerprint_of_version_1
 
-    def require_that_of(self, trained: Trained) -> None:
+    def require_that_of(self, trained: TunedWeights) -> None:
         """An adapter whose config names no base model may go on any."""
         if trained.provenance is None:
             self._check_revision(trained)
         elif self.may_be_that_of(trained):
             return
         elif not trained.config.get("base_model_name_or_path"):
-            warn_once(f"{trained.origin} was trained on other weights than those of {self.source}.")
+            warn_once(f"{trained.label} was trained on other weights than those of {self.source}.")
         else:
             raise UserError(
-                f"{trained.origin} was trained on another base model: the weights of {self.source} "
+                f"{trained.label} was trained on another base model: the weights of {self.source} "
                 f"are not those that {trained.config['base_model_name_or_path']} had. Restore "
                 "them, or set model.name_or_path and model.revision to where they are, in the "
                 f"run's config if there is a run.\n{_FOR_FULL if trained.is_full else _FOR_ADAPTER}"
             )
 
-    def _check_revision(self, trained: Trained) -> None:
+    def _check_revision(self, trained: TunedWeights) -> None:
         """Another tool's adapter has no fingerprint, so only its config can tell."""
         wanted = trained.config.get("revision")
         name, revision = split_revision(self.source)
         if not wanted or wanted == (revision or "main"):
             return
-        made_for = f"{trained.origin} was made for the revision {wanted} of its base model"
+        made_for = f"{trained.label} was made for the revision {wanted} of its base model"
         require(
             revision or is_folder(name),
             f"{made_for}, and {name} would be loaded at main. Pass --model.revision {wanted}, or "

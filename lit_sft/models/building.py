@@ -39,7 +39,7 @@ from lit_sft.models.shortcuts import WhereRead
 from lit_sft.models.source import load_config, split_revision
 from lit_sft.models.token_context import TokenContext
 from lit_sft.models.token_rows import ROWS
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import NewToken, Vocabulary
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, alone
 
@@ -49,7 +49,7 @@ FALLBACK = "which is slower, because"  # the words by which `doctor` knows that 
 def build_model(
     name_or_path: str,
     method: Lora | Full,
-    start: Trained | None = None,
+    start: TunedWeights | None = None,
     dtype: torch.dtype = torch.float32,
     quantize: Quantization | None = None,
     kernel_choice: KernelChoice = "auto",
@@ -122,7 +122,7 @@ def build_model(
 
 def build_tuned(
     name_or_path: str,
-    trained: Trained,
+    trained: TunedWeights,
     dtype: torch.dtype = torch.float32,
     quantize: Quantization | None = None,
     kernel_choice: KernelChoice = "auto",

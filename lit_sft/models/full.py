@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
 from lit_sft.errors import UserError, require, suggest
 from lit_sft.models.layers import layers_of
-from lit_sft.models.trained import Trained, Tuning
+from lit_sft.models.trained import FULL, Finetuning, TunedWeights, Tuning
 
 
 @dataclass(frozen=True)
 class Full:
+    finetuning: ClassVar[Finetuning] = FULL
+
     freeze: tuple[str, ...] = ()
 
     def choose(
-        self, model: Any, start: Trained | None, has_new_tokens: bool, towers: list[str]
+        self, model: Any, start: TunedWeights | None, has_new_tokens: bool, towers: list[str]
     ) -> Tuning:
         """Make the weights trainable. Values to `start` from bring their own patterns."""
         freeze = list(self.freeze)
@@ -24,7 +26,7 @@ class Full:
             then = start.config["freeze"]
             require(
                 not freeze or freeze == then,
-                f"model.freeze is {freeze}, but {start.origin} has {then}. Change it back, or give "
+                f"model.freeze is {freeze}, but {start.label} has {then}. Change it back, or give "
                 "that run's model/ folder as the model of a new run.",
             )
             freeze = then

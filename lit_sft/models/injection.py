@@ -18,14 +18,14 @@ from lit_sft.models.dropout import KeyedDropout
 from lit_sft.models.lora import Lora, excluding, modules_named
 from lit_sft.models.lora_linear import LoraLinear
 from lit_sft.models.token_context import TokenContext
-from lit_sft.models.trained import LORA_KEYS, Trained, Tuning, structure
+from lit_sft.models.trained import LORA_KEYS, TunedWeights, Tuning, structure
 from lit_sft.ops.kernels import Kernels
 
 
 def inject(
     model: Any,
     lora: Lora,
-    start: Trained | None,
+    start: TunedWeights | None,
     kernels: Kernels,
     context: TokenContext,
     copies: AdapterCopies,

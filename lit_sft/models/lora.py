@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_sft.errors import at_least, require, suggest
 from lit_sft.models import experts, targets, wrappers
-from lit_sft.models.trained import Trained, Tuning
+from lit_sft.models.trained import LORA, Finetuning, TunedWeights, Tuning
 
 PREFIX = "base_model.model."
 
@@ -33,6 +33,8 @@ class Lora:
         use_dora: Also learn the length of each output's weights.
         modules_to_save: Names of modules to train whole, such as lm_head. They get no LoRA.
     """
+
+    finetuning: ClassVar[Finetuning] = LORA
 
     rank: int = 8
     alpha: float = 32
@@ -89,7 +91,7 @@ class Lora:
             config["ensure_weight_tying"] = True  # peft would give each a copy of its own
         return config
 
-    def refuse_conflicts(self, adapter: Trained, model: Any) -> None:
+    def refuse_conflicts(self, adapter: TunedWeights, model: Any) -> None:
         """An adapter brings its own shape. Settings that ask for another are an error."""
         for field in fields(self):
             if field.name == "dropout" or getattr(self, field.name) in (field.default, None):
@@ -99,7 +101,7 @@ class Lora:
             is_all = field.name == "targets" and split_names(self.targets) == targets.ALL
             require(
                 ours == theirs or (is_all and targets.may_be_all(split_names(theirs), ours)),
-                f"model.lora.{field.name} is {ours}, but the adapter {adapter.origin} has "
+                f"model.lora.{field.name} is {ours}, but the adapter {adapter.label} has "
                 f"{theirs or False}. Leave the setting out, or use the adapter's.",
             )
 

@@ -38,6 +38,25 @@ def structure(config: Tuning) -> Tuning:
     return {key: config[key] for key in _STRUCTURE if config.get(key) not in (None, {})}
 
 
+@dataclass(frozen=True)
+class Finetuning:
+    """What differs between a LoRA run and a full run, once the model is built."""
+
+    name: str  # the value of model.finetuning
+    product: str  # what a run saves, which is also the name of that folder in the run
+    # Whether one process can hold a copy of all that trains. If not, those weights are read,
+    # gathered and written a tensor at a time, and a step is saved only once.
+    fits_in_memory: bool
+
+
+LORA = Finetuning("lora", "adapter", fits_in_memory=True)
+FULL = Finetuning("full", "model", fits_in_memory=False)
+
+
+def finetuning_of(config: Tuning) -> Finetuning:
+    return FULL if config.get("finetuning") == FULL.name else LORA
+
+
 def is_full(config: Tuning) -> bool:
     return config.get("finetuning") == "full"
 
@@ -53,7 +72,7 @@ class Provenance:
 
 
 @dataclass
-class Trained:
+class TunedWeights:
     """The values of the trainable parameters, whole and in fp32.
 
     An adapter's are in memory, under the names that peft saves. A full run's are lazy, under the
@@ -62,9 +81,18 @@ class Trained:
 
     config: Tuning
     tensors: lazy.Tensors
-    origin: str = ""  # where they were read from
+    path: str | None = None  # the folder, checkpoint or hub name that holds them, if any does
     provenance: Provenance | None = None  # unknown for an adapter that another program wrote
     left_out: tuple[str, ...] = ()  # what it has learned outside the language model, by name
+
+    @property
+    def label(self) -> str:
+        """What a message calls these weights."""
+        return self.path or "the state dict"
+
+    @property
+    def finetuning(self) -> Finetuning:
+        return finetuning_of(self.config)
 
     @property
     def is_full(self) -> bool:
@@ -111,13 +139,13 @@ class Trained:
         """For whatever writes these values again. Text alone never needs what is `left_out`."""
         require(
             not self.left_out,
-            f"The adapter {self.origin} has also trained an encoder for images or sound, which "
+            f"The adapter {self.label} has also trained an encoder for images or sound, which "
             f"would be lost: {', '.join(self.left_out[:1])}. {MERGE_WITH_PEFT}",
         )
 
     def misfit(self, reason: str) -> UserError:
         message = (
-            f"{self.origin} does not fit this model: {reason}. It was made for "
+            f"{self.label} does not fit this model: {reason}. It was made for "
             f"{self.config.get('base_model_name_or_path')}; check --model.name_or_path."
         )
         if self.is_full:

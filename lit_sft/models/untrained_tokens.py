@@ -18,7 +18,7 @@ from lit_sft.data.records import BadRecord, Message, Record
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.lora import PREFIX
 from lit_sft.models.token_rows import ROWS
-from lit_sft.models.trained import Trained, Tuning, is_full
+from lit_sft.models.trained import TunedWeights, Tuning, is_full
 
 _ROWS_AT_ONCE = 4096
 # A cosine. To its nearest other row, SmolLM2-135M's <|im_end|> has 0.9999 in the base model, and
@@ -71,7 +71,7 @@ def config_with_rows(lm: CausalLM, ids: list[int]) -> Tuning:
     return lm.tuning | {"trainable_token_indices": indices}
 
 
-def with_rows(adapter: Trained, lm: CausalLM, ids: list[int]) -> Trained:
+def with_rows(adapter: TunedWeights, lm: CausalLM, ids: list[int]) -> TunedWeights:
     """`lm`'s adapter with the base model's rows for these tokens, so it computes the same."""
     config, tensors = config_with_rows(lm, ids), dict(adapter.tensors)
     for end, wanted in config["trainable_token_indices"].items():

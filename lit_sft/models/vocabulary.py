@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_sft.errors import require
 from lit_sft.models.generation import own_stop_tokens
 from lit_sft.models.source import load_config, load_tokenizer, vocabulary_size
-from lit_sft.models.trained import Trained, Tuning
+from lit_sft.models.trained import TunedWeights, Tuning
 
 
 class NewToken(NamedTuple):
@@ -108,7 +108,7 @@ class Vocabulary:
 
     @classmethod
     def of(
-        cls, name_or_path: str, tokens: Sequence[NewToken], start: Trained | None
+        cls, name_or_path: str, tokens: Sequence[NewToken], start: TunedWeights | None
     ) -> "Vocabulary":
         """Values to `start` from bring their own tokens."""
         stored_size = size = vocabulary_size(load_config(name_or_path))
@@ -117,7 +117,7 @@ class Vocabulary:
             ours, theirs = ([token.content for token in some] for some in (tokens, then))
             require(
                 not ours or ours == theirs,
-                f"model.new_tokens is {ours}, but {start.origin} has {theirs or 'none'}. Leave the "
+                f"model.new_tokens is {ours}, but {start.label} has {theirs or 'none'}. Leave the "
                 "setting out, or export that run and add tokens to the export.",
             )
             tokens = then

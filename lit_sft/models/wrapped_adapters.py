@@ -15,7 +15,7 @@ from lit_sft.models import wrappers
 from lit_sft.models.loading import build_empty
 from lit_sft.models.lora import PREFIX, for_language_model, modules_named
 from lit_sft.models.source import load_config
-from lit_sft.models.trained import MERGE_WITH_PEFT, Trained, Tuning
+from lit_sft.models.trained import MERGE_WITH_PEFT, TunedWeights, Tuning
 from lit_sft.models.weight_map import Rules
 
 
@@ -52,7 +52,7 @@ class _Names:
         return {name: tensor for name, tensor in today.items() if not self.in_tower(name)}
 
 
-def fitted(trained: Trained, base: str) -> Trained:
+def fitted(trained: TunedWeights, base: str) -> TunedWeights:
     """The adapter for `base`'s language model alone. A full run's weights come back as they are."""
     is_multimodal = wrappers.is_wrapper(load_config(base))
     if trained.is_full or (trained.provenance and not is_multimodal):  # lit_sft has named those
@@ -62,7 +62,7 @@ def fitted(trained: Trained, base: str) -> Trained:
     for end in wrappers.ends_of(names.model):
         require(
             not any(name.startswith(f"{PREFIX}{end}.lora_") for name in tensors),
-            f"The adapter {trained.origin} has LoRA on {end}. lit_sft runs no LoRA on the "
+            f"The adapter {trained.label} has LoRA on {end}. lit_sft runs no LoRA on the "
             f"embedding or the head. {MERGE_WITH_PEFT}",
         )
     if not is_multimodal and tensors.keys() == trained.tensors.keys():

@@ -11,7 +11,7 @@ from lit_sft import checksums, files
 from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.source import folder, is_folder
-from lit_sft.models.trained import MERGE_WITH_PEFT, VOCABULARY_KEYS, Provenance, Trained
+from lit_sft.models.trained import MERGE_WITH_PEFT, VOCABULARY_KEYS, Provenance, TunedWeights
 from lit_sft.models.weights_file import WeightsFile
 from lit_sft.parsing import read_json
 from lit_sft.storage import peft_embeddings
@@ -32,7 +32,7 @@ _SUPPORTED_VALUES: dict[str, list[Any]] = {
 }
 
 
-def read_adapter(name_or_path: str, base: str | None = None) -> Trained:
+def read_adapter(name_or_path: str, base: str | None = None) -> TunedWeights:
     """`base` is the model that it is meant for. By default that is the one which it names."""
     config = _read_config(name_or_path)
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
@@ -47,7 +47,7 @@ def read_adapter(name_or_path: str, base: str | None = None) -> Trained:
     path = folder(name_or_path, _SAFETENSORS, _BIN, config=CONFIG)
     file = WeightsFile(path / (_SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN))
     tensors = {name: tensor.float().clone() for name, tensor in file.read(file.layout).items()}
-    adapter = Trained(config, tensors, name_or_path)
+    adapter = TunedWeights(config, tensors, name_or_path)
     if (ours := file.metadata.get(_OURS)) is not None:
         return _verified(adapter, checksums.verified(ours) or {}, path)
     if all(".lora_" in name for name in tensors):
@@ -55,11 +55,11 @@ def read_adapter(name_or_path: str, base: str | None = None) -> Trained:
     return peft_embeddings.from_elsewhere(adapter, base or config["base_model_name_or_path"])
 
 
-def _verified(read: Trained, stored: dict[str, Any], path: Path) -> Trained:
+def _verified(read: TunedWeights, stored: dict[str, Any], path: Path) -> TunedWeights:
     """Undo what `write_adapter` has done for peft, and hold the rest to its checksums."""
     for_peft = stored.get("for_peft", ())
     tensors = {name: tensor for name, tensor in read.tensors.items() if name not in for_peft}
-    adapter = Trained(read.config | stored.get("own_config", {}), tensors, read.origin)
+    adapter = TunedWeights(read.config | stored.get("own_config", {}), tensors, read.path)
     problem = (
         "is damaged: it has changed since it was written. Copy it again, or use a checkpoint of "
         f"its run. If the change is meant, save {_SAFETENSORS} again without its metadata."
@@ -70,7 +70,7 @@ def _verified(read: Trained, stored: dict[str, Any], path: Path) -> Trained:
     return adapter
 
 
-def write_adapter(adapter: Trained, path: Path, lm: CausalLM | None = None) -> None:
+def write_adapter(adapter: TunedWeights, path: Path, lm: CausalLM | None = None) -> None:
     """The checksums and the provenance go into the tensors' file, so a kill cannot part them.
 
     An adapter that trains more than its LoRA layers needs the model, `lm`, loaded or not.

@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.utils import serialization
 
 from lit_sft import files
-from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.errors import UserError, first_line, raise_if_out_of_memory, require
 from lit_sft.lazy import Tensors
-from lit_sft.models.trained import Provenance, Trained
+from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.storage import full_checkpoint
 from lit_sft.storage.tensor_file import Damaged, is_tensor_file, no_advice
 
@@ -60,21 +59,20 @@ class Checkpoint:
     """lit_sft's own keys of a checkpoint."""
 
     step: int  # also the position in the data, and in the schedule
-    trained: Trained
+    trained: TunedWeights
     optimizer: OptimizerState | None  # None if only the weights were saved
     schedule: dict[str, Any]
     settings: dict[str, Any]  # what else decides the result but may change, by its config key
     identity: dict[str, Any]  # what must not change, by the config key that sets it
-    key_scheme: KeyScheme  # how the run draws its dropout
     chosen: dict[str, Any]  # the values of the settings that can be auto, by their config keys
 
     @classmethod
-    def of(cls, content: Content, origin: str) -> "Checkpoint":
+    def of(cls, content: Content, path: str) -> "Checkpoint":
         optimizer, identity = content["optimizer"], content["identity"]
         thinks = content.get("thinks", False)
         provenance = Provenance(identity[BASE], content["step"], identity.get(TRAIN_TOKENS), thinks)
         stored = content["model" if is_full(content) else "adapter"]
-        trained = Trained(**stored, origin=origin, provenance=provenance)
+        trained = TunedWeights(**stored, path=path, provenance=provenance)
         only_dropout = {"model.lora.dropout": trained.config.get("lora_dropout")}
         return cls(
             step=content["step"],
@@ -83,7 +81,6 @@ class Checkpoint:
             schedule=content["schedule"],
             settings=content.get("settings", only_dropout),
             identity=identity,
-            key_scheme=content["key_scheme"],
             chosen=content.get("chosen") or _chosen_before_auto(content, trained),
         )
 
@@ -116,7 +113,7 @@ class Checkpoint:
         """
         require(
             self.optimizer,
-            f"{self.trained.origin} holds no optimizer state, so it cannot be resumed. Start a new "
+            f"{self.trained.label} holds no optimizer state, so it cannot be resumed. Start a new "
             "run from it with SFTModule.load_from_checkpoint.",
         )
         changes = []
@@ -130,7 +127,7 @@ class Checkpoint:
         start = "name_or_path RUN/model" if self.trained.is_full else "adapter RUN/adapter"
         require(
             not changes,
-            f"{self.trained.origin} belongs to another job: {'; '.join(changes)}.\n"
+            f"{self.trained.label} belongs to another job: {'; '.join(changes)}.\n"
             f"Change that back, or start a new run from it with --model.{start}.",
         )
 
@@ -224,7 +221,7 @@ def _verify(file: IO[bytes]) -> None:
     file.seek(0)
 
 
-def _chosen_before_auto(content: Content, trained: Trained) -> dict[str, Any]:
+def _chosen_before_auto(content: Content, trained: TunedWeights) -> dict[str, Any]:
     """Of a checkpoint of release 0.1 or 0.2: what it stores, or else those releases' defaults."""
     model = content.get("hyper_parameters", {})
     data = content.get("datamodule_hyper_parameters", {})
@@ -247,7 +244,6 @@ def _from_version_1(content: Content) -> Content:
     config, identity = content["adapter"]["config"], content["identity"]
     schedule = {key: value for key, value in content["schedule"].items() if key != "total_steps"}
     return content | {
-        "key_scheme": "record",
         "pytorch-lightning_version": "2.6.6",
         "global_step": content["step"],
         "state_dict": content["adapter"]["tensors"],

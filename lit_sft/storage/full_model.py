@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from lit_sft.lazy import Tensors
-from lit_sft.models.trained import Provenance, Trained
+from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.storage import tensor_file
 from lit_sft.storage.tensor_file import Damaged, TensorFile
 
@@ -13,7 +13,7 @@ from lit_sft.storage.tensor_file import Damaged, TensorFile
 WEIGHTS = "model.safetensors"
 
 
-def write_weights(folder: Path, weights: Tensors, trained: Trained) -> None:
+def write_weights(folder: Path, weights: Tensors, trained: TunedWeights) -> None:
     """`weights` are those of `trained`, and the frozen ones."""
     notes = {
         "config": trained.config,
@@ -23,11 +23,11 @@ def write_weights(folder: Path, weights: Tensors, trained: Trained) -> None:
     tensor_file.write(folder / WEIGHTS, weights, notes)
 
 
-def read_weights(folder: Path, advice: str = "Copy it again.") -> Trained:
+def read_weights(folder: Path, advice: str = "Copy it again.") -> TunedWeights:
     file = TensorFile.open(folder / WEIGHTS, partial(str, advice))
     notes = file.notes
     provenance = Provenance(**notes["provenance"]) if notes["provenance"] else None
-    return Trained(notes["config"], file.tensors(notes["trained"]), str(folder), provenance)
+    return TunedWeights(notes["config"], file.tensors(notes["trained"]), str(folder), provenance)
 
 
 def holds_weights(folder: Path) -> bool:

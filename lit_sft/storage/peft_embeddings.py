@@ -26,7 +26,7 @@ from lit_sft.models.source import (
     vocabulary_size,
 )
 from lit_sft.models.token_rows import ROWS
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import NewToken
 from lit_sft.models.wrappers import ends_of
 
@@ -37,7 +37,7 @@ _WHOLE = (
 )
 
 
-def for_peft(adapter: Trained, lm: CausalLM) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The changes to an adapter's config, and the further tensors, that peft needs to load it."""
     config, tensors = adapter.config, adapter.tensors
     if all(".lora_" in name for name in tensors):
@@ -55,7 +55,7 @@ def for_peft(adapter: Trained, lm: CausalLM) -> tuple[dict[str, Any], dict[str, 
     return {}, {}
 
 
-def from_elsewhere(adapter: Trained, base: str) -> Trained:
+def from_elsewhere(adapter: TunedWeights, base: str) -> TunedWeights:
     """Another tool's adapter in lit_sft's form. It computes the same."""
     adapter = wrapped_adapters.fitted(adapter, base)
     base_config = load_config(base)
@@ -69,7 +69,7 @@ def from_elsewhere(adapter: Trained, base: str) -> Trained:
         indices.setdefault(head, indices[embedding])
         require(
             indices[head] == indices[embedding],
-            f"The adapter {adapter.origin} trains other rows of the head than of the embedding, "
+            f"The adapter {adapter.label} trains other rows of the head than of the embedding, "
             "which are tied. Merge it with peft, and give that as the model.",
         )
 
@@ -88,7 +88,7 @@ def from_elsewhere(adapter: Trained, base: str) -> Trained:
     sizes = [len(whole) for whole in wholes.values() if whole is not None]
     sizes += [max(ids) + 1 for ids in indices.values()]
     if sizes:
-        config |= _vocabulary(adapter.origin, base, base_config, max(sizes))
+        config |= _vocabulary(adapter.label, base, base_config, max(sizes))
     return replace(adapter, config=config, tensors=tensors)
 
 
@@ -122,7 +122,7 @@ def _one_tensor_for_each_end(
     return wholes
 
 
-def _indices(adapter: Trained, model: Any, embedding: str) -> dict[str, list[int]]:
+def _indices(adapter: TunedWeights, model: Any, embedding: str) -> dict[str, list[int]]:
     """peft's `trainable_token_indices`, by the modules' full names."""
     given = adapter.config.get("trainable_token_indices") or {}
     if isinstance(given, list):

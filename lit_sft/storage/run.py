@@ -13,7 +13,7 @@ from typing import Any
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError, require
-from lit_sft.models.trained import Provenance, Trained
+from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint as checkpoint_files
 from lit_sft.storage import full_model, locks, run_config
@@ -207,7 +207,7 @@ class Run:
             fix = "Nothing is saved yet. If the run has ended, start it again without --ckpt_path."
         raise UserError(f"There is no {path}. {fix}")
 
-    def trained(self, ckpt_path: str | None = None, base: str | None = None) -> Trained:
+    def trained(self, ckpt_path: str | None = None, base: str | None = None) -> TunedWeights:
         """What the run has learned, or one of its checkpoints. `base` is its model's source."""
         if ckpt_path:
             path = str(self.checkpoint(ckpt_path))
@@ -228,7 +228,7 @@ class Run:
         trained.provenance = trained.provenance or self._provenance_by_checkpoint(trained)
         return trained
 
-    def saved(self, base: str | None = None) -> Trained:
+    def saved(self, base: str | None = None) -> TunedWeights:
         """What adapter/ or model/ holds."""
         if self.is_full:
             return full_model.read_weights(self.model_dir, f"Copy it again. {_USE_CHECKPOINT}")
@@ -239,7 +239,7 @@ class Run:
             return "stopped_by" not in read_json(self.results_file)
         return False
 
-    def _provenance_by_checkpoint(self, adapter: Trained) -> Provenance | None:
+    def _provenance_by_checkpoint(self, adapter: TunedWeights) -> Provenance | None:
         """For an adapter that does not hold its own, as those of version 1 do not."""
         checkpoint = next(self._whole_checkpoints(), None)
         if checkpoint is None or checkpoint.trained.provenance is None:
@@ -249,7 +249,7 @@ class Run:
             return None
         if checkpoint.trained.digest() == adapter.digest():
             return checkpoint.trained.provenance
-        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.trained.origin}.")
+        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.trained.label}.")
         return replace(checkpoint.trained.provenance, step=None)
 
     # After damage
@@ -265,7 +265,7 @@ class Run:
         whole = next(self._whole_checkpoints(), None)
         if whole is None:
             return f"The run has no whole checkpoint. {self.how_to_reuse()}"
-        options = shlex.join(["--run", str(self.path), "--ckpt_path", whole.trained.origin])
+        options = shlex.join(["--run", str(self.path), "--ckpt_path", whole.trained.label])
         return f"The last whole checkpoint is of step {whole.step}. To use it:\n  {options}"
 
     def how_to_reuse(self) -> str:

@@ -11,7 +11,7 @@ from lit_sft.models.base import Base
 from lit_sft.models.chat_format import as_in_earlier_runs, load_chat_format
 from lit_sft.models.generation import Generation
 from lit_sft.models.source import at_revision, load_config
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run import Run
@@ -21,7 +21,7 @@ from lit_sft.storage.run_settings import RunSettings, TrainingData
 @dataclass
 class Tuned:
     run: Run
-    trained: Trained
+    trained: TunedWeights
     base: Base
     settings: RunSettings
     kernels: KernelChoice

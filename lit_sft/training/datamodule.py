@@ -19,7 +19,6 @@ from lit_sft.data import hold_out, order
 from lit_sft.data.batching import StepMaker, TrainSteps
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.columns import check_columns
-from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.data.encoder import SPLIT_DIALOGUES, THINKING_CHOICES, Encoder, Thinking
 from lit_sft.data.eval_batches import EvalBatches
 from lit_sft.data.layouts import Learn
@@ -403,17 +402,15 @@ class SFTDataModule(pl.LightningDataModule):
             "data.val_size (in records)": len(train.dataset) - len(train),
         }
 
-    def step_maker(self, key_scheme: KeyScheme, packed: bool, gather_cost: float = 0) -> StepMaker:
+    def step_maker(self, packed: bool, gather_cost: float = 0) -> StepMaker:
         train = self.splits["train"]
         records = order.Order(len(train), self.global_batch_size, self.seed, self.shares(train))
-        return StepMaker(train, records, key_scheme, packed, gather_cost)
+        return StepMaker(train, records, packed, gather_cost)
 
-    def step_maker_for(
-        self, key_scheme: KeyScheme, shape: ModelShape, device: torch.device
-    ) -> StepMaker:
+    def step_maker_for(self, shape: ModelShape, device: torch.device) -> StepMaker:
         """One that shares tokens only where that pays for this model on this device."""
         cost = budget.gather_cost(shape, on_gpu=device.type == "cuda")
-        return self.step_maker(key_scheme, not shape.unpacked, cost)
+        return self.step_maker(not shape.unpacked, cost)
 
     # The sizes of packs and batches follow from the model and the devices, so from the module.
 
@@ -425,7 +422,7 @@ class SFTDataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> TrainSteps:
         module = self._module
-        maker = self.step_maker_for(module.key_scheme, module.shape, module.parallelism.device)
+        maker = self.step_maker_for(module.shape, module.parallelism.device)
         shard = module.parallelism.shard
         return TrainSteps(maker, lambda: module.budget.limit, shard, lambda: module.global_step)
 

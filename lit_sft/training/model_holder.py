@@ -12,7 +12,6 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lit_sft.console import warn_once
-from lit_sft.data.dropout_keys import KeyScheme
 from lit_sft.device_memory import free_memory
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.lazy import LazyTensors, Tensors, layout_of
@@ -25,7 +24,7 @@ from lit_sft.models.lora import Lora
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.recompute import Recompute
 from lit_sft.models.source import at_revision, is_folder
-from lit_sft.models.trained import Provenance, Trained, structure
+from lit_sft.models.trained import Provenance, TunedWeights, structure
 from lit_sft.models.vocabulary import NewToken, new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
@@ -70,10 +69,9 @@ class ModelHolder(LightningModule):
         self._new_tokens = new_tokens
         self.quantization = quantization
         self.kernels = kernels
-        self.start: Trained | None = None  # what the next load gives the trainable parameters
+        self.start: TunedWeights | None = None  # what the next load gives the trainable parameters
         self.origin = self.adapter  # where their values are from; None while they are untrained
         self.provenance: Provenance | None = None  # what has made those values, if that is known
-        self.key_scheme: KeyScheme = "prefix"  # of the dropout; a resumed run keeps its own
 
     @cached_property
     def source(self) -> str:
@@ -212,7 +210,7 @@ class ModelHolder(LightningModule):
             self.start = self._values_to_keep()
         self._drop_model()
 
-    def _values_to_keep(self) -> Trained | None:
+    def _values_to_keep(self) -> TunedWeights | None:
         """A split full model goes by way of its file, as no process could hold its weights."""
         if self.is_full and not self.parallelism.holds_whole_model and self.origin != IN_MEMORY:
             if self.start or self.origin is None:
@@ -230,16 +228,16 @@ class ModelHolder(LightningModule):
 
     # The trainable parameters, under names that no strategy changes
 
-    def has_layers_for(self, trained: Trained) -> bool:
+    def has_layers_for(self, trained: TunedWeights) -> bool:
         """Whether the loaded model takes these values as it is."""
         return self._holds_trainable and structure(trained.config) == structure(self.lm.tuning)
 
-    def start_from(self, trained: Trained) -> None:
+    def start_from(self, trained: TunedWeights) -> None:
         """Replace the trainable parameters, and the model too if it trains other ones."""
         kind = "full" if trained.is_full else "lora"
         require(
             trained.is_full == self.is_full,
-            f"{trained.origin} is of a run whose model.finetuning is {kind}. Set that here too.",
+            f"{trained.label} is of a run whose model.finetuning is {kind}. Set that here too.",
         )
         trained = wrapped_adapters.fitted(trained, self.source)
         if self.has_layers_for(trained):
@@ -248,7 +246,7 @@ class ModelHolder(LightningModule):
         else:
             self._drop_model()
         self.start = trained
-        self.origin, self.provenance = trained.origin, trained.provenance
+        self.origin, self.provenance = trained.label, trained.provenance
 
     def note_step(self, provenance: Provenance) -> None:
         """An optimizer step has changed the values."""
@@ -257,7 +255,7 @@ class ModelHolder(LightningModule):
         if self.is_full:
             self.start = None
 
-    def current(self) -> Trained:
+    def current(self) -> TunedWeights:
         """Every process must make this call. A full run's tensors are gathered as they are read."""
         if self._holds_trainable:
             tensors = self._if_finite(self.parallelism.read_trainable(self.lm))
@@ -269,7 +267,7 @@ class ModelHolder(LightningModule):
             tensors = dict(tensors)
         left_out = self.start.left_out if self.start else ()
         origin = self.origin or IN_MEMORY
-        return Trained(self._any_model().tuning, tensors, origin, self.provenance, left_out)
+        return TunedWeights(self._any_model().tuning, tensors, origin, self.provenance, left_out)
 
     def _if_finite(self, tensors: Tensors) -> Tensors:
         def read(name: str) -> torch.Tensor:

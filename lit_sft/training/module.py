@@ -415,7 +415,6 @@ class SFTModule(ModuleState):
             schedule,
             settings,
             identity,
-            self.key_scheme,
             chosen={k: v for k, v in self.chosen_settings().items() if v not in ("auto", -1)},
         )
         ours.add_to(checkpoint)
@@ -435,11 +434,9 @@ class SFTModule(ModuleState):
             self._drop_model()
         self.check_checkpoint(ours)
         self.provenance = ours.trained.provenance
-        if self._is_fitting:
-            self.key_scheme = ours.key_scheme
         start = self.start if self.is_full and self.is_loaded else None
         if start and start.digest() == ours.trained.digest():
-            self.origin = ours.trained.origin
+            self.origin = ours.trained.label
             return  # the model was loaded from this very file
         # Under Lightning's own Trainer, the model was built before the checkpoint was read.
         self.start_from(ours.trained)
@@ -515,7 +512,7 @@ class SFTModule(ModuleState):
         kernel_versions: dict[str, str] | None = None,
     ) -> BudgetPlanner:
         data, recipe, device = self.data, self._recipe(), parallelism.device
-        steps = data.step_maker_for(self.key_scheme, shape, device) if recipe else None
+        steps = data.step_maker_for(shape, device) if recipe else None
         workload = sizing.workload(self, data, steps)
         if recipe:
             workload = replace(workload, micro_batch_size=parallelism.micro_batch_size(recipe))

@@ -18,7 +18,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
 from lit_sft.models.token_rows import ROWS
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.checkpoint import Checkpoint
@@ -70,7 +70,7 @@ class ModuleState(ModelHolder):
         )
         log.info(f"{fact}. So the adapter also trains the rows for that.")
         self.unload()
-        start = self.start or Trained(lm.tuning, building.initial_values(lm, self.data.seed))
+        start = self.start or TunedWeights(lm.tuning, building.initial_values(lm, self.data.seed))
         self.start = untrained_tokens.with_rows(start, lm, ids)
 
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
@@ -151,14 +151,14 @@ class ModuleState(ModelHolder):
         if ours or (strict and not (self.is_full and self.is_run_by_trainer)):
             trained = self._as_trained(ours, lm)
             if self.is_run_by_trainer:  # `on_load_checkpoint` has set the provenance
-                trained.origin, trained.provenance = str(self.trainer.ckpt_path), self.provenance
+                trained.path, trained.provenance = str(self.trainer.ckpt_path), self.provenance
             self.start_from(trained)
         others = {name: value for name, value in state_dict.items() if name not in ours}
         return self._load_others(others, strict, assign)
 
-    def _as_trained(self, tensors: dict[str, torch.Tensor], lm: CausalLM) -> Trained:
+    def _as_trained(self, tensors: dict[str, torch.Tensor], lm: CausalLM) -> TunedWeights:
         """A state dict has no config, so it must fit this module's settings."""
-        trained = wrapped_adapters.fitted(Trained(lm.tuning, tensors, IN_MEMORY), self.source)
+        trained = wrapped_adapters.fitted(TunedWeights(lm.tuning, tensors, IN_MEMORY), self.source)
         shapes = lm.trainable_shapes or self.build(torch.float32).trainable_shapes
         rows = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(ROWS)}
         has_more_rows = any(shapes.get(name) != shape for name, shape in rows.items())

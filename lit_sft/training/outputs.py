@@ -11,7 +11,7 @@ from lit_sft.export import card, companions
 from lit_sft.lazy import LazyTensors, Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.source import small_files
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage import full_model, run_settings
@@ -19,7 +19,7 @@ from lit_sft.storage.run_settings import RunSettings
 
 
 def write_adapter(
-    adapter: Trained,
+    adapter: TunedWeights,
     lm: CausalLM,
     form: ChatFormat,
     settings: RunSettings | None,
@@ -39,7 +39,7 @@ def write_adapter(
 
 
 def write_model(
-    trained: Trained, lm: CausalLM, form: ChatFormat, settings: RunSettings, folder: Path
+    trained: TunedWeights, lm: CausalLM, form: ChatFormat, settings: RunSettings, folder: Path
 ) -> None:
     """In fp32, so that it holds the master weights exactly."""
     source = lm.loader.name_or_path
@@ -57,7 +57,7 @@ def write_model(
     full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
 
 
-def help_to_write_model(trained: Trained, lm: CausalLM) -> None:
+def help_to_write_model(trained: TunedWeights, lm: CausalLM) -> None:
     """The other processes gather the trained tensors, in the order in which the first asks."""
     for name in lm.loader.shapes:
         trained.tensors.get(name)

@@ -256,8 +256,6 @@ class Trainer(pl.Trainer):
         if stage == "fit":
             monitors.check_before_training(self, model)
             self.resumed = checkpoint
-            if checkpoint:
-                model.key_scheme = checkpoint.key_scheme
             self._refuse_overwriting(model, path)
 
         self._choose_precision(model)

@@ -82,7 +82,7 @@ def _count(work: Workload, records: int, gathers: bool) -> tuple[dict[str, int],
     cli = work.cli("fit", f"--data.global_batch_size={records}", "--data.max_samples=64")
     data = cli.datamodule
     data.read_splits("fit")
-    maker = data.step_maker("prefix", packed=True, gather_cost=0 if gathers else _COST_ON_THE_13B)
+    maker = data.step_maker(packed=True, gather_cost=0 if gathers else _COST_ON_THE_13B)
     (pack,) = maker.step(0, PackLimit(), DataShard()).packs
     lm = build_model(work.model, Lora(targets=work.targets, dropout=0.1), dtype=torch.bfloat16)
     _use_gpu_kernels(lm, counter)

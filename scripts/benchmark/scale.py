@@ -26,7 +26,7 @@ def _tokenise(work: Workload, file: str) -> tuple[float, int]:
     data = work.cli("fit", "--data.train", file).datamodule
     start = time.perf_counter()
     data.read_splits("fit")
-    data.step_maker("prefix", packed=True).step(0, PackLimit(records=8), DataShard())
+    data.step_maker(packed=True).step(0, PackLimit(records=8), DataShard())
     return time.perf_counter() - start, peak_memory()
 
 

@@ -27,7 +27,7 @@ def step_maker(model, train, **options):
     options = {"val_size": 0, "global_batch_size": 256} | options
     data = SFTDataModule(model, train=str(train), **options)
     data.read_splits("fit")
-    return data.step_maker("prefix", packed=True)
+    return data.step_maker(packed=True)
 
 
 @given(size=st.integers(1, 200), batch=st.integers(1, 64), seed=SMALL, epoch=SMALL)

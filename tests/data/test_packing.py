@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_sft.data.dropout_keys import by_prefix, by_record
+from lit_sft.data.dropout_keys import by_prefix
 from lit_sft.data.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
 from tests import tiny
@@ -59,7 +59,7 @@ def test_any_samples_make_a_tree(dialogues, pad):
 def test_tokens_whose_dropout_differs_are_not_shared():
     twins = [tiny.sample([5, 6], [7, 2])] * 2
     assert len(pack(twins).ids) == 3
-    assert len(pack(twins, [by_record(3, 0, 0, record) for record in (0, 1)]).ids) == 6
+    assert len(pack(twins, [by_prefix(np.arange(3), 0, step) for step in (0, 1)]).ids) == 6
 
 
 def test_a_key_follows_from_the_seed_the_step_and_the_tokens_so_far():

@@ -15,7 +15,7 @@ from lit_sft.errors import UserError
 from lit_sft.models import wrapped_adapters
 from lit_sft.models.base import Base
 from lit_sft.models.source import load_tokenizer
-from lit_sft.models.trained import Provenance, Trained
+from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.storage.adapter import read_adapter, write_adapter
 from tests import families, tiny
 from tests.plain_loop import weights
@@ -138,7 +138,7 @@ def test_an_adapter_goes_on_other_weights_only_if_it_names_no_base(llama, tmp_pa
     lm = tiny.load(llama)
     tensors = {name: parameter.detach() for name, parameter in lm.trainable.items()}
     provenance = Provenance(Base(str(llama)).fingerprint)
-    write_adapter(Trained(lm.tuning, tensors, provenance=provenance), tmp_path)
+    write_adapter(TunedWeights(lm.tuning, tensors, provenance=provenance), tmp_path)
     store(llama, {f"{Q}.weight": torch.ones(32, 32)})
     with pytest.raises(UserError, match=r"(?s)another base model.*base_model_name_or_path to null"):
         Base(str(llama)).require_that_of(read_adapter(str(tmp_path)))
@@ -148,7 +148,9 @@ def test_an_adapter_goes_on_other_weights_only_if_it_names_no_base(llama, tmp_pa
 
 
 def test_another_tools_adapter_is_not_put_on_main_if_it_names_a_revision(logged):
-    adapter = Trained({"base_model_name_or_path": "owner/model", "revision": "v2"}, {}, "theirs")
+    adapter = TunedWeights(
+        {"base_model_name_or_path": "owner/model", "revision": "v2"}, {}, "theirs"
+    )
     with pytest.raises(UserError, match=r"would be loaded at main\. Pass --model\.revision v2"):
         Base("mirror/model").require_that_of(adapter)
     Base("mirror/model@v2").require_that_of(adapter)

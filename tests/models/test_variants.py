@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.models.lora import Lora
-from lit_sft.models.trained import Trained
+from lit_sft.models.trained import TunedWeights
 from lit_sft.storage.adapter import write_adapter
 from tests import tiny
 
@@ -35,7 +35,7 @@ def test_a_variant_starts_as_the_base_and_computes_what_peft_does(
 
     assert_same_losses()
     tensors = {name: p.detach() for name, p in tiny.disturb(lm).trainable.items()}
-    write_adapter(Trained(lm.tuning, tensors), tmp_path)
+    write_adapter(TunedWeights(lm.tuning, tensors), tmp_path)
     theirs = PeftModel.from_pretrained(theirs, tmp_path)
     assert_same_losses()
 

@@ -6,7 +6,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.data.sources import common_instruction
-from lit_sft.models.trained import Provenance, Trained
+from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.storage.checkpoint import Content
 from lit_sft.storage.run_config import portable
 from lit_sft.storage.run_settings import TrainingData
@@ -37,7 +37,7 @@ def training_data_of(data: "SFTDataModule") -> TrainingData:
     return TrainingData(paths, common_instruction(sources), template, data.thinking)
 
 
-def describe(module: "SFTModule", trained: Trained | None, split: str) -> dict[str, Any]:
+def describe(module: "SFTModule", trained: TunedWeights | None, split: str) -> dict[str, Any]:
     """The `provenance` of a file of results. Its `adapter` is any `trained` values."""
     samples = module.data.splits[split]
     return {
@@ -56,7 +56,7 @@ def describe(module: "SFTModule", trained: Trained | None, split: str) -> dict[s
     }
 
 
-def _describe_trained(trained: Trained, origin: str) -> dict[str, Any]:
+def _describe_trained(trained: TunedWeights, origin: str) -> dict[str, Any]:
     provenance = trained.provenance
     return {
         "source": origin if origin == IN_MEMORY else portable(origin),

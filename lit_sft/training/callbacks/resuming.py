@@ -50,9 +50,7 @@ class Resume(Callback):
 
 
 def _describe(checkpoint: Checkpoint, module: "SFTModule") -> None:
-    log.info(f"Resuming at step {checkpoint.step} from {checkpoint.trained.origin}")
-    if checkpoint.key_scheme == "record":
-        log.info("This run keeps the dropout it began with, so its records share no prefix.")
+    log.info(f"Resuming at step {checkpoint.step} from {checkpoint.trained.label}")
     then = _by_config_key(checkpoint.schedule) | checkpoint.settings
     now = _by_config_key(module.schedule_settings()) | module.training_settings()
     changes = [
