@@ -8,7 +8,7 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.storage.adapter import read_adapter
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from scripts.benchmark.workloads import random_model
 from tests import families, tiny
 from tests.e2e.faults import callback

@@ -10,7 +10,7 @@ from rouge_chinese import Rouge
 from torchmetrics.functional.text import rouge_score
 
 from lit_sft import CharacterRouge, ReferenceScores, UserError
-from lit_sft.metrics.choice import NAMES, make_metrics
+from lit_sft.metrics.collection import NAMES, make_metrics
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.metrics.text import WordRouge, main_rouge
 from tests.extensions import Length

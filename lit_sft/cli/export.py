@@ -13,16 +13,16 @@ import torch
 from lit_sft.console import log, print_table
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import Interrupted, require
-from lit_sft.export import best_step, card, checks, companions, folder, llama, merging, weights
+from lit_sft.export import best_step, checks, companions, folder, llama, model_card, weights
 from lit_sft.export.fidelity import Fidelity, Reference, unloaded
 from lit_sft.export.gguf import MODEL_FILE, metadata, modelfile, tensors
-from lit_sft.export.shards import Overflow
+from lit_sft.export.weights import Overflow
 from lit_sft.models.building import build_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.full import Full
 from lit_sft.models.source import context_length, load_config
 from lit_sft.models.vocabulary import new_tokens_of
-from lit_sft.storage.tuned import Tuned
+from lit_sft.storage.run.model import Tuned
 
 Dtype = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16", "f32", "f16", "q8_0"]
 _PRECISIONS = {"float16": "16-mixed", "float32": "32-true"}
@@ -89,7 +89,9 @@ def export(
             precision = None if named else _PRECISIONS.get(result.dtype)
             replace(tuned.settings.for_whole_model(), precision=precision).write(scratch)
         library = "gguf" if format == "gguf" else "transformers"
-        card.write_for_export(tuned, {"dtype": result.dtype} | result.figures(), library, scratch)
+        model_card.write_for_export(
+            tuned, {"dtype": result.dtype} | result.figures(), library, scratch
+        )
 
     print_table("Drift from the run", ["", result.dtype], result.figures().items())
     if named:
@@ -147,7 +149,7 @@ def _write_safetensors(
         path.unlink()
     name, lm = tuned.base.source, unloaded(tuned)
     companions.config(_config_values(tuned, as_llama), lm, dtype, out)
-    merged = merging.merged(lm, tuned.trained.tensors)
+    merged = weights.merged(lm, tuned.trained.tensors)
     if as_llama:
         weights.write_as_llama(merged, getattr(torch, dtype), out)
     else:
@@ -160,7 +162,7 @@ def _write_safetensors(
 def _write_gguf(tuned: Tuned, form: ChatFormat, out: Path, dtype: str) -> CausalLM:
     """Returns a model that would load from the written file."""
     lm, trained = unloaded(tuned), tuned.trained
-    merged = merging.merged(lm, trained.tensors)
+    merged = weights.merged(lm, trained.tensors)
     tensors.write(merged, lm.config, form, tuned.settings, dtype, out / MODEL_FILE)
     new_tokens = new_tokens_of(trained.config)
     written = build_model(tuned.base.source, Full(), new_tokens=new_tokens, trains=False)

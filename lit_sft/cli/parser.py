@@ -14,7 +14,7 @@ from lit_sft.cli.values import PARSER_MODE
 from lit_sft.console import log
 from lit_sft.errors import UserError, first_line, require, suggest
 from lit_sft.storage.adapter import base_revision
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.saving import RunCheckpoint
 from lit_sft.training.choosing import RunLength, choose_for_training

@@ -7,8 +7,8 @@ from pathlib import Path
 from jsonargparse import Namespace
 
 from lit_sft.errors import require
-from lit_sft.storage.run import Run
-from lit_sft.storage.run_config import portable
+from lit_sft.storage.run.config_file import portable
+from lit_sft.storage.run.folder import Run
 
 EVALUATING = ("validate", "test", "predict")
 

@@ -6,11 +6,18 @@ from typing import Any
 
 from lit_sft.console import log
 from lit_sft.errors import require
-from lit_sft.metrics.choice import make_metrics
+from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.metrics.text import ReferenceScores, WordRouge
-from lit_sft.storage.predictions import read_lines, reference_of
-from lit_sft.storage.results import PREDICTIONS, RESULTS, ResultsFolder, prefixed, warn_if_changed
+from lit_sft.storage.results import (
+    PREDICTIONS,
+    RESULTS,
+    ResultsFolder,
+    prefixed,
+    read_lines,
+    reference_of,
+    warn_if_changed,
+)
 
 _Choice = str | dict[str, Any]
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lit_sft.comparison import bootstrap
-from lit_sft.comparison.bleu import corpus_bleu
+from lit_sft.comparison.bootstrap import corpus_bleu
 from lit_sft.comparison.result import Answer, Result
 from lit_sft.console import log
-from lit_sft.metrics.choice import NAMES, ON_REQUEST
+from lit_sft.metrics.collection import NAMES, ON_REQUEST
 from lit_sft.metrics.scoring import DECIMALS, LOSSES, is_loss
 
 _FEW_RECORDS = 30

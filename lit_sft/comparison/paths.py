@@ -9,7 +9,7 @@ from pathlib import Path
 from lit_sft.console import log
 from lit_sft.errors import require
 from lit_sft.storage.results import PREDICTIONS, RESULTS
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 
 _STAGES = ("test", "validate", "predict")  # a run stands for the first that all runs have
 

@@ -12,13 +12,22 @@ from torchmetrics import Metric
 from lit_sft.comparison.paths import Place
 from lit_sft.console import log
 from lit_sft.data import jsonstream
-from lit_sft.metrics.choice import make_metrics
+from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, Pair, Scores, Scoring
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores, WordRouge
 from lit_sft.parsing import read_json
-from lit_sft.storage.predictions import Line, added_scores, read_lines, reference_of
-from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, ResultsFolder, warn_if_changed
-from lit_sft.storage.run import Run
+from lit_sft.storage.results import (
+    PREDICTIONS,
+    PREFIX,
+    RESULTS,
+    Line,
+    ResultsFolder,
+    added_scores,
+    read_lines,
+    reference_of,
+    warn_if_changed,
+)
+from lit_sft.storage.run.folder import Run
 
 RecordKey = tuple[str, int]  # its fields as JSON, and how many such records came before it
 _GENERATED = [

@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from lit_sft.comparison.result import Result
-from lit_sft.metrics.choice import as_list, name_of
+from lit_sft.metrics.collection import as_list, name_of
 from lit_sft.storage.results import SUBJECT, ResultsFolder
-from lit_sft.storage.run_config import as_typed, flatten
+from lit_sft.storage.run.config_file import as_typed, flatten
 
 Settings = dict[str, Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 from lit_sft.comparison import differences, paths, settings
 from lit_sft.comparison.differences import Difference
 from lit_sft.comparison.result import Result
-from lit_sft.metrics.choice import NAMES, ON_REQUEST
+from lit_sft.metrics.collection import NAMES, ON_REQUEST
 from lit_sft.metrics.scoring import LOSSES
-from lit_sft.storage.run_config import as_typed
+from lit_sft.storage.run.config_file import as_typed
 
 Row = list[str]  # a name, and a cell for each column
 

@@ -7,9 +7,9 @@ from lit_sft.console import out, print_table
 from lit_sft.errors import UserError
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint
-from lit_sft.storage.best import SCORES_KEY, Scores
-from lit_sft.storage.run import Run
-from lit_sft.storage.tuned import Tuned
+from lit_sft.storage.run.best import SCORES_KEY, Scores
+from lit_sft.storage.run.folder import Run
+from lit_sft.storage.run.model import Tuned
 
 
 def show_if_other(tuned: Tuned) -> None:

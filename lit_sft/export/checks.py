@@ -16,7 +16,7 @@ from lit_sft.models.loading import build_empty
 from lit_sft.models.source import load_config, load_tokenizer
 from lit_sft.models.vocabulary import NewToken, Vocabulary
 from lit_sft.models.weights import Weights
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage.run.settings import RunSettings
 
 _QUESTION = "为以下内容生成一个标题：\n大雨使 12 趟列车停运。Trains will run again at noon."
 _PROBE = Record((Message.question(_QUESTION), Message.answer("大雨致列车停运 Rain stops trains")))

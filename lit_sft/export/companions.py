@@ -15,7 +15,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation, stop_tokens
 from lit_sft.models.source import PROCESSOR_TEMPLATE_FILES, TOKENIZER_FILES, folder
 from lit_sft.models.vocabulary import NewToken
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage.run.settings import RunSettings
 
 # Tools that serve Baichuan2 run its own Python. lit_sft only hands it on.
 _BAICHUAN_CODE = (

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_sft.export import merging
+from lit_sft.export import weights
 from lit_sft.models.building import build_tuned, initial_values
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import overflows_in_fp16
-from lit_sft.storage.tuned import Tuned
+from lit_sft.storage.run.model import Tuned
 
 LEAST_KEPT = 0.9
 # As a share of the largest logit. Rounding stays far below this, and a wrong merge far above.
@@ -60,12 +60,12 @@ class Reference:
         self._config = lm.config
         for module in lm.modules():
             module.register_forward_hook(self._note_activation)
-        self._tuned = merging.logits(lm, ids, tuned.trained.tensors)
+        self._tuned = weights.logits(lm, ids, tuned.trained.tensors)
 
         # The same model as it was before the first step, so with any new tokens and quantization
         lm = unloaded(tuned)
         lm.loader.prefer({})
-        self._untuned = merging.logits(lm, ids, initial_values(lm, seed=0))
+        self._untuned = weights.logits(lm, ids, initial_values(lm, seed=0))
 
     def _note_activation(self, _module: Any, _inputs: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
@@ -87,7 +87,7 @@ class Reference:
 
     def compare(self, written: CausalLM, dtype: str) -> Fidelity:
         """`written` is not loaded yet."""
-        got, expected = merging.logits(written, self._ids, {}), self._tuned
+        got, expected = weights.logits(written, self._ids, {}), self._tuned
         return Fidelity(
             dtype,
             kept=share_kept(expected - self._untuned, got - self._untuned),

@@ -12,9 +12,9 @@ from lit_sft.models.source import at_revision, is_folder, load_config
 from lit_sft.models.trained import TunedWeights
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage.run import Run
-from lit_sft.storage.run_settings import RunSettings
-from lit_sft.storage.tuned import Tuned
+from lit_sft.storage.run.folder import Run
+from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.settings import RunSettings
 
 Place = str | os.PathLike[str] | None
 

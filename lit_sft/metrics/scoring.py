@@ -11,8 +11,8 @@ from torchmetrics.text import BLEUScore, SacreBLEUScore
 
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.metrics.choice import is_ours, names_of
-from lit_sft.metrics.mean import MeanOverRecords
+from lit_sft.metrics.collection import is_ours, names_of
+from lit_sft.metrics.text import MeanOverRecords
 
 Scores = dict[str, float]
 Pair = tuple[str, str]  # a prediction and its reference

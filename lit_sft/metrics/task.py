@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, NoReturn
 
 from lit_sft.console import warn_once
-from lit_sft.metrics.mean import MeanOverRecords
+from lit_sft.metrics.text import MeanOverRecords
 
 # Python's parser gives up on very deep nesting, and Decimal on an exponent of 19 digits.
 _NOT_JSON = (ValueError, RecursionError, ArithmeticError)

@@ -2,16 +2,17 @@
 
 import logging
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jieba
 import regex
+import torch
+from torch import Tensor
+from torchmetrics import Metric
 from torchmetrics.functional.text import rouge_score
 from torchmetrics.text import SacreBLEUScore
-
-from lit_sft.metrics.mean import MeanOverRecords
-from lit_sft.metrics.subsequence import lcs_length
 
 jieba.setLogLevel(logging.ERROR)
 
@@ -22,6 +23,33 @@ _SPACED_LETTER = rf"[[\p{{L}}\p{{N}}]--[{_UNSPACED}]]"
 _WORD = regex.compile(rf"(?:{_SPACED_LETTER}\p{{M}}*)+|[\p{{L}}\p{{N}}]\p{{M}}*", regex.VERSION1)
 _HAN = regex.compile(r"\p{Han}")
 _KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
+
+
+class MeanOverRecords(Metric):
+    """Means of per-record scores, times 100. The state is sums, so ranks may hold any share."""
+
+    names: tuple[str, ...]
+    sums: Tensor
+    count: Tensor
+    higher_is_better = True
+    full_state_update = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("sums", torch.zeros(len(self.names), dtype=torch.float64), "sum")
+        self.add_state("count", torch.tensor(0), "sum")
+
+    def of_record(self, prediction: str, reference: str) -> list[float]:
+        """One value from 0 to 1 for each of `names`."""
+        raise NotImplementedError
+
+    def update(self, predictions: Sequence[str], references: Sequence[str]) -> None:
+        for prediction, reference in zip(predictions, references, strict=True):
+            self.sums += self.sums.new_tensor(self.of_record(prediction, reference))
+            self.count += 1
+
+    def compute(self) -> dict[str, Tensor]:
+        return dict(zip(self.names, 100 * self.sums / self.count, strict=True))
 
 
 def main_rouge(references: Iterable[str]) -> str:
@@ -115,3 +143,19 @@ class CorpusBleu(SacreBLEUScore):
 
     def compute(self) -> Any:
         return {"sacrebleu": 100 * super().compute()}
+
+
+def lcs_length(one: Sequence[str], other: Sequence[str]) -> int:
+    """Hyyrö's bit-parallel form of the usual table, which takes a gigabyte for two long texts.
+
+    An integer holds a whole row of that table: bit i is 0 where the row rises at `one[i]`.
+    """
+    places: defaultdict[str, int] = defaultdict(int)
+    for place, token in enumerate(one):
+        places[token] |= 1 << place
+    ones = (1 << len(one)) - 1
+    row = ones
+    for token in other:
+        matches = row & places[token]
+        row = ((row + matches) | (row - matches)) & ones
+    return len(one) - row.bit_count()

@@ -15,7 +15,7 @@ from lit_sft.errors import at_least
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import precision
 from lit_sft.parallel.base import Parallelism
-from lit_sft.storage import full_checkpoint
+from lit_sft.storage import full_run
 from lit_sft.storage.checkpoint import is_full
 
 
@@ -81,7 +81,7 @@ class SFTStrategy(Parallelism, Strategy):
         """A full run's tensors are gathered one by one, as the first process writes them."""
         Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
         if is_full(checkpoint) and not self.is_global_zero and not self.holds_whole_model:
-            full_checkpoint.read_every_tensor(checkpoint)
+            full_run.read_every_tensor(checkpoint)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The module fills this in from `read_optimizer`."""

@@ -20,7 +20,7 @@ from lit_sft import files
 from lit_sft.errors import UserError, first_line, raise_if_out_of_memory, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.trained import Provenance, TunedWeights
-from lit_sft.storage import full_checkpoint
+from lit_sft.storage import full_run
 from lit_sft.storage.tensor_file import Damaged, is_tensor_file, no_advice
 
 FORMAT = "lit_sft"
@@ -139,7 +139,7 @@ def is_full(content: Content) -> bool:
 
 def write(path: Path, content: Content) -> None:
     if is_full(content):
-        full_checkpoint.write(path, content)
+        full_run.write(path, content)
     else:
         files.write(path, _to_bytes(content))
 
@@ -174,7 +174,7 @@ def read(path: str | Path, advise: Callable[[], str] = no_advice) -> Content:
     A full run's tensors are checked only when they are used. `advise` then gives the fix.
     """
     if Path(path).is_file() and is_tensor_file(Path(path)):
-        content = full_checkpoint.read(Path(path), advise)
+        content = full_run.read(Path(path), advise)
     else:
         content = _load_with_torch(path)
     require(
@@ -190,7 +190,7 @@ def read_checked(path: Path) -> Content:
     """The same, but only once every byte of the file has been checked."""
     content = read(path)
     if is_full(content):
-        full_checkpoint.read_every_tensor(content)
+        full_run.read_every_tensor(content)
     return content
 
 

@@ -11,7 +11,7 @@ from lit_sft import checksums, files
 from lit_sft.data import overlap
 from lit_sft.data.store import Samples
 from lit_sft.models.trained import Provenance
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 
 FILE = "train_inputs.json"
 _STORED_AS = "<i8"

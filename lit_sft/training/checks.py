@@ -7,7 +7,7 @@ from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
 from lit_sft.memory.tracing import Tracer
-from lit_sft.metrics.choice import is_ours
+from lit_sft.metrics.collection import is_ours
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.models import injection
 from lit_sft.models.causal_lm import CausalLM

@@ -34,7 +34,7 @@ from lit_sft.models.chat_format import as_in_earlier_runs, load_chat_format
 from lit_sft.models.source import at_revision, context_length, load_config, vocabulary_size
 from lit_sft.models.vocabulary import NewToken
 from lit_sft.storage.checkpoint import SHARES, TRAIN_TOKENS
-from lit_sft.storage.run import read_checkpoint
+from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.storage.tensor_file import is_tensor_file
 from lit_sft.training import auto, hyperparameters
 from lit_sft.training.auto import Auto, Choice

@@ -31,7 +31,7 @@ from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.parallel.ddp import Stock
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage import full_model
+from lit_sft.storage import full_run
 
 IN_MEMORY = "memory"  # the origin of values that no file holds
 _SEED_WITHOUT_TRAINER = 42
@@ -215,7 +215,7 @@ class ModelHolder(LightningModule):
         if self.is_full and not self.parallelism.holds_whole_model and self.origin != IN_MEMORY:
             if self.start or self.origin is None:
                 return self.start
-            return full_model.read_weights(Path(self.origin))
+            return full_run.read_weights(Path(self.origin))
         current = self.current()
         return replace(current, tensors=dict(current.tensors))
 

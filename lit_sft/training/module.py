@@ -25,7 +25,7 @@ from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.memory.budget import Budget, BudgetPlanner
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.metrics.choice import Choice, make_metrics, without_objects
+from lit_sft.metrics.collection import Choice, make_metrics, without_objects
 from lit_sft.metrics.scoring import Scoring
 from lit_sft.models.answers import Answers
 from lit_sft.models.full import Full

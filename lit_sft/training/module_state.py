@@ -22,8 +22,8 @@ from lit_sft.models.trained import TunedWeights
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.checkpoint import Checkpoint
-from lit_sft.storage.run import Run, read_checkpoint
-from lit_sft.storage.run_settings import RunSettings, TrainingData
+from lit_sft.storage.run.folder import Run, read_checkpoint
+from lit_sft.storage.run.settings import RunSettings, TrainingData
 from lit_sft.training import outputs, trainer_support
 from lit_sft.training.callbacks.provenance import training_data_of
 from lit_sft.training.datamodule import SFTDataModule

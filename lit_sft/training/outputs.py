@@ -7,15 +7,15 @@ import torch
 from lit_sft import files
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
-from lit_sft.export import card, companions
+from lit_sft.export import companions, model_card
 from lit_sft.lazy import LazyTensors, Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.source import small_files
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage import full_model, run_settings
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage import full_run
+from lit_sft.storage.run.settings import FILE, RunSettings
 
 
 def write_adapter(
@@ -31,11 +31,11 @@ def write_adapter(
         with files.each_atomic(folder) as scratch:
             companions.tokenizer(lm, form, settings or RunSettings(thinks=adapter.thinks), scratch)
     adapter_files.write_adapter(adapter, folder, lm)
-    card.write_for_adapter(adapter, lm.loader.name_or_path, settings, train_sources, folder)
+    model_card.write_for_adapter(adapter, lm.loader.name_or_path, settings, train_sources, folder)
     if settings:
         settings.write(folder)
     else:
-        (folder / run_settings.FILE).unlink(missing_ok=True)  # it would be another adapter's
+        (folder / FILE).unlink(missing_ok=True)  # it would be another adapter's
 
 
 def write_model(
@@ -54,7 +54,7 @@ def write_model(
         companions.generation_config(source, form, settings.generation, scratch)
         settings.for_whole_model().write(scratch)
         companions.licences_and_processors(source, scratch)
-    full_model.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
+    full_run.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
 
 
 def help_to_write_model(trained: TunedWeights, lm: CausalLM) -> None:

@@ -20,7 +20,7 @@ from lit_sft.errors import UserError, require
 from lit_sft.models.precision import dtype_for_model, dtype_of
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
-from lit_sft.storage.run import Run, read_checkpoint
+from lit_sft.storage.run.folder import Run, read_checkpoint
 from lit_sft.training import trainer_options, trainer_support
 from lit_sft.training.auto import Auto
 from lit_sft.training.callbacks import monitors

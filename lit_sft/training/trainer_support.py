@@ -14,7 +14,7 @@ from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.ddp import Stock
 from lit_sft.parallel.strategy import SFTStrategy
 from lit_sft.storage import checkpoint as checkpoint_files
-from lit_sft.storage.run import read_checkpoint
+from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.training.callbacks.compatibility import ManualOptimization
 from lit_sft.training.callbacks.guards import FiniteGuard
 from lit_sft.training.callbacks.provenance import TrackProvenance

@@ -12,11 +12,9 @@ from tempfile import TemporaryDirectory
 
 from lit_sft import files
 from lit_sft.console import print_table
-from lit_sft.metrics.choice import make_metrics
+from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import Scoring
-from lit_sft.storage.partial import json_line
-from lit_sft.storage.predictions import SCORES, make_line
-from lit_sft.storage.results import PREDICTIONS, RESULTS, prefixed
+from lit_sft.storage.results import PREDICTIONS, RESULTS, SCORES, json_line, make_line, prefixed
 from scripts.benchmark.workloads import reference
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lit_sft.__main__ import dispatch
-from lit_sft.metrics.choice import make_metrics
+from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import Scoring
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from lit_sft.comparison import bootstrap
-from lit_sft.comparison.bleu import corpus_bleu
+from lit_sft.comparison.bootstrap import corpus_bleu
 from lit_sft.comparison.differences import against_the_first
 from lit_sft.comparison.paths import Place
 from lit_sft.comparison.result import Result

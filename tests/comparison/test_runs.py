@@ -5,8 +5,8 @@ from contextlib import chdir
 
 import pytest
 
-from lit_sft.comparison.curves import read_losses
-from lit_sft.storage.run import Run
+from lit_sft.comparison.page import read_losses
+from lit_sft.storage.run.folder import Run
 from tests import tiny
 from tests.launching import Launcher
 from tests.python_job import PythonJob

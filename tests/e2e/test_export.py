@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from lit_sft.export import card, folder, shards
+from lit_sft.export import folder, model_card, weights
 from lit_sft.models.weights import Weights
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
@@ -97,7 +97,7 @@ def test_a_merged_13b_keeps_the_published_layout_and_the_runs_answers(cli, alone
 
 
 def set_shard_size():
-    replace(shards, "SHARD_BYTES", 100_000)
+    replace(weights, "SHARD_BYTES", 100_000)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_an_empty_folder_is_filled_and_not_replaced_since_it_may_be_a_mount_poin
 
 
 def signal_after_the_weights(number):
-    replace(card, "write_for_export", lambda *_: os.kill(os.getpid(), number))
+    replace(model_card, "write_for_export", lambda *_: os.kill(os.getpid(), number))
 
 
 @pytest.mark.parametrize("exists", [False, True])

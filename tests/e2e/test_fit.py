@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lit_sft.metrics import ReferenceScores
 from lit_sft.metrics.text import WordRouge
 from lit_sft.storage.adapter import read_adapter
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from tests import tiny
 from tests.e2e.faults import callback
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from lit_sft.__main__ import dispatch
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from lit_sft.training.datamodule import SFTDataModule
 from tests import tiny
 from tests.e2e.faults import callback

@@ -8,7 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from tests import families, tiny
 from tests.e2e.faults import callback
 from tests.plain_loop import mean_loss

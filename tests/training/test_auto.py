@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from lit_sft import Lora, SFTDataModule, SFTModule, Trainer, UserError
 from lit_sft.__main__ import dispatch
 from lit_sft.cli.parser import CLI
-from lit_sft.storage import run_config
-from lit_sft.storage.run import Run
+from lit_sft.storage.run import config_file
+from lit_sft.storage.run.folder import Run
 from lit_sft.training import auto
 from tests import families, tiny
 
@@ -97,7 +97,7 @@ def test_a_run_stores_the_numbers_and_later_prompts_are_not_cut_to_them(python, 
     model, trainer = SFTModule(roomy), Trainer("cpu", max_steps=2, run="run")
     data = SFTDataModule(roomy, train=train, test=test)
     trainer.fit(model, data)
-    stored = run_config.flatten(Run(Path("run")).config())
+    stored = config_file.flatten(Run(Path("run")).config())
     for key, value in chosen(roomy, train, "--trainer.max_steps=2").items():
         assert stored[key] == value
         assert f"{key} is {value}: " in logged.text
@@ -204,8 +204,8 @@ def test_a_runs_config_holds_no_secret(tmp_path):
         "data": {},
         "trainer": {"logger": [{"class_path": "my.Logger", "init_args": options}]},
     }
-    run_config.write(tmp_path / "config.yaml", config)
-    saved = run_config.read(tmp_path / "config.yaml")
+    config_file.write(tmp_path / "config.yaml", config)
+    saved = config_file.read(tmp_path / "config.yaml")
     assert saved["model"] == config["model"]
     assert saved["trainer"]["logger"][0]["init_args"] == {
         **{"kwargs": {}, "tracking_uri": "https://example.org/x", "project": "kept"}

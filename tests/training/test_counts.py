@@ -8,7 +8,7 @@ from pathlib import Path
 from lit_sft.data import overlap
 from lit_sft.inference.request import Request
 from lit_sft.storage import training_inputs
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from tests import tiny
 
 

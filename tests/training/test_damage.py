@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from lit_sft import SFTModule, UserError
 from lit_sft.cli.score import score
 from lit_sft.console import warn_once
-from lit_sft.export import card
+from lit_sft.export import model_card
 from lit_sft.storage.adapter import read_adapter
-from lit_sft.storage.run import read_checkpoint
-from lit_sft.storage.tuned import Tuned
+from lit_sft.storage.run.folder import read_checkpoint
+from lit_sft.storage.run.model import Tuned
 
 
 def flipped(content, bit):
@@ -144,7 +144,7 @@ def test_the_scores(python, run, logged):
     path = run.path / "test/predict_results.json"
 
     def scores():
-        card.write_for_export(tuned, {}, "transformers", Path())
+        model_card.write_for_export(tuned, {}, "transformers", Path())
         return Path("README.md").read_text().partition("test:")[2]
 
     whole, content = scores(), path.read_bytes()

@@ -20,7 +20,7 @@ from lit_sft.export import checks
 from lit_sft.export.fidelity import share_kept
 from lit_sft.models import export_template
 from lit_sft.models.precision import dtype_of
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage.run.settings import RunSettings
 from tests import families, tiny
 from tests.plain_loop import pretrained, weights
 from tests.python_job import PythonJob

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from lit_sft import Assistant, Lora, SFTDataModule, SFTModule, UserError
 from lit_sft.cli.parser import CLI
-from lit_sft.metrics.choice import NAMES
+from lit_sft.metrics.collection import NAMES
 from lit_sft.parallel import FSDP
 from lit_sft.training.trainer_support import find
 from tests import tiny

@@ -13,7 +13,7 @@ from lit_sft.cli.export import export
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.export import companions
-from lit_sft.export.shards import write_shards
+from lit_sft.export.weights import write_shards
 from lit_sft.models.building import build_model
 from lit_sft.models.weight_map import WeightMap
 from lit_sft.models.weights import Weights

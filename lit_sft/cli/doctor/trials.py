@@ -13,7 +13,7 @@ from lit_sft.cli.doctor import Finding, processes, tiny_model
 from lit_sft.models.building import FALLBACK
 from lit_sft.models.precision import dtype_of
 from lit_sft.ops.kernels import KernelChoice
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 
 # Not zero3_nvme, which needs a disk of the user's choice, nor qlora, whose result differs.
 STRATEGIES = (

@@ -11,7 +11,7 @@ from lit_sft.errors import require
 from lit_sft.models import export_template
 from lit_sft.models.generation import Generation
 from lit_sft.models.source import context_length
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage.run.settings import RunSettings
 
 
 def check(config: Any) -> None:

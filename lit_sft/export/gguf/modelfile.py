@@ -8,7 +8,7 @@ from lit_sft import files
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.records import Message, Role
 from lit_sft.export.gguf import MODEL_FILE
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage.run.settings import RunSettings
 
 _MARK = "LitSftText"
 _GO_TEMPLATE = Template(

@@ -18,9 +18,9 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import UserError
 from lit_sft.export import llama
 from lit_sft.export.gguf import metadata
-from lit_sft.export.shards import require_finite
+from lit_sft.export.weights import require_finite
 from lit_sft.lazy import NamedTensors
-from lit_sft.storage.run_settings import RunSettings
+from lit_sft.storage.run.settings import RunSettings
 
 _ARCHITECTURE = gguf.MODEL_ARCH.BAICHUAN
 _KINDS = {

@@ -11,7 +11,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.data.eval_batches import EvalBatches
-from lit_sft.storage.best import BASELINE_KEY
+from lit_sft.storage.run.best import BASELINE_KEY
 from lit_sft.training.callbacks.display import display_of, log_line
 from lit_sft.training.evaluation import loss_without_generating
 from lit_sft.training.module import SFTModule

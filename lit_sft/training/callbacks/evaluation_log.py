@@ -7,9 +7,9 @@ from lightning import pytorch as pl
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_sft.console import as_code, printable
-from lit_sft.metrics.choice import NAMES
+from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.scoring import LOSSES, Scores
-from lit_sft.storage.predictions import Line
+from lit_sft.storage.results import Line
 from lit_sft.training.callbacks.display import log_line
 from lit_sft.training.callbacks.monitors import rouge_for
 from lit_sft.training.callbacks.run_folder import RunLogger

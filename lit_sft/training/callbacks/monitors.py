@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from lit_sft.data.store import Samples
 from lit_sft.errors import require, suggest
-from lit_sft.metrics.choice import is_ours, names_of
+from lit_sft.metrics.collection import is_ours, names_of
 from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scores, Scoring, is_loss
 from lit_sft.metrics.text import main_rouge
 from lit_sft.training.callbacks.compatibility import count_before_saving

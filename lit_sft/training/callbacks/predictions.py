@@ -17,20 +17,24 @@ from lit_sft.console import log, printable, warn_once
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF, DECIMALS, Scoring
 from lit_sft.parallel import collectives
 from lit_sft.storage import training_inputs
-from lit_sft.storage.partial import Entry, PartialFile, json_line
-from lit_sft.storage.predictions import SCORES, make_line, scores_field
 from lit_sft.storage.results import (
     PARTIAL,
     PREDICTIONS,
     PREFIX,
     RESULTS,
+    SCORES,
+    Entry,
+    PartialFile,
     ResultsFolder,
     Subject,
+    json_line,
     key_of,
+    make_line,
     prefixed,
     scored_files,
+    scores_field,
 )
-from lit_sft.storage.run import Run
+from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.display import display_of, is_watched, log_line
 from lit_sft.training.callbacks.evaluation_log import log_evaluation

@@ -12,7 +12,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.data.batching import Step
-from lit_sft.storage.best import LOSSES_KEY
+from lit_sft.storage.run.best import LOSSES_KEY
 from lit_sft.training.callbacks.display import display_of, is_watched, log_line
 from lit_sft.training.callbacks.time_limit import TimeLimit
 from lit_sft.training.callbacks.utilization import peak_flops, step_flops

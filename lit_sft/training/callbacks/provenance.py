@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.data.sources import common_instruction
 from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.storage.checkpoint import Content
-from lit_sft.storage.run_config import portable
-from lit_sft.storage.run_settings import TrainingData
+from lit_sft.storage.run.config_file import portable
+from lit_sft.storage.run.settings import TrainingData
 from lit_sft.training.model_holder import IN_MEMORY
 
 if TYPE_CHECKING:

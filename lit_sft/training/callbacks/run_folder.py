@@ -16,8 +16,8 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from lit_sft.console import log
 from lit_sft.models.source import split_revision
 from lit_sft.parallel import collectives
-from lit_sft.storage import run_config
-from lit_sft.storage.run import Run
+from lit_sft.storage.run import config_file
+from lit_sft.storage.run.folder import Run
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.hyperparameters import plain
 from lit_sft.training.module import SFTModule
@@ -53,9 +53,9 @@ class RunLogger(TensorBoardLogger):
     def log_settings(self, run: Run) -> None:
         """For the HParams tab. Lightning's way also fixes the tab's columns, to those of whichever
         run is read first. Left open, they are all runs' settings and scores."""
-        settings = run_config.flatten(run.config())
+        settings = config_file.flatten(run.config())
         shown = {
-            key: value if isinstance(value, int | float) else run_config.as_typed(value)
+            key: value if isinstance(value, int | float) else config_file.as_typed(value)
             for key, value in settings.items()
         }
         summary = hparams_pb(shown, trial_id=str(run.path))
@@ -117,7 +117,7 @@ class RunFolder(Callback):
         if self._locks and "val" in module.data.splits:
             self._locks.enter_context(run.writing(results_name(stage, is_tuned=True), "fit"))
         config = self.config or self._config(trainer, module)
-        run.write_config(run_config.updated(config, module.chosen_settings()), self.config_files)
+        run.write_config(config_file.updated(config, module.chosen_settings()), self.config_files)
         run.results_file.unlink(missing_ok=True)  # it marks a run as finished
         log.info(f"Run: {run.path}")
         return run

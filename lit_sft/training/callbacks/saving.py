@@ -13,8 +13,9 @@ from torch import Tensor
 from lit_sft.console import log
 from lit_sft.errors import at_least, one_of, require
 from lit_sft.parallel import collectives
-from lit_sft.storage import best, checkpoint
-from lit_sft.storage.run import Run, step_file
+from lit_sft.storage import checkpoint
+from lit_sft.storage.run import best
+from lit_sft.storage.run.folder import Run, step_file
 from lit_sft.training.callbacks import disk_space, monitors
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.resuming import validate_now, validation_is_due

@@ -14,8 +14,8 @@ from lit_sft.models.source import at_revision, load_config
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.ops.kernels import KernelChoice
-from lit_sft.storage.run import Run
-from lit_sft.storage.run_settings import RunSettings, TrainingData
+from lit_sft.storage.run.folder import Run
+from lit_sft.storage.run.settings import RunSettings, TrainingData
 
 
 @dataclass

@@ -11,8 +11,8 @@ from lit_sft.models.source import is_folder, split_revision
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage.results import PREFIX, RESULTS, ResultsFolder
-from lit_sft.storage.run_settings import RunSettings
-from lit_sft.storage.tuned import Tuned
+from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.settings import RunSettings
 
 _SCORES = (
     *("samples", "cut_off", "also_in_train", "rouge-1", "rouge-2", "rouge-l", "bleu-4"),

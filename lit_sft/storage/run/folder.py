@@ -16,9 +16,10 @@ from lit_sft.errors import UserError, require
 from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint as checkpoint_files
-from lit_sft.storage import full_model, locks, run_config
+from lit_sft.storage import full_run, locks
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.checkpoint import Checkpoint, Content
+from lit_sft.storage.run import config_file
 from lit_sft.storage.tensor_file import Damaged
 
 LOGS = Path("logs")
@@ -96,7 +97,7 @@ class Run:
     @property
     def is_full(self) -> bool:
         """Whether what it has saved is a whole model, and no adapter."""
-        return (self.model_dir / full_model.WEIGHTS).exists() and not self._has_adapter
+        return (self.model_dir / full_run.WEIGHTS).exists() and not self._has_adapter
 
     @property
     def trained_dir(self) -> Path:
@@ -122,7 +123,7 @@ class Run:
 
     def holds_results(self) -> bool:
         has_checkpoints = any(self.checkpoints.glob("*.ckpt"))
-        return self._has_adapter or has_checkpoints or full_model.holds_weights(self.model_dir)
+        return self._has_adapter or has_checkpoints or full_run.holds_weights(self.model_dir)
 
     # Writing
 
@@ -177,7 +178,7 @@ class Run:
         path = self.config_file
         if path.exists() and path.name == _CONFIG:
             is_given = any(path.samefile(other) for other in given)
-            is_edited = not run_config.is_as_written(path)
+            is_edited = not config_file.is_as_written(path)
             # The config of a run with results is ours, even if the user has mended a path in it.
             is_theirs = (
                 (is_given and is_edited) if self.holds_results() else (is_given or is_edited)
@@ -185,12 +186,12 @@ class Run:
             if is_theirs:
                 log.info(f"{path} is kept. The run's own settings are in {_CONFIG_BESIDE}.")
                 path = self.path / _CONFIG_BESIDE
-        run_config.write(path, config)
+        config_file.write(path, config)
 
     # Reading
 
     def config(self) -> dict[str, Any]:
-        return run_config.read(self.config_file)
+        return config_file.read(self.config_file)
 
     def checkpoint(self, name: str) -> Path:
         """`last`, `best`, or a file."""
@@ -231,7 +232,7 @@ class Run:
     def saved(self, base: str | None = None) -> TunedWeights:
         """What adapter/ or model/ holds."""
         if self.is_full:
-            return full_model.read_weights(self.model_dir, f"Copy it again. {_USE_CHECKPOINT}")
+            return full_run.read_weights(self.model_dir, f"Copy it again. {_USE_CHECKPOINT}")
         return read_adapter(str(self.adapter_dir), base)
 
     def _has_finished(self) -> bool:

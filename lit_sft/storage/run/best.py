@@ -6,7 +6,7 @@ from pathlib import Path
 from lit_sft.console import log
 from lit_sft.errors import UserError
 from lit_sft.storage import checkpoint
-from lit_sft.storage.run import Run, step_file
+from lit_sft.storage.run.folder import Run, step_file
 
 SCORES_KEY = "saver"  # RunCheckpoint's, among a checkpoint's `callbacks`
 LOSSES_KEY = "progress"  # that of Progress
