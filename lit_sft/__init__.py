@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from lit_sft.errors import UserError
     from lit_sft.inference.assistant import Assistant
     from lit_sft.metrics import CharacterRouge, ReferenceScores
-    from lit_sft.models.answers import Answers
     from lit_sft.models.baichuan2 import BaichuanConfig, BaichuanForCausalLM, BaichuanTokenizer
     from lit_sft.models.generation import Generation
-    from lit_sft.models.lora import Lora
+    from lit_sft.models.nn.head import Answers
+    from lit_sft.models.tuning.lora import Lora
     from lit_sft.training.callbacks.saving import RunCheckpoint
     from lit_sft.training.datamodule import SFTDataModule
     from lit_sft.training.evaluation import Prediction
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
 _MODULES = {
-    "Answers": "models.answers",
+    "Answers": "models.nn.head",
     "Assistant": "inference.assistant",
     "BaichuanConfig": "models.baichuan2",
     "BaichuanForCausalLM": "models.baichuan2",
     "BaichuanTokenizer": "models.baichuan2",
     "CharacterRouge": "metrics",
     "Generation": "models.generation",
-    "Lora": "models.lora",
+    "Lora": "models.tuning.lora",
     "Prediction": "training.evaluation",
     "ReferenceScores": "metrics",
     "RunCheckpoint": "training.callbacks.saving",

@@ -36,7 +36,7 @@ from safetensors.torch import load_file
 from lit_sft.__main__ import dispatch, explain, main
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import set_up_logging, warn_once
-from lit_sft.models.source import small_files
+from lit_sft.models.pretrained.source import small_files
 
 LIMIT = 240  # seconds
 _LARGEST_GROUP = 4

@@ -8,10 +8,10 @@ import torch
 
 from lit_sft import cards
 from lit_sft.errors import UserError
-from lit_sft.models.building import (
+from lit_sft.models.build import (
     build_model,
 )
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.training.callbacks.utilization import peak_flops
 from lit_sft.training.trainer import Trainer
 

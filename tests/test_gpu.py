@@ -5,7 +5,7 @@ import torch
 
 from lit_sft.data.packing import pack
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import Run

@@ -7,7 +7,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lit_sft import SFTDataModule, SFTModule, Trainer
 from lit_sft.data.batching import Step
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.parallel import SingleDevice
 from lit_sft.training import trainer_options

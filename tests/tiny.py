@@ -23,14 +23,14 @@ from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.engine import engine_class
 from lit_sft.inference.request import Request
-from lit_sft.models.building import (
+from lit_sft.models.build import (
     build_model,
     choose_kernels,
     initial_values,
     load_model,
 )
 from lit_sft.models.chat_format import load_chat_format
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 
 ASSETS = Path(__file__).parent / "assets"
 FAULTS = ASSETS / "faults"

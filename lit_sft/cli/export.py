@@ -17,11 +17,11 @@ from lit_sft.export import best_step, checks, companions, folder, llama, model_c
 from lit_sft.export.fidelity import Fidelity, Reference, unloaded
 from lit_sft.export.gguf import MODEL_FILE, metadata, modelfile, tensors
 from lit_sft.export.weights import Overflow
-from lit_sft.models.building import build_model
+from lit_sft.models.build import build_model
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.full import Full
-from lit_sft.models.source import context_length, load_config
-from lit_sft.models.vocabulary import new_tokens_of
+from lit_sft.models.pretrained.source import context_length, load_config
+from lit_sft.models.pretrained.vocabulary import new_tokens_of
+from lit_sft.models.tuning.full import Full
 from lit_sft.storage.run.model import Tuned
 
 Dtype = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16", "f32", "f16", "q8_0"]

@@ -19,10 +19,11 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
 from lit_sft.memory.estimate import Estimate, ModelShape
 from lit_sft.memory.tracing import Tracer
-from lit_sft.models import quantization, trainable
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.nn import quantization
 from lit_sft.models.precision import default_device, dtype_for_model
 from lit_sft.models.trained import is_full
+from lit_sft.models.tuning import trainable
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.model_parallel import refusal
 from lit_sft.training import auto, sizing

@@ -12,10 +12,10 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import with_fixed_date
 from lit_sft.data.records import Message, Record
 from lit_sft.errors import first_of, require
-from lit_sft.models.loading import build_empty
-from lit_sft.models.source import load_config, load_tokenizer
-from lit_sft.models.vocabulary import NewToken, Vocabulary
-from lit_sft.models.weights import Weights
+from lit_sft.models.pretrained.files import Weights
+from lit_sft.models.pretrained.loader import build_empty
+from lit_sft.models.pretrained.source import load_config, load_tokenizer
+from lit_sft.models.pretrained.vocabulary import NewToken, Vocabulary
 from lit_sft.storage.run.settings import RunSettings
 
 _QUESTION = "为以下内容生成一个标题：\n大雨使 12 趟列车停运。Trains will run again at noon."

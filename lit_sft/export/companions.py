@@ -10,11 +10,16 @@ from typing import Any
 from lit_sft import files, parsing
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.export import llama
-from lit_sft.models import export_template
+from lit_sft.models import chat_format
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.source import PROCESSOR_TEMPLATE_FILES, TOKENIZER_FILES, folder
-from lit_sft.models.vocabulary import NewToken
+from lit_sft.models.generation import Generation
+from lit_sft.models.pretrained.source import (
+    PROCESSOR_TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    folder,
+    stop_tokens,
+)
+from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.storage.run.settings import RunSettings
 
 # Tools that serve Baichuan2 run its own Python. lit_sft only hands it on.
@@ -63,7 +68,7 @@ def tokenizer(
     `save_pretrained` would write files that transformers 4 cannot read, and no tokenizer.model.
     """
     name_or_path = lm.loader.name_or_path
-    template = export_template.for_export(form, settings.thinks, settings.instruction)
+    template = chat_format.for_export(form, settings.thinks, settings.instruction)
     if as_llama:
         llama.tokenizer(form.tokenizer, template).save_pretrained(out)
         return

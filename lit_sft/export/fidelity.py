@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.export import weights
-from lit_sft.models.building import build_tuned, initial_values
+from lit_sft.models.build import build_tuned, initial_values
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import overflows_in_fp16
 from lit_sft.storage.run.model import Tuned

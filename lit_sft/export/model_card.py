@@ -7,9 +7,9 @@ import yaml
 
 from lit_sft import files
 from lit_sft.console import as_code, log
-from lit_sft.models.source import is_folder, split_revision
+from lit_sft.models.pretrained.source import is_folder, split_revision
+from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage.results import PREFIX, RESULTS, ResultsFolder
 from lit_sft.storage.run.model import Tuned
 from lit_sft.storage.run.settings import RunSettings

@@ -18,12 +18,12 @@ from lit_sft import files, lazy
 from lit_sft.errors import UserError, require
 from lit_sft.export import llama
 from lit_sft.lazy import NamedTensors
-from lit_sft.models import quantization
-from lit_sft.models.building import load_added, load_model
+from lit_sft.models.build import load_added, load_model
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import Loader, put
-from lit_sft.models.trainable import rows_of
-from lit_sft.models.wrappers import ends_of
+from lit_sft.models.nn import quantization
+from lit_sft.models.pretrained.loader import Loader, put
+from lit_sft.models.pretrained.multimodal import ends_of
+from lit_sft.models.tuning.trainable import rows_of
 
 
 def write_as_base(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
-from lit_sft.models import wrapped_adapters
-from lit_sft.models.base import Base
-from lit_sft.models.source import at_revision, is_folder, load_config
+from lit_sft.models.pretrained.fingerprint import Base
+from lit_sft.models.pretrained.source import at_revision, is_folder, load_config
 from lit_sft.models.trained import TunedWeights
+from lit_sft.models.tuning import adapter_names
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.run.folder import Run
@@ -63,7 +63,7 @@ class ModelChoice:
             raise UserError(
                 f"{error}\nThat is the adapter's base. --model says where it is."
             ) from error
-        trained = wrapped_adapters.fitted(adapter_files.read_adapter(adapter, source), source)
+        trained = adapter_names.fitted(adapter_files.read_adapter(adapter, source), source)
         Base(source).require_that_of(trained)
         settings = RunSettings.read(adapter, adapter_files.CONFIG)
         if settings is None:

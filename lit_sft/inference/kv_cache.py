@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_sft.data.packing import Pack, common_prefix
 from lit_sft.inference.capacity import Capacity
-from lit_sft.models.layouts import Layout
+from lit_sft.models.nn.attention import Layout
 from lit_sft.ops.attention import Scoring, aligned, dense_bias, sdpa
 
 _GROWTH = 64  # tokens that a row gets beyond what it needs, so that the cache is seldom copied

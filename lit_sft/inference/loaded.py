@@ -16,13 +16,13 @@ from lit_sft.device_memory import USABLE, free_memory
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.choice import ModelChoice
 from lit_sft.inference.engine import Engine, engine_class
-from lit_sft.models import anatomy, building
+from lit_sft.models import anatomy, build
 from lit_sft.models.chat_format import load_chat_format
-from lit_sft.models.full import Full
-from lit_sft.models.generation import Generation, stop_tokens
+from lit_sft.models.generation import Generation
 from lit_sft.models.precision import default_device, dtype_for_model
-from lit_sft.models.source import context_length, vocabulary_size
-from lit_sft.models.vocabulary import new_tokens_of
+from lit_sft.models.pretrained.source import context_length, stop_tokens, vocabulary_size
+from lit_sft.models.pretrained.vocabulary import new_tokens_of
+from lit_sft.models.tuning.full import Full
 
 
 class LoadedModel:
@@ -45,12 +45,12 @@ class LoadedModel:
             precision = settings.precision
         dtype = dtype_for_model(source, precision, self.device.type)
         if trained:
-            lm = building.build_tuned(source, trained, dtype, settings.quantization, choice.kernels)
+            lm = build.build_tuned(source, trained, dtype, settings.quantization, choice.kernels)
         else:
-            lm = building.build_model(source, Full(), dtype=dtype, trains=False)
-        building.choose_kernels(lm, self.device)
-        building.load_model(lm, self.device, trained.tensors if trained else {})
-        building.set_recompute(lm, "none")  # which tiles the MLP for a long prompt
+            lm = build.build_model(source, Full(), dtype=dtype, trains=False)
+        build.choose_kernels(lm, self.device)
+        build.load_model(lm, self.device, trained.tensors if trained else {})
+        build.set_recompute(lm, "none")  # which tiles the MLP for a long prompt
         self.lm = lm.eval()
 
         self.context = context_length(lm.config)

@@ -15,7 +15,7 @@ from lit_sft.memory.estimate import Estimate, ModelShape, cache_bytes, estimate,
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Trace, Tracer
 from lit_sft.models.generation import Generation
-from lit_sft.models.recompute import MODES, TILE, Recompute
+from lit_sft.models.nn.recompute import MODES, TILE, Recompute
 from lit_sft.parallel.dims import ParallelDims
 
 _MARGIN = 1.25  # on activations that are sized to fill the memory, for the allocator's fragments

@@ -8,9 +8,10 @@ import numpy as np
 from torch import nn
 
 from lit_sft.memory.tracing import Trace
-from lit_sft.models import anatomy, quantization
+from lit_sft.models import anatomy
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.recompute import Recompute
+from lit_sft.models.nn import quantization
+from lit_sft.models.nn.recompute import Recompute
 from lit_sft.parallel.deepspeed_config import LARGEST_BUCKET
 from lit_sft.parallel.dims import ParallelDims
 

@@ -16,10 +16,11 @@ from torch.distributed.tensor import Placement, Shard
 
 from lit_sft.data.packing import Pack, pack
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.models import building, quantization
-from lit_sft.models.answers import Answers
+from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import put
+from lit_sft.models.nn import quantization
+from lit_sft.models.nn.head import Answers
+from lit_sft.models.pretrained.loader import put
 from lit_sft.parallel import tensor
 from lit_sft.parallel.dims import ParallelDims
 
@@ -68,7 +69,7 @@ def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
     if lm.quantization:
         for linear in quantization.linear_layers(lm.layers).values():
             linear.forward = partial(_as_if_quantized, linear)  # type: ignore[method-assign]
-    building.skip_unread_tokens(lm)
+    build.skip_unread_tokens(lm)
     return lm
 
 

@@ -20,10 +20,11 @@ from lit_sft.errors import first_line
 from lit_sft.memory import replica
 from lit_sft.memory.placeholders import MemoryCounter, Placeholder, TriedToCommunicate
 from lit_sft.memory.replica import Loss, MakeLoss, PackShape
-from lit_sft.models import anatomy, recompute
-from lit_sft.models.answers import Answers
+from lit_sft.models import anatomy
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.recompute import Recompute, Tiling
+from lit_sft.models.nn import recompute
+from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.recompute import Recompute, Tiling
 from lit_sft.ops import cpu_matmul, cross_entropy
 from lit_sft.ops.attention import BLOCK, Attention, Scoring, sdpa
 from lit_sft.ops.flash import FlashAttention

@@ -19,8 +19,8 @@ from lit_sft.memory import replica
 from lit_sft.memory.budget import Budget, BudgetPlanner
 from lit_sft.memory.replica import Convert, PackShape
 from lit_sft.memory.tracing import loss_from_logits
-from lit_sft.models import building
-from lit_sft.models.answers import Answers
+from lit_sft.models import build
+from lit_sft.models.nn.head import Answers
 from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import Kernels
 
@@ -73,7 +73,7 @@ def _run_largest_pack(
         multiple = dims.tensor if dims.sequence else 1
         packs = [shape.example(multiple) for shape in _largest_shapes(budget, planner)]
     lm.kernels.use(kernels.versions, kernels.on_gpu)
-    building.set_recompute(lm, budget.recompute, budget.tiles)
+    build.set_recompute(lm, budget.recompute, budget.tiles)
     weights = list(lm.parameters())
     trained = (weight for weight in weights if weight.requires_grad)
     replica.fill(weights, _sharing_zeros(weights, device), _sharing_zeros(trained, device))

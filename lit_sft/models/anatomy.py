@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lit_sft.models import experts
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.head import Head
-from lit_sft.models.layers import MLP, RMSNorm, SelfAttention
-from lit_sft.models.lora_linear import LoraLinear, sharing_work
+from lit_sft.models.nn import moe
+from lit_sft.models.nn.decoder import MLP, RMSNorm, SelfAttention
+from lit_sft.models.nn.head import Head
+from lit_sft.models.nn.lora import LoraLinear, sharing_work
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.examples import Sizes
 
@@ -25,7 +25,7 @@ def ops_of(lm: CausalLM) -> list[str]:
         ops.append("rotation")
     if any(isinstance(module, SelfAttention) and module.scoring.slopes for module in modules):
         ops.append("widening")
-    if experts.find(lm):
+    if moe.find(lm):
         ops.append("grouped_linear")
     return ops
 
@@ -61,7 +61,7 @@ def _lora_groups(model: Any) -> tuple[int, ...]:
 def _intermediate(model: Any, config: Any) -> int:
     """The width of the MLP. In a mixture, that of all the experts that one token gets."""
     dense = getattr(config, "intermediate_size", None)
-    if not (mixtures := list(experts.find(model).values())):
+    if not (mixtures := list(moe.find(model).values())):
         return dense if isinstance(dense, int) else 4 * config.hidden_size
     shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-    return shared + experts.per_token(mixtures[0]) * mixtures[0].down_proj.size(2)
+    return shared + moe.per_token(mixtures[0]) * mixtures[0].down_proj.size(2)

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.data.packing import Pack
-from lit_sft.models.adapter_copies import AdapterCopies
-from lit_sft.models.answers import Answers
 from lit_sft.models.families import can_be_padded, family_of, why_unpacked
-from lit_sft.models.head import Head
-from lit_sft.models.layers import DecoderLayer, layers_of
-from lit_sft.models.layouts import Layout, Packed, PromptCache
-from lit_sft.models.loading import Loader
-from lit_sft.models.lora_linear import LoraLinear
-from lit_sft.models.quantization import Quantization
-from lit_sft.models.token_context import TokenContext
+from lit_sft.models.nn.attention import Layout, Packed, PromptCache
+from lit_sft.models.nn.decoder import DecoderLayer, layers_of
+from lit_sft.models.nn.head import Answers, Head
+from lit_sft.models.nn.lora import AdapterCopies, LoraLinear
+from lit_sft.models.nn.quantization import Quantization
+from lit_sft.models.nn.token_context import TokenContext
+from lit_sft.models.pretrained.loader import Loader
 from lit_sft.models.trained import Tuning
 from lit_sft.ops.kernels import Kernels
 

@@ -1,5 +1,7 @@
 """Which chat template a model is tuned and prompted with."""
 
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,8 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import EXPORT_MARK, PLAIN_TEMPLATE
 from lit_sft.errors import UserError, require
 from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE, BaichuanTokenizer
-from lit_sft.models.export_template import without_instruction
-from lit_sft.models.generation import own_stop_tokens
-from lit_sft.models.source import processor_template
-from lit_sft.models.vocabulary import NewToken, tokenizer_with
+from lit_sft.models.pretrained.source import own_stop_tokens, processor_template
+from lit_sft.models.pretrained.vocabulary import NewToken, tokenizer_with
 
 _PLAIN = "plain"
 
@@ -76,3 +76,38 @@ def _own_template(tokenizer: Any) -> str:
     # Jinja drops the line break at the end of a template, and the one after a statement.
     with_tools, without = (text.removesuffix("\n") for text in (template["tool_use"], default))
     return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
+
+
+_START = "{#- The instruction goes before the last question, unless it is there already. -#}\n"
+_END = "{#- End of the instruction. -#}\n"
+_ADD_INSTRUCTION = """\
+{%- set asked = namespace(last=-1, messages=[]) -%}
+{%- for given in messages -%}
+    {%- if given['role'] == 'user' -%}{%- set asked.last = loop.index0 -%}{%- endif -%}
+{%- endfor -%}
+{%- for given in messages -%}
+    {%- set text = given['content'] -%}
+    {%- if loop.index0 == asked.last and text is string and not text.startswith(instruction) -%}
+        {%- set text = instruction + '\\n' + text if text else instruction -%}
+        {%- set asked.messages = asked.messages + [{'role': 'user', 'content': text}] -%}
+    {%- else -%}
+        {%- set asked.messages = asked.messages + [given] -%}
+    {%- endif -%}
+{%- endfor -%}
+{%- set messages = asked.messages -%}
+"""
+
+
+def for_export(form: ChatFormat, thinks: bool, instruction: str | None) -> str:
+    template = form.template.for_export(thinks)
+    if not instruction:
+        return template
+    definition = f"{{%- set instruction = {json.dumps(instruction, ensure_ascii=False)} -%}}\n"
+    rest = template.removeprefix(EXPORT_MARK)
+    return EXPORT_MARK + _START + definition + _ADD_INSTRUCTION + _END + rest
+
+
+def without_instruction(template: str) -> str:
+    """For an export that lit_sft loads, whose instruction is a setting and may be replaced."""
+    part = re.compile(f"{re.escape(_START)}.*?\n{re.escape(_END)}", re.DOTALL)
+    return part.sub("", template, count=1)

@@ -7,9 +7,31 @@ runs on that forward pass, a sequence at a time.
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from lit_sft.models.logit_transform import LogitTransform
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """A factor, and then a bound that tanh keeps them within. Neither changes their order."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits
+
+    def back(self, gradient: Tensor, transformed: Tensor) -> Tensor:
+        """From the gradient of the `transformed` logits to that of the head's own, in place."""
+        if self.softcap:
+            gradient.mul_(1 - (transformed / self.softcap).square_())
+        if self.scale != 1:
+            gradient.mul_(self.scale)
+        return gradient
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lit_sft.errors import at_least, require
-from lit_sft.models.source import small_files
-from lit_sft.parsing import read_json
 
 # Switches sampling off. Its settings must then be neutral, or `Generation` refuses them.
 GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
@@ -55,21 +53,3 @@ class Generation:
     def token_limit(self) -> int:
         """`max_new_tokens` as a number. A job that has data has replaced auto before it asks."""
         return TOKENS_WITHOUT_DATA if self.max_new_tokens == "auto" else self.max_new_tokens
-
-
-def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
-    """The token that ends a learned answer, then any others that the model stops at."""
-    return list(dict.fromkeys([eos_id, *own_stop_tokens(name_or_path)]))
-
-
-def own_stop_tokens(name_or_path: str) -> list[int]:
-    path = small_files(name_or_path) / "generation_config.json"
-    listed = read_json(path).get("eos_token_id") if path.exists() else None
-    if listed is None:
-        return []
-    stop = listed if isinstance(listed, list) else [listed]
-    require(
-        all(isinstance(token, int) for token in stop),
-        f"{path}: eos_token_id is {listed!r}. Make it a token's id, or a list of ids.",
-    )
-    return stop

@@ -5,7 +5,7 @@ import torch
 from lit_sft.console import warn_once
 from lit_sft.errors import require
 from lit_sft.models.families import overflows_in_fp16
-from lit_sft.models.source import load_config
+from lit_sft.models.pretrained.source import load_config
 
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 

@@ -21,9 +21,9 @@ from lit_sft.console import warn_once
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
-from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import put
+from lit_sft.models.pretrained.loader import put
+from lit_sft.models.tuning import trainable
 from lit_sft.parallel import deepspeed_config, deepspeed_state, precision
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.deepspeed_config import ZERO

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.head import Head
+from lit_sft.models.nn.head import Head
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.host_memory import free_gathered_layers
 from lit_sft.parallel.parts import Part

@@ -15,10 +15,12 @@ from lit_sft.data.dealing import DataShard
 from lit_sft.data.packing import Pack
 from lit_sft.errors import UserError, at_least, require
 from lit_sft.lazy import Tensors
-from lit_sft.models import experts, trainable
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import FAMILIES
-from lit_sft.models.loading import put, uncut
+from lit_sft.models.nn import moe
+from lit_sft.models.nn.head import uncut
+from lit_sft.models.pretrained.loader import put
+from lit_sft.models.tuning import trainable
 from lit_sft.parallel import gradients, pipeline, tensor
 from lit_sft.parallel.base import Recipe
 from lit_sft.parallel.dims import ParallelDims
@@ -35,7 +37,7 @@ def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | Non
         known = ", ".join(name for name, family in FAMILIES.items() if family.own_layers)
         why = lm.why_unpacked or f"it is none of {known}"
         return f"This model cannot be split by tensor or pipeline: {why}. {_OTHERS}."
-    if tensor > 1 and experts.find(lm):
+    if tensor > 1 and moe.find(lm):
         return f"Tensor parallelism cannot split a mixture of experts. {_OTHERS}, or a pipeline."
     if tensor > 1 and (method := trainable.needs_whole_weights(lm)):
         return f"{method} needs whole weights, which tensor parallelism splits. {_OTHERS}."

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from lit_sft.models import trainable
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.head import Head
-from lit_sft.models.loading import Cut, put
+from lit_sft.models.nn.head import Cut, Head
+from lit_sft.models.pretrained.loader import put
+from lit_sft.models.tuning import trainable
 
 _BY_COLUMN = ("W_pack", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_ROW = ("o_proj", "down_proj")

@@ -10,9 +10,9 @@ import safetensors.torch
 from lit_sft import checksums, files
 from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.source import folder, is_folder
+from lit_sft.models.pretrained.files import WeightsFile
+from lit_sft.models.pretrained.source import folder, is_folder
 from lit_sft.models.trained import MERGE_WITH_PEFT, VOCABULARY_KEYS, Provenance, TunedWeights
-from lit_sft.models.weights_file import WeightsFile
 from lit_sft.parsing import read_json
 from lit_sft.storage import peft_embeddings
 

@@ -13,22 +13,22 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.models import wrapped_adapters
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.loading import build_empty
-from lit_sft.models.lora import PREFIX, modules_named
-from lit_sft.models.source import (
+from lit_sft.models.nn.head import ROWS
+from lit_sft.models.pretrained.loader import build_empty
+from lit_sft.models.pretrained.multimodal import ends_of
+from lit_sft.models.pretrained.source import (
     TOKENIZER_FILES,
     folder,
     load_config,
     load_tokenizer,
     vocabulary_size,
 )
-from lit_sft.models.token_rows import ROWS
+from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.vocabulary import NewToken
-from lit_sft.models.wrappers import ends_of
+from lit_sft.models.tuning import adapter_names
+from lit_sft.models.tuning.lora import PREFIX, modules_named
 
 # After a module's name: its trained weight, or else the frozen one, which peft stores if resized
 _WHOLE = (
@@ -57,7 +57,7 @@ def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[
 
 def from_elsewhere(adapter: TunedWeights, base: str) -> TunedWeights:
     """Another tool's adapter in lit_sft's form. It computes the same."""
-    adapter = wrapped_adapters.fitted(adapter, base)
+    adapter = adapter_names.fitted(adapter, base)
     base_config = load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
     ends = ends_of(model)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lit_sft import checksums, files, lazy
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.models.weights_file import DTYPES, Unreadable, WeightsFile
+from lit_sft.models.pretrained.files import DTYPES, Unreadable, WeightsFile
 
 _OURS = "lit_sft"  # our key in the metadata
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -9,10 +9,10 @@ from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
 from lit_sft.memory.tracing import Tracer
 from lit_sft.metrics.collection import is_ours
 from lit_sft.metrics.scoring import Scoring
-from lit_sft.models import injection
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import is_full
+from lit_sft.models.tuning import injection
 from lit_sft.parallel.base import Parallelism
 from lit_sft.training.datamodule import SFTDataModule
 

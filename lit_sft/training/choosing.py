@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from lightning.pytorch import Trainer
 
 from lit_sft.errors import require
-from lit_sft.models.lora import Lora
-from lit_sft.models.source import load_config
+from lit_sft.models.pretrained.source import load_config
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.training import auto
 from lit_sft.training.auto import Auto, Choice, Choices
 from lit_sft.training.datamodule import SFTDataModule

@@ -31,8 +31,13 @@ from lit_sft.errors import UserError, at_least, first_line, one_of, require
 from lit_sft.memory import budget
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.chat_format import as_in_earlier_runs, load_chat_format
-from lit_sft.models.source import at_revision, context_length, load_config, vocabulary_size
-from lit_sft.models.vocabulary import NewToken
+from lit_sft.models.pretrained.source import (
+    at_revision,
+    context_length,
+    load_config,
+    vocabulary_size,
+)
+from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.storage.checkpoint import SHARES, TRAIN_TOKENS
 from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.storage.tensor_file import is_tensor_file

@@ -5,9 +5,9 @@ from typing import Literal, get_args
 
 from lit_sft.console import warn_once
 from lit_sft.errors import one_of, require
-from lit_sft.models.full import Full
-from lit_sft.models.lora import Lora, split_names
-from lit_sft.models.quantization import Quantization
+from lit_sft.models.nn.quantization import Quantization
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.lora import Lora, split_names
 
 Finetuning = Literal["lora", "full"]
 

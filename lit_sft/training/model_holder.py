@@ -16,16 +16,17 @@ from lit_sft.device_memory import free_memory
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.lazy import LazyTensors, Tensors, layout_of
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models import building, wrapped_adapters
-from lit_sft.models.base import Base
+from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.full import Full
-from lit_sft.models.lora import Lora
-from lit_sft.models.quantization import Quantization
-from lit_sft.models.recompute import Recompute
-from lit_sft.models.source import at_revision, is_folder
+from lit_sft.models.nn.quantization import Quantization
+from lit_sft.models.nn.recompute import Recompute
+from lit_sft.models.pretrained.fingerprint import Base
+from lit_sft.models.pretrained.source import at_revision, is_folder
+from lit_sft.models.pretrained.vocabulary import NewToken, new_tokens_of
 from lit_sft.models.trained import Provenance, TunedWeights, structure
-from lit_sft.models.vocabulary import NewToken, new_tokens_of
+from lit_sft.models.tuning import adapter_names
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism, Recipe
@@ -129,7 +130,7 @@ class ModelHolder(LightningModule):
         A `preview` needs no weights, unless there are such values to hold against them.
         """
         self._read_adapter()
-        lm = building.build_model(
+        lm = build.build_model(
             self.source,
             self.method,
             self.start,
@@ -147,7 +148,7 @@ class ModelHolder(LightningModule):
     def _read_adapter(self) -> None:
         if self.start is None and self.adapter:
             adapter = adapter_files.read_adapter(self.adapter, self.source)
-            self.start = wrapped_adapters.fitted(adapter, self.source)
+            self.start = adapter_names.fitted(adapter, self.source)
             self.provenance = self.start.provenance
 
     def prepare_model(
@@ -171,7 +172,7 @@ class ModelHolder(LightningModule):
         def gather(value: Any) -> list[Any]:
             return collectives.all_gather(parallelism.strategy, value)
 
-        building.choose_kernels(lm, parallelism.device, gather)
+        build.choose_kernels(lm, parallelism.device, gather)
         self.lm, self.parallelism = lm, parallelism
         self.shape = ModelShape.of(lm)
         # All ranks must cut their packs alike, so they all go by the fullest device.
@@ -193,11 +194,11 @@ class ModelHolder(LightningModule):
             # Lightning makes the GPU the default device here, but files are read on the host.
             with torch.device("cpu"):
                 start = self.start
-                values = start.tensors if start else building.initial_values(self.lm, seed)
+                values = start.tensors if start else build.initial_values(self.lm, seed)
                 self.parallelism.parallelize(self.lm, values)
-                building.load_model(self.lm, self.parallelism.device, values)
+                build.load_model(self.lm, self.parallelism.device, values)
             self.lm.loader.prefer({})  # or it would hold on to them
-        building.set_recompute(self.lm, recompute, tiles)
+        build.set_recompute(self.lm, recompute, tiles)
 
     def load_without_trainer(self) -> None:
         if not self.is_loaded:
@@ -239,7 +240,7 @@ class ModelHolder(LightningModule):
             trained.is_full == self.is_full,
             f"{trained.label} is of a run whose model.finetuning is {kind}. Set that here too.",
         )
-        trained = wrapped_adapters.fitted(trained, self.source)
+        trained = adapter_names.fitted(trained, self.source)
         if self.has_layers_for(trained):
             trained.check_fit(self.lm.trainable_shapes)
             self.parallelism.write_trainable(self.lm, trained.tensors)

@@ -27,13 +27,14 @@ from lit_sft.memory.budget import Budget, BudgetPlanner
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.metrics.collection import Choice, make_metrics, without_objects
 from lit_sft.metrics.scoring import Scoring
-from lit_sft.models.answers import Answers
-from lit_sft.models.full import Full
-from lit_sft.models.generation import Generation, stop_tokens
-from lit_sft.models.lora import Lora
+from lit_sft.models.generation import Generation
+from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.precision import dtype_of
-from lit_sft.models.quantization import Quantization
-from lit_sft.models.vocabulary import parse_new_tokens
+from lit_sft.models.pretrained.source import stop_tokens
+from lit_sft.models.pretrained.vocabulary import parse_new_tokens
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives, precision

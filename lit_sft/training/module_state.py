@@ -13,12 +13,13 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
-from lit_sft.models import building, lora, untrained_tokens, wrapped_adapters
+from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
-from lit_sft.models.token_rows import ROWS
+from lit_sft.models.nn.head import ROWS
 from lit_sft.models.trained import TunedWeights
+from lit_sft.models.tuning import adapter_names, lora, untrained_tokens
 from lit_sft.parallel.base import Parallelism, Recipe
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.checkpoint import Checkpoint
@@ -70,7 +71,7 @@ class ModuleState(ModelHolder):
         )
         log.info(f"{fact}. So the adapter also trains the rows for that.")
         self.unload()
-        start = self.start or TunedWeights(lm.tuning, building.initial_values(lm, self.data.seed))
+        start = self.start or TunedWeights(lm.tuning, build.initial_values(lm, self.data.seed))
         self.start = untrained_tokens.with_rows(start, lm, ids)
 
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
@@ -158,13 +159,13 @@ class ModuleState(ModelHolder):
 
     def _as_trained(self, tensors: dict[str, torch.Tensor], lm: CausalLM) -> TunedWeights:
         """A state dict has no config, so it must fit this module's settings."""
-        trained = wrapped_adapters.fitted(TunedWeights(lm.tuning, tensors, IN_MEMORY), self.source)
+        trained = adapter_names.fitted(TunedWeights(lm.tuning, tensors, IN_MEMORY), self.source)
         shapes = lm.trainable_shapes or self.build(torch.float32).trainable_shapes
         rows = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(ROWS)}
         has_more_rows = any(shapes.get(name) != shape for name, shape in rows.items())
         if has_more_rows and (ids := untrained_tokens.find(lm, self._chat_format())):
             trained.config = untrained_tokens.config_with_rows(lm, ids)
-            shapes = building.build_tuned(self.source, trained).trainable_shapes
+            shapes = build.build_tuned(self.source, trained).trainable_shapes
         trained.check_fit(shapes)
         return trained
 

@@ -10,9 +10,9 @@ from lit_sft.errors import require
 from lit_sft.export import companions, model_card
 from lit_sft.lazy import LazyTensors, Tensors
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.source import small_files
+from lit_sft.models.pretrained.source import small_files
+from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.vocabulary import new_tokens_of
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage import full_run
 from lit_sft.storage.run.settings import FILE, RunSettings

@@ -15,7 +15,7 @@ from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.memory import trial
 from lit_sft.memory.budget import Budget, BudgetPlanner, smallest
-from lit_sft.models import building
+from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism
@@ -116,7 +116,7 @@ class Recovery:
 
     def _take(self, budget: Budget) -> None:
         self.budget = budget
-        building.set_recompute(self._lm, budget.recompute, budget.tiles)
+        build.set_recompute(self._lm, budget.recompute, budget.tiles)
 
     def _needs_smaller_budget(self, packs: list[Pack]) -> UserError:
         failed, smaller = self._failed(packs), self._after_failure(packs)

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from lit_sft.console import print_table
-from lit_sft.models.generation import stop_tokens
+from lit_sft.models.pretrained.source import stop_tokens
 from scripts.benchmark.workloads import (
     DEVICE,
     Workload,

@@ -15,9 +15,9 @@ from lit_sft.memory.budget import Workload as Job
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Tracer
-from lit_sft.models import building
+from lit_sft.models import build
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.host_memory import free_gathered_layers
 from scripts.benchmark.workloads import DEVICE, Workload, apart, config_of, peak_memory, workload
@@ -34,9 +34,9 @@ _LLAMA_8B = {
 def _peak(work: Workload, length: int) -> int:
     device = torch.device(DEVICE)
     free_gathered_layers(device)  # so that the process's size follows its tensors
-    lm = building.build_model(work.model, _LORA, dtype=work.dtype)
-    building.choose_kernels(lm, device)
-    building.load_model(lm, device, building.initial_values(lm, seed=0))
+    lm = build.build_model(work.model, _LORA, dtype=work.dtype)
+    build.choose_kernels(lm, device)
+    build.load_model(lm, device, build.initial_values(lm, seed=0))
     pack = PackShape(length, length, length, answer_share=0.5).example().to(device)
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -75,10 +75,8 @@ def longest(gigabytes: str = "24,80") -> None:
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             for label, quantization in (("LoRA", None), ("QLoRA", "nf4")):
-                build = partial(
-                    building.build_model, folder, _LORA, None, torch.bfloat16, quantization
-                )
-                shape, tracer = ModelShape.of(build()), Tracer(build, torch.device("cuda"))
+                make = partial(build.build_model, folder, _LORA, None, torch.bfloat16, quantization)
+                shape, tracer = ModelShape.of(make()), Tracer(make, torch.device("cuda"))
                 planners = (
                     BudgetPlanner(shape, tracer, ParallelDims(), job, n * 1e9) for n in sizes
                 )

@@ -10,13 +10,13 @@ from lit_sft.console import print_table
 from lit_sft.data.dealing import DataShard, PackLimit
 from lit_sft.memory.budget import gather_cost
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models.building import (
+from lit_sft.models.build import (
     build_model,
     initial_values,
     load_model,
 )
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash, kernels
 from scripts.benchmark.workloads import Workload, apart, workload
 

@@ -15,10 +15,10 @@ from lit_sft.console import print_table
 from lit_sft.data.batching import Step
 from lit_sft.data.order import Order
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models import experts
-from lit_sft.models.building import initial_values
+from lit_sft.models.build import initial_values
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.recompute import MODES
+from lit_sft.models.nn import moe
+from lit_sft.models.nn.recompute import MODES
 from lit_sft.ops import cpu_matmul
 from lit_sft.storage import checkpoint
 from scripts.benchmark.workloads import (
@@ -155,8 +155,8 @@ def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
 
 def _weights_per_token(lm: CausalLM) -> tuple[float, float]:
     """The layers' own weights that a token meets, and the adapter's. It passes most experts by."""
-    mixture = next(iter(experts.find(lm).values()), None)
-    share = experts.per_token(mixture) / mixture.num_experts if mixture else 1
+    mixture = next(iter(moe.find(lm).values()), None)
+    share = moe.per_token(mixture) / mixture.num_experts if mixture else 1
     weights = lm.layers.named_parameters()
     met = {p: p.numel() * (share if ".experts." in name else 1) for name, p in weights}
     added = sum(met[parameter] for parameter in lm.added.values())

@@ -22,9 +22,9 @@ from lit_sft.console import set_up_logging
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.tokens import BaichuanTokens
 from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE
-from lit_sft.models.loading import build_empty
 from lit_sft.models.precision import dtype_of
-from lit_sft.models.source import load_config, load_tokenizer
+from lit_sft.models.pretrained.loader import build_empty
+from lit_sft.models.pretrained.source import load_config, load_tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

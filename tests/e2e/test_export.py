@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from lit_sft.export import folder, model_card, weights
-from lit_sft.models.weights import Weights
+from lit_sft.models.pretrained.files import Weights
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 from tests.e2e.faults import callback

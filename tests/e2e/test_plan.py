@@ -5,7 +5,7 @@ import pytest
 
 from lit_sft.__main__ import dispatch
 from lit_sft.memory.estimate import ModelShape, estimate
-from lit_sft.models.layers import RMSNorm
+from lit_sft.models.nn.decoder import RMSNorm
 from lit_sft.parallel.dims import ParallelDims
 
 THIRTEEN_B = {

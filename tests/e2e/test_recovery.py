@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from lit_sft.memory import budget
-from lit_sft.models import recompute
+from lit_sft.models.nn import recompute
 from tests.cases import spare
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import ADAMW, assert_same_run

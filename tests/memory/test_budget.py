@@ -13,12 +13,12 @@ from lit_sft.data.dealing import Forest
 from lit_sft.memory.budget import BudgetPlanner, Workload
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.tracing import Tracer
-from lit_sft.models.building import (
+from lit_sft.models.build import (
     build_model,
 )
-from lit_sft.models.full import Full
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.training.callbacks.utilization import step_flops
 from tests import tiny

@@ -11,10 +11,10 @@ from torch.profiler import profile
 from lit_sft import SFTModule
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Tracer
-from lit_sft.models.answers import Answers
-from lit_sft.models.building import build_model, set_recompute
-from lit_sft.models.full import Full
-from lit_sft.models.lora import Lora
+from lit_sft.models.build import build_model, set_recompute
+from lit_sft.models.nn.head import Answers
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.training import sizing

@@ -12,7 +12,7 @@ from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.generation import Generation
-from lit_sft.models.source import load_config
+from lit_sft.models.pretrained.source import load_config
 from lit_sft.ops.attention import Scoring, dense_bias
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny

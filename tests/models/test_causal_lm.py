@@ -7,7 +7,7 @@ import torch
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.models.weights import Weights
+from lit_sft.models.pretrained.files import Weights
 from tests import tiny
 
 SAMPLES = tiny.expected("7b")[1]

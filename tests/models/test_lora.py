@@ -3,13 +3,13 @@ import pytest
 import torch
 
 from lit_sft.errors import UserError
-from lit_sft.models.building import (
+from lit_sft.models.build import (
     build_model,
     initial_values,
 )
-from lit_sft.models.dropout import KeyedDropout
-from lit_sft.models.lora import Lora
-from lit_sft.models.token_context import TokenContext
+from lit_sft.models.nn.lora import KeyedDropout
+from lit_sft.models.nn.token_context import TokenContext
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 

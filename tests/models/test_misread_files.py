@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from lit_sft.data.chat.template import PLAIN_TEMPLATE
 from lit_sft.errors import UserError
-from lit_sft.models import wrapped_adapters
-from lit_sft.models.base import Base
-from lit_sft.models.source import load_tokenizer
+from lit_sft.models.pretrained.fingerprint import Base
+from lit_sft.models.pretrained.source import load_tokenizer
 from lit_sft.models.trained import Provenance, TunedWeights
+from lit_sft.models.tuning import adapter_names
 from lit_sft.storage.adapter import read_adapter, write_adapter
 from tests import families, tiny
 from tests.plain_loop import weights
@@ -38,7 +38,7 @@ def change(path, **changes):
 
 
 def logits(model, adapter=None):
-    start = wrapped_adapters.fitted(read_adapter(str(adapter)), str(model)) if adapter else None
+    start = adapter_names.fitted(read_adapter(str(adapter)), str(model)) if adapter else None
     return tiny.load(model, start=start).eval().model(IDS).logits
 
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from lit_sft.memory.replica import PackShape
-from lit_sft.models import recompute
-from lit_sft.models.building import (
+from lit_sft.models.build import (
     set_recompute,
 )
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Lora
-from lit_sft.models.recompute import MODES
+from lit_sft.models.nn import recompute
+from lit_sft.models.nn.recompute import MODES
+from lit_sft.models.tuning.lora import Lora
 from tests import families, tiny
 from tests.launching import call_apart
 from tests.memory.test_tracing import real_peak

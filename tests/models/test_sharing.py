@@ -5,7 +5,7 @@ import torch
 
 from lit_sft.data.packing import pack
 from lit_sft.models.generation import Generation
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from tests import tiny
 
 SYSTEM = list(range(20, 60))

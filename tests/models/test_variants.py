@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
-from lit_sft.models.lora import Lora
 from lit_sft.models.trained import TunedWeights
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.storage.adapter import write_adapter
 from tests import tiny
 

@@ -14,10 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from lit_sft import lazy
 from lit_sft.errors import UserError
-from lit_sft.models.base import Base
-from lit_sft.models.weight_map import WeightMap
-from lit_sft.models.weights import Weights
-from lit_sft.models.weights_file import DTYPES, WeightsFile
+from lit_sft.models.pretrained.files import DTYPES, Weights, WeightsFile
+from lit_sft.models.pretrained.fingerprint import Base
+from lit_sft.models.pretrained.key_mapping import WeightMap
 from lit_sft.storage import checkpoint, tensor_file
 from lit_sft.storage.tensor_file import TensorFile
 from tests import tiny

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lit_sft.models.layouts import Padded
+from lit_sft.models.nn.attention import Padded
 from lit_sft.ops.attention import BLOCK, Attention, Scoring
 from lit_sft.spans import Spans
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from lit_sft.models.baichuan2.model import alibi_slopes
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.ops.attention import Attention, Scoring
 from lit_sft.spans import Spans

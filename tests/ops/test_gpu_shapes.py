@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_sft.models.full import Full
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul, grouped_linear
 from tests import families, tiny
 from tests.models.test_sharing import loss_and_gradients

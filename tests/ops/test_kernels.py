@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import _registry, current_flash_attention_impl
 
-from lit_sft.models.lora import Lora
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.examples import Sizes

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from lit_sft import Assistant, Lora, UserError
 from lit_sft.cli.export import export
 from lit_sft.models.chat_format import load_chat_format
-from lit_sft.models.vocabulary import parse_new_tokens
+from lit_sft.models.pretrained.vocabulary import parse_new_tokens
 from lit_sft.storage.adapter import read_adapter
 from tests import plain_loop, tiny
 from tests.plain_loop import pretrained

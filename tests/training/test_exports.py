@@ -18,7 +18,7 @@ from lit_sft.cli.export import export
 from lit_sft.data.chat.template import ChatTemplate
 from lit_sft.export import checks
 from lit_sft.export.fidelity import share_kept
-from lit_sft.models import export_template
+from lit_sft.models import chat_format
 from lit_sft.models.precision import dtype_of
 from lit_sft.storage.run.settings import RunSettings
 from tests import families, tiny
@@ -233,8 +233,8 @@ def test_a_run_of_an_earlier_release_keeps_the_plain_template_that_it_got(python
 def test_an_exports_template_adds_the_instruction_once_and_lit_sft_reads_it_without(
     form, instruction
 ):
-    template = export_template.for_export(form, False, instruction)
-    assert export_template.without_instruction(template) == form.template.for_export(False)
+    template = chat_format.for_export(form, False, instruction)
+    assert chat_format.without_instruction(template) == form.template.for_export(False)
 
     def prompt(last, template):
         chat = tiny.say(("user", "rain"), ("assistant", "town"), ("user", last))

@@ -14,7 +14,7 @@ from lit_sft import Generation, Lora
 from lit_sft.cli.export import export
 from lit_sft.data.packing import pack
 from lit_sft.models.families import FAMILIES
-from lit_sft.models.lora import saved_name
+from lit_sft.models.tuning.lora import saved_name
 from tests import families, tiny
 from tests.launching import ROOT
 from tests.python_job import PythonJob

@@ -74,7 +74,7 @@ def test_the_head_learns_from_a_loss_that_weighs_tokens_and_from_several_chunks(
             )
             return losses * (answers.targets % 3)
 
-    monkeypatch.setattr("lit_sft.models.head.CHUNK_LOGITS", 4 * tiny.VOCABULARY)
+    monkeypatch.setattr("lit_sft.models.nn.head.CHUNK_LOGITS", 4 * tiny.VOCABULARY)
     one, other = (
         fit_on_all_records(python, full(python, kind, **SGD), steps=1)[0]
         for kind in (ByCrossEntropy, ByLogits)

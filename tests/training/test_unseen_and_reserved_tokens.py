@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from lit_sft import Assistant, Generation, Lora, UserError
 from lit_sft.cli.export import export
-from lit_sft.models import untrained_tokens
 from lit_sft.models.chat_format import load_chat_format
-from lit_sft.models.vocabulary import parse_new_tokens
+from lit_sft.models.pretrained.vocabulary import parse_new_tokens
+from lit_sft.models.tuning import untrained_tokens
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 from tests.plain_loop import mean_loss, pretrained, weights

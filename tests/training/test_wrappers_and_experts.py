@@ -14,9 +14,9 @@ from lit_sft.data.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.export import companions
 from lit_sft.export.weights import write_shards
-from lit_sft.models.building import build_model
-from lit_sft.models.weight_map import WeightMap
-from lit_sft.models.weights import Weights
+from lit_sft.models.build import build_model
+from lit_sft.models.pretrained.files import Weights
+from lit_sft.models.pretrained.key_mapping import WeightMap
 from tests import families, tiny
 from tests.plain_loop import mean_loss, pretrained, weights
 from tests.python_job import PythonJob

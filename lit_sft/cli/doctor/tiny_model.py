@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from lit_sft import files
 from lit_sft.data.finding import find_files
-from lit_sft.models.loading import build_empty
-from lit_sft.models.source import load_config
+from lit_sft.models.pretrained.loader import build_empty
+from lit_sft.models.pretrained.source import load_config
 
 RECORDS = "demo://train"
 _VOCABULARY = 2048

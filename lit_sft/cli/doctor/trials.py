@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.cli.doctor import Finding, processes, tiny_model
-from lit_sft.models.building import FALLBACK
+from lit_sft.models.build import FALLBACK
 from lit_sft.models.precision import dtype_of
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run.folder import Run

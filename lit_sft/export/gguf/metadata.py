@@ -8,9 +8,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
-from lit_sft.models import export_template
+from lit_sft.models import chat_format
 from lit_sft.models.generation import Generation
-from lit_sft.models.source import context_length
+from lit_sft.models.pretrained.source import context_length
 from lit_sft.storage.run.settings import RunSettings
 
 
@@ -65,9 +65,7 @@ def add_tokenizer(writer: GGUFWriter, form: ChatFormat, size: int, settings: Run
     writer.add_pad_token_id(tokenizer.pad_token_id)
     writer.add_add_bos_token(False)
     writer.add_add_space_prefix(False)
-    writer.add_chat_template(
-        export_template.for_export(form, settings.thinks, settings.instruction)
-    )
+    writer.add_chat_template(chat_format.for_export(form, settings.thinks, settings.instruction))
 
 
 def add_decoding(writer: GGUFWriter, settings: Generation) -> None:

@@ -18,7 +18,7 @@ from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.request import Request, RequestTooLarge
 from lit_sft.inference.sampling import Sampler
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.source import context_length
+from lit_sft.models.pretrained.source import context_length
 from lit_sft.ops import cpu_matmul
 
 T = TypeVar("T")

@@ -2,8 +2,7 @@
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lit_sft.models.baichuan2.config import BaichuanConfig
-from lit_sft.models.baichuan2.model import BaichuanForCausalLM
+from lit_sft.models.baichuan2.model import BaichuanConfig, BaichuanForCausalLM
 from lit_sft.models.baichuan2.tokenizer import BaichuanTokenizer
 
 __all__ = ["BaichuanConfig", "BaichuanForCausalLM", "BaichuanTokenizer"]

@@ -6,13 +6,13 @@ from typing import get_args
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import UserError, first_line, one_of
-from lit_sft.models import wrapped_adapters
-from lit_sft.models.base import Base
 from lit_sft.models.chat_format import as_in_earlier_runs, load_chat_format
 from lit_sft.models.generation import Generation
-from lit_sft.models.source import at_revision, load_config
+from lit_sft.models.pretrained.fingerprint import Base
+from lit_sft.models.pretrained.source import at_revision, load_config
+from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.vocabulary import new_tokens_of
+from lit_sft.models.tuning import adapter_names
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run.folder import Run
 from lit_sft.storage.run.settings import RunSettings, TrainingData
@@ -56,5 +56,5 @@ class Tuned:
         if data.get("rules_version") == 1:
             settings.chat_template = as_in_earlier_runs(source, settings.chat_template)
         tuned.base.require_that_of(trained)
-        tuned.trained = wrapped_adapters.fitted(trained, source)
+        tuned.trained = adapter_names.fitted(trained, source)
         return tuned

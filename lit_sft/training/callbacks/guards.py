@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import Callback
 
 from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError
-from lit_sft.models.injection import never_run
 from lit_sft.models.precision import precision_without_overflow
+from lit_sft.models.tuning.injection import never_run
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule

@@ -7,7 +7,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.console import log
-from lit_sft.models import wrapped_adapters
+from lit_sft.models.tuning import adapter_names
 from lit_sft.storage.checkpoint import Checkpoint, Content
 from lit_sft.training import schedulers
 
@@ -35,7 +35,7 @@ class Resume(Callback):
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint and checkpoint.optimizer:
             moments = {
-                kind: wrapped_adapters.renamed(tensors, module.source)
+                kind: adapter_names.renamed(tensors, module.source)
                 for kind, tensors in checkpoint.optimizer.moments.items()
             }
             state = replace(checkpoint.optimizer, moments=moments)

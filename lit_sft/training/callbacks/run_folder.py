@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from lit_sft.console import log
-from lit_sft.models.source import split_revision
+from lit_sft.models.pretrained.source import split_revision
 from lit_sft.parallel import collectives
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run

@@ -6,8 +6,8 @@ import torch
 
 from lit_sft.data.batching import Step
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models import experts
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.nn import moe
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
 # table lacks the A800 and the H200.
@@ -29,7 +29,7 @@ _PEAKS = {
 
 def peak_flops(lm: CausalLM, device: torch.device, devices: int) -> float | None:
     """Operations a second of all devices together, or None if MFU cannot be told."""
-    is_counted = not lm.why_unpacked and not experts.find(lm)  # `step_flops` knows only these
+    is_counted = not lm.why_unpacked and not moe.find(lm)  # `step_flops` knows only these
     if device.type != "cuda" or lm.dtype == torch.float32 or not is_counted:
         return None
     card = torch.cuda.get_device_name(device)

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_sft.models.families import Family
-from lit_sft.models.layouts import Layout, Padded
-from lit_sft.models.lora_linear import project
-from lit_sft.models.token_context import TokenContext
+from lit_sft.models.nn.attention import Layout, Padded
+from lit_sft.models.nn.lora import project
+from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.ops.attention import Scoring
 from lit_sft.ops.kernels import Kernels
 
@@ -189,3 +189,19 @@ class DecoderLayer(nn.Module):
 
 def _select(x: Tensor, tokens: Tensor | None) -> Tensor:
     return x if tokens is None else x.index_select(1, tokens)
+
+
+class WhereRead(nn.Module):
+    """The last MLP. No attention follows it, so it runs only where the head will look."""
+
+    def __init__(self, mlp: nn.Module, context: TokenContext) -> None:
+        super().__init__()
+        self.mlp, self.context = mlp, context
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        read_at = self.context.read_at
+        if read_at is None:
+            return self.mlp(hidden)
+        with self.context.only(read_at):
+            part = self.mlp(hidden.index_select(1, read_at))
+        return part.new_zeros(hidden.shape).index_copy_(1, read_at, part)

@@ -9,8 +9,12 @@ from tokenizers import AddedToken
 from torch import Tensor
 
 from lit_sft.errors import require
-from lit_sft.models.generation import own_stop_tokens
-from lit_sft.models.source import load_config, load_tokenizer, vocabulary_size
+from lit_sft.models.pretrained.source import (
+    load_config,
+    load_tokenizer,
+    own_stop_tokens,
+    vocabulary_size,
+)
 from lit_sft.models.trained import TunedWeights, Tuning
 
 

@@ -15,8 +15,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from lit_sft.models.shortcuts import WhereRead
-from lit_sft.models.token_context import TokenContext
+from lit_sft.models.nn.decoder import WhereRead
+from lit_sft.models.nn.token_context import TokenContext
 
 Recompute = Literal["none", "selective", "full", "offload"]
 MODES: tuple[Recompute, ...] = ("none", "selective", "full", "offload")  # most memory first

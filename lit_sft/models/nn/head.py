@@ -1,14 +1,14 @@
-"""The output head, and its loss, which works on a chunk of the logits at a time."""
+"""What a loss is computed from."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_sft.models.logit_transform import LogitTransform
-from lit_sft.models.token_rows import TokenRows
+from lit_sft.models.families import LogitTransform
 from lit_sft.ops import cross_entropy
 from lit_sft.ops.kernels import Kernels
 
@@ -17,6 +17,48 @@ _LEAST_ROWS_ON_GPU = 1024  # with fewer, reading the weight takes longer than mu
 _ALIGNMENT = 8  # a GPU's fast matrix kernels need each row to be a multiple of this long
 _ROWS_NORMALIZED = 8192  # at a time
 _LEAST_LENGTH = 1e-12  # as in F.normalize
+ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for them, after the module's
+Cut = Callable[[Tensor], Tensor]
+
+
+def uncut(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class TokenRows(nn.Module):
+    """They replace the frozen rows of their tokens. Despite peft's name, they are no difference."""
+
+    def __init__(self, ids: Sequence[int], frozen: Tensor) -> None:
+        super().__init__()
+        vocabulary, width = frozen.shape
+        self.trainable_tokens_delta = nn.Parameter(torch.empty(len(ids), width, device="meta"))
+        self.ids: Tensor = nn.Buffer(torch.tensor(ids), persistent=False)
+        slots = torch.full((vocabulary,), -1).index_copy(0, self.ids, torch.arange(len(ids)))
+        self.slots: Tensor = nn.Buffer(slots, persistent=False)  # each token's row here, or -1
+        self.cut: Cut = uncut  # tensor parallelism uses some of the columns
+
+    @property
+    def weight(self) -> Tensor:
+        return self.cut(self.trainable_tokens_delta)
+
+    def attach(self, module: Any) -> None:
+        """lit_sft's own head looks for them under this name. Other modules need a hook."""
+        module.token_adapter = self
+        if isinstance(module, nn.Embedding):
+            module.register_forward_hook(self._embed)
+        elif isinstance(module, nn.Linear):
+            module.register_forward_hook(self._project)
+
+    def _embed(self, embedding: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
+        slots = self.slots[arguments[0]]
+        own = F.embedding(slots.clamp(min=0), self.weight).to(output.dtype)
+        if (scale := getattr(embedding, "embed_scale", None)) is not None:  # Gemma's
+            own = own * torch.as_tensor(scale).to(output.dtype)
+        return torch.where(slots[..., None] >= 0, own, output)
+
+    def _project(self, head: Any, arguments: tuple[Tensor], logits: Tensor) -> Tensor:
+        bias = None if head.bias is None else head.bias[self.ids]
+        return logits.index_copy(-1, self.ids, F.linear(arguments[0], self.weight, bias))
 
 
 class Head(nn.Module):
@@ -120,6 +162,36 @@ class Head(nn.Module):
             return gradient @ weight
         aligned = gradient[:, :-odd].contiguous() @ weight[:-odd]
         return aligned.addmm_(gradient[:, -odd:], weight[-odd:])
+
+
+class Answers:
+    """A model's output for one pack, with a row for each answer token.
+
+    Attributes:
+        targets: The id of each answer token.
+        lengths: How many of the rows belong to each sequence, in order.
+    """
+
+    def __init__(
+        self, targets: Tensor, lengths: list[int], output: Tensor, head: Head | None = None
+    ) -> None:
+        """`output` is the input of `head`. With no head, it is the logits already."""
+        self.targets = targets
+        self.lengths = lengths
+        self._output = output
+        self._head = head
+
+    def cross_entropy(self) -> Tensor:
+        """One value for each row. The head works in chunks, so the logits never exist at once."""
+        if self._head is None:
+            return cross_entropy.losses(self._output, self.targets)
+        return self._head(self._output, self.targets)
+
+    def logits(self) -> Tensor:
+        """[rows, vocabulary] in fp32. They take much more memory than `cross_entropy` does."""
+        if self._head is None:
+            return self._output.float()
+        return self._head.transform(self._head(self._output)).float()
 
 
 class _Loss(torch.autograd.Function):

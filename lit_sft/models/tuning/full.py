@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from lit_sft.errors import UserError, require, suggest
-from lit_sft.models.layers import layers_of
+from lit_sft.models.nn.decoder import layers_of
 from lit_sft.models.trained import FULL, Finetuning, TunedWeights, Tuning
 
 

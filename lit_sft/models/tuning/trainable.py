@@ -8,12 +8,10 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.dropout import KeyedDropout
-from lit_sft.models.experts import LoraExperts
-from lit_sft.models.layers import MLP, SelfAttention
-from lit_sft.models.loading import Cut
-from lit_sft.models.lora_linear import LoraLinear
-from lit_sft.models.token_rows import TokenRows
+from lit_sft.models.nn.decoder import MLP, SelfAttention
+from lit_sft.models.nn.head import Cut, TokenRows
+from lit_sft.models.nn.lora import KeyedDropout, LoraLinear
+from lit_sft.models.nn.moe import LoraExperts
 
 
 def needs_whole_weights(lm: CausalLM) -> str | None:

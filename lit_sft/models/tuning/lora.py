@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_sft.errors import at_least, require, suggest
-from lit_sft.models import experts, targets, wrappers
+from lit_sft.models.nn import moe
+from lit_sft.models.pretrained import multimodal
 from lit_sft.models.trained import LORA, Finetuning, TunedWeights, Tuning
+from lit_sft.models.tuning import targets
 
 PREFIX = "base_model.model."
 
@@ -121,7 +123,7 @@ def _on_experts(config: Tuning) -> Tuning:
     alpha = config["lora_alpha"] * (2**0.5 if config.get("use_rslora") else 2)
     joined = r".*\.experts\.gate_up_proj"
     return {
-        "target_parameters": [f"experts.{name}" for name in experts.WEIGHTS],
+        "target_parameters": [f"experts.{name}" for name in moe.WEIGHTS],
         "rank_pattern": {joined: 2 * config["r"]},
         "alpha_pattern": {joined: alpha},
     }
@@ -129,9 +131,9 @@ def _on_experts(config: Tuning) -> Tuning:
 
 def for_language_model(config: Tuning, model: Any) -> Tuning:
     """peft finds modules by the ends of their names, and would do so in a wrapper's towers too."""
-    if not wrappers.is_wrapper(model.config):
+    if not multimodal.is_wrapper(model.config):
         return config
-    outside = rf"(?!{re.escape(wrappers.decoder_name(model))}\.).*"
+    outside = rf"(?!{re.escape(multimodal.decoder_name(model))}\.).*"
     config = dict(config)
     if outside not in str(config.get("exclude_modules")):
         config["exclude_modules"] = excluding(config.get("exclude_modules"), [outside])

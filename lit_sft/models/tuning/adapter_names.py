@@ -11,19 +11,19 @@ import torch
 
 from lit_sft.errors import require
 from lit_sft.lazy import Tensors
-from lit_sft.models import wrappers
-from lit_sft.models.loading import build_empty
-from lit_sft.models.lora import PREFIX, for_language_model, modules_named
-from lit_sft.models.source import load_config
+from lit_sft.models.pretrained import multimodal
+from lit_sft.models.pretrained.key_mapping import Rules
+from lit_sft.models.pretrained.loader import build_empty
+from lit_sft.models.pretrained.source import load_config
 from lit_sft.models.trained import MERGE_WITH_PEFT, TunedWeights, Tuning
-from lit_sft.models.weight_map import Rules
+from lit_sft.models.tuning.lora import PREFIX, for_language_model, modules_named
 
 
 class _Names:
     def __init__(self, base: str) -> None:
         self.model = build_empty(load_config(base), torch.float32, packed=False)
         self._rules = Rules(self.model)
-        self._towers = tuple(f"{tower}." for tower in wrappers.drop_towers(self.model))
+        self._towers = tuple(f"{tower}." for tower in multimodal.drop_towers(self.model))
         leaves = (name for name, m in self.model.named_modules() if not list(m.children()))
         self._layers = (*(f"{name}." for name in leaves), *self._towers)
 
@@ -35,7 +35,7 @@ class _Names:
         name = self._rules.renamed(f"{name}.").removesuffix(".")
         if self._rules.decoder is None or self.in_tower(name):
             return name
-        return wrappers.wrapped_name(name, self._rules.decoder)
+        return multimodal.wrapped_name(name, self._rules.decoder)
 
     def of_target(self, name: str) -> str:
         """For an entry of the config, which may be only the end of a name."""
@@ -54,12 +54,12 @@ class _Names:
 
 def fitted(trained: TunedWeights, base: str) -> TunedWeights:
     """The adapter for `base`'s language model alone. A full run's weights come back as they are."""
-    is_multimodal = wrappers.is_wrapper(load_config(base))
+    is_multimodal = multimodal.is_wrapper(load_config(base))
     if trained.is_full or (trained.provenance and not is_multimodal):  # lit_sft has named those
         return trained
     names = _Names(base)
     tensors = names.rename(trained.tensors)
-    for end in wrappers.ends_of(names.model):
+    for end in multimodal.ends_of(names.model):
         require(
             not any(name.startswith(f"{PREFIX}{end}.lora_") for name in tensors),
             f"The adapter {trained.label} has LoRA on {end}. lit_sft runs no LoRA on the "
@@ -80,7 +80,7 @@ def fitted(trained: TunedWeights, base: str) -> TunedWeights:
 def renamed(tensors: Tensors, base: str) -> Tensors:
     """The same for an optimizer's moments."""
     is_adapter = all(name.startswith(PREFIX) for name in tensors)
-    is_multimodal = wrappers.is_wrapper(load_config(base))
+    is_multimodal = multimodal.is_wrapper(load_config(base))
     return _Names(base).rename(tensors) if is_adapter and is_multimodal else tensors
 
 

@@ -5,12 +5,14 @@ matrix for each expert, and the class one tensor for all. Its own rules are appl
 weight at a time, and in both directions.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -20,10 +22,10 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from lit_sft.errors import UserError, first_line, raise_if_out_of_memory
+from lit_sft.errors import UserError, first_line, first_of, raise_if_out_of_memory, require
 from lit_sft.lazy import Tensors
-from lit_sft.models import stored_tensors, wrappers
-from lit_sft.models.weights import Weights
+from lit_sft.models.pretrained import multimodal
+from lit_sft.models.pretrained.files import Weights
 
 
 class Rules:
@@ -34,14 +36,16 @@ class Rules:
         self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.prefix = model.base_model_prefix
-        self.decoder = wrappers.decoder_name(model) if wrappers.is_wrapper(model.config) else None
+        self.decoder = (
+            multimodal.decoder_name(model) if multimodal.is_wrapper(model.config) else None
+        )
         # Each name of a weight or buffer, and its first one: a tied weight has two.
         first: dict[Tensor, str] = {}
         state = model.state_dict(keep_vars=True)
         self.names = {name: first.setdefault(tensor, name) for name, tensor in state.items()}
         self._floating = {name for name, tensor in state.items() if tensor.is_floating_point()}
-        self._ignored = stored_tensors.ignored_pattern(model)
-        _, self._head = wrappers.ends_of(model)
+        self._ignored = ignored_pattern(model)
+        _, self._head = multimodal.ends_of(model)
 
     def check(self, name_or_path: str, layout: Tensors) -> None:
         """Refuse files whose tensors would be misread, or left out."""
@@ -52,7 +56,7 @@ class Rules:
                 weights[stored] = tensor
             elif name is None and not self._may_be_left_out(stored):
                 unplaced.append(stored)
-        stored_tensors.check(name_or_path, weights, sorted(unplaced, key=dot_natural_key))
+        check(name_or_path, weights, sorted(unplaced, key=dot_natural_key))
 
     def _may_be_left_out(self, stored: str) -> bool:
         name = self.renamed(stored)
@@ -73,7 +77,7 @@ class Rules:
         for rules in ((self.renamings, self.converters), ([], [])):
             name, pattern = rename_source_key(stored, *rules, self.prefix, self.names)
             if self.decoder and name not in self.names:  # saved from the language model alone
-                name = wrappers.wrapped_name(name, self.decoder)
+                name = multimodal.wrapped_name(name, self.decoder)
             if name in self.names:
                 return name, pattern
         return None
@@ -168,3 +172,43 @@ class WeightMap:
             converter.add_tensor(first, name, pattern, tensors[name])
         results = converter.convert(first, model=self._model, config=self._model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
+
+
+_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Tensors that have no part in a language model's logits, whichever class has saved them
+_HARMLESS = (
+    r"(^|\.)(mtp|vision|visual|audio|multi_modal|mm_projector)(_\w+)?\.",
+    r"(^|\.)(inv_freq|position_ids|masked_bias)$",  # buffers that older releases saved
+)
+
+
+def ignored_pattern(model: Any) -> re.Pattern[str]:
+    """Matches the stored names that `model` has no place for, and does not need."""
+    patterns = [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    patterns += [rf"^{re.escape(name)}$" for name, _ in model.named_buffers()]
+    config = model.config.get_text_config()
+    # Some families store their multi-token prediction layers after the others.
+    for extra in range(getattr(config, "num_nextn_predict_layers", None) or 0):
+        patterns.append(rf"\.layers\.{config.num_hidden_layers + extra}\.")
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+
+
+def check(name_or_path: str, weights: Tensors, unplaced: list[str]) -> None:
+    """`weights` are the stored tensors that go into floating-point weights, without their values.
+    `unplaced` are those that the language model should have a place for, and has not."""
+    quantized = [
+        f"{name} is {str(tensor.dtype).removeprefix('torch.')}"
+        for name, tensor in weights.items()
+        if tensor.dtype not in _PLAIN_DTYPES
+    ]
+    require(
+        not quantized,
+        f"{name_or_path} is stored quantised: {first_of(quantized)}. Use the original weights, "
+        "with --config qlora if memory is short.",
+    )
+    require(
+        not unplaced,
+        f"The weights of {name_or_path} hold {first_of(unplaced)}, for which its config.json has "
+        "no place. Without that it would be another model. Use the config.json that was saved "
+        "with these weights, or the original model if this copy is quantised.",
+    )

@@ -16,9 +16,9 @@ from lit_sft.data.chat import shapes
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.records import BadRecord, Message, Record
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.lora import PREFIX
-from lit_sft.models.token_rows import ROWS
+from lit_sft.models.nn.head import ROWS
 from lit_sft.models.trained import TunedWeights, Tuning, is_full
+from lit_sft.models.tuning.lora import PREFIX
 
 _ROWS_AT_ONCE = 4096
 # A cosine. To its nearest other row, SmolLM2-135M's <|im_end|> has 0.9999 in the base model, and

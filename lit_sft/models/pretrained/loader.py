@@ -2,7 +2,6 @@
 
 import copy
 import re
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,17 +11,13 @@ from torch import Tensor, nn
 
 from lit_sft.errors import require
 from lit_sft.lazy import Tensors, in_fp32
-from lit_sft.models import layouts, wrappers
 from lit_sft.models.baichuan2.model import NormHead
-from lit_sft.models.vocabulary import Vocabulary
-from lit_sft.models.weight_map import Rules, WeightMap
-from lit_sft.models.weights import Weights
-
-Cut = Callable[[Tensor], Tensor]
-
-
-def uncut(tensor: Tensor) -> Tensor:
-    return tensor
+from lit_sft.models.nn import attention
+from lit_sft.models.nn.head import Cut, uncut
+from lit_sft.models.pretrained import multimodal
+from lit_sft.models.pretrained.files import Weights
+from lit_sft.models.pretrained.key_mapping import Rules, WeightMap
+from lit_sft.models.pretrained.vocabulary import Vocabulary
 
 
 def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
@@ -41,11 +36,11 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
             part.output_router_logits = False
     implementation = None
     if packed:
-        implementation = layouts.IMPLEMENTATION
+        implementation = attention.IMPLEMENTATION
     elif getattr(config.get_text_config(), "attn_logit_softcapping", None):
         implementation = "eager"
     with init_empty_weights(include_buffers=False):
-        model = wrappers.auto_class(config).from_config(
+        model = multimodal.auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=implementation, trust_remote_code=False
         )
     model.tie_weights()
@@ -68,7 +63,7 @@ class Loader:
         self._by_token = {self.names[p] for p in (*embedding.parameters(), *head.parameters())}
         self._normalized = self.names[head.weight] if isinstance(head, NormHead) else None
         self._rules = Rules(model)
-        self._embedding, self._head = wrappers.ends_of(model)
+        self._embedding, self._head = multimodal.ends_of(model)
         self._build = partial(build_empty, model.config, self.dtype, packed=False)
         self.untied = False  # whether the head has a weight of its own, against the config
         self._trained: Tensors = {}

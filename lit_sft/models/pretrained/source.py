@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
 from lit_sft.data import hub
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.models.wrappers import is_wrapper
+from lit_sft.models.pretrained.multimodal import is_wrapper
 from lit_sft.parsing import read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -157,6 +157,24 @@ def _check_round_trip(name_or_path: str, tokenizer: Any) -> None:
             continue  # a vocabulary need not cover Chinese
         decoded = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         require(decoded.strip() == text, f"{problem} comes back as {decoded!r}. {fix}")
+
+
+def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
+    """The token that ends a learned answer, then any others that the model stops at."""
+    return list(dict.fromkeys([eos_id, *own_stop_tokens(name_or_path)]))
+
+
+def own_stop_tokens(name_or_path: str) -> list[int]:
+    path = small_files(name_or_path) / "generation_config.json"
+    listed = read_json(path).get("eos_token_id") if path.exists() else None
+    if listed is None:
+        return []
+    stop = listed if isinstance(listed, list) else [listed]
+    require(
+        all(isinstance(token, int) for token in stop),
+        f"{path}: eos_token_id is {listed!r}. Make it a token's id, or a list of ids.",
+    )
+    return stop
 
 
 def vocabulary_size(config: Any) -> int:

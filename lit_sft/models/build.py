@@ -14,33 +14,26 @@ from torch import Tensor, nn
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
-from lit_sft.models import (
-    anatomy,
-    beside_lora,
-    experts,
-    layers,
-    lora,
-    quantization,
-    recompute,
-    wrappers,
-)
-from lit_sft.models.adapter_copies import AdapterCopies
+from lit_sft.models import anatomy
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import family_of, why_unpacked
-from lit_sft.models.full import Full
-from lit_sft.models.head import Head
-from lit_sft.models.injection import inject
-from lit_sft.models.loading import Loader, build_empty, put
-from lit_sft.models.lora import Lora
-from lit_sft.models.quantization import Quantization
-from lit_sft.models.recompute import Recompute, Tiling
-from lit_sft.models.shortcuts import WhereRead
-from lit_sft.models.source import load_config, split_revision
-from lit_sft.models.token_context import TokenContext
-from lit_sft.models.token_rows import ROWS
+from lit_sft.models.nn import decoder, moe, quantization, recompute
+from lit_sft.models.nn.decoder import WhereRead
+from lit_sft.models.nn.head import ROWS, Head
+from lit_sft.models.nn.lora import AdapterCopies
+from lit_sft.models.nn.quantization import Quantization
+from lit_sft.models.nn.recompute import Recompute, Tiling
+from lit_sft.models.nn.token_context import TokenContext
+from lit_sft.models.pretrained import multimodal
+from lit_sft.models.pretrained.loader import Loader, build_empty, put
+from lit_sft.models.pretrained.source import load_config, split_revision
+from lit_sft.models.pretrained.vocabulary import NewToken, Vocabulary
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.vocabulary import NewToken, Vocabulary
+from lit_sft.models.tuning import injection, lora
+from lit_sft.models.tuning.full import Full
+from lit_sft.models.tuning.injection import inject
+from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, alone
 
 FALLBACK = "which is slower, because"  # the words by which `doctor` knows that warning
@@ -74,11 +67,11 @@ def build_model(
     context, copies = TokenContext(), AdapterCopies()
 
     model = build_empty(config, dtype, packed)
-    towers = wrappers.drop_towers(model)
-    experts.install(model, kernels)
+    towers = multimodal.drop_towers(model)
+    moe.install(model, kernels)
     _check_other_embeddings(model, vocabulary)
     if packed and family and family.own_layers:
-        layers.install(wrappers.decoder_of(model), family, kernels, context)
+        decoder.install(multimodal.decoder_of(model), family, kernels, context)
     loader = Loader(name_or_path, model, vocabulary)
     if not preview and loader.has_own_head():
         warn_once(
@@ -91,9 +84,9 @@ def build_model(
         tuning = method.choose(model, start, has_new_tokens=bool(vocabulary.tokens), towers=towers)
     else:
         tuning = inject(model, method, start, kernels, context, copies)
-        beside_lora.train_whole(model, tuning, loader)
+        injection.train_whole(model, tuning, loader)
         if not start:
-            tuning |= beside_lora.rows_config(model, vocabulary.ids)
+            tuning |= injection.rows_config(model, vocabulary.ids)
     tuning |= vocabulary.config()
     tuning["base_model_name_or_path"], revision = split_revision(name_or_path)
     if revision:
@@ -102,7 +95,7 @@ def build_model(
         head, transform = model.get_output_embeddings(), family.logit_transform(config)
         normalizes = isinstance(head, NormHead)
         model.set_output_embeddings(Head(head.weight, kernels, dtype, normalizes, transform))
-    beside_lora.train_rows(model, tuning)
+    injection.train_rows(model, tuning)
 
     if start:
         start.check_fit({name: p.shape for name, p in _trainable(model, is_full).items()})
@@ -111,11 +104,11 @@ def build_model(
         model.requires_grad_(False)
     _keep_masters_in_fp32(model, dtype)
     trainable = _trainable(model, is_full)
-    model = wrappers.language_model(model)  # last, since it names its weights otherwise
+    model = multimodal.language_model(model)  # last, since it names its weights otherwise
     lm = CausalLM(model, config, loader, kernels, context, copies, tuning, trainable, quantize)
     if quantize:
         quantization.check(lm.layers)
-        if experts.find(lm):
+        if moe.find(lm):
             warn_once("bitsandbytes cannot quantise experts, so QLoRA saves little on this model.")
     return lm
 
@@ -228,7 +221,7 @@ def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """Load every parameter that is still empty. `values` are those of the trainable ones."""
     load_added(lm, device, values)
     if lm.quantization:
-        quantization.load(lm.layers, lm.loader, device)
+        quantization.load(lm.layers, lm.loader.value, device)
     lm.loader.finish(lm, device)
     skip_unread_tokens(lm)
     lm.is_loaded = True

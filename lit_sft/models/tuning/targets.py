@@ -6,7 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_sft.errors import require, suggest
-from lit_sft.models import experts
+from lit_sft.models.nn import moe
 
 ALL, AUTO, QKV = ["all"], ["auto"], ["qkv"]
 EXPERTS = "experts"  # stands for both weights of every expert
@@ -19,15 +19,15 @@ _MLP = ("gate_proj", "up_proj", "down_proj")  # in a mixture, peft takes these f
 
 def find(model: Any, given: list[str], use_dora: bool) -> list[str]:
     """None `given` means the attention inputs, as it has in the runs that stored it."""
-    left_out = {model.get_output_embeddings(), *experts.own_code_routers(model)}
+    left_out = {model.get_output_embeddings(), *moe.own_code_routers(model)}
     if given in (ALL, AUTO):  # nothing here would keep a router's choices balanced
-        left_out |= experts.routers(model)
+        left_out |= moe.routers(model)
     layers = [
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module not in left_out
     ]
-    has_experts = bool(experts.find(model))
+    has_experts = bool(moe.find(model))
     # peft has no DoRA for experts. And LoRA on Qwen3-30B-A3B's is 0.5 billion parameters.
     spares_experts = has_experts and (use_dora or given == AUTO)
     if has_experts and not spares_experts:

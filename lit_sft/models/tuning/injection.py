@@ -12,13 +12,14 @@ from torch import nn
 
 from lit_sft.data.hub import offline
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.models import experts
-from lit_sft.models.adapter_copies import AdapterCopies
-from lit_sft.models.dropout import KeyedDropout
-from lit_sft.models.lora import Lora, excluding, modules_named
-from lit_sft.models.lora_linear import LoraLinear
-from lit_sft.models.token_context import TokenContext
+from lit_sft.models.nn import moe
+from lit_sft.models.nn.head import TokenRows
+from lit_sft.models.nn.lora import AdapterCopies, KeyedDropout, LoraLinear
+from lit_sft.models.nn.token_context import TokenContext
+from lit_sft.models.pretrained.loader import Loader
+from lit_sft.models.pretrained.multimodal import ends_of
 from lit_sft.models.trained import LORA_KEYS, TunedWeights, Tuning, structure
+from lit_sft.models.tuning.lora import Lora, excluding, modules_named
 from lit_sft.ops.kernels import Kernels
 
 
@@ -49,7 +50,7 @@ def inject(
             raise start.misfit(f"it has LoRA on {name}, which lit_sft trains only whole")
         layer.cast_input_dtype_enabled = False  # autocast does it without a copy in fp32
         LoraLinear.adopt(layer, kernels, copies)
-        experts.LoraExperts.adopt(layer)
+        moe.LoraExperts.adopt(layer)
         if isinstance(layer, ParamWrapper):
             dropout = 0.0  # or peft would refuse to load the adapter
         elif lora.dropout_rate:
@@ -107,3 +108,42 @@ def never_run(model: nn.Module) -> list[str]:
 
 def _last_parts(names: Collection[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
+
+
+def train_whole(model: Any, config: Tuning, loader: Loader) -> None:
+    """As in peft, saving one of two tied modules unties them, unless the config keeps the tie."""
+    modules = modules_named(model, config.get("modules_to_save", ()))
+    embedding, head = ends_of(model).values()
+    saved = {part for module in modules.values() for part in module.modules()}
+    is_tied = embedding.weight is head.weight
+    if is_tied and saved & {embedding, head} and not config.get("ensure_weight_tying"):
+        loader.untie_head(model)
+    for name, module in modules.items():
+        require(
+            not any(buffer.startswith(f"{name}.") for buffer in loader.buffers),
+            f"{name} holds state that is no weight, which an adapter cannot save here. Take it out "
+            "of model.lora.modules_to_save.",
+        )
+        module.requires_grad_(True)
+
+
+def rows_config(model: Any, new_ids: tuple[int, ...]) -> Tuning:
+    """The key by which peft knows the rows to train. Where all rows train, it needs none."""
+    indices: dict[str, list[int]] = {}
+    weights = set()
+    for name, module in ends_of(model).items():
+        if new_ids and not module.weight.requires_grad and module.weight not in weights:
+            indices[name] = list(new_ids)
+        weights.add(module.weight)
+    return {"trainable_token_indices": indices} if indices else {}
+
+
+def train_rows(model: Any, config: Tuning) -> None:
+    """A head that is tied to the embedding shares its rows too."""
+    indices = config.get("trainable_token_indices") or {}
+    rows: dict[nn.Parameter, TokenRows] = {}
+    for name, module in ends_of(model).items():
+        if name in indices and module.weight not in rows:
+            rows[module.weight] = TokenRows(indices[name], module.weight)
+        if module.weight in rows:
+            rows[module.weight].attach(module)

@@ -1,5 +1,6 @@
 """QLoRA: the frozen linear layers in four bits, through bitsandbytes."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -7,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.errors import require
-from lit_sft.models import experts
-from lit_sft.models.loading import Loader
+from lit_sft.models.nn import moe
 
 Quantization = Literal["nf4"]
 BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256  # four bits, a block's scale, and that scale's own
@@ -16,7 +16,7 @@ BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256  # four bits, a block's scale, an
 
 def linear_layers(layers: nn.Module) -> dict[str, nn.Linear]:
     """The frozen ones."""
-    routers = experts.own_code_routers(layers)
+    routers = moe.own_code_routers(layers)
     found = ((name, m) for name, m in layers.named_modules() if m not in routers)
     return {name: m for name, m in found if isinstance(m, nn.Linear) and not m.weight.requires_grad}
 
@@ -47,7 +47,9 @@ def rounded(weight: Tensor) -> Tensor:
     return dequantize_4bit(packed.data, packed.quant_state)
 
 
-def load(layers: nn.Module, loader: Loader, device: torch.device) -> None:
+def load(
+    layers: nn.Module, value_of: Callable[[Tensor, torch.device], Tensor], device: torch.device
+) -> None:
     """One matrix at a time, so that the unquantised model is never in memory."""
     from bitsandbytes.nn import Linear4bit
 
@@ -55,7 +57,7 @@ def load(layers: nn.Module, loader: Loader, device: torch.device) -> None:
         linear = Linear4bit(
             plain.in_features, plain.out_features, False, plain.weight.dtype, device="meta"
         )
-        linear.weight = _quantized(loader.value(plain.weight, torch.device("cpu")), device)
+        linear.weight = _quantized(value_of(plain.weight, torch.device("cpu")), device)
         linear.bias = plain.bias
         # Or evaluation would repack the weight, on some CPUs, into a form that cannot train on.
         linear.support_avx512bf16_for_cpu = False

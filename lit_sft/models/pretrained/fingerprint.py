@@ -9,10 +9,9 @@ from torch import Tensor
 
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, require
-from lit_sft.models.source import is_folder, load_config, split_revision
+from lit_sft.models.pretrained.files import Weights, WeightsFile
+from lit_sft.models.pretrained.source import is_folder, load_config, split_revision
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.weights import Weights
-from lit_sft.models.weights_file import WeightsFile
 
 _BLOCKS = 4
 _BLOCK = 1024  # values

@@ -1,0 +1,1 @@
+"""Reading a pretrained model: its config, its tokenizer and its weights."""
