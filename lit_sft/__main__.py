@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lit_sft.console import local_rank, printable, set_up_logging
-from lit_sft.data.columns import WrongColumns
+from lit_sft.data.records.columns import WrongColumns
 from lit_sft.errors import Interrupted, UserError, is_out_of_memory, require, suggest
 from lit_sft.files import DISK_FULL, CannotWrite
 

@@ -12,7 +12,7 @@ os.environ["DS_ACCELERATOR"] = "cpu"  # what is launched from here never runs on
 set_up_logging()
 logging.getLogger("lit_sft").handlers.clear()  # the program adds its own
 
-from lit_sft.data.hub import offline  # noqa: E402
+from lit_sft.hub import offline  # noqa: E402
 
 # The program, and what its libraries would import only at their first use.
 NAMES = (

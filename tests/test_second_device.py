@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
-from lit_sft.data.batching import Step
+from lit_sft.data.batches.loaders import Step
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash

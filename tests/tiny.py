@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lit_sft.data import dropout_keys
+from lit_sft.data.batches.loaders import dropout_keys
+from lit_sft.data.batches.packing import pack
 from lit_sft.data.chat.format import joined
 from lit_sft.data.chat.tokens import BREAK
-from lit_sft.data.layouts import RowParser
-from lit_sft.data.packing import pack
+from lit_sft.data.records.row_parser import RowParser
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.engine import engine_class
@@ -234,7 +234,7 @@ def expected(size):
 
 def training_pack(samples):
     """With the dropout keys of a training step."""
-    keys = [dropout_keys.by_prefix(np.array(s.inputs), seed=0, step=0) for s in samples]
+    keys = [dropout_keys(np.array(s.inputs), seed=0, step=0) for s in samples]
     return pack(samples, keys)
 
 

@@ -14,10 +14,10 @@ from rich.text import Text
 from lit_sft import files
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table, printable
-from lit_sft.data import overlap
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.data.store import Samples
+from lit_sft.data.tokenize import overlap
+from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require
 from lit_sft.training.datamodule import SFTDataModule
 
@@ -37,7 +37,7 @@ def check(cli: CLI) -> None:
     if data.sources["predict"]:
         data.read_splits("predict")
     # Whole files: what is held out for validation counts under `train`.
-    splits = {name: samples.whole() for name, samples in data.splits.items()}
+    splits = {name: samples.with_held_out() for name, samples in data.splits.items()}
     if held_out:
         del splits["val"]
     texts = {name: _digests(samples) for name, samples in splits.items()}
@@ -94,7 +94,7 @@ def _dump(data: SFTDataModule, path: Path) -> None:
     inputs = {Path(file).resolve() for samples in data.splits.values() for file in samples.files}
     require(path.resolve() not in inputs, f"--dump would overwrite the data, {path}. Name another.")
     train = data.splits["train"]
-    whole, trained = train.whole(), set(train.rows.tolist())
+    whole, trained = train.with_held_out(), set(train.rows.tolist())
     with files.atomic(path) as scratch, scratch.open("w") as file:
         for row, index in enumerate(whole.column("index").tolist()):
             for sequence in whole.sequences(row):

@@ -13,7 +13,7 @@ import torch
 from lit_sft.cli.arguments import CONFIG_FLAGS, CONFIGS
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table
-from lit_sft.data.dealing import Forest
+from lit_sft.data.batches.balance import SortedSequences
 from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
@@ -180,7 +180,7 @@ def _workload(
         if data.choices.is_auto("data.global_batch_size", data.global_batch_size):
             data.global_batch_size = auto.LARGEST_BATCH
         records, length = data.global_batch_size, data.max_length
-        steps = [Forest.unshared(records, length)]
+        steps = [SortedSequences.unshared(records, length)]
         workload = replace(sizing.workload(module, data, None), steps=steps, longest=length)
         basis = f"steps of {records:,} records of {length:,} tokens (data.max_length)"
         return workload, f"{basis}, as the data was not read: {first_line(error)}", {}

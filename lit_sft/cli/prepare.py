@@ -14,11 +14,10 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from lit_sft import files
+from lit_sft import files, hub
 from lit_sft.console import log, out, print_table
-from lit_sft.data import hub
-from lit_sft.data.jsonstream import Fault, read_json
-from lit_sft.data.reading import read_rows
+from lit_sft.data.formats.files import read_rows
+from lit_sft.data.formats.jsonstream import BadRow, read_json
 from lit_sft.errors import UserError, require, suggest
 
 INSTRUCTION = "为以下内容生成一个概括性的标题：\n"
@@ -155,7 +154,7 @@ def _draw(name: str, path: Path, count: int, seed: int) -> list[Drawn]:
     kept: dict[int, dict[str, str]] = {}
     for row in _rows(path, corpus):
         read += 1
-        if isinstance(row, Fault) and row.fatal:
+        if isinstance(row, BadRow) and row.fatal:
             raise UserError(f"{path}, record {read}: {row.message}.")
         fields = row if isinstance(row, dict) else {}
         values = [fields.get(corpus.text), fields.get(corpus.headline)]

@@ -23,7 +23,7 @@ from lit_sft.comparison.differences import higher_is_better
 from lit_sft.comparison.result import Answer
 from lit_sft.comparison.table import Column
 from lit_sft.console import printable
-from lit_sft.data import jsonstream
+from lit_sft.data.formats import jsonstream
 from lit_sft.errors import UserError
 from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.scoring import LOSSES

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from lit_sft.comparison.paths import Place
 from lit_sft.console import log
-from lit_sft.data import jsonstream
+from lit_sft.data.formats import jsonstream
 from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, Pair, Scores, Scoring
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores, WordRouge

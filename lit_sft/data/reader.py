@@ -8,20 +8,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lit_sft.data.column_advice import guess_columns, with_options
-from lit_sft.data.column_templates import MissingField
-from lit_sft.data.columns import WrongColumns, as_typed, columns_option
-from lit_sft.data.documents import TXT_FILE
-from lit_sft.data.jsonstream import Fault
-from lit_sft.data.layouts import Learn, RowParser
-from lit_sft.data.mapped_columns import MappedColumns
-from lit_sft.data.options import OptionFinder
-from lit_sft.data.reading import UnknownEncoding, read_rows
-from lit_sft.data.records import BadRecord, Record
+from lit_sft.data.formats.files import UnknownEncoding, read_rows
+from lit_sft.data.formats.folders import TXT_FILE
+from lit_sft.data.formats.jsonstream import BadRow
+from lit_sft.data.formats.tables import Rows, UnknownColumns, could_be_header
+from lit_sft.data.records.column_advice import OptionFinder, guess_columns, with_options
+from lit_sft.data.records.columns import (
+    ANSWER_FIELDS,
+    Columns,
+    MissingField,
+    WrongColumns,
+    as_typed,
+    columns_option,
+)
+from lit_sft.data.records.record import BadRecord, Record, plain
+from lit_sft.data.records.row_parser import Learn, RowParser
 from lit_sft.data.sources import Source
-from lit_sft.data.tables import Rows, UnknownColumns, could_be_header
-from lit_sft.data.values import plain
-from lit_sft.errors import UserError, require
+from lit_sft.errors import UserError, require, suggest
 
 _FAULTS_SHOWN = 10
 _OWN_COLUMNS = "To map the columns of one source alone, give it `columns` of its own."
@@ -146,7 +149,7 @@ class RecordReader:
         unmapped: list[tuple[str, dict[str, Any], str]] | None = []
         for place, row in rows:
             self._rows_read += 1
-            if isinstance(row, Fault):
+            if isinstance(row, BadRow):
                 self.refuse(place, row.message, row.fatal)
                 continue
             try:
@@ -243,3 +246,59 @@ def _has_more(rows: Rows) -> bool:
         return next(rows, None) is not None
     except UserError:  # a fault past the limit is no reason to stop
         return True
+
+
+@dataclass
+class MappedColumns:
+    """For one split. Pass each file's records through `checked`, and then call `finish`."""
+
+    needs_answer: bool
+    _present: set[str] = field(default_factory=set)
+    # For each column that a file lacks: the problem, and whether it is an error if all files do
+    _absent: dict[str, tuple[str, bool]] = field(default_factory=dict)
+
+    def checked(
+        self, records: Iterator[Record], file: Path, columns: Columns, must_have_all: bool
+    ) -> Iterator[Record]:
+        """Without `must_have_all`, a column may be absent unless its name looks misspelt."""
+        layouts: dict[tuple[str, ...], None] = {}  # each record may have its own keys
+        for record in records:
+            layouts[tuple(record.fields)] = None
+            yield record
+        keys = sorted({key for layout in layouts for key in layout})
+        if not keys:
+            if layouts:  # a .txt file, which has text under any name
+                self._present.update(map(plain, columns.columns_of("text")))
+            return
+        present = set(map(plain, keys))
+        self._present |= present
+        unused = sorted({key for layout in layouts for key in columns.other_keys(layout)})
+        unused = [key for key in unused if not columns.is_in_template(key)]
+        has_dialogues = any("messages" in columns.known_fields(layout) for layout in layouts)
+        for name in columns.mapped:
+            if name in ANSWER_FIELDS and not self.needs_answer:
+                continue
+            for column in columns.columns_of(name):
+                if plain(column) in present:
+                    continue
+                nearest = suggest(column, unused)
+                problem = (
+                    f"data.columns maps {name} to {column!r}, which no record of {file} has. They "
+                    f"have {keys[:8]}.{nearest}"
+                )
+                # Without its question's column, a file would be learned from half of its prompts.
+                is_question = name in ("instruction", "input") and name not in columns.templates
+                require(
+                    not is_question or has_dialogues or not unused,
+                    f"{problem} Correct the name, or give that source `columns` of its own.",
+                )
+                if must_have_all or nearest or plain(column) not in self._absent:
+                    self._absent[plain(column)] = problem, must_have_all or bool(nearest)
+
+    def finish(self) -> list[str]:
+        """Raises for a column that should be there, and returns warnings for the others."""
+        absent = [entry for column, entry in self._absent.items() if column not in self._present]
+        for problem, is_error in absent:
+            if is_error:
+                raise UserError(f"{problem} Correct the name, or remove it from data.columns.")
+        return [problem for problem, _ in absent]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lit_sft.data.columns import check_columns
+from lit_sft.data.records.columns import check_columns
 from lit_sft.errors import require, suggest
 
 _Entry = str | dict[str, Any]

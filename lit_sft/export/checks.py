@@ -10,7 +10,7 @@ import transformers
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import with_fixed_date
-from lit_sft.data.records import Message, Record
+from lit_sft.data.records.record import Message, Record
 from lit_sft.errors import first_of, require
 from lit_sft.models.pretrained.files import Weights
 from lit_sft.models.pretrained.loader import build_empty

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from lit_sft import cards
-from lit_sft.data.dialogues import DialogueParser
-from lit_sft.data.encoder import Encoder
-from lit_sft.data.layouts import with_instruction
-from lit_sft.data.records import BadRecord, Message, Record
-from lit_sft.data.tools import read_tools, unpadded_calls
+from lit_sft.data.records.dialogues import DialogueParser
+from lit_sft.data.records.record import BadRecord, Message, Record
+from lit_sft.data.records.row_parser import with_instruction
+from lit_sft.data.records.tools import read_tools, unpadded_calls
+from lit_sft.data.tokenize.encoder import Encoder
 from lit_sft.device_memory import USABLE, free_memory
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.choice import ModelChoice

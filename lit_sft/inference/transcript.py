@@ -6,7 +6,7 @@ from dataclasses import replace
 from lit_sft.data.chat.calls import without_start_of
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.records import Tools
+from lit_sft.data.records.record import Tools
 from lit_sft.inference.request import Request
 
 _PROMPT_ENDS = (4, 5, 6, 7)  # tokens; one of these starts on a whole character

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from lit_sft.data.dealing import DataShard, Forest, PackLimit, deal_step
+from lit_sft.data.batches.balance import DataShard, PackLimit, SortedSequences, balance_step
 from lit_sft.device_memory import USABLE
 from lit_sft.inference.capacity import Capacity
 from lit_sft.memory.estimate import Estimate, ModelShape, cache_bytes, estimate, unsharded_bytes
@@ -48,7 +48,7 @@ def gather_cost(shape: ModelShape, on_gpu: bool) -> float:
 class Workload:
     """What a job asks of memory, under any strategy."""
 
-    steps: list[Forest]  # some of its training steps, or none if it only evaluates
+    steps: list[SortedSequences]  # some of its training steps, or none if it only evaluates
     longest: int  # tokens in the longest training sequence
     max_length: int
     micro_batch_size: int | Literal["auto"]
@@ -236,7 +236,7 @@ class BudgetPlanner:
             return Budget(limit, tokens=tokens, keys=keys, packs=packs, tiles=self._tiles)
         packs = 1
         for forest in self.workload.steps:
-            for groups in deal_step(forest, limit, shard):
+            for groups in balance_step(forest, limit, shard):
                 tokens = max(tokens, *map(forest.tokens, groups))
                 keys = max(keys, *map(forest.keys, groups))
                 packs = max(packs, len(groups))

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Shard
 
-from lit_sft.data.packing import Pack, pack
+from lit_sft.data.batches.packing import Pack, pack
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.packing import Pack
 from lit_sft.models.families import can_be_padded, family_of, why_unpacked
 from lit_sft.models.nn.attention import Layout, Packed, PromptCache
 from lit_sft.models.nn.decoder import DecoderLayer, layers_of

@@ -11,8 +11,8 @@ from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_sft.data.dealing import DataShard
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.balance import DataShard
+from lit_sft.data.batches.packing import Pack
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_sft.console import warn_once
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.packing import Pack
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from jsonargparse import Namespace
 
-from lit_sft.data.dealing import DataShard
+from lit_sft.data.batches.balance import DataShard
 from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.base import Recipe

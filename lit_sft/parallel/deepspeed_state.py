@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM

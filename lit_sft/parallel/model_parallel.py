@@ -11,8 +11,8 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from lit_sft.data.dealing import DataShard
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.balance import DataShard
+from lit_sft.data.batches.packing import Pack
 from lit_sft.errors import UserError, at_least, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.packing import Pack
 from lit_sft.models.causal_lm import CausalLM
 
 

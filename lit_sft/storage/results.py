@@ -14,9 +14,9 @@ from typing import Any
 
 from lit_sft import checksums, files
 from lit_sft.console import log, warn_once
-from lit_sft.data import jsonstream
-from lit_sft.data.jsonstream import Fault
-from lit_sft.data.reading import read_rows
+from lit_sft.data.formats import jsonstream
+from lit_sft.data.formats.files import read_rows
+from lit_sft.data.formats.jsonstream import BadRow
 from lit_sft.errors import UserError, require
 from lit_sft.metrics.scoring import CUT_OFF
 
@@ -227,7 +227,7 @@ def reference_of(line: Line) -> str:
 def read_lines(path: Path, needs_labels: bool = True) -> Iterator[Line]:
     """In any format that data may have, since users edit these files and other tools write them."""
     for place, row in read_rows(path, lambda names: {"predict", "label"} <= set(names)):
-        if isinstance(row, Fault):
+        if isinstance(row, BadRow):
             raise UserError(f"{path}, {place}: {row.message}.")
         for name in ("predict", "label") if needs_labels else ("predict",):
             require(

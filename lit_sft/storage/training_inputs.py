@@ -8,8 +8,8 @@ import base64
 import numpy as np
 
 from lit_sft import checksums, files
-from lit_sft.data import overlap
-from lit_sft.data.store import Samples
+from lit_sft.data.tokenize import overlap
+from lit_sft.data.tokenize.cache import Samples
 from lit_sft.models.trained import Provenance
 from lit_sft.storage.run.folder import Run
 

@@ -15,18 +15,18 @@ from lightning import pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_sft.console import log, warn_once
-from lit_sft.data import hold_out, order
-from lit_sft.data.batching import StepMaker, TrainSteps
+from lit_sft.data.batches import order
+from lit_sft.data.batches.loaders import EvalBatches, StepMaker, TrainSteps
 from lit_sft.data.chat.format import ChatFormat
-from lit_sft.data.columns import check_columns
-from lit_sft.data.encoder import SPLIT_DIALOGUES, THINKING_CHOICES, Encoder, Thinking
-from lit_sft.data.eval_batches import EvalBatches
-from lit_sft.data.layouts import Learn
 from lit_sft.data.reader import RecordReader
+from lit_sft.data.records.columns import check_columns
+from lit_sft.data.records.row_parser import Learn
+from lit_sft.data.source_files import SplitSources
 from lit_sft.data.sources import Sources
-from lit_sft.data.split_sources import SplitSources
-from lit_sft.data.splits import SplitBuilder, report
-from lit_sft.data.store import Samples
+from lit_sft.data.tokenize import overlap
+from lit_sft.data.tokenize.cache import Samples
+from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, THINKING_CHOICES, Encoder, Thinking
+from lit_sft.data.tokenize.splits import SplitBuilder, report
 from lit_sft.errors import UserError, at_least, first_line, one_of, require
 from lit_sft.memory import budget
 from lit_sft.memory.estimate import ModelShape
@@ -221,7 +221,7 @@ class SFTDataModule(pl.LightningDataModule):
             self.max_prompt_length,
             piece_length or max_length,
             self.prerendered,
-            has_first_rules=self.rules_version == 1,
+            uses_rules_v1=self.rules_version == 1,
         )
         return SplitBuilder(encoder, self.reader)
 
@@ -369,7 +369,9 @@ class SFTDataModule(pl.LightningDataModule):
     def _hold_out(self) -> None:
         self.splits.pop("val", None)
         train = self.splits["train"]
-        is_held_out = hold_out.choose(train, self.val_size, self.seed, self.rules_version == 1)
+        is_held_out = overlap.choose_held_out(
+            train, self.val_size, self.seed, self.rules_version == 1
+        )
         count = int(is_held_out.sum())
         if not count:
             if self.val_size != 0:

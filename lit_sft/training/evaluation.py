@@ -13,8 +13,8 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from lit_sft.data.batches.loaders import EvalBatch
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.eval_batches import EvalBatch
 from lit_sft.data.sample import IGNORE
 from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.inference.request import Request, record_seed

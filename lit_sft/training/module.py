@@ -18,9 +18,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
-from lit_sft.data.batching import Step
-from lit_sft.data.eval_batches import EvalBatch
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.loaders import EvalBatch, Step
+from lit_sft.data.batches.packing import Pack
 from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.memory.budget import Budget, BudgetPlanner

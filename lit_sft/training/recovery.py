@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lit_sft.console import log
-from lit_sft.data.batching import Step
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.loaders import Step
+from lit_sft.data.batches.packing import Pack
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.memory import trial

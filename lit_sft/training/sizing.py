@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_sft.data.batching import StepMaker
+from lit_sft.data.batches.loaders import StepMaker
 from lit_sft.memory.budget import Workload
 from lit_sft.memory.replica import Convert, Loss
 from lit_sft.memory.tracing import Tracer

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from lit_sft.console import print_table
-from lit_sft.data.dealing import Forest
+from lit_sft.data.batches.balance import SortedSequences
 from lit_sft.memory.budget import BudgetPlanner
 from lit_sft.memory.budget import Workload as Job
 from lit_sft.memory.estimate import ModelShape
@@ -70,7 +70,7 @@ def longest(gigabytes: str = "24,80") -> None:
     }
     sizes, rows = [float(size) for size in gigabytes.split(",")], []
     # Only the training pass is asked about, and every token of it is learned.
-    job = Job([Forest.unshared(1, 1)], 1, 1, "auto", "auto", Generation())
+    job = Job([SortedSequences.unshared(1, 1)], 1, 1, "auto", "auto", Generation())
     for name, config in configs.items():
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lit_sft.console import print_table
-from lit_sft.data.dealing import DataShard, PackLimit
+from lit_sft.data.batches.balance import DataShard, PackLimit
 from lit_sft.memory.budget import gather_cost
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.build import (

@@ -7,15 +7,15 @@ import time
 from pathlib import Path
 
 from lit_sft.console import print_table
-from lit_sft.data import store
-from lit_sft.data.dealing import DataShard, PackLimit
+from lit_sft.data.batches.balance import DataShard, PackLimit
+from lit_sft.data.tokenize import cache
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.storage import checkpoint
 from lit_sft.training.callbacks.run_folder import run_of
 from scripts.benchmark.workloads import Workload, apart, peak_memory, reference, workload
 
 _CHECKS = {
-    "token cache": store._notes_if_whole,
+    "token cache": cache._notes_if_whole,
     "base model": Base.fingerprint.func,
     "checkpoint": checkpoint._verify,
 }

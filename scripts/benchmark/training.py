@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
-from lit_sft.data.batching import Step
-from lit_sft.data.order import Order
+from lit_sft.data.batches.loaders import Step
+from lit_sft.data.batches.order import Order
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.build import initial_values
 from lit_sft.models.causal_lm import CausalLM

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from lit_sft.data.chat.format import joined
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.chat.shapes import Unsuited
-from lit_sft.data.encoder import Encoder
-from lit_sft.data.records import BadRecord
+from lit_sft.data.chat.template import UnsupportedByTemplate
+from lit_sft.data.records.record import BadRecord
 from lit_sft.data.sample import IGNORE
+from lit_sft.data.tokenize.encoder import Encoder
 from lit_sft.errors import UserError
 from tests import tiny
 from tests.tiny import shown
@@ -176,7 +176,7 @@ def test_two_answers_in_a_row_are_each_learned(form):
 def test_a_record_of_which_the_template_drops_a_part_is_refused(models):
     forgetful = tiny.CHATML.replace("in messages", "in messages[:6] + messages[7:]")
     form = tiny.form(models["llama"], forgetful)
-    with pytest.raises(Unsuited, match=r"drops the text of message 7 \(user\)"):
+    with pytest.raises(UnsupportedByTemplate, match=r"drops the text of message 7 \(user\)"):
         sequences(form, tiny.dialogue(*"abcdefgh"))
 
 

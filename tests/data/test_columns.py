@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_sft.data.column_templates import Template
-from lit_sft.data.columns import WrongColumns, check_columns
-from lit_sft.data.layouts import RowParser
 from lit_sft.data.reader import RecordReader
-from lit_sft.data.records import BadRecord
+from lit_sft.data.records.columns import Template, WrongColumns, check_columns
+from lit_sft.data.records.record import BadRecord
+from lit_sft.data.records.row_parser import RowParser
 from lit_sft.data.sources import Source
 from lit_sft.errors import UserError
 from tests import tiny

@@ -9,8 +9,8 @@ import datasets
 import pytest
 from huggingface_hub import constants
 
-from lit_sft.data import hub as client
-from lit_sft.data.finding import files_beside, with_files
+from lit_sft import hub as client
+from lit_sft.data.source_files import files_beside, with_files
 from lit_sft.data.sources import Source, parse_sources
 from lit_sft.errors import UserError
 from tests import hub

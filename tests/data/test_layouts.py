@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from lit_sft.data.layouts import RowParser
 from lit_sft.data.reader import RecordReader
-from lit_sft.data.records import BadRecord, Message, Record
+from lit_sft.data.records.record import BadRecord, Message, Record
+from lit_sft.data.records.row_parser import RowParser
 from lit_sft.errors import UserError
 from tests import tiny
 from tests.data.test_reading import lines, parquet, read, read_files, table

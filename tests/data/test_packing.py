@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_sft.data.dropout_keys import by_prefix
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.loaders import dropout_keys
+from lit_sft.data.batches.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
 from tests import tiny
 
@@ -59,23 +59,23 @@ def test_any_samples_make_a_tree(dialogues, pad):
 def test_tokens_whose_dropout_differs_are_not_shared():
     twins = [tiny.sample([5, 6], [7, 2])] * 2
     assert len(pack(twins).ids) == 3
-    assert len(pack(twins, [by_prefix(np.arange(3), 0, step) for step in (0, 1)]).ids) == 6
+    assert len(pack(twins, [dropout_keys(np.arange(3), 0, step) for step in (0, 1)]).ids) == 6
 
 
 def test_a_key_follows_from_the_seed_the_step_and_the_tokens_so_far():
     ids = np.arange(100) % 7
-    keys = by_prefix(ids, seed=1, step=2)
+    keys = dropout_keys(ids, seed=1, step=2)
     assert len(set(keys)) == 100
     changed = np.where(np.arange(100) == 40, 9, ids)
-    assert (by_prefix(changed, 1, 2) == keys).tolist() == [True] * 40 + [False] * 60
+    assert (dropout_keys(changed, 1, 2) == keys).tolist() == [True] * 40 + [False] * 60
     swapped = ids[[1, 0, *range(2, 100)]]
-    for other in (by_prefix(swapped, 1, 2), by_prefix(ids, 2, 1), by_prefix(ids, 1, 3)):
+    for other in (dropout_keys(swapped, 1, 2), dropout_keys(ids, 2, 1), dropout_keys(ids, 1, 3)):
         assert not (other == keys).any()
     # Checkpoints resume by these very numbers.
-    assert by_prefix(np.array([5, 6]), 42, 7).tolist() == [644077578, 881414007]
+    assert dropout_keys(np.array([5, 6]), 42, 7).tolist() == [644077578, 881414007]
 
 
 def test_each_bit_of_a_key_is_fair_even_in_a_text_of_one_token():
-    keys = by_prefix(np.zeros(20000, dtype=np.int32), 0, 0)
+    keys = dropout_keys(np.zeros(20000, dtype=np.int32), 0, 0)
     bits = keys[:, None] >> np.arange(32) & 1
     assert np.abs(bits.mean(0) - 0.5).max() < 0.015

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_sft.data.records import BadRecord, Record
+from lit_sft.data.records.record import BadRecord, Record
 from tests import tiny
 from tests.data.test_reading import lines, parquet, read, read_files
 

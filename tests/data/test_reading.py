@@ -18,10 +18,10 @@ import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_sft.data import jsonstream
-from lit_sft.data.finding import find_files
+from lit_sft.data.formats import jsonstream
 from lit_sft.data.reader import RecordReader
-from lit_sft.data.records import Message, Record
+from lit_sft.data.records.record import Message, Record
+from lit_sft.data.source_files import find_files
 from lit_sft.data.sources import Source
 from lit_sft.errors import UserError
 from tests import tiny

@@ -18,10 +18,10 @@ from transformers import PreTrainedTokenizerFast
 
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.encoder import Encoder
-from lit_sft.data.records import Message, Record, ToolCall, call_id
+from lit_sft.data.records.record import Message, Record, ToolCall, call_id
+from lit_sft.data.records.tools import read_tools
 from lit_sft.data.sample import IGNORE
-from lit_sft.data.tools import read_tools
+from lit_sft.data.tokenize.encoder import Encoder
 from lit_sft.errors import UserError
 from tests import tiny
 

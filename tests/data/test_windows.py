@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_sft.data.encoder import SPLIT_DIALOGUES, Encoder
-from lit_sft.data.layouts import RowParser
-from lit_sft.data.records import BadRecord
+from lit_sft.data.records.record import BadRecord
+from lit_sft.data.records.row_parser import RowParser
+from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, Encoder
 from tests import tiny
 from tests.data.test_chat_format import (
     WORDY,
@@ -151,7 +151,7 @@ def test_an_answer_that_cannot_fit_is_a_bad_record(form):
 
 
 def test_the_first_rules_keep_only_the_last_window_and_the_start_of_a_question(form):
-    first = Encoder(form, 200, 8192, tiny.VOCABULARY, has_first_rules=True)
+    first = Encoder(form, 200, 8192, tiny.VOCABULARY, uses_rules_v1=True)
     messages = tiny.dialogue(*(f"{n} rain" for n in range(400)))["messages"]
     system = tiny.say(("system", "title"))
     encoded = first.to_train(tiny.record({"messages": system + messages}))

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from lit_sft.data.encoder import Encoder
+from lit_sft.data.tokenize.encoder import Encoder
 from tests import tiny
 
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lit_sft import Assistant, Generation, Lora
 from lit_sft.cli.doctor.processes import reserved_port
 from lit_sft.cli.export import export
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.inference.loaded import read_messages
 from tests import tiny
 from tests.launching import until

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_sft.data.batching import Step
-from lit_sft.data.dealing import Forest
+from lit_sft.data.batches.balance import SortedSequences
+from lit_sft.data.batches.loaders import Step
 from lit_sft.memory.budget import BudgetPlanner, Workload
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.tracing import Tracer
@@ -37,7 +37,7 @@ def planner(tmp_path_factory):
 
     def make(gigabytes, dims=None, prefix=8, own=200, micro="auto", on_gpu=True, **decoding):
         ids = [np.array([0] * prefix + [1 + n] * own) for n in range(256)]
-        steps = [Forest.of(ids, sharing=True)]
+        steps = [SortedSequences.of(ids, sharing=True)]
         workload = Workload(steps, prefix + own, 1024, micro, "auto", Generation(**decoding))
         return BudgetPlanner(
             shape, tracers[on_gpu], dims or ParallelDims(), workload, gigabytes * 1e9

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.generation import Generation

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.models.pretrained.files import Weights
 from tests import tiny

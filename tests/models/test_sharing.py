@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from tests import tiny

@@ -3,7 +3,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.tuning.lora import Lora

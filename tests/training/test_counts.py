@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from lit_sft.data import overlap
+from lit_sft.data.tokenize import overlap
 from lit_sft.inference.request import Request
 from lit_sft.storage import training_inputs
 from lit_sft.storage.run.folder import Run

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from lit_sft import Generation, Lora
 from lit_sft.cli.export import export
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.models.families import FAMILIES
 from lit_sft.models.tuning.lora import saved_name
 from tests import families, tiny

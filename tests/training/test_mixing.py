@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_sft import UserError
-from lit_sft.data import order
+from lit_sft.data.batches import order
 from tests import tiny
 
 

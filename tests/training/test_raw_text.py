@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from lit_sft import RunCheckpoint, UserError
-from lit_sft.data import documents
 from lit_sft.data.sample import IGNORE
+from lit_sft.data.tokenize import encoder
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import plain_loop, tiny
 
@@ -34,7 +34,7 @@ def test_every_token_of_a_long_document_is_learned_once(
     python, models, monkeypatch, model, max_length
 ):
     python.name = models[model]
-    monkeypatch.setattr(documents, "_BLOCK", 100)
+    monkeypatch.setattr(encoder, "_BLOCK", 100)
     Path("long.txt").write_text(LONG)
     samples = sequences(python, "long.txt", max_length=max_length)
     tokenizer = tiny.form(python.name).tokenizer
@@ -108,7 +108,7 @@ def test_each_txt_file_of_a_folder_is_a_document_unless_there_are_records(python
     ],
 )
 def test_what_may_not_be_raw_text_is_refused(python, monkeypatch, name, content, words):
-    monkeypatch.setattr("lit_sft.data.reading.MAX_DOCUMENT", 99)
+    monkeypatch.setattr("lit_sft.data.formats.files.MAX_DOCUMENT", 99)
     Path(name).write_text(content)
     with pytest.raises(UserError, match=words):
         sequences(python, name)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lit_sft import Lora
 from lit_sft.cli.export import export
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.export import companions
 from lit_sft.export.weights import write_shards

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from lit_sft import files
-from lit_sft.data.finding import find_files
+from lit_sft.data.source_files import find_files
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.source import load_config
 

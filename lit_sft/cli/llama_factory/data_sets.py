@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lit_sft.cli.llama_factory.options import Options, flag, names
-from lit_sft.data.dialogues import TAGS
-from lit_sft.data.records import NOT_TEXT, PREFERENCE
+from lit_sft.data.records.dialogues import TAGS
+from lit_sft.data.records.record import NOT_TEXT, PREFERENCE
 from lit_sft.errors import UserError, require
 
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from lit_sft.data.chat.shapes import Unsuited
+from lit_sft.data.chat.template import UnsupportedByTemplate
 from lit_sft.data.chat.tokens import BREAK
-from lit_sft.data.records import ToolCall, Tools, call_id
+from lit_sft.data.records.record import ToolCall, Tools, call_id
 
 _NAME, _KEY, _VALUE = "LitSftName", "LitSftKey", "LitSftValue"
 _MARKS = re.compile(f"(?:{_NAME}|{_KEY}|{_VALUE})\\d?")
@@ -52,7 +52,7 @@ class CallSyntax:
         """None unless it can read back a call with arguments of each kind."""
         arguments = {"a": 'Say "hi", {ok}', "b": 2.5, "c": True, "d": [1, "x"], "e": {"f": "g"}}
         call = ToolCall("get_time", arguments, call_id(1))
-        with suppress(Unsuited, ValueError):
+        with suppress(UnsupportedByTemplate, ValueError):
             syntax = cls(write)
             if syntax._first_word and syntax.split(write((call,)), ()) == ("", (call,)):
                 return syntax
@@ -73,7 +73,7 @@ class CallSyntax:
         alone = self._delimiters(arguments)
         try:
             both = self._delimiters(arguments, arguments)
-        except Unsuited:  # the template takes one call at a time
+        except UnsupportedByTemplate:  # the template takes one call at a time
             both = alone
         further = _pattern(both[len(alone) - 1]) if len(both) > len(alone) else _NEVER
         return further, _pattern(alone[-1])

@@ -10,12 +10,19 @@ from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import NamedTuple
 
-from lit_sft.data.chat import shapes
 from lit_sft.data.chat.calls import CallSyntax, without_start_of
-from lit_sft.data.chat.shapes import CALL, QUESTION, RESULT, Unsuited
-from lit_sft.data.chat.template import ChatTemplate, last_tag
+from lit_sft.data.chat.template import (
+    CALL,
+    QUESTION,
+    RESULT,
+    TRIAL_TOOL,
+    ChatTemplate,
+    UnsupportedByTemplate,
+    last_tag,
+    trial_message,
+)
 from lit_sft.data.chat.tokens import Tokens, any_of
-from lit_sft.data.records import THINK_TAGS, BadRecord, Message, ToolCall, Tools
+from lit_sft.data.records.record import THINK_TAGS, BadRecord, Message, ToolCall, Tools
 from lit_sft.errors import require
 
 _TEXT, _REASONING, _ANCHOR = "LitSftText", "LitSftReasoning", "LitSftAnchor"
@@ -62,7 +69,7 @@ class Replies:
         self._closing = closing.partition(end)[0].strip() if end in closing else ""
 
     def _think_tags_before_a_call(self) -> tuple[str, str]:
-        call, context = shapes.marked(CALL, 0), Context(thinking=True, has_tools=True)
+        call, context = trial_message(CALL, 0), Context(thinking=True, has_tools=True)
         _, without = self._rendered(call, context)
         _, body = self._rendered(replace(call, reasoning=_REASONING), context)
         opening, _, rest = body.partition(_REASONING)
@@ -109,7 +116,9 @@ class Replies:
         stop = self._any_stop.search(body)
         frame, rest = (body[: stop.start()], body[stop.end() :]) if stop else (body.rstrip(), "")
         if _MARKS.search(rest) or any(call.name in rest for call in answer.calls):
-            raise Unsuited("the chat template would stop the model in the middle of an answer")
+            raise UnsupportedByTemplate(
+                "the chat template would stop the model in the middle of an answer"
+            )
         if not answer.calls:
             # White space before the end would come back with each prediction.
             before, mark, closing = frame.rpartition(_TEXT)
@@ -120,9 +129,9 @@ class Replies:
     def _rendered(self, answer: Message, context: Context) -> tuple[str, str]:
         """The end of the trial's prompt, and all that the template writes for the answer."""
         turns = (QUESTION, CALL, RESULT) if context.after_result else (QUESTION,)
-        messages = [shapes.marked(turn, index) for index, turn in enumerate(turns)]
+        messages = [trial_message(turn, index) for index, turn in enumerate(turns)]
         messages[-1] = replace(messages[-1], content=_ANCHOR)
-        tools = [shapes.TOOL] if context.has_tools else []
+        tools = [TRIAL_TOOL] if context.has_tools else []
 
         def after_anchor(messages: list[Message], prompt: bool) -> str:
             text = self._template.render(messages, tools, prompt=prompt, thinking=context.thinking)
@@ -141,7 +150,7 @@ class Replies:
         else:
             body = whole[whole.find(_TEXT) :]
         if answer.content and _TEXT not in body:
-            raise Unsuited("the chat template drops the text of an answer")
+            raise UnsupportedByTemplate("the chat template drops the text of an answer")
         if self._puts_reasoning_last(answer, body):
             _, body = self._rendered(answer.without_reasoning(), context)
         if answer.reasoning and _REASONING not in body:

@@ -5,17 +5,15 @@ the prompts that were trained on.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
 
-from lit_sft.data.chat import shapes
-from lit_sft.data.chat.shapes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, Shape, Unsuited
-from lit_sft.data.records import Message, Record, ToolCall
+from lit_sft.data.records.record import BadRecord, Message, Record, Role, ToolCall, call_id
 from lit_sft.errors import UserError, first_line
 
 PLAIN_TEMPLATE = (
@@ -46,10 +44,10 @@ class ChatTemplate:
         self._dated_source = with_fixed_date(source)
         self._switch = "enable_thinking" if "enable_thinking" in source else "thinking"
         self._set_lacks([])
-        if fault := shapes.fault(Shape((QUESTION, ANSWER)), self.render):
-            raise Unsuited(fault)
+        if fault := why_unsupported(Shape((QUESTION, ANSWER)), self.render):
+            raise UnsupportedByTemplate(fault)
         self._find_what_it_lacks()
-        self._fault_of = lru_cache(_MOST_SHAPES)(partial(shapes.fault, render=self.render))
+        self._fault_of = lru_cache(_MOST_SHAPES)(partial(why_unsupported, render=self.render))
         question = [Message("user", "?")]
         self.has_switch = self.render(question, thinking=True) != self.render(question)
 
@@ -62,8 +60,8 @@ class ChatTemplate:
     def _find_what_it_lacks(self) -> None:
         """Each trial has the plain renderings that the ones before have found necessary."""
 
-        def fails(*turns: shapes.Turn, has_tools: bool = False) -> bool:
-            return bool(shapes.fault(Shape(turns, has_tools), self.render))
+        def fails(*turns: Turn, has_tools: bool = False) -> bool:
+            return bool(why_unsupported(Shape(turns, has_tools), self.render))
 
         def note(name: str, is_lacking: bool) -> None:
             if is_lacking:
@@ -84,7 +82,7 @@ class ChatTemplate:
             if fails(*call, has_tools=True):
                 self._set_lacks([*others, "calls"])
         # A template that shows reasoning only before a call still has a place for it.
-        calls = () if "calls" in self.lacks else shapes.marked(CALL, 0).calls
+        calls = () if "calls" in self.lacks else trial_message(CALL, 0).calls
         note("reasoning", not (self.shows_reasoning() or self.shows_reasoning(calls)))
 
     def _prompts_after_an_answer(self) -> bool:
@@ -96,7 +94,7 @@ class ChatTemplate:
         turn = [Message("user", "?"), answer]
         try:
             return "TheReasoning" in self.render(turn, prompt=False, thinking=True)
-        except Unsuited:
+        except UnsupportedByTemplate:
             return False
 
     def render(
@@ -126,7 +124,9 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja: {error.message} (line {line}). Correct it."
             ) from error
         except Exception as error:  # a template can raise whatever Python can
-            raise Unsuited(f"the chat template refuses it ({first_line(error)[:200]})") from error
+            raise UnsupportedByTemplate(
+                f"the chat template refuses it ({first_line(error)[:200]})"
+            ) from error
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
         """In OpenAI's form, which templates read."""
@@ -150,7 +150,7 @@ class ChatTemplate:
     def check(self, record: Record) -> None:
         """Refuse a record of which the template would drop a part."""
         if fault := self._fault_of(Shape.of(record)):
-            raise Unsuited(fault)
+            raise UnsupportedByTemplate(fault)
 
     def for_export(self, thinks: bool) -> str:
         """Unless its caller says otherwise, it switches thinking as the run does."""
@@ -168,3 +168,95 @@ def with_fixed_date(template: str) -> str:
 def last_tag(text: str) -> str:
     """The last <tag> or word."""
     return "".join(re.findall(r"<[^<>]*>|\w+", text)[-1:])
+
+
+OTHER_TEMPLATE = "pass --data.chat_template with another Jinja file, or plain"
+_MARK = re.compile(r"Mark\w+?End")
+_TOOL_MARK = "MarkToolEnd"
+TRIAL_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "tool",
+        "description": _TOOL_MARK,
+        "parameters": {"type": "object", "properties": {"key": {"type": "string"}}},
+    },
+}
+
+
+class UnsupportedByTemplate(BadRecord):
+    """The record is sound, but not for this template."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Change the record to suit it, or {OTHER_TEMPLATE}"
+
+
+class Turn(NamedTuple):
+    role: Role
+    has_text: bool = True
+    call_ids: tuple[str, ...] = ()
+    answers_call: str = ""
+
+
+SYSTEM, QUESTION, ANSWER = Turn("system"), Turn("user"), Turn("assistant")
+CALL = Turn("assistant", has_text=False, call_ids=(call_id(1),))
+RESULT = Turn("tool", answers_call=call_id(1))
+
+
+class Shape(NamedTuple):
+    """A record without its texts."""
+
+    turns: tuple[Turn, ...]
+    has_tools: bool = False
+
+    @classmethod
+    def of(cls, record: Record) -> "Shape":
+        turns = (
+            Turn(m.role, bool(m.content.strip()), tuple(call.id for call in m.calls), m.call_id)
+            for m in record.messages
+        )
+        return cls(tuple(turns), bool(record.tools))
+
+
+def trial_message(turn: Turn, index: int) -> Message:
+    calls = (ToolCall("tool", {"key": f"Mark{name}End"}, name) for name in turn.call_ids)
+    return Message(
+        turn.role,
+        f"Mark{index}End" if turn.has_text else "",
+        calls=tuple(calls),
+        call_id=turn.answers_call,
+        tool_name="tool" if turn.answers_call else "",
+    )
+
+
+def why_unsupported(shape: Shape, render: Callable[..., str]) -> str | None:
+    """Why records of this shape cannot be rendered whole, if they cannot."""
+    try:
+        return _first_dropped(shape, render)
+    except UnsupportedByTemplate as error:
+        return error.args[0]
+
+
+def _first_dropped(shape: Shape, render: Callable[..., str]) -> str | None:
+    """A template may forget old turns. But an answer must show when it is given, and any other
+    message in the prompt of the next answer."""
+    messages = [trial_message(turn, index) for index, turn in enumerate(shape.turns)]
+    tools = [TRIAL_TOOL] if shape.has_tools else []
+    seen = set(_MARK.findall(render(messages[:-1], tools)))
+    if tools and _TOOL_MARK not in seen:
+        return "the chat template drops its tools"
+    for index, message in enumerate(messages):
+        parts = {call.arguments["key"]: "a tool call" for call in message.calls}
+        if message.content:
+            parts[message.content] = "the text"
+        if parts.keys() <= seen:
+            continue
+        if message.role == "assistant":
+            text = render(messages[: index + 1], tools, prompt=False)
+        else:
+            answer = next(i for i in range(index, len(messages)) if messages[i].role == "assistant")
+            text = render(messages[:answer], tools)
+        seen.update(_MARK.findall(text))
+        for mark, part in parts.items():
+            if mark not in seen:
+                return f"the chat template drops {part} of message {index + 1} ({message.role})"
+    return None

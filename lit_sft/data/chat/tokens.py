@@ -11,7 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from lit_sft.data.records import BadRecord
+from lit_sft.data.records.record import BadRecord
 
 BREAK = "\U0010fffe"  # a noncharacter
 _MOST_BYTES = 4  # of a character

@@ -6,7 +6,7 @@ from string import Template
 
 from lit_sft import files
 from lit_sft.data.chat.format import ChatFormat
-from lit_sft.data.records import Message, Role
+from lit_sft.data.records.record import Message, Role
 from lit_sft.export.gguf import MODEL_FILE
 from lit_sft.storage.run.settings import RunSettings
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.console import log
-from lit_sft.data.packing import Pack, pack
+from lit_sft.data.batches.packing import Pack, pack
 from lit_sft.data.sample import Sample
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from lit_sft.data.packing import FILLER, pack
+from lit_sft.data.batches.packing import FILLER, pack
 from lit_sft.inference.engine.base import Engine, assign_losses
 from lit_sft.inference.request import Request
 from lit_sft.models.generation import Generation

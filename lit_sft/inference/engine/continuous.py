@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_sft.data.packing import pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.engine.base import Engine, assign_losses

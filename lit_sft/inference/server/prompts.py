@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from lit_sft.data import documents
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.chat.truncation import clip
-from lit_sft.data.records import BadRecord, Message, Tools
+from lit_sft.data.records.record import BadRecord, Message, Tools
 from lit_sft.data.sample import Sample
+from lit_sft.data.tokenize.encoder import first_token
+from lit_sft.data.tokenize.truncation import clip
 from lit_sft.errors import UserError
 from lit_sft.inference.loaded import LoadedModel, read_messages
 from lit_sft.inference.request import Request
@@ -72,7 +72,7 @@ class Prompter:
         """It begins as a document does in training."""
         self._refuse_huge([Message("user", text)], "prompt")
         tokens = self.model.format.tokens
-        return [documents.first_token(tokens), *tokens.ids(tokens.guard(text))]
+        return [first_token(tokens), *tokens.ids(tokens.guard(text))]
 
     def _refuse_huge(self, messages: Iterable[Message], field: str) -> None:
         """Without tokenising all of it."""

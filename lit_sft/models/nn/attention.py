@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from lit_sft.data.packing import Pack
+from lit_sft.data.batches.packing import Pack
 from lit_sft.ops.attention import BLOCK, Attention, Scoring, dense_bias, recomputed, sdpa
 from lit_sft.spans import Spans
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundE
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
-from lit_sft.data import hub
+from lit_sft import hub
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.pretrained.multimodal import is_wrapper
 from lit_sft.parsing import read_json

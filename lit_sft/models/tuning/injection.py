@@ -10,8 +10,8 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 
-from lit_sft.data.hub import offline
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.hub import offline
 from lit_sft.models.nn import moe
 from lit_sft.models.nn.head import TokenRows
 from lit_sft.models.nn.lora import AdapterCopies, KeyedDropout, LoraLinear

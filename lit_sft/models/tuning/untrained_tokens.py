@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lit_sft.data.chat import shapes
 from lit_sft.data.chat.format import ChatFormat
-from lit_sft.data.records import BadRecord, Message, Record
+from lit_sft.data.chat.template import CALL, TRIAL_TOOL, trial_message
+from lit_sft.data.records.record import BadRecord, Message, Record
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import ROWS
 from lit_sft.models.trained import TunedWeights, Tuning, is_full
@@ -41,9 +41,9 @@ def _answer_markers(form: ChatFormat) -> set[int]:
     """The end token, and those that the template puts around reasoning and tool calls."""
     question = Message("user", "?")
     reasoned = Message("assistant", "!", learned=True, reasoning="So")
-    call = replace(shapes.marked(shapes.CALL, 0), learned=True)
+    call = replace(trial_message(CALL, 0), learned=True)
     labels: set[int] = set()
-    for record in (Record((question, reasoned)), Record((question, call), (shapes.TOOL,))):
+    for record in (Record((question, reasoned)), Record((question, call), (TRIAL_TOOL,))):
         with suppress(BadRecord):  # then no training record has this shape either
             labels.update(label for sample in form.answers(record) for label in sample.labels)
     return {form.eos_id} | (labels & form.tokenizer.added_tokens_decoder.keys())

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from lit_sft import files
-from lit_sft.data.encoder import THINKING_CHOICES, Thinking
 from lit_sft.data.sources import common_instruction, parse_sources, paths
+from lit_sft.data.tokenize.encoder import THINKING_CHOICES, Thinking
 from lit_sft.errors import UserError, first_line, one_of, require
 from lit_sft.models.chat_format import without_file
 from lit_sft.models.generation import Generation

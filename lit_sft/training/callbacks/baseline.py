@@ -10,7 +10,7 @@ import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.data.eval_batches import EvalBatches
+from lit_sft.data.batches.loaders import EvalBatches
 from lit_sft.storage.run.best import BASELINE_KEY
 from lit_sft.training.callbacks.display import display_of, log_line
 from lit_sft.training.evaluation import loss_without_generating

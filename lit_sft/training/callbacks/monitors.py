@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
-from lit_sft.data.store import Samples
+from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require, suggest
 from lit_sft.metrics.collection import is_ours, names_of
 from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scores, Scoring, is_loss

@@ -11,7 +11,7 @@ import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.data.batching import Step
+from lit_sft.data.batches.loaders import Step
 from lit_sft.storage.run.best import LOSSES_KEY
 from lit_sft.training.callbacks.display import display_of, is_watched, log_line
 from lit_sft.training.callbacks.time_limit import TimeLimit

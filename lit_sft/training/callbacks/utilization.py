@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from lit_sft.data.batching import Step
+from lit_sft.data.batches.loaders import Step
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import moe

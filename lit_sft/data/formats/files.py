@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TextIO
 
@@ -13,10 +14,16 @@ import pyarrow.parquet as pq
 from xopen import xopen
 
 from lit_sft.console import log
-from lit_sft.data.documents import MAX_DOCUMENT, TXT_FILE, Document
-from lit_sft.data.jsonstream import MAX_RECORD, TOO_LARGE, Fault, IsMessage, read_json
-from lit_sft.data.spreadsheets import read_workbook
-from lit_sft.data.tables import IsHeader, Rows, has_header, looks_like_table, read_table
+from lit_sft.data.formats.folders import TXT_FILE
+from lit_sft.data.formats.jsonstream import MAX_RECORD, TOO_LARGE, BadRow, IsMessage, read_json
+from lit_sft.data.formats.tables import (
+    IsHeader,
+    Rows,
+    has_header,
+    looks_like_table,
+    read_table,
+    read_workbook,
+)
 from lit_sft.errors import UserError, require
 
 RawText = Literal["never", "unless tabular", "always"]
@@ -26,6 +33,7 @@ _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("gb18030", "big5", "cp949", "cp932", "euc-jp", "cp1252"),
 )
+MAX_DOCUMENT = 200_000_000  # characters in a .txt file
 _BLOCK = 4096
 _SAMPLE = 200_000  # bytes, which is all that chardet looks at
 _LONG_ASCII = re.compile(rb"([\x01-\x7f]{16})[\x01-\x7f]+([\x01-\x7f]{16})")
@@ -36,6 +44,13 @@ _LOOKS_LIKE_JSON = re.compile(r"\{|\[\s*([\[\]{\"\d]|$)|$")
 _STARTS_A_RECORD = re.compile(r"(\[\s*){0,2}\{\s*[\"']")
 _TOOL_KEYS = ("tools", "tool_calls", "toolConfig", "toolUse", "functionCall", "functionResponse")
 _PARQUET, _ZIP, _OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+@dataclass(frozen=True)
+class Document:
+    """All of a .txt file."""
+
+    text: str
 
 
 class UnknownEncoding(UserError):
@@ -153,7 +168,7 @@ def _document(text: TextIO, path: Path) -> Rows:
     if content.strip():
         yield "its text", Document(content)
     else:  # a fault that can be skipped, as a corpus of many files may well have such a one
-        yield "its text", Fault("it is empty, and so holds no records. Remove the file")
+        yield "its text", BadRow("it is empty, and so holds no records. Remove the file")
 
 
 def _first_undecodable_line(file: BinaryIO, encoding: str) -> int:
@@ -172,7 +187,7 @@ def _parquet(file: BinaryIO) -> Rows:
     batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         size = sum(len(value) for value in row.values() if isinstance(value, str))
-        yield f"record {number}", Fault(TOO_LARGE) if size > MAX_RECORD else _unpadded(row)
+        yield f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else _unpadded(row)
 
 
 def _unpadded(value: Any, in_tools: bool = False) -> Any:

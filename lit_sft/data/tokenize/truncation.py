@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lit_sft.data.chat.tokens import Tokens
-from lit_sft.data.records import Message, Record
+from lit_sft.data.records.record import Message, Record
 from lit_sft.data.sample import Sample
 
 _FIRST_TRY = 64  # exchanges; a longer dialogue is measured from its end, in growing parts

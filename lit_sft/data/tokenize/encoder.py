@@ -1,6 +1,7 @@
 """One record's sequences, to train on or to be scored, within the limits of a job."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_sft.data import documents
 from lit_sft.data.chat.format import ChatFormat, joined
-from lit_sft.data.chat.truncation import Truncation, clip
-from lit_sft.data.records import BadRecord, Record
-from lit_sft.data.sample import Sample
-from lit_sft.errors import UserError
+from lit_sft.data.chat.tokens import Tokens
+from lit_sft.data.records.record import BadRecord, Record
+from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.data.tokenize.truncation import Truncation, clip
+from lit_sft.errors import UserError, require
 
 Thinking = bool | Literal["auto"]
 THINKING_CHOICES = ("auto", True, False)
@@ -54,7 +55,7 @@ class Encoder:
     max_prompt_length: int | None = None  # to generate from; by default `max_length`
     piece_length: int | None = None  # of a split document; by default `max_length`
     prerendered: bool = False  # whether raw text is in the chat format
-    has_first_rules: bool = False  # whether `data.rules_version` is 1
+    uses_rules_v1: bool = False  # whether `data.rules_version` is 1
 
     def key(self) -> tuple[object, ...]:
         """All that the sequences depend on."""
@@ -70,7 +71,7 @@ class Encoder:
 
     def _pieces(self, document: Record) -> Iterator[Encoded]:
         text, length = document.answers[0].content, self.piece_length or self.max_length
-        pieces = documents.sequences(text, self.format, length, self.prerendered)
+        pieces = document_sequences(text, self.format, length, self.prerendered)
         for index, piece in enumerate(pieces):
             encoded = Encoded([piece], looks_rendered=self.format.begins_with_marker(text[:200]))
             if index == 1:
@@ -87,9 +88,9 @@ class Encoder:
         encoded = Encoded([])
         pending = [index for index, message in enumerate(given.messages) if message.learned]
         windows: list[list[Sample]] = []
-        while pending and not (windows and self.has_first_rules):
+        while pending and not (windows and self.uses_rules_v1):
             window = self._last_window(given, pending)
-            if window is None and self.has_first_rules:
+            if window is None and self.uses_rules_v1:
                 return None
             if window is None:
                 raise BadRecord(self._why_too_long(given, pending[-1]))
@@ -123,7 +124,7 @@ class Encoder:
         )
         # The first answers here have lost the turns that led to them. They serve as context, and
         # are learned at the end of an earlier window.
-        is_partial = len(cut.messages) < len(prefix.messages) and not self.has_first_rules
+        is_partial = len(cut.messages) < len(prefix.messages) and not self.uses_rules_v1
         context = min(math.ceil(len(places) * _OVERLAP), len(places) - 1) if is_partial else 0
         intact = set(map(id, prefix.messages))
         window = _Window([], set(), is_cut=not intact.issuperset(map(id, cut.messages)))
@@ -192,7 +193,7 @@ class Encoder:
             )
 
     def _truncation(self, encode: Callable[[Record], Sample], limit: int) -> Truncation:
-        return Truncation(self.format.tokens, encode, limit, cuts_ends_only=self.has_first_rules)
+        return Truncation(self.format.tokens, encode, limit, cuts_ends_only=self.uses_rules_v1)
 
     def _as_configured(self, record: Record) -> Record:
         if self.thinking is not False or not any(m.reasoning for m in record.messages):
@@ -237,3 +238,71 @@ def _up_to(record: Record, answers: list[int]) -> Record:
         for index, message in enumerate(record.messages[: answers[-1] + 1])
     )
     return replace(record, messages=tuple(messages))
+
+
+# A tokenizer takes a hundred times the memory of its text, so a long one goes in blocks.
+_BLOCK = 100_000  # characters
+_CONTEXT = 64
+# Where a token most surely ends: at the start of a line, before a word, or after a Chinese stop
+_SEAMS = tuple(map(re.compile, (r"(?<=\S\n)(?=\S)", r"(?<=\S)(?= \S)", r"(?<=[。，])(?=\w)")))
+
+
+def document_sequences(
+    text: str, form: ChatFormat, max_length: int, prerendered: bool
+) -> Iterator[Sample]:
+    """Each starts on the last token of the one before, so that every token is a target once.
+
+    In `prerendered` text, what spells a special token is that token.
+    """
+    tokens, end = form.tokens, form.tokenizer.eos_token_id
+    require(max_length > 1, "data.max_length is 1, and raw text needs at least 2. Raise it.")
+    require(
+        end is not None, "Raw text needs an EOS token. Set eos_token in the tokenizer's config."
+    )
+    guarded = tokens.guard(text)
+    pending, ending = [first_token(tokens)], [end]
+    if prerendered:
+        guarded = text
+        if form.begins_with_marker(text):  # the model will meet it as a prompt begins
+            pending = form.missing_start(text)
+        if text.rstrip().endswith(tuple(tokens.stops)):
+            ending = []
+    for ids in _in_blocks(guarded, tokens):
+        pending += ids
+        start = 0
+        while len(pending) - start >= max_length:
+            yield _learned(pending[start : start + max_length])
+            start += max_length - 1
+        del pending[:start]
+    if len(last := pending + ending) > 1:
+        yield _learned(last)
+
+
+def first_token(tokens: Tokens) -> int:
+    """Models that have no BOS have seen the end of another document there."""
+    begin = tokens.tokenizer.bos_token_id
+    return tokens.tokenizer.eos_token_id if begin is None else begin
+
+
+def _learned(ids: list[int]) -> Sample:
+    return Sample(ids, [IGNORE, *ids[1:]], prompt_length=1)
+
+
+def _in_blocks(guarded: str, tokens: Tokens) -> Iterator[list[int]]:
+    start = 0
+    while start < len(guarded):
+        stop = _next_seam(guarded, start + _BLOCK)
+        # Some tokenizers put a space before any text, so a block is read in its context.
+        context = guarded[max(0, start - _CONTEXT) : start]
+        before, ids = tokens.ids(context), tokens.ids(context + guarded[start:stop])
+        yield (
+            ids[len(before) :] if ids[: len(before)] == before else tokens.ids(guarded[start:stop])
+        )
+        start = stop
+
+
+def _next_seam(text: str, earliest: int) -> int:
+    if earliest + _BLOCK >= len(text):
+        return len(text)
+    found = (seam.search(text, earliest, earliest + _BLOCK) for seam in _SEAMS)
+    return next((match.start() for match in found if match), earliest)

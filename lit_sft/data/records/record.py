@@ -1,8 +1,12 @@
 """What every layout becomes: a record is a list of messages."""
 
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from lit_sft.data.formats import jsonstream
 
 Role = Literal["system", "user", "assistant", "tool"]
 Tools = tuple[dict[str, Any], ...]  # their definitions, in OpenAI's form
@@ -122,3 +126,67 @@ def call_id(number: int) -> str:
     """Ids only pair calls with results, so all spellings of a record get the same ones. Mistral's
     templates take only nine letters or digits."""
     return f"call{number:05}"
+
+
+def plain(name: str) -> str:
+    """Fields' names match in any case."""
+    return name.strip().lower()
+
+
+def kind(value: Any) -> str:
+    kinds = {list: "a list", dict: "an object", str: "a string", bool: "true or false"}
+    return kinds.get(type(value)) or repr(value)[:40]
+
+
+def is_blank(value: Any) -> bool:
+    is_nan = isinstance(value, float) and math.isnan(value)  # pandas' empty cell
+    return value is None or value == "" or is_nan
+
+
+def has_value(value: Any) -> bool:
+    """Tables pad a list or an object that a row lacks, each in its own way."""
+    if isinstance(value, dict):
+        return any(map(has_value, value.values()))
+    return not is_blank(value) and value not in ([], "[]")
+
+
+def first_value(fields: dict[str, Any], keys: Iterable[str]) -> Any:
+    return next((fields[key] for key in keys if not is_blank(fields.get(key))), None)
+
+
+def as_text(value: Any, name: str) -> str:
+    if is_blank(value):
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRecord(f"the field {name!r} is {kind(value)}. Make it a string")
+    text = str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise BadRecord(f"the field {name!r} has half a character, {half}. Remove it") from error
+    return text
+
+
+def as_text_or_json(value: Any, name: str) -> str:
+    return as_text(jsonstream.dumps(value) if isinstance(value, dict | list) else value, name)
+
+
+def as_json(value: Any, name: str) -> Any:
+    """A table's cell, and some layouts, hold JSON as text. Other text comes back as it is."""
+    if isinstance(value, str):
+        try:
+            value = jsonstream.loads(value)
+        except ValueError:
+            return value
+    if isinstance(value, dict | list):
+        as_text_or_json(value, name)  # refuses half a character anywhere inside
+    return value
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str):
+        value = as_json(value, name)
+    if not isinstance(value, list):
+        raise BadRecord(f"the field {name!r} is {kind(value)}. Make it a JSON list")
+    return value

@@ -1,18 +1,118 @@
 """The files of a source: one file, or one split of a folder or of a hub data set."""
 
+import glob
 import json
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+from datasets import load_dataset_builder
+from datasets.load import dataset_module_factory
+from huggingface_hub import get_cached_repo_tree, parse_hf_uri, snapshot_download
+
+from lit_sft import hub
 from lit_sft.console import log, printable
-from lit_sft.data import folders
-from lit_sft.data.folders import MIXED, UNNAMED
-from lit_sft.data.hub_data import PREFIX, HubDataSet
-from lit_sft.data.sources import Source
-from lit_sft.errors import UserError, require, suggest
+from lit_sft.data.formats import folders
+from lit_sft.data.formats.folders import MIXED, UNNAMED
+from lit_sft.data.sources import Source, Sources, parse_sources
+from lit_sft.errors import UserError, first_line, require, suggest
+
+PREFIX = "hf://datasets/"
+# The first two can declare subsets and splits. Every repository has the third, and the hub's
+# client warns of a download that matches no file.
+_CARD_FILES = ["README.md", ".huggingface.yaml", ".gitattributes"]
+
+
+class HubDataSet:
+    """Constructing it fetches the list of files and the card, but no data."""
+
+    def __init__(self, address: str) -> None:
+        try:
+            uri = parse_hf_uri(address)
+        except ValueError as error:
+            raise UserError(
+                f"{address} is no data set's address. Write {PREFIX}OWNER/NAME, which @REVISION "
+                "and /PATH may follow."
+            ) from error
+        self.address, self.repository, self.revision = address, uri.id, uri.revision
+        self.path = uri.path_in_repo
+        with hub.connection(self.repository, "dataset", self.revision):
+            self._snapshot = self._download(_CARD_FILES, self.revision)
+            tree = get_cached_repo_tree(self.repository, repo_type="dataset", revision=self._commit)
+        self.names = [file.path for file in tree]
+
+    @property
+    def _commit(self) -> str:
+        return self._snapshot.name
+
+    def fetch(self, names: list[str]) -> list[Path]:
+        with hub.connection(self.repository, "dataset", self.revision):
+            self._download(list(map(glob.escape, names)), self._commit)
+        return [self._snapshot / name for name in names]
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        return Path(
+            snapshot_download(
+                self.repository, repo_type="dataset", revision=revision, allow_patterns=patterns
+            )
+        )
+
+    def splits(self, subset: str | None) -> dict[str, list[str]]:
+        """The files of each split, as `datasets.load_dataset` chooses them.
+
+        `datasets` needs only the card and the files' names for that, so it is shown a local folder
+        of empty files. Given the hub's name, it would need the network even with a full cache, and
+        would contact other hosts than the mirror.
+        """
+        with TemporaryDirectory() as scratch:
+            outline = Path(scratch).resolve() / "outline"
+            self._write_outline(outline)
+            try:
+                self._check_subset(outline, subset)
+                builder = load_dataset_builder(str(outline), subset, cache_dir=scratch)
+            except UserError:
+                raise
+            except Exception as error:  # a card can be wrong in many ways, each with its own class
+                reason = first_line(error).replace(str(outline), self.repository).rstrip(".")
+                raise UserError(
+                    f"The datasets library cannot load {self.address}: {reason}. Name its files "
+                    f"instead, as in {self.address}/PATH."
+                ) from error
+            return {
+                str(split): [Path(file).relative_to(outline).as_posix() for file in files]
+                for split, files in builder.config.data_files.items()
+            }
+
+    def _write_outline(self, folder: Path) -> None:
+        for name in self.names:
+            file = folder / name
+            require(
+                file.resolve().is_relative_to(folder),
+                f"{self.address} lists {name!r}, which is outside it. Use another mirror.",
+            )
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if name in _CARD_FILES:
+                shutil.copy(self._snapshot / name, file)
+            elif name != "dataset_infos.json":  # `datasets` would read it, but not to choose files
+                file.touch()
+
+    def _check_subset(self, outline: Path, subset: str | None) -> None:
+        declared = dataset_module_factory(str(outline)).builder_configs_parameters
+        names = [config.name for config in declared.builder_configs]
+        if subset in names or (not subset and (len(names) == 1 or declared.default_config_name)):
+            return
+        problem = f"no subset {subset!r}, only" if subset else "several subsets:"
+        example = json.dumps({"path": self.address, "subset": names[0]}, ensure_ascii=False)
+        raise UserError(
+            f"{self.address} has {problem} {', '.join(names[:20])}.{suggest(subset or '', names)} "
+            f"Choose one, by giving the source as '{example}'."
+        )
+
 
 _DEMO = "demo://"
 _ALL = "all"  # as a source's `split`
@@ -195,3 +295,57 @@ def _log_files_left_out(listing: _Listing, names: list[str], source: Source, spl
 def _log_once(message: str) -> None:
     """Files are looked for again at each stage."""
     log.info(printable(message))
+
+
+@dataclass(frozen=True)
+class SplitSources:
+    given: dict[str, Sources | None]  # by split
+    defaults: dict[str, Any]  # the keys that a source has unless it sets them itself
+    wants_hold_out: bool  # whether `data.val_size` is set, which goes before a folder's val files
+    reads_entire_folders: bool  # as runs with `data.rules_version: 1` did
+
+    def named(self, split: str) -> list[Source]:
+        """Without their files, so this needs no network."""
+        given = self.given[split]
+        if given is None and split == "test":
+            given = self._usual_test()
+        sources = parse_sources(given or [], split, self.defaults)
+        if not self.reads_entire_folders:
+            return sources
+        return [s if s.split or "://" in s.path else replace(s, split="all") for s in sources]
+
+    def with_files(self, split: str) -> list[Source]:
+        """Empty if the split is neither named nor a part of the training data's folders."""
+        if self.given[split] is not None or self.named(split):
+            return with_files(self.named(split), split)
+        takes_own = split == "test" or (split == "val" and not self.wants_hold_out)
+        return files_beside(self.named("train"), split) if takes_own else []
+
+    def for_stage(self, stage: str) -> dict[str, list[Source]]:
+        """By split, with their files. There is no `val` if that is to be held out from `train`."""
+        if stage in ("test", "predict"):
+            sources = self.with_files(stage)
+            require(sources, f"There is no data to {stage} on. Pass --data.{stage} FILE.")
+            return {stage: sources}
+        val = self.with_files("val")
+        if val and stage == "validate":
+            return {"val": val}
+        train = self.with_files("train")
+        require(train, "There is no data to train on. Pass --data.train FILE.")
+        return {"train": train, "val": val} if val else {"train": train}
+
+    def may_have_test(self) -> bool:
+        """Without a download, so a hub data set is taken to have a test split."""
+        is_on_hub = any(source.path.startswith(PREFIX) for source in self.named("train"))
+        return is_on_hub or bool(self.named("test") or self.with_files("test"))
+
+    def _usual_test(self) -> str | None:
+        """The test data that belongs to the demo's training data, or to `prepare`'s."""
+        train = [source.path for source in self.named("train")] or [""]
+        if train == ["demo://train"]:
+            return "demo://test"
+        path = Path(train[0]).expanduser()
+        if len(train) > 1 or not path.match("data/train.json"):
+            return None
+        test = path.with_name("test.json")
+        return str(test) if test.exists() else None

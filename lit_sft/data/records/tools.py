@@ -5,8 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lit_sft.data.records import BadRecord, Message, ToolCall, Tools
-from lit_sft.data.values import as_json, as_text, first_value, has_value, kind
+from lit_sft.data.records.record import (
+    BadRecord,
+    Message,
+    ToolCall,
+    Tools,
+    as_json,
+    as_text,
+    first_value,
+    has_value,
+    kind,
+)
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")

@@ -9,13 +9,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from lit_sft.data.packing import common_prefix, tree_order
+from lit_sft.data.batches.packing import common_prefix, tree_order
 
 # A token that a sequence shares skips the linear layers, but attention still gathers its key and
 # value. It counts as this part of a token, which also bounds the keys that one pack gathers.
 SHARED_TOKEN_COST = 1 / 16
 
-Group = list[int]  # places in a Forest, ascending
+Group = list[int]  # places in a SortedSequences, ascending
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class PackLimit:
 
 
 @dataclass(frozen=True)
-class Forest:
+class SortedSequences:
     """A step's sequences in tree order, which is all that dealing needs to know of their tokens."""
 
     sequences: list[int]  # each one's index among those given
@@ -54,7 +54,7 @@ class Forest:
     @classmethod
     def of(
         cls, ids: Sequence[np.ndarray], sharing: bool, per_record: float = 1, gather_cost: float = 0
-    ) -> "Forest":
+    ) -> "SortedSequences":
         """Once any token is shared, attention gathers every key, at `gather_cost` tokens each. So
         nothing is shared unless that saves more."""
         order = tree_order(ids)
@@ -64,7 +64,7 @@ class Forest:
         return cls(order, [len(ids[i]) for i in order], [0, *shared], per_record)
 
     @classmethod
-    def unshared(cls, count: int, length: int) -> "Forest":
+    def unshared(cls, count: int, length: int) -> "SortedSequences":
         return cls(list(range(count)), [length] * count, [0] * count)
 
     @property
@@ -99,8 +99,8 @@ class Forest:
         return sum(self.costs(group))
 
 
-def deal_step(
-    forest: Forest, limit: PackLimit, shard: DataShard, only: Group | None = None
+def balance_step(
+    forest: SortedSequences, limit: PackLimit, shard: DataShard, only: Group | None = None
 ) -> list[list[Group]]:
     """Each rank's packs, of all sequences or `only` some. All ranks get as many packs, since
     sharded ones must call the model in step."""
@@ -119,7 +119,7 @@ def deal_step(
         count += 1 + count // 16  # hundreds of packs are not searched one count at a time
 
 
-def deal(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
+def deal(forest: SortedSequences, group: Group, bins: int, most: int) -> list[Group]:
     """Split a group into bins of at most `most` sequences, so that the fullest is done soonest."""
 
     def work(groups: Iterable[Group]) -> tuple[float, float]:
@@ -135,7 +135,7 @@ def deal(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
     )
 
 
-def _longest_first(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
+def _longest_first(forest: SortedSequences, group: Group, bins: int, most: int) -> list[Group]:
     """Each sequence goes to the lightest bin. That is the more even way, if little is shared."""
     common = min(forest.shared[group[0] + 1 : group[-1] + 1], default=0)
     dealt: list[Group] = [[] for _ in range(bins)]
@@ -149,7 +149,9 @@ def _longest_first(forest: Forest, group: Group, bins: int, most: int) -> list[G
     return [sorted(places) for places in dealt]
 
 
-def _neighbours_together(forest: Forest, group: Group, bins: int, most: int) -> list[Group]:
+def _neighbours_together(
+    forest: SortedSequences, group: Group, bins: int, most: int
+) -> list[Group]:
     """Cuts the tree order into runs, so a shared prefix is repeated only where a cut falls."""
     costs = forest.costs(group)
 

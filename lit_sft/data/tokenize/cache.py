@@ -18,10 +18,9 @@ from platformdirs import user_cache_path
 from lit_sft import checksums
 from lit_sft.checksums import file_sha256
 from lit_sft.console import log
-from lit_sft.data import jsonstream
+from lit_sft.data.formats import jsonstream
 from lit_sft.data.reader import Findings
-from lit_sft.data.records import Record
-from lit_sft.data.rows import Row
+from lit_sft.data.records.record import Record
 from lit_sft.data.sample import Sample, input_length
 from lit_sft.errors import UserError
 from lit_sft.files import CannotWrite, atomic, write_json
@@ -44,6 +43,7 @@ _FEATURES = Features(
     **dict.fromkeys(_COUNTS, Value("int32")),
 )
 
+Row = dict[str, Any]
 Produce = Callable[["Notes"], Iterator[Row]]
 
 
@@ -83,7 +83,7 @@ class Samples:
         pairs = zip(ids, self._cell("prompt_lengths", index).as_py(), strict=True)
         return [row[: input_length(len(row), prompt_length)] for row, prompt_length in pairs]
 
-    def whole(self) -> "Samples":
+    def with_held_out(self) -> "Samples":
         """All of its files' records, with those that are held out."""
         return Samples(self.dataset, self.notes, self.files)
 
@@ -125,7 +125,7 @@ def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     share the cache or not.
     """
     # This package's own code is part of the key: a corrected format must not meet old ids.
-    files = Path(__file__).parent.rglob("*")
+    files = Path(__file__).parents[1].rglob("*")
     code = [file_sha256(path) for path in sorted(files) if path.suffix in (".py", ".jinja")]
     name = hashlib.sha256(repr((key, code)).encode()).hexdigest()[:32]
     table = cache_dir() / f"{name}.arrow"

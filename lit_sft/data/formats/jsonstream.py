@@ -22,7 +22,7 @@ _TEXT = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have a BOM in the 
 
 
 @dataclass
-class Fault:
+class BadRow:
     """What is wrong in place of a record. After a fatal one the file cannot be read on."""
 
     message: str
@@ -130,7 +130,7 @@ class _Cursor:
         self.move(end + 1)
 
     def value(self) -> Any:
-        """The next value, or the Fault in its place. The cursor moves only past a whole value."""
+        """The next value, or the BadRow in its place. The cursor moves only past a whole value."""
         value, length = self._parse(0)
         self.move(self.at + length)
         return value
@@ -162,28 +162,28 @@ class _Cursor:
                 if not (goes_on and is_at_end):
                     return self._syntax_fault(error), 0
             except RecursionError:
-                return Fault(_TOO_DEEP), 0
+                return BadRow(_TOO_DEEP), 0
             except ValueError as error:
-                return Fault(f"{error}. Correct it"), 0
+                return BadRow(f"{error}. Correct it"), 0
             else:
                 if end < size:
-                    return Fault(_TOO_DEEP) if _too_deep(value) else value, end
+                    return BadRow(_TOO_DEEP) if _too_deep(value) else value, end
             if size > MAX_RECORD:
-                return Fault(TOO_LARGE), 0
+                return BadRow(TOO_LARGE), 0
             size = min(4 * size, MAX_RECORD + 1)
 
-    def _syntax_fault(self, error: json.JSONDecodeError) -> Fault:
+    def _syntax_fault(self, error: json.JSONDecodeError) -> BadRow:
         place = self.at + error.pos
         line = self.line + error.lineno - 1
         column = place - self.text.rfind("\n", 0, place)
-        return Fault(
+        return BadRow(
             f"not valid JSON ({error.msg}, line {line}, column {column}). "
             "Check the quotes, commas and brackets there"
         )
 
 
 def read_json(file: TextIO, is_message: IsMessage = lambda _: False) -> Iterator[tuple[int, Any]]:
-    """Each record, or the Fault in its place, with the line on which it starts.
+    """Each record, or the BadRow in its place, with the line on which it starts.
 
     An array holds records, unless it starts with a message: then it is one record.
     """
@@ -195,11 +195,11 @@ def read_json(file: TextIO, is_message: IsMessage = lambda _: False) -> Iterator
         if not has_message_lists and cursor.take("["):
             for line, value in _array(cursor):
                 yield line, value
-                if isinstance(value, Fault):
+                if isinstance(value, BadRow):
                     return
             continue
         line, value = cursor.line, cursor.value()
-        if isinstance(value, Fault):
+        if isinstance(value, BadRow):
             cursor.skip_line()
         cursor.take(",")
         yield line, value
@@ -208,7 +208,7 @@ def read_json(file: TextIO, is_message: IsMessage = lambda _: False) -> Iterator
 def _array(cursor: _Cursor) -> Iterator[tuple[int, Any]]:
     while not cursor.take("]"):
         line, value = cursor.line, cursor.value()
-        yield line, Fault(value.message, fatal=True) if isinstance(value, Fault) else value
+        yield line, BadRow(value.message, fatal=True) if isinstance(value, BadRow) else value
         if not cursor.take(",") and cursor.peek() != "]":
             problem = "a comma is missing" if cursor.peek() else "the file is cut short"
-            yield cursor.line, Fault(f"{problem} here. Mend the JSON array", fatal=True)
+            yield cursor.line, BadRow(f"{problem} here. Mend the JSON array", fatal=True)

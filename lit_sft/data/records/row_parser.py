@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from lit_sft.data.column_templates import MissingField
-from lit_sft.data.columns import Columns, as_typed, is_metadata
-from lit_sft.data.dialogues import CALL_KEYS, DialogueParser, with_reasoning
-from lit_sft.data.documents import Document
-from lit_sft.data.jsonstream import Fault
-from lit_sft.data.parts import only_text
-from lit_sft.data.records import NOT_TEXT, PREFERENCE, BadRecord, Message, Record, Tools
-from lit_sft.data.tools import joined_tools, read_tools, unpadded_calls
-from lit_sft.data.values import (
+from lit_sft.data.formats.files import Document
+from lit_sft.data.formats.jsonstream import BadRow
+from lit_sft.data.records.columns import Columns, MissingField, as_typed, is_metadata
+from lit_sft.data.records.dialogues import CALL_KEYS, DialogueParser, only_text, with_reasoning
+from lit_sft.data.records.record import (
+    NOT_TEXT,
+    PREFERENCE,
+    BadRecord,
+    Message,
+    Record,
+    Tools,
     as_json,
     as_list,
     as_text,
@@ -24,6 +26,7 @@ from lit_sft.data.values import (
     kind,
     plain,
 )
+from lit_sft.data.records.tools import joined_tools, read_tools, unpadded_calls
 
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # for each of our fields that has a value, the row's key
@@ -59,12 +62,12 @@ class RowParser:
             return self._document(row.text, {}, place)
         if not isinstance(row, dict):
             raise BadRecord(f"{kind(row)} in place of a record. Write an object with fields")
-        fields = {key: None if isinstance(v, Fault) else v for key, v in row.items()}
+        fields = {key: None if isinstance(v, BadRow) else v for key, v in row.items()}
         row = self.columns.filled(row, self.needs_answer)
         found = self.columns.match(tuple(row))
         keys = {name: key for name, key in found.items() if not is_blank(row[key])}
         for key in keys.values():
-            if isinstance(row[key], Fault):  # a spreadsheet's cell
+            if isinstance(row[key], BadRow):  # a spreadsheet's cell
                 raise BadRecord(row[key].message)
         unused = {plain(key): row[key] for key in row if key not in found.values()}
         unused = {key: value for key, value in unused.items() if has_value(value)}

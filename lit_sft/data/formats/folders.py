@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from lit_sft.data.documents import TXT_FILE
 from lit_sft.errors import UserError, require
 
+TXT_FILE = re.compile(r"\.txt(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 # It includes spreadsheets that cannot be read, so that those are refused and not passed over.
 _RECORD_FILE = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|parquet|xls[xm]?|ods)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE

@@ -1,0 +1,1 @@
+"""From cached sequences to the batches of a step: order, balance over ranks, and packing."""

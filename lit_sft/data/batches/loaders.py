@@ -1,0 +1,226 @@
+"""The packs of each training step."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_sft.data.batches.balance import DataShard, Group, PackLimit, SortedSequences, balance_step
+from lit_sft.data.batches.order import Order
+from lit_sft.data.batches.packing import Pack, pack
+from lit_sft.data.sample import Sample
+from lit_sft.data.tokenize.cache import Samples
+
+_STEPS_SURVEYED = 16
+
+SequenceId = tuple[int, int]  # a record, and the sequence's place among that record's
+
+
+@dataclass
+class Step:
+    """One optimizer step: this rank's packs, and the counts over all ranks."""
+
+    packs: list[Pack]
+    records: int
+    tokens: int  # as read from the records
+    answer_tokens: int
+    computed_tokens: int  # a prefix counts once for each pack that holds it
+    attention_scores: int  # pairs of a query and a key, for one head of one layer
+    repack: Callable[[PackLimit], list[Pack]]  # this rank's sequences, under another limit
+
+    def to(self, device: torch.device) -> "Step":
+        """Lightning calls this. All packs are sent first, so that the step never waits for one."""
+        return replace(self, packs=[pack.to(device) for pack in self.packs])
+
+
+@dataclass
+class StepMaker:
+    """Makes any step from its number alone."""
+
+    samples: Samples
+    order: Order
+    packed: bool = True  # False for a model that takes a row for each sequence
+    gather_cost: float = 0  # of one key, in tokens
+
+    def __post_init__(self) -> None:
+        self._tokens = self.samples.column("tokens")
+        self._answer_tokens = self.samples.column("answer_tokens")
+        self._sequences = self.samples.column("sequences")
+
+    @property
+    def longest(self) -> int:
+        return int(self.samples.column("longest").max())
+
+    def answer_share(self, prefix: int) -> float:
+        """The most that answers make up of a record's tokens, beyond a `prefix` that it shares."""
+        own = np.maximum(1, self._tokens - prefix * self._sequences)
+        return min(1.0, float((self._answer_tokens / own).max()))
+
+    def survey(self) -> list[SortedSequences]:
+        """The first steps. Records are shuffled, so later ones are alike."""
+        return [self._forest(self.order.records(number)) for number in range(_STEPS_SURVEYED)]
+
+    def _forest(self, records: np.ndarray) -> SortedSequences:
+        inputs = [ids for record in records for ids in self.samples.inputs(record)]
+        # Unless they share tokens, each of a dialogue's sequences takes the memory of a record.
+        per_record = len(inputs) / len(records) if self.packed else 1
+        return SortedSequences.of(inputs, self.packed, per_record, self.gather_cost)
+
+    def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
+        records = self.order.records(number)
+        forest = self._forest(records)
+        by_rank = balance_step(forest, limit, shard)
+        ids = [(int(r), place) for r in records for place in range(self._sequences[r])]
+        make_packs = partial(self._packs, number, forest, ids)
+        own = sorted(place for group in by_rank[shard.rank] for place in group)
+        groups = [group for groups in by_rank for group in groups]
+        return Step(
+            packs=_padded(make_packs(by_rank[shard.rank]), shard),
+            records=len(records),
+            tokens=int(self._tokens[records].sum()),
+            answer_tokens=int(self._answer_tokens[records].sum()),
+            computed_tokens=sum(map(forest.tokens, groups)),
+            attention_scores=sum(map(forest.scores, groups)),
+            repack=lambda limit: make_packs(balance_step(forest, limit, DataShard(), own)[0]),
+        )
+
+    def _packs(
+        self, number: int, forest: SortedSequences, ids: list[SequenceId], groups: list[Group]
+    ) -> list[Pack]:
+        packs = []
+        for group in groups:
+            sequences = [ids[forest.sequences[place]] for place in group]
+            samples = [self.samples.sequence(record, place) for record, place in sequences]
+            seed = self.order.seed
+            keys = [dropout_keys(np.array(s.inputs), seed, number) for s in samples]
+            packs.append(pack(samples, keys, shares=any(forest.shared)))
+        return packs
+
+
+def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:
+    sizes = [len(pack.ids) for pack in packs]
+    if shard.equal_packs:
+        sizes = [max(sizes)] * len(packs)
+    sizes = [math.ceil(size / shard.token_multiple) * shard.token_multiple for size in sizes]
+    return [pack.padded(size) for pack, size in zip(packs, sizes, strict=True)]
+
+
+@dataclass
+class TrainSteps:
+    """An epoch of steps. It reads on from `position()`, so resuming needs no other state."""
+
+    maker: StepMaker
+    limit: Callable[[], PackLimit]  # which is lowered if memory runs out
+    shard: DataShard
+    position: Callable[[], int]
+
+    def __len__(self) -> int:
+        return self.maker.order.steps_per_epoch
+
+    def __iter__(self) -> Iterator[Step]:
+        """A thread makes the next step while the device works on this one."""
+        thread = ThreadPoolExecutor(1, "lit_sft-packing")
+        try:
+            ahead: dict[tuple[int, PackLimit], Future[Step]] = {}
+            for _ in range(len(self)):
+                number, limit = self.position(), self.limit()
+                made = ahead.get((number, limit))
+                step = made.result() if made else self.maker.step(number, limit, self.shard)
+                made = thread.submit(self.maker.step, number + 1, limit, self.shard)
+                ahead = {(number + 1, limit): made}
+                yield step
+        finally:
+            # The garbage collector may run this on that very thread, which cannot wait for itself.
+            thread.shutdown(wait=False, cancel_futures=True)
+
+
+def dropout_keys(ids: np.ndarray, seed: int, step: int) -> np.ndarray:
+    """A hash of the tokens up to each place, so sequences that begin alike have the same keys."""
+    salt = _mix(np.array([seed << 32 | step], dtype=np.uint64))
+    places = np.arange(len(ids), dtype=np.uint64)
+    tokens = _mix((places << np.uint64(32) | ids.astype(np.uint64)) + salt)
+    return (_mix(tokens.cumsum()) >> np.uint64(32)).astype(np.uint32).view(np.int32)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """A round of SplitMix64, after which each bit depends on all bits of the input."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+@dataclass
+class EvalBatch:
+    indices: Tensor  # of its records, on the host; Lightning takes the batch's size from this
+    number: int  # from 0 in each epoch
+    references: dict[int, str]  # by the record's index
+    prompts: dict[int, Sample]  # the last sequence of each record but raw text
+    # The other sequences, which only add to the loss, and the record that each belongs to
+    other_groups: list[list[Sample]]  # each makes a pack
+    other_indices: list[list[int]]
+
+    def to(self, device: torch.device) -> "EvalBatch":
+        """Lightning calls this. The engine packs the sequences, and moves the packs."""
+        return self
+
+
+class EvalBatches:
+    """Each record once, `size` to a batch, in packs of at most `pack_tokens`.
+
+    The longest come first, so that too little memory shows at once and neighbours are alike in
+    length. The ranks take turns record by record, so that each gets as much work.
+    """
+
+    def __init__(self, samples: Samples, size: int, pack_tokens: int, shard: DataShard) -> None:
+        self.samples, self.pack_tokens, self.shard = samples, pack_tokens, shard
+        self._round = size * shard.ranks  # the records in a batch of each rank
+        self._sequences, self._longest = samples.column("sequences"), samples.column("longest")
+        self._is_prompted = ~samples.column("is_text")
+        lengths = np.where(self._is_prompted, samples.column("prompt_length"), self._longest)
+        self._order = np.argsort(-lengths, kind="stable")
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.samples) / self._round)
+
+    def records_in(self, batches: float) -> int:
+        """How many records the first so many batches hold, over all ranks."""
+        return int(min(len(self.samples), batches * self._round))
+
+    def without_prompts(self) -> "EvalBatches":
+        """The same records in the same batches, with every sequence among `other_groups`."""
+        batches = copy.copy(self)
+        batches._is_prompted = np.zeros_like(self._is_prompted)
+        return batches
+
+    def __iter__(self) -> Iterator[EvalBatch]:
+        samples, ranks = self.samples, self.shard.ranks
+        for number in range(len(self)):
+            records = self._order[number * self._round : (number + 1) * self._round].tolist()
+            by_rank = [records[rank::ranks] for rank in range(ranks)]
+            indices = by_rank[self.shard.rank]
+            others = self._other_sequences(indices)
+            # Sharded ranks must all call the model as often, so some get empty packs.
+            most = max(len(self._other_sequences(theirs)) for theirs in by_rank)
+            others += [[]] * (most - len(others))
+            yield EvalBatch(
+                torch.tensor(indices, dtype=torch.long),
+                number,
+                {index: samples.reference(index) for index in indices},
+                {i: samples.sequence(i, -1) for i in indices if self._is_prompted[i]},
+                [[samples.sequence(*pair) for pair in group] for group in others],
+                [[index for index, _ in group] for group in others],
+            )
+
+    def _other_sequences(self, indices: list[int]) -> list[list[tuple[int, int]]]:
+        """All that are not generated from, in groups that each make a pack."""
+        counts = {i: self._sequences[i] - int(self._is_prompted[i]) for i in indices}
+        pairs = [(index, place) for index in indices for place in range(counts[index])]
+        size = max(1, self.pack_tokens // self._longest[indices].max(initial=1))
+        return [pairs[start : start + size] for start in range(0, len(pairs), size)]

@@ -1,0 +1,1 @@
+"""From a data file to its rows, whatever its format, encoding and compression."""

@@ -1,0 +1,1 @@
+"""From a row to a `Record`, whether it is an instruction, a dialogue or raw text."""

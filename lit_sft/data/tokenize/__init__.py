@@ -1,0 +1,1 @@
+"""From records to tokenised sequences that fit the length limit, and their cache on disk."""
