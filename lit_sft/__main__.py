@@ -90,7 +90,7 @@ def dispatch(arguments: list[str]) -> None:
     else:
         from jsonargparse import auto_cli
 
-        from lit_sft.cli.values import PARSER_MODE
+        from lit_sft.parsing import PARSER_MODE
 
         module = "doctor.command" if command == "doctor" else command
         function = _load(f"{module}:{command}")

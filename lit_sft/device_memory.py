@@ -54,3 +54,15 @@ def free_memory(device: torch.device, processes: int) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return min(total_memory(device, processes), psutil.virtual_memory().available // processes)
+
+
+_M_MMAP_THRESHOLD = -3
+
+
+def free_gathered_layers(device: torch.device) -> None:
+    """glibc would keep the memory of each gathered layer, until its heap held the whole model.
+
+    Call this before any model is built: even an empty one leaves a heap of the model's size.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)

@@ -1,11 +1,14 @@
 """Reading settings in JSON and YAML. A fault names the file, and a repeated key is a fault."""
 
 import json
+import pkgutil
+import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
+from jsonargparse import get_loader, set_loader
 
 from lit_sft.errors import UserError, first_line, require
 
@@ -83,3 +86,40 @@ def read_json(path: Path, fix: str = "Download or copy it again") -> dict[str, A
         raise UserError(f"{path} is cut short or no JSON ({first_line(error)}). {fix}.") from error
     require(isinstance(content, dict), f"{path} holds no JSON object. {fix}.")
     return content
+
+
+PARSER_MODE = "lit_sft"
+_NULL = ("null", "Null", "NULL", "~")
+
+
+def _load(text: str) -> Any:
+    value = get_loader("yaml")(text)
+    if value is None and text.strip() not in _NULL:  # such as "### Task", "---" or "&c"
+        return text
+    if isinstance(value, dict | list):
+        load_yaml(text)  # refuses a repeated key
+    return value
+
+
+set_loader(PARSER_MODE, _load, (yaml.YAMLError,))
+
+
+T = TypeVar("T")
+
+
+def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]:
+    """`what` names the class's job in a message, and `fix` is the advice if it is not found."""
+    if "" not in sys.path:  # `python -m lit_sft` looks in the working folder, so `lit_sft` does
+        sys.path.append("")
+    try:
+        found = pkgutil.resolve_name(class_path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"The {what} class {class_path} cannot be imported: {first_line(error)}.\n{fix}"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        package = base.__module__.partition(".")[0]
+        raise UserError(
+            f"{class_path} is no subclass of {package}.{base.__name__}. Name one that is."
+        )
+    return found

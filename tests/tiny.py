@@ -20,8 +20,8 @@ from lit_sft.data.chat.format import joined
 from lit_sft.data.chat.tokens import BREAK
 from lit_sft.data.records.row_parser import RowParser
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.inference.capacity import Capacity
 from lit_sft.inference.engine import engine_class
+from lit_sft.inference.engine.base import Capacity
 from lit_sft.inference.request import Request
 from lit_sft.models.build import (
     build_model,

@@ -3,8 +3,7 @@
 import signal
 
 from lit_sft.cli.parser import CLI
-from lit_sft.cli.report import number, print_paths
-from lit_sft.console import print_table
+from lit_sft.console import out, print_table, printable
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, scored_files
 from lit_sft.training.callbacks.predictions import PredictionWriter
@@ -32,7 +31,7 @@ def _report(writer: PredictionWriter, names: list[str]) -> None:
     if len(sources) > 1:
         columns |= sources
     rows = [
-        [name, *(number(name, column.get(PREFIX + name, "")) for column in columns.values())]
+        [name, *(format_result(name, column.get(PREFIX + name, "")) for column in columns.values())]
         for name in names
         if PREFIX + name in writer.results
     ]
@@ -40,3 +39,23 @@ def _report(writer: PredictionWriter, names: list[str]) -> None:
     print_table(folder.name, ["", *columns], rows)
     data = scored_files(writer.results["provenance"])
     print_paths({"Data": data, "Predictions": folder / PREDICTIONS, "Scores": folder / RESULTS})
+
+
+def format_result(name: str, value: object) -> str:
+    if value is None:
+        return "unknown"
+    if not isinstance(value, float):
+        return str(value)
+    if name.endswith(CUT_OFF):  # a count, which Lightning logs as a float
+        return f"{value:.0f}"
+    if "loss" in name:
+        return f"{value:,.4f}"
+    if "per_second" in name and value < 1:
+        return f"{value:.3f}"
+    return f"{value:,.2f}"
+
+
+def print_paths(paths: dict[str, object]) -> None:
+    for name, path in paths.items():
+        # On one line, so that it can be copied
+        out.print(printable(f"{name + ':':13}{path}"), soft_wrap=True)

@@ -4,8 +4,8 @@ import json
 import shlex
 from typing import Any
 
+from lit_sft.cli.evaluate import format_result, print_paths
 from lit_sft.cli.parser import CLI
-from lit_sft.cli.report import number, print_paths
 from lit_sft.console import out, print_table
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.training.callbacks.interrupts import how_to_resume
@@ -53,7 +53,7 @@ def fit(cli: CLI) -> None:
 
 
 def _print_training(state: str, results: dict[str, Any]) -> None:
-    rows = [(name, number(name, results[name])) for name in _OF_TRAINING]
+    rows = [(name, format_result(name, results[name])) for name in _OF_TRAINING]
     print_table(f"Training has {state}", [], rows, dense=True)
 
 
@@ -74,8 +74,9 @@ def _print_validation(
     # The loss comes first, as the only score that all columns have.
     names = sorted(by_step[last], key=lambda name: (name != "val/loss", name.endswith(CUT_OFF)))
     rows = [
-        [name, *(number(name, scores[step].get(name, "")) for step in columns)] for name in names
+        [name, *(format_result(name, scores[step].get(name, "")) for step in columns)]
+        for name in names
     ]
-    overlap = number(ALSO_IN_TRAIN, results[f"val_{ALSO_IN_TRAIN}"])
+    overlap = format_result(ALSO_IN_TRAIN, results[f"val_{ALSO_IN_TRAIN}"])
     rows.append([f"val/{ALSO_IN_TRAIN}", *(overlap if step else "" for step in columns)])
     print_table(f"Validation, by {monitor}", ["", *columns.values()], rows, dense=True)

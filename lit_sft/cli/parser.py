@@ -7,12 +7,11 @@ from typing import Any, NoReturn
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_sft.classes import import_class
 from lit_sft.cli import runs
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
-from lit_sft.cli.values import PARSER_MODE
 from lit_sft.console import log
 from lit_sft.errors import UserError, first_line, require, suggest
+from lit_sft.parsing import PARSER_MODE, import_class
 from lit_sft.storage.adapter import base_revision
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.run_folder import RunFolder

@@ -24,8 +24,8 @@ from lit_sft.models.nn import quantization
 from lit_sft.models.precision import default_device, dtype_for_model
 from lit_sft.models.trained import is_full
 from lit_sft.models.tuning import trainable
-from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.model_parallel import refusal
+from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.model_parallel.strategy import why_cannot_split
 from lit_sft.training import auto, sizing
 from lit_sft.training.checks import warn_of_untraceable
 
@@ -98,7 +98,7 @@ class Planner:
         option = None
         for ways in range(2, self.devices + 1):
             tensor, pipeline = (ways, 1) if name == "tp" else (1, ways)
-            if refusal(self.lm, tensor, pipeline, self.devices):
+            if why_cannot_split(self.lm, tensor, pipeline, self.devices):
                 continue
             dims = ParallelDims(self.devices // ways, tensor=tensor, pipeline=pipeline)
             option = self.option(name, shape, dims)

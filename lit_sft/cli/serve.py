@@ -9,8 +9,7 @@ from importlib.util import find_spec
 
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
-from lit_sft.inference.choice import ModelChoice
-from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.loaded import LoadedModel, ModelSource
 
 _KEY_VARIABLE = "LIT_SFT_API_KEY"
 
@@ -69,7 +68,7 @@ def serve(
                 f"Anyone who can reach {address} can use this model, as there is no API key. Pass "
                 f"--api_key, or set {_KEY_VARIABLE}."
             )
-        choice = ModelChoice.of(run, ckpt_path, model, adapter)
+        choice = ModelSource.resolve(run, ckpt_path, model, adapter)
         loaded = LoadedModel(choice, precision=precision, rows=max_batch_size)
         options = Options(name or choice.name, api_key, max_queue, max_body_bytes)
         with closing(Worker(loaded)) as worker:

@@ -12,9 +12,8 @@ from lit_sft.data.chat.replies import Reply
 from lit_sft.data.records.record import BadRecord, Message, Record, as_text
 from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError, require
-from lit_sft.inference.choice import ModelChoice, Place
 from lit_sft.inference.engine import Engine, engine_class
-from lit_sft.inference.loaded import LoadedModel, read_messages
+from lit_sft.inference.loaded import LoadedModel, ModelSource, Place, read_messages
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
 from lit_sft.models.generation import GREEDY, Generation
@@ -45,7 +44,9 @@ class Assistant:
         model: Place = None,
         adapter: Place = None,
     ) -> None:
-        self._model = LoadedModel(ModelChoice.of(run, ckpt_path, model, adapter), device, precision)
+        self._model = LoadedModel(
+            ModelSource.resolve(run, ckpt_path, model, adapter), device, precision
+        )
         self._engine: Engine | None = None  # kept, so that a dialogue's next turn finds its start
         self._lock = threading.RLock()
 

@@ -10,13 +10,13 @@ from typing import Literal
 
 from lit_sft.data.batches.balance import DataShard, PackLimit, SortedSequences, balance_step
 from lit_sft.device_memory import USABLE
-from lit_sft.inference.capacity import Capacity
+from lit_sft.inference.engine.base import Capacity
 from lit_sft.memory.estimate import Estimate, ModelShape, cache_bytes, estimate, unsharded_bytes
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Trace, Tracer
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.recompute import MODES, TILE, Recompute
-from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.base import ParallelDims
 
 _MARGIN = 1.25  # on activations that are sized to fill the memory, for the allocator's fragments
 

@@ -12,8 +12,8 @@ from lit_sft.models import anatomy
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import quantization
 from lit_sft.models.nn.recompute import Recompute
-from lit_sft.parallel.deepspeed_config import LARGEST_BUCKET
-from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.deepspeed.config import LARGEST_BUCKET
 
 
 @dataclass(frozen=True)

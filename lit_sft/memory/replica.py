@@ -21,8 +21,8 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import quantization
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.pretrained.loader import put
-from lit_sft.parallel import tensor
-from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.model_parallel import tensor
 
 Loss = Callable[[Answers], Tensor]
 Convert = Callable[[Tensor], Tensor]

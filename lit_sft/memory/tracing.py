@@ -28,7 +28,7 @@ from lit_sft.models.nn.recompute import Recompute, Tiling
 from lit_sft.ops import cpu_matmul, cross_entropy
 from lit_sft.ops.attention import BLOCK, Attention, Scoring, sdpa
 from lit_sft.ops.flash import FlashAttention
-from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.base import ParallelDims
 
 _CPU = torch.device("cpu")
 

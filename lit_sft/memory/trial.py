@@ -25,7 +25,7 @@ from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import Kernels
 
 
-def confirmed(
+def verify_budget(
     budget: Budget,
     planner: BudgetPlanner,
     kernels: Kernels,

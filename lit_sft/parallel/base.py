@@ -4,26 +4,80 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from lightning import pytorch as pl
+from lightning.pytorch.plugins import DeepSpeedPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
 
 from lit_sft.data.batches.balance import DataShard
 from lit_sft.data.batches.packing import Pack
-from lit_sft.errors import require
+from lit_sft.errors import at_least, require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives, gradients, optimizer_state
-from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.parts import Parts, gather, take
-from lit_sft.storage.checkpoint import OptimizerState
+from lit_sft.storage import full_run
+from lit_sft.storage.checkpoint import OptimizerState, is_full
+
+INITIAL_LOSS_SCALE = 2.0**16
+LOSS_SCALE_WINDOW = 1000  # steps without overflow after which the scale doubles
+PRECISION_NAMES: dict[torch.dtype, Any] = {
+    torch.float32: "32-true",
+    torch.bfloat16: "bf16-mixed",
+    torch.float16: "16-mixed",
+}
+
+
+class HalfWeights(MixedPrecision):
+    def forward_context(self) -> Any:
+        """Lightning would run all of `training_step` under autocast, the backward passes too."""
+        return nullcontext()
+
+
+class DeepSpeedWeights(DeepSpeedPrecision):
+    def convert_input(self, data: Any) -> Any:
+        """A batch holds integers only."""
+        return data
+
+
+def plugin(dtype: torch.dtype, device_type: str) -> Precision:
+    if dtype == torch.float32:
+        return Precision()
+    scaler = None
+    if dtype == torch.float16:
+        scaler = torch.amp.GradScaler(
+            device_type, INITIAL_LOSS_SCALE, growth_interval=LOSS_SCALE_WINDOW
+        )
+    return HalfWeights(PRECISION_NAMES[dtype], device_type, scaler)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ParallelDims:
+    """`data`, `tensor` and `pipeline` multiply to the number of devices."""
+
+    data: int = 1
+    stage: int = 0  # ZeRO's, over the data dimension; FSDP splits what stage 3 does
+    tensor: int = 1
+    pipeline: int = 1
+    sequence: bool = False  # whether the tensor dimension also splits tokens between blocks
+    deepspeed: bool = False  # which keeps more copies than the ZeRO paper counts
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+
+    @property
+    def casts_weights(self) -> bool:
+        """Whether weights that train are in the model's precision already when a pack begins."""
+        return self.deepspeed or self.stage > 0
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
     """The training settings that a strategy's own options could contradict."""
 
     global_batch_size: int
@@ -45,7 +99,7 @@ class Parallelism(ABC):
 
     label: str  # for the log
     # Whether each process holds all weights unchanged, so that another stage can use them too.
-    holds_whole_model = False
+    is_unsharded = False
     # Whether each data-parallel rank holds a slice of the weights. All must then call the model
     # equally often, also when they generate answers of different lengths.
     in_lockstep = False
@@ -86,15 +140,15 @@ class Parallelism(ABC):
 
     # Before the weights are fetched
 
-    def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
+    def check(self, lm: CausalLM, recipe: TrainingSettings | None) -> None:
         """Refuse what this strategy cannot do. There is no recipe when it only evaluates."""
         require(
-            self.holds_whole_model or not lm.quantization,
+            self.is_unsharded or not lm.quantization,
             f"QLoRA does not work with {self.label}, only on one device or with DDP. Pass "
             "--config ddp, or leave --config qlora out.",
         )
 
-    def micro_batch_size(self, recipe: Recipe) -> int | Literal["auto"]:
+    def micro_batch_size(self, recipe: TrainingSettings) -> int | Literal["auto"]:
         return recipe.micro_batch_size
 
     # Loading
@@ -193,3 +247,76 @@ class Parallelism(ABC):
     def _scaler(self) -> torch.amp.GradScaler | None:
         """fp16's loss scaler."""
         return getattr(self.strategy.precision_plugin, "scaler", None)
+
+
+class SFTStrategy(Parallelism, Strategy):
+    """Use as `class Mine(SFTStrategy, SomeLightningStrategy)`.
+
+    Lightning's strategies each wrap, cast, move and save a model in a way of their own. Here the
+    model is loaded where it belongs and all checkpoints are alike, so this class turns that off.
+    """
+
+    global_rank: int
+    world_size: int
+
+    # The plain Strategy's way to save and load: the module's state dict, in one file.
+    restore_checkpoint_after_setup = False
+    load_model_state_dict = Strategy.load_model_state_dict
+    load_checkpoint = Strategy.load_checkpoint
+
+    @property
+    def strategy(self) -> Strategy:
+        return self
+
+    def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
+        return plugin(dtype, device_type)
+
+    def connect(self, model: pl.LightningModule) -> None:
+        super().connect(model)
+        # DeepSpeed and device meshes make process groups of their own. Those take torch's default
+        # timeout, and not that of the first group.
+        timeout = getattr(self, "_timeout", None)
+        if timeout is not None:
+            at_least(1, "trainer.strategy", timeout=timeout.total_seconds())
+            distributed_c10d.default_pg_timeout = timeout
+            distributed_c10d.default_pg_nccl_timeout = timeout
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        return nullcontext()
+
+    def model_sharded_context(self) -> Any:
+        return nullcontext()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.model_to_device()
+        if trainer.training:
+            Strategy.setup_optimizers(self, trainer)
+
+    def model_to_device(self) -> None:
+        """A split model stays as it was loaded. The module's other parts are metrics and such."""
+        assert self.lightning_module is not None
+        for part in self.lightning_module.children():
+            if self.is_unsharded or not isinstance(part, CausalLM):
+                part.to(self.root_device)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        module: Any = self.lightning_module
+        return module.state_for_checkpoint()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        """A full run's tensors are gathered one by one, as the first process writes them."""
+        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
+        if is_full(checkpoint) and not self.is_global_zero and not self.is_unsharded:
+            full_run.read_every_tensor(checkpoint)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The module fills this in from `read_optimizer`."""
+        return {}
+
+    def teardown(self) -> None:
+        """The model stays on its device. Lightning would copy all of it to host memory."""
+        self.checkpoint_io.teardown()

@@ -14,13 +14,12 @@ from lightning import pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import nn
 
-from lit_sft.parallel.base import Parallelism
-from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.parallel.base import Parallelism, SFTStrategy
 
 
 class SingleDevice(SFTStrategy, SingleDeviceStrategy):
     label = "one process"
-    holds_whole_model = True
+    is_unsharded = True
 
 
 class DDP(SFTStrategy, DDPStrategy):
@@ -33,7 +32,7 @@ class DDP(SFTStrategy, DDPStrategy):
     """
 
     label = "DDP"
-    holds_whole_model = True
+    is_unsharded = True
 
     def __init__(self, timeout: int = 1800, find_unused_parameters: bool = False) -> None:
         # Each process has read the same weights, so none need be sent.
@@ -58,11 +57,11 @@ class DDP(SFTStrategy, DDPStrategy):
             super().reduce_gradients(parameters)
 
 
-class Stock(Parallelism):
+class LightningStrategyAdapter(Parallelism):
     """Lightning's own strategy for one device or DDP, under Lightning's own Trainer."""
 
     label = "Lightning's strategy"
-    holds_whole_model = True
+    is_unsharded = True
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy

@@ -13,13 +13,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
+from lit_sft.device_memory import free_gathered_layers
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import Head
-from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.host_memory import free_gathered_layers
+from lit_sft.parallel.base import ParallelDims, SFTStrategy
 from lit_sft.parallel.parts import Part
-from lit_sft.parallel.strategy import SFTStrategy
 
 
 class FSDP(SFTStrategy, FSDPStrategy):

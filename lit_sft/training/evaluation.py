@@ -17,8 +17,8 @@ from lit_sft.data.batches.loaders import EvalBatch
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.sample import IGNORE
 from lit_sft.inference.engine import Engine, engine_class
+from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.request import Request, record_seed
-from lit_sft.inference.sampling import not_finite
 from lit_sft.inference.transcript import Transcript
 from lit_sft.metrics.scoring import Scores, Scoring
 from lit_sft.parallel import collectives
@@ -134,7 +134,7 @@ class Evaluation:
         losses = torch.cat(self._losses.pop(index))
         loss = float(losses.double().sum())
         if not math.isfinite(loss):
-            raise not_finite(self._module.trainer.strategy.root_device)
+            raise non_finite_output_error(self._module.trainer.strategy.root_device)
         text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
         reference = self._references.pop(index)
         return Prediction(index, text, reference, loss, len(losses), reasoning, reply is None)

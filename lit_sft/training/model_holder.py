@@ -29,8 +29,8 @@ from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
-from lit_sft.parallel.base import Parallelism, Recipe
-from lit_sft.parallel.ddp import Stock
+from lit_sft.parallel.base import Parallelism, TrainingSettings
+from lit_sft.parallel.ddp import LightningStrategyAdapter
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage import full_run
 
@@ -152,7 +152,11 @@ class ModelHolder(LightningModule):
             self.provenance = self.start.provenance
 
     def prepare_model(
-        self, parallelism: Parallelism, dtype: torch.dtype, recipe: Recipe | None, processes: int
+        self,
+        parallelism: Parallelism,
+        dtype: torch.dtype,
+        recipe: TrainingSettings | None,
+        processes: int,
     ) -> None:
         """Keep the loaded model if it suits, or else make an empty one for this strategy."""
         trains = recipe is not None or not self.is_run_by_trainer
@@ -182,8 +186,8 @@ class ModelHolder(LightningModule):
         return (
             self.is_loaded
             and (self._holds_trainable or not trains)
-            and self.parallelism.holds_whole_model
-            and parallelism.holds_whole_model
+            and self.parallelism.is_unsharded
+            and parallelism.is_unsharded
             and self.parallelism.device == parallelism.device
             and self.lm.dtype == dtype
         )
@@ -202,7 +206,9 @@ class ModelHolder(LightningModule):
 
     def load_without_trainer(self) -> None:
         if not self.is_loaded:
-            self.prepare_model(Stock(SingleDeviceStrategy(self.device)), torch.float32, None, 1)
+            self.prepare_model(
+                LightningStrategyAdapter(SingleDeviceStrategy(self.device)), torch.float32, None, 1
+            )
             self.load(_SEED_WITHOUT_TRAINER, "none")
 
     def unload(self) -> None:
@@ -213,7 +219,7 @@ class ModelHolder(LightningModule):
 
     def _values_to_keep(self) -> TunedWeights | None:
         """A split full model goes by way of its file, as no process could hold its weights."""
-        if self.is_full and not self.parallelism.holds_whole_model and self.origin != IN_MEMORY:
+        if self.is_full and not self.parallelism.is_unsharded and self.origin != IN_MEMORY:
             if self.start or self.origin is None:
                 return self.start
             return full_run.read_weights(Path(self.origin))

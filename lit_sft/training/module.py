@@ -36,8 +36,8 @@ from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import KernelChoice
-from lit_sft.parallel import collectives, precision
-from lit_sft.parallel.base import Parallelism, Recipe
+from lit_sft.parallel import collectives
+from lit_sft.parallel.base import PRECISION_NAMES, Parallelism, TrainingSettings
 from lit_sft.storage.checkpoint import BASE, Checkpoint, Content
 from lit_sft.training import (
     auto,
@@ -476,7 +476,7 @@ class SFTModule(ModuleState):
             "model.lora.dropout": self.lora.dropout,
             "model.weight_decay": self.weight_decay,
             "trainer.gradient_clip_val": trainer_support.max_grad_norm(self.trainer),
-            "trainer.precision": precision.NAMES[self._trainer_dtype],
+            "trainer.precision": PRECISION_NAMES[self._trainer_dtype],
             **{f"model.{name}": value for name, value in self.hparams.items() if name not in ours},
         }
 
@@ -490,10 +490,10 @@ class SFTModule(ModuleState):
     def _trainer_dtype(self) -> torch.dtype:
         return dtype_of(self.trainer.precision, self.trainer.strategy.root_device.type)
 
-    def _recipe(self) -> Recipe | None:
+    def _recipe(self) -> TrainingSettings | None:
         if not self._is_fitting:
             return None
-        return Recipe(
+        return TrainingSettings(
             global_batch_size=self.data.global_batch_size,
             micro_batch_size=self.data.micro_batch_size,
             optimizer=self.optimizer,

@@ -20,7 +20,7 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import ROWS
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.tuning import adapter_names, lora, untrained_tokens
-from lit_sft.parallel.base import Parallelism, Recipe
+from lit_sft.parallel.base import Parallelism, TrainingSettings
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run.folder import Run, read_checkpoint
@@ -40,7 +40,11 @@ class ModuleState(ModelHolder):
     _leaves_out_weights = False
 
     def prepare_model(
-        self, parallelism: Parallelism, dtype: torch.dtype, recipe: Recipe | None, processes: int
+        self,
+        parallelism: Parallelism,
+        dtype: torch.dtype,
+        recipe: TrainingSettings | None,
+        processes: int,
     ) -> None:
         if recipe:
             self._read_adapter()

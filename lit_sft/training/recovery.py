@@ -43,7 +43,7 @@ class Recovery:
             return
         any_rank = partial(collectives.any_rank, parallelism.strategy)
         kernels, device = self._lm.kernels, parallelism.device
-        budget = trial.confirmed(self.budget, self.planner, kernels, device, any_rank)
+        budget = trial.verify_budget(self.budget, self.planner, kernels, device, any_rank)
         if budget != self.budget:
             log.warning(f"A trial of the largest pack ran out of memory. The run takes {budget}.")
             self._take(budget)

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning.pytorch.strategies import Strategy
 
-from lit_sft.parallel.board import Board
 from lit_sft.parallel.collectives import world_size
+from lit_sft.parallel.message_queue import MessageQueue
 
 Values = dict[str, Any]  # a prediction's
 _PAUSE_SECONDS = 0.02
@@ -19,8 +19,8 @@ class Relay:
 
     def __init__(self, strategy: Strategy, save: Callable[[list[Values]], None]) -> None:
         self._strategy, self._save = strategy, save
-        self._predictions = Board(strategy)
-        self._done = Board(strategy)  # a post from each process that has no more to do
+        self._predictions = MessageQueue(strategy)
+        self._done = MessageQueue(strategy)  # a post from each process that has no more to do
 
     def send(self, predictions: Sequence[Values]) -> None:
         """The first process posts its own too, so that the others see it at work."""

@@ -13,12 +13,12 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_sft import cards
+from lit_sft import gpus
 from lit_sft.console import log, show_log
 from lit_sft.device_memory import NeedsSmallerBudget
 from lit_sft.errors import UserError, require
 from lit_sft.models.precision import dtype_for_model, dtype_of
-from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.parallel.base import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run.folder import Run, read_checkpoint
 from lit_sft.training import trainer_options, trainer_support
@@ -151,7 +151,7 @@ class Trainer(pl.Trainer):
             **kwargs,
         )
         if accelerator == "cuda":
-            cards.check_cards(torch.device("cuda", index) for index in self.device_ids)
+            gpus.check_architectures(torch.device("cuda", index) for index in self.device_ids)
 
     @property
     def run_checkpoint(self) -> RunCheckpoint:

@@ -10,13 +10,13 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
-from lit_sft import cards
+from lit_sft import gpus
 from lit_sft.console import out
 from lit_sft.errors import at_least, require
 from lit_sft.models.precision import default_device
 from lit_sft.parallel import DDP, SingleDevice
-from lit_sft.parallel.conversion import convert
-from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.parallel.base import SFTStrategy
+from lit_sft.parallel.from_lightning import convert
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.baseline import Baseline
 from lit_sft.training.callbacks.compatibility import ManualOptimization
@@ -65,9 +65,9 @@ def check_options(given: dict[str, Any]) -> None:
 def choose_accelerator(accelerator: str) -> str:
     if accelerator == "auto":
         accelerator = default_device()
-        cards.warn_of_unused_cards()
+        gpus.warn_about_unused_gpus()
     if accelerator in ("cuda", "gpu"):
-        cards.check_driver()
+        gpus.check_driver()
         return "cuda"
     return accelerator
 

@@ -10,9 +10,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
 from lit_sft.errors import UserError, require
-from lit_sft.parallel.base import Parallelism
-from lit_sft.parallel.ddp import Stock
-from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.parallel.base import Parallelism, SFTStrategy
+from lit_sft.parallel.ddp import LightningStrategyAdapter
 from lit_sft.storage import checkpoint as checkpoint_files
 from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.training.callbacks.compatibility import ManualOptimization
@@ -110,7 +109,7 @@ def parallelism_of(trainer: pl.Trainer) -> Parallelism:
         f"With precision {trainer.precision}, Lightning's own Trainer would train in half "
         "precision, where small updates are lost. Give bf16-mixed or 16-mixed.",
     )
-    return Stock(strategy)
+    return LightningStrategyAdapter(strategy)
 
 
 def datamodule_of(trainer: pl.Trainer) -> SFTDataModule:

@@ -4,14 +4,11 @@ import torch
 from jsonargparse import auto_cli
 
 from lit_sft.console import set_up_logging
-from scripts.benchmark.comparing import comparing
 from scripts.benchmark.defaults import defaults
-from scripts.benchmark.generation import generation
-from scripts.benchmark.lengths import lengths, longest
-from scripts.benchmark.memory import memory
+from scripts.benchmark.generation import generation, serving
+from scripts.benchmark.memory import lengths, longest, memory
 from scripts.benchmark.operations import operations
-from scripts.benchmark.scale import checks, scale
-from scripts.benchmark.serving import serving
+from scripts.benchmark.scale import checks, comparing, scale
 from scripts.benchmark.training import curve, profile, recompute, training
 from scripts.benchmark.workloads import DEVICE
 

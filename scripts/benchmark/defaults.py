@@ -1,13 +1,85 @@
 """The defaults against other settings, on one task: the experiments behind the rules for `auto`."""
 
 import json
+import os
+import random
 import re
 import shlex
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
 
 from lit_sft.__main__ import dispatch
 from lit_sft.storage.results import RESULTS
-from scripts.benchmark.tasks import TASKS
+
+Rows = list[dict[str, Any]]
+
+_TEST_RECORDS = 100
+_NAMES = ("Ana", "Bilal", "Chen", "Dara", "Emre", "Femi", "Gita", "Hugo", "Ines", "Jun", "Kofi")
+_AIRPORTS = {
+    **{"Lisbon": "LIS", "Oslo": "OSL", "Vienna": "VIE", "Cairo": "CAI", "Lima": "LIM"},
+    **{"Seoul": "ICN", "Toronto": "YYZ", "Milan": "MXP", "Osaka": "KIX", "Nairobi": "NBO"},
+}
+_MONTHS = ("January", "February", "March", "April", "May", "June", "July", "August")
+_PARTIES = {"alone": 1, "with a friend": 2, "with two colleagues": 3, "as a family of four": 4}
+_REQUESTS = (
+    "{name} flies from {origin} to {to} on {month} {day}, {party}.",
+    "Get {name} to {to} on {day} {month}. They start in {origin}, {party}.",
+    "{name} is in {origin}, and must reach {to} on {month} {day}, travelling {party}.",
+    "To {to} from {origin}, {party}, for {name}. The date is {day} {month}.",
+    "Not {other} after all: {name} goes to {to}, {party}, leaving {origin} on {month} {day}.",
+)
+
+
+def _reference_data() -> Path:
+    return Path(os.environ["LIT_SFT_REFERENCE_DATA"])
+
+
+def tickets() -> tuple[Rows, Rows]:
+    """Model-written support tickets, each answered with its category."""
+    folder = _reference_data() / "faults"
+    train, test = ((folder / f"tickets-{split}.jsonl").read_text() for split in ("train", "test"))
+    return list(map(json.loads, train.splitlines())), list(map(json.loads, test.splitlines()))
+
+
+def csl() -> tuple[Rows, Rows]:
+    """Titles for Chinese abstracts. These are the shortest, so that a run takes minutes on CPU."""
+
+    def shortest(split: str, count: int) -> Rows:
+        rows = json.loads((_reference_data() / f"csl/{split}.json").read_bytes())
+        return sorted(rows, key=lambda row: len(row["input"]))[:count]
+
+    return shortest("train", 200), shortest("test", _TEST_RECORDS)
+
+
+def bookings() -> tuple[Rows, Rows]:
+    """From a generated request to a line of fields, with airport codes and numbers for words."""
+    draw = random.Random(0)
+
+    def record() -> dict[str, str]:
+        origin, to, other = draw.sample(list(_AIRPORTS), 3)
+        name, party = draw.choice(_NAMES), draw.choice(list(_PARTIES))
+        month, day = draw.randrange(len(_MONTHS)), draw.randint(1, 28)
+        words = {"origin": origin, "to": to, "other": other, "month": _MONTHS[month], "day": day}
+        route = f"{_AIRPORTS[origin]}-{_AIRPORTS[to]}"
+        return {
+            "prompt": draw.choice(_REQUESTS).format(name=name, party=party, **words),
+            "completion": f"{name} {route} {month + 1:02}/{day:02} x{_PARTIES[party]}",
+        }
+
+    rows = [record() for _ in range(_TEST_RECORDS + 80_000)]
+    return rows[_TEST_RECORDS:], rows[:_TEST_RECORDS]
+
+
+def text() -> tuple[Rows, Rows]:
+    """Raw text: paragraphs of the language reference that comes with Python."""
+    paragraphs = {part for topic in topics.values() for part in topic.split("\n\n")}
+    rows = [{"text": part} for part in sorted(paragraphs) if 200 < len(part) < 600]
+    random.Random(0).shuffle(rows)
+    return rows[_TEST_RECORDS:], rows[:_TEST_RECORDS]
+
+
+TASKS = {task.__name__: task for task in (tickets, csl, bookings, text)}
 
 
 def defaults(

@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 
 from lit_sft import Lora, SFTModule
 from lit_sft.parallel import ModelParallel
-from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.parallel.base import SFTStrategy
 from tests import tiny
 from tests.cases import RUNS_ALL, spare
 from tests.e2e.test_strategies import SGD

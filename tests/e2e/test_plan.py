@@ -6,7 +6,7 @@ import pytest
 from lit_sft.__main__ import dispatch
 from lit_sft.memory.estimate import ModelShape, estimate
 from lit_sft.models.nn.decoder import RMSNorm
-from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.base import ParallelDims
 
 THIRTEEN_B = {
     **{"model_type": "baichuan", "vocab_size": 125696, "hidden_size": 5120},

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
+from lit_sft.inference.engine.sampling import Sampler
 from lit_sft.inference.request import Request, RequestTooLarge
-from lit_sft.inference.sampling import Sampler
 from lit_sft.models.generation import Generation
 from tests import families, tiny
 

@@ -15,10 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_sft import Assistant, Generation
-from lit_sft.inference.choice import ModelChoice
-from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.loaded import LoadedModel, ModelSource
 from lit_sft.inference.request import Request
-from lit_sft.inference.server.errors import ApiError
+from lit_sft.inference.server.protocol import ApiError
 from lit_sft.inference.server.worker import Job, Worker
 from lit_sft.inference.transcript import Transcript
 from tests import tiny
@@ -266,7 +265,7 @@ def test_a_sampled_text_depends_on_neither_batches_nor_ranks(learned, client):
 
 
 def test_a_request_too_large_for_the_memory_gets_a_400_and_the_others_their_answers(models):
-    model = LoadedModel(ModelChoice.of(None, None, models["llama"], None), "cpu")
+    model = LoadedModel(ModelSource.resolve(None, None, models["llama"], None), "cpu")
     run_out_of_memory(model.lm.layers[0], lambda hidden: hidden.size(1) > 50)
 
     async def outcome(worker, length):

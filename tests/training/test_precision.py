@@ -11,9 +11,8 @@ import torch
 from lit_sft import SFTModule
 from lit_sft.__main__ import dispatch
 from lit_sft.errors import UserError
-from lit_sft.inference.choice import ModelChoice
-from lit_sft.inference.loaded import LoadedModel
-from lit_sft.inference.sampling import not_finite
+from lit_sft.inference.engine.sampling import non_finite_output_error
+from lit_sft.inference.loaded import LoadedModel, ModelSource
 from lit_sft.models import precision
 from lit_sft.training.callbacks.guards import FiniteGuard
 from tests import tiny
@@ -80,7 +79,9 @@ def test_each_strategy_takes_the_new_precision(gpu, python, gemma, strategy):
 
 
 def test_chat_and_serve_take_fp32_for_gemma(gpu, gemma):
-    assert LoadedModel(ModelChoice.of(None, None, gemma, None), "cpu").lm.dtype == torch.float32
+    assert (
+        LoadedModel(ModelSource.resolve(None, None, gemma, None), "cpu").lm.dtype == torch.float32
+    )
 
 
 def test_plan_counts_with_the_dtype_that_fit_would_take(gpu, models, gemma, tmp_path, capsys):
@@ -98,4 +99,4 @@ def test_advice_after_an_overflow_suits_the_gpu(gpu, has_bf16, advice):
     module = SimpleNamespace(lm=SimpleNamespace(dtype=torch.float16))
     with pytest.raises(UserError, match=f"precision {advice}"):
         FiniteGuard().on_train_batch_end(trainer, module, {"grad_norm": 1, "mean_loss": math.nan})
-    assert f"precision {advice}" in str(not_finite(device))
+    assert f"precision {advice}" in str(non_finite_output_error(device))

@@ -1,20 +1,26 @@
 """`lit_sft doctor`."""
 
+import platform
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
 import torch
 
-from lit_sft import cards
-from lit_sft.cli.doctor import Finding, machine
-from lit_sft.cli.doctor.trials import STRATEGIES, Trials
+from lit_sft import gpus
+from lit_sft.cli.doctor.trials import STRATEGIES, Finding, Trials
 from lit_sft.console import log, out, print_table
 from lit_sft.errors import UserError, require, suggest
+from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.precision import default_device, dtype_of
-from lit_sft.ops.kernels import KernelChoice
+from lit_sft.ops import flash
+from lit_sft.ops.attention import Scoring
+from lit_sft.ops.examples import Sizes
+from lit_sft.ops.kernels import OPS, KernelChoice, Kernels
 
 _CPU_PROCESSES = 2
 
@@ -47,7 +53,7 @@ def doctor(
     dtype_of(precision, "cpu")  # refuses a wrong name before anything is run
 
     folder = Path(tempfile.mkdtemp(prefix="lit_sft-doctor-"))
-    findings = list(machine.versions())
+    findings = list(_versions())
     try:
         for finding in _examine(folder, accelerator, devices, precision, kernels, names):
             log.info(f"{finding.subject}: {finding.verdict or finding.detail}")
@@ -75,17 +81,74 @@ def _examine(
 ) -> Iterator[Finding]:
     if accelerator == "auto":
         accelerator = default_device()
-        if unused := cards.unused_cards():
+        if unused := gpus.unused_gpus_message():
             yield Finding("GPUs", "FAULT", unused)
     if accelerator == "cuda":
-        cards.check_driver()
+        gpus.check_driver()
         present = torch.cuda.device_count()
         devices = devices or present
         require(devices <= present, f"--devices is {devices}, but torch finds {present}. Lower it.")
-        yield from machine.gpus(devices)
+        yield from _gpus(devices)
     else:
         devices = devices or _CPU_PROCESSES
     dtype = dtype_of(precision, accelerator)
     yield Finding("trials", "", f"{devices} × {accelerator}, {str(dtype).removeprefix('torch.')}")
-    yield from machine.kernels(kernels, torch.device(accelerator), dtype)
+    yield from _kernels(kernels, torch.device(accelerator), dtype)
     yield from Trials(folder, accelerator, devices, precision, kernels).findings(strategies)
+
+
+_PACKAGES = ("lit_sft", "transformers", "lightning", "peft", "deepspeed", "bitsandbytes")
+_BAICHUAN2_13B = Sizes(
+    hidden=5120,
+    intermediate=13696,
+    heads=40,
+    key_heads=40,
+    head_width=128,
+    vocabulary=125696,
+    scorings=(Scoring(128**-0.5, alibi_slopes(40)),),
+)
+# What other models ask of attention: grouped key heads, with a window and without.
+_GROUPED = replace(
+    _BAICHUAN2_13B, key_heads=8, scorings=(Scoring(128**-0.5), Scoring(128**-0.5, window=4096))
+)
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("Python", "", f"{platform.python_version()} on {platform.platform()}")
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    yield Finding("torch", "", f"{torch.__version__}, {build}")
+    yield Finding("packages", "", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    yield Finding("driver", "", gpus.driver_version() or "none")
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "missing"
+
+
+def _gpus(count: int) -> Iterator[Finding]:
+    """Raises UserError if torch cannot use them."""
+    gpus.check_architectures(torch.device("cuda", index) for index in range(count))
+    for index in range(count):
+        card = torch.cuda.get_device_properties(index)
+        facts = f"{card.total_memory / 1e9:.0f} GB, compute capability {card.major}.{card.minor}"
+        yield Finding(f"GPU {index}", "ok", f"{card.name}, {facts}")
+
+
+def _kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    """The check that each run starts with, at the sizes of Baichuan2-13B."""
+    chosen, grouped = Kernels(choice), Kernels(choice)
+    chosen.choose(OPS, _BAICHUAN2_13B, device, dtype)
+    grouped.choose(["attention"], _GROUPED, device, dtype)
+    for op, taken in chosen.versions.items():
+        if failed := next((each for each in (chosen, grouped) if op in each.failures), None):
+            instead = f"Runs would take the slower, {failed.versions[op]} one."
+            yield Finding(op, "FAULT", f"{failed.failures[op]}. {instead}")
+        elif taken != "plain":
+            yield Finding(op, "ok", f"the {taken} version equals the plain one")
+        elif op == "attention" and (reason := flash.why_unavailable(device, dtype)):
+            yield Finding(op, "", f"plain, as {reason}")
+        else:
+            yield Finding(op, "", "plain")

@@ -1,19 +1,74 @@
 """Training a tiny Baichuan2 under each strategy, and comparing it with one CPU process in fp32."""
 
+import io
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
+import sentencepiece
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
-from lit_sft.cli.doctor import Finding, processes, tiny_model
+from lit_sft import files
+from lit_sft.cli.doctor import processes
+from lit_sft.data.source_files import find_files
 from lit_sft.models.build import FALLBACK
 from lit_sft.models.precision import dtype_of
+from lit_sft.models.pretrained.loader import build_empty
+from lit_sft.models.pretrained.source import load_config
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run.folder import Run
+
+RECORDS = "demo://train"
+_VOCABULARY = 2048
+# Its heads are as wide as the real ones, so a GPU runs the same attention kernel.
+_SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 352,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": _VOCABULARY,
+}
+
+
+def write(folder: Path, alibi: bool) -> Path:
+    """Of the 13B's kind with `alibi`, and else of the 7B's."""
+    positions = {} if alibi else {"max_position_embeddings": 4096}
+    files.write_json(folder / "config.json", {"model_type": "baichuan", **_SIZES, **positions})
+    files.write(folder / "tokenizer.model", _tokenizer())
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    model = build_empty(load_config(str(folder)), torch.float32, packed=False)
+    for name, empty in model.named_parameters():
+        if empty.dim() == 1:  # a norm's
+            weights[name] = torch.ones(empty.shape)
+        else:
+            weights[name] = torch.randn(empty.shape, generator=generator) / empty.size(1) ** 0.5
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def _tokenizer() -> bytes:
+    (path,) = find_files(RECORDS, "train")
+    records = map(json.loads, path.read_bytes().splitlines())
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(text for record in records for text in record.values()),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=_VOCABULARY,
+        byte_fallback=True,
+        add_dummy_prefix=False,
+        normalization_rule_name="identity",  # the default would drop line breaks
+        user_defined_symbols=["<reserved_106>", "<reserved_107>"],  # Baichuan2's two roles
+        minloglevel=2,
+    )
+    return model.getvalue()
+
 
 # Not zero3_nvme, which needs a disk of the user's choice, nor qlora, whose result differs.
 STRATEGIES = (
@@ -22,7 +77,7 @@ STRATEGIES = (
 )
 # Three steps with dropout, then a validation. AdamW or clipping would hide a gradient's scale.
 _JOB = (
-    *(f"--data.train={tiny_model.RECORDS}", "--data.max_samples=52", "--data.val_size=4"),
+    *(f"--data.train={RECORDS}", "--data.max_samples=52", "--data.val_size=4"),
     *("--data.max_length=96", "--data.global_batch_size=16", "--trainer.max_epochs=1"),
     *("--model.optimizer=sgd", "--model.learning_rate=0.05", "--trainer.gradient_clip_val=0"),
     *("--model.lora.targets=all", "--model.lora.dropout=0.1"),
@@ -31,6 +86,13 @@ _JOB = (
 _REFERENCE = ("--trainer.accelerator=cpu", "--trainer.precision=32-true", "--model.kernels=plain")
 # How far what was learned may be from the reference, as a share of its size.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.05}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    verdict: Literal["ok", "FAULT", "skipped", ""]  # the last is for a plain fact
+    detail: str
 
 
 class _Failure(Exception):
@@ -59,7 +121,7 @@ class Trials:
             yield Finding("CPU in fp32", "FAULT", str(failure))
 
     def _of_model(self, size: str, alibi: bool, strategies: Sequence[str]) -> Iterator[Finding]:
-        model = tiny_model.write(self.folder / size, alibi)
+        model = write(self.folder / size, alibi)
         reference = self._fit(model, "reference", _REFERENCE, ranks=1)
         yield self._trial(f"{size}'s kind, alone", model, reference, None, ranks=1)
         for strategy in strategies:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from lit_sft.data.batches.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.inference.capacity import Capacity
-from lit_sft.inference.engine.base import Engine, assign_losses
-from lit_sft.inference.kv_cache import Decode, KVCache, Prefill
+from lit_sft.inference.engine.base import Capacity, Engine, assign_losses
+from lit_sft.inference.engine.kv_cache import Decode, KVCache, Prefill
 from lit_sft.inference.request import Request
 from lit_sft.models.families import FAMILIES
 

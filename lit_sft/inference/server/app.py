@@ -14,9 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from lit_sft.inference.loaded import LoadedModel
-from lit_sft.inference.server.errors import ApiError
 from lit_sft.inference.server.prompts import Prompter
-from lit_sft.inference.server.protocol import Body, ChatBody, CompletionBody
+from lit_sft.inference.server.protocol import ApiError, Body, ChatBody, CompletionBody
 from lit_sft.inference.server.responses import ChatResponder, CompletionResponder, Responder
 from lit_sft.inference.server.worker import Job, Worker
 

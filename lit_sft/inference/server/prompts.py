@@ -11,8 +11,7 @@ from lit_sft.data.tokenize.truncation import clip
 from lit_sft.errors import UserError
 from lit_sft.inference.loaded import LoadedModel, read_messages
 from lit_sft.inference.request import Request
-from lit_sft.inference.server.errors import ApiError, unsupported
-from lit_sft.inference.server.protocol import Body, ChatBody, CompletionBody
+from lit_sft.inference.server.protocol import ApiError, Body, ChatBody, CompletionBody, unsupported
 from lit_sft.inference.transcript import RawTranscript, Transcript
 
 

@@ -7,8 +7,36 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from lit_sft.inference.server.errors import ApiError, unsupported
 from lit_sft.models.generation import GREEDY, Generation
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        details = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": details}
+
+    @classmethod
+    def of(cls, error: ValidationError) -> "ApiError":
+        """For the first fault in a request's body."""
+        fault = error.errors()[0]
+        if not fault["loc"]:
+            return cls(400, f"The body must be a JSON object. {fault['msg']}.")
+        name = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            return unsupported(".".join(map(str, fault["loc"])))
+        return cls(400, f"{name}: {fault['msg']}.", name)
+
+
+def unsupported(name: str, fix: str = "Leave it out") -> ApiError:
+    return ApiError(400, f"This server cannot honour {name}. {fix}.", name, "unsupported_parameter")
+
 
 MOST_MESSAGES = 1000
 _LEAST_TEMPERATURE = 1e-3  # below this, sampling takes the likeliest token anyway

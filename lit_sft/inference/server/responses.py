@@ -8,7 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from lit_sft.data.chat.replies import Reply
-from lit_sft.inference.server.errors import ApiError
+from lit_sft.inference.server.protocol import ApiError
 from lit_sft.inference.server.worker import Job
 
 Json = dict[str, Any]

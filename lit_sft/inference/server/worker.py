@@ -10,7 +10,7 @@ from lit_sft.data.chat.replies import Reply
 from lit_sft.errors import UserError, first_line
 from lit_sft.inference.loaded import LoadedModel
 from lit_sft.inference.request import Request, RequestTooLarge
-from lit_sft.inference.server.errors import ApiError
+from lit_sft.inference.server.protocol import ApiError
 from lit_sft.inference.transcript import Transcript
 
 

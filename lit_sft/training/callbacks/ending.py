@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.console import printable
-from lit_sft.parallel.board import Board
+from lit_sft.parallel.message_queue import MessageQueue
 
 if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
@@ -26,13 +26,13 @@ _GRACE_SECONDS = 1.0  # for a rank that is about to raise the same error itself
 class EndAllRanks(Callback):
     """Each rank has a thread that watches for the message, since its main thread cannot."""
 
-    _board: Board | None = None
+    _board: MessageQueue | None = None
 
     def setup(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
         self.stop_watching()
         if trainer.world_size == 1 or trainer.strategy.can_repeat_passes:
             return
-        self._board, self._stopped = Board(trainer.strategy), threading.Event()
+        self._board, self._stopped = MessageQueue(trainer.strategy), threading.Event()
         arguments = (self._board, self._stopped, trainer.local_rank == 0)
         threading.Thread(target=_watch, args=arguments, name="lit_sft-ending", daemon=True).start()
 
@@ -51,7 +51,7 @@ class EndAllRanks(Callback):
             self._board = None
 
 
-def _watch(board: Board, stopped: threading.Event, speaks: bool) -> None:
+def _watch(board: MessageQueue, stopped: threading.Event, speaks: bool) -> None:
     with suppress(dist.DistError):  # the board has gone with the first rank
         while not stopped.wait(_POLL_SECONDS):
             message = next(board.read(), None)

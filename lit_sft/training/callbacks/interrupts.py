@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_sft.errors import Interrupted
 from lit_sft.parallel import collectives
-from lit_sft.parallel.board import Board
+from lit_sft.parallel.message_queue import MessageQueue
 from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.module import SFTModule
 
@@ -37,7 +37,7 @@ class Interrupts(Checkpoint):
 
     def setup(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
         self._received = 0
-        self._board = Board(trainer.strategy)
+        self._board = MessageQueue(trainer.strategy)
 
     def on_train_start(self, *_: Any) -> None:
         _handle([signal.SIGINT, *_FROM_OUTSIDE], self._receive)

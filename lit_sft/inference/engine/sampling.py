@@ -25,7 +25,7 @@ _NO_TOKEN = -1
 Warping = tuple[float, int, float]  # temperature, top_k and top_p
 
 
-def not_finite(device: torch.device) -> UserError:
+def non_finite_output_error(device: torch.device) -> UserError:
     return UserError(
         "The model's output is not finite. If it runs in fp16, pass --trainer.precision "
         f"{precision_without_overflow(device.type)} (to `chat` and `serve`, as --precision). "
@@ -61,7 +61,7 @@ class Sampler:
             scores[index] = probabilities / noise
         chosen = scores.argmax(-1).masked_fill(~is_finite, _NO_TOKEN).tolist()
         if _NO_TOKEN in chosen:
-            raise not_finite(logits.device)
+            raise non_finite_output_error(logits.device)
         return chosen
 
     def _noise(self, request: Request, like: Tensor) -> Tensor:

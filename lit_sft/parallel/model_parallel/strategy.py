@@ -21,16 +21,15 @@ from lit_sft.models.nn import moe
 from lit_sft.models.nn.head import uncut
 from lit_sft.models.pretrained.loader import put
 from lit_sft.models.tuning import trainable
-from lit_sft.parallel import gradients, pipeline, tensor
-from lit_sft.parallel.base import Recipe
-from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel import gradients
+from lit_sft.parallel.base import ParallelDims, SFTStrategy, TrainingSettings
+from lit_sft.parallel.model_parallel import pipeline, tensor
 from lit_sft.parallel.parts import Part
-from lit_sft.parallel.strategy import SFTStrategy
 
 _OTHERS = "Use --config zero3 or fsdp"
 
 
-def refusal(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | None:
+def why_cannot_split(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | None:
     """Why the model cannot be split so, with what would work."""
     config = lm.config.get_text_config()
     if not lm.has_own_layers:
@@ -108,9 +107,9 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
             mesh_dim_names=("data_parallel", "pipeline", "tensor_parallel"),
         )
 
-    def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
+    def check(self, lm: CausalLM, recipe: TrainingSettings | None) -> None:
         super().check(lm, recipe)
-        if problem := refusal(lm, self.tensor, self.pipeline, self.world_size):
+        if problem := why_cannot_split(lm, self.tensor, self.pipeline, self.world_size):
             raise UserError(problem)
 
     @cached_property

@@ -16,11 +16,11 @@ from lightning.pytorch.strategies import (
 )
 
 from lit_sft.errors import UserError, require, suggest
+from lit_sft.parallel.base import SFTStrategy
 from lit_sft.parallel.ddp import DDP, SingleDevice
-from lit_sft.parallel.deepspeed import DeepSpeed
-from lit_sft.parallel.deepspeed_config import ZERO, Flat, flatten, nest
+from lit_sft.parallel.deepspeed.config import ZERO, Flat, flatten, nest
+from lit_sft.parallel.deepspeed.strategy import DeepSpeed
 from lit_sft.parallel.fsdp import FSDP
-from lit_sft.parallel.strategy import SFTStrategy
 
 _CHOICES = (
     "Choose one with a config: --config ddp, zero1, zero2, zero3, zero2_offload, zero3_offload, "

@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import Strategy
 from lit_sft.parallel.collectives import world_size
 
 
-class Board:
+class MessageQueue:
     """Any process may post, and each reads at its own pace. All must make it together.
 
     It lives in the key-value store through which the processes have found each other.

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from lit_sft import cards
+from lit_sft import gpus
 from lit_sft.errors import UserError
 from lit_sft.models.build import (
     build_model,
@@ -47,10 +47,10 @@ def pretend(monkeypatch, tmp_path):
 def test_a_card_that_the_build_has_no_code_for(pretend, capability, build, advice):
     pretend(get_device_capability=capability, get_arch_list=build, get_device_name="card")
     if advice is None:
-        assert cards.check_cards([GPU]) is None
+        assert gpus.check_architectures([GPU]) is None
     else:
         with pytest.raises(UserError, match=f"no code for the card(.|\n)*{advice}"):
-            cards.check_cards([GPU])
+            gpus.check_architectures([GPU])
 
 
 def test_a_driver_that_is_too_old_is_named_as_the_trainer_is_made(pretend, monkeypatch):
@@ -77,9 +77,9 @@ def test_a_cpu_build_beside_a_card(pretend, caplog):
 def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypatch):
     pretend(is_available=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert "cannot start CUDA 13.0 on the driver 535.54" in cards.unused_cards()
+    assert "cannot start CUDA 13.0 on the driver 535.54" in gpus.unused_gpus_message()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert cards.unused_cards() is None
+    assert gpus.unused_gpus_message() is None
 
 
 @pytest.mark.parametrize(

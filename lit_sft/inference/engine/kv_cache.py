@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.data.batches.packing import Pack, common_prefix
-from lit_sft.inference.capacity import Capacity
+from lit_sft.inference.engine.base import Capacity
 from lit_sft.models.nn.attention import Layout
 from lit_sft.ops.attention import Scoring, aligned, dense_bias, sdpa
 

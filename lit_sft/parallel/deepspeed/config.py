@@ -11,9 +11,12 @@ from jsonargparse import Namespace
 from lit_sft.data.batches.balance import DataShard
 from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel.base import Recipe
-from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.precision import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from lit_sft.parallel.base import (
+    INITIAL_LOSS_SCALE,
+    LOSS_SCALE_WINDOW,
+    ParallelDims,
+    TrainingSettings,
+)
 from lit_sft.parsing import read_json
 
 Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
@@ -69,7 +72,7 @@ def refuse_unsupported(given: Flat, device: torch.device) -> None:
             )
 
 
-def micro_batch_size(user: Flat, recipe: Recipe, ranks: int) -> int | Literal["auto"]:
+def micro_batch_size(user: Flat, recipe: TrainingSettings, ranks: int) -> int | Literal["auto"]:
     """A size that the user's config fixes takes the place of `auto`."""
     if recipe.micro_batch_size != "auto":
         return recipe.micro_batch_size
@@ -83,7 +86,7 @@ def micro_batch_size(user: Flat, recipe: Recipe, ranks: int) -> int | Literal["a
 
 
 def refuse_contradictions(
-    user: Flat, recipe: Recipe, dims: ParallelDims, dtype: torch.dtype
+    user: Flat, recipe: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
 ) -> None:
     decided = _decided_keys(recipe, dims, dtype)
     problems = []
@@ -100,7 +103,7 @@ def refuse_contradictions(
 
 
 def _decided_keys(
-    recipe: Recipe, dims: ParallelDims, dtype: torch.dtype
+    recipe: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
 ) -> dict[str, tuple[str, Any]]:
     """For a DeepSpeed key, the lit_sft setting that decides it, and its value."""
     micro = recipe.micro_batch_size

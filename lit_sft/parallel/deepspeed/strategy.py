@@ -19,17 +19,22 @@ from torch.optim import Optimizer
 
 from lit_sft.console import warn_once
 from lit_sft.data.batches.packing import Pack
+from lit_sft.device_memory import free_gathered_layers
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.loader import put
 from lit_sft.models.tuning import trainable
-from lit_sft.parallel import deepspeed_config, deepspeed_state, precision
-from lit_sft.parallel.base import Recipe
-from lit_sft.parallel.deepspeed_config import ZERO
-from lit_sft.parallel.dims import ParallelDims
-from lit_sft.parallel.host_memory import free_gathered_layers
-from lit_sft.parallel.strategy import SFTStrategy
+from lit_sft.parallel.base import (
+    PRECISION_NAMES,
+    DeepSpeedWeights,
+    ParallelDims,
+    SFTStrategy,
+    TrainingSettings,
+)
+from lit_sft.parallel.deepspeed import config as deepspeed_config
+from lit_sft.parallel.deepspeed import state as deepspeed_state
+from lit_sft.parallel.deepspeed.config import ZERO
 from lit_sft.storage.checkpoint import OptimizerState
 
 _GENERATION = -1  # an id that DeepSpeed gives to no module
@@ -107,9 +112,9 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             free_gathered_layers(self.device)
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
-        return precision.DeepSpeedWeights(precision.NAMES[dtype])
+        return DeepSpeedWeights(PRECISION_NAMES[dtype])
 
-    def check(self, lm: CausalLM, recipe: Recipe | None) -> None:
+    def check(self, lm: CausalLM, recipe: TrainingSettings | None) -> None:
         import deepspeed
         from deepspeed.runtime.config import DeepSpeedConfigError
 
@@ -149,7 +154,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
-    def micro_batch_size(self, recipe: Recipe) -> int | Literal["auto"]:
+    def micro_batch_size(self, recipe: TrainingSettings) -> int | Literal["auto"]:
         return deepspeed_config.micro_batch_size(self._from_file, recipe, self.world_size)
 
     def setup_environment(self) -> None:

@@ -30,7 +30,7 @@ def driver_version() -> str | None:
     return next(iter(ask_driver("driver_version")), None)
 
 
-def unused_cards() -> str | None:
+def unused_gpus_message() -> str | None:
     """A message if the driver has cards that torch does not find, and the user has not hidden."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if torch.cuda.is_available() or hidden or not (cards := ask_driver("name")):
@@ -41,14 +41,17 @@ def unused_cards() -> str | None:
     return f"torch {torch.__version__} {why}, so the {cards[0]} is unused. {_install('auto')}"
 
 
-def warn_of_unused_cards() -> None:
-    if message := unused_cards():
+def warn_about_unused_gpus() -> None:
+    if message := unused_gpus_message():
         log.warning(message)
 
 
 def check_driver() -> None:
     if not torch.cuda.is_available():
-        reason = unused_cards() or "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        reason = (
+            unused_gpus_message()
+            or "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
         raise UserError(f"{reason}\nOr pass --trainer.accelerator cpu.")
     try:
         torch.cuda.init()
@@ -65,7 +68,7 @@ def check_driver() -> None:
         ) from error
 
 
-def check_cards(devices: Iterable[torch.device]) -> None:
+def check_architectures(devices: Iterable[torch.device]) -> None:
     if not torch.version.cuda:  # ROCm names its architectures otherwise
         return
     for device in devices:

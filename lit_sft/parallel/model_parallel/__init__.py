@@ -1,0 +1,1 @@
+"""Tensor and pipeline parallelism, and the strategy that combines them."""
