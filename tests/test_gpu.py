@@ -93,7 +93,10 @@ def test_a_strategy_on_the_gpus_that_there_are(cli, job, strategy, finetuning):
     cli(*fit, "--run=cpu")
     on_gpu = ("--trainer.accelerator=cuda", "--trainer.precision=32-true", "--config", strategy)
     cli.shell("lit_sft", *fit, *on_gpu, "--trainer.devices", ranks, "--run=gpu")
-    assert tiny.distance(*(Run(cli.folder / run).saved().tensors for run in ("cpu", "gpu"))) < 1e-4
+    assert (
+        tiny.distance(*(Run(cli.folder / run).read_weights_dir().tensors for run in ("cpu", "gpu")))
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize(("recipe", "gigabytes"), [("qlora", 24), ("baichuan2_13b", 40)])

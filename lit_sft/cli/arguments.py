@@ -19,7 +19,7 @@ import yaml
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, require, suggest
 from lit_sft.parsing import RepeatedKey, load_yaml, read_yaml
-from lit_sft.storage.run import config_file
+from lit_sft.storage import old_formats
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -72,8 +72,8 @@ class Arguments:
             _warn_of_lost_instruction(value, content)
             if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's
                 value = _inline(config)
-            if config_file.is_from_before_auto(config):
-                config = config_file.with_former_defaults(config)
+            if (upgraded := old_formats.upgrade_config(config)) != config:
+                config = upgraded
                 value = _inline(config)
         if isinstance(config, dict):
             if _drop_empty_sections(config):

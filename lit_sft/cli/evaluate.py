@@ -14,7 +14,7 @@ def evaluate(cli: CLI) -> None:
     trainer, model, ckpt_path = cli.trainer, cli.model, cli.checkpoint_file()
     if not (ckpt_path or cli.config.base or model.adapter):
         assert cli.runs.source is not None
-        model.start_from(cli.runs.source.trained(base=model.source))
+        model.start_from(cli.runs.source.read_weights(base=model.source))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # predictions are saved as they come
     if cli.command == "predict":
         trainer.predict(model, cli.datamodule, ckpt_path=ckpt_path, return_predictions=False)

@@ -13,7 +13,7 @@ import torch
 from lit_sft.console import log, print_table
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import Interrupted, require
-from lit_sft.export import best_step, checks, companions, folder, llama, model_card, weights
+from lit_sft.export import checks, companions, folder, llama, model_card, weights
 from lit_sft.export.fidelity import Fidelity, Reference, unloaded
 from lit_sft.export.gguf import MODEL_FILE, metadata, modelfile, tensors
 from lit_sft.export.weights import Overflow
@@ -22,7 +22,8 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.source import context_length, load_config
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.tuning.full import Full
-from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.best import read_validations
+from lit_sft.storage.run.model import RunModel
 
 Dtype = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16", "f32", "f16", "q8_0"]
 _PRECISIONS = {"float16": "16-mixed", "float32": "32-true"}
@@ -55,8 +56,8 @@ def export(
     require(dtype != "q8_0" or format == "gguf", "--dtype q8_0 needs --format gguf. Add that.")
     target = Path(out).expanduser().resolve()
     folder.require_empty(target)
-    tuned = Tuned.open(run, ckpt_path)
-    tuned.trained.check_complete()
+    tuned = RunModel.open(run, ckpt_path)
+    tuned.weights.check_complete()
     form = tuned.chat_format()
     named = _FULL_NAMES.get(dtype or "", dtype)
     if format == "gguf":
@@ -87,7 +88,7 @@ def export(
         if format != "gguf":
             # Served in bf16, a GPU's default, a more precise export would be rounded after all.
             precision = None if named else _PRECISIONS.get(result.dtype)
-            replace(tuned.settings.for_whole_model(), precision=precision).write(scratch)
+            replace(tuned.settings.for_standalone_model(), precision=precision).write(scratch)
         library = "gguf" if format == "gguf" else "transformers"
         model_card.write_for_export(
             tuned, {"dtype": result.dtype} | result.figures(), library, scratch
@@ -96,7 +97,7 @@ def export(
     print_table("Drift from the run", ["", result.dtype], result.figures().items())
     if named:
         _warn_of_named_dtype(result, reference)
-    best_step.show_if_other(tuned)
+    _show_better_step(tuned)
     print(f"Exported to {out}")
 
 
@@ -126,7 +127,20 @@ def _warn_of_named_dtype(result: Fidelity, reference: Reference) -> None:
         log.warning(f"This model overflows if it is run in float16. {advice}")
 
 
-def _write_companions(tuned: Tuned, form: ChatFormat, out: Path, as_llama: bool) -> None:
+def _show_better_step(tuned: RunModel) -> None:
+    """Tell the user if another step than the exported one validated best."""
+    step = tuned.weights.provenance.step if tuned.weights.provenance else None
+    best, scores = read_validations(tuned.run)
+    if step is None or best == step or best not in scores:
+        return
+    exported = {name: f"{value:.4g}" for name, value in scores.get(step, {}).items()}
+    rows = [(name, f"{value:.4g}", exported.get(name, "-")) for name, value in scores[best].items()]
+    print_table("Validation scores", ["", f"step {best} (best)", f"step {step} (exported)"], rows)
+    if tuned.run.best_checkpoint.exists():
+        print(f"Step {best} validated best. To export it, pass --ckpt_path best.")
+
+
+def _write_companions(tuned: RunModel, form: ChatFormat, out: Path, as_llama: bool) -> None:
     settings, lm = tuned.settings, unloaded(tuned)
     companions.tokenizer(lm, form, settings, out, as_llama)
     companions.generation_config(tuned.base.source, form, settings.generation, out)
@@ -135,21 +149,21 @@ def _write_companions(tuned: Tuned, form: ChatFormat, out: Path, as_llama: bool)
     checks.against_prompt(out, form, settings, lm.loader.vocabulary.tokens)
 
 
-def _config_values(tuned: Tuned, as_llama: bool) -> dict[str, Any]:
+def _config_values(tuned: RunModel, as_llama: bool) -> dict[str, Any]:
     if as_llama:
         return llama.config(load_config(tuned.base.source))
     return companions.read_json(tuned.base.source, "config.json")
 
 
 def _write_safetensors(
-    tuned: Tuned, out: Path, as_llama: bool, keeps_fp32: bool, dtype: str
+    tuned: RunModel, out: Path, as_llama: bool, keeps_fp32: bool, dtype: str
 ) -> CausalLM:
     """Returns a model that would load from the written files."""
     for path in out.glob("model*.safetensors*"):  # of an earlier try
         path.unlink()
     name, lm = tuned.base.source, unloaded(tuned)
     companions.config(_config_values(tuned, as_llama), lm, dtype, out)
-    merged = weights.merged(lm, tuned.trained.tensors)
+    merged = weights.merged(lm, tuned.weights.tensors)
     if as_llama:
         weights.write_as_llama(merged, getattr(torch, dtype), out)
     else:
@@ -159,9 +173,9 @@ def _write_safetensors(
     return build_model(str(out), Full(), trains=False)
 
 
-def _write_gguf(tuned: Tuned, form: ChatFormat, out: Path, dtype: str) -> CausalLM:
+def _write_gguf(tuned: RunModel, form: ChatFormat, out: Path, dtype: str) -> CausalLM:
     """Returns a model that would load from the written file."""
-    lm, trained = unloaded(tuned), tuned.trained
+    lm, trained = unloaded(tuned), tuned.weights
     merged = weights.merged(lm, trained.tensors)
     tensors.write(merged, lm.config, form, tuned.settings, dtype, out / MODEL_FILE)
     new_tokens = new_tokens_of(trained.config)

@@ -38,7 +38,7 @@ def fit(cli: CLI) -> None:
     if not cli.datamodule.split_sources.may_have_test():
         test += " --data.test FILE"
     paths = {
-        run.trained_dir.name.title(): run.trained_dir,
+        run.weights_dir.name.title(): run.weights_dir,
         "Loss plot": run.path / PLOT,
         "Curves": f"tensorboard --logdir {folder}",
         "Next": test,

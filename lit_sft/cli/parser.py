@@ -13,6 +13,7 @@ from lit_sft.console import log
 from lit_sft.errors import UserError, first_line, require, suggest
 from lit_sft.parsing import PARSER_MODE, import_class
 from lit_sft.storage.adapter import base_revision
+from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.saving import RunCheckpoint
@@ -151,7 +152,7 @@ class CLI(LightningCLI):
 
     def _saved_config(self, run: Run) -> dict[str, Any]:
         """What of it still applies. The parser is rebuilt if it names a subclass."""
-        saved = run.config()
+        saved = config_file.read(run.config_file)  # a subclass may refuse run.config()'s added keys
         saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
         saved["model"]["adapter"] = None  # the run's own has replaced it
         if self.command in runs.EVALUATING:

@@ -14,7 +14,7 @@ from lit_sft.export import weights
 from lit_sft.models.build import build_tuned, initial_values
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import overflows_in_fp16
-from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.model import RunModel
 
 LEAST_KEPT = 0.9
 # As a share of the largest logit. Rounding stays far below this, and a wrong merge far above.
@@ -53,14 +53,14 @@ class Fidelity:
 class Reference:
     """The logits of one text before and after tuning, computed in fp32."""
 
-    def __init__(self, tuned: Tuned, ids: list[int]) -> None:
+    def __init__(self, tuned: RunModel, ids: list[int]) -> None:
         self._ids = ids
         self._largest_activation = 0.0
         lm = unloaded(tuned)
         self._config = lm.config
         for module in lm.modules():
             module.register_forward_hook(self._note_activation)
-        self._tuned = weights.logits(lm, ids, tuned.trained.tensors)
+        self._tuned = weights.logits(lm, ids, tuned.weights.tensors)
 
         # The same model as it was before the first step, so with any new tokens and quantization
         lm = unloaded(tuned)
@@ -106,5 +106,5 @@ def share_kept(effect: Tensor, remaining: Tensor) -> float:
     return float((effect * remaining).sum(dtype=torch.float64) / size) if size else 1.0
 
 
-def unloaded(tuned: Tuned) -> CausalLM:
-    return build_tuned(tuned.base.source, tuned.trained, quantize=tuned.settings.quantization)
+def unloaded(tuned: RunModel) -> CausalLM:
+    return build_tuned(tuned.base.source, tuned.weights, quantize=tuned.settings.quantization)

@@ -11,7 +11,7 @@ from lit_sft.models.pretrained.source import is_folder, split_revision
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import TunedWeights
 from lit_sft.storage.results import PREFIX, RESULTS, ResultsFolder
-from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.model import RunModel
 from lit_sft.storage.run.settings import RunSettings
 
 _SCORES = (
@@ -22,8 +22,8 @@ _SCORES = (
 _REWRITTEN = "<!-- lit_sft rewrites this file at each save, unless you remove this line. -->"
 
 
-def write_for_export(tuned: Tuned, figures: dict[str, Any], library: str, out: Path) -> None:
-    source, trained = tuned.base.source, tuned.trained
+def write_for_export(tuned: RunModel, figures: dict[str, Any], library: str, out: Path) -> None:
+    source, trained = tuned.base.source, tuned.weights
     facts = _provenance(source, tuned.base.fingerprint, trained, tuned.train_sources)
     facts |= _scores(tuned) | {"against the run": figures} | _instruction(tuned.settings)
     how = "A LoRA adapter was merged into the base model in fp32"
@@ -98,10 +98,10 @@ def _public_name(source: str) -> str:
     return source if "://" in source else Path(source).name
 
 
-def _scores(tuned: Tuned) -> dict[str, Any]:
+def _scores(tuned: RunModel) -> dict[str, Any]:
     """The latest test of these very values, on this base."""
     found = sorted(tuned.run.path.glob(f"test*/{RESULTS}"), key=lambda path: -path.stat().st_mtime)
-    wanted = (tuned.trained.digest(), tuned.base.fingerprint, tuned.settings.quantization)
+    wanted = (tuned.weights.digest(), tuned.base.fingerprint, tuned.settings.quantization)
     for path in found:
         results = ResultsFolder(path.parent).read(RESULTS)
         if results is None:

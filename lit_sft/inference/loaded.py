@@ -35,12 +35,11 @@ from lit_sft.models.pretrained.source import (
 )
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.tuning import adapter_names
 from lit_sft.models.tuning.full import Full
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.run.folder import Run
-from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.model import RunModel
 from lit_sft.storage.run.settings import RunSettings
 
 Place = str | os.PathLike[str] | None
@@ -76,9 +75,9 @@ class ModelSource:
             load_config(model)  # says what is wrong with a folder that is no model
             settings = RunSettings.read(model, "config.json") or RunSettings()
             return cls(_name_of(model), model, None, settings)
-        tuned = Tuned.open(run, ckpt_path)
+        tuned = RunModel.open(run, ckpt_path)
         name = _name_of(str(tuned.run.path))
-        return cls(name, tuned.base.source, tuned.trained, tuned.settings, tuned.kernels)
+        return cls(name, tuned.base.source, tuned.weights, tuned.settings, tuned.kernels)
 
     @classmethod
     def _of_adapter(cls, adapter: str, model: str | None) -> "ModelSource":
@@ -92,7 +91,7 @@ class ModelSource:
             raise UserError(
                 f"{error}\nThat is the adapter's base. --model says where it is."
             ) from error
-        trained = adapter_names.fitted(adapter_files.read_adapter(adapter, source), source)
+        trained = adapter_files.read_adapter(adapter, source)
         Base(source).require_that_of(trained)
         settings = RunSettings.read(adapter, adapter_files.CONFIG)
         if settings is None:

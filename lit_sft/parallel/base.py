@@ -23,7 +23,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives, gradients, optimizer_state
 from lit_sft.parallel.parts import Parts, gather, take
 from lit_sft.storage import full_run
-from lit_sft.storage.checkpoint import OptimizerState, is_full
+from lit_sft.storage.checkpoint import OptimizerState, finetuning_of
 
 INITIAL_LOSS_SCALE = 2.0**16
 LOSS_SCALE_WINDOW = 1000  # steps without overflow after which the scale doubles
@@ -310,7 +310,8 @@ class SFTStrategy(Parallelism, Strategy):
     ) -> None:
         """A full run's tensors are gathered one by one, as the first process writes them."""
         Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
-        if is_full(checkpoint) and not self.is_global_zero and not self.is_unsharded:
+        is_lazy = not finetuning_of(checkpoint).fits_in_memory
+        if is_lazy and not self.is_global_zero and not self.is_unsharded:
             full_run.read_every_tensor(checkpoint)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

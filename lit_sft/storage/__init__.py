@@ -1,1 +1,1 @@
-"""What is kept on disk: the run folder, checkpoints and PEFT adapters."""
+"""What lit_sft keeps on disk: runs, checkpoints, PEFT adapters, and results."""

@@ -1,11 +1,8 @@
-"""Adapters in PEFT's layout, in a folder or on the hub."""
+"""Reading and writing adapters in PEFT's format, in a folder or on the hub."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import safetensors.torch
 
 from lit_sft import checksums, files
 from lit_sft.errors import require
@@ -13,18 +10,24 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.files import WeightsFile
 from lit_sft.models.pretrained.source import folder, is_folder
 from lit_sft.models.trained import MERGE_WITH_PEFT, VOCABULARY_KEYS, Provenance, TunedWeights
+from lit_sft.models.tuning import adapter_names
 from lit_sft.parsing import read_json
 from lit_sft.storage import peft_embeddings
+from lit_sft.storage.tensor_file import METADATA_KEY, SafetensorsWriter
 
 CONFIG = "adapter_config.json"
 _SAFETENSORS = "adapter_model.safetensors"
 _BIN = "adapter_model.bin"
-_OURS = "lit_sft"  # our key in the safetensors file's metadata
-# Keys of the config that must be unset, and keys that may have only these values.
-_UNSUPPORTED = (
-    *("layer_replication", "alora_invocation_tokens", "lora_bias"),
-    *("use_qalora", "arrow_config", "use_bdlora", "kasa_config"),
-)
+# Config keys that must be unset, and keys that may have only the listed values
+_UNSUPPORTED = [
+    "layer_replication",
+    "alora_invocation_tokens",
+    "lora_bias",
+    "use_qalora",
+    "arrow_config",
+    "use_bdlora",
+    "kasa_config",
+]
 _SUPPORTED_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
@@ -33,7 +36,13 @@ _SUPPORTED_VALUES: dict[str, list[Any]] = {
 
 
 def read_adapter(name_or_path: str, base: str | None = None) -> TunedWeights:
-    """`base` is the model that it is meant for. By default that is the one which it names."""
+    """Given the source of the `base` model, the weights get that model's current layer names."""
+    adapter = read_as_stored(name_or_path, base)
+    return adapter_names.fitted(adapter, base) if base else adapter
+
+
+def read_as_stored(name_or_path: str, base: str | None) -> TunedWeights:
+    """Only another tool's embeddings need the `base`, which defaults to the one in the config."""
     config = _read_config(name_or_path)
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     for key, values in _SUPPORTED_VALUES.items():
@@ -48,56 +57,51 @@ def read_adapter(name_or_path: str, base: str | None = None) -> TunedWeights:
     file = WeightsFile(path / (_SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN))
     tensors = {name: tensor.float().clone() for name, tensor in file.read(file.layout).items()}
     adapter = TunedWeights(config, tensors, name_or_path)
-    if (ours := file.metadata.get(_OURS)) is not None:
-        return _verified(adapter, checksums.verified(ours) or {}, path)
+    if (metadata := file.metadata.get(METADATA_KEY)) is not None:
+        return _verified(adapter, checksums.verified(metadata) or {}, path)
     if all(".lora_" in name for name in tensors):
         return adapter
-    return peft_embeddings.from_elsewhere(adapter, base or config["base_model_name_or_path"])
+    return peft_embeddings.from_peft(adapter, base or config["base_model_name_or_path"])
 
 
-def _verified(read: TunedWeights, stored: dict[str, Any], path: Path) -> TunedWeights:
-    """Undo what `write_adapter` has done for peft, and hold the rest to its checksums."""
-    for_peft = stored.get("for_peft", ())
+def _verified(read: TunedWeights, metadata: dict[str, Any], path: Path) -> TunedWeights:
+    """Undo the changes that `write_adapter` made for peft, and verify the checksums."""
+    for_peft = metadata.get("for_peft", ())
     tensors = {name: tensor for name, tensor in read.tensors.items() if name not in for_peft}
-    adapter = TunedWeights(read.config | stored.get("own_config", {}), tensors, read.path)
+    adapter = TunedWeights(read.config | metadata.get("own_config", {}), tensors, read.path)
     problem = (
         "is damaged: it has changed since it was written. Copy it again, or use a checkpoint of "
-        f"its run. If the change is meant, save {_SAFETENSORS} again without its metadata."
+        f"its run. If you changed it on purpose, save {_SAFETENSORS} again without its metadata."
     )
-    require(stored.get("tensors") == adapter.tensors_digest(), f"{path / _SAFETENSORS} {problem}")
-    require(stored["config"] == adapter.config_digest(), f"{path / CONFIG} {problem}")
-    adapter.provenance = Provenance(**stored["provenance"]) if stored["provenance"] else None
+    require(metadata.get("tensors") == adapter.tensors_digest(), f"{path / _SAFETENSORS} {problem}")
+    require(metadata["config"] == adapter.config_digest(), f"{path / CONFIG} {problem}")
+    adapter.provenance = Provenance(**metadata["provenance"]) if metadata["provenance"] else None
     return adapter
 
 
 def write_adapter(adapter: TunedWeights, path: Path, lm: CausalLM | None = None) -> None:
-    """The checksums and the provenance go into the tensors' file, so a kill cannot part them.
+    """Checksums and provenance go into the tensors' file, so a crash cannot separate them from it.
 
-    An adapter that trains more than its LoRA layers needs the model, `lm`, loaded or not.
+    An adapter that trains more than LoRA layers needs the model `lm`, which need not be loaded.
     """
     changes, for_peft = peft_embeddings.for_peft(adapter, lm) if lm else ({}, {})
-    # peft warns of keys that it does not know, so those go into the metadata.
+    # peft warns about keys that it does not know, so our own keys go into the metadata.
     own_keys = [key for key in (*VOCABULARY_KEYS, *changes) if key in adapter.config]
     config = {key: value for key, value in adapter.config.items() if key not in own_keys}
-    ours: dict[str, Any] = {
+    metadata: dict[str, Any] = {
         "tensors": adapter.tensors_digest(),
         "config": adapter.config_digest(),
         "provenance": asdict(adapter.provenance) if adapter.provenance else None,
         "own_config": {key: adapter.config[key] for key in own_keys},
         "for_peft": list(for_peft),
     }
-    metadata = {"format": "pt", _OURS: json.dumps(checksums.with_checksum(ours))}
-    content = safetensors.torch.save({**adapter.tensors, **for_peft}, metadata)
+    # Sorted, so that equal adapters give equal files under every strategy.
+    tensors = dict(sorted({**adapter.tensors, **for_peft}.items()))
     files.write_json(path / CONFIG, config | changes)
-    files.write(path / _SAFETENSORS, _with_sorted_header(content))
-
-
-def _with_sorted_header(content: bytes) -> bytes:
-    """safetensors writes metadata in a random order, but equal runs should give equal files."""
-    end = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:end])
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
-    return content[:8] + text.encode().ljust(end - 8) + content[end:]
+    with files.atomic(path / _SAFETENSORS) as scratch:
+        writer = SafetensorsWriter(scratch, tensors, metadata)
+        for name, tensor in tensors.items():
+            writer.write(name, tensor)
 
 
 def _read_config(name_or_path: str) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _read_config(name_or_path: str) -> dict[str, Any]:
 
 def base_name(adapter: str) -> str:
     name = _read_config(adapter).get("base_model_name_or_path") or ""
-    require(name, f"{adapter}/{CONFIG} names no base model. Give that with --model.")
+    require(name, f"{adapter}/{CONFIG} names no base model. Name it with --model.")
     return name
 
 

@@ -1,4 +1,4 @@
-"""One writer for a folder. The system frees a lock when its process ends, even by a kill."""
+"""Locks that give a folder one writer. The OS releases a lock even if its process is killed."""
 
 import os
 import socket
@@ -14,16 +14,16 @@ from lit_sft.errors import UserError
 
 
 @contextmanager
-def writing(folder: Path, lock_file: Path, job: str, other_way: str) -> Iterator[None]:
-    """Hold `folder` for a job such as "fit". A second job is refused, and told the `other_way`."""
+def writing(folder: Path, lock_file: Path, job: str, alternative: str) -> Iterator[None]:
+    """Lock `folder` for a job such as "fit". A second job is refused and offered `alternative`."""
     lock = FileLock(lock_file, blocking=False)
-    holder = lock_file.with_suffix(".holder")  # apart, since filelock may empty its own file
+    holder = lock_file.with_suffix(".holder")  # separate, since filelock may empty its own file
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
         raise UserError(
-            f"{folder} is in use by {_describe(holder)}. Wait for it, stop it, or {other_way}."
+            f"{folder} is in use by {_describe(holder)}. Wait for it, stop it, or {alternative}."
         ) from None
     except OSError as error:
         raise files.CannotWrite(folder, error) from error
@@ -40,5 +40,5 @@ def writing(folder: Path, lock_file: Path, job: str, other_way: str) -> Iterator
 def _describe(holder: Path) -> str:
     try:
         return holder.read_text("utf-8", "replace")
-    except OSError:  # it has only just begun, or ended
+    except OSError:  # the other job has only just started, or has just ended
         return "another job"

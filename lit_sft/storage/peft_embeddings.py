@@ -1,7 +1,7 @@
-"""The embedding and the head in an adapter's file, which peft stores in several ways.
+"""Converting an adapter's embedding and head between peft's formats and lit_sft's.
 
-lit_sft has one form: a module is trained whole, or only some of its rows are, and a tied pair is
-stored once.
+peft stores these two modules in several ways. lit_sft has one way: either the entire weight is
+trained or only some of its rows are, and tied weights are stored once.
 """
 
 from dataclasses import replace
@@ -30,33 +30,36 @@ from lit_sft.models.trained import TunedWeights
 from lit_sft.models.tuning import adapter_names
 from lit_sft.models.tuning.lora import PREFIX, modules_named
 
-# After a module's name: its trained weight, or else the frozen one, which peft stores if resized
-_WHOLE = (
-    *("weight", "modules_to_save.weight"),
-    *("token_adapter.base_layer.weight", "original_module.weight"),
-)
+# The suffixes under which peft stores an entire weight. The first two are trained weights. The
+# last two are frozen weights, which peft stores if the vocabulary was resized.
+_WEIGHT_SUFFIXES = [
+    "weight",
+    "modules_to_save.weight",
+    "token_adapter.base_layer.weight",
+    "original_module.weight",
+]
 
 
 def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The changes to an adapter's config, and the further tensors, that peft needs to load it."""
+    """The config changes and the extra tensors that peft needs in order to load an adapter."""
     config, tensors = adapter.config, adapter.tensors
     if all(".lora_" in name for name in tensors):
         return {}, {}
-    model = build_empty(lm.config, torch.float32, packed=False)  # a pipeline stage lacks an end
+    model = build_empty(lm.config, torch.float32, packed=False)  # `lm` may be one pipeline stage
     (embedding, _), (head, head_module) = ends_of(model).items()
     if config.get("ensure_weight_tying") and f"{PREFIX}{embedding}.weight" in tensors:
         return {}, {f"{PREFIX}{head}.weight": tensors[f"{PREFIX}{embedding}.weight"].clone()}
     indices = dict(config.get("trainable_token_indices") or {})
     if head in indices and isinstance(head_module, NormHead):
-        # peft's layer for some rows would leave out the normalisation, so it gets the whole head.
+        # peft's layer for trainable rows would skip the normalisation, so store the entire head.
         weight = lm.loader.read(f"{head}.weight").to(torch.float32, copy=True)
         weight[indices.pop(head)] = tensors[f"{PREFIX}{head}.{ROWS}"]
         return {"trainable_token_indices": indices or None}, {f"{PREFIX}{head}.weight": weight}
     return {}, {}
 
 
-def from_elsewhere(adapter: TunedWeights, base: str) -> TunedWeights:
-    """Another tool's adapter in lit_sft's form. It computes the same."""
+def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
+    """Convert another tool's adapter to lit_sft's format, without changing what it computes."""
     adapter = adapter_names.fitted(adapter, base)
     base_config = load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
@@ -64,65 +67,65 @@ def from_elsewhere(adapter: TunedWeights, base: str) -> TunedWeights:
     embedding, head = ends
     is_tied = ends[embedding].weight is ends[head].weight
     tensors = dict(adapter.tensors)
-    indices = _indices(adapter, model, embedding)
+    indices = _trainable_rows(adapter, model, embedding)
     if is_tied and embedding in indices:
         indices.setdefault(head, indices[embedding])
         require(
             indices[head] == indices[embedding],
-            f"The adapter {adapter.label} trains other rows of the head than of the embedding, "
-            "which are tied. Merge it with peft, and give that as the model.",
+            f"The adapter {adapter.label} trains different rows of the embedding and the head, "
+            "which are tied. Merge it with peft, and give the result as the model.",
         )
 
-    wholes = _one_tensor_for_each_end(tensors, indices, embedding, head, is_tied)
+    weights = _fold_rows_into_weights(tensors, indices, embedding, head, is_tied)
     saved = list(adapter.config.get("modules_to_save") or ())
     known = modules_named(model, saved)
-    saved += [name for name in ends if wholes[name] is not None and name not in known]
-    keeps_tie = is_tied and _drop_copy(tensors, embedding, head, "weight")
-    if is_tied and _drop_copy(tensors, embedding, head, ROWS):
+    saved += [name for name in ends if weights[name] is not None and name not in known]
+    keeps_tie = is_tied and _drop_tied_copy(tensors, embedding, head, "weight")
+    if is_tied and _drop_tied_copy(tensors, embedding, head, ROWS):
         indices.pop(head, None)
     config = adapter.config | {
         "modules_to_save": sorted(saved) or None,
         "ensure_weight_tying": keeps_tie or None,
         "trainable_token_indices": indices or None,
     }
-    sizes = [len(whole) for whole in wholes.values() if whole is not None]
+    sizes = [len(weight) for weight in weights.values() if weight is not None]
     sizes += [max(ids) + 1 for ids in indices.values()]
     if sizes:
         config |= _vocabulary(adapter.label, base, base_config, max(sizes))
     return replace(adapter, config=config, tensors=tensors)
 
 
-def _one_tensor_for_each_end(
+def _fold_rows_into_weights(
     tensors: dict[str, Tensor],
     indices: dict[str, list[int]],
     embedding: str,
     head: str,
     is_tied: bool,
 ) -> dict[str, Tensor | None]:
-    """Changes `tensors` and `indices`: an end that is stored whole takes in its trained rows.
+    """Where both a module's entire weight and its trained rows are stored, combine the two.
 
-    Returns each end's whole weight, if it has one.
+    Changes `tensors` and `indices`. Returns each module's entire weight, or None if not stored.
     """
     ends = (embedding, head)
-    wholes, rows = {}, {}
+    weights, rows = {}, {}
     for name in ends:
-        found = [tensors.pop(f"{PREFIX}{name}.{suffix}", None) for suffix in _WHOLE]
-        wholes[name] = next((tensor for tensor in found if tensor is not None), None)
+        found = [tensors.pop(f"{PREFIX}{name}.{suffix}", None) for suffix in _WEIGHT_SUFFIXES]
+        weights[name] = next((tensor for tensor in found if tensor is not None), None)
         rows[name] = tensors.pop(f"{PREFIX}{name}.{ROWS}", None)
     if is_tied and rows[embedding] is not None:
         rows[head] = rows[embedding]
     for name in ends:
-        whole, own_rows = wholes[name], rows[name]
-        if whole is not None:
-            if own_rows is not None and name in indices:
-                whole = whole.index_copy(0, torch.tensor(indices.pop(name)), own_rows)
-            tensors[f"{PREFIX}{name}.weight"] = whole
-        elif own_rows is not None:
-            tensors[f"{PREFIX}{name}.{ROWS}"] = own_rows
-    return wholes
+        weight, trained_rows = weights[name], rows[name]
+        if weight is not None:
+            if trained_rows is not None and name in indices:
+                weight = weight.index_copy(0, torch.tensor(indices.pop(name)), trained_rows)
+            tensors[f"{PREFIX}{name}.weight"] = weight
+        elif trained_rows is not None:
+            tensors[f"{PREFIX}{name}.{ROWS}"] = trained_rows
+    return weights
 
 
-def _indices(adapter: TunedWeights, model: Any, embedding: str) -> dict[str, list[int]]:
+def _trainable_rows(adapter: TunedWeights, model: Any, embedding: str) -> dict[str, list[int]]:
     """peft's `trainable_token_indices`, by the modules' full names."""
     given = adapter.config.get("trainable_token_indices") or {}
     if isinstance(given, list):
@@ -130,17 +133,17 @@ def _indices(adapter: TunedWeights, model: Any, embedding: str) -> dict[str, lis
     return {full: ids for name, ids in given.items() for full in modules_named(model, [name])}
 
 
-def _drop_copy(tensors: dict[str, Tensor], embedding: str, head: str, suffix: str) -> bool:
+def _drop_tied_copy(tensors: dict[str, Tensor], embedding: str, head: str, suffix: str) -> bool:
     """Remove the head's tensor if it equals the embedding's. Returns whether it did."""
-    one, other = (tensors.get(f"{PREFIX}{name}.{suffix}") for name in (embedding, head))
-    if one is None or other is None or not torch.equal(one, other):
+    first, second = (tensors.get(f"{PREFIX}{name}.{suffix}") for name in (embedding, head))
+    if first is None or second is None or not torch.equal(first, second):
         return False
     del tensors[f"{PREFIX}{head}.{suffix}"]
     return True
 
 
 def _vocabulary(adapter: str, base: str, base_config: Any, rows: int) -> dict[str, Any]:
-    """The tokens that an adapter adds are told only by the tokenizer that lies beside it."""
+    """The config keys for an adapter's new tokens, which only the tokenizer beside it records."""
     path = folder(adapter, *TOKENIZER_FILES, config="adapter_config.json")
     stored_size = vocabulary_size(base_config)
     tokens = []
@@ -167,7 +170,7 @@ def _tokens_beyond(count: int, path: Path, base_config: Any) -> list[NewToken]:
     added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if i >= count}
     require(
         len(tokenizer) <= count + len(added),
-        f"The tokenizer in {path} is not the model's own with some tokens added. Merge the adapter "
-        "with peft, and give that as the model.",
+        f"The tokenizer in {path} is not the base model's tokenizer plus new tokens. Merge the "
+        "adapter with peft, and give the result as the model.",
     )
     return [NewToken(added[index].content, added[index].special) for index in sorted(added)]

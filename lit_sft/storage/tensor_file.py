@@ -1,12 +1,11 @@
-"""A safetensors file that is written and read a tensor at a time, with a checksum for each.
+"""Writing safetensors files one tensor at a time, and files with a checksum for each tensor.
 
-The safetensors library writes only what is in memory as a whole, so the file is written here. Its
-metadata holds some notes as JSON, the tensors' checksums, and a checksum of those two.
+The safetensors library can only write tensors that are all in memory, so lit_sft has its own
+writer. Checkpoints, adapters and exports all use it.
 """
 
 import json
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,123 +17,137 @@ from lit_sft import checksums, files, lazy
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.pretrained.files import DTYPES, Unreadable, WeightsFile
 
-_OURS = "lit_sft"  # our key in the metadata
+METADATA_KEY = "lit_sft"  # holds JSON, with a checksum
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_WORD = 8  # bytes that give the header's length, and to which the tensors are aligned
+_WORD = 8  # the bytes that give the header's length, and also the alignment of the tensors
 
 
 class Damaged(UserError):
-    """The message lacks the fix, which depends on what else the run holds."""
+    """The message gives no fix. The caller adds one, which depends on what else the run holds."""
 
 
-def write(path: Path, tensors: lazy.Tensors, notes: dict[str, Any]) -> None:
-    layout = lazy.layout_of(tensors)
-    # The header comes first, so it is written with stand-ins that are as long as the checksums.
-    sums = dict.fromkeys(layout, lazy.checksum(torch.empty(0)))
-    with files.atomic(path) as scratch, scratch.open("wb") as file:
-        file.write(_header(layout, sums, notes))
-        for name in in_file_order(tensors):
-            tensor = tensors[name].detach().cpu()
-            sums[name] = lazy.checksum(tensor)
-            file.write(lazy.as_bytes(tensor))
-            del tensor  # or it would be held while the next is made
-        file.seek(0)
-        file.write(_header(layout, sums, notes))
+class SafetensorsWriter:
+    """Creates the file with its header. The tensors of `layout` can then be written in any order.
+
+    `metadata` is stored under METADATA_KEY.
+    """
+
+    def __init__(
+        self, path: Path, layout: lazy.Tensors, metadata: dict[str, Any] | None = None
+    ) -> None:
+        self._path = path
+        self._entries: dict[str, Any] = {}
+        end = 0
+        for name in _in_file_order(layout):
+            tensor = layout[name]
+            require(
+                tensor.dtype in _DTYPE_NAMES,
+                f"{name} is {tensor.dtype}, which cannot be saved. Cast it to another dtype.",
+            )
+            start, end = end, end + tensor.nbytes
+            self._entries[name] = {
+                "dtype": _DTYPE_NAMES[tensor.dtype],
+                "shape": list(tensor.shape),
+                "data_offsets": [start, end],
+            }
+        self._header_size = path.write_bytes(self._header(metadata))
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        start, end = self._entries[name]["data_offsets"]
+        assert tensor.nbytes == end - start
+        self._write_at(self._header_size + start, lazy.as_bytes(tensor))
+
+    def replace_metadata(self, metadata: dict[str, Any]) -> None:
+        header = self._header(metadata)
+        assert len(header) == self._header_size
+        self._write_at(0, header)
+
+    def _header(self, metadata: dict[str, Any] | None) -> bytes:
+        strings = {"format": "pt"}
+        if metadata:
+            strings[METADATA_KEY] = json.dumps(checksums.with_checksum(metadata))
+        text = json.dumps({"__metadata__": strings} | self._entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % _WORD)
+        return len(text).to_bytes(_WORD, "little") + text
+
+    def _write_at(self, offset: int, content: bytes | memoryview) -> None:
+        with self._path.open("rb+") as file:
+            file.seek(offset)
+            file.write(content)
 
 
-def no_advice() -> str:
-    return ""
-
-
-def read_along(tensors: lazy.Tensors) -> None:
-    """What the other processes do while one writes tensors that all must help to gather."""
-    for name in in_file_order(tensors):
-        tensors[name]
-
-
-def in_file_order(tensors: lazy.Tensors) -> list[str]:
-    """Wider numbers come first, so that each tensor is aligned."""
+def _in_file_order(tensors: lazy.Tensors) -> list[str]:
+    """Wider dtypes come first, so that every tensor is aligned."""
     layout = lazy.layout_of(tensors)
     return sorted(layout, key=lambda name: -layout[name].element_size())
 
 
-def _header(layout: lazy.Tensors, sums: dict[str, str], notes: dict[str, Any]) -> bytes:
-    ours = json.dumps(checksums.with_checksum({"notes": notes, "tensors": sums}))
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt", _OURS: ours}}
-    offset = 0
-    for name in in_file_order(layout):
-        tensor = layout[name]
-        require(
-            tensor.dtype in _DTYPE_NAMES,
-            f"{name} is {tensor.dtype}, which cannot be saved. Cast it.",
-        )
-        end = offset + tensor.nbytes
-        entries[name] = {
-            "dtype": _DTYPE_NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [offset, end],
-        }
-        offset = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _WORD)
-    return len(text).to_bytes(_WORD, "little") + text
+def write(path: Path, tensors: lazy.Tensors, notes: dict[str, Any]) -> None:
+    """Write a file for `TensorFile` to read. `notes` is any JSON to store with the tensors."""
+    # The checksums are only known at the end, so the header starts with placeholders.
+    sums = dict.fromkeys(tensors, lazy.checksum(torch.empty(0)))
+    metadata = {"notes": notes, "tensors": sums}
+    with files.atomic(path) as scratch:
+        writer = SafetensorsWriter(scratch, lazy.layout_of(tensors), metadata)
+        for name in _in_file_order(tensors):
+            tensor = tensors[name].detach().cpu()
+            sums[name] = lazy.checksum(tensor)
+            writer.write(name, tensor)
+            del tensor  # free it before the next tensor is read
+        writer.replace_metadata(metadata)
 
 
-@dataclass(frozen=True)
+def read_along(tensors: lazy.Tensors) -> None:
+    """While one process writes sharded tensors, the other processes call this to gather them."""
+    for name in _in_file_order(tensors):
+        tensors[name]
+
+
 class TensorFile:
-    """Opening one checks its header and its length. A tensor is checked when it is read."""
+    """Opening the file checks its header and its length. A tensor is checked when it is read.
 
-    file: WeightsFile
-    notes: dict[str, Any]
-    checksums: dict[str, str]
-    advise: Callable[[], str]  # says what to do if a tensor turns out to be damaged
+    `advise` returns the fix to suggest if a tensor turns out to be damaged.
+    """
 
-    @classmethod
-    def open(cls, path: Path, advise: Callable[[], str] = no_advice) -> "TensorFile":
+    def __init__(self, path: Path, advise: Callable[[], str] = str) -> None:
         try:
-            file = WeightsFile(path.absolute(), is_safetensors=True)
+            self._file = WeightsFile(path.absolute(), is_safetensors=True)
         except Unreadable as error:
             reason = first_line(error.__cause__ or error)[:100]
             raise Damaged(f"{path} is damaged or missing ({reason}).") from error
-        ours = checksums.verified(file.metadata.get(_OURS, ""))
-        if ours is None or ours["tensors"].keys() != file.layout.keys():
+        metadata = checksums.verified(self._file.metadata.get(METADATA_KEY, ""))
+        if metadata is None or metadata["tensors"].keys() != self._file.layout.keys():
             raise Damaged(f"{path} is damaged, or was not written by lit_sft.")
-        return cls(file, ours["notes"], ours["tensors"], advise)
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
-
-    @property
-    def layout(self) -> dict[str, Tensor]:
-        return self.file.layout
+        self.notes: dict[str, Any] = metadata["notes"]
+        self._checksums: dict[str, str] = metadata["tensors"]
+        self._advise = advise
 
     def tensors(self, names: Collection[str], prefix: str = "") -> lazy.LazyTensors:
-        """Those that are stored as `prefix` and one of `names`."""
+        """The tensors of these names. In the file, each name begins with `prefix`."""
         return lazy.LazyTensors(
-            {name: self.layout[prefix + name] for name in names},
+            {name: self._file.layout[prefix + name] for name in names},
             partial(self._read, prefix),
-            {name: self.checksums[prefix + name] for name in names},
+            {name: self._checksums[prefix + name] for name in names},
         )
 
     def _read(self, prefix: str, name: str) -> Tensor:
-        """Opens the file anew: one that is kept open keeps its disk space when it is removed."""
-        name = prefix + name
+        """Reopens the file, because an open file keeps its disk space even after it is removed."""
+        name, path = prefix + name, self._file.path
         try:
-            tensor = self.file.read([name])[name]
-            if lazy.checksum(tensor) == self.checksums[name]:
+            tensor = self._file.read([name])[name]
+            if lazy.checksum(tensor) == self._checksums[name]:
                 return tensor
         except Unreadable:
-            pass  # the checks below tell why
+            pass  # the checks below find the cause
         require(
-            self.path.exists() and self.open(self.path).checksums == self.checksums,
-            f"{self.path} has been replaced or removed since it was opened, as a running `fit` "
-            "does when it saves. Try again.",
+            path.exists() and TensorFile(path)._checksums == self._checksums,
+            f"{path} has been replaced or removed since it was opened. A running `fit` does that "
+            "when it saves. Try again.",
         )
-        raise UserError(f"{self.path} is damaged: {name} fails its check. {self.advise()}".strip())
+        raise UserError(f"{path} is damaged: {name} fails its checksum. {self._advise()}".strip())
 
 
 def is_tensor_file(path: Path) -> bool:
-    """By its first bytes: the length of a header, and the start of that."""
+    """A safetensors file begins with the length of its header, and then the header's JSON."""
     with path.open("rb") as file:
         return file.read(_WORD + 2)[_WORD:] == b'{"'

@@ -147,8 +147,7 @@ class ModelHolder(LightningModule):
 
     def _read_adapter(self) -> None:
         if self.start is None and self.adapter:
-            adapter = adapter_files.read_adapter(self.adapter, self.source)
-            self.start = adapter_names.fitted(adapter, self.source)
+            self.start = adapter_files.read_adapter(self.adapter, self.source)
             self.provenance = self.start.provenance
 
     def prepare_model(

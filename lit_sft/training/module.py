@@ -38,7 +38,7 @@ from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
 from lit_sft.parallel.base import PRECISION_NAMES, Parallelism, TrainingSettings
-from lit_sft.storage.checkpoint import BASE, Checkpoint, Content
+from lit_sft.storage.checkpoint import BASE, Checkpoint, CheckpointDict
 from lit_sft.training import (
     auto,
     checks,
@@ -398,7 +398,7 @@ class SFTModule(ModuleState):
 
     # Checkpoints. They hold the trainable parameters only: see ModuleState.
 
-    def on_save_checkpoint(self, checkpoint: Content) -> None:
+    def on_save_checkpoint(self, checkpoint: CheckpointDict) -> None:
         trained = self.current()
         if not self.is_full:  # the same tensors under both keys, so that they are stored once
             checkpoint["state_dict"].update(trained.tensors)
@@ -419,7 +419,7 @@ class SFTModule(ModuleState):
         )
         ours.add_to(checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: Content) -> None:
+    def on_load_checkpoint(self, checkpoint: CheckpointDict) -> None:
         """The optimizer and the position in the data are restored by callbacks/resuming.py."""
         if not self.is_run_by_trainer:  # `load_from_checkpoint` has taken the values already
             return
@@ -433,20 +433,20 @@ class SFTModule(ModuleState):
         if self.chosen_settings() != before:
             self._drop_model()
         self.check_checkpoint(ours)
-        self.provenance = ours.trained.provenance
+        self.provenance = ours.weights.provenance
         start = self.start if self.is_full and self.is_loaded else None
-        if start and start.digest() == ours.trained.digest():
-            self.origin = ours.trained.label
+        if start and start.digest() == ours.weights.digest():
+            self.origin = ours.weights.label
             return  # the model was loaded from this very file
         # Under Lightning's own Trainer, the model was built before the checkpoint was read.
-        self.start_from(ours.trained)
+        self.start_from(ours.weights)
         if not self.is_loaded:
             self.data.read_splits()  # it may have brought new tokens
             self._plan()
             self.configure_model()
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.base.require_that_of(checkpoint.trained)
+        self.base.require_that_of(checkpoint.weights)
         if self._is_fitting:
             checkpoint.check_resumable(self.identity() | self.data.identity())
 

@@ -23,7 +23,7 @@ from lit_sft.models.tuning import adapter_names, lora, untrained_tokens
 from lit_sft.parallel.base import Parallelism, TrainingSettings
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.checkpoint import Checkpoint
-from lit_sft.storage.run.folder import Run, read_checkpoint
+from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.storage.run.settings import RunSettings, TrainingData
 from lit_sft.training import outputs, trainer_support
 from lit_sft.training.callbacks.provenance import training_data_of
@@ -210,10 +210,8 @@ class ModuleState(ModelHolder):
         """
         path = os.fspath(checkpoint_path)
         content = read_checkpoint(path)
-        trained = Checkpoint.of(content, path).trained
+        trained = Checkpoint.of(content, path).weights
         settings = content["hyper_parameters"]
-        if content["version"] == 1 and (run := Run.holding(path)):
-            settings = run.config()["model"]  # that version's checkpoints hold only some
         if hparams_file:
             settings = load_hparams_from_yaml(Path(hparams_file))
         settings = settings | {"adapter": None, "revision": trained.config.get("revision")}

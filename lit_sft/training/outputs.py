@@ -52,7 +52,7 @@ def write_model(
         companions.config(companions.read_json(source, "config.json"), lm, "float32", scratch)
         companions.tokenizer(lm, form, settings, scratch)
         companions.generation_config(source, form, settings.generation, scratch)
-        settings.for_whole_model().write(scratch)
+        settings.for_standalone_model().write(scratch)
         companions.licences_and_processors(source, scratch)
     full_run.write_weights(folder, _with_frozen(trained.tensors, lm), trained)
 

@@ -249,7 +249,7 @@ class Trainer(pl.Trainer):
         path = self._find_checkpoint(ckpt_path) if ckpt_path else None
         checkpoint = Checkpoint.of(read_checkpoint(path), path) if path else None
         if checkpoint:  # it decides which parameters train, so it must come first
-            model.start_from(checkpoint.trained)
+            model.start_from(checkpoint.weights)
         model.trainer = self
         if checkpoint or stage == "fit":
             model.use_stored(checkpoint.chosen if checkpoint else {})

@@ -36,7 +36,7 @@ class CheckpointFiles(TorchCheckpointIO):
             checkpoint_files.write(Path(path), checkpoint)
             return
         require(
-            not checkpoint_files.is_full(checkpoint),
+            checkpoint_files.finetuning_of(checkpoint).fits_in_memory,
             f"A full run's checkpoint cannot be written to {path}. Give a folder on a disk.",
         )
         super().save_checkpoint(checkpoint, path, storage_options)

@@ -36,7 +36,7 @@ CASES = {
     "--trainer.limit_val_batches 1.5": ["limit_val_batches", "trainer.* options"],
     "--checkpoint.monitor rouge-l": ["val/rouge-l"],
     "--ckpt_path last": ["There is no run"],
-    "--ckpt_path bad.json": ["bad.json is damaged, or is no checkpoint"],
+    "--ckpt_path bad.json": ["bad.json is damaged, or is not a checkpoint"],
     "--ckpt_path nowhere://a.ckpt": ["Could not open nowhere://a.ckpt"],
     "--run bad.json": ["Could not write bad.json", "a folder that you may write to"],
     "--model.warmup_steps .inf": ["model.warmup_steps is infinite"],

@@ -72,7 +72,7 @@ def test_from_one_strategy_to_the_next(cli, job, alone, legs):
 def test_a_checkpoint_holds_no_frozen_weight(alone):
     path = alone("llama", "--model.lora.targets=qkv").folder / "run/checkpoints/last.ckpt"
     content = torch.load(path, weights_only=True)
-    assert (content["format"], content["version"]) == ("lit_sft", 2)
+    assert (content["format"], content["version"]) == ("lit_sft", 3)
     assert all(".lora_" in name for name in content["adapter"]["tensors"])
     size = sum(tensor.nbytes for tensor in content["adapter"]["tensors"].values())
     assert path.stat().st_size < 3 * size + 30_000
@@ -141,12 +141,12 @@ def test_a_damaged_checkpoint_names_the_last_whole_one_which_resumes_in_place(cl
     whole = f"run/checkpoints/step-{7 - len(damaged):08d}.ckpt"
     assert options == ["--run", "run", "--ckpt_path", whole]
     cli("fit", *options)
-    assert tiny.distance(last(cli).trained.tensors, unbroken) == 0
+    assert tiny.distance(last(cli).weights.tensors, unbroken) == 0
 
     (cli.folder / "run/checkpoints/last.ckpt").write_bytes(b"")
     said = cli("fit", "--run=run", "--ckpt_path=run/checkpoints/step-00000004.ckpt").text
-    assert "What came after step-00000004.ckpt is replaced" in said
-    assert tiny.distance(last(cli).trained.tensors, unbroken) == 0
+    assert "Steps after step-00000004.ckpt are trained again" in said
+    assert tiny.distance(last(cli).weights.tensors, unbroken) == 0
 
 
 def test_the_time_limit_stops_a_job_and_each_resume_gets_the_time_anew(cli, job, alone):

@@ -84,7 +84,10 @@ def test_a_full_run_and_an_adapter_with_new_tokens(cli, run):
     assert cli.predictions(f"{run}/test") == then
     cli("fit", "--ckpt_path", f"{run}/checkpoints/step-00000002.ckpt", "--run=again")
     assert (
-        tiny.distance(*(Run(cli.folder / name).saved().tensors for name in (run, "again"))) < 1e-5
+        tiny.distance(
+            *(Run(cli.folder / name).read_weights_dir().tensors for name in (run, "again"))
+        )
+        < 1e-5
     )
 
 

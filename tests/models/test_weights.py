@@ -34,11 +34,8 @@ def huge_layout():
 def write_sparse_safetensors(path, layout):
     """The tensors of `layout` are zeros, and MARK comes after them."""
     layout = layout | {"mark": MARK}
-    header = tensor_file._header(layout, dict.fromkeys(layout, lazy.checksum(MARK)), {})
-    with path.open("wb") as file:
-        file.write(header)
-        file.seek(sum(t.nbytes for t in layout.values()) - MARK.nbytes, os.SEEK_CUR)
-        file.write(lazy.as_bytes(MARK))
+    metadata = {"notes": {}, "tensors": dict.fromkeys(layout, lazy.checksum(MARK))}
+    tensor_file.SafetensorsWriter(path, layout, metadata).write("mark", MARK)
 
 
 def write_sparse_bin(path, layout):
@@ -70,7 +67,7 @@ def test_a_read_only_file_larger_than_memory_is_read(models, tmp_path, name, wri
 
 def test_a_checkpoint_larger_than_memory_is_read(tmp_path):
     write_sparse_safetensors(tmp_path / "last.ckpt", huge_layout())
-    assert torch.equal(TensorFile.open(tmp_path / "last.ckpt").tensors(["mark"])["mark"], MARK)
+    assert torch.equal(TensorFile(tmp_path / "last.ckpt").tensors(["mark"])["mark"], MARK)
 
 
 def test_safetensors_of_every_dtype_and_shape(tmp_path):
@@ -143,7 +140,7 @@ def test_a_refused_mapping_is_not_taken_for_damage(models, tmp_path, monkeypatch
     with pytest.raises(MemoryError):
         Weights(models["llama"]).read("lm_head.weight")
     with pytest.raises(MemoryError):
-        TensorFile.open(tmp_path / "last.ckpt").tensors(["mark"])["mark"]
+        TensorFile(tmp_path / "last.ckpt").tensors(["mark"])["mark"]
 
 
 def test_a_failed_allocation_is_not_taken_for_damage(tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ def test_peft_and_the_export_give_the_runs_loss(job, model, whole, new_tokens):
     module = python.module(lora=lora, new_tokens=new_tokens, learning_rate=0.01)
     trainer, _ = python.fit(module=module, run="run", max_epochs=1)
     loss, wanted = loss_of(python, module), samples(python.name, new_tokens)
-    assert read_adapter("run/adapter").digest() == trainer.run.trained("last").digest()
+    assert read_adapter("run/adapter").digest() == trainer.run.read_weights("last").digest()
     assert loss_of(python, python.module(adapter="run/adapter")) == loss
 
     export(out="out", run="run", dtype="float32")

@@ -134,7 +134,7 @@ def test_a_value_that_a_callback_logs_chooses_the_best_checkpoint(python):
     best = Checkpoint.load(trainer.checkpoint_callback.best_model_path)
     assert (best.step, trainer.checkpoint_callback.best_model_score) == (6, 0)
     trainer.test(datamodule=python.data(), ckpt_path="best")
-    assert tiny.distance(module.state_dict(), best.trained.tensors) == 0
+    assert tiny.distance(module.state_dict(), best.weights.tensors) == 0
     assert list(trainer.checkpoint_callback.scores) == [3, 6, 9]
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from lit_sft.data.tokenize import overlap
 from lit_sft.inference.request import Request
-from lit_sft.storage import training_inputs
 from lit_sft.storage.run.folder import Run
 from tests import tiny
 
@@ -51,7 +50,7 @@ def test_overlap_counts_the_inputs_that_the_weights_were_trained_on(python, cli,
 
     assert count() == 7  # the three that were held out do not count
     assert "7 of the 11 records have an input that is also in the training data" in logged.text
-    stored = Path("run", training_inputs.FILE)
+    stored = Path("run", "train_inputs.json")
     stored.write_text(stored.read_text().replace('"hashes": "', '"hashes": "AAAA'))
     assert count() is None
     stored.unlink()

@@ -20,7 +20,7 @@ from lit_sft.console import warn_once
 from lit_sft.export import model_card
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import read_checkpoint
-from lit_sft.storage.run.model import Tuned
+from lit_sft.storage.run.model import RunModel
 
 
 def flipped(content, bit):
@@ -76,8 +76,8 @@ def run(python):
 
 def opened():
     """All that `export` and `chat` take from a run."""
-    tuned = Tuned.open("run", None)
-    adapter, base = tuned.trained, tuned.base
+    tuned = RunModel.open("run", None)
+    adapter, base = tuned.weights, tuned.base
     settings = tuned.settings
     return adapter.digest(), adapter.provenance, base.fingerprint, settings
 
@@ -117,8 +117,8 @@ def test_an_adapter_may_be_changed_on_purpose(run):
     assert read_adapter("run/adapter").digest() == digest
     path = run.adapter_dir / "adapter_model.safetensors"
     save_file({name: tensor / 2 for name, tensor in load_file(path).items()}, path)
-    assert run.trained().digest() != digest
-    assert run.trained().provenance.step is None
+    assert run.read_weights().digest() != digest
+    assert run.read_weights().provenance.step is None
 
 
 def test_the_config(run, logged):
@@ -140,7 +140,7 @@ def test_the_figures_of_training(run):
 
 def test_the_scores(python, run, logged):
     python.ours(run="run").test(python.module(), python.data(), ckpt_path="last")
-    tuned = Tuned.open("run", None)
+    tuned = RunModel.open("run", None)
     path = run.path / "test/predict_results.json"
 
     def scores():

@@ -314,7 +314,7 @@ def test_damage_is_refused(python, name):
     run = python.fit(module=full(python), run="run", max_steps=1)[0].run
 
     def opened():
-        trained = run.trained("last" if name.endswith("ckpt") else None)
+        trained = run.read_weights("last" if name.endswith("ckpt") else None)
         return trained.provenance, [trained.tensors[n].sum().item() for n in trained.tensors]
 
     assert refusals(run.path / name, opened, 60) > 30

@@ -162,6 +162,6 @@ class Trials:
         for line in log.read_text("utf-8", "replace").splitlines():
             if FALLBACK in line:  # on any rank's device
                 raise _Failure(line)
-        tensors = sorted(run.trained().tensors.items())
+        tensors = sorted(run.read_weights().tensors.items())
         learned = torch.cat([tensor.flatten() for key, tensor in tensors if ".lora_B." in key])
         return _Result(learned, json.loads(run.results_file.read_bytes())["val/loss"])

@@ -1,4 +1,4 @@
-"""A run's config file. Its first and last lines tell it from a user's own, and show damage."""
+"""A run's config file. Its first and last lines mark it as lit_sft's, and reveal any damage."""
 
 import copy
 import json
@@ -14,14 +14,11 @@ from lit_sft.data.sources import absolute, with_absolute_paths
 from lit_sft.errors import require
 from lit_sft.models.chat_format import without_file
 from lit_sft.parsing import read_yaml
+from lit_sft.storage import old_formats
 
 _SECTIONS = ("model", "data", "trainer")
-_GROUPS = (*_SECTIONS, "checkpoint", "lora", "generation")  # other mappings are one setting
-_DATA_KEYS_OF_EVERY_RELEASE = {
-    *("train", "val", "test", "predict", "val_size", "max_length", "max_samples"),
-    *("global_batch_size", "micro_batch_size", "columns", "instruction", "skip_bad_records"),
-}
-# Options of loggers, callbacks and subclasses. A bare `token` is a login, and `eos_token` is not.
+_GROUPS = (*_SECTIONS, "checkpoint", "lora", "generation")  # any other dict is one setting
+# Secrets in the options of loggers, callbacks and subclasses. `token` is one; `eos_token` is not.
 _SECRET = re.compile(
     r"(^|_)(api_?key|access_key|secret(_key)?|passw(or)?d|credentials?|authorization)$"
     r"|(^|(^|_)(api|auth|access|bearer|hf|hub)_)token$",
@@ -33,7 +30,7 @@ _LAST_LINE = "# End of the settings. Their checksum was"
 
 
 def portable(name_or_path: str) -> str:
-    """A hub name as it is, and a path as seen from any working folder."""
+    """Make a path absolute, and leave a hub name as it is."""
     return absolute(name_or_path) if Path(name_or_path).expanduser().exists() else name_or_path
 
 
@@ -45,13 +42,14 @@ def write(path: Path, config: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Has only the keys that the run's classes took, so the command line's parser accepts it."""
     config = read_yaml(path)
     text = _text(path)
     if text.startswith(_FIRST_LINE):
         require(
             _LAST_LINE in text,
             f"{path} is cut short: its last line is missing. Restore the file. If you have only "
-            "removed that line, remove the first too.",
+            "removed that line, remove the first line too.",
         )
         if not is_as_written(path):
             warn_once(
@@ -61,30 +59,13 @@ def read(path: Path) -> dict[str, Any]:
         isinstance(config, dict)
         and all(isinstance(config.get(section), dict) for section in _SECTIONS)
         and isinstance(config["model"].get("name_or_path"), str),
-        f"{path} is not the whole config of a run. Restore it, or choose another --run.",
+        f"{path} is not the complete config of a run. Restore it, or choose another --run.",
     )
-    return with_former_defaults(config)
-
-
-def is_from_before_auto(config: dict[str, Any]) -> bool:
-    """Whether release 0.1 or 0.2 has written this, in a run or for `--print_config`."""
-    data = config.get("data")
-    is_complete = isinstance(data, dict) and data.keys() >= _DATA_KEYS_OF_EVERY_RELEASE
-    return is_complete and "rules_version" not in config["data"]
-
-
-def with_former_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Those releases left out the epochs where they were the default, and had one set of rules."""
-    if not is_from_before_auto(config):
-        return config
-    trainer = config.get("trainer") or {}
-    if trainer.get("max_epochs") is None and trainer.get("max_steps", -1) == -1:
-        trainer = trainer | {"max_epochs": 5}
-    return config | {"data": config["data"] | {"rules_version": 1}, "trainer": trainer}
+    return old_formats.upgrade_config(config)
 
 
 def updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A copy with these values, which are by dotted key."""
+    """A copy of `config` with new `settings`, which have dotted keys."""
     config = copy.deepcopy(config)
     for key, value in settings.items():
         *groups, name = key.split(".")
@@ -98,7 +79,7 @@ def updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key, such as `model.lora.rank`."""
+    """The same settings under dotted keys, such as `model.lora.rank`."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key in _GROUPS and isinstance(value, dict):
@@ -109,7 +90,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def as_typed(value: Any) -> str:
-    """A setting as it would stand after its flag, or a class as it would be called."""
+    """A value as a user would type it after its flag. A class is shown as a call."""
     if isinstance(value, dict) and "class_path" in value:
         given = (value.get("init_args") or {}).items()
         arguments = ", ".join(f"{key}={as_typed(each)}" for key, each in given)
@@ -131,6 +112,7 @@ def _checksum(settings: str) -> str:
 
 
 def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy that works from any working folder."""
     config = copy.deepcopy(config)
     model, data = config["model"], config["data"]
     for key in ("name_or_path", "adapter"):
@@ -139,7 +121,7 @@ def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
     for split in ("train", "val", "test", "predict"):
         if data.get(split):
             data[split] = with_absolute_paths(data[split])
-    if data.get("chat_template"):  # the adapter needs it for good, whatever becomes of its file
+    if data.get("chat_template"):  # store the text, since the file may later change or move
         data["chat_template"] = without_file(data["chat_template"])
     strategy = config["trainer"].get("strategy")
     options = strategy.get("init_args", {}) if isinstance(strategy, dict) else {}
@@ -149,7 +131,7 @@ def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_secrets(value: Any) -> Any:
-    """A run's folder gets shared. Loggers also take their keys from the environment."""
+    """Run folders get shared, and loggers can read their keys from the environment instead."""
     if isinstance(value, list):
         return list(map(_without_secrets, value))
     if isinstance(value, str):
@@ -159,7 +141,9 @@ def _without_secrets(value: Any) -> Any:
     kept = {}
     for key, item in value.items():
         if isinstance(item, str) and _SECRET.search(str(key)):
-            log.info(f"The run's config goes without {key}. Later commands need it again.")
+            log.info(
+                f"The secret {key} is not saved in the run's config. Give it to later commands."
+            )
         else:
             kept[key] = _without_secrets(item)
     return kept

@@ -1,31 +1,40 @@
-"""The run folder: where it is, and what lies where in it."""
+"""The run folder: finding it, the files in it, and the checks that protect a run's results."""
 
+import base64
 import itertools
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from lit_sft import checksums, files
 from lit_sft.console import log, warn_once
+from lit_sft.data.tokenize import overlap
+from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import UserError, require
-from lit_sft.models.trained import Provenance, TunedWeights
+from lit_sft.models.trained import FULL, LORA, Finetuning, Provenance, TunedWeights
+from lit_sft.models.tuning import adapter_names
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint as checkpoint_files
-from lit_sft.storage import full_run, locks
-from lit_sft.storage.adapter import read_adapter
-from lit_sft.storage.checkpoint import Checkpoint, Content
+from lit_sft.storage import full_run, locks, old_formats
+from lit_sft.storage.adapter import read_as_stored
+from lit_sft.storage.checkpoint import START_OPTION, Checkpoint, CheckpointDict
 from lit_sft.storage.run import config_file
 from lit_sft.storage.tensor_file import Damaged
 
 LOGS = Path("logs")
-_HISTORY = LOGS / ".runs"  # a line for each `fit` from the working folder, with its run's path
+_HISTORY = LOGS / ".runs"  # the run's path for each `fit` started in the working folder, one a line
 _CONFIG = "config.yaml"
-_CONFIG_BESIDE = "config.run.yaml"  # where the first is the user's own
+_CONFIG_BESIDE = "config.run.yaml"  # used instead if config.yaml is the user's own file
+_TRAIN_INPUTS = "train_inputs.json"
+_COPY_AGAIN = "Copy it again, or give another checkpoint with --ckpt_path."
 _USE_CHECKPOINT = "Or use the run's checkpoint: --ckpt_path last"
 
 
@@ -35,7 +44,7 @@ class Run:
 
     @classmethod
     def new(cls, model: str, root: Path = Path()) -> "Run":
-        """`logs/<name>/version_N`. Making the folder claims it, so jobs may start together."""
+        """Create `logs/<name>/version_N`. Jobs that start together get different folders."""
         parent = root / LOGS / (Path(model).name or "model")
         parent.mkdir(parents=True, exist_ok=True)
         found = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.iterdir())
@@ -50,12 +59,12 @@ class Run:
 
     @classmethod
     def latest(cls) -> "Run | None":
-        """The last one that was trained from the working folder, wherever it lies."""
+        """The latest run that was started from the working folder, wherever the run is."""
         lines = _HISTORY.read_bytes().splitlines() if _HISTORY.is_file() else []
         for run in (cls(Path(os.fsdecode(line))) for line in reversed(lines)):
             if run.config_file.exists():
                 return run
-        # The history lacks the runs that were copied here, and those of earlier releases.
+        # The history lacks runs that were copied here, and runs of older releases.
         folders = itertools.chain(LOGS.glob("*/"), LOGS.glob("*/*/"))
         runs = [run for run in map(cls, folders) if run.config_file.exists()]
         return max(runs, key=lambda run: run.config_file.stat().st_mtime_ns, default=None)
@@ -66,14 +75,14 @@ class Run:
         run = cls(Path(path).expanduser()) if path else cls.latest()
         if run is None or not run.config_file.exists():
             raise UserError(
-                f"There is no run in {path or f'{LOGS}/'}. Name one with --run DIR, or make "
-                "one with `lit_sft fit`. Scoring needs none with --base or --model.adapter DIR."
+                f"There is no run in {path or f'{LOGS}/'}. Name one with --run DIR, or make one "
+                "with `lit_sft fit`. With --base or --model.adapter DIR, scoring needs no run."
             )
         return run
 
     @classmethod
     def holding(cls, checkpoint: str | Path) -> "Run | None":
-        """The run that a checkpoint file lies in, if it does."""
+        """The run that contains a checkpoint file, if any does."""
         run = cls(Path(checkpoint).parent.parent)
         return run if run.config_file.exists() else None
 
@@ -95,13 +104,14 @@ class Run:
         return self.path / "model"
 
     @property
-    def is_full(self) -> bool:
-        """Whether what it has saved is a whole model, and no adapter."""
-        return (self.model_dir / full_run.WEIGHTS).exists() and not self._has_adapter
+    def finetuning(self) -> Finetuning:
+        """Judged by the saved weights, so it is LORA until the run has saved any."""
+        has_model = (self.model_dir / full_run.WEIGHTS).exists()
+        return FULL if has_model and not self._has_adapter else LORA
 
     @property
-    def trained_dir(self) -> Path:
-        return self.model_dir if self.is_full else self.adapter_dir
+    def weights_dir(self) -> Path:
+        return self.path / self.finetuning.product
 
     @property
     def _has_adapter(self) -> bool:
@@ -113,7 +123,7 @@ class Run:
 
     @property
     def last_checkpoint(self) -> Path:
-        """last.ckpt, or the latest step's file in a run that keeps none."""
+        """last.ckpt, or the latest step's file if the run keeps no last.ckpt."""
         path = self.checkpoints / "last.ckpt"
         return path if path.exists() else max(self.checkpoints.glob("step-*.ckpt"), default=path)
 
@@ -128,15 +138,15 @@ class Run:
     # Writing
 
     def writing(self, part: str | None, job: str) -> AbstractContextManager[None]:
-        """The lock on a folder of predictions. With no `part`, on all that only `fit` writes."""
+        """Lock the results folder `part`, such as test. With None, lock what only `fit` writes."""
         lock_file = self.path / ".locks" / f"{part or 'fit'}.lock"
-        other_way = "use a copy of the run" if part else "choose another --run"
-        return locks.writing(self.path / (part or ""), lock_file, job, other_way)
+        alternative = "use a copy of the run" if part else "choose another --run"
+        return locks.writing(self.path / (part or ""), lock_file, job, alternative)
 
     def make_latest(self) -> None:
-        """One short append cannot mix with that of a job which starts at the same time."""
+        """This needs no lock: one short append cannot interleave with another job's."""
         path, here = self.path.absolute(), Path.cwd()
-        # A relative path still holds when the whole project has moved.
+        # A relative path stays valid if the project's folder is moved.
         line = os.fsencode(path.relative_to(here) if path.is_relative_to(here) else path)
         try:
             LOGS.mkdir(exist_ok=True)
@@ -149,15 +159,15 @@ class Run:
             )
 
     def refuse_overwriting(self, resumed_from: str | Path | None) -> None:
-        """A run with results may only go on from where it stopped, unless that file is damaged."""
+        """A run with results may only resume from its last checkpoint, unless that is damaged."""
         if not self.holds_results():
             return
         last = self.last_checkpoint
         start = Path(resumed_from).resolve() if resumed_from else None
         if start == last.resolve():
             return
-        if start and start.parent == self.checkpoints.resolve() and not _is_whole(last):
-            warn_once(f"{last} is damaged or missing. What came after {start.name} is replaced.")
+        if start and start.parent == self.checkpoints.resolve() and not _if_intact(last):
+            warn_once(f"{last} is damaged or missing. Steps after {start.name} are trained again.")
             return
         if last.exists():
             fix = "Resume it with --ckpt_path last, or choose another --run."
@@ -166,7 +176,7 @@ class Run:
         raise UserError(f"{self.path} already holds results. {fix}")
 
     def refuse_replacing_model(self) -> None:
-        """A full run writes model/, which may be where the user keeps a model of their own."""
+        """A full run writes model/, where the user may keep a model of their own."""
         weights = [*self.model_dir.glob("*.safetensors"), *self.model_dir.glob("*.bin")]
         require(
             not weights or self.holds_results(),
@@ -179,19 +189,33 @@ class Run:
         if path.exists() and path.name == _CONFIG:
             is_given = any(path.samefile(other) for other in given)
             is_edited = not config_file.is_as_written(path)
-            # The config of a run with results is ours, even if the user has mended a path in it.
-            is_theirs = (
-                (is_given and is_edited) if self.holds_results() else (is_given or is_edited)
-            )
-            if is_theirs:
+            # A run with results owns its config, even if the user has corrected a path in it.
+            if (is_given and is_edited) if self.holds_results() else (is_given or is_edited):
                 log.info(f"{path} is kept. The run's own settings are in {_CONFIG_BESIDE}.")
                 path = self.path / _CONFIG_BESIDE
         config_file.write(path, config)
 
+    def write_train_inputs(self, train: Samples) -> None:
+        """Store hashes, so that a later test can count its overlap even if the data has changed."""
+        packed = base64.b64encode(overlap.hashes_of(train).astype("<i8").tobytes()).decode()
+        content = {"train_tokens": train.notes.digest, "hashes": packed}
+        files.write_json(self.path / _TRAIN_INPUTS, checksums.with_checksum(content))
+
     # Reading
 
     def config(self) -> dict[str, Any]:
-        return config_file.read(self.config_file)
+        return old_formats.with_added_settings(config_file.read(self.config_file))
+
+    def find_train_inputs(self, weights: Provenance | None, samples: Samples) -> np.ndarray | None:
+        """For each of the `samples`, whether this run trained the `weights` on the same input.
+
+        None if the hashes are missing or damaged, or if the weights were trained on other data.
+        """
+        path = self.path / _TRAIN_INPUTS
+        content = checksums.verified(path.read_bytes()) if path.is_file() else None
+        if content is None or weights is None or content["train_tokens"] != weights.train_tokens:
+            return None
+        return overlap.find(samples, np.frombuffer(base64.b64decode(content["hashes"]), "<i8"))
 
     def checkpoint(self, name: str) -> Path:
         """`last`, `best`, or a file."""
@@ -208,98 +232,90 @@ class Run:
             fix = "Nothing is saved yet. If the run has ended, start it again without --ckpt_path."
         raise UserError(f"There is no {path}. {fix}")
 
-    def trained(self, ckpt_path: str | None = None, base: str | None = None) -> TunedWeights:
-        """What the run has learned, or one of its checkpoints. `base` is its model's source."""
+    def read_weights(self, ckpt_path: str | None = None, base: str | None = None) -> TunedWeights:
+        """The weights that the run saved last, or those of the checkpoint `ckpt_path`.
+
+        Given the source of the `base` model, they get that model's current layer names.
+        """
         if ckpt_path:
             path = str(self.checkpoint(ckpt_path))
-            return Checkpoint.of(read_checkpoint(path), path).trained
+            return Checkpoint.of(read_checkpoint(path), path, base).weights
         require(
             self.holds_results(),
             f"The run {self.path} has saved nothing. If it is still going, wait for its first "
             "checkpoint. Or name another with --run DIR.",
         )
         if not self._has_finished():
-            log.warning(f"The run {self.path} has not finished. This is what it has last saved.")
+            log.warning(f"The run {self.path} has not finished. Using its latest saved weights.")
         try:
-            trained = self.saved(base)
+            weights = self.read_weights_dir(base)
         except UserError as error:
             if not self.last_checkpoint.exists():
                 raise
             raise UserError(f"{error}\n{_USE_CHECKPOINT}") from error
-        trained.provenance = trained.provenance or self._provenance_by_checkpoint(trained)
-        return trained
+        weights.provenance = weights.provenance or self._provenance_from_checkpoint(weights)
+        return adapter_names.fitted(weights, base) if base else weights
 
-    def saved(self, base: str | None = None) -> TunedWeights:
-        """What adapter/ or model/ holds."""
-        if self.is_full:
+    def read_weights_dir(self, base: str | None = None) -> TunedWeights:
+        """The weights in adapter/ or model/ as they are stored, without checks of the run."""
+        if self.finetuning == FULL:
             return full_run.read_weights(self.model_dir, f"Copy it again. {_USE_CHECKPOINT}")
-        return read_adapter(str(self.adapter_dir), base)
+        return read_as_stored(str(self.adapter_dir), base)
 
     def _has_finished(self) -> bool:
         with suppress(OSError, UserError):
             return "stopped_by" not in read_json(self.results_file)
         return False
 
-    def _provenance_by_checkpoint(self, adapter: TunedWeights) -> Provenance | None:
-        """For an adapter that does not hold its own, as those of version 1 do not."""
-        checkpoint = next(self._whole_checkpoints(), None)
-        if checkpoint is None or checkpoint.trained.provenance is None:
-            log.warning(
-                f"Nothing in {self.path} tells its base model's weights. They go unchecked."
-            )
+    def _provenance_from_checkpoint(self, adapter: TunedWeights) -> Provenance | None:
+        """For an adapter without lit_sft's metadata: an edited one, or one from release 0.1."""
+        checkpoint = self._last_intact_checkpoint()
+        if checkpoint is None or checkpoint.weights.provenance is None:
+            log.warning(f"{self.path} has no fingerprint of its base model, so that is unchecked.")
             return None
-        if checkpoint.trained.digest() == adapter.digest():
-            return checkpoint.trained.provenance
-        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.trained.label}.")
-        return replace(checkpoint.trained.provenance, step=None)
+        if checkpoint.weights.digest() == adapter.digest():
+            return checkpoint.weights.provenance
+        log.warning(f"{self.adapter_dir} is not the adapter of {checkpoint.weights.label}.")
+        return replace(checkpoint.weights.provenance, step=None)
 
-    # After damage
+    # Recovering from damage
 
-    def _whole_checkpoints(self) -> Iterator[Checkpoint]:
-        """last.ckpt, then the steps' files from the latest back, then best.ckpt."""
+    def _last_intact_checkpoint(self) -> Checkpoint | None:
         steps = sorted(self.checkpoints.glob("step-*.ckpt"), reverse=True)
-        for path in (self.checkpoints / "last.ckpt", *steps, self.best_checkpoint):
-            with suppress(UserError):
-                yield Checkpoint.load(path)
+        paths = [self.checkpoints / "last.ckpt", *steps, self.best_checkpoint]
+        return next(filter(None, map(_if_intact, paths)), None)
 
     def how_to_recover(self) -> str:
-        whole = next(self._whole_checkpoints(), None)
-        if whole is None:
-            return f"The run has no whole checkpoint. {self.how_to_reuse()}"
-        options = shlex.join(["--run", str(self.path), "--ckpt_path", whole.trained.label])
-        return f"The last whole checkpoint is of step {whole.step}. To use it:\n  {options}"
+        intact = self._last_intact_checkpoint()
+        if intact is None:
+            return f"The run has no intact checkpoint. {self.how_to_reuse()}"
+        options = shlex.join(["--run", str(self.path), "--ckpt_path", intact.weights.label])
+        return f"The last intact checkpoint is of step {intact.step}. To use it:\n  {options}"
 
     def how_to_reuse(self) -> str:
-        """For a run that cannot be resumed."""
-        options = ["--config", str(self.config_file)]
-        if self.is_full:  # the new tokens are that model's own now
-            options += ["--model.name_or_path", str(self.model_dir), "--model.new_tokens", "null"]
-        else:
-            options += ["--model.adapter", str(self.adapter_dir)]
-        start = self.trained_dir.name
-        return f"To start a new run from its {start}:\n  lit_sft fit {shlex.join(options)}"
+        """Advice for a run that cannot be resumed."""
+        start = self.weights_dir
+        options = ["--config", str(self.config_file), START_OPTION[self.finetuning], str(start)]
+        if self.finetuning == FULL:  # the saved model already has the new tokens
+            options += ["--model.new_tokens", "null"]
+        return f"To start a new run from its {start.name}:\n  lit_sft fit {shlex.join(options)}"
 
 
 def step_file(step: int) -> str:
     return f"step-{step:08d}.ckpt"
 
 
-def read_checkpoint(path: str | Path) -> Content:
-    """A damaged file is refused with the way to go on."""
+def read_checkpoint(path: str | Path) -> CheckpointDict:
+    """Read a checkpoint into the current format. If it is damaged, the error says what to use."""
+    run = Run.holding(path)
+    advise = run.how_to_recover if run else partial(str, _COPY_AGAIN)
     try:
-        return checkpoint_files.read(path, partial(_how_to_recover, path))
+        return checkpoint_files.read(path, advise, run.config if run else None)
     except Damaged as error:
-        raise UserError(f"{error} {_how_to_recover(path)}") from error
+        raise UserError(f"{error} {advise()}") from error
 
 
-def _how_to_recover(checkpoint: str | Path) -> str:
-    run = Run.holding(checkpoint)
-    return run.how_to_recover() if run else "Copy it again, or give another with --ckpt_path."
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        checkpoint_files.read_checked(path)
-    except UserError:
-        return False
-    return True
+def _if_intact(path: Path) -> Checkpoint | None:
+    with suppress(UserError):
+        return Checkpoint.load(path)
+    return None

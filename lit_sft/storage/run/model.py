@@ -1,4 +1,4 @@
-"""A run's model, for the commands that use it without a Trainer."""
+"""A run's tuned model, for commands that need no Trainer, such as `export` and `chat`."""
 
 from dataclasses import dataclass
 from typing import get_args
@@ -12,49 +12,48 @@ from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import at_revision, load_config
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import TunedWeights
-from lit_sft.models.tuning import adapter_names
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run.folder import Run
 from lit_sft.storage.run.settings import RunSettings, TrainingData
 
 
 @dataclass
-class Tuned:
+class RunModel:
+    """Everything that is needed to build and prompt the model. Nothing is loaded yet."""
+
     run: Run
-    trained: TunedWeights
+    weights: TunedWeights
     base: Base
     settings: RunSettings
     kernels: KernelChoice
     train_sources: list[str]
 
     def chat_format(self) -> ChatFormat:
-        new_tokens = new_tokens_of(self.trained.config)
+        new_tokens = new_tokens_of(self.weights.config)
         return load_chat_format(self.base.source, self.settings.chat_template, new_tokens)
 
     @classmethod
-    def open(cls, path: str | None, ckpt_path: str | None) -> "Tuned":
+    def open(cls, path: str | None, ckpt_path: str | None) -> "RunModel":
         """With no `path`, the run is the one that holds the checkpoint, or else the latest."""
-        holder = Run.holding(ckpt_path) if ckpt_path not in (None, "last", "best") else None
-        run = holder if holder and not path else Run.find(path)
+        owner = Run.holding(ckpt_path) if ckpt_path not in (None, "last", "best") else None
+        run = owner if owner and not path else Run.find(path)
         log.info(f"Using the run {run.path}")
         config = run.config()
         model, data = config["model"], config["data"]
-        source = at_revision(model["name_or_path"], model.get("revision"))
-        trained = run.trained(ckpt_path, source)
+        source = at_revision(model["name_or_path"], model["revision"])
+        load_config(source)  # for a wrong folder, this gives the clearest error
+        weights = run.read_weights(ckpt_path, source)
         try:
-            learned_from = TrainingData.of_config(data)
+            train = TrainingData.of_config(data)
             generation = Generation(**model["generation"])
-            settings = learned_from.run_settings(trained.thinks, generation, model["quantization"])
-            kernels = model.get("kernels", "auto")  # version 1 has no such key
-            tuned = cls(run, trained, Base(source), settings, kernels, learned_from.sources)
-            one_of(get_args(KernelChoice), "model", kernels=tuned.kernels)
+            settings = train.run_settings(weights.thinks, generation, model["quantization"])
+            one_of(get_args(KernelChoice), "model", kernels=model["kernels"])
         except KeyError as error:
             raise UserError(f"{run.config_file} lacks the key {error}. Put it back.") from error
         except (TypeError, UserError) as error:
             raise UserError(f"Correct {run.config_file}: {first_line(error)}") from error
-        load_config(tuned.base.source)  # says more of a wrong folder than its missing weights do
         if data.get("rules_version") == 1:
             settings.chat_template = as_in_earlier_runs(source, settings.chat_template)
-        tuned.base.require_that_of(trained)
-        tuned.trained = adapter_names.fitted(trained, source)
-        return tuned
+        base = Base(source)
+        base.require_that_of(weights)
+        return cls(run, weights, base, settings, model["kernels"], train.sources)

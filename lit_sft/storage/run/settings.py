@@ -1,4 +1,4 @@
-"""What decides a run's answers beside its weights. It goes along with an adapter or an export."""
+"""The settings that decide a tuned model's answers. They are saved with an adapter or export."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -20,23 +20,23 @@ _VERSION = 1
 
 @dataclass
 class RunSettings:
-    """The defaults are for a model that no run has made."""
+    """The defaults are for a model that lit_sft has not tuned."""
 
-    instruction: str | None = None  # goes before each question
-    chat_template: str | None = None  # as in `data.chat_template`, but no file's name
+    instruction: str | None = None  # is put before each user message
+    chat_template: str | None = None  # as in `data.chat_template`, but never a file name
     thinks: bool = False  # whether prompts switch thinking on
     generation: Generation = field(default_factory=Generation)
     quantization: Quantization | None = None
-    precision: str | None = None  # to serve an export in, if that is not a GPU's default
+    precision: str | None = None  # for serving an export, if the GPU's default would not do
 
     def __post_init__(self) -> None:
         one_of((None, *get_args(Quantization)), "model", quantization=self.quantization)
         one_of((True, False), "data", thinking=self.thinks)
         for key in ("instruction", "chat_template"):
-            require(isinstance(getattr(self, key), str | None), f"data.{key} is no text.")
+            require(isinstance(getattr(self, key), str | None), f"data.{key} must be text.")
 
-    def for_whole_model(self) -> "RunSettings":
-        """Such a folder has the template in its tokenizer, and any rounding in its weights."""
+    def for_standalone_model(self) -> "RunSettings":
+        """Such a model has the template in its tokenizer, and any quantization in its weights."""
         return RunSettings(self.instruction, None, self.thinks, self.generation)
 
     def write(self, target: Path) -> None:
@@ -44,7 +44,7 @@ class RunSettings:
 
     @classmethod
     def read(cls, name_or_path: str, config: str) -> "RunSettings | None":
-        """From the folder or hub repository that has the file `config`. None if it has none."""
+        """From a folder or hub repository that has the file `config`. None if FILE is missing."""
         path = folder(name_or_path, FILE, config=config) / FILE
         if not path.exists():
             return None
@@ -71,12 +71,11 @@ class TrainingData:
 
     @classmethod
     def of_config(cls, data: dict[str, Any]) -> "TrainingData":
-        """From the `data` section. Version 1 had no keys for the template and for thinking."""
-        thinking = data.get("thinking", "auto")
-        one_of(THINKING_CHOICES, "data", thinking=thinking)
+        """From the `data` section of a run's config."""
+        one_of(THINKING_CHOICES, "data", thinking=data["thinking"])
         sources = parse_sources(data["train"], "train", {"instruction": data["instruction"]})
         instruction = common_instruction(sources)
-        return cls(paths(data["train"]), instruction, data.get("chat_template"), thinking)
+        return cls(paths(data["train"]), instruction, data["chat_template"], data["thinking"])
 
     @classmethod
     def of_checkpoint(cls, content: dict[str, Any]) -> "TrainingData | None":
@@ -89,7 +88,7 @@ class TrainingData:
     def run_settings(
         self, thinks: bool, generation: Generation, quantization: Quantization | None
     ) -> RunSettings:
-        """`thinks` is what training has chosen, where that was left to the data."""
+        """`thinks` is the value that training chose. It is used if `thinking` is auto."""
         template = self.chat_template
         return RunSettings(
             self.instruction,

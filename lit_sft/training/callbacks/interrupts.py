@@ -82,10 +82,10 @@ def how_to_resume(trainer: "Trainer") -> str:
     run, from_command_line = run_of(trainer), trainer.run_folder.config is not None
     if not trainer.saves_checkpoints:
         from_python = f"Train on from SFTModule(..., adapter={str(run.adapter_dir)!r})."
-        if run.is_full:
+        if not run.finetuning.fits_in_memory:
             from_python = f"Train on from SFTModule({str(run.model_dir)!r}, ...)."
         way = run.how_to_reuse() if from_command_line else from_python
-        kept = run.trained_dir.name
+        kept = run.weights_dir.name
         return f"Checkpoints are off, so there is only the {kept}, and no exact resume. {way}"
     if not from_command_line:
         return (

@@ -16,7 +16,6 @@ from lit_sft import files
 from lit_sft.console import log, printable, warn_once
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF, DECIMALS, Scoring
 from lit_sft.parallel import collectives
-from lit_sft.storage import training_inputs
 from lit_sft.storage.results import (
     PARTIAL,
     PREDICTIONS,
@@ -182,9 +181,7 @@ class PredictionWriter(Callback):
         field = self._write_lines(module.scoring)
         self.results = prefixed(module.scores | self._speed())
         run = _training_run(trainer, module)
-        self._in_train = (
-            training_inputs.find(run, module.provenance, self._samples) if run else None
-        )
+        self._in_train = run.find_train_inputs(module.provenance, self._samples) if run else None
         self.results |= self._counts([entry["index"] for entry in self._partial.entries()])
         if module.scoring and (by_source := self._scores_by_source(module.scoring)):
             self.results["by_source"] = by_source

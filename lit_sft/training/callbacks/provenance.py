@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import Callback
 
 from lit_sft.data.sources import common_instruction
 from lit_sft.models.trained import Provenance, TunedWeights
-from lit_sft.storage.checkpoint import Content
+from lit_sft.storage.checkpoint import CheckpointDict
 from lit_sft.storage.run.config_file import portable
 from lit_sft.storage.run.settings import TrainingData
 from lit_sft.training.model_holder import IN_MEMORY
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 class TrackProvenance(Callback):
-    def on_load_checkpoint(self, _: pl.Trainer, module: "SFTModule", content: Content) -> None:
+    def on_load_checkpoint(
+        self, _: pl.Trainer, module: "SFTModule", content: CheckpointDict
+    ) -> None:
         module.training_data = TrainingData.of_checkpoint(content)
 
     def on_fit_start(self, _: pl.Trainer, module: "SFTModule") -> None:

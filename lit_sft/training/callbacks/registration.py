@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.parallel import collectives
-from lit_sft.storage import training_inputs
 from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.module import SFTModule
 
@@ -23,6 +22,6 @@ class RegisterRun(Callback):
 
         def register() -> None:
             run.make_latest()
-            training_inputs.write(run, train)
+            run.write_train_inputs(train)
 
         collectives.on_first_rank(trainer.strategy, register)

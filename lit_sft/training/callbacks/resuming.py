@@ -1,14 +1,12 @@
 """Going on from a checkpoint: the optimizer, the schedule and Lightning's counters."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.console import log
-from lit_sft.models.tuning import adapter_names
-from lit_sft.storage.checkpoint import Checkpoint, Content
+from lit_sft.storage.checkpoint import Checkpoint, CheckpointDict
 from lit_sft.training import schedulers
 
 if TYPE_CHECKING:
@@ -24,9 +22,11 @@ class Resume(Callback):
 
     _checkpoint: Checkpoint | None = None
 
-    def on_load_checkpoint(self, trainer: pl.Trainer, _: "SFTModule", content: Content) -> None:
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, module: "SFTModule", content: CheckpointDict
+    ) -> None:
         if trainer.state.fn == "fit":
-            self._checkpoint = Checkpoint.of(content, str(trainer.ckpt_path))
+            self._checkpoint = Checkpoint.of(content, str(trainer.ckpt_path), module.source)
         content.pop("loops", None)
         content["optimizer_states"] = []
         content["lr_schedulers"] = []
@@ -34,12 +34,7 @@ class Resume(Callback):
     def on_fit_start(self, trainer: pl.Trainer, module: "SFTModule") -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint and checkpoint.optimizer:
-            moments = {
-                kind: adapter_names.renamed(tensors, module.source)
-                for kind, tensors in checkpoint.optimizer.moments.items()
-            }
-            state = replace(checkpoint.optimizer, moments=moments)
-            module.parallelism.write_optimizer(module.lm, state)
+            module.parallelism.write_optimizer(module.lm, checkpoint.optimizer)
             _seek(trainer, checkpoint.step)
             _describe(checkpoint, module)
         schedulers.replay(trainer)  # a second `fit` of one Trainer needs this too
@@ -50,7 +45,7 @@ class Resume(Callback):
 
 
 def _describe(checkpoint: Checkpoint, module: "SFTModule") -> None:
-    log.info(f"Resuming at step {checkpoint.step} from {checkpoint.trained.label}")
+    log.info(f"Resuming at step {checkpoint.step} from {checkpoint.weights.label}")
     then = _by_config_key(checkpoint.schedule) | checkpoint.settings
     now = _by_config_key(module.schedule_settings()) | module.training_settings()
     changes = [

@@ -144,7 +144,7 @@ class RunCheckpoint(Checkpoint):
             disk_space.check(trainer, module)
         if trainer.resumed is None:
             return
-        self._resumed_from = Path(trainer.resumed.trained.label)
+        self._resumed_from = Path(trainer.resumed.weights.label)
         self._lost, self._saved_step = [], -1
         no_step_is_left = trainer.fit_loop.skip  # if so, Lightning calls none of the other hooks
         # It was stopped in this validation, or is a full run, which saves before each.

@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN
-from lit_sft.storage import training_inputs
 from lit_sft.storage.results import finite
 from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.baseline import Baseline
@@ -63,14 +62,14 @@ class Summary(Callback):
                 outcome.log()
         run = run_of(trainer)
         # From the file, since the module's own copy may be spread over the processes.
-        results["provenance"] = provenance.describe(module, run.saved(), "train")
+        results["provenance"] = provenance.describe(module, run.read_weights_dir(), "train")
         files.write(run.path / PLOT, _plot(losses, validation))
         files.write_json(run.results_file, results)
 
 
 def _count_overlap(trainer: "Trainer", module: SFTModule) -> int | None:
     val = module.data.splits.get("val")  # a resumed run may have scores, but no such data now
-    found = training_inputs.find(run_of(trainer), module.provenance, val) if val else None
+    found = run_of(trainer).find_train_inputs(module.provenance, val) if val else None
     return None if found is None else int(found.sum())
 
 
