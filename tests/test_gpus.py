@@ -9,6 +9,7 @@ import torch
 from lit_sft import gpus
 from lit_sft.errors import UserError
 from lit_sft.models.build import (
+    ModelSpec,
     build_model,
 )
 from lit_sft.models.tuning.lora import Lora
@@ -100,5 +101,5 @@ def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypa
 )
 def test_a_peak_is_known_or_not_guessed(pretend, models, card, teraflops):
     pretend(built_for=None, get_device_name=card)
-    lm = build_model(models["13b"], Lora(), dtype=torch.bfloat16)
+    lm = build_model(ModelSpec(models["13b"], Lora()), dtype=torch.bfloat16)
     assert peak_flops(lm, GPU, devices=8) == (teraflops and 8 * teraflops * 1e12)

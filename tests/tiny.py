@@ -24,6 +24,7 @@ from lit_sft.inference.engine import engine_class
 from lit_sft.inference.engine.base import Capacity
 from lit_sft.inference.request import Request
 from lit_sft.models.build import (
+    ModelSpec,
     build_model,
     choose_kernels,
     initial_values,
@@ -140,7 +141,11 @@ def load(
     quantization=None,
     kernels="auto",
 ):
-    lm = build_model(str(path), lora or Lora(dropout=0), start, dtype, quantization, kernels)
+    lm = build_model(
+        ModelSpec(str(path), lora or Lora(dropout=0), quantization=quantization, kernels=kernels),
+        start,
+        dtype,
+    )
     choose_kernels(lm, torch.device(device))
     load_model(lm, torch.device(device), start.tensors if start else initial_values(lm, seed=0))
     return lm

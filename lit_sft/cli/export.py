@@ -17,7 +17,7 @@ from lit_sft.export import checks, companions, folder, llama, model_card, weight
 from lit_sft.export.fidelity import Fidelity, Reference, unloaded
 from lit_sft.export.gguf import MODEL_FILE, metadata, modelfile, tensors
 from lit_sft.export.weights import Overflow
-from lit_sft.models.build import build_model
+from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.source import context_length, load_config
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
@@ -170,7 +170,7 @@ def _write_safetensors(
         weights.write_as_base(merged, lm.loader, getattr(torch, dtype), keeps_fp32, out)
         checks.against_base(out, name, lm.loader.vocabulary, lm.loader.untied)
     checks.against_class(out, name)
-    return build_model(str(out), Full(), trains=False)
+    return build_model(ModelSpec(str(out), Full()), trains=False)
 
 
 def _write_gguf(tuned: RunModel, form: ChatFormat, out: Path, dtype: str) -> CausalLM:
@@ -179,7 +179,7 @@ def _write_gguf(tuned: RunModel, form: ChatFormat, out: Path, dtype: str) -> Cau
     merged = weights.merged(lm, trained.tensors)
     tensors.write(merged, lm.config, form, tuned.settings, dtype, out / MODEL_FILE)
     new_tokens = new_tokens_of(trained.config)
-    written = build_model(tuned.base.source, Full(), new_tokens=new_tokens, trains=False)
+    written = build_model(ModelSpec(tuned.base.source, Full(), new_tokens), trains=False)
     written.loader.prefer(tensors.read(out / MODEL_FILE, merged.layout, lm.config))
     return written
 

@@ -85,7 +85,7 @@ class Planner:
         lm, devices = self.lm, self.devices
         shape = replace(ModelShape.of(lm), quantized=0)
         for name, dims in _DATA_PARALLEL.items():
-            if not (name.startswith("zero3") and trainable.needs_whole_weights(lm)):
+            if not (name.startswith("zero3") and trainable.needs_unsharded_weights(lm)):
                 yield self.option(name, shape, replace(dims, data=devices))
         for name in ("tp", "pp"):
             if option := self._fewest_ways(name, shape):

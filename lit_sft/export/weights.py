@@ -21,9 +21,9 @@ from lit_sft.lazy import NamedTensors
 from lit_sft.models.build import load_added, load_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import quantization
-from lit_sft.models.pretrained.loader import Loader, put
-from lit_sft.models.pretrained.multimodal import ends_of
-from lit_sft.models.tuning.trainable import rows_of
+from lit_sft.models.pretrained.loader import Loader, materialize
+from lit_sft.models.pretrained.multimodal import embedding_and_head
+from lit_sft.models.tuning.trainable import token_rows_of
 
 
 def write_as_base(
@@ -69,7 +69,9 @@ def merged(lm: CausalLM, trained: lazy.Tensors) -> lazy.LazyTensors:
     load_added(lm, _CPU, trained)
     loader = lm.loader
     parameters = {name: parameter for parameter, name in loader.names.items()}
-    new_rows = {module.weight: rows_of(module) for module in ends_of(lm.model).values()}
+    new_rows = {
+        module.weight: token_rows_of(module) for module in embedding_and_head(lm.model).values()
+    }
     adapted = {_base_weight(m): m for m in lm.modules() if isinstance(m, LoraLayer)}
     linear = quantization.linear_layers(lm.layers).values() if lm.quantization else ()
     quantized = {layer.weight for layer in linear}
@@ -84,10 +86,10 @@ def merged(lm: CausalLM, trained: lazy.Tensors) -> lazy.LazyTensors:
         if parameter in quantized:  # the adapter has learned to suit the rounded weights
             tensor = quantization.rounded(tensor)
         if layer := adapted.get(parameter):
-            put(parameter, tensor)
+            materialize(parameter, tensor)
             layer.merge()
             tensor = parameter.data
-            put(parameter, tensor.to("meta"))
+            materialize(parameter, tensor.to("meta"))
         return tensor
 
     return lazy.LazyTensors(loader.layout(), read)
@@ -113,7 +115,7 @@ def logits(lm: CausalLM, ids: list[int], trained: lazy.Tensors) -> Tensor:
     def empty(layer: nn.Module, *_: Any) -> None:
         for parameter in layer.parameters():
             if parameter in later:  # some models run a layer more than once
-                put(parameter, parameter.detach().to("meta"))
+                materialize(parameter, parameter.detach().to("meta"))
 
     for layer in lm.layers:
         layer.register_forward_pre_hook(fill)

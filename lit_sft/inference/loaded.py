@@ -92,7 +92,7 @@ class ModelSource:
                 f"{error}\nThat is the adapter's base. --model says where it is."
             ) from error
         trained = adapter_files.read_adapter(adapter, source)
-        Base(source).require_that_of(trained)
+        Base(source).check_matches(trained)
         settings = RunSettings.read(adapter, adapter_files.CONFIG)
         if settings is None:
             log.info(f"{adapter} names no instruction or template, so the base's format is used.")
@@ -133,7 +133,7 @@ class LoadedModel:
         if trained:
             lm = build.build_tuned(source, trained, dtype, settings.quantization, choice.kernels)
         else:
-            lm = build.build_model(source, Full(), dtype=dtype, trains=False)
+            lm = build.build_model(build.ModelSpec(source, Full()), dtype=dtype, trains=False)
         build.choose_kernels(lm, self.device)
         build.load_model(lm, self.device, trained.tensors if trained else {})
         build.set_recompute(lm, "none")  # which tiles the MLP for a long prompt

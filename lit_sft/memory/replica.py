@@ -20,7 +20,7 @@ from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import quantization
 from lit_sft.models.nn.head import Answers
-from lit_sft.models.pretrained.loader import put
+from lit_sft.models.pretrained.loader import materialize
 from lit_sft.parallel.base import ParallelDims
 from lit_sft.parallel.model_parallel import tensor
 
@@ -62,7 +62,7 @@ def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
     cast_before = lm.trainable.values() if dims.casts_weights else lm.lora_matrices
     for parameter in cast_before:
         if parameter.dtype != lm.dtype:
-            put(parameter, torch.empty(parameter.shape, dtype=lm.dtype, device="meta"))
+            materialize(parameter, torch.empty(parameter.shape, dtype=lm.dtype, device="meta"))
     if dims.tensor > 1:
         slices = tensor.Slices(_LoneRank(dims.tensor), lambda weight, cut: cut(weight).clone())
         tensor.split(lm, slices, dims.sequence)
@@ -76,7 +76,7 @@ def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
 def fill(parameters: Iterable[nn.Parameter], weight_like: Convert, gradient_like: Convert) -> None:
     """Those that train get a gradient too, as they have in any pack but a step's first."""
     for parameter in parameters:
-        put(parameter, weight_like(parameter))
+        materialize(parameter, weight_like(parameter))
         if parameter.requires_grad:
             parameter.grad = gradient_like(parameter)
 

@@ -20,13 +20,12 @@ from lit_sft.errors import first_line
 from lit_sft.memory import replica
 from lit_sft.memory.placeholders import MemoryCounter, Placeholder, TriedToCommunicate
 from lit_sft.memory.replica import Loss, MakeLoss, PackShape
-from lit_sft.models import anatomy
+from lit_sft.models import anatomy, build
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn import recompute
 from lit_sft.models.nn.head import Answers
-from lit_sft.models.nn.recompute import Recompute, Tiling
+from lit_sft.models.nn.recompute import Recompute
 from lit_sft.ops import cpu_matmul, cross_entropy
-from lit_sft.ops.attention import BLOCK, Attention, Scoring, sdpa
+from lit_sft.ops.attention import BLOCK, Attention, AttentionSpec, sdpa
 from lit_sft.ops.flash import FlashAttention
 from lit_sft.parallel.base import ParallelDims
 
@@ -69,31 +68,32 @@ class Tracer:
     ) -> Trace:
         """With no `mode` the pass has no gradients. An untraceable model gives an empty trace."""
         variant = dims.tensor, dims.sequence, dims.casts_weights
-        is_zero3 = dims.deepspeed and dims.stage == 3
-        tiling = Tiling(tiles, in_prefill=mode is None and not is_zero3)
-        key = variant, shape, mode, tiling
+        # ZeRO-3's collectives change the trace only of a pass without gradients.
+        collective = mode is None and dims.deepspeed and dims.stage == 3
+        key = variant, shape, mode, tiles, collective
         if key not in self._traces and not self.model_problem:
             # The caller may be in any mode, and a user's loss may draw random numbers.
             with isolate_rng(include_cuda=False), torch.inference_mode(False):
                 try:
                     if variant not in self._models:
                         self._models[variant] = _TracedModel(self.build(), dims, self)
-                    self._traces[key] = self._run(self._models[variant], shape, mode, tiling)
+                    self._models[variant].lm.calls_are_collective = collective
+                    self._traces[key] = self._run(self._models[variant], shape, mode, tiles)
                 except Exception as error:  # whatever the model's own code raises
                     self.model_problem = _describe(error)
         return self._traces.get(key, Trace())
 
     def _run(
-        self, model: "_TracedModel", shape: PackShape, mode: Recompute | None, tiling: Tiling
+        self, model: "_TracedModel", shape: PackShape, mode: Recompute | None, tiles: int
     ) -> Trace:
         if mode is None or self.make_loss is None:
-            return model.run(shape, Answers.cross_entropy, mode, tiling)
+            return model.run(shape, Answers.cross_entropy, mode, tiles)
         if self.loss_problem:
-            return model.run(shape, loss_from_logits, mode, tiling)
+            return model.run(shape, loss_from_logits, mode, tiles)
         try:
-            return model.run(shape, self.make_loss(model.lm, _CPU, Placeholder.like), mode, tiling)
+            return model.run(shape, self.make_loss(model.lm, _CPU, Placeholder.like), mode, tiles)
         except Exception as error:  # whatever the user's code raises
-            trace = model.run(shape, loss_from_logits, mode, tiling)
+            trace = model.run(shape, loss_from_logits, mode, tiles)
             self.loss_problem = _describe(error)  # only now is it known not to be the model's
             self.loss_communicates = isinstance(error, TriedToCommunicate)
             return trace
@@ -132,7 +132,7 @@ class _TracedModel:
         used = (parameter for parameter in lm.parameters() if parameter not in skipped)
         replica.fill(used, Placeholder.like, Placeholder.like)
 
-    def run(self, shape: PackShape, loss: Loss, mode: Recompute | None, tiling: Tiling) -> Trace:
+    def run(self, shape: PackShape, loss: Loss, mode: Recompute | None, tiles: int) -> Trace:
         lm, on_gpu = self.lm, self._device.type == "cuda"
         counter = self._counter = MemoryCounter()
         self._starts, self._held, self._peak_to_head = [], [], 0
@@ -144,8 +144,7 @@ class _TracedModel:
                 _FlashOrFewBlocks, on_gpu=on_gpu, widen=lm.kernels.widening
             )
         offload = _forget_saved if on_gpu else lambda _: nullcontext()
-        tiling = tiling if lm.can_tile_mlp else Tiling()
-        recompute.apply(lm.layers, mode or "none", lm.context, tiling, offload)
+        build.set_recompute(lm, mode or "none", tiles, offload)
         pack = shape.example(self._token_multiple)
         pack.targets = Placeholder.like(pack.targets)  # so that a loss cannot depend on them
         with (
@@ -195,13 +194,13 @@ class _FewBlocks(Attention):
         return [(first, blocks[-2][0]), *blocks[-2:]] if len(blocks) > 3 else blocks
 
     def attend_block(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, start: int, end: int
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, start: int, end: int
     ) -> Tensor:
         if end - start <= BLOCK:
-            return super().attend_block(query, key, value, scoring, start, end)
-        if scoring.softcap:  # whose blocks keep only their inputs
+            return super().attend_block(query, key, value, spec, start, end)
+        if spec.softcap:  # whose blocks keep only their inputs
             return query.clone()
-        return sdpa(query, key, value, None, Scoring(scoring.scale))
+        return sdpa(query, key, value, None, AttentionSpec(spec.scale))
 
 
 class _FlashOrFewBlocks(FlashAttention, _FewBlocks):
@@ -241,6 +240,6 @@ def _kind(layer: nn.Module) -> tuple[Any, ...]:
         (type(module), name, value)
         for module in layer.modules()
         for name, value in vars(module).items()
-        if value is None or isinstance(value, bool | str | Scoring)
+        if value is None or isinstance(value, bool | str | AttentionSpec)
     ]
     return *settings, *((p.shape, p.requires_grad) for p in layer.parameters())

@@ -9,7 +9,7 @@ from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require, suggest
 from lit_sft.metrics.task import ExactMatch, JsonMatch, JsonValid
 from lit_sft.metrics.text import CharacterRouge, CorpusBleu, ReferenceScores, WordRouge
-from lit_sft.models.tuning.lora import split_names
+from lit_sft.models.tuning.targets import split_names
 from lit_sft.parsing import import_class
 
 # A built-in's name, a class's path, a mapping with `class_path`, or the metric itself

@@ -7,7 +7,7 @@ from lit_sft.models.nn import moe
 from lit_sft.models.nn.decoder import MLP, RMSNorm, SelfAttention
 from lit_sft.models.nn.head import Head
 from lit_sft.models.nn.lora import LoraLinear, sharing_work
-from lit_sft.ops.attention import Scoring
+from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.examples import Sizes
 
 
@@ -23,7 +23,7 @@ def ops_of(lm: CausalLM) -> list[str]:
     ops += [op for op, user in users.items() if any(isinstance(m, user) for m in modules)]
     if any(isinstance(module, SelfAttention) and module.rotates for module in modules):
         ops.append("rotation")
-    if any(isinstance(module, SelfAttention) and module.scoring.slopes for module in modules):
+    if any(isinstance(module, SelfAttention) and module.spec.slopes for module in modules):
         ops.append("widening")
     if moe.find(lm):
         ops.append("grouped_linear")
@@ -37,8 +37,8 @@ def sizes_of(model: Any) -> Sizes:
     hidden = config.hidden_size
     heads = getattr(config, "num_attention_heads", None) or 1  # a recurrent model has none
     head_width = getattr(config, "head_dim", None) or hidden // heads
-    scorings = [m.scoring for m in model.modules() if isinstance(m, SelfAttention)]
-    usual = Scoring(head_width**-0.5, window=getattr(config, "sliding_window", None))
+    specs = [m.spec for m in model.modules() if isinstance(m, SelfAttention)]
+    usual = AttentionSpec(head_width**-0.5, window=getattr(config, "sliding_window", None))
     return Sizes(
         hidden=hidden,
         intermediate=_intermediate(model, config),
@@ -46,7 +46,7 @@ def sizes_of(model: Any) -> Sizes:
         key_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_width=head_width,
         vocabulary=config.vocab_size,
-        scorings=tuple(dict.fromkeys(scorings or [usual])),
+        specs=tuple(dict.fromkeys(specs or [usual])),
         lora_groups=_lora_groups(model),
     )
 

@@ -1,6 +1,7 @@
-"""A causal LM's passes over a pack. `building.py` makes one."""
+"""A causal language model's forward passes over a pack. `build.py` creates the model."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,15 +9,27 @@ from torch import Tensor, nn
 
 from lit_sft.data.batches.packing import Pack
 from lit_sft.models.families import can_be_padded, family_of, why_unpacked
-from lit_sft.models.nn.attention import Layout, Packed, PromptCache
+from lit_sft.models.nn.attention import AttentionBackend, PackedBackend, PromptCache
 from lit_sft.models.nn.decoder import DecoderLayer, layers_of
 from lit_sft.models.nn.head import Answers, Head
 from lit_sft.models.nn.lora import AdapterCopies, LoraLinear
 from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.models.pretrained.loader import Loader
-from lit_sft.models.trained import Tuning
+from lit_sft.models.trained import TuningConfig, finetuning_of
 from lit_sft.ops.kernels import Kernels
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """A model that is being built, its loader, and the objects that its layers share."""
+
+    model: Any
+    loader: Loader
+    kernels: Kernels
+    context: TokenContext
+    dropped_encoders: list[str]  # the names of a multimodal model's vision and audio modules
+    adapter_copies: AdapterCopies = field(default_factory=AdapterCopies)
 
 
 class CausalLM(nn.Module):
@@ -24,40 +37,36 @@ class CausalLM(nn.Module):
 
     def __init__(
         self,
-        model: Any,
+        parts: ModelParts,
         config: Any,
-        loader: Loader,
-        kernels: Kernels,
-        context: TokenContext,
-        adapter_copies: AdapterCopies,
-        tuning: Tuning,
+        tuning: TuningConfig,
         trainable: dict[str, nn.Parameter],
         quantization: Quantization | None,
     ) -> None:
         super().__init__()
-        self.model = model
-        self.config = config  # the checkpoint's; `model.config` is a wrapper's part, or a stage's
-        self.loader = loader
-        self.kernels = kernels
-        self.context = context
-        self.adapter_copies = adapter_copies
-        self.tuning = tuning
+        self.model = model = parts.model
+        self.loader, self.kernels, self.context = parts.loader, parts.kernels, parts.context
+        self.adapter_copies = parts.adapter_copies
+        # The entire pretrained model's. `model.config` may cover only its text, or one stage.
+        self.config = config
+        self.tuning, self.finetuning = tuning, finetuning_of(tuning)
         self.quantization = quantization
-        self.dtype = loader.dtype
+        self.dtype = self.loader.dtype
         self.why_unpacked = why_unpacked(config)
         self.can_be_padded = can_be_padded(model)
         self.has_own_layers = isinstance(self.layers[0], DecoderLayer)
-        self.can_tile_mlp = family_of(config) is not None  # in these, it treats each token alone
-        self.tiles_prefill = self.can_tile_mlp
-        self.skips_unread = not self.why_unpacked  # in the last layer, tokens that the head ignores
+        self.can_tile_mlp = family_of(config) is not None  # known MLPs treat each token separately
         self.is_loaded = False
+        # A strategy may change these two before the model is loaded.
+        self.skips_unread = not self.why_unpacked  # see `build.skip_unread_tokens`
+        self.calls_are_collective = False  # whether calling a module gathers its weights
 
-        # By their saved names. Where a strategy splits one, this holds the process's own part.
+        # By saved name. If a strategy shards a parameter, this holds the process's own shard.
         self.trainable = trainable
-        # Those that are none of the base model's weights: LoRA's, and the rows of new tokens
-        self.added = {name: p for name, p in trainable.items() if p not in loader.names}
+        # The parameters that the base model lacks: LoRA's matrices, and the rows of new tokens
+        self.added = {name: p for name, p in trainable.items() if p not in self.loader.names}
         self.trains_base_weights = len(self.added) < len(trainable)
-        # Taken now, because a strategy may later move, slice or drop parts of the module tree.
+        # Collected here, because a strategy may later move, slice or drop parts of the model.
         self.lora_matrices = [
             holder["default"].weight
             for layer in model.modules()
@@ -85,7 +94,7 @@ class CausalLM(nn.Module):
         return self.answers(pack).cross_entropy()
 
     def answers(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Answers:
-        """The model's output at the places that predict an answer token."""
+        """The model's output at the positions that predict an answer token."""
         if self.why_unpacked:
             return self._unpacked_answers(pack)
         hidden = self.hidden_where_read(pack, inputs_embeds=inputs_embeds)
@@ -102,12 +111,12 @@ class CausalLM(nn.Module):
         """The last hidden states at `pack.read_at`."""
         hidden = self._run(pack, pack.read_at, cache, inputs_embeds)
         if self.skips_unread and self.has_own_layers:
-            return hidden  # the last layer has computed no others
+            return hidden  # the last layer has computed only these tokens
         return hidden.index_select(0, pack.read_at)
 
-    def decode(self, positions: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+    def decode(self, positions: Tensor, backend: AttentionBackend, **inputs: Tensor) -> Tensor:
         """The last hidden states, given `input_ids` or `inputs_embeds`."""
-        # transformers leaves a four-dimensional mask alone, and would build one for a missing one.
+        # Given no mask, transformers would build one. It passes a 4-dimensional mask on unread.
         no_mask = positions.new_empty(0, 0, 0, 0)
         with self.autocast(positions.device):
             output = self.decoder(
@@ -115,7 +124,7 @@ class CausalLM(nn.Module):
                 position_ids=positions,
                 attention_mask=no_mask,
                 use_cache=False,
-                layout=layout,
+                attention_backend=backend,
             )
         return output.last_hidden_state
 
@@ -124,7 +133,7 @@ class CausalLM(nn.Module):
         return torch.autocast(device.type, self.dtype if half else None, half, cache_enabled=False)
 
     def adapter_cast_once(self) -> AbstractContextManager[None]:
-        """Surrounds the passes of one step. See `AdapterCopies`."""
+        """A context for all passes of one step. See `AdapterCopies`."""
         return self.adapter_copies.using(self.lora_matrices, self.dtype)
 
     def _run(
@@ -134,16 +143,16 @@ class CausalLM(nn.Module):
         cache: PromptCache | None,
         inputs_embeds: Tensor | None,
     ) -> Tensor:
-        layout = Packed(pack, self.kernels.attention, cache)
+        backend = PackedBackend(pack, self.kernels.attention, cache)
         if inputs_embeds is None:
             inputs = {"input_ids": pack.ids[None]}
-        else:  # from the pipeline stage before this one
+        else:  # from the previous pipeline stage
             inputs = {"inputs_embeds": inputs_embeds}
         with self.context.using(pack.dropout_keys if self.training else None, read_at):
-            return self.decode(pack.positions[None], layout, **inputs).squeeze(0)
+            return self.decode(pack.positions[None], backend, **inputs).squeeze(0)
 
     def _unpacked_answers(self, pack: Pack) -> Answers:
-        """Works for any model. Each sequence has a row, and padding can only follow it.
+        """Run the pack as a batch that is padded on the right, which works for any model.
 
         A training pack holds one sequence, and so has no padding.
         """
@@ -158,7 +167,7 @@ class CausalLM(nn.Module):
             if isinstance(self.head, Head):
                 hidden = self.decoder(ids, **inputs).last_hidden_state
                 return Answers(pack.targets, pack.answer_lengths, at_answers(hidden), self.head)
-            # Only the model's own code knows what it does before and after its head.
+            # In an unknown family, only the model's own code knows what surrounds the head.
             with self.head.register_forward_pre_hook(lambda _, given: at_answers(given[0])[None]):
                 logits = self.model(ids, **inputs).logits[0]
         return Answers(pack.targets, pack.answer_lengths, logits)

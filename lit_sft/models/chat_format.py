@@ -27,7 +27,7 @@ def load_chat_format(
     elif chat_template == _PLAIN:
         template = PLAIN_TEMPLATE
     else:
-        template = without_file(chat_template)
+        template = inline_template_file(chat_template)
     if template == PLAIN_TEMPLATE:
         reason = "as data.chat_template says" if chat_template else f"as {name_or_path} has none"
         log.info(f"The chat template is the plain one (### Instruction:), {reason}.")
@@ -39,7 +39,7 @@ def as_in_earlier_runs(name_or_path: str, chat_template: str | None) -> str | No
     return _PLAIN if chat_template is None and processor_template(name_or_path) else chat_template
 
 
-def without_file(chat_template: str) -> str:
+def inline_template_file(chat_template: str) -> str:
     """The same value of `data.chat_template`, with a file's text in place of its name."""
     if chat_template == _PLAIN or _is_jinja(chat_template):
         return chat_template

@@ -9,31 +9,36 @@ import torch
 from lit_sft import checksums, lazy
 from lit_sft.errors import UserError, first_of, require
 
-# Which parameters train. For an adapter it is PEFT's config, plus `new_tokens` and `vocab_size`.
-# For a full run it has those two, `finetuning` and `freeze`. Both name the base model.
-Tuning = dict[str, Any]
+# Says which parameters train. For an adapter it is peft's config, and for a full run it has the
+# keys `finetuning` and `freeze`. Both kinds name the base model, and may have `VOCABULARY_KEYS`.
+TuningConfig = dict[str, Any]
 
 LORA_KEYS = (
-    *("r", "lora_alpha", "target_modules", "exclude_modules", "use_rslora", "use_dora"),
-    *("rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    "r",
+    "lora_alpha",
+    "target_modules",
+    "exclude_modules",
+    "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "layers_pattern",
+    "fan_in_fan_out",
     "target_parameters",
 )
+_BESIDE_LORA_KEYS = ("modules_to_save", "ensure_weight_tying", "trainable_token_indices")
+VOCABULARY_KEYS = ("new_tokens", "vocab_size")
+_STRUCTURE = (*LORA_KEYS, *_BESIDE_LORA_KEYS, *VOCABULARY_KEYS, "finetuning", "freeze")
 MERGE_WITH_PEFT = (
     "Merge the adapter with peft, and give the result as the model:\n"
     "  merged = peft.PeftModel.from_pretrained(model, ADAPTER).merge_and_unload()\n"
     '  merged.save_pretrained("merged")\n'
     '  tokenizer.save_pretrained("merged")'
 )
-VOCABULARY_KEYS = ("new_tokens", "vocab_size")
-_STRUCTURE = (
-    *LORA_KEYS,
-    *("modules_to_save", "ensure_weight_tying", "trainable_token_indices"),
-    *VOCABULARY_KEYS,
-    *("finetuning", "freeze"),
-)
 
 
-def structure(config: Tuning) -> Tuning:
+def structure(config: TuningConfig) -> TuningConfig:
     """The part of a config that decides what the model computes."""
     return {key: config[key] for key in _STRUCTURE if config.get(key) not in (None, {})}
 
@@ -47,23 +52,24 @@ class Finetuning:
     # Whether one process can hold a copy of all that trains. If not, those weights are read,
     # gathered and written a tensor at a time, and a step is saved only once.
     fits_in_memory: bool
+    prefix: str = ""  # what a saved tensor's name has before its name in the model
 
 
-LORA = Finetuning("lora", "adapter", fits_in_memory=True)
+LORA = Finetuning("lora", "adapter", fits_in_memory=True, prefix="base_model.model.")
 FULL = Finetuning("full", "model", fits_in_memory=False)
 
 
-def finetuning_of(config: Tuning) -> Finetuning:
+def finetuning_of(config: TuningConfig) -> Finetuning:
     return FULL if config.get("finetuning") == FULL.name else LORA
 
 
-def is_full(config: Tuning) -> bool:
+def is_full(config: TuningConfig) -> bool:
     return config.get("finetuning") == "full"
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What trained values came from."""
+    """Where tuned weights came from."""
 
     base: str  # the fingerprint of the base model's weights
     step: int | None = None
@@ -73,17 +79,17 @@ class Provenance:
 
 @dataclass
 class TunedWeights:
-    """The values of the trainable parameters, whole and in fp32.
+    """The values of the trainable parameters, unsharded and in fp32.
 
-    An adapter's are in memory, under the names that peft saves. A full run's are lazy, under the
-    base model's names.
+    An adapter's tensors are in memory, under the names that peft saves. A full run's tensors are
+    read lazily, and have the base model's names.
     """
 
-    config: Tuning
+    config: TuningConfig
     tensors: lazy.Tensors
     path: str | None = None  # the folder, checkpoint or hub name that holds them, if any does
     provenance: Provenance | None = None  # unknown for an adapter that another program wrote
-    left_out: tuple[str, ...] = ()  # what it has learned outside the language model, by name
+    left_out: tuple[str, ...] = ()  # trained tensors that were dropped with a vision encoder
 
     @property
     def label(self) -> str:
@@ -103,11 +109,11 @@ class TunedWeights:
         return bool(self.provenance and self.provenance.thinks)
 
     def digest(self) -> str:
-        """The same for all that compute the same, wherever they are stored."""
+        """Equal for tuned weights that compute the same function, wherever they are stored."""
         return checksums.digest([self.config_digest(), self.tensors_digest()])
 
     def config_digest(self) -> str:
-        """peft adds its defaults and shuffles the targets when it saves a config again."""
+        """Ignores the defaults that peft adds, and its order of targets, when it saves again."""
         kept = {key: value for key, value in structure(self.config).items() if value is not False}
         for key in ("target_modules", "target_parameters"):
             if isinstance(kept.get(key), list):
@@ -115,7 +121,7 @@ class TunedWeights:
         return checksums.digest(kept)
 
     def tensors_digest(self) -> str:
-        if self.is_full:  # its file holds these, so that nothing need be read
+        if not self.finetuning.fits_in_memory:  # the file has checksums, so no tensor is read
             return checksums.digest(lazy.checksums_of(self.tensors))
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
@@ -124,6 +130,7 @@ class TunedWeights:
         return digest.hexdigest()
 
     def check_fit(self, shapes: dict[str, torch.Size]) -> None:
+        """Raise unless the tensors are finite, and have exactly these names and shapes."""
         problems = [f"it lacks {key}" for key in shapes if key not in self.tensors]
         for key, tensor in lazy.layout_of(self.tensors).items():
             if key not in shapes:
@@ -133,21 +140,20 @@ class TunedWeights:
             elif not tensor.is_meta and not tensor.isfinite().all():
                 problems.append(f"{key} is not finite")
         if problems:
-            raise self.misfit(first_of(problems))
+            raise self.mismatch_error(first_of(problems))
 
     def check_complete(self) -> None:
-        """For whatever writes these values again. Text alone never needs what is `left_out`."""
+        """Call this before saving the weights again. Running on text does not need `left_out`."""
         require(
             not self.left_out,
-            f"The adapter {self.label} has also trained an encoder for images or sound, which "
+            f"The adapter {self.label} has also trained a vision or audio encoder, which "
             f"would be lost: {', '.join(self.left_out[:1])}. {MERGE_WITH_PEFT}",
         )
 
-    def misfit(self, reason: str) -> UserError:
-        message = (
+    def mismatch_error(self, reason: str) -> UserError:
+        problem = (
             f"{self.label} does not fit this model: {reason}. It was made for "
             f"{self.config.get('base_model_name_or_path')}; check --model.name_or_path."
         )
-        if self.is_full:
-            return UserError(message)
-        return UserError(f"The adapter {message}\nIs it the right model? {MERGE_WITH_PEFT}")
+        for_adapter = f"The adapter {problem}\nIs it the right model? {MERGE_WITH_PEFT}"
+        return UserError({LORA: for_adapter, FULL: problem}[self.finetuning])

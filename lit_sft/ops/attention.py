@@ -28,7 +28,7 @@ BLOCK = 256  # queries
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionSpec:
     """How a layer scores a key against a query."""
 
     scale: float
@@ -42,25 +42,25 @@ def aligned(size: int) -> int:
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
-def dense_bias(scoring: Scoring, queries: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+def dense_bias(spec: AttentionSpec, queries: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
     """[batch, heads or 1, queries, keys] for query positions of [batch, queries]; causal too."""
     distance = (queries[..., None] - torch.arange(keys, device=queries.device))[:, None]
-    slopes = torch.tensor(scoring.slopes or (0.0,)).to(queries.device, non_blocking=True)
+    slopes = torch.tensor(spec.slopes or (0.0,)).to(queries.device, non_blocking=True)
     # Distances stay integers until they are multiplied: bf16 cannot count past 256.
     bias = (-slopes[:, None, None] * distance).to(dtype)
     unseen = distance < 0
-    if scoring.window:
-        unseen |= distance >= scoring.window
+    if spec.window:
+        unseen |= distance >= spec.window
     return bias.masked_fill_(unseen, -torch.inf)
 
 
 def sdpa(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, spec: AttentionSpec
 ) -> Tensor:
     """torch's attention, on [batch, heads, tokens, width]. It is causal if there is no bias."""
-    if scoring.softcap:
+    if spec.softcap:
         assert bias is not None
-        return recomputed(_softcapped, query, key, value, bias, scoring.scale, scoring.softcap)
+        return recomputed(_softcapped, query, key, value, bias, spec.scale, spec.softcap)
     if query.is_cuda:
         key, value = _for_each_head(query, key, value)
     with sdpa_kernel(_SDPA_BACKENDS):
@@ -70,7 +70,7 @@ def sdpa(
             value,
             bias,
             is_causal=bias is None,
-            scale=scoring.scale,
+            scale=spec.scale,
             enable_gqa=query.size(1) != key.size(1),
         )
 
@@ -106,29 +106,29 @@ class Attention:
     def __init__(self, spans: Spans, on_gpu: bool = False) -> None:
         self.on_gpu = on_gpu
         self.spans = spans
-        self._biases: dict[Scoring, Tensor] = {}
+        self._biases: dict[AttentionSpec, Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         # Under autocast, a norm or a rotation may have left queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
         if len(self.spans.key_index) > _MOST_KEYS_KEPT * len(key):
             # The gathered keys hold a shared prefix once for each sequence that has it.
-            return recomputed(self._gather_and_attend, query, key, value, scoring)
-        return self._gather_and_attend(query, key, value, scoring)
+            return recomputed(self._gather_and_attend, query, key, value, spec)
+        return self._gather_and_attend(query, key, value, spec)
 
     def _gather_and_attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         if self.spans.gathers:
             key = _Gather.apply(key, self.spans.key_index)
             value = _Gather.apply(value, self.spans.key_index)
-        return self.attend(query, key, value, scoring)
+        return self.attend(query, key, value, spec)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """Here each span has keys and values of its own."""
         if self.spans.gathers:
             query = query.contiguous()  # a view of fused q, k and v would keep all three alive
-        if self.on_gpu and not scoring.softcap:  # once, or each block would keep a copy
+        if self.on_gpu and not spec.softcap:  # once, or each block would keep a copy
             key, value = _for_each_head(query, key, value)
         outputs = []
         for own in zip(
@@ -138,22 +138,22 @@ class Attention:
             strict=True,
         ):
             q, k, v = (x[None].transpose(1, 2) for x in own)
-            blocks = self._attend_in_span(q, k, v, scoring)
+            blocks = self._attend_in_span(q, k, v, spec)
             outputs += [block.squeeze(0).transpose(0, 1) for block in blocks]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _attend_in_span(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> list[Tensor]:
         """The outputs, in blocks. All tensors are [1, heads, tokens, width]."""
         queries, keys = query.size(2), key.size(2)
-        window_hides_keys = scoring.window is not None and scoring.window < keys
-        if queries == keys and not (scoring.slopes or scoring.softcap or window_hides_keys):
-            return [sdpa(query, key, value, None, scoring)]
+        window_hides_keys = spec.window is not None and spec.window < keys
+        if queries == keys and not (spec.slopes or spec.softcap or window_hides_keys):
+            return [sdpa(query, key, value, None, spec)]
         bounds = self.blocks(keys - queries, keys)
         blocks = query.split([end - start for start, end in bounds], 2) if bounds[1:] else [query]
         return [
-            self.attend_block(block, key, value, scoring, start, end)
+            self.attend_block(block, key, value, spec, start, end)
             for block, (start, end) in zip(blocks, bounds, strict=True)
         ]
 
@@ -163,22 +163,22 @@ class Attention:
         return list(pairwise([first, *range((first // BLOCK + 1) * BLOCK, end, BLOCK), end]))
 
     def attend_block(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, start: int, end: int
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, start: int, end: int
     ) -> Tensor:
-        oldest = max(0, start + 1 - (scoring.window or end)) // _ALIGNMENT * _ALIGNMENT
+        oldest = max(0, start + 1 - (spec.window or end)) // _ALIGNMENT * _ALIGNMENT
         seen = slice(oldest, end)
-        bias = self._bias(scoring, query, slice(start, end), seen)
-        return sdpa(query, key[:, :, seen], value[:, :, seen], bias, scoring)
+        bias = self._bias(spec, query, slice(start, end), seen)
+        return sdpa(query, key[:, :, seen], value[:, :, seen], bias, spec)
 
-    def _bias(self, scoring: Scoring, like: Tensor, queries: slice, keys: slice) -> Tensor:
+    def _bias(self, spec: AttentionSpec, like: Tensor, queries: slice, keys: slice) -> Tensor:
         """The bias depends only on distances. So the table of the last block that any span has
         serves all blocks, spans and layers."""
-        if scoring not in self._biases:
+        if spec not in self._biases:
             longest = max(self.spans.key_lengths)
             size = aligned(longest) if longest <= BLOCK else math.ceil(longest / BLOCK) * BLOCK
             positions = torch.arange(max(0, size - BLOCK), size, device=like.device)
-            self._biases[scoring] = dense_bias(scoring, positions[None], size, like.dtype)
-        table = self._biases[scoring]
+            self._biases[spec] = dense_bias(spec, positions[None], size, like.dtype)
+        table = self._biases[spec]
         block_start = queries.start // BLOCK * BLOCK
         shift = table.size(3) - table.size(2) - block_start
         rows = slice(queries.start - block_start, queries.stop - block_start)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_sft.ops.attention import Scoring
+from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.compiling import Function
 from lit_sft.ops.flash import COLUMNS
 from lit_sft.ops.grouped_linear import Groups
@@ -29,7 +29,7 @@ class Sizes:
     key_heads: int
     head_width: int
     vocabulary: int
-    scorings: tuple[Scoring, ...]  # each kind that the layers have
+    specs: tuple[AttentionSpec, ...]  # each kind that the layers have
     lora_groups: tuple[int, ...] = (1, 2)  # each number of LoRA layers that read one input
 
 
@@ -98,7 +98,7 @@ class Examples:
         query = self._input(_TOKENS, sizes.heads, sizes.head_width)
         key = self._input(_TOKENS, sizes.key_heads, sizes.head_width)
         value = self._input(_TOKENS, sizes.key_heads, sizes.head_width)
-        return spans, query, key, value, sizes.scorings
+        return spans, query, key, value, sizes.specs
 
 
 def call(op: str, function: Function, inputs: list[Any]) -> Tensor:
@@ -112,11 +112,11 @@ def _call_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scorings: tuple[Scoring, ...],
+    specs: tuple[AttentionSpec, ...],
 ) -> Tensor:
     # A model's own window is too wide to hide any key of the example.
-    narrowed = (replace(scoring, window=100 if scoring.window else None) for scoring in scorings)
-    return torch.stack([kind(spans)(query, key, value, scoring) for scoring in narrowed])
+    narrowed = (replace(spec, window=100 if spec.window else None) for spec in specs)
+    return torch.stack([kind(spans)(query, key, value, spec) for spec in narrowed])
 
 
 def _call_rms_norm(function: Function, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -17,7 +17,7 @@ from torch.nn import attention as registry
 from torch.nn.attention.varlen import varlen_attn
 
 from lit_sft.ops import widening
-from lit_sft.ops.attention import Attention, Scoring
+from lit_sft.ops.attention import Attention, AttentionSpec
 from lit_sft.ops.compiling import Function
 from lit_sft.spans import Spans
 
@@ -81,21 +81,21 @@ class FlashAttention(Attention):
     ) -> None:
         super().__init__(spans, on_gpu)
         self._widen = widen
-        self._columns: dict[Scoring, tuple[Tensor, Tensor, Tensor]] = {}
+        self._columns: dict[AttentionSpec, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         spans, width = self.spans, value.size(-1)
         if max(spans.query_lengths) == 1:
             # A filler pack, or the last layer of bare prompts. The kernel would take its
             # decoding path, which the check at start-up does not cover.
-            return super().attend(query, key, value, scoring)
-        if scoring.softcap or width > _WIDEST_HEAD:  # as in Gemma 2, and in Gemma 4's global layers
-            return super().attend(query, key, value, scoring)
-        if scoring.slopes and max(spans.key_lengths) > _MOST_POSITIONS:
-            return super().attend(query, key, value, scoring)
-        if scoring.slopes:
-            query, key, value = self._fold_alibi(query, key, value, scoring)
-        keys_to_the_left = scoring.window - 1 if scoring.window else -1
+            return super().attend(query, key, value, spec)
+        if spec.softcap or width > _WIDEST_HEAD:  # as in Gemma 2, and in Gemma 4's global layers
+            return super().attend(query, key, value, spec)
+        if spec.slopes and max(spans.key_lengths) > _MOST_POSITIONS:
+            return super().attend(query, key, value, spec)
+        if spec.slopes:
+            query, key, value = self._fold_alibi(query, key, value, spec)
+        keys_to_the_left = spec.window - 1 if spec.window else -1
         output = varlen_attn(
             query,
             key,
@@ -104,7 +104,7 @@ class FlashAttention(Attention):
             spans.key_offsets,
             max(spans.query_lengths),
             max(spans.key_lengths),
-            scale=scoring.scale,
+            scale=spec.scale,
             window_size=(keys_to_the_left, 0),
             **_GQA,
         )
@@ -112,20 +112,20 @@ class FlashAttention(Attention):
         return output[..., :width]
 
     def _fold_alibi(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> list[Tensor]:
-        if scoring not in self._columns:
-            self._columns[scoring] = (
-                _slope_columns(scoring, query.dtype).to(query.device, non_blocking=True),
+        if spec not in self._columns:
+            self._columns[spec] = (
+                _slope_columns(spec, query.dtype).to(query.device, non_blocking=True),
                 _position_columns(self.spans.key_positions, key.dtype),
                 value.new_zeros(COLUMNS),
             )
-        return self._widen(query, key, value, self._columns[scoring])
+        return self._widen(query, key, value, self._columns[spec])
 
 
-def _slope_columns(scoring: Scoring, dtype: torch.dtype) -> Tensor:
+def _slope_columns(spec: AttentionSpec, dtype: torch.dtype) -> Tensor:
     """[heads, 8]. The kernel scales every product, so the slopes are divided by that scale."""
-    rest = torch.tensor(scoring.slopes, dtype=torch.float64) / scoring.scale
+    rest = torch.tensor(spec.slopes, dtype=torch.float64) / spec.scale
     terms = []
     for _ in range(3):
         terms.append(rest.to(dtype))

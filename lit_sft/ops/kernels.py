@@ -46,7 +46,7 @@ _TO_COMPILE = (
 )
 
 
-def alone(value: Any) -> list[Any]:
+def gather_alone(value: Any) -> list[Any]:
     """The `Gather` of a lone process."""
     return [value]
 
@@ -102,7 +102,7 @@ class Kernels:
         sizes: Sizes,
         device: torch.device,
         dtype: torch.dtype,
-        gather: Gather = alone,
+        gather: Gather = gather_alone,
     ) -> None:
         """Take each op's best version that gives the plain one's results in every process."""
         candidates = self.candidates(ops, device, dtype)

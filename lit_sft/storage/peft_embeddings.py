@@ -17,7 +17,7 @@ from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import ROWS
 from lit_sft.models.pretrained.loader import build_empty
-from lit_sft.models.pretrained.multimodal import ends_of
+from lit_sft.models.pretrained.multimodal import embedding_and_head
 from lit_sft.models.pretrained.source import (
     TOKENIZER_FILES,
     folder,
@@ -28,7 +28,8 @@ from lit_sft.models.pretrained.source import (
 from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.tuning import adapter_names
-from lit_sft.models.tuning.lora import PREFIX, modules_named
+from lit_sft.models.tuning.lora import PREFIX
+from lit_sft.models.tuning.targets import modules_named
 
 # The suffixes under which peft stores an entire weight. The first two are trained weights. The
 # last two are frozen weights, which peft stores if the vocabulary was resized.
@@ -46,7 +47,7 @@ def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[
     if all(".lora_" in name for name in tensors):
         return {}, {}
     model = build_empty(lm.config, torch.float32, packed=False)  # `lm` may be one pipeline stage
-    (embedding, _), (head, head_module) = ends_of(model).items()
+    (embedding, _), (head, head_module) = embedding_and_head(model).items()
     if config.get("ensure_weight_tying") and f"{PREFIX}{embedding}.weight" in tensors:
         return {}, {f"{PREFIX}{head}.weight": tensors[f"{PREFIX}{embedding}.weight"].clone()}
     indices = dict(config.get("trainable_token_indices") or {})
@@ -63,7 +64,7 @@ def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
     adapter = adapter_names.fitted(adapter, base)
     base_config = load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
-    ends = ends_of(model)
+    ends = embedding_and_head(model)
     embedding, head = ends
     is_tied = ends[embedding].weight is ends[head].weight
     tensors = dict(adapter.tensors)

@@ -7,7 +7,8 @@ from lit_sft.console import warn_once
 from lit_sft.errors import one_of, require
 from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.tuning.full import Full
-from lit_sft.models.tuning.lora import Lora, split_names
+from lit_sft.models.tuning.lora import Lora
+from lit_sft.models.tuning.targets import split_names
 
 Finetuning = Literal["lora", "full"]
 

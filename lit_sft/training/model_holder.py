@@ -107,7 +107,7 @@ class ModelHolder(LightningModule):
     def check_base(self) -> None:
         """Refuse values that were trained on other weights."""
         if self.start:
-            self.base.require_that_of(self.start)
+            self.base.check_matches(self.start)
 
     # Making the model
 
@@ -130,17 +130,11 @@ class ModelHolder(LightningModule):
         A `preview` needs no weights, unless there are such values to hold against them.
         """
         self._read_adapter()
-        lm = build.build_model(
-            self.source,
-            self.method,
-            self.start,
-            dtype,
-            self.quantization,
-            self.kernels,
-            self._new_tokens,
-            trains,
-            preview=preview and self.start is None,
+        spec = build.ModelSpec(
+            self.source, self.method, self._new_tokens, self.quantization, self.kernels
         )
+        preview = preview and self.start is None
+        lm = build.build_model(spec, self.start, dtype, trains=trains, preview=preview)
         if lm.why_unpacked:
             warn_once(f"This model trains one sequence at a time, unpacked: {lm.why_unpacked}.")
         return lm

@@ -446,7 +446,7 @@ class SFTModule(ModuleState):
             self.configure_model()
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.base.require_that_of(checkpoint.weights)
+        self.base.check_matches(checkpoint.weights)
         if self._is_fitting:
             checkpoint.check_resumable(self.identity() | self.data.identity())
 

@@ -128,7 +128,7 @@ _LLAMA_8B = {
 def _peak(work: Workload, length: int) -> int:
     device = torch.device(DEVICE)
     free_gathered_layers(device)  # so that the process's size follows its tensors
-    lm = build.build_model(work.model, _LORA, dtype=work.dtype)
+    lm = build.build_model(build.ModelSpec(work.model, _LORA), dtype=work.dtype)
     build.choose_kernels(lm, device)
     build.load_model(lm, device, build.initial_values(lm, seed=0))
     pack = PackShape(length, length, length, answer_share=0.5).example().to(device)
@@ -169,7 +169,12 @@ def longest(gigabytes: str = "24,80") -> None:
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             for label, quantization in (("LoRA", None), ("QLoRA", "nf4")):
-                make = partial(build.build_model, folder, _LORA, None, torch.bfloat16, quantization)
+                make = partial(
+                    build.build_model,
+                    build.ModelSpec(folder, _LORA, quantization=quantization),
+                    None,
+                    torch.bfloat16,
+                )
                 shape, tracer = ModelShape.of(make()), Tracer(make, torch.device("cuda"))
                 planners = (
                     BudgetPlanner(shape, tracer, ParallelDims(), job, n * 1e9) for n in sizes

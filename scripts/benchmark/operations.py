@@ -11,6 +11,7 @@ from lit_sft.data.batches.balance import DataShard, PackLimit
 from lit_sft.memory.budget import gather_cost
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.build import (
+    ModelSpec,
     build_model,
     initial_values,
     load_model,
@@ -84,7 +85,9 @@ def _count(work: Workload, records: int, gathers: bool) -> tuple[dict[str, int],
     data.read_splits("fit")
     maker = data.step_maker(packed=True, gather_cost=0 if gathers else _COST_ON_THE_13B)
     (pack,) = maker.step(0, PackLimit(), DataShard()).packs
-    lm = build_model(work.model, Lora(targets=work.targets, dropout=0.1), dtype=torch.bfloat16)
+    lm = build_model(
+        ModelSpec(work.model, Lora(targets=work.targets, dropout=0.1)), dtype=torch.bfloat16
+    )
     _use_gpu_kernels(lm, counter)
     with Counting():
         load_model(lm, simulation.DEVICE, initial_values(lm, 0))

@@ -14,6 +14,7 @@ from lit_sft.memory.budget import BudgetPlanner, Workload
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models.build import (
+    ModelSpec,
     build_model,
 )
 from lit_sft.models.generation import Generation
@@ -30,7 +31,7 @@ def planner(tmp_path_factory):
     folder = tmp_path_factory.mktemp("13b")
     (folder / "config.json").write_text(json.dumps(THIRTEEN_B))
     build = partial(
-        build_model, str(folder), Lora(targets="qkv", dropout=0.1), dtype=torch.bfloat16
+        build_model, ModelSpec(str(folder), Lora(targets="qkv", dropout=0.1)), dtype=torch.bfloat16
     )
     shape = ModelShape.of(build())
     tracers = {True: Tracer(build, torch.device("cuda")), False: Tracer(build, torch.device("cpu"))}

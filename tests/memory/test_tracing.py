@@ -11,7 +11,7 @@ from torch.profiler import profile
 from lit_sft import SFTModule
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Tracer
-from lit_sft.models.build import build_model, set_recompute
+from lit_sft.models.build import ModelSpec, build_model, set_recompute
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
@@ -79,7 +79,7 @@ def real_peak(lm, shape, loss=Answers.cross_entropy, gradients=True):
 
 
 def tracer_of(path, method=LORA, dtype=torch.float32, device=CPU):
-    return Tracer(partial(build_model, path, method, dtype=dtype), device)
+    return Tracer(partial(build_model, ModelSpec(path, method), dtype=dtype), device)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_the_same_for_a_record_of_many_blocks_and_tiles(model, kind, mode):
 
 def test_a_loss_that_calls_logits_is_counted(tmp_path):
     path = tiny.other("llama", tmp_path, **SIZES | {"vocab_size": 16000})
-    module, build = Smoothed(path), partial(build_model, path, LORA)
+    module, build = Smoothed(path), partial(build_model, ModelSpec(path, LORA))
     traced = sizing.tracer(module, build, CPU).trace(ONE, PACK, "none").peak
     real = real_peak(tiny.load(path, LORA), PACK, module.compute_loss)
     assert traced == pytest.approx(real, rel=0.1)
@@ -159,7 +159,7 @@ class ReadsValues(SFTModule):
 
 def test_a_loss_that_reads_values_is_sized_as_one_that_calls_logits(tmp_path):
     path = tiny.other("llama", tmp_path, **SIZES | {"vocab_size": 16000})
-    tracer = sizing.tracer(ReadsValues(path), partial(build_model, path, LORA), CPU)
+    tracer = sizing.tracer(ReadsValues(path), partial(build_model, ModelSpec(path, LORA)), CPU)
 
     def from_logits(answers):
         return torch.nn.functional.cross_entropy(answers.logits(), answers.targets)

@@ -13,7 +13,7 @@ from lit_sft.errors import UserError
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.generation import Generation
 from lit_sft.models.pretrained.source import load_config
-from lit_sft.ops.attention import Scoring, dense_bias
+from lit_sft.ops.attention import AttentionSpec, dense_bias
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
 
@@ -88,7 +88,7 @@ def test_half_precision_is_finite_and_close(size, dtype):
 
 def test_alibi():
     assert alibi_slopes(6) == (1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8)
-    bias = dense_bias(Scoring(1, (0.5,)), torch.tensor([[1001]]), 1003, torch.bfloat16)
+    bias = dense_bias(AttentionSpec(1, (0.5,)), torch.tensor([[1001]]), 1003, torch.bfloat16)
     assert bias[0, 0, 0, -4:].tolist() == [-1, -0.5, 0, -torch.inf]
 
 

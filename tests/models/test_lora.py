@@ -4,6 +4,7 @@ import torch
 
 from lit_sft.errors import UserError
 from lit_sft.models.build import (
+    ModelSpec,
     build_model,
     initial_values,
 )
@@ -18,7 +19,7 @@ START = str(tiny.ASSETS / "small-13b/adapter-start")
 
 def test_targets(models):
     def targets(model, given):
-        return build_model(models[model], Lora(targets=given)).tuning["target_modules"]
+        return build_model(ModelSpec(models[model], Lora(targets=given))).tuning["target_modules"]
 
     assert targets("13b", None) == ["W_pack"]
     assert targets("llama", None) == ["k_proj", "q_proj", "v_proj"]
@@ -30,7 +31,7 @@ def test_targets(models):
 
 
 def test_the_start_depends_on_the_seed_alone(models):
-    lm = build_model(models["13b"], Lora())
+    lm = build_model(ModelSpec(models["13b"], Lora()))
     first = initial_values(lm, 1)
     torch.manual_seed(7)
     assert tiny.distance(first, initial_values(lm, 1)) == 0
@@ -41,17 +42,17 @@ def test_an_adapter_with_other_names_is_refused(models):
     adapter = read_adapter(START)
     adapter.tensors = {key.replace("model.model", "model"): t for key, t in adapter.tensors.items()}
     with pytest.raises(UserError, match=r"does not fit this model: it lacks base_model"):
-        build_model(models["13b"], Lora(), adapter)
+        build_model(ModelSpec(models["13b"], Lora()), adapter)
 
 
 def test_an_adapter_of_another_model_is_refused(models):
     with pytest.raises(UserError, match="does not fit this model"):
-        build_model(models["llama"], Lora(), read_adapter(START))
+        build_model(ModelSpec(models["llama"], Lora()), read_adapter(START))
 
 
 def test_settings_that_an_adapter_would_override_are_refused(models):
     with pytest.raises(UserError, match=r"model\.lora\.rank is 4, but the adapter .* has 8"):
-        build_model(models["13b"], Lora(rank=4), read_adapter(START))
+        build_model(ModelSpec(models["13b"], Lora(rank=4)), read_adapter(START))
 
 
 def test_dropout_has_its_rate_and_no_pattern():

@@ -141,9 +141,9 @@ def test_an_adapter_goes_on_other_weights_only_if_it_names_no_base(llama, tmp_pa
     write_adapter(TunedWeights(lm.tuning, tensors, provenance=provenance), tmp_path)
     store(llama, {f"{Q}.weight": torch.ones(32, 32)})
     with pytest.raises(UserError, match=r"(?s)another base model.*base_model_name_or_path to null"):
-        Base(str(llama)).require_that_of(read_adapter(str(tmp_path)))
+        Base(str(llama)).check_matches(read_adapter(str(tmp_path)))
     change(tmp_path / "adapter_config.json", base_model_name_or_path=None)
-    Base(str(llama)).require_that_of(read_adapter(str(tmp_path)))
+    Base(str(llama)).check_matches(read_adapter(str(tmp_path)))
     assert "was trained on other weights" in logged.text
 
 
@@ -152,8 +152,8 @@ def test_another_tools_adapter_is_not_put_on_main_if_it_names_a_revision(logged)
         {"base_model_name_or_path": "owner/model", "revision": "v2"}, {}, "theirs"
     )
     with pytest.raises(UserError, match=r"would be loaded at main\. Pass --model\.revision v2"):
-        Base("mirror/model").require_that_of(adapter)
-    Base("mirror/model@v2").require_that_of(adapter)
+        Base("mirror/model").check_matches(adapter)
+    Base("mirror/model@v2").check_matches(adapter)
     assert not logged.text
-    Base("mirror/model@main").require_that_of(adapter)
+    Base("mirror/model@main").check_matches(adapter)
     assert "made for the revision v2" in logged.text

@@ -7,7 +7,7 @@ from torch.nn.attention.varlen import varlen_attn
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash
-from lit_sft.ops.attention import Attention, Scoring
+from lit_sft.ops.attention import Attention, AttentionSpec
 from lit_sft.spans import Spans
 from tests import stand_ins, tiny
 from tests.models.test_sharing import SAMPLES, loss_and_gradients
@@ -48,18 +48,18 @@ def test_folded_alibi_is_no_further_from_fp64_than_the_dense_bias(dtype, monkeyp
     tokens, queries, generator = 4096, 512, torch.Generator().manual_seed(0)
     spans = Spans.of([torch.arange(tokens)], [queries], tokens)  # the last, which are the hardest
     slopes = alibi_slopes(40)[::13]  # the 13B's steepest, one of its flattest, and two between
-    scoring = Scoring(128**-0.5, slopes)
+    spec = AttentionSpec(128**-0.5, slopes)
     query, key, value = (
         torch.randn(count, len(slopes), 128, generator=generator).to(dtype)
         for count in (queries, tokens, tokens)
     )
     distance = torch.arange(tokens - queries, tokens)[:, None] - torch.arange(tokens)
-    scores = torch.einsum("qhw,khw->hqk", query.double(), key.double()) * scoring.scale
+    scores = torch.einsum("qhw,khw->hqk", query.double(), key.double()) * spec.scale
     scores -= torch.tensor(slopes, dtype=torch.float64)[:, None, None] * distance
     weights = scores.masked_fill(distance < 0, -torch.inf).softmax(-1)
     exact = torch.einsum("hqk,khw->qhw", weights, value.double())
     folded, dense = (
-        (kind(spans)(query, key, value, scoring) - exact).norm()
+        (kind(spans)(query, key, value, spec) - exact).norm()
         for kind in (flash.FlashAttention, Attention)
     )
     assert folded <= dense
@@ -70,13 +70,16 @@ def test_torchs_own_function_takes_our_arguments():
     assert flash.varlen_attn is varlen_attn
     spans = tiny.training_pack(MIXED[-8:]).spans.to("meta")
     tokens = sum(spans.query_lengths)
-    for key_heads, scoring in ((4, Scoring(0.1, alibi_slopes(4))), (2, Scoring(0.1, window=3))):
+    for key_heads, spec in (
+        (4, AttentionSpec(0.1, alibi_slopes(4))),
+        (2, AttentionSpec(0.1, window=3)),
+    ):
         inputs = [
             torch.empty(tokens, heads, 16, device="meta", dtype=torch.bfloat16).requires_grad_()
             for heads in (4, key_heads, key_heads)
         ]
         keys = [x.index_select(0, spans.key_index) for x in inputs[1:]]
-        output = flash.FlashAttention(spans).attend(inputs[0], *keys, scoring)
+        output = flash.FlashAttention(spans).attend(inputs[0], *keys, spec)
         gradients = torch.autograd.grad(output.sum(), inputs)
         assert [x.shape for x in (output, *gradients)] == [x.shape for x in (inputs[0], *inputs)]
 
@@ -103,5 +106,5 @@ def test_a_shared_tokens_many_gradients_add_up_in_half_precision():
     spans = Spans.of(paths, [1] * len(paths), len(paths))
     zeros = torch.zeros(len(paths), 1, 8, dtype=torch.bfloat16)
     value = zeros.clone().requires_grad_()
-    Attention(spans)(zeros, zeros, value, Scoring(1.0)).sum().backward()
+    Attention(spans)(zeros, zeros, value, AttentionSpec(1.0)).sum().backward()
     assert value.grad[0, 0, 0].item() == pytest.approx(1 + sequences / 2, rel=0.01)

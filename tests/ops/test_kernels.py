@@ -9,7 +9,7 @@ from torch.nn.attention import _registry, current_flash_attention_impl
 
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
-from lit_sft.ops.attention import Scoring
+from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.examples import Sizes
 from lit_sft.ops.kernels import OPS, Kernels
 from tests import stand_ins, tiny
@@ -17,7 +17,13 @@ from tests.models.test_sharing import SAMPLES, loss_and_gradients
 
 CPU = torch.device("cpu")
 SIZES = Sizes(
-    48, 80, 4, 2, 16, 320, (Scoring(0.25, (0.5, 0.1, 0.03, 0.004)), Scoring(0.2, None, 9))
+    48,
+    80,
+    4,
+    2,
+    16,
+    320,
+    (AttentionSpec(0.25, (0.5, 0.1, 0.03, 0.004)), AttentionSpec(0.2, None, 9)),
 )
 LORA = Lora(targets="all", dropout=0.2)
 

@@ -14,7 +14,6 @@ from lit_sft import Generation, Lora
 from lit_sft.cli.export import export
 from lit_sft.data.batches.packing import pack
 from lit_sft.models.families import FAMILIES
-from lit_sft.models.tuning.lora import saved_name
 from tests import families, tiny
 from tests.launching import ROOT
 from tests.python_job import PythonJob
@@ -81,7 +80,9 @@ def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without
     losses = torch.cat([lm(each) for each in packs])
     torch.testing.assert_close(losses, torch.cat(wanted), atol=1e-4, rtol=0)
     (losses.mean() + torch.cat(wanted).mean()).backward()
-    gradients = {saved_name(n): p.grad for n, p in plain.named_parameters() if p.requires_grad}
+    gradients = {
+        Lora().saved_name(n): p.grad for n, p in plain.named_parameters() if p.requires_grad
+    }
     ours = {name: parameter.grad for name, parameter in lm.trainable.items()}
     torch.testing.assert_close(ours, gradients, atol=1e-4, rtol=1e-4)
     assert tiny.generate(lm, samples, Generation(5), [END], rows=2)[0] == list(texts)

@@ -14,7 +14,7 @@ from lit_sft.data.batches.packing import pack
 from lit_sft.errors import UserError
 from lit_sft.export import companions
 from lit_sft.export.weights import write_shards
-from lit_sft.models.build import build_model
+from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.pretrained.files import Weights
 from lit_sft.models.pretrained.key_mapping import WeightMap
 from tests import families, tiny
@@ -174,7 +174,7 @@ def test_a_router_with_code_of_its_own_and_layers_in_a_list(job):
     lm = tiny.load(model, Lora(targets="all"), quantization="nf4")
     assert lm(tiny.training_pack(tiny.expected("7b")[1])).isfinite().all()
     tiny.other("ctrl", "listed", dff=64)
-    assert "ffn.0" in build_model("listed", Lora(targets="all")).tuning["target_modules"]
+    assert "ffn.0" in build_model(ModelSpec("listed", Lora(targets="all"))).tuning["target_modules"]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_router_with_code_of_its_own_and_layers_in_a_list(job):
 def test_what_peft_could_not_load_on_experts_is_refused(job, lora, said):
     job("mixtral")
     with pytest.raises(UserError, match=said):
-        build_model("base", lora)
+        build_model(ModelSpec("base", lora))
 
 
 def test_a_wrappers_config_may_name_the_class_of_its_language_model(job):
@@ -202,7 +202,7 @@ def test_a_layer_that_the_model_never_calls_is_named(job, logged):
     fit(job("mamba"), lora=Lora(targets="in_proj,dt_proj"))
     assert "never calls dt_proj," in logged.text
     with pytest.raises(UserError, match=r"out_proj.*Change model\.lora\.targets"):
-        build_model("base", Lora(targets="all"))
+        build_model(ModelSpec("base", Lora(targets="all")))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "opt"])
@@ -228,7 +228,7 @@ def test_a_model_that_sees_ahead_is_refused(job):
     job("gemma3_text")
     change_config("base", use_bidirectional_attention=True)
     with pytest.raises(UserError, match="not a causal LM"):
-        build_model("base", Lora())
+        build_model(ModelSpec("base", Lora()))
 
 
 def test_tensors_in_fp32_stay_so_in_a_model_of_half_precision(job):

@@ -18,7 +18,7 @@ from lit_sft.errors import UserError, require, suggest
 from lit_sft.models.baichuan2.model import alibi_slopes
 from lit_sft.models.precision import default_device, dtype_of
 from lit_sft.ops import flash
-from lit_sft.ops.attention import Scoring
+from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.examples import Sizes
 from lit_sft.ops.kernels import OPS, KernelChoice, Kernels
 
@@ -105,11 +105,13 @@ _BAICHUAN2_13B = Sizes(
     key_heads=40,
     head_width=128,
     vocabulary=125696,
-    scorings=(Scoring(128**-0.5, alibi_slopes(40)),),
+    specs=(AttentionSpec(128**-0.5, alibi_slopes(40)),),
 )
 # What other models ask of attention: grouped key heads, with a window and without.
 _GROUPED = replace(
-    _BAICHUAN2_13B, key_heads=8, scorings=(Scoring(128**-0.5), Scoring(128**-0.5, window=4096))
+    _BAICHUAN2_13B,
+    key_heads=8,
+    specs=(AttentionSpec(128**-0.5), AttentionSpec(128**-0.5, window=4096)),
 )
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lit_sft.data.batches.packing import Pack, common_prefix
 from lit_sft.inference.engine.base import Capacity
-from lit_sft.models.nn.attention import Layout
-from lit_sft.ops.attention import Scoring, aligned, dense_bias, sdpa
+from lit_sft.models.nn.attention import AttentionBackend
+from lit_sft.ops.attention import AttentionSpec, aligned, dense_bias, sdpa
 
 _GROWTH = 64  # tokens that a row gets beyond what it needs, so that the cache is seldom copied
 
@@ -109,7 +109,7 @@ class Prefill:
         return new
 
 
-class Decode(Layout):
+class Decode(AttentionBackend):
     """A pass with one new token for each of the first `rows` rows."""
 
     def __init__(self, cache: KVCache, rows: int, device: torch.device) -> None:
@@ -117,19 +117,19 @@ class Decode(Layout):
         lengths = cache.lengths[:rows]
         self.positions = torch.tensor(lengths)[:, None].to(device, non_blocking=True)
         self._seen = aligned(max(lengths) + 1)
-        self._biases: dict[Scoring, Tensor] = {}
+        self._biases: dict[AttentionSpec, Tensor] = {}
 
     def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         rows, _, heads, width = key.shape
         kept = self._cache.layer(layer, value)[:, :rows, :, : self._seen]
-        if scoring not in self._biases:
-            self._biases[scoring] = dense_bias(scoring, self.positions, self._seen, kept.dtype)
+        if spec not in self._biases:
+            self._biases[spec] = dense_bias(spec, self.positions, self._seen, kept.dtype)
         new = torch.stack([key, value]).transpose(2, 3).to(kept.dtype)
         kept.scatter_(3, self.positions.view(1, -1, 1, 1, 1).expand_as(new), new)
         # Query heads that share a key head pose as its several queries, so no key is copied.
         grouped = query.reshape(rows, heads, -1, width)
         keys, values = kept
-        output = sdpa(grouped, keys, values, self._biases[scoring], scoring)
+        output = sdpa(grouped, keys, values, self._biases[spec], spec)
         return output.reshape(rows, 1, -1, width)

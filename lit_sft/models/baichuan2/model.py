@@ -9,9 +9,9 @@ from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
 from lit_sft.errors import require
-from lit_sft.models.nn.attention import Padded
+from lit_sft.models.nn.attention import PaddedBackend
 from lit_sft.ops import rotation
-from lit_sft.ops.attention import Scoring
+from lit_sft.ops.attention import AttentionSpec
 
 _BAICHUAN1_VOCABULARY = 64000
 
@@ -60,7 +60,7 @@ class BaichuanAttention(nn.Module):
         super().__init__()
         self.layer_idx, self.head_dim = layer_idx, config.head_dim
         slopes = alibi_slopes(config.num_attention_heads) if config.uses_alibi else None
-        self.scoring = Scoring(self.head_dim**-0.5, slopes)
+        self.spec = AttentionSpec(self.head_dim**-0.5, slopes)
         self.W_pack = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=False)
         self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
 
@@ -69,10 +69,10 @@ class BaichuanAttention(nn.Module):
     ) -> tuple[Tensor, None]:
         fused = self.W_pack(hidden_states).unflatten(-1, (3, -1, self.head_dim))
         query, key, value = fused.unbind(2)
-        if not self.scoring.slopes:
+        if not self.spec.slopes:
             query = rotation.plain(query, *position_embeddings)
             key = rotation.plain(key, *position_embeddings)
-        output = Padded(kwargs).attend(self, query, key, value, self.scoring)
+        output = PaddedBackend(kwargs).attend(self, query, key, value, self.spec)
         return self.o_proj(output.flatten(2)), None
 
 

@@ -14,16 +14,16 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from lit_sft.data.batches.packing import Pack
-from lit_sft.ops.attention import BLOCK, Attention, Scoring, dense_bias, recomputed, sdpa
+from lit_sft.ops.attention import BLOCK, Attention, AttentionSpec, dense_bias, recomputed, sdpa
 from lit_sft.spans import Spans
 
 IMPLEMENTATION = "lit_sft"
 
 
-class Layout(ABC):
+class AttentionBackend(ABC):
     @abstractmethod
     def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         """Arguments and result are [batch, tokens, heads, width]."""
 
@@ -35,7 +35,7 @@ class PromptCache(Protocol):
         """Keep the prompts' part of these. Returns them, followed by those that it had before."""
 
 
-class Packed(Layout):
+class PackedBackend(AttentionBackend):
     """A pack, as a batch of one row. A `cache` is filled with its prompts' keys and values."""
 
     def __init__(
@@ -46,17 +46,17 @@ class Packed(Layout):
         self._where_read = attention(pack.read_spans)
 
     def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
         # The last layer brings queries only for the tokens that the head reads.
         attention = self._everywhere if len(query) == len(key) else self._where_read
         if self.cache is not None:
             key, value = self.cache.update(layer, key, value)
-        return attention(query, key, value, scoring).unsqueeze(0)
+        return attention(query, key, value, spec).unsqueeze(0)
 
 
-class Padded(Layout):
+class PaddedBackend(AttentionBackend):
     """For callers that go through transformers: a row for each sample, its mask and its cache."""
 
     def __init__(self, layer_arguments: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ class Padded(Layout):
         self.cache = layer_arguments.get("cache", layer_arguments.get("past_key_values"))
 
     def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         earlier, count = 0, query.size(2)
@@ -77,13 +77,13 @@ class Padded(Layout):
         def attend_block(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             end = start + query.size(2)
             positions = torch.arange(earlier + start, earlier + end, device=query.device)
-            bias = dense_bias(scoring, positions[None], key.size(2), query.dtype)
+            bias = dense_bias(spec, positions[None], key.size(2), query.dtype)
             if self.mask is not None:
                 mask = self.mask[..., start:end, :]
                 # Not -inf: a padding row sees no key at all, and must stay finite.
                 hidden = ~mask if mask.dtype == torch.bool else mask < 0
                 bias = torch.where(hidden, torch.finfo(query.dtype).min / 2, bias)
-            return sdpa(query, key, value, bias, scoring)
+            return sdpa(query, key, value, bias, spec)
 
         if count <= BLOCK:
             return attend_block(0, query, key, value).transpose(1, 2)
@@ -98,16 +98,16 @@ def _attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    layout: Layout | None = None,
+    attention_backend: AttentionBackend | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """What the layers of transformers call, with heads before tokens."""
-    if layout is None:
+    if attention_backend is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **kwargs)
     scale = kwargs.get("scaling") or query.size(-1) ** -0.5
-    scoring = Scoring(scale, window=kwargs.get("sliding_window"))
+    spec = AttentionSpec(scale, window=kwargs.get("sliding_window"))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return layout.attend(layer, query, key, value, scoring), None
+    return attention_backend.attend(layer, query, key, value, spec), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

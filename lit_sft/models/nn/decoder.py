@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_sft.models.families import Family
-from lit_sft.models.nn.attention import Layout, Padded
+from lit_sft.models.nn.attention import AttentionBackend, PaddedBackend
 from lit_sft.models.nn.lora import project
 from lit_sft.models.nn.token_context import TokenContext
-from lit_sft.ops.attention import Scoring
+from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.kernels import Kernels
 
 _PROJECTIONS = ("W_pack", "q_proj", "k_proj", "v_proj", "o_proj")
@@ -93,9 +93,9 @@ class SelfAttention(nn.Module):
         if self.normalizes_heads:
             self.q_norm = RMSNorm(original.q_norm, shared)
             self.k_norm = RMSNorm(original.k_norm, shared)
-        self.scoring = _scoring(original, shared)
+        self.spec = _spec(original, shared)
         # ALiBi takes the place of rotation, and some of SmolLM3's layers have neither.
-        self.rotates = not self.scoring.slopes and getattr(original, "use_rope", True)
+        self.rotates = not self.spec.slopes and getattr(original, "use_rope", True)
 
     @property
     def inputs(self) -> list[nn.Module]:
@@ -103,7 +103,7 @@ class SelfAttention(nn.Module):
         return [self.W_pack] if hasattr(self, "W_pack") else [self.q_proj, self.k_proj, self.v_proj]
 
     def forward(
-        self, hidden: Tensor, rotary: Rotary, layout: Layout, read_at: Tensor | None
+        self, hidden: Tensor, rotary: Rotary, backend: AttentionBackend, read_at: Tensor | None
     ) -> Tensor:
         """The output for the tokens `read_at`, or for all."""
         query, key, value = self._project(hidden, read_at)
@@ -113,7 +113,7 @@ class SelfAttention(nn.Module):
             cos, sin = rotary
             query = self.kernels.rotation(query, _select(cos, read_at), _select(sin, read_at))
             key = self.kernels.rotation(key, cos, sin)
-        attended = layout.attend(self, query, key, value, self.scoring)
+        attended = backend.attend(self, query, key, value, self.spec)
         with self.context.only(read_at):
             return self.o_proj(attended.flatten(2))
 
@@ -131,13 +131,13 @@ class SelfAttention(nn.Module):
         return tuple(x.unflatten(-1, (-1, self.head_dim)) for x in projected)
 
 
-def _scoring(attention: Any, shared: Shared) -> Scoring:
-    if hasattr(attention, "scoring"):  # Baichuan2's, which is written here
-        return attention.scoring
+def _spec(attention: Any, shared: Shared) -> AttentionSpec:
+    if hasattr(attention, "spec"):  # Baichuan2's, which is written here
+        return attention.spec
     family, config = shared.family, shared.config
     window = getattr(config if family.one_window else attention, "sliding_window", None)
     softcap = getattr(config, family.score_softcap) if family.score_softcap else None
-    return Scoring(attention.scaling, window=window, softcap=softcap)
+    return AttentionSpec(attention.scaling, window=window, softcap=softcap)
 
 
 class DecoderLayer(nn.Module):
@@ -164,13 +164,13 @@ class DecoderLayer(nn.Module):
         hidden: Tensor,
         *,
         position_embeddings: Rotary,
-        layout: Layout | None = None,
+        attention_backend: AttentionBackend | None = None,
         **kwargs: Any,
     ) -> Tensor:
         read_at = self.context.read_at if self.is_last else None
         normalized, hidden = self.input_layernorm(hidden, with_residual=True)
-        layout = layout or Padded(kwargs)
-        attended = self.self_attn(normalized, position_embeddings, layout, read_at)
+        backend = attention_backend or PaddedBackend(kwargs)
+        attended = self.self_attn(normalized, position_embeddings, backend, read_at)
         del normalized  # without gradients, nothing else holds it while the MLP runs
         hidden = _select(hidden, read_at)
         with self.context.only(read_at):
@@ -191,7 +191,7 @@ def _select(x: Tensor, tokens: Tensor | None) -> Tensor:
     return x if tokens is None else x.index_select(1, tokens)
 
 
-class WhereRead(nn.Module):
+class LastMLP(nn.Module):
     """The last MLP. No attention follows it, so it runs only where the head will look."""
 
     def __init__(self, mlp: nn.Module, context: TokenContext) -> None:

@@ -40,7 +40,7 @@ def routers(model: nn.Module) -> set[nn.Module]:
     return {part for router in found if isinstance(router, nn.Module) for part in router.modules()}
 
 
-def own_code_routers(model: nn.Module) -> set[nn.Module]:
+def custom_routers(model: nn.Module) -> set[nn.Module]:
     """Those that are no plain linear layer, though some derive from it and return more."""
     return {part for part in routers(model) if type(part) is not nn.Linear}
 

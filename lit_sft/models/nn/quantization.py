@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lit_sft.console import warn_once
 from lit_sft.errors import require
 from lit_sft.models.nn import moe
 
@@ -16,7 +17,7 @@ BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256  # four bits, a block's scale, an
 
 def linear_layers(layers: nn.Module) -> dict[str, nn.Linear]:
     """The frozen ones."""
-    routers = moe.own_code_routers(layers)
+    routers = moe.custom_routers(layers)
     found = ((name, m) for name, m in layers.named_modules() if m not in routers)
     return {name: m for name, m in found if isinstance(m, nn.Linear) and not m.weight.requires_grad}
 
@@ -31,6 +32,8 @@ def check(layers: nn.Module) -> None:
         linear_layers(layers),
         "QLoRA quantises nn.Linear layers, and this model has none. Leave --config qlora out.",
     )
+    if moe.find(layers):
+        warn_once("bitsandbytes cannot quantise experts, so QLoRA saves little on this model.")
 
 
 def _quantized(weight: Tensor, device: torch.device) -> Any:

@@ -15,7 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from lit_sft.models.nn.decoder import WhereRead
+from lit_sft.models.nn.decoder import LastMLP
 from lit_sft.models.nn.token_context import TokenContext
 
 Recompute = Literal["none", "selective", "full", "offload"]
@@ -66,7 +66,7 @@ def apply(
 
 def _own_mlp(layer: Any) -> Any:
     mlp = getattr(layer, "mlp", None)
-    return mlp.mlp if isinstance(mlp, WhereRead) else mlp
+    return mlp.mlp if isinstance(mlp, LastMLP) else mlp
 
 
 def _remove(layers: nn.ModuleList) -> None:

@@ -11,15 +11,16 @@ from lit_sft.console import warn_once
 from lit_sft.errors import UserError, require
 from lit_sft.models.pretrained.files import Weights, WeightsFile
 from lit_sft.models.pretrained.source import is_folder, load_config, split_revision
-from lit_sft.models.trained import TunedWeights
+from lit_sft.models.trained import FULL, LORA, TunedWeights
 
 _BLOCKS = 4
 _BLOCK = 1024  # values
-_FOR_FULL = "Or give RUN/model as the model, which needs no base."
-_FOR_ADAPTER = (
-    "To put the adapter on these weights on purpose, copy its folder, set base_model_name_or_path "
-    "to null in the copy's adapter_config.json, and give the copy as the adapter."
-)
+_OTHER_FIX = {
+    FULL: "Or give RUN/model as the model, which needs no base.",
+    LORA: "To put the adapter on these weights on purpose, copy its folder, set "
+    "base_model_name_or_path to null in the copy's adapter_config.json, and give the copy as the "
+    "adapter.",
+}
 
 
 @dataclass
@@ -55,18 +56,18 @@ class Base:
         """The same weights are another model with ALiBi than with RoPE."""
         return b"alibi" if getattr(load_config(self.source), "uses_alibi", False) else b""
 
-    def may_be_that_of(self, trained: TunedWeights) -> bool:
+    def may_match(self, trained: TunedWeights) -> bool:
         """False only if it is known to have been trained on other weights."""
         if trained.provenance is None:
             return True
         then = trained.provenance.base
         return then == self.fingerprint or then == self._fingerprint_of_version_1
 
-    def require_that_of(self, trained: TunedWeights) -> None:
+    def check_matches(self, trained: TunedWeights) -> None:
         """An adapter whose config names no base model may go on any."""
         if trained.provenance is None:
             self._check_revision(trained)
-        elif self.may_be_that_of(trained):
+        elif self.may_match(trained):
             return
         elif not trained.config.get("base_model_name_or_path"):
             warn_once(f"{trained.label} was trained on other weights than those of {self.source}.")
@@ -75,7 +76,7 @@ class Base:
                 f"{trained.label} was trained on another base model: the weights of {self.source} "
                 f"are not those that {trained.config['base_model_name_or_path']} had. Restore "
                 "them, or set model.name_or_path and model.revision to where they are, in the "
-                f"run's config if there is a run.\n{_FOR_FULL if trained.is_full else _FOR_ADAPTER}"
+                f"run's config if there is a run.\n{_OTHER_FIX[trained.finetuning]}"
             )
 
     def _check_revision(self, trained: TunedWeights) -> None:

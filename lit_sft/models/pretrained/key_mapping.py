@@ -37,7 +37,7 @@ class Rules:
         self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.prefix = model.base_model_prefix
         self.decoder = (
-            multimodal.decoder_name(model) if multimodal.is_wrapper(model.config) else None
+            multimodal.decoder_name(model) if multimodal.is_multimodal(model.config) else None
         )
         # Each name of a weight or buffer, and its first one: a tied weight has two.
         first: dict[Tensor, str] = {}
@@ -45,7 +45,7 @@ class Rules:
         self.names = {name: first.setdefault(tensor, name) for name, tensor in state.items()}
         self._floating = {name for name, tensor in state.items() if tensor.is_floating_point()}
         self._ignored = ignored_pattern(model)
-        _, self._head = multimodal.ends_of(model)
+        _, self._head = multimodal.embedding_and_head(model)
 
     def check(self, name_or_path: str, layout: Tensors) -> None:
         """Refuse files whose tensors would be misread, or left out."""
@@ -77,7 +77,7 @@ class Rules:
         for rules in ((self.renamings, self.converters), ([], [])):
             name, pattern = rename_source_key(stored, *rules, self.prefix, self.names)
             if self.decoder and name not in self.names:  # saved from the language model alone
-                name = multimodal.wrapped_name(name, self.decoder)
+                name = multimodal.multimodal_name(name, self.decoder)
             if name in self.names:
                 return name, pattern
         return None

@@ -63,7 +63,7 @@ class Loader:
         self._by_token = {self.names[p] for p in (*embedding.parameters(), *head.parameters())}
         self._normalized = self.names[head.weight] if isinstance(head, NormHead) else None
         self._rules = Rules(model)
-        self._embedding, self._head = multimodal.ends_of(model)
+        self._embedding, self._head = multimodal.embedding_and_head(model)
         self._build = partial(build_empty, model.config, self.dtype, packed=False)
         self.untied = False  # whether the head has a weight of its own, against the config
         self._trained: Tensors = {}
@@ -152,7 +152,7 @@ class Loader:
         """Load the weights of `module` that are still empty."""
         for parameter in module.parameters():
             if parameter in self.names:
-                put(parameter, self.value(parameter, device, cut))
+                materialize(parameter, self.value(parameter, device, cut))
 
     def finish(self, model: nn.Module, device: torch.device) -> None:
         """Load whatever a strategy has not loaded in its own way."""
@@ -165,6 +165,6 @@ class Loader:
         self.names.clear()
 
 
-def put(parameter: Tensor, value: Tensor) -> None:
+def materialize(parameter: Tensor, value: Tensor) -> None:
     """Give a meta parameter its value in place, so that ties and references hold."""
     torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))

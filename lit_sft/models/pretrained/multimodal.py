@@ -19,7 +19,7 @@ from transformers import (
 from lit_sft.models.families import family_of
 
 
-def is_wrapper(config: Any) -> bool:
+def is_multimodal(config: Any) -> bool:
     if config.get_text_config() is config:
         return False
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -31,17 +31,17 @@ def is_wrapper(config: Any) -> bool:
 
 
 def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def decoder_of(model: Any) -> Any:
     """The language model without its head."""
-    return model.get_decoder().base_model if is_wrapper(model.config) else model.base_model
+    return model.get_decoder().base_model if is_multimodal(model.config) else model.base_model
 
 
-def drop_towers(model: Any) -> list[str]:
+def drop_encoders(model: Any) -> list[str]:
     """Remove all that has weights but is no part of the language model. Returns their names."""
-    if not is_wrapper(model.config):
+    if not is_multimodal(model.config):
         return []
     parts = (decoder_of(model), model.get_input_embeddings(), model.get_output_embeddings())
     kept = {parameter for part in parts for parameter in part.parameters()}
@@ -72,7 +72,7 @@ def language_model(model: Any) -> Any:
     """
     config, text = model.config, model.config.get_text_config()
     is_known = family_of(config) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    if not (is_wrapper(config) and is_known and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING):
+    if not (is_multimodal(config) and is_known and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING):
         return model
     if hasattr(model.get_decoder(), "generate"):  # it is a causal LM already
         return model.get_decoder()
@@ -84,7 +84,7 @@ def language_model(model: Any) -> Any:
     return plain
 
 
-def wrapped_name(name: str, decoder: str) -> str:
+def multimodal_name(name: str, decoder: str) -> str:
     """From a name in the plain causal LM to that in a wrapper, whose decoder is at `decoder`."""
     if name.startswith("model.") and not name.startswith(f"{decoder}."):
         return f"{decoder}.{name.removeprefix('model.')}"
@@ -96,7 +96,7 @@ def decoder_name(model: Any) -> str:
     return next(name for name, module in model.named_modules() if module is decoder)
 
 
-def ends_of(model: Any) -> dict[str, Any]:
+def embedding_and_head(model: Any) -> dict[str, Any]:
     """The embedding and then the head, by their full names."""
     names = {module: name for name, module in model.named_modules()}
     ends = (model.get_input_embeddings(), model.get_output_embeddings())

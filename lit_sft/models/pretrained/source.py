@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
 from lit_sft import hub
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.models.pretrained.multimodal import is_wrapper
+from lit_sft.models.pretrained.multimodal import is_multimodal
 from lit_sft.parsing import read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -97,7 +97,7 @@ def load_config(name_or_path: str) -> Any:
             "lit_sft runs Baichuan2 and the causal LMs that transformers ships, and never a "
             "model's own code. Choose one of those, or upgrade transformers."
         ) from error
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_wrapper(config)
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
     sees_ahead = getattr(config.get_text_config(), "use_bidirectional_attention", None)
     require(
         is_causal and not config.is_encoder_decoder and sees_ahead not in (True, "all"),

@@ -15,7 +15,7 @@ from lit_sft.models.pretrained.source import (
     own_stop_tokens,
     vocabulary_size,
 )
-from lit_sft.models.trained import TunedWeights, Tuning
+from lit_sft.models.trained import TunedWeights, TuningConfig
 
 
 class NewToken(NamedTuple):
@@ -35,7 +35,7 @@ def parse_new_tokens(given: Any) -> tuple[NewToken, ...]:
     return tuple(map(NewToken, texts))
 
 
-def new_tokens_of(config: Tuning) -> tuple[NewToken, ...]:
+def new_tokens_of(config: TuningConfig) -> tuple[NewToken, ...]:
     return tuple(NewToken(**token) for token in config.get("new_tokens") or ())
 
 
@@ -136,7 +136,7 @@ class Vocabulary:
         old_tokens = len(load_tokenizer(name_or_path))
         return cls(stored_size, max(size, max(ids) + 1), tuple(tokens), tuple(ids), old_tokens)
 
-    def config(self) -> Tuning:
+    def config(self) -> TuningConfig:
         if self.size == self.stored_size and not self.tokens:
             return {}
         return {"new_tokens": [token._asdict() for token in self.tokens], "vocab_size": self.size}

@@ -15,15 +15,16 @@ from lit_sft.models.pretrained import multimodal
 from lit_sft.models.pretrained.key_mapping import Rules
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.source import load_config
-from lit_sft.models.trained import MERGE_WITH_PEFT, TunedWeights, Tuning
-from lit_sft.models.tuning.lora import PREFIX, for_language_model, modules_named
+from lit_sft.models.trained import LORA, MERGE_WITH_PEFT, TunedWeights, TuningConfig
+from lit_sft.models.tuning.lora import PREFIX
+from lit_sft.models.tuning.targets import limit_to_language_model, modules_named
 
 
 class _Names:
     def __init__(self, base: str) -> None:
         self.model = build_empty(load_config(base), torch.float32, packed=False)
         self._rules = Rules(self.model)
-        self._towers = tuple(f"{tower}." for tower in multimodal.drop_towers(self.model))
+        self._towers = tuple(f"{tower}." for tower in multimodal.drop_encoders(self.model))
         leaves = (name for name, m in self.model.named_modules() if not list(m.children()))
         self._layers = (*(f"{name}." for name in leaves), *self._towers)
 
@@ -35,7 +36,7 @@ class _Names:
         name = self._rules.renamed(f"{name}.").removesuffix(".")
         if self._rules.decoder is None or self.in_tower(name):
             return name
-        return multimodal.wrapped_name(name, self._rules.decoder)
+        return multimodal.multimodal_name(name, self._rules.decoder)
 
     def of_target(self, name: str) -> str:
         """For an entry of the config, which may be only the end of a name."""
@@ -54,12 +55,12 @@ class _Names:
 
 def fitted(trained: TunedWeights, base: str) -> TunedWeights:
     """The adapter for `base`'s language model alone. A full run's weights come back as they are."""
-    is_multimodal = multimodal.is_wrapper(load_config(base))
-    if trained.is_full or (trained.provenance and not is_multimodal):  # lit_sft has named those
+    is_multimodal = multimodal.is_multimodal(load_config(base))
+    if trained.finetuning is not LORA or (trained.provenance and not is_multimodal):
         return trained
     names = _Names(base)
     tensors = names.rename(trained.tensors)
-    for end in multimodal.ends_of(names.model):
+    for end in multimodal.embedding_and_head(names.model):
         require(
             not any(name.startswith(f"{PREFIX}{end}.lora_") for name in tensors),
             f"The adapter {trained.label} has LoRA on {end}. lit_sft runs no LoRA on the "
@@ -80,11 +81,11 @@ def fitted(trained: TunedWeights, base: str) -> TunedWeights:
 def renamed(tensors: Tensors, base: str) -> Tensors:
     """The same for an optimizer's moments."""
     is_adapter = all(name.startswith(PREFIX) for name in tensors)
-    is_multimodal = multimodal.is_wrapper(load_config(base))
+    is_multimodal = multimodal.is_multimodal(load_config(base))
     return _Names(base).rename(tensors) if is_adapter and is_multimodal else tensors
 
 
-def _config(config: Tuning, tensors: Tensors, names: _Names) -> Tuning:
+def _config(config: TuningConfig, tensors: Tensors, names: _Names) -> TuningConfig:
     config = dict(config)
     for key in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
         if isinstance(config.get(key), dict):
@@ -96,4 +97,4 @@ def _config(config: Tuning, tensors: Tensors, names: _Names) -> Tuning:
         if config.get(key):
             given = map(names.of_target, config[key])
             config[key] = [name for name in given if modules_named(names.model, [name])]
-    return for_language_model(config, names.model)
+    return limit_to_language_model(config, names.model)

@@ -1,61 +1,75 @@
-"""Full fine-tuning: all of a model's weights train, but those that `model.freeze` names."""
+"""Full fine-tuning: all of a model's weights train, except those that `model.freeze` names."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import nn
 
 from lit_sft.errors import UserError, require, suggest
+from lit_sft.models.causal_lm import CausalLM, ModelParts
 from lit_sft.models.nn.decoder import layers_of
-from lit_sft.models.trained import FULL, Finetuning, TunedWeights, Tuning
+from lit_sft.models.trained import FULL, Finetuning, TunedWeights, TuningConfig
 
 
 @dataclass(frozen=True)
 class Full:
+    """A `build.Method`."""
+
     finetuning: ClassVar[Finetuning] = FULL
 
     freeze: tuple[str, ...] = ()
 
-    def choose(
-        self, model: Any, start: TunedWeights | None, has_new_tokens: bool, towers: list[str]
-    ) -> Tuning:
-        """Make the weights trainable. Values to `start` from bring their own patterns."""
-        freeze = list(self.freeze)
+    def make_trainable(self, parts: ModelParts, start: TunedWeights | None) -> TuningConfig:
+        model, freeze = parts.model, list(self.freeze)
         if start:
-            then = start.config["freeze"]
+            stored = start.config["freeze"]
             require(
-                not freeze or freeze == then,
-                f"model.freeze is {freeze}, but {start.label} has {then}. Change it back, or give "
-                "that run's model/ folder as the model of a new run.",
+                not freeze or freeze == stored,
+                f"model.freeze is {freeze}, but {start.label} has {stored}. Change it back, or "
+                "give that run's model/ folder as the model of a new run.",
             )
-            freeze = then
-        # A wrapper's towers never train, so a pattern for one has nothing left to do.
-        tower_names = {tower.rpartition(".")[2] for tower in towers}
-        frozen = _frozen(model, [p for p in freeze if tower_names.isdisjoint(p.split("."))])
+            freeze = stored
+        # Vision and audio encoders never train, so a pattern that names one is ignored.
+        encoders = {name.rpartition(".")[2] for name in parts.dropped_encoders}
+        frozen = _frozen_by([p for p in freeze if encoders.isdisjoint(p.split("."))], model)
         for parameter in model.parameters():
             parameter.requires_grad_(parameter not in frozen)
         require(
             any(parameter.requires_grad for parameter in model.parameters()),
             f"model.freeze is {freeze}, which leaves nothing to train. Remove a pattern.",
         )
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         require(
-            not has_new_tokens or all(module.weight.requires_grad for module in ends),
+            not parts.loader.vocabulary.tokens
+            or frozen.isdisjoint([embedding.weight, head.weight]),
             "model.freeze covers the embedding or the head, so the rows of model.new_tokens could "
             "not train. Remove that pattern.",
         )
-        return {"finetuning": "full", "freeze": freeze}
+        return {"finetuning": FULL.name, "freeze": freeze}
+
+    def prepare_for_inference(self, model: nn.Module) -> None:
+        model.requires_grad_(False)  # trainable weights would be kept in fp32
+
+    def saved_name(self, name: str) -> str:
+        return name
+
+    def report_missing_loss(self, problem: str) -> None:
+        raise UserError(f"{problem} Set it to 0, in a copy of the model's folder.")
+
+    def describe(self, lm: CausalLM) -> str:
+        freeze = ", ".join(lm.tuning["freeze"])
+        return f"Full fine-tuning, with {freeze or 'nothing'} frozen."
 
 
-def _frozen(model: nn.Module, patterns: list[str]) -> set[nn.Parameter]:
-    """A pattern that starts with ! takes back what the ones before it have frozen."""
-    names = _names(model)
+def _frozen_by(patterns: list[str], model: nn.Module) -> set[nn.Parameter]:
+    """A pattern that starts with ! unfreezes weights that earlier patterns have frozen."""
+    names = _all_names(model)
     frozen: set[nn.Parameter] = set()
     for pattern in patterns:
-        # It covers whole parts of a name, so that layers.1 does not match layers.10.
-        whole_parts = f"*.{pattern.removeprefix('!').strip('.')}.*"
-        found = {p for name, p in names.items() if fnmatchcase(f".{name}.", whole_parts)}
+        # The dots keep layers.1 from matching layers.10.
+        dotted = f"*.{pattern.removeprefix('!').strip('.')}.*"
+        found = {p for name, p in names.items() if fnmatchcase(f".{name}.", dotted)}
         if not found:
             parts = {part for name in names for part in name.split(".")}
             raise UserError(
@@ -67,12 +81,12 @@ def _frozen(model: nn.Module, patterns: list[str]) -> set[nn.Parameter]:
     return frozen
 
 
-def _names(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Each weight's names. A tied one has two. And in any family, a layer also goes by layers.N,
-    and by layers.-1 and so on from the end."""
+def _all_names(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Each weight under every name that a pattern may use. A tied weight has two. In any family,
+    a layer is also called layers.N, or layers.-N when counted from the end."""
     names = dict(model.named_parameters(remove_duplicate=False))
-    stack = layers_of(model)
-    for index, layer in enumerate(stack):
-        for number in (index, index - len(stack)):
+    layers = layers_of(model)
+    for index, layer in enumerate(layers):
+        for number in (index, index - len(layers)):
             names.update(layer.named_parameters(f"layers.{number}"))
     return names

@@ -14,7 +14,7 @@ from lit_sft.models.nn.lora import KeyedDropout, LoraLinear
 from lit_sft.models.nn.moe import LoraExperts
 
 
-def needs_whole_weights(lm: CausalLM) -> str | None:
+def needs_unsharded_weights(lm: CausalLM) -> str | None:
     """The method's name, if a trainable layer reads a frozen weight outside that weight's layer."""
     if any(type(module) is ParamWrapper for module in lm.modules()):
         return "LoRA on a router, or on experts of this form,"
@@ -30,15 +30,15 @@ def borrowed_parameters(lm: CausalLM) -> Iterator[tuple[nn.Module, nn.Parameter]
         for part in adapted:
             yield layer, part.lora_A["default"].weight
             yield layer, part.lora_B["default"].weight
-        if rows := rows_of(layer):
+        if rows := token_rows_of(layer):
             yield layer, rows.trainable_tokens_delta
 
 
-def rows_of(module: nn.Module) -> TokenRows | None:
+def token_rows_of(module: nn.Module) -> TokenRows | None:
     return getattr(module, "token_adapter", None)
 
 
-def base_part(linear: nn.Module) -> nn.Module:
+def base_layer_of(linear: nn.Module) -> nn.Module:
     return linear.base_layer if isinstance(linear, LoraLayer) else linear
 
 
@@ -50,13 +50,13 @@ class _Slice(nn.Module):
         self.weight, self.cut = weight, cut
 
 
-def keep_outputs(linear: nn.Module, cut_rows: Cut) -> None:
+def shard_outputs(linear: nn.Module, cut_rows: Cut) -> None:
     """Make a layer's trainable part compute some of the outputs. Its parameters stay whole."""
     if isinstance(linear, LoraLayer):
         linear.lora_B["default"] = _Slice(linear.lora_B["default"].weight, cut_rows)
 
 
-def keep_inputs(linear: nn.Module, cut_columns: Cut) -> None:
+def shard_inputs(linear: nn.Module, cut_columns: Cut) -> None:
     """Make a layer's trainable part read some of the inputs. Its parameters stay whole."""
     if not isinstance(linear, LoraLayer):
         return
@@ -66,7 +66,7 @@ def keep_inputs(linear: nn.Module, cut_columns: Cut) -> None:
         dropout.feature_keys = cut_columns(dropout.feature_keys[None])[0].clone()
 
 
-def keep_features(embedding_or_head: nn.Module, cut_columns: Cut) -> None:
+def shard_features(embedding_or_head: nn.Module, cut_columns: Cut) -> None:
     """Make the rows of new tokens cover some of the hidden size. Their parameter stays whole."""
-    if rows := rows_of(embedding_or_head):
+    if rows := token_rows_of(embedding_or_head):
         rows.cut = cut_columns

@@ -17,7 +17,7 @@ from lit_sft.data.chat.template import CALL, TRIAL_TOOL, trial_message
 from lit_sft.data.records.record import BadRecord, Message, Record
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import ROWS
-from lit_sft.models.trained import TunedWeights, Tuning, is_full
+from lit_sft.models.trained import TunedWeights, TuningConfig
 from lit_sft.models.tuning.lora import PREFIX
 
 _ROWS_AT_ONCE = 4096
@@ -58,11 +58,10 @@ def _unseen(head: Tensor, ids: list[int]) -> list[bool]:
 
 
 def _trains_entirely(lm: CausalLM, end: str) -> bool:
-    prefix = "" if is_full(lm.tuning) else PREFIX
-    return f"{prefix}{end}.weight" in lm.trainable_shapes
+    return f"{lm.finetuning.prefix}{end}.weight" in lm.trainable_shapes
 
 
-def config_with_rows(lm: CausalLM, ids: list[int]) -> Tuning:
+def config_with_rows(lm: CausalLM, ids: list[int]) -> TuningConfig:
     """The config of `lm`'s adapter, if these tokens' rows train too."""
     indices = dict(lm.tuning.get("trainable_token_indices") or {})
     for end in lm.loader.ends:

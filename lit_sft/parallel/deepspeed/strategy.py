@@ -23,7 +23,7 @@ from lit_sft.device_memory import free_gathered_layers
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.pretrained.loader import put
+from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel.base import (
     PRECISION_NAMES,
@@ -129,7 +129,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             "DeepSpeed counts GPUs from 0. Choose them with CUDA_VISIBLE_DEVICES, and give "
             "--trainer.devices as a number.",
         )
-        method = trainable.needs_whole_weights(lm)
+        method = trainable.needs_unsharded_weights(lm)
         require(
             self.stage < 3 or not method,
             f"{method} reads weights that ZeRO-3 has not gathered. Use --config fsdp or zero2.",
@@ -179,17 +179,17 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         self._parameters, self._values = lm.trainable, values
         for name, parameter in lm.trainable.items():
             if name not in lm.added:  # the engine keeps the fp32 masters, and splits them
-                put(parameter, torch.empty_like(parameter, dtype=lm.dtype))
+                materialize(parameter, torch.empty_like(parameter, dtype=lm.dtype))
         if self.stage < 3:
             return
-        lm.tiles_prefill = False  # each call gathers weights, so ranks cannot differ in their tiles
+        lm.calls_are_collective = True
         given = {parameter: values[name] for name, parameter in lm.added.items()}
 
         def load(parameter: nn.Parameter) -> None:
             if parameter in given:
-                put(parameter, given[parameter].to(self.device, lm.dtype, copy=True))
+                materialize(parameter, given[parameter].to(self.device, lm.dtype, copy=True))
             else:
-                put(parameter, lm.loader.value(parameter, self.device))
+                materialize(parameter, lm.loader.value(parameter, self.device))
 
         # zero.Init is slow to enter, as it patches every module class. So it splits the first
         # parameter only, which can then split the others.

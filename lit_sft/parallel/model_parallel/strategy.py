@@ -19,7 +19,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import FAMILIES
 from lit_sft.models.nn import moe
 from lit_sft.models.nn.head import uncut
-from lit_sft.models.pretrained.loader import put
+from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel import gradients
 from lit_sft.parallel.base import ParallelDims, SFTStrategy, TrainingSettings
@@ -38,7 +38,7 @@ def why_cannot_split(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> 
         return f"This model cannot be split by tensor or pipeline: {why}. {_OTHERS}."
     if tensor > 1 and moe.find(lm):
         return f"Tensor parallelism cannot split a mixture of experts. {_OTHERS}, or a pipeline."
-    if tensor > 1 and (method := trainable.needs_whole_weights(lm)):
+    if tensor > 1 and (method := trainable.needs_unsharded_weights(lm)):
         return f"{method} needs whole weights, which tensor parallelism splits. {_OTHERS}."
     heads, layers = config.num_key_value_heads, config.num_hidden_layers
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and config.hidden_size % n == 0]
@@ -150,7 +150,7 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
             if weight not in held:
                 # One number stands in for another stage's weight. So every stage has an optimizer
                 # with state under the same names, and a gradient by which to notice an overflow.
-                put(weight, torch.zeros(1, device=self.device))
+                materialize(weight, torch.zeros(1, device=self.device))
                 self.parts[weight] = Part(shape, lambda whole: whole.flatten()[:1], counts=False)
                 continue
             is_copy = data_rank > 0 or (tensor_rank > 0 and weight not in slices.views)

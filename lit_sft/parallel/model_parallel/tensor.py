@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import Cut, Head
-from lit_sft.models.pretrained.loader import put
+from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.tuning import trainable
 
 _BY_COLUMN = ("W_pack", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
@@ -88,7 +88,7 @@ class Slices:
     def load(self, weight: Tensor, dim: int, groups: int = 1) -> None:
         if weight not in self.views:  # a tied one comes twice
             cut = partial(self.ranks.own, dim=dim, groups=groups)
-            put(weight, self.read(weight, cut))
+            materialize(weight, self.read(weight, cut))
             self.views[weight] = partial(self.ranks.own_view, dim=dim, groups=groups)
 
 
@@ -103,10 +103,10 @@ def split(lm: CausalLM, slices: Slices, sequence: bool) -> None:
             for name, linear in block.named_children():
                 _split_linear(name, linear, slices)
             _join(block, ranks, sequence)
-        scoring = layer.self_attn.scoring
-        if scoring.slopes:
-            own = ranks.own(torch.tensor(scoring.slopes, dtype=torch.float64))
-            layer.self_attn.scoring = replace(scoring, slopes=tuple(own.tolist()))
+        spec = layer.self_attn.spec
+        if spec.slopes:
+            own = ranks.own(torch.tensor(spec.slopes, dtype=torch.float64))
+            layer.self_attn.spec = replace(spec, slopes=tuple(own.tolist()))
     slices.summed -= slices.views.keys()
     if sequence:
         _split_tokens(lm.decoder.layers, ranks)
@@ -114,11 +114,11 @@ def split(lm: CausalLM, slices: Slices, sequence: bool) -> None:
     embedding = lm.decoder.embed_tokens
     if isinstance(embedding, nn.Embedding):  # a pipeline's later stages have none
         slices.load(embedding.weight, dim=1)
-        trainable.keep_features(embedding, partial(ranks.own, dim=1))
+        trainable.shard_features(embedding, partial(ranks.own, dim=1))
         embedding.register_forward_hook(partial(_gather_features, ranks))
     if isinstance(lm.head, Head):
         slices.load(lm.head.weight, dim=1)
-        trainable.keep_features(lm.head, partial(ranks.own, dim=1))
+        trainable.shard_features(lm.head, partial(ranks.own, dim=1))
         lm.model.set_output_embeddings(_SplitHead(lm.head, ranks))
 
 
@@ -127,15 +127,15 @@ def _gather_features(ranks: Ranks, _embedding: nn.Module, _ids: Any, output: Ten
 
 
 def _split_linear(name: str, linear: nn.Module, slices: Slices) -> None:
-    base: Any = trainable.base_part(linear)
+    base: Any = trainable.base_layer_of(linear)
     if name in _BY_COLUMN:
         groups = 3 if name == "W_pack" else 1  # q, k and v are each split by head
         for weight_or_bias in base.parameters():
             slices.load(weight_or_bias, dim=0, groups=groups)
-        trainable.keep_outputs(linear, partial(slices.ranks.own, groups=groups))
+        trainable.shard_outputs(linear, partial(slices.ranks.own, groups=groups))
     elif name in _BY_ROW:
         slices.load(base.weight, dim=1)
-        trainable.keep_inputs(linear, partial(slices.ranks.own, dim=1))
+        trainable.shard_inputs(linear, partial(slices.ranks.own, dim=1))
         if base.bias is not None and slices.ranks.rank > 0:
             # The ranks' outputs are summed, so only the first adds the bias.
             base.unused_bias, base.bias = base.bias, None

@@ -55,5 +55,5 @@ class RunModel:
         if data.get("rules_version") == 1:
             settings.chat_template = as_in_earlier_runs(source, settings.chat_template)
         base = Base(source)
-        base.require_that_of(weights)
+        base.check_matches(weights)
         return cls(run, weights, base, settings, model["kernels"], train.sources)

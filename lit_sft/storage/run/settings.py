@@ -8,7 +8,7 @@ from lit_sft import files
 from lit_sft.data.sources import common_instruction, parse_sources, paths
 from lit_sft.data.tokenize.encoder import THINKING_CHOICES, Thinking
 from lit_sft.errors import UserError, first_line, one_of, require
-from lit_sft.models.chat_format import without_file
+from lit_sft.models.chat_format import inline_template_file
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.pretrained.source import folder
@@ -92,7 +92,7 @@ class TrainingData:
         template = self.chat_template
         return RunSettings(
             self.instruction,
-            without_file(template) if template and isinstance(template, str) else template,
+            inline_template_file(template) if template and isinstance(template, str) else template,
             thinks if self.thinking == "auto" else self.thinking,
             generation,
             quantization,

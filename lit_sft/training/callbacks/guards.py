@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.console import log, warn_once
 from lit_sft.errors import UserError
 from lit_sft.models.precision import precision_without_overflow
-from lit_sft.models.tuning.injection import never_run
+from lit_sft.models.tuning.injection import unused_targets
 
 if TYPE_CHECKING:
     from lit_sft.training.module import SFTModule
@@ -26,7 +26,7 @@ class FiniteGuard(Callback):
         self, trainer: pl.Trainer, module: "SFTModule", outputs: dict[str, Any], *_: Any
     ) -> None:
         step = trainer.global_step
-        if step == 1 and (idle := never_run(module.lm)):
+        if step == 1 and (idle := unused_targets(module.lm)):
             warn_once(
                 f"This model never calls {', '.join(idle)}, so LoRA there learns nothing. Leave "
                 "that out of model.lora.targets."
