@@ -1,4 +1,4 @@
-"""Checksums for the formats that have none of their own."""
+"""Checksums for file formats that have none of their own."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ _KEY = "checksum"
 
 
 def digest(value: Any) -> str:
-    """Of anything that JSON can hold. The order of a dictionary's keys does not count."""
+    """Hash any value that JSON can hold. The order of a dictionary's keys does not matter."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -23,7 +23,7 @@ def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def verified(text: str | bytes) -> dict[str, Any] | None:
-    """What was given to `with_checksum`, from its JSON. None if that has changed since."""
+    """Parse the JSON of a `with_checksum` result, and return the content, or None if damaged."""
     try:
         stored = json.loads(text)
     except ValueError:

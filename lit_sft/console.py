@@ -1,4 +1,4 @@
-"""Terminal output. Users' text is never read as markup or as control codes."""
+"""Terminal output and logging. Users' text is never interpreted as markup or control codes."""
 
 import io
 import logging
@@ -19,7 +19,7 @@ out = Console(markup=False, emoji=False, highlight=False)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-# The libraries whose logged warnings go through `_show_library_warning`, by their top logger.
+# The top-level loggers whose warnings go through `_show_library_warning`.
 _LIBRARIES = {
     "accelerate",
     "bitsandbytes",
@@ -32,15 +32,15 @@ _LIBRARIES = {
     "torch",
     "transformers",
 }
-# Deprecations are for lit_sft's developers. PossibleUserWarning is Lightning's class for guesses
-# about data loaders and logging, which do not hold when a batch is an entire step.
+# Deprecations concern only lit_sft's developers. PossibleUserWarning is Lightning's class for
+# guesses about data loaders and logging, which are wrong when one batch is an entire step.
 _NOISY_CATEGORIES = {
     "DeprecationWarning",
     "FutureWarning",
     "PendingDeprecationWarning",
     "PossibleUserWarning",
 }
-# Parts of the warnings that a healthy run gets, and that its user has no reason to act on.
+# Substrings of warnings that appear in a healthy run and need no action from the user.
 _NOISY_MESSAGES = (
     # torch
     "returned a view tensor",  # under FSDP; nothing changes that tensor in place
@@ -62,19 +62,19 @@ _NOISY_MESSAGES = (
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that steer a terminal written as escapes."""
+    """Escape the characters in `text` that could control a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def as_code(text: str) -> str:
-    """Markdown that shows `text` as it is. No text can end an indented block, as it can a fence."""
+    """Quote `text` in Markdown as an indented block. Unlike a fence, no text can end it early."""
     return "\n".join(f"    {line}" for line in printable(text).splitlines())
 
 
 def print_table(
     title: str, header: Sequence[str], rows: Iterable[Sequence[object]], dense: bool = False
 ) -> None:
-    """A `dense` table has no rules between its columns, so that more fit in a line."""
+    """A `dense` table has no lines between its columns, so that more columns fit."""
     table = Table(title=printable(title), title_justify="left", show_header=bool(header))
     if dense:
         table.box, table.padding, table.show_edge = box.SIMPLE_HEAD, (0, 1, 0, 0), False
@@ -90,7 +90,7 @@ def local_rank() -> int:
 
 
 class _ToStderr(logging.Handler):
-    """Looks stderr up each time: a progress bar replaces it, to keep lines clear of itself."""
+    """Looks up sys.stderr for each record, because a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr, flush=True)
@@ -98,13 +98,13 @@ class _ToStderr(logging.Handler):
 
 @cache
 def warn_once(message: str) -> None:
-    """For checks that run more than once."""
+    """Log a warning only the first time, for checks that run more than once."""
     log.warning(message)
 
 
 @contextmanager
 def kept_warnings() -> Iterator[list[str]]:
-    """Also collects what is warned of meanwhile, for a report that is read later."""
+    """Collect the warnings that are logged inside the context. They are still shown as usual."""
     kept = []
 
     def keep(record: logging.LogRecord) -> bool:
@@ -120,7 +120,7 @@ def kept_warnings() -> Iterator[list[str]]:
 
 
 def show_log() -> None:
-    """Let one process of each machine speak."""
+    """Show our log from one process per machine, and only errors from the other processes."""
     log.addHandler(_ToStderr())
     log.setLevel(logging.INFO if local_rank() == 0 else logging.ERROR)
     log.propagate = False
@@ -128,20 +128,23 @@ def show_log() -> None:
 
 @cache
 def _show_library_warning(origin: str, text: str) -> None:
-    """Once, and from one process of each machine, since the others would say the same."""
+    """Show a warning once per machine, because every process would give the same warning."""
     if local_rank() == 0 and not any(noise in text for noise in _NOISY_MESSAGES):
         print(printable(f"{origin}: {text.strip()}"), file=sys.stderr, flush=True)
 
 
 def _show_python_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
-    # By name, since Lightning is slow to import.
+    # Compare the classes by name, because Lightning is slow to import.
     if _NOISY_CATEGORIES.isdisjoint(kind.__name__ for kind in category.__mro__):
         _show_library_warning(category.__name__, str(message))
 
 
 class _Logger(logging.Logger):
-    """A filter would not do: it misses a logger's children, and libraries set up their own levels
-    and handlers when they are imported, which is later."""
+    """Sends the libraries' warnings through `_show_library_warning`.
+
+    A logging filter would not work: it does not apply to a logger's children, and the libraries set
+    up their own levels and handlers later, when they are imported.
+    """
 
     def handle(self, record: logging.LogRecord) -> None:
         library = self.name.partition(".")[0]
@@ -156,7 +159,7 @@ def set_up_logging() -> None:
 
     Call it before the libraries are imported.
     """
-    for stream in (sys.stdout, sys.stderr):  # whatever the locale, Chinese must not end a run
+    for stream in (sys.stdout, sys.stderr):  # printing Chinese must work in every locale
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(
                 encoding=None if stream.isatty() else "utf-8", errors="backslashreplace"
@@ -170,7 +173,7 @@ def set_up_logging() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The C++ log cannot be filtered by message, and has a stack trace for each lost connection.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # These report routine steps. Filters, because they set their own levels when imported.
+    # These loggers report routine steps. Use filters, because importing them resets their levels.
     for name in (
         "DeepSpeed",
         "lightning.fabric.utilities.distributed",

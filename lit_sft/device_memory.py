@@ -1,4 +1,4 @@
-"""How much memory a device has, and what to do when it runs out."""
+"""Measuring and freeing a device's memory. On a CPU, the processes share the host's memory."""
 
 import ctypes
 import gc
@@ -11,27 +11,27 @@ import torch
 
 from lit_sft.errors import UserError
 
-USABLE = 0.9  # of a device's memory; the rest is for its driver and for fragments
+USABLE = 0.9  # the usable share of a device's memory; the driver and fragmentation take the rest
 
 
 class NeedsSmallerBudget(UserError):
-    """Memory ran out where this rank cannot recover. With these `options`, the job would go on."""
+    """Memory ran out where this rank cannot recover. The job can be restarted with `options`."""
 
     def __init__(self, reason: str, options: dict[str, Any]) -> None:
-        """`options` has the keys of a config. It is empty if `reason` says all there is to do."""
+        """`options` maps config keys to new values. If it is empty, `reason` must give the fix."""
         settings = " and ".join(f"{key} to {value}" for key, value in options.items())
         super().__init__(f"{reason} Set {settings}." if options else reason)
         self.reason, self.options = reason, options
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """After a failed pass, whose graph may be tied up in cycles."""
+    """Free the memory of a failed pass, whose autograd graph may be held by reference cycles."""
     gc.collect()
     _empty_cache(device)
 
 
 def _empty_cache(device: torch.device) -> None:
-    """An allocator keeps freed blocks for reuse, and until then they count as used."""
+    """Release the freed blocks that the allocator keeps for reuse, which count as used memory."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     elif platform.libc_ver()[0] == "glibc":
@@ -39,7 +39,7 @@ def _empty_cache(device: torch.device) -> None:
 
 
 def total_memory(device: torch.device, processes: int) -> int:
-    """A GPU's memory, or one process's part of the host's."""
+    """A GPU's memory, or one process's share of the host's memory, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
@@ -60,9 +60,10 @@ _M_MMAP_THRESHOLD = -3
 
 
 def free_gathered_layers(device: torch.device) -> None:
-    """glibc would keep the memory of each gathered layer, until its heap held the whole model.
+    """On a CPU, make glibc return the memory of a sharded model's gathered layers after use.
 
-    Call this before any model is built: even an empty one leaves a heap of the model's size.
+    Otherwise its heap would grow until it held the entire model. Call this before any model is
+    built, because even an empty model leaves a heap of the model's size.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)

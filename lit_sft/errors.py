@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-# The CPU's allocator, C++, the system, cuBLAS, the CUDA runtime, NCCL and Triton have no class of
-# error for it. The bare words "out of memory" could be about another machine.
+# The CPU allocator, C++, the OS, cuBLAS, the CUDA runtime, NCCL and Triton have no exception class
+# for running out of memory. "out of memory" alone is too broad: it may refer to another machine.
 _OUT_OF_MEMORY = re.compile(
     "(can't|Cannot) allocate memory|bad_alloc|_ALLOC_FAILED|(CUDA|Cuda).{0,20}out of memory"
 )
@@ -18,7 +18,7 @@ class UserError(Exception):
 
 
 class Interrupted(UserError):
-    """A signal has ended the run in good order."""
+    """A signal has stopped the run cleanly."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
@@ -47,8 +47,8 @@ def one_of(choices: Collection[object], section: str, **values: object) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On any device. Also if another error was raised from it, as torch's pipeline does."""
-    # torch's class goes by its name, since this module must be quick to import.
+    """Whether any device ran out of memory, even if torch's pipeline has wrapped the error."""
+    # Compare torch's class by name, because this module must be quick to import.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     if not isinstance(error, RuntimeError | OSError):
@@ -60,8 +60,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
-    """Call this before blaming a file. torch and the system report a lack of memory with the same
-    classes of error as they do damage."""
+    """Call this before blaming a file for an error. torch and the OS raise the same exception
+    classes for a lack of memory as for a damaged file."""
     if is_out_of_memory(error):
         raise MemoryError(first_line(error)) from error
 
@@ -71,14 +71,14 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or repr(error)
 
 
-def first_of(faults: Sequence[str]) -> str:
-    """The first, and how many there are."""
-    if len(faults) > 1:
-        return f"{faults[0]} ({len(faults)} such faults)"
-    return faults[0] if faults else ""
+def first_of(problems: Sequence[str]) -> str:
+    """Return the first problem, with the number of problems if there are several."""
+    if len(problems) > 1:
+        return f"{problems[0]} ({len(problems)} such problems)"
+    return problems[0] if problems else ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
+    """Return a sentence that suggests the closest known word, or an empty string."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""

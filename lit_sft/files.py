@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files atomically, so that a crash or a full disk never leaves a partial file."""
 
 import errno
 import json
@@ -17,21 +17,21 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 class CannotWrite(UserError):
     def __init__(self, path: Path, error: OSError) -> None:
-        super().__init__(path, error)  # so that it can be sent to another process
+        super().__init__(path, error)  # passing both makes it picklable, for other processes
         self.path = path
         self.reason = error.strerror or str(error)
         self.disk_is_full = error.errno in DISK_FULL
 
     def __str__(self) -> str:
         if self.disk_is_full:
-            fix = "What was saved before is whole. Free some space"
+            fix = "What was saved before is intact. Free some space"
         else:
             fix = "Choose a folder that you may write to; a run can be copied there"
         return f"Could not write {self.path}: {self.reason}. {fix}."
 
 
 def output_file(flag: str, given: str) -> Path:
-    """The file that a user names for a command to write. `atomic` would replace a device too."""
+    """Resolve a user's output path. Refuse anything but a file, which `atomic` would replace."""
     path = Path(given).expanduser()
     require(
         path.is_file() or not path.exists(),
@@ -42,11 +42,11 @@ def output_file(flag: str, given: str) -> Path:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Give a scratch path to write, which replaces `path` once it is whole and on disk."""
+    """Yield a scratch path to write to. It replaces `path` once it is complete and on disk."""
     scratch = path.with_name(f".{path.name}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # What a killed job has left may be a link to a file that must not be written through.
+        # A killed job may have left a hard link here, and writing to it would change its target.
         scratch.unlink(missing_ok=True)
         try:
             yield scratch
@@ -65,7 +65,7 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def link(source: Path, path: Path) -> None:
-    """Give a file a second name, or a copy where the file system has no hard links."""
+    """Hard-link `path` to `source`, or copy the file if the file system has no hard links."""
     with atomic(path) as scratch:
         try:
             scratch.hardlink_to(source)
@@ -75,7 +75,7 @@ def link(source: Path, path: Path) -> None:
 
 @contextmanager
 def each_atomic(folder: Path) -> Iterator[Path]:
-    """Give a scratch folder to a library that writes in place. Its files then go to `folder`."""
+    """Yield a scratch folder for a library's files, then copy each to `folder` atomically."""
     with TemporaryDirectory() as scratch:
         yield Path(scratch)
         for path in Path(scratch).iterdir():

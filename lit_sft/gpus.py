@@ -1,7 +1,7 @@
-"""Whether this build of torch can use this machine's GPUs, and which build could.
+"""Checking that this build of torch can use this machine's GPUs, and naming a build that can.
 
-Lightning asks the driver for the number of cards, so CUDA looks available even when torch cannot
-start it, or has no code for the card.
+Lightning asks the driver for the number of GPUs, so CUDA looks available even when torch cannot
+initialise it, or has no kernels for the GPU.
 """
 
 import os
@@ -14,11 +14,11 @@ import torch
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
 
-_LEAST_DRIVER_FOR_CUDA_13 = 580
+_MIN_DRIVER_FOR_CUDA_13 = 580
 
 
-def ask_driver(field: str) -> list[str]:
-    """One of nvidia-smi's fields for each card, or nothing if there is no driver."""
+def query_driver(field: str) -> list[str]:
+    """Return one of nvidia-smi's fields for each GPU, or an empty list if there is no driver."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
@@ -27,18 +27,20 @@ def ask_driver(field: str) -> list[str]:
 
 
 def driver_version() -> str | None:
-    return next(iter(ask_driver("driver_version")), None)
+    return next(iter(query_driver("driver_version")), None)
 
 
 def unused_gpus_message() -> str | None:
-    """A message if the driver has cards that torch does not find, and the user has not hidden."""
+    """Return a message if torch finds none of the driver's GPUs, unless the user hid them."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if torch.cuda.is_available() or hidden or not (cards := ask_driver("name")):
+    if torch.cuda.is_available() or hidden or not (names := query_driver("name")):
         return None
     why = "is built for the CPU alone"
     if torch.version.cuda:
         why = f"cannot start CUDA {torch.version.cuda} on the driver {driver_version()}"
-    return f"torch {torch.__version__} {why}, so the {cards[0]} is unused. {_install('auto')}"
+    return (
+        f"torch {torch.__version__} {why}, so the {names[0]} is unused. {_install_advice('auto')}"
+    )
 
 
 def warn_about_unused_gpus() -> None:
@@ -60,8 +62,8 @@ def check_driver() -> None:
         too_old = "too old" in reason or "insufficient" in reason
         fix = "Check the driver with nvidia-smi."
         if too_old:
-            fix = f"Update the driver (CUDA 13 needs {_LEAST_DRIVER_FOR_CUDA_13}), or keep it. "
-            fix += _install("auto")
+            fix = f"Update the driver (CUDA 13 needs {_MIN_DRIVER_FOR_CUDA_13}), or keep it. "
+            fix += _install_advice("auto")
         raise UserError(
             f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on the driver "
             f"{driver_version() or 'of this machine'}: {reason}.\n{fix}"
@@ -69,30 +71,30 @@ def check_driver() -> None:
 
 
 def check_architectures(devices: Iterable[torch.device]) -> None:
-    if not torch.version.cuda:  # ROCm names its architectures otherwise
+    if not torch.version.cuda:  # ROCm has other names for its architectures
         return
     for device in devices:
         major, minor = torch.cuda.get_device_capability(device)
-        # CUDA 13 has dropped the cards before the T4. CUDA 12.6 lacks those after the H200.
+        # CUDA 13 dropped the GPUs older than the T4. CUDA 12.6 lacks those newer than the H200.
         build = "cu126" if (major, minor) < (7, 5) else "cu130"
         require(
             any(_runs_on(code, major, minor) for code in torch.cuda.get_arch_list()),
             f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(device)} "
-            f"(compute capability {major}.{minor}). {_install(build)}",
+            f"(compute capability {major}.{minor}). {_install_advice(build)}",
         )
 
 
 def _runs_on(code: str, major: int, minor: int) -> bool:
-    """Machine code (sm_80) runs on later cards of its own generation, and PTX on all later ones."""
+    """Machine code (sm_80) runs on later GPUs of the same generation, and PTX on all later GPUs."""
     kind, _, number = code.partition("_")
     built_for = divmod(int(number.rstrip("af")), 10)
     return built_for <= (major, minor) and (kind == "compute" or built_for[0] == major)
 
 
-def _install(build: str) -> str:
-    """uv knows where each build of torch is, and with `auto` takes the one for this driver."""
+def _install_advice(build: str) -> str:
+    """uv knows where to find each build of torch, and `auto` picks the one for this driver."""
     version = torch.__version__.partition("+")[0]
     return (
-        "To install the torch that fits:\n  pip install uv && uv pip install "
+        "To install a matching build of torch:\n  pip install uv && uv pip install "
         f"--reinstall-package torch --torch-backend {build} torch=={version}"
     )

@@ -1,4 +1,7 @@
-"""Reading settings in JSON and YAML. A fault names the file, and a repeated key is a fault."""
+"""Reading settings: YAML and JSON files, values on the command line, and class names.
+
+Every error names the file. A repeated key is an error.
+"""
 
 import json
 import pkgutil
@@ -20,7 +23,7 @@ class RepeatedKey(yaml.YAMLError):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML's own keeps the last of two equal keys, and drops the first without a word."""
+    """Refuses a repeated key, where PyYAML would silently keep the last value."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -33,17 +36,17 @@ class _Loader(yaml.SafeLoader):
                 earlier = next((k for k, _ in above if k.value.startswith(f"{key.value}.")), None)
             if earlier:
                 first, second = earlier.start_mark.line + 1, key.start_mark.line + 1
-                raise RepeatedKey(f"{key.value} is there twice, in lines {first} and {second}")
+                raise RepeatedKey(f"{key.value} appears twice, in lines {first} and {second}")
         return node
 
 
 def _entries(node: yaml.MappingNode) -> list[_Entry]:
-    """Without merges, which may repeat."""
+    """The mapping's entries, except for merge keys (`<<`), which may repeat."""
     return [(k, v) for k, v in node.value if isinstance(k, yaml.ScalarNode) and k.value != "<<"]
 
 
 def _find(name: str, entries: list[_Entry]) -> yaml.ScalarNode | None:
-    """The key for a name such as `model.learning_rate`, whether it is dotted or in its section."""
+    """Find the key for a name such as `model.learning_rate`, written with dots or nested."""
     for key, value in entries:
         if key.value == name:
             return key
@@ -62,7 +65,7 @@ def read_yaml(path: Path) -> Any:
     try:
         return load_yaml(path.read_bytes())
     except RepeatedKey as error:
-        raise UserError(f"{path}: {error}. Join the two, or remove one.") from error
+        raise UserError(f"{path}: {error}. Merge the two, or remove one.") from error
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
@@ -73,43 +76,44 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_json(path: Path, fix: str = "Download or copy it again") -> dict[str, Any]:
-    """A file that holds one object."""
+    """Read a file that holds one JSON object. `fix` is the advice if the file is damaged."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
-            require(count == 1, f"{path}: {key} is there twice. Join the two, or remove one.")
+            require(count == 1, f"{path}: {key} appears twice. Merge the two, or remove one.")
         return dict(pairs)
 
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except ValueError as error:
-        raise UserError(f"{path} is cut short or no JSON ({first_line(error)}). {fix}.") from error
-    require(isinstance(content, dict), f"{path} holds no JSON object. {fix}.")
+        raise UserError(f"{path} is truncated or not JSON ({first_line(error)}). {fix}.") from error
+    require(isinstance(content, dict), f"{path} does not hold a JSON object. {fix}.")
     return content
 
 
 PARSER_MODE = "lit_sft"
-_NULL = ("null", "Null", "NULL", "~")
+_NULL_SPELLINGS = ("null", "Null", "NULL", "~")
 
 
-def _load(text: str) -> Any:
+def _load_option(text: str) -> Any:
+    """Read an option's value as YAML, but keep text that YAML would take for a comment."""
     value = get_loader("yaml")(text)
-    if value is None and text.strip() not in _NULL:  # such as "### Task", "---" or "&c"
+    if value is None and text.strip() not in _NULL_SPELLINGS:  # such as "### Task", "---" or "&c"
         return text
     if isinstance(value, dict | list):
         load_yaml(text)  # refuses a repeated key
     return value
 
 
-set_loader(PARSER_MODE, _load, (yaml.YAMLError,))
+set_loader(PARSER_MODE, _load_option, (yaml.YAMLError,))
 
 
 T = TypeVar("T")
 
 
 def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]:
-    """`what` names the class's job in a message, and `fix` is the advice if it is not found."""
-    if "" not in sys.path:  # `python -m lit_sft` looks in the working folder, so `lit_sft` does
+    """Import a user's class. In an error, `what` names the class's role and `fix` is the advice."""
+    if "" not in sys.path:  # search the working folder, as `python -m lit_sft` does
         sys.path.append("")
     try:
         found = pkgutil.resolve_name(class_path)
@@ -120,6 +124,6 @@ def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]
     if not (isinstance(found, type) and issubclass(found, base)):
         package = base.__module__.partition(".")[0]
         raise UserError(
-            f"{class_path} is no subclass of {package}.{base.__name__}. Name one that is."
+            f"{class_path} is not a subclass of {package}.{base.__name__}. Name one that is."
         )
     return found

@@ -121,7 +121,7 @@ def _load(file_or_text: str) -> Any:
     try:
         return load_yaml(file_or_text) if "{" in file_or_text else None
     except RepeatedKey as error:
-        raise UserError(f"{file_or_text}: {error}. Join the two, or remove one.") from error
+        raise UserError(f"{file_or_text}: {error}. Merge the two, or remove one.") from error
     except yaml.YAMLError:
         return None
 

@@ -81,20 +81,20 @@ def fill(parameters: Iterable[nn.Parameter], weight_like: Convert, gradient_like
             parameter.grad = gradient_like(parameter)
 
 
-class _LoneRank(tensor.Ranks):
+class _LoneRank(tensor.Group):
     """The first rank of tensor parallelism, which makes up what the others would send."""
 
     def __init__(self, size: int) -> None:
         self.size, self.rank = size, 0
 
     def move(
-        self, x: Tensor, now: Placement, to: Placement, gradient: Placement | None = None
+        self, x: Tensor, source: Placement, target: Placement, gradient: Placement | None = None
     ) -> Tensor:
-        if isinstance(now, Shard):
-            return torch.cat([x] * self.size, now.dim)
-        if isinstance(to, Shard):
-            return x.chunk(self.size, to.dim)[0].clone()
-        return x if now == to else x.clone()
+        if isinstance(source, Shard):
+            return torch.cat([x] * self.size, source.dim)
+        if isinstance(target, Shard):
+            return x.chunk(self.size, target.dim)[0].clone()
+        return x if source == target else x.clone()
 
 
 def _as_if_quantized(linear: nn.Linear, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The strategies that configs name. The rest of the package sees them as a `Parallelism`."""
+"""The strategies that configs name. The rest of lit_sft uses them as a `Parallelism`."""
 
 from lit_sft.parallel.base import SFTStrategy
 from lit_sft.parallel.ddp import DDP, SingleDevice

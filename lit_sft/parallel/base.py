@@ -1,4 +1,8 @@
-"""What SFTModule asks of a strategy, beyond what Lightning's Strategy offers."""
+"""What a strategy must provide beyond Lightning's `Strategy`, and the base of our own strategies.
+
+`Parallelism` is the interface that training calls. `SFTStrategy` combines that interface with one
+of Lightning's strategies.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 from lightning import pytorch as pl
-from lightning.pytorch.plugins import DeepSpeedPrecision, MixedPrecision, Precision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d
@@ -26,7 +30,7 @@ from lit_sft.storage import full_run
 from lit_sft.storage.checkpoint import OptimizerState, finetuning_of
 
 INITIAL_LOSS_SCALE = 2.0**16
-LOSS_SCALE_WINDOW = 1000  # steps without overflow after which the scale doubles
+LOSS_SCALE_WINDOW = 1000  # the loss scale doubles after this many steps without an overflow
 PRECISION_NAMES: dict[torch.dtype, Any] = {
     torch.float32: "32-true",
     torch.bfloat16: "bf16-mixed",
@@ -34,45 +38,28 @@ PRECISION_NAMES: dict[torch.dtype, Any] = {
 }
 
 
-class HalfWeights(MixedPrecision):
+class _MixedPrecisionWithoutAutocast(MixedPrecision):
     def forward_context(self) -> Any:
-        """Lightning would run all of `training_step` under autocast, the backward passes too."""
+        """The model has its own autocast. Lightning's would also cover the backward passes."""
         return nullcontext()
-
-
-class DeepSpeedWeights(DeepSpeedPrecision):
-    def convert_input(self, data: Any) -> Any:
-        """A batch holds integers only."""
-        return data
-
-
-def plugin(dtype: torch.dtype, device_type: str) -> Precision:
-    if dtype == torch.float32:
-        return Precision()
-    scaler = None
-    if dtype == torch.float16:
-        scaler = torch.amp.GradScaler(
-            device_type, INITIAL_LOSS_SCALE, growth_interval=LOSS_SCALE_WINDOW
-        )
-    return HalfWeights(PRECISION_NAMES[dtype], device_type, scaler)
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """`data`, `tensor` and `pipeline` multiply to the number of devices."""
+    """How a job is split. `data` × `tensor` × `pipeline` is the number of devices."""
 
     data: int = 1
-    stage: int = 0  # ZeRO's, over the data dimension; FSDP splits what stage 3 does
+    stage: int = 0  # the ZeRO stage across the data-parallel ranks; FSDP counts as stage 3
     tensor: int = 1
     pipeline: int = 1
-    sequence: bool = False  # whether the tensor dimension also splits tokens between blocks
-    deepspeed: bool = False  # which keeps more copies than the ZeRO paper counts
+    sequence: bool = False  # whether tensor parallelism also splits the tokens between blocks
+    deepspeed: bool = False  # it keeps more copies of the weights than the ZeRO paper counts
     offload_optimizer: bool = False
     offload_parameters: bool = False
 
     @property
     def casts_weights(self) -> bool:
-        """Whether weights that train are in the model's precision already when a pack begins."""
+        """Whether the strategy casts trainable weights to the model's dtype before a pack runs."""
         return self.deepspeed or self.stage > 0
 
 
@@ -91,24 +78,26 @@ class TrainingSettings:
 
 
 class Parallelism(ABC):
-    """The methods are in the order of a run.
+    """How a model is loaded, trained and saved across processes, in the order of a run.
 
-    As written here they are plain data parallelism, which averages the gradients once a step. A
-    strategy that splits trainable parameters says so in `parts`. Clipping and checkpoints follow.
+    The default methods implement plain data parallelism, which averages the gradients once per
+    step. A strategy that splits trainable parameters describes the split in `parts`, and gradient
+    clipping and checkpoints then work without further changes.
     """
 
-    label: str  # for the log
-    # Whether each process holds all weights unchanged, so that another stage can use them too.
+    label: str  # the strategy's name in the log
+    # Whether every process holds all the weights unchanged, so that a later stage, such as `test`
+    # after `fit`, can reuse the loaded model.
     is_unsharded = False
-    # Whether each data-parallel rank holds a slice of the weights. All must then call the model
-    # equally often, also when they generate answers of different lengths.
+    # Whether each data-parallel rank holds a shard of the weights. All ranks must then call the
+    # model equally often, even when their generated answers differ in length.
     in_lockstep = False
     parts: Parts = {}  # noqa: RUF012  (replaced by `parallelize`, and never changed in place)
 
     @property
     @abstractmethod
     def strategy(self) -> Strategy:
-        """Lightning's side: the processes, the devices and the optimizer."""
+        """The Lightning strategy, which owns the processes, the devices and the optimizer."""
 
     @property
     def device(self) -> torch.device:
@@ -125,92 +114,96 @@ class Parallelism(ABC):
 
     @property
     def generates_alone(self) -> bool:
-        """Whether a process can run the model with no help from another."""
+        """Whether a process can run the model without communicating with the others."""
         return not self.in_lockstep and self.dims.tensor == self.dims.pipeline == 1
 
     @property
     def hooks_gradients(self) -> bool:
-        """Whether an engine or a wrapper takes each gradient as the backward pass makes it."""
+        """Whether gradients are reduced during the backward pass, by DeepSpeed or a DDP hook."""
         return False
 
     @property
     def can_repeat_passes(self) -> bool:
-        """Whether a step's passes have no collective, so that one rank can run them again."""
+        """Whether a step's passes have no collectives, so that one rank can repeat them alone."""
         return self.generates_alone and not self.hooks_gradients
 
     # Before the weights are fetched
 
-    def check(self, lm: CausalLM, recipe: TrainingSettings | None) -> None:
-        """Refuse what this strategy cannot do. There is no recipe when it only evaluates."""
+    def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
+        """Refuse what this strategy cannot do. `settings` is None for a job that only evaluates."""
         require(
             self.is_unsharded or not lm.quantization,
             f"QLoRA does not work with {self.label}, only on one device or with DDP. Pass "
             "--config ddp, or leave --config qlora out.",
         )
 
-    def micro_batch_size(self, recipe: TrainingSettings) -> int | Literal["auto"]:
-        return recipe.micro_batch_size
+    def micro_batch_size(self, settings: TrainingSettings) -> int | Literal["auto"]:
+        return settings.micro_batch_size
 
     # Loading
 
     def parallelize(self, lm: CausalLM, values: Tensors) -> None:  # noqa: B027
-        """Split the empty model, and load this process's part of each weight that is split.
+        """Split the empty model, and load this process's part of each split weight.
 
-        `values` are those of the trainable parameters. Whatever stays empty is loaded whole.
-        For each trainable one that it splits, it puts this process's part in `lm.trainable`.
+        `values` holds the values of the trainable parameters. Weights that are left empty here are
+        loaded unsharded afterwards. If a trainable parameter is split, put this process's part of
+        it into `lm.trainable`.
         """
 
     # A step
 
     def step_context(self, lm: CausalLM) -> AbstractContextManager[Any]:
-        """Surrounds all passes of a step."""
+        """A context around all the forward and backward passes of a step."""
         return nullcontext() if self.hooks_gradients else lm.adapter_cast_once()
 
     def accumulate(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Surrounds a pack's forward and backward pass. torch's DDP wrapper stays silent, unless
-        it must call a communication hook during the last one."""
+        """A context around one pack's forward and backward pass.
+
+        It turns off the all-reduce of torch's DDP wrapper, except in a step's last pass when a
+        communication hook has to run.
+        """
         if (is_last and self.hooks_gradients) or not isinstance(self.strategy, ParallelStrategy):
             return nullcontext()
         return self.strategy.block_backward_sync()
 
     def forward(self, pack: Pack) -> Tensor:
-        """Calls the module, through the strategy's wrapper if that must see every pack."""
+        """Call the module, through the strategy's wrapper if the wrapper must see every pack."""
         assert self.strategy.lightning_module is not None
         return self.strategy.lightning_module(pack)
 
     def run_pipeline(
         self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
     ) -> Tensor:
-        """With `dims.pipeline` above 1, this runs all packs in place of the two methods above."""
+        """Run all of a step's packs. It replaces `accumulate` and `forward` in a pipeline."""
         raise NotImplementedError
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """Average the data-parallel ranks' gradients, and sum those of a split model's parts."""
-        if collectives.world_size(self.strategy) > 1:
+        """Average gradients over data-parallel ranks, and sum them over a split model's parts."""
+        if collectives.world_size(self.strategy) > 1 and not self.hooks_gradients:
             gradients.all_reduce(parameters, self.dims.data)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
-        """Clip, step and clear the gradients. Returns their norm before clipping."""
+        """Clip the gradients, step the optimizer and zero them. Return the norm before clipping."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.reduce_gradients(parameters)
-        # An unused parameter gets a gradient of zero, so that every strategy steps it.
+        # Give unused parameters a zero gradient, so that all strategies update them alike.
         for parameter in parameters:
             if parameter.requires_grad:
-                gradients.of(parameter)
+                gradients.ensure(parameter)
         norm = gradients.clip(parameters, self.parts, max_norm, self._scaler)
         optimizer.step()
         optimizer.zero_grad()
-        # `optimizer` is Lightning's wrapper, whose name would mean nothing in the message.
+        # `optimizer` is Lightning's wrapper, and an error should name the real optimizer's class.
         optimizer_state.check_storable(self.strategy.optimizers[0], self.parts)
         return float(norm)
 
     # Generation
 
     def keep_gathered(self, lm: CausalLM, keep: bool) -> None:  # noqa: B027
-        """While `keep` is set, a sharded weight is gathered at its first use only."""
+        """While `keep` is true, gather each sharded weight once and keep it in memory."""
 
-    # Checkpoints hold whole fp32 tensors by name. Every process must make these calls, and ask
-    # for the same lazy tensors in the same order.
+    # Checkpoints hold unsharded fp32 tensors by name. These methods are collectives: every process
+    # must call them, and read the same tensors in the same order.
 
     def read_trainable(self, lm: CausalLM) -> Tensors:
         def read(name: str) -> Tensor:
@@ -225,7 +218,7 @@ class Parallelism(ABC):
             parameter.copy_(take(values[name], parameter, self.parts.get(parameter)))
 
     def read_optimizer(self, lm: CausalLM) -> OptimizerState | None:
-        """None if this model has no optimizer."""
+        """Return None if the model has no optimizer."""
         if not self.strategy.optimizers:
             return None
         return optimizer_state.read(
@@ -238,28 +231,29 @@ class Parallelism(ABC):
         )
 
     def release(self) -> None:
-        """Let go of the model, which is about to be dropped."""
+        """Drop all references to the model, so that its memory can be freed."""
         self.parts = {}
         self.strategy.optimizers = []
         self.strategy.lr_scheduler_configs = []
 
     @property
     def _scaler(self) -> torch.amp.GradScaler | None:
-        """fp16's loss scaler."""
+        """The loss scaler, which exists only in fp16."""
         return getattr(self.strategy.precision_plugin, "scaler", None)
 
 
 class SFTStrategy(Parallelism, Strategy):
-    """Use as `class Mine(SFTStrategy, SomeLightningStrategy)`.
+    """The base of lit_sft's strategies. Use it as `class Mine(SFTStrategy, SomeLightningStrategy)`.
 
-    Lightning's strategies each wrap, cast, move and save a model in a way of their own. Here the
-    model is loaded where it belongs and all checkpoints are alike, so this class turns that off.
+    Each of Lightning's strategies wraps, casts, moves and saves a model in its own way. This class
+    turns all that off, because lit_sft loads each weight straight onto its device, and writes the
+    same checkpoint under every strategy.
     """
 
     global_rank: int
     world_size: int
 
-    # The plain Strategy's way to save and load: the module's state dict, in one file.
+    # Load checkpoints as the base `Strategy` does: the module's state dict, from one file.
     restore_checkpoint_after_setup = False
     load_model_state_dict = Strategy.load_model_state_dict
     load_checkpoint = Strategy.load_checkpoint
@@ -269,12 +263,19 @@ class SFTStrategy(Parallelism, Strategy):
         return self
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
-        return plugin(dtype, device_type)
+        if dtype == torch.float32:
+            return Precision()
+        scaler = None
+        if dtype == torch.float16:
+            scaler = torch.amp.GradScaler(
+                device_type, INITIAL_LOSS_SCALE, growth_interval=LOSS_SCALE_WINDOW
+            )
+        return _MixedPrecisionWithoutAutocast(PRECISION_NAMES[dtype], device_type, scaler)
 
     def connect(self, model: pl.LightningModule) -> None:
         super().connect(model)
-        # DeepSpeed and device meshes make process groups of their own. Those take torch's default
-        # timeout, and not that of the first group.
+        # DeepSpeed and device meshes create their own process groups, which use torch's default
+        # timeout instead of the main group's.
         timeout = getattr(self, "_timeout", None)
         if timeout is not None:
             at_least(1, "trainer.strategy", timeout=timeout.total_seconds())
@@ -295,7 +296,7 @@ class SFTStrategy(Parallelism, Strategy):
             Strategy.setup_optimizers(self, trainer)
 
     def model_to_device(self) -> None:
-        """A split model stays as it was loaded. The module's other parts are metrics and such."""
+        """Move the module's children, such as metrics. A split model is already in place."""
         assert self.lightning_module is not None
         for part in self.lightning_module.children():
             if self.is_unsharded or not isinstance(part, CausalLM):
@@ -308,16 +309,16 @@ class SFTStrategy(Parallelism, Strategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        """A full run's tensors are gathered one by one, as the first process writes them."""
+        """A full run's tensors are gathered one at a time, while the first process writes them."""
         Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
         is_lazy = not finetuning_of(checkpoint).fits_in_memory
         if is_lazy and not self.is_global_zero and not self.is_unsharded:
             full_run.read_every_tensor(checkpoint)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """The module fills this in from `read_optimizer`."""
+        """Empty, because the checkpoint's optimizer state comes from `read_optimizer`."""
         return {}
 
     def teardown(self) -> None:
-        """The model stays on its device. Lightning would copy all of it to host memory."""
+        """Leave the model on its device, where Lightning would copy it to host memory."""
         self.checkpoint_io.teardown()

@@ -1,8 +1,8 @@
-"""An unsharded model in each process.
+"""Strategies that keep an unsharded model in each process.
 
-Gradients are averaged once all ranks have finished their backward passes, so a rank that runs out
-of memory can repeat its own. torch's DDP wrapper, which averages during the last pass and keeps a
-second copy of all gradients, does that only where a communication hook needs it.
+Gradients are averaged after all ranks have finished their backward passes, so a rank that runs out
+of memory can repeat its passes alone. torch's DDP wrapper averages during the last pass instead,
+and keeps a second copy of all gradients, so it is used only if a communication hook needs it.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from datetime import timedelta
 import torch
 from lightning import pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from torch import nn
 
 from lit_sft.parallel.base import Parallelism, SFTStrategy
 
@@ -27,15 +26,15 @@ class DDP(SFTStrategy, DDPStrategy):
 
     Args:
         timeout: Seconds to wait for another process before giving up.
-        find_unused_parameters: Needed if there is a communication hook, and a pack can leave a
-            trainable layer out.
+        find_unused_parameters: Set this if you use a communication hook, and a pack may skip a
+            trainable layer.
     """
 
     label = "DDP"
     is_unsharded = True
 
     def __init__(self, timeout: int = 1800, find_unused_parameters: bool = False) -> None:
-        # Each process has read the same weights, so none need be sent.
+        # Every process loads the same weights, so there is no need to broadcast them.
         super().__init__(
             timeout=timedelta(seconds=timeout),
             find_unused_parameters=find_unused_parameters,
@@ -52,13 +51,9 @@ class DDP(SFTStrategy, DDPStrategy):
         if trainer.training and self.hooks_gradients:
             self.configure_ddp()
 
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        if not self.hooks_gradients:
-            super().reduce_gradients(parameters)
-
 
 class LightningStrategyAdapter(Parallelism):
-    """Lightning's own strategy for one device or DDP, under Lightning's own Trainer."""
+    """Presents Lightning's single-device or DDP strategy, under its Trainer, as a `Parallelism`."""
 
     label = "Lightning's strategy"
     is_unsharded = True
@@ -76,10 +71,6 @@ class LightningStrategyAdapter(Parallelism):
 
     @contextmanager
     def accumulate(self, is_last: bool) -> Iterator[None]:
-        # Lightning's autocast would reach the backward pass too. The model has its own.
+        # The model has its own autocast. Lightning's would also cover the backward pass.
         with super().accumulate(is_last), torch.autocast(self.device.type, enabled=False):
             yield
-
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        if not self.hooks_gradients:
-            super().reduce_gradients(parameters)

@@ -1,7 +1,7 @@
-"""From Lightning's names and instances of a strategy to lit_sft's.
+"""Converting Lightning's strategies, given by name or as an instance, to lit_sft's.
 
-Lightning's classes cannot run this model as they are, so each is replaced by our subclass of it.
-An option that was set either carries over or is refused by name.
+Lightning's classes cannot run our model as they are, so each is replaced by our subclass. Every
+option that the user has set is either carried over, or refused with an error that names it.
 """
 
 import logging
@@ -18,46 +18,53 @@ from lightning.pytorch.strategies import (
 from lit_sft.errors import UserError, require, suggest
 from lit_sft.parallel.base import SFTStrategy
 from lit_sft.parallel.ddp import DDP, SingleDevice
-from lit_sft.parallel.deepspeed.config import ZERO, Flat, flatten, nest
+from lit_sft.parallel.deepspeed.config import ZERO, FlatConfig, flatten, nest
 from lit_sft.parallel.deepspeed.strategy import DeepSpeed
 from lit_sft.parallel.fsdp import FSDP
 
-_CHOICES = (
+_HOW_TO_CHOOSE = (
     "Choose one with a config: --config ddp, zero1, zero2, zero3, zero2_offload, zero3_offload, "
     "zero3_nvme, fsdp, tp or pp."
 )
-# These mean the same in our subclass, and are copied to it.
-_COMMON = (
-    *("_accelerator", "_checkpoint_io", "_parallel_devices", "cluster_environment"),
-    *("_process_group_backend", "_timeout"),
-)
-_DDP_HOOKS = ("_ddp_comm_state", "_ddp_comm_hook", "_ddp_comm_wrapper")
-_FP16_OPTIONS = (
-    *("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale"),
-)
-# Lightning writes these sections into the config that it makes when it is given none.
-_GENERATED = {
+# These attributes mean the same in our subclasses, and are copied over.
+_COMMON_OPTIONS = [
+    "_accelerator",
+    "_checkpoint_io",
+    "_parallel_devices",
+    "cluster_environment",
+    "_process_group_backend",
+    "_timeout",
+]
+_DDP_HOOKS = ["_ddp_comm_state", "_ddp_comm_hook", "_ddp_comm_wrapper"]
+_FP16_OPTIONS = [
+    "loss_scale",
+    "initial_scale_power",
+    "loss_scale_window",
+    "hysteresis",
+    "min_loss_scale",
+]
+_CHECKPOINTING_OPTIONS = [
+    "partition_activations",
+    "cpu_checkpointing",
+    "contiguous_memory_optimization",
+    "synchronize_checkpoint_boundary",
+]
+# Lightning writes these sections into the config that it generates when the user gives none.
+_GENERATED_SECTIONS = {
     "aio": {"block_size", "queue_depth", "single_submit", "overlap_events", "thread_count"},
-    "activation_checkpointing": {
-        *("partition_activations", "cpu_checkpointing"),
-        *("contiguous_memory_optimization", "synchronize_checkpoint_boundary"),
-    },
+    "activation_checkpointing": set(_CHECKPOINTING_OPTIONS),
 }
-_RECOMPUTE = "Use model.recompute"
-_PRECISION = "Use trainer.precision"
 _ADVICE = {
     "start_method": "Use --config ddp, or in a notebook Lightning's own Trainer",
-    "precision_plugin": _PRECISION,
-    "mixed_precision": _PRECISION,
+    "precision_plugin": "Use trainer.precision",
+    "mixed_precision": "Use trainer.precision",
     "cpu_offload": "Use --config zero3_offload",
     "auto_wrap_policy": "Each decoder layer is sharded by itself; leave it out",
-    "sharding_strategy": "All weights are sharded; to keep them whole, use --config ddp",
+    "sharding_strategy": "All weights are sharded; to keep them unsharded, use --config ddp",
     "state_dict_type": "A checkpoint is one file under every strategy; leave it out",
-    "activation_checkpointing_policy": _RECOMPUTE,
-    "partition_activations": _RECOMPUTE,
-    "cpu_checkpointing": _RECOMPUTE,
-    "contiguous_memory_optimization": _RECOMPUTE,
-    "synchronize_checkpoint_boundary": _RECOMPUTE,
+    **dict.fromkeys(
+        ["activation_checkpointing_policy", *_CHECKPOINTING_OPTIONS], "Use model.recompute"
+    ),
     "zero_optimization": "Without ZeRO, use --config ddp",
     "offload_optimizer_device": "Only weights go to disk; use --config zero3_nvme",
     "logging_batch_size_per_gpu": "Use data.micro_batch_size",
@@ -71,12 +78,12 @@ def convert(strategy: str | Strategy) -> SFTStrategy:
         known = [name for name in StrategyRegistry if name.startswith(("ddp", "deepspeed", "fsdp"))]
         require(
             strategy in known,
-            f"trainer.strategy is {strategy}.{suggest(strategy, known)} {_CHOICES}",
+            f"trainer.strategy is {strategy}.{suggest(strategy, known)} {_HOW_TO_CHOOSE}",
         )
         strategy = StrategyRegistry.get(strategy)
-    # Not isinstance: what a user's subclass overrides would be lost.
+    # Compare exact types, because converting a user's subclass would lose what it overrides.
     if type(strategy) is SingleDeviceStrategy:
-        return _finish(SingleDevice(strategy.root_device), strategy, ["_root_device"])
+        return _copy_options(SingleDevice(strategy.root_device), strategy, ["_root_device"])
     if type(strategy) is DDPStrategy:
         return _from_ddp(strategy)
     if type(strategy) is FSDPStrategy:
@@ -84,60 +91,62 @@ def convert(strategy: str | Strategy) -> SFTStrategy:
     if type(strategy) is DeepSpeedStrategy:
         return _from_deepspeed(strategy)
     raise UserError(
-        f"trainer.strategy is a {type(strategy).__name__}, which lit_sft cannot run. {_CHOICES} "
-        "To change one of those, subclass it from lit_sft.parallel."
+        f"trainer.strategy is a {type(strategy).__name__}, which lit_sft cannot run. "
+        f"{_HOW_TO_CHOOSE} To customise a strategy, subclass it from lit_sft.parallel."
     )
 
 
 def _from_ddp(theirs: DDPStrategy) -> SFTStrategy:
-    # A static graph does not allow the passes without an all-reduce that a step begins with.
+    # A static graph forbids passes without an all-reduce, and a step begins with such passes.
     if theirs._ddp_kwargs.get("static_graph"):
-        raise _refusal(theirs, "static_graph")
+        raise _unsupported_option(theirs, "static_graph")
     ours = DDP()
     ours._ddp_kwargs |= theirs._ddp_kwargs
     for name in _DDP_HOOKS:
         setattr(ours, name, getattr(theirs, name))
-    return _finish(ours, theirs, ["_ddp_kwargs", *_DDP_HOOKS])
+    return _copy_options(ours, theirs, ["_ddp_kwargs", *_DDP_HOOKS])
 
 
 def _from_fsdp(theirs: FSDPStrategy) -> SFTStrategy:
-    options = [name for name in theirs.kwargs if name != "use_orig_params"]  # FSDP2 always does
+    # FSDP2 always does this
+    options = [name for name in theirs.kwargs if name != "use_orig_params"]
     if options:
-        raise _refusal(theirs, options[0])
+        raise _unsupported_option(theirs, options[0])
     if theirs._activation_checkpointing_kwargs:
-        raise _refusal(theirs, "activation_checkpointing_policy")
-    return _finish(FSDP(), theirs, ["kwargs"])
+        raise _unsupported_option(theirs, "activation_checkpointing_policy")
+    return _copy_options(FSDP(), theirs, ["kwargs"])
 
 
 def _from_deepspeed(theirs: DeepSpeedStrategy) -> SFTStrategy:
     logger = logging.getLogger("DeepSpeed")
-    logging_level = logger.level  # each strategy that is made sets it anew
+    logging_level = logger.level  # creating a DeepSpeedStrategy resets the level
     assert theirs.config is not None
     config = dict(flatten(theirs.config))
     default = DeepSpeedStrategy()
     made_by_lightning = all(
-        theirs.config.get(section, {}).keys() == keys for section, keys in _GENERATED.items()
+        theirs.config.get(section, {}).keys() == keys
+        for section, keys in _GENERATED_SECTIONS.items()
     )
     if made_by_lightning:
-        config = _set_by_arguments(theirs, config)
+        config = _settings_from_arguments(theirs, config)
     for name in _FP16_OPTIONS:
         if getattr(theirs, name) != getattr(default, name):
             config[f"fp16.{name}"] = getattr(theirs, name)
-    # The last two ask for what every checkpoint here is: whole, and without frozen weights.
+    # The last two options are already met: our checkpoints are unsharded, and omit frozen weights.
     handled = ["config", *_FP16_OPTIONS, "load_full_weights", "exclude_frozen_parameters"]
-    ours = _finish(DeepSpeed(config=nest(config)), theirs, handled)
+    ours = _copy_options(DeepSpeed(config=nest(config)), theirs, handled)
     logger.setLevel(logging_level)
     return ours
 
 
-def _set_by_arguments(theirs: DeepSpeedStrategy, config: Flat) -> Flat:
-    """Of the config that Lightning made, what the user chose. Its defaults take gigabytes."""
+def _settings_from_arguments(theirs: DeepSpeedStrategy, config: FlatConfig) -> FlatConfig:
+    """Keep only what the user set in a generated config, whose defaults would take gigabytes."""
     if f"{ZERO}.stage" not in config:
-        raise _refusal(theirs, "zero_optimization")
+        raise _unsupported_option(theirs, "zero_optimization")
     if config.get(f"{ZERO}.offload_optimizer.device") == "nvme":
-        raise _refusal(theirs, "offload_optimizer_device")
+        raise _unsupported_option(theirs, "offload_optimizer_device")
     if "train_micro_batch_size_per_gpu" in config:
-        raise _refusal(theirs, "logging_batch_size_per_gpu")
+        raise _unsupported_option(theirs, "logging_batch_size_per_gpu")
     offloading = DeepSpeedStrategy(offload_optimizer=True, offload_parameters=True)
     defaults = dict(flatten(offloading.config or {}))
     chosen = {
@@ -149,22 +158,22 @@ def _set_by_arguments(theirs: DeepSpeedStrategy, config: Flat) -> Flat:
         chosen[f"{ZERO}.offload_param.nvme_path"] = config[f"{ZERO}.offload_param.nvme_path"]
     for key in chosen:
         if key.startswith("activation_checkpointing."):
-            raise _refusal(theirs, key.removeprefix("activation_checkpointing."))
+            raise _unsupported_option(theirs, key.removeprefix("activation_checkpointing."))
     return chosen
 
 
-def _finish(ours: SFTStrategy, theirs: Strategy, handled: list[str]) -> SFTStrategy:
-    """Copy the common options. Any other that was set, and is not `handled`, is refused."""
+def _copy_options(ours: SFTStrategy, theirs: Strategy, handled: list[str]) -> SFTStrategy:
+    """Copy the common options, and refuse any other that was set and is not in `handled`."""
     default = vars(type(theirs)())
     for name, value in vars(theirs).items():
         if name in (*handled, "_forward_redirection") or value == default.get(name):
             continue
-        if name not in _COMMON:
-            raise _refusal(theirs, name.removeprefix("_"))
+        if name not in _COMMON_OPTIONS:
+            raise _unsupported_option(theirs, name.removeprefix("_"))
         setattr(ours, name, value)
     return ours
 
 
-def _refusal(strategy: Strategy, option: str) -> UserError:
+def _unsupported_option(strategy: Strategy, option: str) -> UserError:
     advice = _ADVICE.get(option, "Leave it out")
     return UserError(f"{type(strategy).__name__}'s {option} cannot be set with lit_sft. {advice}.")

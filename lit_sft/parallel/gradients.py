@@ -1,4 +1,4 @@
-"""Summing gradients over processes, and clipping them."""
+"""Reducing gradients across processes, and clipping them."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from lit_sft.parallel.parts import Parts
 
-_BUCKET = 1 << 22  # numbers; smaller gradients are copied together, to be sent at once
+_BUCKET_SIZE = 1 << 22  # elements; smaller gradients are joined and sent together
 
 
-def of(parameter: nn.Parameter) -> Tensor:
-    """A process that has not used a parameter adds zeros to its gradient."""
+def ensure(parameter: nn.Parameter) -> Tensor:
+    """Return the parameter's gradient, which is set to zeros if this process has not used it."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
@@ -22,10 +22,10 @@ def of(parameter: nn.Parameter) -> Tensor:
 def all_reduce(
     parameters: Iterable[nn.Parameter], divisor: int = 1, group: dist.ProcessGroup | None = None
 ) -> None:
-    """In place, so that it takes no second copy of all gradients."""
+    """Sum the gradients and divide them by `divisor`, in place, to avoid a second copy."""
     if dist.get_world_size(group) == 1:
         return
-    for bucket in _buckets(map(of, parameters)):
+    for bucket in _buckets(map(ensure, parameters)):
         if len(bucket) == 1:
             dist.all_reduce(bucket[0].div_(divisor), group=group)
             continue
@@ -40,7 +40,7 @@ def _buckets(gradients: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
     for gradient in gradients:
-        if bucket and size + gradient.numel() > _BUCKET:
+        if bucket and size + gradient.numel() > _BUCKET_SIZE:
             yield bucket
             bucket, size = [], 0
         bucket.append(gradient)
@@ -55,20 +55,20 @@ def clip(
     max_norm: float | None,
     scaler: torch.amp.GradScaler | None,
 ) -> Tensor:
-    """Returns the norm from before, over all processes. It is not finite if fp16 has overflowed."""
-    whole = [p.grad for p in parameters if p not in parts and p.grad is not None]
-    norm = nn.utils.get_total_norm(whole)
+    """Return the global norm before clipping. It is not finite if fp16 has overflowed."""
+    unsharded = [p.grad for p in parameters if p not in parts and p.grad is not None]
+    norm = nn.utils.get_total_norm(unsharded)
     if parts:
-        own = [of(p) for p in parameters if p in parts and parts[p].counts]
-        squares = nn.utils.get_total_norm(own).square().to(parameters[0].device)
+        local = [ensure(p) for p in parameters if p in parts and parts[p].is_primary]
+        squares = nn.utils.get_total_norm(local).square().to(parameters[0].device)
         dist.all_reduce(squares)
         norm = (squares + norm.square()).sqrt()
-    if scaler:  # Lightning takes the loss scale out of the gradients only in `optimizer.step`
+    if scaler:  # Lightning unscales the gradients only later, in `optimizer.step`
         norm /= scaler.get_scale()
     if max_norm:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     if scaler and parts and not norm.isfinite():
-        # Each process's scaler looks at its own gradients, and all must skip the step.
+        # All processes must skip the step, but each scaler sees only its own process's gradients.
         for parameter in parameters:
-            of(parameter).fill_(math.nan)
+            ensure(parameter).fill_(math.nan)
     return norm

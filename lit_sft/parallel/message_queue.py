@@ -12,9 +12,9 @@ from lit_sft.parallel.collectives import world_size
 
 
 class MessageQueue:
-    """Any process may post, and each reads at its own pace. All must make it together.
+    """A queue that any process may post to, and that each process reads at its own pace.
 
-    It lives in the key-value store through which the processes have found each other.
+    Constructing it is a collective. The messages live in torch.distributed's key-value store.
     """
 
     def __init__(self, strategy: Strategy) -> None:
@@ -26,7 +26,7 @@ class MessageQueue:
         self._seen = 0
 
     def __len__(self) -> int:
-        """Of all posts so far."""
+        """The number of messages posted so far, by all processes."""
         return self._store.add("posts", 0)
 
     def post(self, message: Any) -> None:
@@ -34,13 +34,13 @@ class MessageQueue:
         self._store.set(str(number), json.dumps(message))
 
     def read(self) -> Iterator[Any]:
-        """The messages that have come since this process last read."""
+        """Yield the messages that have been posted since this process last read."""
         while self._store.check([str(self._seen + 1)]):
             self._seen += 1
             yield json.loads(self._store.get(str(self._seen)))
 
     def take(self) -> Iterator[Any]:
-        """The same for the only reader, which frees their memory."""
+        """Like `read`, but delete each message. Use this only if no other process reads."""
         for message in self.read():
             self._store.delete_key(str(self._seen))
             yield message

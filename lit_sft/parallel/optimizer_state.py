@@ -1,4 +1,4 @@
-"""Between a torch optimizer's state, which goes by position, and a checkpoint's, by name."""
+"""Converting optimizer state between torch, which keys it by position, and checkpoints, by name."""
 
 from functools import partial
 
@@ -8,14 +8,14 @@ from torch.optim import Optimizer
 
 from lit_sft.errors import UserError, require
 from lit_sft.lazy import LazyTensors
-from lit_sft.parallel.parts import Parts, gather, take, whole_shape
+from lit_sft.parallel.parts import Parts, gather, take, unsharded_shape
 from lit_sft.storage.checkpoint import OptimizerState
 
 
 def check_storable(optimizer: Optimizer, parts: Parts) -> None:
-    """An optimizer makes its state in its first step, so this cannot be known sooner."""
+    """Refuse state that a checkpoint cannot hold. Call it after a step, which creates the state."""
     if parts:
-        refuse_if_it_needs_matrices(optimizer)
+        check_works_on_shards(optimizer)
     for parameter, entry in optimizer.state.items():
         for kind, value in entry.items():
             if kind == "step" or value is None:
@@ -26,18 +26,22 @@ def check_storable(optimizer: Optimizer, parts: Parts) -> None:
                     "a checkpoint holds only tensors. Use an optimizer whose state is tensors."
                 )
             if parameter in parts and value.shape != parameter.shape:
-                raise UserError(
-                    f"This strategy cannot split {type(optimizer).__name__}'s {kind}, which is not "
-                    "a number for each weight. Use another optimizer, or --config ddp."
-                )
+                raise unsplittable_state_error("This strategy", optimizer, kind)
 
 
-def refuse_if_it_needs_matrices(optimizer: Optimizer) -> None:
-    """On a slice these run without an error, but their step depends on where it was cut."""
+def unsplittable_state_error(strategy: str, optimizer: Optimizer, kind: str) -> UserError:
+    return UserError(
+        f"{strategy} cannot split {type(optimizer).__name__}'s {kind}, because it does not have "
+        "one value per weight. Use another optimizer, or --config ddp."
+    )
+
+
+def check_works_on_shards(optimizer: Optimizer) -> None:
+    """Refuse optimizers that would run on a shard, but with a result that depends on the split."""
     name = type(optimizer).__name__
     require(
         name not in ("Adafactor", "Muon"),
-        f"{name} works on whole matrices, which this strategy splits. Use another optimizer, or "
+        f"{name} works on entire matrices, which this strategy splits. Use another optimizer, or "
         "--config ddp.",
     )
 
@@ -53,16 +57,16 @@ def read(
         return gather(optimizer.state[parameter][kind], parts.get(parameter))
 
     state = OptimizerState()
-    layouts: dict[str, dict[str, Tensor]] = {}
+    templates: dict[str, dict[str, Tensor]] = {}
     for name, parameter in trainable.items():
         for kind, value in optimizer.state.get(parameter, {}).items():
             if kind == "step":
                 state.updates = max(state.updates, int(value))
             elif value is not None:
-                shape = whole_shape(value, parts.get(parameter))
-                layouts.setdefault(kind, {})[name] = value.new_empty(shape, device="meta")
-    for kind, layout in layouts.items():
-        state.moments[kind] = LazyTensors(layout, partial(moment, kind))
+                shape = unsharded_shape(value, parts.get(parameter))
+                templates.setdefault(kind, {})[name] = value.new_empty(shape, device="meta")
+    for kind, template in templates.items():
+        state.moments[kind] = LazyTensors(template, partial(moment, kind))
     if scaler:
         state.loss_scale = scaler.get_scale()
         state.clean_steps = scaler.state_dict()["_growth_tracker"]
@@ -76,7 +80,7 @@ def write(
     scaler: torch.amp.GradScaler | None,
     state: OptimizerState,
 ) -> None:
-    """The optimizer keeps its own settings, such as the learning rate."""
+    """Load the state. The optimizer keeps its own settings, such as the learning rate."""
     names = {parameter: name for name, parameter in trainable.items()}
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     by_position = {}
@@ -84,8 +88,8 @@ def write(
         entry = {}
         for kind, tensors in state.moments.items():
             if names[parameter] in tensors:
-                own = take(tensors[names[parameter]], parameter, parts.get(parameter))
-                entry[kind] = own.to(parameter.device, copy=True)
+                local = take(tensors[names[parameter]], parameter, parts.get(parameter))
+                entry[kind] = local.to(parameter.device, copy=True)
         if entry:
             by_position[position] = entry | state.step_entry()
     optimizer.load_state_dict(optimizer.state_dict() | {"state": by_position})

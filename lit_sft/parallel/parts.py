@@ -1,4 +1,4 @@
-"""A process's part of a trainable parameter that its strategy splits."""
+"""The part of a split trainable parameter that one process holds."""
 
 from dataclasses import dataclass
 
@@ -11,33 +11,34 @@ from lit_sft.models.nn.head import Cut
 
 @dataclass(frozen=True)
 class Part:
-    """The parameter's gradient and optimizer state are split in the same way."""
+    """Where a process's values lie in a parameter, and in its gradient and optimizer state."""
 
-    whole_shape: torch.Size
-    view: Cut  # from a whole tensor to a view of the numbers that this process holds
-    # Several processes may hold the same numbers. For a norm or a checkpoint, one of them counts.
-    counts: bool
-
-
-Parts = dict[nn.Parameter, Part]  # a parameter that has none is whole in every process
+    unsharded_shape: torch.Size
+    view: Cut  # maps an unsharded tensor to a view of the values that this process holds
+    # Several processes may hold the same values. Only the primary copy counts towards a gradient
+    # norm or a checkpoint.
+    is_primary: bool
 
 
-def whole_shape(own: Tensor, part: Part | None) -> torch.Size:
-    return part.whole_shape if part else own.shape
+Parts = dict[nn.Parameter, Part]  # parameters that are not listed are unsharded in every process
 
 
-def gather(own: Tensor, part: Part | None) -> Tensor:
-    """The whole tensor, as a copy on the host. Every process must make this call."""
+def unsharded_shape(local: Tensor, part: Part | None) -> torch.Size:
+    return part.unsharded_shape if part else local.shape
+
+
+def gather(local: Tensor, part: Part | None) -> Tensor:
+    """Return a copy of the unsharded tensor on the host. This is a collective."""
     if part is None:
-        return own.detach().to("cpu", copy=True)
-    whole = own.new_zeros(part.whole_shape)
-    if part.counts:
-        place = part.view(whole)
-        place.copy_(own.detach().view_as(place))
-    dist.all_reduce(whole)
-    return whole.cpu()
+        return local.detach().to("cpu", copy=True)
+    unsharded = local.new_zeros(part.unsharded_shape)
+    if part.is_primary:
+        view = part.view(unsharded)
+        view.copy_(local.detach().view_as(view))
+    dist.all_reduce(unsharded)
+    return unsharded.cpu()
 
 
-def take(whole: Tensor, parameter: nn.Parameter, part: Part | None) -> Tensor:
-    """This process's numbers of a tensor that goes with `parameter`."""
-    return part.view(whole).reshape(parameter.shape) if part else whole
+def take(unsharded: Tensor, parameter: nn.Parameter, part: Part | None) -> Tensor:
+    """Return this process's part of an unsharded value or optimizer state of `parameter`."""
+    return part.view(unsharded).reshape(parameter.shape) if part else unsharded

@@ -1,4 +1,4 @@
-"""DeepSpeed's config: lit_sft's own, or a user's JSON with its "auto" values filled in."""
+"""Building DeepSpeed's config, from lit_sft's defaults and the user's JSON file if there is one."""
 
 import math
 from collections.abc import Iterator
@@ -19,14 +19,14 @@ from lit_sft.parallel.base import (
 )
 from lit_sft.parsing import read_json
 
-Flat = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
+FlatConfig = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
 ZERO = "zero_optimization"
-LARGEST_BUCKET = 50_000_000  # numbers that DeepSpeed reduces, or steps, at once
-# Settings that lit_sft carries out itself. They are checked against the recipe, then left out.
-_OURS = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
-_NO_TP = "DeepSpeed splits only the records here, and tensor parallelism is --config tp"
-# With another value, each of these makes DeepSpeed fail or scale the gradients wrongly.
-_ONLY_VALUES: dict[str, tuple[Any, str]] = {
+LARGEST_BUCKET = 50_000_000  # the most elements that DeepSpeed reduces or updates at once
+# lit_sft implements these itself. They are checked against its settings, and then left out.
+_HANDLED_BY_US = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
+_NO_TP = "lit_sft uses DeepSpeed for data parallelism only (see --config tp)"
+# With any other value, each of these keys makes DeepSpeed fail or scale the gradients wrongly.
+_ALLOWED_VALUES: dict[str, tuple[Any, str]] = {
     "tensor_parallel.autotp_size": ((0, 1), _NO_TP),
     "gradient_allreduce_op": (("mean",), "the loss is weighted for a mean over the ranks"),
     "managed_gradient_accumulation": ((True,), "lit_sft tells DeepSpeed where a step ends"),
@@ -42,53 +42,55 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
-def nest(flat: Flat) -> dict[str, Any]:
+def nest(flat: FlatConfig) -> dict[str, Any]:
     return Namespace(flat).as_dict()
 
 
-def read(config: str | dict[str, Any]) -> Flat:
-    """A user's config without its "auto" values."""
+def read(config: str | dict[str, Any]) -> FlatConfig:
+    """Read a user's config, and drop its "auto" values."""
     if not isinstance(config, dict):
         require(Path(config).is_file(), f"There is no DeepSpeed config {config}. Give a JSON file.")
         config = read_json(Path(config), "Correct it")
     return dict(flatten(config))
 
 
-def refuse_unsupported(given: Flat, device: torch.device) -> None:
-    """What DeepSpeed would accept at first, and fail on only when the weights are loaded."""
-    only = dict(_ONLY_VALUES)
+def check_supported(given: FlatConfig, device: torch.device) -> None:
+    """Refuse settings on which DeepSpeed would fail only after the weights have been loaded."""
+    allowed = dict(_ALLOWED_VALUES)
     offloads = given.get(f"{ZERO}.offload_optimizer.device", "none") != "none"
     if offloads or given.get(f"{ZERO}.cpu_offload"):
-        only["zero_force_ds_cpu_optimizer"] = ((False,), "lit_sft offloads torch's optimizer")
-    if "data_parallel_size" in given:  # DeepSpeed reads the two only together
-        only["sequence_parallel_size"] = ((1,), _NO_TP)
+        allowed["zero_force_ds_cpu_optimizer"] = ((False,), "lit_sft offloads torch's optimizer")
+    if "data_parallel_size" in given:  # DeepSpeed ignores the sequence size without this key
+        allowed["sequence_parallel_size"] = ((1,), _NO_TP)
     if device.type == "cpu":
         for part in ("weights", "nontrainable_weights", "gradients"):
-            only[f"{ZERO}.zero_quantized_{part}"] = ((False,), "that needs a GPU")
-    for key, (values, reason) in only.items():
+            allowed[f"{ZERO}.zero_quantized_{part}"] = ((False,), "that needs a GPU")
+    for key, (values, reason) in allowed.items():
         if key in given and given[key] not in values:
             raise UserError(
                 f"The DeepSpeed config sets {key} to {given[key]}, but {reason}. Remove that key."
             )
 
 
-def micro_batch_size(user: Flat, recipe: TrainingSettings, ranks: int) -> int | Literal["auto"]:
-    """A size that the user's config fixes takes the place of `auto`."""
-    if recipe.micro_batch_size != "auto":
-        return recipe.micro_batch_size
+def micro_batch_size(
+    user: FlatConfig, settings: TrainingSettings, ranks: int
+) -> int | Literal["auto"]:
+    """If lit_sft's size is `auto`, use the size that the user's DeepSpeed config implies."""
+    if settings.micro_batch_size != "auto":
+        return settings.micro_batch_size
     records = user.get("train_micro_batch_size_per_gpu")
     packs = user.get("gradient_accumulation_steps")
     if isinstance(records, int) and records > 0:
         return records
     if isinstance(packs, int) and packs > 0:
-        return math.ceil(recipe.global_batch_size / (ranks * packs))
+        return math.ceil(settings.global_batch_size / (ranks * packs))
     return "auto"
 
 
-def refuse_contradictions(
-    user: Flat, recipe: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
+def check_matches_settings(
+    user: FlatConfig, settings: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
 ) -> None:
-    decided = _decided_keys(recipe, dims, dtype)
+    decided = _keys_set_by_lit_sft(settings, dims, dtype)
     problems = []
     for key, value in user.items():
         if key in decided:
@@ -102,13 +104,13 @@ def refuse_contradictions(
     require(not problems, "\n  ".join(["The DeepSpeed config contradicts the recipe:", *problems]))
 
 
-def _decided_keys(
-    recipe: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
+def _keys_set_by_lit_sft(
+    settings: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
 ) -> dict[str, tuple[str, Any]]:
-    """For a DeepSpeed key, the lit_sft setting that decides it, and its value."""
-    micro = recipe.micro_batch_size
+    """Map each DeepSpeed key that a lit_sft setting decides to that setting's name and value."""
+    micro = settings.micro_batch_size
     shard = DataShard(ranks=dims.data)
-    packs = micro if micro == "auto" else shard.packs(recipe.global_batch_size, micro)
+    packs = micro if micro == "auto" else shard.packs(settings.global_batch_size, micro)
     schedules = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
     adam = "lit_sft's AdamW"
     return {
@@ -116,27 +118,27 @@ def _decided_keys(
         "bf16.enabled": ("trainer.precision", dtype == torch.bfloat16),
         "fp16.enabled": ("trainer.precision", dtype == torch.float16),
         "torch_autocast.enabled": ("lit_sft", False),
-        "gradient_clipping": ("trainer.gradient_clip_val", recipe.max_grad_norm),
-        "train_batch_size": ("data.global_batch_size", recipe.global_batch_size),
+        "gradient_clipping": ("trainer.gradient_clip_val", settings.max_grad_norm),
+        "train_batch_size": ("data.global_batch_size", settings.global_batch_size),
         "train_micro_batch_size_per_gpu": ("data.micro_batch_size", micro),
         "gradient_accumulation_steps": ("data.global_batch_size", packs),
-        "optimizer.type": ("model.optimizer", recipe.optimizer),
-        "optimizer.params.lr": ("model.learning_rate", recipe.learning_rate),
-        "optimizer.params.weight_decay": ("model.weight_decay", recipe.weight_decay),
+        "optimizer.type": ("model.optimizer", settings.optimizer),
+        "optimizer.params.lr": ("model.learning_rate", settings.learning_rate),
+        "optimizer.params.weight_decay": ("model.weight_decay", settings.weight_decay),
         "optimizer.params.betas": (adam, [0.9, 0.999]),
         "optimizer.params.eps": (adam, 1e-8),
-        "scheduler.type": ("model.lr_schedule", schedules[recipe.lr_schedule]),
+        "scheduler.type": ("model.lr_schedule", schedules[settings.lr_schedule]),
         "scheduler.params.warmup_min_lr": ("lit_sft's warm-up", 0),
-        "scheduler.params.warmup_max_lr": ("model.learning_rate", recipe.learning_rate),
-        "scheduler.params.warmup_num_steps": ("model.warmup_steps", recipe.warmup_steps),
+        "scheduler.params.warmup_max_lr": ("model.learning_rate", settings.learning_rate),
+        "scheduler.params.warmup_num_steps": ("model.warmup_steps", settings.warmup_steps),
     }
 
 
-def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[str, Any]:
+def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: FlatConfig) -> dict[str, Any]:
     added = [lm.trainable_shapes[name].numel() for name in lm.added]
     layer = (lm.frozen_size + lm.trainable_size) // len(lm.layers)
-    # DeepSpeed's own buckets take gigabytes, whatever the size of what is trained.
-    defaults: Flat = {
+    # DeepSpeed's default buckets take gigabytes, however few parameters train.
+    defaults: FlatConfig = {
         f"{ZERO}.reduce_bucket_size": min(lm.trainable_size or 1, layer, LARGEST_BUCKET),
         f"{ZERO}.sub_group_size": LARGEST_BUCKET,
         f"{ZERO}.stage3_param_persistence_threshold": max([10_000, *added]),
@@ -148,24 +150,24 @@ def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: Flat) -> dict[s
         "fp16.hysteresis": 1,
         "data_types.grad_accum_dtype": "fp32",
         "communication_data_type": "fp32",
-        "timers.throughput.enabled": False,  # it waits for the device at each pack
+        "timers.throughput.enabled": False,  # the timer would sync the device for every pack
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # needs a compiler, and torch's is fused too
+        "zero_force_ds_cpu_optimizer": False,  # it needs a compiler, and torch's is also fused
     }
     if given[f"{ZERO}.stage"] == 1 and lm.trains_base_weights:
-        # Stage 1 keeps the gradients whole. With fp32 copies of them it needs as much as DDP.
+        # Stage 1 does not shard the gradients, so with fp32 copies it would save nothing over DDP.
         del defaults["data_types.grad_accum_dtype"]
-    fixed: Flat = {
+    fixed: FlatConfig = {
         "bf16.enabled": lm.dtype == torch.bfloat16,
         "fp16.enabled": lm.dtype == torch.float16,
         "gradient_clipping": max_grad_norm,
-        # The loss comes weighted, and the engine is told where each step ends.
+        # lit_sft weights the loss itself, and tells DeepSpeed where each step ends.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
     }
-    kept = {key: value for key, value in given.items() if key.split(".")[0] not in _OURS}
+    kept = {key: value for key, value in given.items() if key.split(".")[0] not in _HANDLED_BY_US}
     if given.get(f"{ZERO}.offload_param.device") == "nvme":
-        # Each piece of a weight passes through one buffer, and two layers may be on their way.
+        # A buffer must hold the largest shard, and two layers may be loading at the same time.
         largest = max(parameter.numel() for parameter in lm.parameters())
         defaults[f"{ZERO}.offload_param.buffer_size"] = largest // ranks + 2**20
         defaults[f"{ZERO}.offload_param.buffer_count"] = 12

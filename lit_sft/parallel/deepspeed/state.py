@@ -1,4 +1,4 @@
-"""Reading and writing whole tensors in DeepSpeed's optimizer, which keeps flat slices of them."""
+"""Reading and writing unsharded tensors in DeepSpeed's optimizer, which stores flat shards."""
 
 from functools import partial
 from typing import Any
@@ -7,13 +7,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_sft.data.batches.packing import pack
-from lit_sft.errors import UserError
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel.optimizer_state import refuse_if_it_needs_matrices
+from lit_sft.parallel.optimizer_state import check_works_on_shards, unsplittable_state_error
 from lit_sft.storage.checkpoint import OptimizerState
 
-Engine = Any  # deepspeed.DeepSpeedEngine, which is imported only where DeepSpeed is used
+DeepSpeedEngine = Any  # the real class is not imported, because DeepSpeed may not be installed
 
 
 def read_masters(lm: CausalLM) -> Tensors:
@@ -25,31 +24,30 @@ def read_masters(lm: CausalLM) -> Tensors:
     return LazyTensors(in_fp32(lm.trainable_shapes), master)
 
 
-def write_masters(engine: Engine, trainable: dict[str, nn.Parameter], values: Tensors) -> None:
+def write_masters(
+    engine: DeepSpeedEngine, trainable: dict[str, nn.Parameter], values: Tensors
+) -> None:
     from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
 
     for name, parameter in trainable.items():
         value = values[name].to(engine.device)
         if engine.zero_optimization_stage() == 3:
-            safe_set_local_fp32_param(parameter, _own_slice(value))
+            safe_set_local_fp32_param(parameter, _local_shard(value))
         else:
             safe_set_full_fp32_param(parameter, value)
 
 
-def check_storable(engine: Engine) -> None:
-    """Only state with a number for each weight can be cut along with the weights."""
+def check_storable(engine: DeepSpeedEngine) -> None:
+    """Refuse optimizer state that ZeRO cannot shard along with the weights."""
     optimizer = engine.basic_optimizer
-    refuse_if_it_needs_matrices(optimizer)
+    check_works_on_shards(optimizer)
     for weights, entry in optimizer.state.items():
         for kind, value in entry.items():
             if kind != "step" and getattr(value, "shape", None) != weights.shape:
-                raise UserError(
-                    f"ZeRO cannot split {type(optimizer).__name__}'s {kind}, which is not a number "
-                    "for each weight. Use another optimizer, or --config ddp."
-                )
+                raise unsplittable_state_error("ZeRO", optimizer, kind)
 
 
-def read_optimizer(engine: Engine, lm: CausalLM) -> OptimizerState:
+def read_optimizer(engine: DeepSpeedEngine, lm: CausalLM) -> OptimizerState:
     from deepspeed.utils import safe_get_full_optimizer_state
 
     def moment(kind: str, name: str) -> Tensor:
@@ -68,12 +66,12 @@ def read_optimizer(engine: Engine, lm: CausalLM) -> OptimizerState:
 
 
 def write_optimizer(
-    engine: Engine, trainable: dict[str, nn.Parameter], state: OptimizerState
+    engine: DeepSpeedEngine, trainable: dict[str, nn.Parameter], state: OptimizerState
 ) -> None:
     from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
 
     if any(state.moments.values()):
-        _take_empty_step(engine)  # DeepSpeed makes room for the state at the first step
+        _take_empty_step(engine)  # DeepSpeed allocates the state in its first step
         _link_moments(engine)
     for entry in engine.basic_optimizer.state.values():
         if "step" in entry:
@@ -82,7 +80,7 @@ def write_optimizer(
         for name, tensor in tensors.items():
             value = tensor.to(engine.device)
             if engine.zero_optimization_stage() == 3:
-                safe_set_local_optimizer_state(trainable[name], _own_slice(value), kind)
+                safe_set_local_optimizer_state(trainable[name], _local_shard(value), kind)
             else:
                 safe_set_full_optimizer_state(trainable[name], value, kind)
     if state.loss_scale and (scaler := _dynamic_scaler(engine)):
@@ -91,23 +89,26 @@ def write_optimizer(
         scaler.last_overflow_iter = -1
 
 
-def _link_moments(engine: Engine) -> None:
-    """ZeRO 1 and 2 tell each parameter where its moments are once the first parameter group has
-    stepped, when the other groups have none yet. So that is done again."""
+def _link_moments(engine: DeepSpeedEngine) -> None:
+    """Link every parameter to its optimizer moments, under ZeRO 1 and 2.
+
+    DeepSpeed does this as soon as the first parameter group has stepped. The other groups have no
+    moments at that point, so the linking must be repeated.
+    """
     if engine.zero_optimization_stage() < 3 and any(engine.basic_optimizer.state.values()):
         engine.optimizer._hp_optimizer_states_linked = False
         engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
-def _own_slice(whole: Tensor) -> Tensor:
-    """ZeRO-3's own slicing fails where the number of ranks does not divide the size."""
+def _local_shard(unsharded: Tensor) -> Tensor:
+    """ZeRO-3's own slicing fails if the number of ranks does not divide the tensor's size."""
     ranks = dist.get_world_size()
-    padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks))
+    padded = nn.functional.pad(unsharded.flatten(), (0, -unsharded.numel() % ranks))
     return padded.view(ranks, -1)[dist.get_rank()]
 
 
-def _take_empty_step(engine: Engine) -> None:
-    """It has no record and a learning rate of 0, so it changes no weight."""
+def _take_empty_step(engine: DeepSpeedEngine) -> None:
+    """Take a step with no records and a learning rate of 0, which changes no weight."""
     groups = engine.basic_optimizer.param_groups
     rates = [group["lr"] for group in groups]
     for group in groups:
@@ -119,6 +120,6 @@ def _take_empty_step(engine: Engine) -> None:
         group["lr"] = rate
 
 
-def _dynamic_scaler(engine: Engine) -> Any:
+def _dynamic_scaler(engine: DeepSpeedEngine) -> Any:
     scaler = getattr(engine.optimizer, "loss_scaler", None)
     return scaler if engine.fp16_enabled() and scaler and scaler.dynamic else None

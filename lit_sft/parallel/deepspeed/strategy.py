@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO, which splits the optimizer state (1), the gradients (2) and the weights (3)."""
+"""DeepSpeed's ZeRO. Stage 1 shards the optimizer state, 2 also gradients, and 3 also weights."""
 
 import argparse
 import math
@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 from lightning import pytorch as pl
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins import DeepSpeedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -27,7 +27,6 @@ from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel.base import (
     PRECISION_NAMES,
-    DeepSpeedWeights,
     ParallelDims,
     SFTStrategy,
     TrainingSettings,
@@ -37,14 +36,20 @@ from lit_sft.parallel.deepspeed import state as deepspeed_state
 from lit_sft.parallel.deepspeed.config import ZERO
 from lit_sft.storage.checkpoint import OptimizerState
 
-_GENERATION = -1  # an id that DeepSpeed gives to no module
+_GENERATION_MODULE_ID = -1  # DeepSpeed gives this id to no real module
+
+
+class _PrecisionWithoutInputCast(DeepSpeedPrecision):
+    def convert_input(self, data: Any) -> Any:
+        """A batch holds only integers, so there is nothing to cast."""
+        return data
 
 
 class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
     """ZeRO.
 
     Args:
-        stage: 1, 2 or 3. By default that of `config`, or 2.
+        stage: 1, 2 or 3. By default the stage in `config`, or else 2.
         offload_optimizer: Keep the optimizer state in host memory.
         offload_parameters: Keep the weights in host memory, or on `nvme_path`. Stage 3 only.
         nvme_path: A folder on a fast local disk.
@@ -62,34 +67,38 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         timeout: int = 1800,
     ) -> None:
         require(find_spec("deepspeed"), "DeepSpeed runs on Linux only. Use --config ddp or fsdp.")
-        self._from_file = deepspeed_config.read(config or {})
-        self.stage = stage or self._from_file.get(f"{ZERO}.stage", 2)
-        require(self.stage in (1, 2, 3), f"ZeRO stage {self.stage} is not run. Use --config ddp.")
+        self._user_config = deepspeed_config.read(config or {})
+        self.stage = stage or self._user_config.get(f"{ZERO}.stage", 2)
+        require(
+            self.stage in (1, 2, 3), f"ZeRO stage {self.stage} is not supported. Use --config ddp."
+        )
         self.label = f"ZeRO-{self.stage}"
         self.in_lockstep = self.stage == 3
-        settings: dict[str, Any] = {f"{ZERO}.stage": self.stage}
+        options: dict[str, Any] = {f"{ZERO}.stage": self.stage}
         if offload_optimizer:
-            settings[f"{ZERO}.offload_optimizer.device"] = "cpu"
+            options[f"{ZERO}.offload_optimizer.device"] = "cpu"
         if offload_parameters or nvme_path:
-            settings[f"{ZERO}.offload_param.device"] = "nvme" if nvme_path else "cpu"
-            settings[f"{ZERO}.offload_param.nvme_path"] = nvme_path
-        self._settings = settings | self._from_file
-        for key in settings:
-            if key.endswith(".device") and self._settings[key] == "none":
-                warn_once(f"The DeepSpeed config sets {key} to none, so that is not offloaded.")
+            options[f"{ZERO}.offload_param.device"] = "nvme" if nvme_path else "cpu"
+            options[f"{ZERO}.offload_param.nvme_path"] = nvme_path
+        self._options = options | self._user_config
+        for key in options:
+            if key.endswith(".device") and self._options[key] == "none":
+                warn_once(
+                    f"The DeepSpeed config sets {key} to none, so that part is not offloaded."
+                )
         require(
             self.stage == 3 or not self._offloads("param"),
             "Only ZeRO-3 can offload weights. Use --config zero3_offload.",
         )
-        self._engine: deepspeed_state.Engine = None
+        self._zero: deepspeed_state.DeepSpeedEngine = None
         self._trains = False
-        # The fp32 values of the trainable parameters. While it trains, its optimizer holds them.
+        # The fp32 values of the trainable parameters. During training, the optimizer holds them.
         self._values: Tensors = {}
         self._parameters: dict[str, nn.Parameter] = {}
         super().__init__(config={}, timeout=timedelta(seconds=timeout))
 
     def _offloads(self, what: Literal["optimizer", "param"]) -> bool:
-        return self._settings.get(f"{ZERO}.offload_{what}.device", "none") != "none"
+        return self._options.get(f"{ZERO}.offload_{what}.device", "none") != "none"
 
     @property
     def dims(self) -> ParallelDims:
@@ -108,21 +117,21 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
     def connect(self, model: Any) -> None:
         super().connect(model)
-        if self.stage == 3 or model.is_full:  # the other stages copy the weights that train
+        if self.stage == 3 or model.is_full:  # stages 1 and 2 copy the trainable weights
             free_gathered_layers(self.device)
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
-        return DeepSpeedWeights(PRECISION_NAMES[dtype])
+        return _PrecisionWithoutInputCast(PRECISION_NAMES[dtype])
 
-    def check(self, lm: CausalLM, recipe: TrainingSettings | None) -> None:
+    def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
         import deepspeed
         from deepspeed.runtime.config import DeepSpeedConfigError
 
-        super().check(lm, recipe)
+        super().check(lm, settings)
         accelerator, device = deepspeed.get_accelerator(), self.device.type
         require(
             accelerator.device_name() == device,
-            f"DeepSpeed has chosen another device than {device}. Set DS_ACCELERATOR={device}.",
+            f"DeepSpeed has chosen a device other than {device}. Set DS_ACCELERATOR={device}.",
         )
         require(
             all(d.index in (None, n) for n, d in enumerate(self.parallel_devices or [])),
@@ -135,12 +144,14 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             f"{method} reads weights that ZeRO-3 has not gathered. Use --config fsdp or zero2.",
         )
         self._adapt_to_cpu()
-        if recipe:
-            deepspeed_config.refuse_unsupported(self._settings, self.device)
-            recipe = replace(recipe, micro_batch_size=self.micro_batch_size(recipe))
-            deepspeed_config.refuse_contradictions(self._from_file, recipe, self.dims, lm.dtype)
-        max_grad_norm = recipe.max_grad_norm if recipe else 0.0
-        self.config = deepspeed_config.build(lm, max_grad_norm, self.world_size, self._settings)
+        if settings:
+            deepspeed_config.check_supported(self._options, self.device)
+            settings = replace(settings, micro_batch_size=self.micro_batch_size(settings))
+            deepspeed_config.check_matches_settings(
+                self._user_config, settings, self.dims, lm.dtype
+            )
+        max_grad_norm = settings.max_grad_norm if settings else 0.0
+        self.config = deepspeed_config.build(lm, max_grad_norm, self.world_size, self._options)
         try:
             deepspeed.DeepSpeedConfig(self.config)
         except (ValueError, AssertionError, TypeError, DeepSpeedConfigError) as error:
@@ -150,15 +161,15 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         import deepspeed
 
         if self.device.type == "cpu":
-            # Gloo does this op's job without a 40 s compile, and torch has fp16 on any CPU.
+            # Gloo replaces this op, which takes 40 s to compile. torch supports fp16 on every CPU.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
-    def micro_batch_size(self, recipe: TrainingSettings) -> int | Literal["auto"]:
-        return deepspeed_config.micro_batch_size(self._from_file, recipe, self.world_size)
+    def micro_batch_size(self, settings: TrainingSettings) -> int | Literal["auto"]:
+        return deepspeed_config.micro_batch_size(self._user_config, settings, self.world_size)
 
     def setup_environment(self) -> None:
-        DDPStrategy.setup_environment(self)  # DeepSpeedStrategy's refuses a CPU
+        DDPStrategy.setup_environment(self)  # DeepSpeedStrategy's version refuses a CPU
 
     def setup_distributed(self) -> None:
         import deepspeed
@@ -178,7 +189,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
         self._parameters, self._values = lm.trainable, values
         for name, parameter in lm.trainable.items():
-            if name not in lm.added:  # the engine keeps the fp32 masters, and splits them
+            if name not in lm.added:  # DeepSpeed keeps and shards the fp32 master weights
                 materialize(parameter, torch.empty_like(parameter, dtype=lm.dtype))
         if self.stage < 3:
             return
@@ -191,16 +202,16 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             else:
                 materialize(parameter, lm.loader.value(parameter, self.device))
 
-        # zero.Init is slow to enter, as it patches every module class. So it splits the first
-        # parameter only, which can then split the others.
+        # Entering zero.Init is slow, because it patches every module class. Use it for the first
+        # parameter only, which then has a method to shard the others.
         first, *others = lm.parameters()
         load(first)
         with deepspeed.zero.Init(config_dict_or_path=self.config, dtype=lm.dtype):
-            nn.ParameterList([first])  # it splits those of any new module
+            nn.ParameterList([first])  # zero.Init shards the parameters of each new module
         for parameter in others:
             load(parameter)
             first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
-        # ZeRO-3 gathers a parameter when its own module is called, unless it is told of others.
+        # ZeRO-3 gathers a parameter only for its own module, so declare the other modules' uses.
         for module, parameter in trainable.borrowed_parameters(lm):
             deepspeed.zero.register_external_parameter(module, parameter)
         for layer in lm.layers:
@@ -211,22 +222,22 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         super().setup(trainer)
         self._trains = trainer.training
         if not self._trains and self.stage < 3:
-            return  # these stages split nothing that evaluation uses
+            return  # stages 1 and 2 shard nothing that evaluation uses
         try:
-            self._engine = self._make_engine()
-        except (ValueError, AssertionError, TypeError) as error:  # how it checks its config
-            if not self._from_file:
+            self._zero = self._initialize_deepspeed()
+        except (ValueError, AssertionError, TypeError) as error:  # raised for a bad config
+            if not self._user_config:
                 raise
             raise UserError(
                 f"DeepSpeed cannot start with your config: {first_line(error)}\nRemove that "
                 "setting, or leave the config out."
             ) from error
-        self.model = self._engine
-        if self._trains:  # DeepSpeed has made its master weights from half-precision copies
-            deepspeed_state.write_masters(self._engine, self._parameters, self._values)
+        self.model = self._zero
+        if self._trains:  # DeepSpeed made its master weights from half-precision copies
+            deepspeed_state.write_masters(self._zero, self._parameters, self._values)
             self._values = {}
 
-    def _make_engine(self) -> deepspeed_state.Engine:
+    def _initialize_deepspeed(self) -> deepspeed_state.DeepSpeedEngine:
         import deepspeed
 
         engine, *_ = deepspeed.initialize(
@@ -239,34 +250,34 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         return engine
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Lightning would enter the engine once for the step. It must see each pack instead."""
+        """Bypass DeepSpeed's wrapper, which must be called for each pack, not for the step."""
         assert self.lightning_module is not None
         return self.lightning_module.training_step(*args, **kwargs)
 
     def accumulate(self, is_last: bool) -> AbstractContextManager[Any]:
-        self._engine.set_gradient_accumulation_boundary(is_last)
+        self._zero.set_gradient_accumulation_boundary(is_last)
         return nullcontext()
 
     def forward(self, pack: Pack) -> Tensor:
-        return self._engine(pack)
+        return self._zero(pack)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:
-        optimizer.step()  # the engine's, which clips as its config says and clears the gradients
-        deepspeed_state.check_storable(self._engine)
-        if not self._engine.was_step_applied():
+        optimizer.step()  # DeepSpeed's step also clips and zeroes the gradients
+        deepspeed_state.check_storable(self._zero)
+        if not self._zero.was_step_applied():
             return math.inf
-        return float(self._engine.get_global_grad_norm())
+        return float(self._zero.get_global_grad_norm())
 
     def keep_gathered(self, lm: CausalLM, keep: bool) -> None:
-        """ZeRO-3 releases a parameter once no module uses it, so generation poses as a module."""
-        if self._settings.get(f"{ZERO}.offload_param.device") == "nvme":
-            return  # each gathered weight would hold one of its few buffers
+        """ZeRO-3 releases a parameter when no module uses it, so add a fake module as a user."""
+        if self._options.get(f"{ZERO}.offload_param.device") == "nvme":
+            return  # each gathered weight would occupy one of the few NVMe buffers
         parameters: list[Any] = list(lm.parameters())
         for parameter in parameters:
             if keep:
-                parameter.ds_active_sub_modules.add(_GENERATION)
+                parameter.ds_active_sub_modules.add(_GENERATION_MODULE_ID)
                 continue
-            parameter.ds_active_sub_modules.discard(_GENERATION)
+            parameter.ds_active_sub_modules.discard(_GENERATION_MODULE_ID)
             if parameter.ds_status.name == "AVAILABLE" and not parameter.ds_persist:
                 parameter.partition()
 
@@ -281,30 +292,31 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
                 parameter.copy_(values[name])
         if self._trains:
-            deepspeed_state.write_masters(self._engine, lm.trainable, values)
+            deepspeed_state.write_masters(self._zero, lm.trainable, values)
         else:
             self._values = values
 
     def read_optimizer(self, lm: CausalLM) -> OptimizerState | None:
-        return deepspeed_state.read_optimizer(self._engine, lm) if self._trains else None
+        return deepspeed_state.read_optimizer(self._zero, lm) if self._trains else None
 
     def write_optimizer(self, lm: CausalLM, state: OptimizerState) -> None:
-        deepspeed_state.write_optimizer(self._engine, lm.trainable, state)
+        deepspeed_state.write_optimizer(self._zero, lm.trainable, state)
 
     def release(self) -> None:
         super().release()
-        if self._engine is not None:
-            self._engine.destroy()
+        if self._zero is not None:
+            self._zero.destroy()
         self.model = self.lightning_module
-        self._engine = None
+        self._zero = None
         self._trains = False
         self._parameters, self._values = {}, {}
 
 
 def _gather_on_access(is_on: bool, layer: nn.Module, *_: Any) -> None:
-    """Some layers read a child's weight without calling it, as Qwen3.5's do their convolution's.
+    """Make ZeRO-3 gather a weight that a layer reads without calling the weight's module.
 
-    ZeRO-3 notices that only inside its engine's forward pass, which evaluation does not go through.
+    Qwen3.5's layers read their convolution's weight in this way. ZeRO-3 handles such reads only
+    inside DeepSpeed's own forward pass, which evaluation bypasses.
     """
     if torch.is_grad_enabled():
         return

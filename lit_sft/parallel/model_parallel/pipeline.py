@@ -1,7 +1,7 @@
-"""Pipeline parallelism: each stage holds a run of layers.
+"""Pipeline parallelism: each stage holds consecutive layers.
 
-To train, torch's 1F1B schedule moves the packs. To generate, all stages run the same code, and
-the parts that a stage lacks are stand-ins that receive, send or wait for a result.
+In training, torch's 1F1B schedule moves the packs between stages. In evaluation, all stages run the
+same code, and the modules that a stage lacks are replaced by stubs that communicate instead.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from lit_sft.data.batches.packing import Pack
 from lit_sft.models.causal_lm import CausalLM
 
 
-class _StandIn(nn.Module):
+class _Stub(nn.Module):
     def __init__(self, lm: CausalLM, mesh: DeviceMesh) -> None:
         super().__init__()
         self.group = mesh.get_group()
@@ -28,14 +28,14 @@ class _StandIn(nn.Module):
         self.dtype, self.config = lm.dtype, lm.config.get_text_config()
 
 
-class _Embedding(_StandIn):
+class _ReceiveHidden(_Stub):
     def forward(self, ids: Tensor) -> Tensor:
         hidden = ids.new_empty(*ids.shape, self.config.hidden_size, dtype=self.dtype)
         dist.recv(hidden, group=self.group, group_src=self.stage - 1)
         return hidden
 
 
-class _Norm(_StandIn):
+class _SendHidden(_Stub):
     def forward(self, hidden: Tensor) -> Tensor:
         if not self.training:
             dist.send(
@@ -44,7 +44,7 @@ class _Norm(_StandIn):
         return hidden
 
 
-class _Head(_StandIn):
+class _ReceiveResult(_Stub):
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
             return self.broadcast(hidden.new_empty(*hidden.shape[:-1], self.config.vocab_size))
@@ -55,29 +55,29 @@ class _Head(_StandIn):
         return result
 
 
-def cut(lm: CausalLM, mesh: DeviceMesh) -> None:
-    """Take away, before anything is loaded, what other stages hold."""
+def keep_own_stage(lm: CausalLM, mesh: DeviceMesh) -> None:
+    """Remove the modules that other stages hold, before any weight is loaded."""
     decoder, stage, stages = lm.decoder, mesh.get_local_rank(), mesh.size()
     own = np.array_split(np.arange(len(decoder.layers)), stages)[stage]
     decoder.layers = nn.ModuleList(decoder.layers[int(index)] for index in own)
-    for index, layer in enumerate(decoder.layers):  # transformers' cache counts from 0
+    for index, layer in enumerate(decoder.layers):  # transformers' KV cache expects indices from 0
         layer.self_attn.layer_idx = index
     decoder.config.num_hidden_layers = len(own)
     if kinds := getattr(decoder.config, "layer_types", None):
         decoder.config.layer_types = [kinds[index] for index in own]
     if stage > 0:
-        decoder.embed_tokens = _Embedding(lm, mesh)
+        decoder.embed_tokens = _ReceiveHidden(lm, mesh)
     if stage < stages - 1:
-        decoder.norm = _Norm(lm, mesh)
-        lm.model.set_output_embeddings(_Head(lm, mesh))
+        decoder.norm = _SendHidden(lm, mesh)
+        lm.model.set_output_embeddings(_ReceiveResult(lm, mesh))
         lm.skips_unread = False
 
 
 def share_results(lm: CausalLM, mesh: DeviceMesh) -> None:
-    """In evaluation, the last stage's head sends its result to the stand-ins of the others."""
+    """In evaluation, make the last stage's head broadcast its result to the other stages."""
     if mesh.get_local_rank() < mesh.size() - 1:
         return
-    sender = _Head(lm, mesh)
+    sender = _ReceiveResult(lm, mesh)
 
     def send(head: nn.Module, _: Any, result: Tensor) -> Tensor:
         return result if head.training else sender.broadcast(result)
@@ -85,8 +85,8 @@ def share_results(lm: CausalLM, mesh: DeviceMesh) -> None:
     lm.head.register_forward_hook(send)
 
 
-class _Layers(nn.Module):
-    """One stage's part of the model. The schedule passes tensors only, so a pack is a number."""
+class _StageModule(nn.Module):
+    """One stage of the model. The schedule passes only tensors, so packs go by their index."""
 
     def __init__(
         self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], mesh: DeviceMesh
@@ -96,8 +96,8 @@ class _Layers(nn.Module):
         self.is_first = mesh.get_local_rank() == 0
         self.is_last = mesh.get_local_rank() == mesh.size() - 1
 
-    def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        pack = self.packs[int(number)]
+    def forward(self, received: Tensor, index: Tensor) -> Tensor:
+        pack = self.packs[int(index)]
         if self.is_last:
             return self.loss_of(pack, received)[None]
         hidden = self.lm.hidden(pack, None if self.is_first else received)
@@ -105,7 +105,7 @@ class _Layers(nn.Module):
 
 
 class _Stage(PipelineStage):
-    """Gives each backward pass what `manual_backward` would: the loss scale and the hooks."""
+    """Adds the loss scaling and the hooks of Lightning's `manual_backward` to each backward pass."""
 
     def __init__(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -131,14 +131,15 @@ def run(
     loss_of: Callable[..., Tensor],
     weight: float,
 ) -> Tensor:
-    """Backpropagate `weight` times each pack's loss. Returns the losses' sum on every stage."""
+    """Backpropagate `weight` times each pack's loss. Return the losses' sum on every stage."""
     device = strategy.root_device
-    layers = _Layers(lm, packs, loss_of, mesh)
+    layers = _StageModule(lm, packs, loss_of, mesh)
     ids = torch.stack([pack.ids for pack in packs])
     shape = (1, ids.size(1), lm.decoder.config.hidden_size)
     hidden_example = torch.empty(shape, dtype=lm.dtype, device="meta", requires_grad=True)
     loss_example = torch.empty(1, device="meta", requires_grad=True)
-    # A stage is built for one shape. Building one for each step costs less than padding all steps.
+    # A stage is built for one input shape. Rebuilding it for every step costs less than padding all
+    # steps to the same length.
     stage = _Stage(
         strategy,
         layers,
@@ -157,7 +158,7 @@ def run(
 
     schedule = Schedule1F1B(stage, len(packs), weighted, scale_grads=False)
     inputs = (ids,) if layers.is_first else ()
-    numbers = torch.arange(len(packs))
-    schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
+    indices = torch.arange(len(packs))
+    schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
     dist.all_reduce(total, group=mesh.get_group())
     return total

@@ -1,4 +1,4 @@
-"""Tensor and pipeline parallelism, alone or together. The devices left over share the data."""
+"""Tensor and pipeline parallelism, alone or together. Any further devices are data-parallel."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,20 +26,24 @@ from lit_sft.parallel.base import ParallelDims, SFTStrategy, TrainingSettings
 from lit_sft.parallel.model_parallel import pipeline, tensor
 from lit_sft.parallel.parts import Part
 
-_OTHERS = "Use --config zero3 or fsdp"
+_ALTERNATIVES = "Use --config zero3 or fsdp"
 
 
 def why_cannot_split(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> str | None:
-    """Why the model cannot be split so, with what would work."""
+    """Return why the model cannot be split in this way and what would work, or None if it can."""
     config = lm.config.get_text_config()
     if not lm.has_own_layers:
         known = ", ".join(name for name, family in FAMILIES.items() if family.own_layers)
         why = lm.why_unpacked or f"it is none of {known}"
-        return f"This model cannot be split by tensor or pipeline: {why}. {_OTHERS}."
+        return f"This model cannot be split by tensor or pipeline: {why}. {_ALTERNATIVES}."
     if tensor > 1 and moe.find(lm):
-        return f"Tensor parallelism cannot split a mixture of experts. {_OTHERS}, or a pipeline."
+        return (
+            f"Tensor parallelism cannot split a mixture of experts. {_ALTERNATIVES}, or a pipeline."
+        )
     if tensor > 1 and (method := trainable.needs_unsharded_weights(lm)):
-        return f"{method} needs whole weights, which tensor parallelism splits. {_OTHERS}."
+        return (
+            f"{method} needs unsharded weights, which tensor parallelism splits. {_ALTERNATIVES}."
+        )
     heads, layers = config.num_key_value_heads, config.num_hidden_layers
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and config.hidden_size % n == 0]
     if tensor not in sizes:
@@ -66,7 +70,7 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
 
     Args:
         tensor: How many devices split each layer. They should be on one node.
-        pipeline: How many stages the layers are cut into.
+        pipeline: How many stages the layers are divided into.
         sequence: Also split the activations between blocks, by token. Needs `tensor` above 1.
         timeout: Seconds to wait for another process before giving up.
     """
@@ -94,7 +98,7 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
             rank=self.global_rank // (self.tensor * self.pipeline),
             ranks=self.dims.data,
             min_packs=self.pipeline,
-            equal_packs=self.pipeline > 1,  # a stage is built for one shape
+            equal_packs=self.pipeline > 1,  # a pipeline stage is built for one input shape
             token_multiple=self.tensor if self.sequence else 1,
         )
 
@@ -107,14 +111,14 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
             mesh_dim_names=("data_parallel", "pipeline", "tensor_parallel"),
         )
 
-    def check(self, lm: CausalLM, recipe: TrainingSettings | None) -> None:
-        super().check(lm, recipe)
+    def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
+        super().check(lm, settings)
         if problem := why_cannot_split(lm, self.tensor, self.pipeline, self.world_size):
             raise UserError(problem)
 
     @cached_property
-    def _ends(self) -> dist.ProcessGroup:
-        """The first and the last stage of this process's pipeline."""
+    def _end_stages(self) -> dist.ProcessGroup:
+        """The process group of the first and the last stage of this process's pipeline."""
         pairs = self.device_mesh.mesh[:, [0, -1]].transpose(1, 2).reshape(-1, 2)
         return dist.new_subgroups_by_enumeration(pairs.tolist())[0]
 
@@ -123,13 +127,13 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         embedding = lm.decoder.embed_tokens.weight
         is_tied = embedding is lm.head.weight
         slices = tensor.Slices(
-            tensor.Ranks(ranks), lambda weight, cut: lm.loader.value(weight, self.device, cut)
+            tensor.Group(ranks), lambda weight, cut: lm.loader.value(weight, self.device, cut)
         )
         if self.pipeline > 1:
-            pipeline.cut(lm, stages)
+            pipeline.keep_own_stage(lm, stages)
         if self.tensor > 1:
             tensor.split(lm, slices, self.sequence)
-        if self.pipeline > 1:  # after the split, which replaces the head
+        if self.pipeline > 1:  # this must follow the tensor split, which replaces the head
             pipeline.share_results(lm, stages)
         is_shared = is_tied and self.pipeline > 1 and embedding.requires_grad
         self._place_trained_weights(lm, slices, shared=embedding if is_shared else None)
@@ -137,36 +141,43 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
     def _place_trained_weights(
         self, lm: CausalLM, slices: tensor.Slices, shared: nn.Parameter | None
     ) -> None:
-        """Note this process's part of each, and where its gradient must be summed. The first and
-        the last stage both hold the `shared` weight."""
+        """Record this process's part of each trainable weight, and where to sum its gradient.
+
+        `shared` is a tied embedding, which both the first and the last stage hold.
+        """
         data_rank, stage, tensor_rank = self.device_mesh.get_coordinate() or ()
         held = set(lm.parameters())
         self.parts, self._summed_over = {}, defaultdict(list)
-        ends = self._ends if shared is not None else None  # every process must help to make it
+        # Creating the group is a collective, so every process does it here.
+        end_stages = self._end_stages if shared is not None else None
         for name, weight in lm.trainable.items():
             if name in lm.added:
                 continue
             shape = lm.trainable_shapes[name]
             if weight not in held:
-                # One number stands in for another stage's weight. So every stage has an optimizer
-                # with state under the same names, and a gradient by which to notice an overflow.
+                # Replace another stage's weight with a single zero. Every stage then has optimizer
+                # state under the same names, and a gradient in which to detect an overflow.
                 materialize(weight, torch.zeros(1, device=self.device))
-                self.parts[weight] = Part(shape, lambda whole: whole.flatten()[:1], counts=False)
+                self.parts[weight] = Part(
+                    shape, lambda unsharded: unsharded.flatten()[:1], is_primary=False
+                )
                 continue
             is_copy = data_rank > 0 or (tensor_rank > 0 and weight not in slices.views)
             is_copy |= weight is shared and stage > 0
-            self.parts[weight] = Part(shape, slices.views.get(weight, uncut), counts=not is_copy)
+            self.parts[weight] = Part(
+                shape, slices.views.get(weight, uncut), is_primary=not is_copy
+            )
             if weight in slices.summed:
-                self._summed_over[slices.ranks.mesh.get_group()].append(weight)
-            if ends and weight is shared:
-                self._summed_over[ends].append(weight)
+                self._summed_over[slices.group.mesh.get_group()].append(weight)
+            if end_stages and weight is shared:
+                self._summed_over[end_stages].append(weight)
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         super().reduce_gradients([p for p in parameters if p not in self.parts])
         for group, weights in self._summed_over.items():
             gradients.all_reduce(weights, group=group)
-        own = [parameter for parameter in parameters if parameter in self.parts]
-        gradients.all_reduce(own, self.dims.data, self.device_mesh.get_group("data_parallel"))
+        local = [parameter for parameter in parameters if parameter in self.parts]
+        gradients.all_reduce(local, self.dims.data, self.device_mesh.get_group("data_parallel"))
 
     def release(self) -> None:
         super().release()

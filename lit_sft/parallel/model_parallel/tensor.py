@@ -1,7 +1,8 @@
-"""Tensor parallelism: attention split by head, and the MLP by column, then by row.
+"""Tensor parallelism: attention is split by head, and the MLP by column and then by row.
 
-Inside a block every tensor is local. DTensor moves data, and gradients, at a block's two ends.
-An adapter's parameters stay whole on each rank, which uses a slice: their gradients then add up.
+Inside a block, every tensor is a plain local tensor. DTensor is used only at the block's input and
+output, to move activations and their gradients. An adapter's parameters stay unsharded on every
+rank. Each rank uses only a slice of them, so their gradients are summed over the ranks.
 """
 
 from collections.abc import Callable
@@ -24,77 +25,81 @@ _BY_ROW = ("o_proj", "down_proj")
 _TOKENS = Shard(1)
 
 
-class Ranks:
-    """The ranks that split each layer, as this one sees them."""
+class Group:
+    """The ranks that split each layer between them."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.size, self.rank = mesh, mesh.size(), mesh.get_local_rank()
 
     def move(
-        self, x: Tensor, now: Placement, to: Placement, gradient: Placement | None = None
+        self, x: Tensor, source: Placement, target: Placement, gradient: Placement | None = None
     ) -> Tensor:
-        """A collective. `gradient` is the placement of the result's gradient, if it is not `to`."""
-        moved = DTensor.from_local(x, self.mesh, [now], run_check=False)
-        return moved.redistribute(placements=[to]).to_local(
+        """Redistribute `x`. This is a collective.
+
+        `gradient` is the placement of the result's gradient, if that differs from `target`.
+        """
+        moved = DTensor.from_local(x, self.mesh, [source], run_check=False)
+        return moved.redistribute(placements=[target]).to_local(
             grad_placements=[gradient] if gradient else None
         )
 
-    def own_view(self, tensor: Tensor, dim: int = 0, groups: int = 1) -> Tensor:
-        """This rank's part along `dim`, taken from each of `groups` equal parts."""
-        return tensor.unflatten(dim, (groups, -1)).tensor_split(self.size, dim + 1)[self.rank]
+    def local_view(self, tensor: Tensor, dim: int = 0, sections: int = 1) -> Tensor:
+        """Divide `dim` into equal `sections`, and return a view of this rank's part of each."""
+        return tensor.unflatten(dim, (sections, -1)).tensor_split(self.size, dim + 1)[self.rank]
 
-    def own(self, tensor: Tensor, dim: int = 0, groups: int = 1) -> Tensor:
-        """The same, with the groups joined."""
-        return self.own_view(tensor, dim, groups).flatten(dim, dim + 1)
+    def local(self, tensor: Tensor, dim: int = 0, sections: int = 1) -> Tensor:
+        """Like `local_view`, with the sections joined into one dimension."""
+        return self.local_view(tensor, dim, sections).flatten(dim, dim + 1)
 
 
 class _SplitHead(Head):
-    """Split along the hidden size, like the embedding with which it may share its weight."""
+    """A head split along the hidden size, like the embedding whose weight it may share."""
 
-    def __init__(self, head: Head, ranks: Ranks) -> None:
+    def __init__(self, head: Head, group: Group) -> None:
         super().__init__(head.weight, head.kernels, head.dtype, head.normalizes, head.transform)
         self.token_adapter = head.token_adapter
-        self.ranks = ranks
+        self.group = group
 
     def lengths(self, rows: Tensor) -> Tensor:
-        own = super().lengths(rows).square()
-        total = self.ranks.move(own, Partial(), Replicate())
-        # Each rank scales its own columns, so it finds only its share of the lengths' gradient.
-        return self.ranks.move(total, Replicate(), Replicate(), gradient=Partial()).sqrt()
+        local = super().lengths(rows).square()
+        total = self.group.move(local, Partial(), Replicate())
+        # Each rank scales only its own columns, so it computes part of the lengths' gradient.
+        return self.group.move(total, Replicate(), Replicate(), gradient=Partial()).sqrt()
 
     def features(self, hidden: Tensor) -> Tensor:
-        own = self.ranks.move(hidden, Replicate(), Shard(hidden.dim() - 1))
-        return super().features(own)
+        local = self.group.move(hidden, Replicate(), Shard(hidden.dim() - 1))
+        return super().features(local)
 
     def project(self, hidden: Tensor, trained: Tensor | None) -> Tensor:
         logits = super().project(hidden, trained)
-        return self.ranks.move(logits, Partial(), Replicate())
+        return self.group.move(logits, Partial(), Replicate())
 
     def project_back(self, gradient: Tensor, trained: Tensor | None) -> Tensor:
-        own = super().project_back(gradient, trained)
-        return self.ranks.move(own, Shard(1), Replicate())
+        local = super().project_back(gradient, trained)
+        return self.group.move(local, Shard(1), Replicate())
 
 
 @dataclass
 class Slices:
-    """Loads this rank's slices of the model's own weights, and notes which they are."""
+    """Loads this rank's slices of the base model's weights, and records where they lie."""
 
-    ranks: Ranks
-    read: Callable[[Tensor, Cut], Tensor]  # the part of a weight's value that a cut takes
-    views: dict[Tensor, Cut] = field(default_factory=dict)  # of each sliced weight
-    # Whole weights that each rank uses on its own heads or tokens, so that their gradients add up
+    group: Group
+    read: Callable[[Tensor, Cut], Tensor]  # reads part of a weight from the model's files
+    views: dict[Tensor, Cut] = field(default_factory=dict)  # for each sliced weight
+    # Unsharded weights whose gradients must be summed, because each rank applies them only to its
+    # own heads or tokens.
     summed: set[Tensor] = field(default_factory=set)
 
-    def load(self, weight: Tensor, dim: int, groups: int = 1) -> None:
-        if weight not in self.views:  # a tied one comes twice
-            cut = partial(self.ranks.own, dim=dim, groups=groups)
+    def load(self, weight: Tensor, dim: int, sections: int = 1) -> None:
+        if weight not in self.views:  # a tied weight is loaded only once
+            cut = partial(self.group.local, dim=dim, sections=sections)
             materialize(weight, self.read(weight, cut))
-            self.views[weight] = partial(self.ranks.own_view, dim=dim, groups=groups)
+            self.views[weight] = partial(self.group.local_view, dim=dim, sections=sections)
 
 
 def split(lm: CausalLM, slices: Slices, sequence: bool) -> None:
-    """With `sequence`, tokens are split between blocks when training."""
-    ranks = slices.ranks
+    """Split the model. With `sequence`, training also splits the tokens between blocks."""
+    group = slices.group
     for layer in lm.decoder.layers:
         blocks = (layer.self_attn, layer.mlp)
         for part in (layer,) if sequence else blocks:
@@ -102,68 +107,68 @@ def split(lm: CausalLM, slices: Slices, sequence: bool) -> None:
         for block in blocks:
             for name, linear in block.named_children():
                 _split_linear(name, linear, slices)
-            _join(block, ranks, sequence)
+            _add_communication(block, group, sequence)
         spec = layer.self_attn.spec
         if spec.slopes:
-            own = ranks.own(torch.tensor(spec.slopes, dtype=torch.float64))
-            layer.self_attn.spec = replace(spec, slopes=tuple(own.tolist()))
+            local = group.local(torch.tensor(spec.slopes, dtype=torch.float64))
+            layer.self_attn.spec = replace(spec, slopes=tuple(local.tolist()))
     slices.summed -= slices.views.keys()
     if sequence:
-        _split_tokens(lm.decoder.layers, ranks)
-        lm.skips_unread = False  # `read_at` counts over all tokens, and a rank has only its own
+        _split_tokens(lm.decoder.layers, group)
+        lm.skips_unread = False  # `read_at` indexes all tokens, but a rank holds only some
     embedding = lm.decoder.embed_tokens
-    if isinstance(embedding, nn.Embedding):  # a pipeline's later stages have none
+    if isinstance(embedding, nn.Embedding):  # only a pipeline's first stage has an embedding
         slices.load(embedding.weight, dim=1)
-        trainable.shard_features(embedding, partial(ranks.own, dim=1))
-        embedding.register_forward_hook(partial(_gather_features, ranks))
+        trainable.shard_features(embedding, partial(group.local, dim=1))
+        embedding.register_forward_hook(partial(_gather_features, group))
     if isinstance(lm.head, Head):
         slices.load(lm.head.weight, dim=1)
-        trainable.shard_features(lm.head, partial(ranks.own, dim=1))
-        lm.model.set_output_embeddings(_SplitHead(lm.head, ranks))
+        trainable.shard_features(lm.head, partial(group.local, dim=1))
+        lm.model.set_output_embeddings(_SplitHead(lm.head, group))
 
 
-def _gather_features(ranks: Ranks, _embedding: nn.Module, _ids: Any, output: Tensor) -> Tensor:
-    return ranks.move(output, Shard(2), Replicate())
+def _gather_features(group: Group, _embedding: nn.Module, _ids: Any, output: Tensor) -> Tensor:
+    return group.move(output, Shard(2), Replicate())
 
 
 def _split_linear(name: str, linear: nn.Module, slices: Slices) -> None:
     base: Any = trainable.base_layer_of(linear)
     if name in _BY_COLUMN:
-        groups = 3 if name == "W_pack" else 1  # q, k and v are each split by head
+        sections = 3 if name == "W_pack" else 1  # q, k and v are each split by head
         for weight_or_bias in base.parameters():
-            slices.load(weight_or_bias, dim=0, groups=groups)
-        trainable.shard_outputs(linear, partial(slices.ranks.own, groups=groups))
+            slices.load(weight_or_bias, dim=0, sections=sections)
+        trainable.shard_outputs(linear, partial(slices.group.local, sections=sections))
     elif name in _BY_ROW:
         slices.load(base.weight, dim=1)
-        trainable.shard_inputs(linear, partial(slices.ranks.own, dim=1))
-        if base.bias is not None and slices.ranks.rank > 0:
+        trainable.shard_inputs(linear, partial(slices.group.local, dim=1))
+        if base.bias is not None and slices.group.rank > 0:
             # The ranks' outputs are summed, so only the first adds the bias.
             base.unused_bias, base.bias = base.bias, None
 
 
-def _join(block: nn.Module, ranks: Ranks, sequence: bool) -> None:
-    """Give a block all tokens, and sum its ranks' outputs."""
+def _add_communication(block: nn.Module, group: Group, sequence: bool) -> None:
+    """Gather all tokens at the block's input, and sum the ranks' results at its output."""
 
     def outside() -> Placement:
         return _TOKENS if sequence and block.training else Replicate()
 
     def enter(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return ranks.move(args[0], outside(), Replicate(), gradient=Partial()), *args[1:]
+        return group.move(args[0], outside(), Replicate(), gradient=Partial()), *args[1:]
 
     def leave(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return ranks.move(output, Partial(), outside())
+        return group.move(output, Partial(), outside())
 
     block.register_forward_pre_hook(enter)
     block.register_forward_hook(leave)
 
 
-def _split_tokens(layers: nn.ModuleList, ranks: Ranks) -> None:
+def _split_tokens(layers: nn.ModuleList, group: Group) -> None:
     def scatter(layer: nn.Module, args: Any) -> Any:
         if layer.training:
-            return ranks.move(args[0], Replicate(), _TOKENS), *args[1:]
+            return group.move(args[0], Replicate(), _TOKENS), *args[1:]
 
     def gather(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
-        return ranks.move(output, _TOKENS, Replicate()) if layer.training else output
+        return group.move(output, _TOKENS, Replicate()) if layer.training else output
 
     layers[0].register_forward_pre_hook(scatter)
     layers[-1].register_forward_hook(gather)
