@@ -1,4 +1,4 @@
-"""The program: picks the command, and turns faults into messages. It imports nothing heavy."""
+"""The program: runs a command, and turns errors into messages. It imports nothing slow."""
 
 import gc
 import logging
@@ -12,13 +12,13 @@ from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
-from lit_sft.console import local_rank, printable, set_up_logging
+from lit_sft.console import local_rank, log, printable, set_up_logging
 from lit_sft.data.records.columns import WrongColumns
 from lit_sft.errors import Interrupted, UserError, is_out_of_memory, require, suggest
 from lit_sft.files import DISK_FULL, CannotWrite
 
 COMMANDS = {
-    "fit": "Train an adapter, or the whole model. --ckpt_path last resumes.",
+    "fit": "Train an adapter, or the entire model. --ckpt_path last resumes.",
     "validate": "Generate and score on the validation data.",
     "test": "Generate and score on the test data.",
     "predict": "Generate for --data.predict.",
@@ -29,21 +29,21 @@ COMMANDS = {
     "doctor": "Check this machine: driver, kernels and each strategy.",
     "prepare": "Build the reference experiment's data.",
     "migrate": "Turn a LLaMA-Factory command or YAML into a config.",
-    "export": "Write a run as a model that stands alone.",
+    "export": "Write a run as a standalone model.",
     "chat": "Talk to a run's model, or to any other.",
-    "serve": "Answer OpenAI's API with such a model.",
+    "serve": "Serve a model through OpenAI's API.",
 }
-# These take `fit`'s options, and their function takes the parsed CLI.
-_CONFIGURED = {
+# These commands take `fit`'s options, and their functions take the parsed `CLI`.
+_TRAINER_COMMANDS = {
     "fit": "fit:fit",
     **dict.fromkeys(("validate", "test", "predict"), "evaluate:evaluate"),
     "check": "check:check",
     "plan": "plan:plan",
 }
-_PARENT = "LIT_SFT_PARENT"
+_PARENT_VARIABLE = "LIT_SFT_PARENT"
 _LOST_PROCESS = (
-    "Another process of this job has died or does not answer. Look for its message. If it left "
-    "none, check whether the system has killed it for lack of memory."
+    "Another process of this job has died or is not responding. Look for its error message. If "
+    "there is none, check whether the system has killed it for lack of memory."
 )
 _LOST_CONNECTION = re.compile(
     "Connection (closed|reset)|Broken pipe|Failed to recv|timed out|wait timeout|process exited",
@@ -60,13 +60,13 @@ def _usage() -> str:
     )
 
 
-def _load(name: str) -> Any:
-    """Collecting garbage would take a third of the time to import torch and the rest."""
+def _import_from_cli(name: str) -> Any:
+    """Import with garbage collection off, which saves a third of the time that torch takes."""
     gc.disable()
     try:
         return resolve_name(f"lit_sft.cli.{name}")
     finally:
-        gc.freeze()  # what is imported stays, so later collections can skip it too
+        gc.freeze()  # modules are never freed, so later collections can skip them too
         gc.enable()
 
 
@@ -81,40 +81,40 @@ def dispatch(arguments: list[str]) -> None:
         command in COMMANDS,
         f"{command} is not a command.{suggest(command, COMMANDS)} See `lit_sft --help`.",
     )
-    if command in _CONFIGURED:
-        cli_class = _load("parser:CLI")
-        run = _load(_CONFIGURED[command])
+    if command in _TRAINER_COMMANDS:
+        cli_class = _import_from_cli("parser:CLI")
+        run = _import_from_cli(_TRAINER_COMMANDS[command])
         run(cli_class(command, rest, COMMANDS[command]))
-    elif command == "compare":  # jsonargparse cannot take any number of paths from a signature
-        _load("compare:compare")(rest)
+    elif command == "compare":  # jsonargparse cannot infer a list of positional paths
+        _import_from_cli("compare:compare")(rest)
     else:
         from jsonargparse import auto_cli
 
         from lit_sft.parsing import PARSER_MODE
 
         module = "doctor.command" if command == "doctor" else command
-        function = _load(f"{module}:{command}")
+        function = _import_from_cli(f"{module}:{command}")
         auto_cli(function, rest, prog=f"lit_sft {command}", parser_mode=PARSER_MODE)
 
 
-def _how_to_go_on(arguments: list[str]) -> str:
+def _how_to_continue(arguments: list[str]) -> str:
     command = next((word for word in arguments if word in COMMANDS), None)
     if command == "fit":
         return "Then resume with --ckpt_path last, or start again if it has saved no checkpoint."
     if command in ("validate", "test", "predict"):
-        return "Then run the same command again, which goes on where this one has stopped."
+        return "Then run the same command again, which continues where this one stopped."
     return "Then run the same command again."
 
 
 def _is_lost_process(error: BaseException) -> bool:
     """Whether torch.distributed has lost its connection to another process of this job."""
-    # Not imported here, since it is slow, and cannot have raised anything unless it is loaded.
+    # torch.distributed is slow to import. If it is not loaded, it cannot have raised the error.
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not isinstance(error, RuntimeError):
         return False
     if distributed.is_initialized():
         processes = distributed.get_world_size()
-    else:  # they have not met yet
+    else:  # the process group has not been formed yet
         processes = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
     text = str(error)
     # NCCL and the store raise a DistError. Gloo raises a RuntimeError that names its source file.
@@ -123,16 +123,17 @@ def _is_lost_process(error: BaseException) -> bool:
 
 
 def explain(error: BaseException, arguments: list[str]) -> str | None:
-    """The message for a fault that is not a bug, or None."""
-    text, go_on = str(error), _how_to_go_on(arguments)
+    """Return the message to show for an error, or None if the error is a bug."""
+    text, how_to_continue = str(error), _how_to_continue(arguments)
     if isinstance(error, CannotWrite) and error.disk_is_full:
-        return f"{text} {go_on}"
-    if isinstance(error, WrongColumns) and error.options:  # the last of two such options counts
+        return f"{text} {how_to_continue}"
+    if isinstance(error, WrongColumns) and error.options:  # appended options override earlier ones
         command = shlex.join(["lit_sft", *map(str, arguments), *error.options])
         return f"{text} The entire command:\n  {command}"
     if isinstance(error, UserError):
         return text
-    # By name, since Lightning is slow to import. One of its checks raises a plain ValueError.
+    # Compare the class by name, because Lightning is slow to import. Its check of
+    # val_check_interval raises a plain ValueError.
     if type(error).__name__ == "MisconfigurationException" or "`val_check_interval` (" in text:
         return f"{text} Check the trainer.* options."
     if is_out_of_memory(error):
@@ -142,22 +143,22 @@ def explain(error: BaseException, arguments: list[str]) -> str | None:
             "--config zero3, or with LoRA --config qlora. `lit_sft plan` shows what fits."
         )
     if isinstance(error, OSError) and error.errno in DISK_FULL:
-        return f"The disk is full. Free some space. {go_on}"
+        return f"The disk is full. Free some space. {how_to_continue}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, RuntimeError) and (taken := re.search(r"port: (\d+).*EADDRINUSE", text)):
         return (
-            f"This job's processes meet at port {taken[1]}, but another program is using it. "
+            f"This job's processes connect on port {taken[1]}, but another program is using it. "
             "Choose another with MASTER_PORT, or with the launcher's option for the port."
         )
     if _is_lost_process(error):
-        return f"{_LOST_PROCESS} {go_on}\ntorch.distributed reported: {text.strip()}"
+        return f"{_LOST_PROCESS} {how_to_continue}\ntorch.distributed reported: {text.strip()}"
     return None
 
 
-def _end_with_parent() -> None:
-    """Lightning's workers would outlive a killed first process, waiting on it with their GPUs."""
-    parent = int(os.environ.setdefault(_PARENT, str(os.getpid())))
+def _exit_with_parent() -> None:
+    """If the first process is killed, its workers would wait forever and keep their GPUs."""
+    parent = int(os.environ.setdefault(_PARENT_VARIABLE, str(os.getpid())))
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -169,24 +170,24 @@ def _end_with_parent() -> None:
 
 
 def _add_advice(record: logging.LogRecord) -> bool:
-    """Lightning may see a dead worker before we do. It then logs one line and kills the job."""
-    record.msg = f"{record.msg}\nError: {_LOST_PROCESS} {_how_to_go_on(sys.argv[1:])}"
+    """Lightning may notice a dead worker before we do. It then logs one line and kills the job."""
+    record.msg = f"{record.msg}\nError: {_LOST_PROCESS} {_how_to_continue(sys.argv[1:])}"
     return True
 
 
-def _report_from_thread(fault: threading.ExceptHookArgs) -> None:
-    """TensorBoard writes in a thread. It raises that one's error again at our next entry."""
-    if not (isinstance(fault.exc_value, OSError) and fault.exc_value.errno in DISK_FULL):
-        threading.__excepthook__(fault)
+def _report_thread_error(report: threading.ExceptHookArgs) -> None:
+    """Hide a full disk in TensorBoard's writer thread. The next logged value raises it again."""
+    if not (isinstance(report.exc_value, OSError) and report.exc_value.errno in DISK_FULL):
+        threading.__excepthook__(report)
 
 
 def main() -> None:
     set_up_logging()
-    threading.excepthook = _report_from_thread
+    threading.excepthook = _report_thread_error
     logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").addFilter(
         _add_advice
     )
-    _end_with_parent()
+    _exit_with_parent()
     try:
         dispatch(sys.argv[1:])
     except KeyboardInterrupt:
@@ -198,13 +199,12 @@ def main() -> None:
         if local_rank():
             if interrupted:
                 os._exit(0)
-            # Most faults strike every process. The first reports it, and its exit ends this one.
+            # Most errors occur in every process. Wait, so that the first process can report the
+            # error and end this one.
             time.sleep(10)
         sys.stdout.flush()
-        print(
-            printable(message if interrupted else f"Error: {message}"), file=sys.stderr, flush=True
-        )
-        # Not sys.exit, whose clean-up can wait for processes that are gone.
+        log.error(printable(message if interrupted else f"Error: {message}"))
+        # sys.exit would run clean-up code that can wait for processes which have already died.
         os._exit(error.exit_code if isinstance(error, UserError) else 1)
 
 

@@ -96,6 +96,9 @@ class _ToStderr(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+_HANDLER = _ToStderr()
+
+
 @cache
 def warn_once(message: str) -> None:
     """Log a warning only the first time, for checks that run more than once."""
@@ -121,7 +124,7 @@ def kept_warnings() -> Iterator[list[str]]:
 
 def show_log() -> None:
     """Show our log from one process per machine, and only errors from the other processes."""
-    log.addHandler(_ToStderr())
+    log.addHandler(_HANDLER)
     log.setLevel(logging.INFO if local_rank() == 0 else logging.ERROR)
     log.propagate = False
 

@@ -35,8 +35,6 @@ from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, gather_alone
 
-FALLBACK = "which is slower, because"  # the words by which `doctor` knows that warning
-
 
 class Method(Protocol):
     """What differs between `Lora` and `Full` while a model is built."""
@@ -202,7 +200,8 @@ def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = gather_a
     for op, failure in lm.kernels.failures.items():
         by_reason[lm.kernels.versions[op], failure].append(op)
     for (version, failure), affected in by_reason.items():
-        log.warning(f"Using the {version} {', '.join(affected)}, {FALLBACK} {failure}.")
+        message = f"Using the {version} {', '.join(affected)}, which is slower, because {failure}."
+        log.warning(message, extra={"kernel_fallback": True})  # `doctor` reads this field
     log.info(f"Kernels: {lm.kernels}")
 
 

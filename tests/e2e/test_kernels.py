@@ -69,9 +69,9 @@ def rank_with_broken_strategies(*arguments):
 def test_doctor_finds_this_machine_sound_with_no_download(cli, strategy):
     command = ("lit_sft", "doctor", "--accelerator=cpu", f"--strategies={strategy}")
     said = cli.shell(*command, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out
-    for subject in ("swiglu", "7B's kind, alone", f"{strategy} on 2"):
+    for subject in ("swiglu", "tiny 7B, one process", f"{strategy} on 2"):
         assert re.search(f"^{subject} +ok ", said, re.MULTILINE), said
-    assert "No fault was found" in said
+    assert "All checks passed" in said
 
 
 def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(
@@ -81,11 +81,11 @@ def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(
     monkeypatch.setattr(processes, "_rank", rank_with_broken_strategies)
     monkeypatch.setattr(doctor_module, "tempfile", SimpleNamespace(mkdtemp=lambda **_: tmp_path))
     monkeypatch.setattr(console.out, "width", 120)
-    with pytest.raises(UserError, match=r"a fault in: fsdp on 2; tp on 2\. The logs are in"):
+    with pytest.raises(UserError, match=r"checks failed: fsdp on 2; tp on 2\. The logs are in"):
         doctor_module.doctor(accelerator="cpu", strategies="fsdp,tp")
     table = capsys.readouterr().out
-    assert re.search("^fsdp on 2 +FAULT +off CPU fp32", table, re.MULTILINE)
-    assert re.search("^tp on 2 +FAULT .*ZeroDivisionError", table, re.MULTILINE)
+    assert re.search("^fsdp on 2 +FAILED +differs from CPU fp32", table, re.MULTILINE)
+    assert re.search("^tp on 2 +FAILED .*ZeroDivisionError", table, re.MULTILINE)
 
 
 def test_doctor_refuses_what_it_does_not_know(cli):

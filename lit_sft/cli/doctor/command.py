@@ -1,4 +1,4 @@
-"""`lit_sft doctor`."""
+"""`lit_sft doctor`: its report on the installed versions, the GPUs and the kernels."""
 
 import platform
 import shutil
@@ -31,7 +31,7 @@ def doctor(
     devices: int | None = None,
     precision: str | None = None,
     kernels: KernelChoice = "auto",
-    strategies: str = ",".join(STRATEGIES),
+    strategies: str = STRATEGIES,
 ) -> None:
     """Check this machine: versions, driver, kernels, and a tiny model under each strategy.
 
@@ -39,15 +39,15 @@ def doctor(
         accelerator: By default the GPUs, if there are any.
         devices: By default all GPUs, or two processes on the CPU.
         precision: 32-true, bf16-mixed or 16-mixed. By default as for training on that device.
-        kernels: As `model.kernels`.
-        strategies: The strategies to try, with commas between them.
+        kernels: The same as `model.kernels` of `fit`.
+        strategies: The strategies to try, separated by commas.
     """
     names = list(dict.fromkeys(name.strip() for name in strategies.split(",") if name.strip()))
+    known = STRATEGIES.split(",")
     for name in names:
         require(
-            name in STRATEGIES,
-            f"--strategies has {name}.{suggest(name, STRATEGIES)} Choose from "
-            f"{', '.join(STRATEGIES)}.",
+            name in known,
+            f"--strategies has {name}.{suggest(name, known)} Choose from {', '.join(known)}.",
         )
     require(devices is None or devices > 0, f"--devices is {devices}. Set it to 1 or more.")
     dtype_of(precision, "cpu")  # refuses a wrong name before anything is run
@@ -58,17 +58,17 @@ def doctor(
         for finding in _examine(folder, accelerator, devices, precision, kernels, names):
             log.info(f"{finding.subject}: {finding.verdict or finding.detail}")
             findings.append(finding)
-    except UserError as error:  # nothing can run on these cards
-        findings.append(Finding("GPUs", "FAULT", str(error)))
+    except UserError as error:  # nothing can run on these GPUs
+        findings.append(Finding("GPUs", "FAILED", str(error)))
     rows = [(finding.subject, finding.verdict, finding.detail) for finding in findings]
     print_table("This machine", ["", "verdict", "detail"], rows, dense=True)
 
-    faults = [finding.subject for finding in findings if finding.verdict == "FAULT"]
-    if faults and any(folder.glob("*.log")):
-        raise UserError(f"There is a fault in: {'; '.join(faults)}. The logs are in {folder}.")
+    failed = [finding.subject for finding in findings if finding.verdict == "FAILED"]
+    if failed and any(folder.glob("*.log")):
+        raise UserError(f"These checks failed: {'; '.join(failed)}. The logs are in {folder}.")
     shutil.rmtree(folder)
-    require(not faults, f"There is a fault in: {'; '.join(faults)}.")
-    out.print("No fault was found.")
+    require(not failed, f"These checks failed: {'; '.join(failed)}.")
+    out.print("All checks passed.")
 
 
 def _examine(
@@ -82,7 +82,7 @@ def _examine(
     if accelerator == "auto":
         accelerator = default_device()
         if unused := gpus.unused_gpus_message():
-            yield Finding("GPUs", "FAULT", unused)
+            yield Finding("GPUs", "FAILED", unused)
     if accelerator == "cuda":
         gpus.check_driver()
         present = torch.cuda.device_count()
@@ -107,7 +107,7 @@ _BAICHUAN2_13B = Sizes(
     vocabulary=125696,
     specs=(AttentionSpec(128**-0.5, alibi_slopes(40)),),
 )
-# What other models ask of attention: grouped key heads, with a window and without.
+# Other models also need grouped-query attention, with and without a sliding window.
 _GROUPED = replace(
     _BAICHUAN2_13B,
     key_heads=8,
@@ -131,23 +131,23 @@ def _version(package: str) -> str:
 
 
 def _gpus(count: int) -> Iterator[Finding]:
-    """Raises UserError if torch cannot use them."""
+    """Describe each GPU. Raise UserError if torch cannot use one of them."""
     gpus.check_architectures(torch.device("cuda", index) for index in range(count))
     for index in range(count):
-        card = torch.cuda.get_device_properties(index)
-        facts = f"{card.total_memory / 1e9:.0f} GB, compute capability {card.major}.{card.minor}"
-        yield Finding(f"GPU {index}", "ok", f"{card.name}, {facts}")
+        gpu = torch.cuda.get_device_properties(index)
+        facts = f"{gpu.total_memory / 1e9:.0f} GB, compute capability {gpu.major}.{gpu.minor}"
+        yield Finding(f"GPU {index}", "ok", f"{gpu.name}, {facts}")
 
 
 def _kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
-    """The check that each run starts with, at the sizes of Baichuan2-13B."""
+    """Run the kernel check that every run starts with, at the sizes of Baichuan2-13B."""
     chosen, grouped = Kernels(choice), Kernels(choice)
     chosen.choose(OPS, _BAICHUAN2_13B, device, dtype)
     grouped.choose(["attention"], _GROUPED, device, dtype)
     for op, taken in chosen.versions.items():
         if failed := next((each for each in (chosen, grouped) if op in each.failures), None):
-            instead = f"Runs would take the slower, {failed.versions[op]} one."
-            yield Finding(op, "FAULT", f"{failed.failures[op]}. {instead}")
+            instead = f"Runs would use the slower {failed.versions[op]} version."
+            yield Finding(op, "FAILED", f"{failed.failures[op]}. {instead}")
         elif taken != "plain":
             yield Finding(op, "ok", f"the {taken} version equals the plain one")
         elif op == "attention" and (reason := flash.why_unavailable(device, dtype)):

@@ -1,9 +1,10 @@
-"""Running `lit_sft` on several ranks, many times over.
+"""Running `lit_sft` jobs on several ranks, with little start-up time.
 
-Importing its libraries takes longer than a tiny job does, so the ranks fork from a server that has
-imported them once. Each is a process of its own, with the environment that torchrun would give it.
+Importing the libraries takes longer than a tiny job does, so the ranks fork from a server that has
+imported them once. Each rank is a separate process, with the environment that torchrun would set.
 """
 
+import logging
 import multiprocessing
 import os
 import runpy
@@ -18,14 +19,16 @@ from pathlib import Path
 
 import torch
 
+from lit_sft import console
+
 _TIME_LIMIT = 240  # seconds
-_GRACE = 15  # after one rank has failed, for the first rank to say why
-# Not DeepSpeed, which chooses its device when it is imported.
+_GRACE = 15  # seconds that the first rank gets to report the error after any rank has failed
+# DeepSpeed is not preloaded, because it chooses its device when it is imported.
 _PRELOADED = ["lit_sft.cli.parser", "matplotlib.figure", "nltk.translate.bleu_score"]
 
 
 def run(arguments: list[str], ranks: int, log: Path) -> str | None:
-    """Returns what went wrong, if anything did. All output goes to `log`."""
+    """Return the first error or kernel fallback of any rank, or None. All output goes to `log`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with reserved_port() as port:
@@ -34,15 +37,16 @@ def run(arguments: list[str], ranks: int, log: Path) -> str | None:
             for rank in range(ranks)
         ]
         codes = _exit_codes(processes)
+    problems = log.with_suffix(".problems")
+    if problems.exists():
+        return problems.read_text("utf-8", "replace").partition("\n")[0]
     if any(codes):
-        said = log.read_text("utf-8", "replace").strip().splitlines() or [""]
-        errors = [line for line in said if "Error: " in line]
-        return (errors or said)[-1] or f"Its processes ended with the codes {codes}."
+        return f"Its processes ended with the exit codes {codes}."
     return f"It did not end in {_TIME_LIMIT} seconds." if None in codes else None
 
 
 def _exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:
-    """Runs them. The code is None for one that had to be killed."""
+    """Run the processes, and return their exit codes. None means that one had to be killed."""
     deadline = time.monotonic() + _TIME_LIMIT
     try:
         for process in processes:
@@ -62,17 +66,17 @@ def _exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:
 
 @contextmanager
 def reserved_port() -> Iterator[str]:
-    """A port for the ranks to meet at. A port that was only found free could go to any new socket
-    before the first rank listens on it."""
+    """Reserve a port for the ranks to connect on. If it were only checked to be free, another
+    socket could take it before the first rank listens on it."""
     with socket.socket() as holder:
-        # The rank may share the port, as both set this option and the holder never listens.
+        # The first rank can bind the port too, as both set this option and this one never listens.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield str(holder.getsockname()[1])
 
 
 def torchrun_environment(rank: int, ranks: int, port: str) -> dict[str, str]:
-    """What torchrun sets for one of the processes of a single machine."""
+    """The variables that torchrun sets for one process of a job on a single machine."""
     return {
         "TORCHELASTIC_RUN_ID": "lit_sft",
         "MASTER_ADDR": "127.0.0.1",
@@ -87,13 +91,28 @@ def torchrun_environment(rank: int, ranks: int, port: str) -> dict[str, str]:
 
 def _rank(arguments: list[str], rank: int, ranks: int, port: str, log: Path) -> None:
     os.environ.update(torchrun_environment(rank, ranks, port))
-    os.chdir(log.parent)  # or the trial would be noted as the working folder's latest run
+    os.chdir(log.parent)  # keeps the trial from becoming the user's latest run
     os.environ["LIT_SFT_CACHE"] = str(log.parent / "cache")
-    # No rank started another, so none need watch one.
+    # The ranks were not started by the first rank, so they must not watch it as their parent.
     os.environ["LIT_SFT_PARENT"] = str(os.getpid())
     with log.open("ab") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
-    torch.set_num_threads(1)  # the ranks would fight over the cores
+    torch.set_num_threads(1)  # the ranks share the cores
     sys.argv = ["lit_sft", *arguments]
-    runpy.run_module("lit_sft", run_name="__main__")
+
+    def report(problem: str) -> None:
+        with log.with_suffix(".problems").open("ab") as file:
+            file.write(f"{problem}\n".encode(errors="replace"))
+
+    def watch_log(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR or getattr(record, "kernel_fallback", False):
+            report(record.getMessage())
+        return True
+
+    console.log.addFilter(watch_log)
+    try:
+        runpy.run_module("lit_sft", run_name="__main__")
+    except Exception as error:  # a bug, which is raised and not logged
+        report(f"{type(error).__name__}: {error}")
+        raise

@@ -1,7 +1,11 @@
-"""Training a tiny Baichuan2 under each strategy, and comparing it with one CPU process in fp32."""
+"""Training a tiny Baichuan2 under each strategy, and comparing it with one CPU process in fp32.
+
+The model and its tokenizer are generated on the spot, so nothing is downloaded.
+"""
 
 import io
 import json
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,16 +20,15 @@ from torch import Tensor
 from lit_sft import files
 from lit_sft.cli.doctor import processes
 from lit_sft.data.source_files import find_files
-from lit_sft.models.build import FALLBACK
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.source import load_config
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage.run.folder import Run
 
-RECORDS = "demo://train"
+_RECORDS = "demo://train"
 _VOCABULARY = 2048
-# Its heads are as wide as the real ones, so a GPU runs the same attention kernel.
+# The heads are as wide as the real model's, so that a GPU runs the same attention kernel.
 _SIZES = {
     "hidden_size": 256,
     "intermediate_size": 352,
@@ -35,8 +38,8 @@ _SIZES = {
 }
 
 
-def write(folder: Path, alibi: bool) -> Path:
-    """Of the 13B's kind with `alibi`, and else of the 7B's."""
+def _write_tiny_model(folder: Path, alibi: bool) -> Path:
+    """With `alibi` it has the architecture of Baichuan2-13B, and otherwise that of the 7B."""
     positions = {} if alibi else {"max_position_embeddings": 4096}
     files.write_json(folder / "config.json", {"model_type": "baichuan", **_SIZES, **positions})
     files.write(folder / "tokenizer.model", _tokenizer())
@@ -44,7 +47,7 @@ def write(folder: Path, alibi: bool) -> Path:
     weights = {}
     model = build_empty(load_config(str(folder)), torch.float32, packed=False)
     for name, empty in model.named_parameters():
-        if empty.dim() == 1:  # a norm's
+        if empty.dim() == 1:  # a norm's weight
             weights[name] = torch.ones(empty.shape)
         else:
             weights[name] = torch.randn(empty.shape, generator=generator) / empty.size(1) ** 0.5
@@ -53,7 +56,7 @@ def write(folder: Path, alibi: bool) -> Path:
 
 
 def _tokenizer() -> bytes:
-    (path,) = find_files(RECORDS, "train")
+    (path,) = find_files(_RECORDS, "train")
     records = map(json.loads, path.read_bytes().splitlines())
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -70,28 +73,27 @@ def _tokenizer() -> bytes:
     return model.getvalue()
 
 
-# Not zero3_nvme, which needs a disk of the user's choice, nor qlora, whose result differs.
-STRATEGIES = (
-    *("ddp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"),
-    *("fsdp", "tp", "pp"),
-)
-# Three steps with dropout, then a validation. AdamW or clipping would hide a gradient's scale.
-_JOB = (
-    *(f"--data.train={RECORDS}", "--data.max_samples=52", "--data.val_size=4"),
-    *("--data.max_length=96", "--data.global_batch_size=16", "--trainer.max_epochs=1"),
-    *("--model.optimizer=sgd", "--model.learning_rate=0.05", "--trainer.gradient_clip_val=0"),
-    *("--model.lora.targets=all", "--model.lora.dropout=0.1"),
-    *("--model.generation.max_new_tokens=4", "--trainer.logger=false"),
+# zero3_nvme is left out because it needs a disk that the user chooses, and qlora because its result
+# differs.
+STRATEGIES = "ddp,zero1,zero2,zero3,zero2_offload,zero3_offload,fsdp,tp,pp"
+# Three steps with dropout, then a validation. AdamW or clipping would hide a wrong gradient scale.
+_JOB = shlex.split(
+    f"--data.train={_RECORDS} --data.max_samples=52 --data.val_size=4 --data.max_length=96 "
+    "--data.global_batch_size=16 --trainer.max_epochs=1 --trainer.gradient_clip_val=0 "
+    "--model.optimizer=sgd --model.learning_rate=0.05 --model.lora.targets=all "
+    "--model.lora.dropout=0.1 --model.generation.max_new_tokens=4 --trainer.logger=false"
 )
 _REFERENCE = ("--trainer.accelerator=cpu", "--trainer.precision=32-true", "--model.kernels=plain")
-# How far what was learned may be from the reference, as a share of its size.
+# The largest accepted relative difference from the reference run.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.05}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of `doctor`'s table."""
+
     subject: str
-    verdict: Literal["ok", "FAULT", "skipped", ""]  # the last is for a plain fact
+    verdict: Literal["ok", "FAILED", "skipped", ""]  # empty for a plain fact
     detail: str
 
 
@@ -101,7 +103,7 @@ class _Failure(Exception):
 
 @dataclass(frozen=True)
 class _Result:
-    learned: Tensor  # all of LoRA's B, which starts at zero
+    learned: Tensor  # all of LoRA's B matrices, which start at zero
     validation_loss: float
 
 
@@ -115,15 +117,15 @@ class Trials:
 
     def findings(self, strategies: Sequence[str]) -> Iterator[Finding]:
         try:
-            yield from self._of_model("7B", alibi=False, strategies=())
-            yield from self._of_model("13B", alibi=True, strategies=strategies)
+            yield from self._try_model("7B", alibi=False, strategies=())
+            yield from self._try_model("13B", alibi=True, strategies=strategies)
         except _Failure as failure:
-            yield Finding("CPU in fp32", "FAULT", str(failure))
+            yield Finding("CPU in fp32", "FAILED", str(failure))
 
-    def _of_model(self, size: str, alibi: bool, strategies: Sequence[str]) -> Iterator[Finding]:
-        model = write(self.folder / size, alibi)
+    def _try_model(self, size: str, alibi: bool, strategies: Sequence[str]) -> Iterator[Finding]:
+        model = _write_tiny_model(self.folder / size, alibi)
         reference = self._fit(model, "reference", _REFERENCE, ranks=1)
-        yield self._trial(f"{size}'s kind, alone", model, reference, None, ranks=1)
+        yield self._trial(f"tiny {size}, one process", model, reference, None, ranks=1)
         for strategy in strategies:
             in_pairs = strategy in ("tp", "pp")
             ranks = self.devices - self.devices % 2 if in_pairs else self.devices
@@ -145,13 +147,13 @@ class Trials:
         try:
             result = self._fit(model, strategy or "alone", arguments, ranks)
         except _Failure as failure:
-            return Finding(subject, "FAULT", str(failure))
+            return Finding(subject, "FAILED", str(failure))
         adapter = float((result.learned - reference.learned).norm() / reference.learned.norm())
         loss = abs(result.validation_loss / reference.validation_loss - 1)
         tolerance = _TOLERANCE[dtype_of(self.precision, self.accelerator)]
         close = adapter <= tolerance and loss <= tolerance
-        detail = f"off CPU fp32 by {adapter:.1e} in the adapter, {loss:.1e} in the loss"
-        return Finding(subject, "ok" if close else "FAULT", detail)
+        detail = f"differs from CPU fp32 by {adapter:.1e} in the adapter, {loss:.1e} in the loss"
+        return Finding(subject, "ok" if close else "FAILED", detail)
 
     def _fit(self, model: Path, name: str, arguments: Sequence[str], ranks: int) -> _Result:
         run = Run(self.folder / f"{model.name}-{name}")
@@ -159,9 +161,6 @@ class Trials:
         command = ["fit", *arguments, *_JOB, f"--model.name_or_path={model}", f"--run={run.path}"]
         if problem := processes.run(command, ranks, log):
             raise _Failure(problem)
-        for line in log.read_text("utf-8", "replace").splitlines():
-            if FALLBACK in line:  # on any rank's device
-                raise _Failure(line)
         tensors = sorted(run.read_weights().tensors.items())
         learned = torch.cat([tensor.flatten() for key, tensor in tensors if ".lora_B." in key])
         return _Result(learned, json.loads(run.results_file.read_bytes())["val/loss"])

@@ -105,7 +105,7 @@ class _StageModule(nn.Module):
 
 
 class _Stage(PipelineStage):
-    """Adds the loss scaling and the hooks of Lightning's `manual_backward` to each backward pass."""
+    """Adds the loss scaling and hooks of Lightning's `manual_backward` to each backward pass."""
 
     def __init__(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
