@@ -25,10 +25,10 @@ def chat(
         run: The run's folder. By default the latest.
         ckpt_path: best, last or a file, in place of what the run has last saved.
         system: The system text.
-        max_new_tokens: The longest answer. By default the run's.
+        max_new_tokens: The limit on an answer's length. By default the run's.
         precision: 32-true, bf16-mixed or 16-mixed.
         model: A base model or an export, in place of a run.
-        adapter: A PEFT adapter. By default it goes on the model that it names.
+        adapter: A PEFT adapter. By default it is applied to the base model that it names.
     """
     assistant = Assistant(
         run, ckpt_path=ckpt_path, precision=precision, model=model, adapter=adapter
@@ -55,7 +55,7 @@ def chat(
 
 
 class _Screen:
-    """Reasoning goes to stderr, so that a pipe gets the answers alone."""
+    """Prints reasoning to stderr, so that a pipe receives only the answers."""
 
     is_reasoning = False
 

@@ -28,21 +28,21 @@ def serve(
     max_queue: int = 256,
     max_body_bytes: int = 1 << 20,
 ) -> None:
-    """Answer OpenAI's API with a run's model, or with a base model, an adapter or an export.
+    """Serve a run's model, a base model, an adapter or an export through OpenAI's API.
 
     Args:
         run: The run's folder. By default the latest.
         ckpt_path: best, last or a file, in place of what the run has last saved.
         model: A base model or an export, in place of a run.
-        adapter: A PEFT adapter. By default it goes on the model that it names.
-        host: The address to listen on. The default lets in this machine only.
-        port: 0 takes any that is free.
+        adapter: A PEFT adapter. By default it is applied to the base model that it names.
+        host: The address to listen on. The default accepts only this machine.
+        port: The port to listen on. 0 picks a free one.
         api_key: The key that clients must send. By default LIT_SFT_API_KEY, if that is set.
         name: What clients call the model. By default its folder's name, or its hub name.
         precision: 32-true, bf16-mixed or 16-mixed.
-        max_batch_size: The most requests to generate together. By default it suits the device.
-        max_queue: How many more may wait. Any further one gets a 503.
-        max_body_bytes: The largest request.
+        max_batch_size: The most requests to generate together. The default depends on the device.
+        max_queue: How many more requests may wait. Further requests get a 503.
+        max_body_bytes: The size limit of a request's body.
     """
     require(
         find_spec("fastapi") and find_spec("uvicorn"),
@@ -61,20 +61,20 @@ def serve(
         not api_key or (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()),
         "No client could send this API key. Use printable ASCII, with no space at either end.",
     )
-    with _bound(host, port) as listener:  # first, since loading may take minutes
+    with _bind(host, port) as listener:  # bind first, because loading may take minutes
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             log.warning(
                 f"Anyone who can reach {address} can use this model, as there is no API key. Pass "
                 f"--api_key, or set {_KEY_VARIABLE}."
             )
-        choice = ModelSource.resolve(run, ckpt_path, model, adapter)
-        loaded = LoadedModel(choice, precision=precision, rows=max_batch_size)
-        options = Options(name or choice.name, api_key, max_queue, max_body_bytes)
+        source = ModelSource.resolve(run, ckpt_path, model, adapter)
+        loaded = LoadedModel(source, precision=precision, rows=max_batch_size)
+        options = Options(name or source.name, api_key, max_queue, max_body_bytes)
         with closing(Worker(loaded)) as worker:
             api = Api(loaded, worker, options)
             server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off"))
-            # uvicorn finishes what is in flight, and then passes the signal on to this handler.
+            # uvicorn finishes the open requests, and then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, server.handle_exit)
             listener.listen()
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
@@ -85,8 +85,8 @@ def serve(
             server.run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so that a client is refused and not kept waiting."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Bind but do not listen yet, so that clients are refused, not kept waiting, while loading."""
     require(0 <= port < 1 << 16, f"--port is {port}. Give one from 0 to 65535.")
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(

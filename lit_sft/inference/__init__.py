@@ -1,1 +1,1 @@
-"""Generating text: the engine, and `Assistant` and the server on top of it."""
+"""Generating text: the engine, and `Assistant` and the server that are built on it."""

@@ -1,4 +1,4 @@
-"""A model on one device, with all that it takes to prompt it."""
+"""Finding and loading the model that `chat`, `serve` and `Assistant` use, on a single device."""
 
 import os
 from collections import Counter
@@ -42,45 +42,47 @@ from lit_sft.storage.run.folder import Run
 from lit_sft.storage.run.model import RunModel
 from lit_sft.storage.run.settings import RunSettings
 
-Place = str | os.PathLike[str] | None
+OptionalPath = str | os.PathLike[str] | None
 
 
 @dataclass
 class ModelSource:
-    name: str  # for clients to call it by
-    source: str  # of the weights that `trained` goes on
+    """The origin of a model's weights and settings: a run, base model, adapter or export."""
+
+    name: str  # the model's name in the API
+    source: str  # the base weights, to which `trained` is applied
     trained: TunedWeights | None
     settings: RunSettings
     kernels: KernelChoice = "auto"
 
     @classmethod
     def resolve(
-        cls, run: Place, ckpt_path: str | None, model: Place, adapter: Place
+        cls, run: OptionalPath, ckpt_path: str | None, model: OptionalPath, adapter: OptionalPath
     ) -> "ModelSource":
-        """With none of these, it is the latest run's."""
+        """If no argument is given, use the latest run."""
         run, model, adapter = (os.fspath(p) if p else None for p in (run, model, adapter))
         require(
             not ((run or ckpt_path) and (model or adapter)),
-            "A run brings its own model and adapter. Give run and ckpt_path, or model and adapter.",
+            "A run has its own model and adapter. Give run and ckpt_path, or model and adapter.",
         )
-        # A folder shows what it is, under whichever name it is given.
+        # Go by a folder's contents, whichever argument names it.
         if run and not ckpt_path and not Run(Path(run).expanduser()).config_file.exists():
-            is_model = _has(run, "config.json") or _has(run, adapter_files.CONFIG)
+            is_model = _has_file(run, "config.json") or _has_file(run, adapter_files.CONFIG)
             model = run if is_model else None
-        if model and not adapter and _has(model, adapter_files.CONFIG):
+        if model and not adapter and _has_file(model, adapter_files.CONFIG):
             model, adapter = None, model
         if adapter:
-            return cls._of_adapter(adapter, model)
+            return cls._from_adapter(adapter, model)
         if model:
-            load_config(model)  # says what is wrong with a folder that is no model
+            load_config(model)  # raises a clear error if this is not a model
             settings = RunSettings.read(model, "config.json") or RunSettings()
-            return cls(_name_of(model), model, None, settings)
+            return cls(_display_name(model), model, None, settings)
         tuned = RunModel.open(run, ckpt_path)
-        name = _name_of(str(tuned.run.path))
+        name = _display_name(str(tuned.run.path))
         return cls(name, tuned.base.source, tuned.weights, tuned.settings, tuned.kernels)
 
     @classmethod
-    def _of_adapter(cls, adapter: str, model: str | None) -> "ModelSource":
+    def _from_adapter(cls, adapter: str, model: str | None) -> "ModelSource":
         base = model or adapter_files.base_name(adapter)
         source = at_revision(base, adapter_files.base_revision(base, None, adapter))
         try:
@@ -89,7 +91,7 @@ class ModelSource:
             if model:
                 raise
             raise UserError(
-                f"{error}\nThat is the adapter's base. --model says where it is."
+                f"{error}\nThat is the adapter's base model. Give its location with --model."
             ) from error
         trained = adapter_files.read_adapter(adapter, source)
         Base(source).check_matches(trained)
@@ -97,32 +99,34 @@ class ModelSource:
         if settings is None:
             log.info(f"{adapter} names no instruction or template, so the base's format is used.")
             settings = RunSettings(thinks=trained.thinks)
-        return cls(_name_of(adapter), source, trained, settings)
+        return cls(_display_name(adapter), source, trained, settings)
 
 
-def _has(path: str, file: str) -> bool:
+def _has_file(path: str, file: str) -> bool:
     return (Path(path).expanduser() / file).exists()
 
 
-def _name_of(name_or_path: str) -> str:
-    """A hub name stays whole. Of a path, clients learn only the last part."""
+def _display_name(name_or_path: str) -> str:
+    """Keep a hub name as it is. Shorten a path to its last part, which is all that clients see."""
     if is_folder(name_or_path):
         return Path(name_or_path).expanduser().resolve().name
     return name_or_path
 
 
 class LoadedModel:
+    """A model on one device, with its chat format, encoder and generation settings."""
+
     def __init__(
         self,
-        choice: ModelSource,
+        origin: ModelSource,
         device: str | None = None,
         precision: str | None = None,
         rows: int | None = None,
     ) -> None:
-        """`rows` is the most requests to generate together. By default it suits the device."""
+        """`rows` is the most requests to generate together. The default depends on the device."""
         self.device = _checked_device(device)
-        self.settings = settings = choice.settings
-        source, trained = choice.source, choice.trained
+        self.settings = settings = origin.settings
+        source, trained = origin.source, origin.trained
         new_tokens = new_tokens_of(trained.config) if trained else ()
         self.format = load_chat_format(source, settings.chat_template, new_tokens)
         self.stop = stop_tokens(source, self.format.eos_id)
@@ -131,12 +135,12 @@ class LoadedModel:
             precision = settings.precision
         dtype = dtype_for_model(source, precision, self.device.type)
         if trained:
-            lm = build.build_tuned(source, trained, dtype, settings.quantization, choice.kernels)
+            lm = build.build_tuned(source, trained, dtype, settings.quantization, origin.kernels)
         else:
             lm = build.build_model(build.ModelSpec(source, Full()), dtype=dtype, trains=False)
         build.choose_kernels(lm, self.device)
         build.load_model(lm, self.device, trained.tensors if trained else {})
-        build.set_recompute(lm, "none")  # which tiles the MLP for a long prompt
+        build.set_recompute(lm, "none")  # this also sets up MLP tiling for long prompts
         self.lm = lm.eval()
 
         self.context = context_length(lm.config)
@@ -154,7 +158,7 @@ class LoadedModel:
         return engine_class(self.lm, settings)(self.lm, self.device, self.stop, self.capacity)
 
     def record(self, messages: Sequence[Message], tools: Any = None) -> Record:
-        """The dialogue as the run would have read it, ready for its next answer."""
+        """Build the record that training would have made of this dialogue, with an empty answer."""
         kept = [message for message in messages if message.content or message.role != "system"]
         if self.settings.instruction is not None:
             kept = with_instruction(kept, self.settings.instruction)
@@ -163,15 +167,15 @@ class LoadedModel:
 
 
 def read_messages(items: Sequence[Any]) -> list[Message]:
-    """From OpenAI's form, or any other that a record may have."""
-    remarks: Counter[str] = Counter()
-    messages = DialogueParser({}, remarks).parse(list(items), "messages")
-    if remarks:
-        raise BadRecord(f"some {next(iter(remarks))}. Remove it")
+    """Parse messages in OpenAI's format, or in any other format that a record may use."""
+    ignored: Counter[str] = Counter()
+    messages = DialogueParser({}, ignored).parse(list(items), "messages")
+    if ignored:
+        raise BadRecord(f"some {next(iter(ignored))}. Remove it")
     if not any(message.role == "user" for message in messages):
-        raise BadRecord("the messages have no question. Add one of the user's")
+        raise BadRecord("the messages have no question. Add a user message")
     if messages[-1].role == "assistant":
-        raise BadRecord("the last message is the assistant's. End on a question or a tool's result")
+        raise BadRecord("the last message is the assistant's. End with a user or tool message")
     return messages
 
 

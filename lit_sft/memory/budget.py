@@ -1,4 +1,4 @@
-"""How much a device works on at once, and what it recomputes, given its free memory."""
+"""Choosing how much a device works on at once, and what it recomputes, to fit its free memory."""
 
 import math
 import statistics
@@ -18,47 +18,48 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.nn.recompute import MODES, TILE, Recompute
 from lit_sft.parallel.base import ParallelDims
 
-_MARGIN = 1.25  # on activations that are sized to fill the memory, for the allocator's fragments
+_MARGIN = 1.25  # allows for fragmentation when activations are sized to fill the memory
 
-# Tokens in a pack. On a CPU, a larger one costs much memory for little speed. The GPU's bounds are
-# estimates: below the least, it is expected to wait for Python longer than recomputing would take.
-_MOST_ON_CPU = 640
-_MOST_ON_GPU = 16384
-_LEAST_ON_GPU = 1024
-_PREFIXES_PER_PACK = 16  # each pack computes a shared prefix anew, so it should be this much longer
+# Bounds on the tokens in a pack. On a CPU, a larger pack costs much memory for little speed. The
+# GPU's bounds are estimates: below the minimum, Python's overhead should cost more than
+# recomputing.
+_MAX_TOKENS_ON_CPU = 640
+_MAX_TOKENS_ON_GPU = 16384
+_MIN_TOKENS_ON_GPU = 1024
+_PREFIXES_PER_PACK = 16  # every pack recomputes a shared prefix, so make packs this much longer
 _PACKS_PER_STAGE = 4  # keeps a pipeline's stages idle for under a fifth of a step
-_SEQUENCES_TRACED = 8  # attention's memory is linear, so a few long ones can stand for many short
-_LEAST_ROWS_BESIDE_WEIGHTS = 8  # to generate on gathered weights, the cache must hold so many
+_SEQUENCES_TRACED = 8  # attention's memory is linear, so few long sequences can model many short
+_MIN_ROWS_TO_GATHER = 8  # generate on gathered weights only if the cache still fits this many rows
 
-# Gathering a number of a key and of a value, and summing their gradients in fp32, moves about so
-# many bytes. A device does about so many operations in the time that it takes to move one.
+# Gathering one element of a key and of a value, and summing their gradients in fp32, moves about
+# _BYTES_TO_GATHER bytes. In the time it takes to move a byte, a device does this many operations.
 _BYTES_TO_GATHER = 68
 _OPERATIONS_PER_BYTE_ON_GPU, _OPERATIONS_PER_BYTE_ON_CPU = 300, 10  # the first is an H100's
-_MOST_GATHER_COST = 1 / 8  # a tiny model's time goes to Python, and not to those bytes
+_MAX_GATHER_COST = 1 / 8  # a tiny model is limited by Python, not by memory traffic
 
 
 def gather_cost(shape: ModelShape, on_gpu: bool) -> float:
-    """What gathering one key costs, as a share of computing one token."""
+    """The cost of gathering one key, as a fraction of the cost of computing one token."""
     per_byte = _OPERATIONS_PER_BYTE_ON_GPU if on_gpu else _OPERATIONS_PER_BYTE_ON_CPU
     cost = _BYTES_TO_GATHER * shape.key_width * per_byte / (4 * max(1, shape.layer))
-    return min(cost, _MOST_GATHER_COST)
+    return min(cost, _MAX_GATHER_COST)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a job asks of memory, under any strategy."""
+    """The properties of a job that decide its memory use, under any strategy."""
 
-    steps: list[SortedSequences]  # some of its training steps, or none if it only evaluates
+    steps: list[SortedSequences]  # a sample of its training steps; empty if it only evaluates
     longest: int  # tokens in the longest training sequence
     max_length: int
     micro_batch_size: int | Literal["auto"]
     recompute: Recompute | Literal["auto"]
     generation: Generation
-    answer_share: float = 1.0  # the most that answers make up of a record's own tokens
+    answer_share: float = 1.0  # the largest share of answer tokens among a record's unshared ones
 
     @cached_property
     def step_tokens(self) -> float:
-        """The work of the largest step, if it were one pack."""
+        """The cost of the largest step in tokens, if the step were a single pack."""
         return max(step.cost(step.everything) for step in self.steps)
 
     @cached_property
@@ -73,13 +74,15 @@ class Workload:
 
 @dataclass(frozen=True)
 class Budget:
+    """How a job uses a device's memory: its pack size, recomputation and generation capacity."""
+
     limit: PackLimit
     recompute: Recompute = "none"
     tokens: int = 0  # in the largest pack
-    keys: int = 0  # that attention gathers for it
-    packs: int = 1  # in a step, on each rank
-    tiles: int = 1  # in which an MLP is recomputed
-    generation: Capacity = Capacity(0, 0, 0)  # noqa: RUF009  (it is frozen)
+    keys: int = 0  # the keys that attention gathers for the largest pack
+    packs: int = 1  # per step and rank
+    tiles: int = 1  # the number of tiles in which an MLP is recomputed
+    generation: Capacity = Capacity(0, 0, 0)  # noqa: RUF009  (Capacity is frozen)
     gathers_to_generate: bool = False  # whether sharded weights are gathered once, and kept
 
     def __str__(self) -> str:
@@ -88,7 +91,7 @@ class Budget:
 
 
 def smallest(budgets: Sequence[Budget]) -> Budget:
-    """One that asks no more of memory than any of these."""
+    """A budget that needs no more memory than any of `budgets`."""
 
     def least(field: str) -> int | None:
         return min(filter(None, (getattr(each.limit, field) for each in budgets)), default=None)
@@ -100,11 +103,13 @@ def smallest(budgets: Sequence[Budget]) -> Budget:
 
 @dataclass(frozen=True)
 class BudgetPlanner:
+    """Finds the fastest budget that fits a device, for one model, strategy and workload."""
+
     shape: ModelShape
     tracer: Tracer
     dims: ParallelDims
     workload: Workload
-    room: float  # bytes on a device
+    room: float  # the device's memory, in bytes
 
     @property
     def on_gpu(self) -> bool:
@@ -112,16 +117,15 @@ class BudgetPlanner:
 
     @property
     def _traced_dims(self) -> ParallelDims:
-        """Sharding changes a training pass only if the model's own weights train. Otherwise one
-        trace serves all such strategies."""
+        """Sharding changes a pass only if base weights train. If not, strategies share a trace."""
         if self.shape.trained > self.shape.added:
             return self.dims
         return ParallelDims(tensor=self.dims.tensor, sequence=self.dims.sequence)
 
     def budget(self) -> Budget:
-        training = self._training() if self.workload.steps else Budget(PackLimit())
+        training = self._training_budget() if self.workload.steps else Budget(PackLimit())
         gathers = self._can_gather_weights()
-        capacity = self._generation(unsharded_bytes(self.shape) if gathers else 0)
+        capacity = self._generation_capacity(unsharded_bytes(self.shape) if gathers else 0)
         return replace(training, generation=capacity, gathers_to_generate=gathers)
 
     def needs(self, budget: Budget) -> Estimate:
@@ -138,7 +142,7 @@ class BudgetPlanner:
         return replace(training, generation=gathered + self._generation_bytes(budget.generation))
 
     def fits(self, budget: Budget, margin: float = 1.0) -> bool:
-        if self._spare < 0:  # which takes no trace to see
+        if self._spare_bytes < 0:  # the model alone is too large, so skip the trace
             return False
         needs = self.needs(budget)
         return needs.memory + (margin - 1) * needs.activations <= USABLE * self.room
@@ -151,33 +155,36 @@ class BudgetPlanner:
     def after_failure(
         self, budget: Budget, tokens: int, is_one_sequence: bool, longest: int
     ) -> Budget | None:
-        """What to try once a pack of `tokens` has run out of memory, in a step whose longest
-        sequence has `longest`. Smaller packs come before recomputing. None if nothing is left."""
+        """The budget to try after a pack of `tokens` has run out of memory, or None if none is
+        left.
+
+        Smaller packs are tried before recomputing. `longest` is the step's longest sequence.
+        """
         mode, limit = budget.recompute, budget.limit
         if not is_one_sequence and tokens > longest:
             limit = replace(limit, tokens=tokens * 2 // 3)
-        elif not is_one_sequence:  # a limit in tokens is never below the longest sequence
+        elif not is_one_sequence:  # a token limit cannot go below the longest sequence
             limit = replace(limit, tokens=min(tokens, limit.tokens or tokens), sequences=1)
         elif more := self._modes[MODES.index(mode) + 1 :]:
             mode = more[0]
         else:
             return None
-        size = budget if limit == budget.limit else self._of_tokens(limit.tokens or tokens)
+        size = budget if limit == budget.limit else self._budget_for_tokens(limit.tokens or tokens)
         keys = size.tokens if limit.sequences == 1 else size.keys
         return replace(
             budget, limit=limit, recompute=mode, tokens=size.tokens, keys=keys, packs=size.packs
         )
 
     def longest_that_fits(self, most: int) -> int:
-        """About the length of the longest sequence, of up to `most` tokens, that can train."""
+        """Estimate the length of the longest sequence that can be trained on, up to `most`."""
 
         def share_of_room(length: int) -> float:
             planner = replace(self, workload=replace(self.workload, longest=length))
             alone = Budget(PackLimit(sequences=1), self._modes[-1], length, length)
             alone = replace(alone, packs=self.dims.pipeline, tiles=planner._tiles)
-            return max(1, planner.needs(alone).activations) / self._spare
+            return max(1, planner.needs(alone).activations) / self._spare_bytes
 
-        if self._spare <= 0:
+        if self._spare_bytes <= 0:
             return 0
         # Memory is nearly proportional to the length, so a few traces come close.
         length = min(most, 2 * TILE)
@@ -197,29 +204,32 @@ class BudgetPlanner:
     def _tiles(self) -> int:
         return math.ceil(self.workload.longest / TILE) if self.shape.can_tile_mlp else 1
 
-    def _training(self) -> Budget:
-        """The fastest choice that fits: smaller packs come before recomputing."""
+    def _training_budget(self) -> Budget:
+        """The fastest budget that fits. Smaller packs are preferred to recomputing."""
         micro, recompute = self.workload.micro_batch_size, self.workload.recompute
         modes = self._modes if recompute == "auto" else (recompute,)
-        one_sequence = self._by_count(PackLimit(sequences=1))
+        one_sequence = self._budget_for_count(PackLimit(sequences=1))
         if self.shape.unpacked:  # a second sequence in a micro-batch would need padding
             sizes, last_resort = [one_sequence], one_sequence
         elif micro == "auto":
-            sizes, last_resort = list(self._by_tokens()), self._of_tokens(self.workload.longest)
+            sizes, last_resort = (
+                list(self._candidate_budgets()),
+                self._budget_for_tokens(self.workload.longest),
+            )
         else:
-            last_resort = self._by_count(PackLimit(records=micro))
+            last_resort = self._budget_for_count(PackLimit(records=micro))
             sizes = [last_resort]
         margin = _MARGIN if micro == "auto" or self.shape.unpacked else 1.0
         found = (self._largest_fitting(sizes, mode, margin) for mode in modes)
         budget = next(filter(None, found), replace(last_resort, recompute=modes[-1]))
-        if self.tracer.model_problem:  # recovery will recompute more, if that is needed
+        if self.tracer.model_problem:  # without a trace, start small and rely on recovery
             return replace(one_sequence, recompute=modes[0])
         return budget
 
     def _largest_fitting(
         self, sizes: list[Budget], mode: Recompute, margin: float
     ) -> Budget | None:
-        """`sizes` descend. The two ends are tried first, since each size takes a trace."""
+        """Search `sizes`, which descend. Try both ends first, because every size needs a trace."""
         budgets = [replace(size, recompute=mode) for size in sizes]
         if self.fits(budgets[0], margin):
             return budgets[0]
@@ -227,7 +237,7 @@ class BudgetPlanner:
             return None
         return budgets[bisect_left(budgets, True, key=lambda each: self.fits(each, margin))]
 
-    def _by_count(self, limit: PackLimit) -> Budget:
+    def _budget_for_count(self, limit: PackLimit) -> Budget:
         tokens = keys = self.workload.longest
         shard = DataShard(0, self.dims.data, min_packs=self.dims.pipeline)
         if limit.sequences == 1:
@@ -242,26 +252,29 @@ class BudgetPlanner:
                 packs = max(packs, len(groups))
         return Budget(limit, tokens=tokens, keys=keys, packs=packs, tiles=self._tiles)
 
-    def _by_tokens(self) -> Iterator[Budget]:
-        """From the size that is fastest down to the least that is worth running."""
-        # Where weights are gathered for each pack, fewer packs are faster on a CPU too.
+    def _candidate_budgets(self) -> Iterator[Budget]:
+        """Budgets from the fastest pack size down to the smallest that is worth running."""
+        # If every pack gathers the weights, fewer packs are faster on a CPU too.
         if self.on_gpu or self.dims.stage == 3:
-            tokens = _MOST_ON_GPU
+            tokens = _MAX_TOKENS_ON_GPU
         else:
-            tokens = min(_MOST_ON_GPU, max(_MOST_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix))
+            tokens = min(
+                _MAX_TOKENS_ON_GPU,
+                max(_MAX_TOKENS_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix),
+            )
         enough_for_most_steps = math.ceil(_MARGIN * self._rank_tokens)
         tokens = min(tokens, enough_for_most_steps)
-        least = _LEAST_ON_GPU if self.on_gpu else 1
+        least = _MIN_TOKENS_ON_GPU if self.on_gpu else 1
         if self.dims.pipeline > 1:
             packs = _PACKS_PER_STAGE * self.dims.pipeline
             tokens = min(tokens, max(least, math.ceil(self._rank_tokens / packs)))
         least = min(tokens, max(least, self.workload.longest))
         while tokens > least:
-            yield self._of_tokens(tokens)
-            tokens = tokens * 3 // 4  # coarse, so that a little more free memory changes nothing
-        yield self._of_tokens(least)
+            yield self._budget_for_tokens(tokens)
+            tokens = tokens * 3 // 4  # coarse steps keep the result stable as free memory varies
+        yield self._budget_for_tokens(least)
 
-    def _of_tokens(self, tokens: int) -> Budget:
+    def _budget_for_tokens(self, tokens: int) -> Budget:
         largest = max(tokens, self.workload.longest)
         packs = max(self.dims.pipeline, math.ceil(self._rank_tokens / largest))
         keys = math.ceil(largest * self.workload.keys_per_token)
@@ -270,36 +283,36 @@ class BudgetPlanner:
 
     @property
     def _rank_tokens(self) -> float:
-        """A rank's part of a large step. Each rank computes the shared prefix."""
+        """One rank's tokens in a large step. Every rank computes the shared prefix again."""
         ranks, workload = self.dims.data, self.workload
         return (workload.step_tokens + (ranks - 1) * workload.prefix) / ranks
 
     # Generation
 
     @property
-    def _spare(self) -> float:
+    def _spare_bytes(self) -> float:
         return USABLE * self.room - estimate(self.shape, self.dims).memory
 
     def _can_gather_weights(self) -> bool:
-        """Otherwise each token that is generated gathers all sharded weights again."""
+        """Whether the unsharded weights fit. If not, every generated token gathers them again."""
         if self.dims.stage < 3:
             return False
-        beside = self._generation(unsharded_bytes(self.shape))
-        enough = min(beside.rows, _LEAST_ROWS_BESIDE_WEIGHTS) * self._row_tokens
+        beside = self._generation_capacity(unsharded_bytes(self.shape))
+        enough = min(beside.rows, _MIN_ROWS_TO_GATHER) * self._row_tokens
         needs = unsharded_bytes(self.shape) + self._generation_bytes(beside)
-        return beside.cache_tokens >= enough and needs <= self._spare
+        return beside.cache_tokens >= enough and needs <= self._spare_bytes
 
     @property
     def _row_tokens(self) -> int:
         generation = self.workload.generation
         return generation.num_beams * (self.workload.max_length + generation.token_limit)
 
-    def _generation(self, gathered: int) -> Capacity:
+    def _generation_capacity(self, gathered: int) -> Capacity:
         workload, generation = self.workload, self.workload.generation
-        spare = self._spare - gathered
+        spare = self._spare_bytes - gathered
         rows = None if workload.micro_batch_size == "auto" else workload.micro_batch_size
         fitting = Capacity.within(spare, cache_bytes(self.shape, self.dims), self.on_gpu, rows)
-        # The engine takes one record at least, and what that needs depends on its real length.
+        # The engine runs at least one record, so the capacity must cover the longest one.
         longest = workload.longest or workload.max_length
         least = generation.num_beams * (longest + generation.token_limit)
         cache_tokens = max(least, min(fitting.cache_tokens, fitting.rows * self._row_tokens))
@@ -310,7 +323,7 @@ class BudgetPlanner:
         return capacity
 
     def _generation_bytes(self, capacity: Capacity) -> int:
-        """A full cache, and a pass over new prompts with their reference answers."""
+        """The memory of a full KV cache, plus a prefill of prompts with their reference answers."""
         if not (tokens := capacity.pass_tokens):
             return 0
         length = self.workload.longest or self.workload.max_length

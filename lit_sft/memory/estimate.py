@@ -1,4 +1,4 @@
-"""Memory and traffic for one device: its share of the parameters' bytes, and a traced pack's."""
+"""Estimating one device's memory and network traffic, from parameter counts and a traced pack."""
 
 import math
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from lit_sft.parallel.deepspeed.config import LARGEST_BUCKET
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model's parameters, as counts."""
+    """A model's sizes and parameter counts."""
 
     frozen: int
     trained: int
-    width: int = 2  # bytes in a number
+    width: int = 2  # bytes per parameter
     layers: int = 1
-    layer: int = 0  # its own weights, frozen or not
+    layer: int = 0  # base parameters in one layer, frozen or not
     embedding: int = 0
     hidden: int = 0
     query_width: int = 0  # over all heads
@@ -32,12 +32,12 @@ class ModelShape:
     quantized: int = 0
     unpacked: bool = False  # whether each sequence needs a row of its own
     can_tile_mlp: bool = False
-    added: int = 0  # of the trained ones, those that are no weights of the base model
-    trained_in_layers: int = 0  # of the others
+    added: int = 0  # trained parameters that are not part of the base model
+    trained_in_layers: int = 0  # trained base parameters in the layers
     trains_head: bool = False
     trains_embedding: bool = False
-    forward_only_layers: int = 0  # below all that trains, so that no gradient reaches them
-    gradient_width: int = 2  # bytes in a gradient's number as it is sent: 2 in the ZeRO paper
+    forward_only_layers: int = 0  # layers below all trained parameters, which no gradient reaches
+    gradient_width: int = 2  # bytes per gradient element when it is sent; 2 in the ZeRO paper
 
     @classmethod
     def of(cls, lm: CausalLM) -> "ModelShape":
@@ -75,7 +75,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on the fullest device, and bytes that it sends in a step."""
+    """The bytes held by the fullest device, and the bytes that it sends in a step."""
 
     weights: int
     gradients: int
@@ -83,7 +83,7 @@ class Estimate:
     activations: int
     traffic: int
     idle: float  # the share of a step that a pipeline stage waits
-    generation: int = 0  # in place of the activations, while it validates or tests
+    generation: int = 0  # replaces the activations during validation and testing
 
     @property
     def memory(self) -> int:
@@ -100,13 +100,13 @@ def estimate(
     recompute: Recompute = "none",
     trace: Trace = Trace(),  # noqa: B008
 ) -> Estimate:
-    """For a step of `packs` micro-batches on each data-parallel rank, of `tokens` each.
+    """Estimate a step of `packs` micro-batches per data-parallel rank, each of `tokens` tokens.
 
-    `trace` is that of one such micro-batch.
+    `trace` is the trace of one such micro-batch.
     """
-    trained = _trained_here(shape, dims)
-    # Adam takes 16 bytes for a trained number, in fp32 and in mixed precision alike. DeepSpeed
-    # keeps a master beside each weight even in fp32.
+    trained = _local_trained_parameters(shape, dims)
+    # With Adam, a trained parameter takes 16 bytes in all, in both fp32 and mixed precision.
+    # DeepSpeed keeps a master copy of each weight even in fp32.
     optimizer = trained * (12 if dims.deepspeed else 16 - 2 * shape.width)
     if dims.stage >= 1:
         optimizer = 0 if dims.offload_optimizer else optimizer / dims.data
@@ -120,45 +120,46 @@ def estimate(
     )
 
 
-def _own_weights_here(shape: ModelShape, dims: ParallelDims) -> float:
-    """Of the model's own weights, those that tensor and pipeline parallelism leave a device."""
+def _local_base_parameters(shape: ModelShape, dims: ParallelDims) -> float:
+    """The base model's parameters on one device under tensor and pipeline parallelism."""
     own = shape.frozen + shape.trained - shape.added
     if dims.pipeline > 1:
         own = math.ceil(shape.layers / dims.pipeline) * shape.layer + shape.embedding
     return own / dims.tensor
 
 
-def _trained_here(shape: ModelShape, dims: ParallelDims) -> float:
+def _local_trained_parameters(shape: ModelShape, dims: ParallelDims) -> float:
     own = (shape.trained - shape.added) / dims.tensor
-    return shape.added + min(own, _own_weights_here(shape, dims))
+    return shape.added + min(own, _local_base_parameters(shape, dims))
 
 
 def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
-    # A weight's new gradient is in the trace. Where gradients are scattered, the largest layer's
-    # or end's also has copies in fp32.
-    ends = shape.embedding if shape.trains_head or shape.trains_embedding else 0
-    largest = max(ends, min(shape.layer, shape.trained_in_layers)) / dims.tensor
-    passing = 8 * largest if dims.stage or dims.deepspeed else 0
+    # The trace includes each weight's new gradient. If gradients are reduce-scattered, the largest
+    # layer, embedding or head also has temporary copies in fp32.
+    embedding_or_head = shape.embedding if shape.trains_head or shape.trains_embedding else 0
+    largest = max(embedding_or_head, min(shape.layer, shape.trained_in_layers)) / dims.tensor
+    transient = 8 * largest if dims.stage or dims.deepspeed else 0
     if shape.width < 4 and not dims.deepspeed:
-        passing += shape.added * (3 * shape.width + 4)  # AdapterCopies, with their gradients
+        transient += shape.added * (3 * shape.width + 4)  # AdapterCopies, with their gradients
     if dims.stage < 2:
-        return passing + trained * shape.width
+        return transient + trained * shape.width
     part = trained / dims.data
     if dims.offload_optimizer:
-        return passing
+        return transient
     if not dims.deepspeed:
-        return passing + part * shape.width
-    # DeepSpeed sums its part in fp32, and steps on a copy: of all of it, or in stage 3 of a bucket.
-    return 4 * part + max(passing, 4 * (part if dims.stage == 2 else min(part, LARGEST_BUCKET)))
+        return transient + part * shape.width
+    # DeepSpeed accumulates its shard in fp32. Its step copies the shard, or in stage 3 one bucket.
+    return 4 * part + max(transient, 4 * (part if dims.stage == 2 else min(part, LARGEST_BUCKET)))
 
 
 def _weights(shape: ModelShape, dims: ParallelDims) -> float:
     if dims.stage == 3:
         own = 0 if dims.offload_parameters else (shape.frozen + shape.trained) / dims.data
-        # The head, or a layer and the next, gathered for the moment; and a buffer to gather in.
+        # Add the weights that are gathered at one time (the head, or two layers), and a gather
+        # buffer.
         return (own + max(2 * shape.embedding, 3 * shape.layer)) * shape.width
     saved = shape.quantized * (shape.width - quantization.BYTES_PER_WEIGHT)
-    return (_own_weights_here(shape, dims) + shape.added) * shape.width - saved
+    return (_local_base_parameters(shape, dims) + shape.added) * shape.width - saved
 
 
 def _activations(
@@ -168,32 +169,33 @@ def _activations(
         return trace.peak
     by_stage = []
     for stage, own in enumerate(np.array_split(trace.kept, dims.pipeline)):
-        in_flight = min(dims.pipeline - stage, packs)  # for itself, and each stage after it
+        in_flight = min(dims.pipeline - stage, packs)  # one pack for this and each later stage
         peak = trace.peak if stage == dims.pipeline - 1 else trace.peak_without_head
         by_stage.append(in_flight * int(own.sum()) + peak - sum(trace.kept))
-    # torch's pipeline keeps a buffer for what each pack of the step receives, in each direction.
+    # torch's pipeline keeps a receive buffer for every pack of the step, in each direction.
     received = min(2, dims.pipeline - 1) * packs * tokens * shape.hidden * shape.width
     return max(by_stage) + received
 
 
 def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
-    """Of one token's keys and values."""
+    """The bytes of one token's keys and values in the KV cache."""
     layers = math.ceil(shape.layers / dims.pipeline)
     return layers * 2 * shape.key_width * shape.width / dims.tensor
 
 
 def unsharded_bytes(shape: ModelShape) -> int:
-    """Of all weights, gathered beside their shards."""
+    """The bytes of a gathered copy of all base weights, in addition to the shards."""
     return (shape.frozen + shape.trained - shape.added) * shape.width
 
 
 def _traffic(
     shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, recompute: Recompute
 ) -> float:
-    """A ring sends (n - 1) / n of what it gathers or scatters, and twice that to all-reduce."""
+    """A ring all-gather or reduce-scatter sends (n - 1) / n of the data, and an all-reduce twice
+    it."""
     devices = dims.data * dims.tensor * dims.pipeline
     # An adapter's gradient is summed over all devices, and a weight's over those that hold it.
-    own = _trained_here(shape, dims) - shape.added
+    own = _local_trained_parameters(shape, dims) - shape.added
     trained = shape.added * (devices - 1) / devices + own * (dims.data - 1) / dims.data
     scattered = trained * (packs if dims.stage >= 2 else 1) * shape.gradient_width
     gathered = trained * (shape.width if dims.stage else shape.gradient_width)

@@ -1,10 +1,10 @@
-"""Running a model without its numbers, and counting the memory that it would take.
+"""Running a model without computing its values, and counting the memory that it would take.
 
-A placeholder holds a tensor of the meta device, but claims to be on the CPU. Autocast and the
-choice of an attention kernel go by the device, and do nothing for a meta tensor itself.
+A placeholder wraps a tensor on the meta device, but reports the CPU as its device. That is needed
+because autocast and the selection of an attention kernel depend on the device, and ignore meta.
 
-Small tensors that depend on no placeholder stay real, such as positions and masks. So a model
-that asks whether its mask is all ones gets the true answer.
+Small tensors that depend on no placeholder, such as positions and masks, stay real. So a model that
+checks whether its mask is all ones gets the true answer.
 """
 
 import weakref
@@ -21,19 +21,19 @@ from lit_sft.ops.compiling import Function
 aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
-_MOST_REAL = 1 << 16  # numbers in a tensor that is really computed
-_MOST_REMEMBERED = 1 << 16
-# Most meta functions are slow Python, and a model calls each with the same shapes many times.
-_layouts: dict[Hashable, Any] = {}
+_MAX_REAL_ELEMENTS = 1 << 16  # larger tensors are replaced by placeholders
+_MAX_CACHED_RESULTS = 1 << 16
+# Cached, because most meta functions are slow Python, and a model repeats the same calls often.
+_meta_results: dict[Hashable, Any] = {}
 
 
 class TriedToCommunicate(Exception):
-    """The other processes may not be tracing, so a collective would never end."""
+    """Raised in place of a collective, which would hang if the other processes are not tracing."""
 
 
 class Placeholder(Tensor):
     meta: Tensor
-    is_meta = True  # for code that must not ask for values
+    is_meta = True  # tells code that checks this flag not to read the values
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, meta: Tensor) -> "Placeholder":
@@ -58,19 +58,19 @@ class Placeholder(Tensor):
 
 
 class MemoryCounter(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made inside it, for as long as they live."""
+    """Counts the bytes of the live tensors that were created in this context, and their peak."""
 
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
-        self.is_fusing = False  # inside a compiled op, of which only the outputs ever exist
+        self.is_fusing = False  # true inside a compiled op, which allocates only its outputs
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if "c10d" in op.namespace:
             raise TriedToCommunicate(f"it calls {op}")
-        if op.overloadpacket is aten.to:  # from another mode; it may be a view or a copy
+        if op.overloadpacket is aten.to:  # called by another mode; it may be a view or a copy
             with self:
                 return op.decompose(*args, **kwargs or {})
         result = _run(op, args, kwargs or {})
@@ -88,7 +88,7 @@ class MemoryCounter(TorchDispatchMode):
         self.live -= size
 
     def fused(self, function: Function) -> Function:
-        """Takes the place of the compiler."""
+        """Stand in for torch.compile: count the function's outputs, but not its intermediates."""
 
         def run(*arguments: Any) -> Any:
             self.is_fusing = True
@@ -102,8 +102,8 @@ class MemoryCounter(TorchDispatchMode):
 
 
 def _workspace(op: Any, args: Sequence[Any]) -> int:
-    """What a kernel allocates for itself, where that is large. FlashAttention's backward pass sums
-    the queries' gradient in fp32, and has a gradient of each key and value for each query head."""
+    """A kernel's temporary memory, if it is large. FlashAttention's backward pass accumulates the
+    queries' gradient in fp32, and keeps key and value gradients for every query head."""
     if op.name() != "torch_attn::_varlen_attn_backward":
         return 0
     query, key = args[1:3]
@@ -127,43 +127,45 @@ def _is_small(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         result = _on_meta(op, args, kwargs)
     except (RuntimeError, NotImplementedError):  # it reads a value
         return True
-    return all(tensor.numel() <= _MOST_REAL for tensor in _tensors(result))
+    return all(tensor.numel() <= _MAX_REAL_ELEMENTS for tensor in _tensors(result))
 
 
 def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    key = (op, _frozen(args), _frozen(tuple(kwargs.items())))
-    if key not in _layouts:
-        if len(_layouts) > _MOST_REMEMBERED:
-            _layouts.clear()
+    key = (op, _cache_key(args), _cache_key(tuple(kwargs.items())))
+    if key not in _meta_results:
+        if len(_meta_results) > _MAX_CACHED_RESULTS:
+            _meta_results.clear()
         kwargs = {name: _map(_meta, value) for name, value in kwargs.items()}
         if "device" in kwargs:
             kwargs |= {"device": "meta"}
-        # Where a shape depends on the data, every element is taken to be selected.
+        # If an output's shape depends on the data, assume that every element is selected.
         with meta_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
             function = _grouped_mm if op is aten._grouped_mm.default else op
-            _layouts[key] = function(*_map(_meta, args), **kwargs)
-    return _map(_another, _layouts[key])
+            _meta_results[key] = function(*_map(_meta, args), **kwargs)
+    return _map(_meta_like, _meta_results[key])
 
 
 def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor, *_: Any, **__: Any) -> Tensor:
-    """torch's meta function knows only the dtypes of its CUDA kernel."""
+    """Replaces torch's meta function, which accepts only the dtypes of the CUDA kernel."""
     groups = [len(ends)] if left.dim() == right.dim() == 2 else []
     return left.new_empty(*groups, left.size(-2), right.size(-1))
 
 
-def _another(meta: Tensor) -> Tensor:
+def _meta_like(meta: Tensor) -> Tensor:
     return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="meta")
 
 
 def _meta(tensor: Tensor) -> Tensor:
-    return tensor.meta if isinstance(tensor, Placeholder) else _another(tensor)
+    return tensor.meta if isinstance(tensor, Placeholder) else _meta_like(tensor)
 
 
-def _frozen(value: Any) -> tuple[Any, ...]:
+def _cache_key(value: Any) -> tuple[Any, ...]:
     """What a meta function's result depends on, in a form that can be hashed."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else (type(value), value)
+    return (
+        tuple(map(_cache_key, value)) if isinstance(value, list | tuple) else (type(value), value)
+    )
 
 
 def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -1,6 +1,6 @@
-"""A stand-in for what one device runs: the model's real code and shapes, without its weights.
+"""A replica of what one device runs: the model's real code and shapes, without its weights.
 
-It talks to no other process, and shares nothing with the model that trains.
+A replica communicates with no other process, and shares nothing with the model that trains.
 """
 
 import math
@@ -26,18 +26,19 @@ from lit_sft.parallel.model_parallel import tensor
 
 Loss = Callable[[Answers], Tensor]
 Convert = Callable[[Tensor], Tensor]
-# Given a replica, its device, and a way to bring a tensor there: the user's loss, on its own state
+# Builds the user's loss for a replica, from the replica, its device, and a function that copies a
+# tensor there. The loss gets its own copy of any state.
 MakeLoss = Callable[[CausalLM, torch.device, Convert], Loss]
 
 
 @dataclass(frozen=True)
 class PackShape:
-    """All that a pack's memory depends on."""
+    """The properties of a pack that decide its memory use."""
 
     tokens: int
-    keys: int  # that attention gathers; more than the tokens if sequences share a prefix
-    length: int  # of its longest sequence
-    answer_share: float = 1.0  # of the tokens that a sequence does not share
+    keys: int  # keys that attention gathers; more than `tokens` if sequences share a prefix
+    length: int  # the length of its longest sequence
+    answer_share: float = 1.0  # the share of answer tokens among a sequence's unshared tokens
 
     def example(self, token_multiple: int = 1) -> Pack:
         length = min(self.length, self.tokens)
@@ -47,7 +48,8 @@ class PackShape:
         for number, start in enumerate(range(prefix, self.tokens, length - prefix)):
             own = min(length - prefix, self.tokens - start)
             answers = math.ceil(self.answer_share * own)
-            # The last token is only a target. Dropout keys keep the sequences apart.
+            # The last token is only a target. Distinct dropout keys keep the sequences from
+            # merging.
             ids = [0] * (prefix + own + 1)
             labels = [IGNORE] * (len(ids) - answers) + [0] * answers
             keys = torch.tensor([0] * prefix + [number + 1] * own, dtype=torch.int32).numpy()
@@ -57,14 +59,16 @@ class PackShape:
 
 
 def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
-    """Give an empty model the shapes, dtypes and shortcuts that it has under a strategy."""
-    # An adapter's matrices are cast once for a step, so a pack finds them cast too.
-    cast_before = lm.trainable.values() if dims.casts_weights else lm.lora_matrices
-    for parameter in cast_before:
+    """Give an empty model the shapes, dtypes and optimisations that it has under a strategy."""
+    # An adapter's matrices are cast once per step, so they are already cast when a pack runs.
+    already_cast = lm.trainable.values() if dims.casts_weights else lm.lora_matrices
+    for parameter in already_cast:
         if parameter.dtype != lm.dtype:
             materialize(parameter, torch.empty(parameter.shape, dtype=lm.dtype, device="meta"))
     if dims.tensor > 1:
-        slices = tensor.Slices(_LoneRank(dims.tensor), lambda weight, cut: cut(weight).clone())
+        slices = tensor.Slices(
+            _SimulatedGroup(dims.tensor), lambda weight, cut: cut(weight).clone()
+        )
         tensor.split(lm, slices, dims.sequence)
     if lm.quantization:
         for linear in quantization.linear_layers(lm.layers).values():
@@ -74,15 +78,15 @@ def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
 
 
 def fill(parameters: Iterable[nn.Parameter], weight_like: Convert, gradient_like: Convert) -> None:
-    """Those that train get a gradient too, as they have in any pack but a step's first."""
+    """Give the parameters values, and trainable ones a gradient, as after a step's first pack."""
     for parameter in parameters:
         materialize(parameter, weight_like(parameter))
         if parameter.requires_grad:
             parameter.grad = gradient_like(parameter)
 
 
-class _LoneRank(tensor.Group):
-    """The first rank of tensor parallelism, which makes up what the others would send."""
+class _SimulatedGroup(tensor.Group):
+    """Acts as the first tensor-parallel rank, and makes up the data that the others would send."""
 
     def __init__(self, size: int) -> None:
         self.size, self.rank = size, 0
@@ -102,7 +106,7 @@ def _as_if_quantized(linear: nn.Linear, x: Tensor) -> Tensor:
 
 
 class _Dequantizing(torch.autograd.Function):
-    """bitsandbytes unpacks a weight for each product, and keeps neither that nor the input."""
+    """Mimics bitsandbytes, which dequantises a weight for each matmul and saves no tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

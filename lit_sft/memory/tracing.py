@@ -1,8 +1,8 @@
-"""A pack's activation memory, measured on its real forward and backward pass without numbers.
+"""Measuring a pack's activation memory, by running its forward and backward pass on placeholders.
 
-Of layers that are alike, only the first two run. Each of the others then keeps as many bytes as
-the second did. Of attention's blocks, only the last two run in full. So a trace takes hardly
-longer for a deep model or a long record.
+Of a group of identical layers, only the first two run, and the others are assumed to save as many
+bytes as the second. Only attention's last two blocks run in full. So a trace takes hardly longer
+for a deep model or a long record.
 """
 
 from collections import Counter
@@ -34,11 +34,11 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Trace:
-    """In bytes, beside the weights and their gradients."""
+    """Activation memory in bytes. It does not include the weights and their gradients."""
 
     peak: int = 0
-    kept: tuple[int, ...] = ()  # by each layer, for the backward pass
-    peak_without_head: int = 0  # which is all that a pipeline's earlier stages see
+    kept: tuple[int, ...] = ()  # what each layer saves for the backward pass
+    peak_without_head: int = 0  # the peak on a pipeline stage that has no head
 
 
 @dataclass
@@ -47,16 +47,16 @@ class Tracer:
 
     Args:
         build: Makes a new empty model, which the tracer may change.
-        device: The one to plan for. It need not be here.
+        device: The device to plan for. This machine need not have it.
         make_loss: None for plain cross-entropy.
-        versions: Of the kernels. By default the best that the device may have.
+        versions: The version of each kernel. By default the best that the device may support.
     """
 
     build: Callable[[], CausalLM]
     device: torch.device
     make_loss: MakeLoss | None = None
     versions: dict[str, str] | None = None
-    # Why the model, or only its loss, cannot run without numbers. Known after a trace.
+    # Why the model, or only its loss, cannot run on placeholders. These are set by `trace`.
     model_problem: str | None = field(default=None, init=False)
     loss_problem: str | None = field(default=None, init=False)
     loss_communicates: bool = field(default=False, init=False)
@@ -66,13 +66,13 @@ class Tracer:
     def trace(
         self, dims: ParallelDims, shape: PackShape, mode: Recompute | None, tiles: int = 1
     ) -> Trace:
-        """With no `mode` the pass has no gradients. An untraceable model gives an empty trace."""
+        """If `mode` is None, trace inference. An untraceable model gives an empty trace."""
         variant = dims.tensor, dims.sequence, dims.casts_weights
         # ZeRO-3's collectives change the trace only of a pass without gradients.
         collective = mode is None and dims.deepspeed and dims.stage == 3
         key = variant, shape, mode, tiles, collective
         if key not in self._traces and not self.model_problem:
-            # The caller may be in any mode, and a user's loss may draw random numbers.
+            # The caller may be in inference mode, and a user's loss may draw random numbers.
             with isolate_rng(include_cuda=False), torch.inference_mode(False):
                 try:
                     if variant not in self._models:
@@ -94,7 +94,7 @@ class Tracer:
             return model.run(shape, self.make_loss(model.lm, _CPU, Placeholder.like), mode, tiles)
         except Exception as error:  # whatever the user's code raises
             trace = model.run(shape, loss_from_logits, mode, tiles)
-            self.loss_problem = _describe(error)  # only now is it known not to be the model's
+            self.loss_problem = _describe(error)  # the model itself ran, so the loss is the cause
             self.loss_communicates = isinstance(error, TriedToCommunicate)
             return trace
 
@@ -114,20 +114,22 @@ class _TracedModel:
         self._device, self._token_multiple = tracer.device, dims.tensor if dims.sequence else 1
         self.lm = replica.as_on_one_device(lm, dims)
         self._counter = MemoryCounter()
-        self._starts: list[int] = []  # the live bytes as each layer begins, and as the last ends
+        self._starts: list[int] = []  # live bytes before each layer, and after the last
         self._peak_to_head = 0  # up to the end of the head's backward pass
-        self._held: list[Tensor] = []  # for the layers that are skipped
+        self._held: list[Tensor] = []  # takes the memory that skipped layers would save
         self._rest_of_output: tuple[None, ...] | None = None  # if a layer returns a tuple
 
         skipped: set[nn.Parameter] = set()
-        for index, (layer, twin) in enumerate(zip(lm.layers, _twins(lm), strict=True)):
-            layer.register_forward_pre_hook(partial(self._note_start, index))
-            if twin is None:
-                layer.register_forward_hook(self._note_output)
+        for index, (layer, representative) in enumerate(
+            zip(lm.layers, _representatives(lm), strict=True)
+        ):
+            layer.register_forward_pre_hook(partial(self._record_start, index))
+            if representative is None:
+                layer.register_forward_hook(self._record_output)
             else:
-                layer.forward = partial(self._skip, twin)
+                layer.forward = partial(self._skip, representative)
                 skipped.update(layer.parameters())
-        lm.layers[-1].register_forward_hook(partial(self._note_start, len(lm.layers)))
+        lm.layers[-1].register_forward_hook(partial(self._record_start, len(lm.layers)))
         lm.layers[-1].register_forward_hook(self._watch_for_gradient)
         used = (parameter for parameter in lm.parameters() if parameter not in skipped)
         replica.fill(used, Placeholder.like, Placeholder.like)
@@ -143,10 +145,10 @@ class _TracedModel:
             lm.kernels.attention = partial(
                 _FlashOrFewBlocks, on_gpu=on_gpu, widen=lm.kernels.widening
             )
-        offload = _forget_saved if on_gpu else lambda _: nullcontext()
+        offload = _simulate_offload if on_gpu else lambda _: nullcontext()
         build.set_recompute(lm, mode or "none", tiles, offload)
         pack = shape.example(self._token_multiple)
-        pack.targets = Placeholder.like(pack.targets)  # so that a loss cannot depend on them
+        pack.targets = Placeholder.like(pack.targets)  # so that a loss cannot read their values
         with (
             torch.set_grad_enabled(mode is not None),
             counter,
@@ -161,33 +163,33 @@ class _TracedModel:
     def _watch_for_gradient(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         """The head's backward pass is over once the last layer gets its gradient."""
 
-        def start_anew(_gradient: Tensor) -> None:
+        def reset_peak(_gradient: Tensor) -> None:
             self._peak_to_head = max(self._peak_to_head, self._counter.peak)
             self._counter.peak = self._counter.live
 
         if torch.is_tensor(output) and output.requires_grad:
-            output.register_hook(start_anew)
+            output.register_hook(reset_peak)
 
     def _kept_by(self, index: int) -> int:
         return max(0, self._starts[index + 1] - self._starts[index])
 
-    def _note_start(self, index: int, *_: Any) -> None:
-        if index == len(self._starts):  # not again when the layer is recomputed
+    def _record_start(self, index: int, *_: Any) -> None:
+        if index == len(self._starts):  # skip the second call when the layer is recomputed
             self._starts.append(self._counter.live)
 
-    def _note_output(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    def _record_output(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         self._rest_of_output = None if torch.is_tensor(output) else (None,) * (len(output) - 1)
 
-    def _skip(self, twin: int, *args: Any, **kwargs: Any) -> Any:
+    def _skip(self, representative: int, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs["hidden_states"]
-        # Held to the end, so that the twin's backward pass stands for that of the latest layer.
-        self._held.append(hidden.new_empty(self._kept_by(twin), dtype=torch.uint8))
+        # Held to the end, so that the representative's backward pass sees the last layer's memory.
+        self._held.append(hidden.new_empty(self._kept_by(representative), dtype=torch.uint8))
         return hidden if self._rest_of_output is None else (hidden, *self._rest_of_output)
 
 
 class _FewBlocks(Attention):
-    """A span's last blocks see the most keys, and so decide the peak. All earlier ones are taken
-    as one, which keeps what they would."""
+    """Attention that merges all but a span's last two blocks, which see the most keys and so set
+    the peak. The merged block saves as much memory as the separate blocks would."""
 
     def blocks(self, first: int, end: int) -> list[tuple[int, int]]:
         blocks = super().blocks(first, end)
@@ -198,7 +200,7 @@ class _FewBlocks(Attention):
     ) -> Tensor:
         if end - start <= BLOCK:
             return super().attend_block(query, key, value, spec, start, end)
-        if spec.softcap:  # whose blocks keep only their inputs
+        if spec.softcap:  # such blocks save only their inputs
             return query.clone()
         return sdpa(query, key, value, None, AttentionSpec(spec.scale))
 
@@ -207,35 +209,37 @@ class _FlashOrFewBlocks(FlashAttention, _FewBlocks):
     pass
 
 
-def _forget_saved(_hidden: Tensor) -> Any:
-    """What offloading does to the GPU's memory."""
+def _simulate_offload(_hidden: Tensor) -> Any:
+    """Drop saved tensors, which has the same effect on the GPU's memory as offloading them."""
     return torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: (tensor.shape, tensor.dtype),
-        lambda layout: Placeholder(torch.empty(0, device="meta")).new_empty(
-            layout[0], dtype=layout[1]
+        lambda saved: Placeholder(torch.empty(0, device="meta")).new_empty(
+            saved[0], dtype=saved[1]
         ),
     )
 
 
-def _twins(lm: CausalLM) -> list[int | None]:
-    """For each layer that need not run, an earlier one that keeps the same. The first of a kind
-    will not do, since it also makes tables that the others share."""
+def _representatives(lm: CausalLM) -> list[int | None]:
+    """For each layer, an earlier layer that saves the same memory, or None if the layer must run.
+
+    This is the second layer of a kind, because the first also creates tables that the others share.
+    """
     types = getattr(lm.config.get_text_config(), "layer_types", None) or []
     seen: Counter[Hashable] = Counter()
     second: dict[Hashable, int] = {}
-    layers, twins, has_gradient = lm.layers, [], False
+    layers, representatives, has_gradient = lm.layers, [], False
     for index, layer in enumerate(layers):
         has_gradient |= any(parameter.requires_grad for parameter in layer.parameters())
-        kind = _kind(layer), has_gradient, tuple(types[index : index + 1])
-        twins.append(second.get(kind) if layer is not layers[-1] else None)
+        kind = _signature(layer), has_gradient, tuple(types[index : index + 1])
+        representatives.append(second.get(kind) if layer is not layers[-1] else None)
         seen[kind] += 1
         if seen[kind] == 2:
             second[kind] = index
-    return twins
+    return representatives
 
 
-def _kind(layer: nn.Module) -> tuple[Any, ...]:
-    """A layer's classes, settings and shapes. Numbers are left out, as its index is among them."""
+def _signature(layer: nn.Module) -> tuple[Any, ...]:
+    """A layer's classes, settings and shapes. Numeric settings are left out: one is its index."""
     settings = [
         (type(module), name, value)
         for module in layer.modules()

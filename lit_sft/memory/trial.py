@@ -1,7 +1,7 @@
 """Trying a budget's largest pack on the real device, before the first step.
 
-A rank that runs out of memory between two collectives leaves the others waiting, and cannot go on
-itself. So the pack runs on a replica, which has no collectives, and the ranks then compare notes.
+A rank that runs out of memory between two collectives cannot continue, and leaves the others
+waiting. So the pack runs on a replica, which has no collectives, and the ranks then share results.
 """
 
 import math
@@ -32,9 +32,10 @@ def verify_budget(
     device: torch.device,
     any_rank: Callable[[bool], bool],
 ) -> Budget:
-    """`budget`, or the first smaller one whose largest pack runs on every rank. It is a collective.
+    """Return `budget`, or the first smaller one that runs on every rank. This is a collective.
 
-    If none runs, the smallest is returned: the trial takes a little more memory than a step does.
+    If none runs, return the smallest, because the trial takes a little more memory than a real
+    step.
     """
     longest = planner.workload.longest
     while any_rank(_runs_out_of_memory(budget, planner, kernels, device)):
@@ -55,7 +56,7 @@ def _runs_out_of_memory(
             _run_largest_pack(budget, planner, kernels, device)
     except Exception as error:
         has_run_out = is_out_of_memory(error)
-        if not has_run_out:  # if the made-up numbers are not the cause, the first step raises it
+        if not has_run_out:  # a real error will be raised again by the first step
             warn_once(f"The largest micro-batch could not be tried: {first_line(error)}")
     release_cached_memory(device)
     return has_run_out
@@ -65,8 +66,8 @@ def _run_largest_pack(
     budget: Budget, planner: BudgetPlanner, kernels: Kernels, device: torch.device
 ) -> None:
     tracer, dims = planner.tracer, planner.dims
-    # Lightning may have made the GPU the default device. The passes stay outside this context,
-    # under which the ops would compile again.
+    # Lightning may have made the GPU the default device. Run the passes outside this context,
+    # because it would make the ops compile again.
     with torch.device("cpu"):
         lm = replica.as_on_one_device(tracer.build(), dims).train()
         needs = planner.needs(budget)
@@ -79,7 +80,7 @@ def _run_largest_pack(
     replica.fill(weights, _sharing_zeros(weights, device), _sharing_zeros(trained, device))
     lm.to(device)
 
-    # The gradients and the optimizer's state do not exist yet, so this holds their place.
+    # The gradients and the optimizer state do not exist yet, so reserve their memory.
     _reserved = torch.empty(needs.gradients + needs.optimizer, dtype=torch.uint8, device=device)
     loss: replica.Loss = Answers.cross_entropy
     if tracer.loss_communicates:
@@ -92,7 +93,7 @@ def _run_largest_pack(
 
 
 def _largest_shapes(budget: Budget, planner: BudgetPlanner) -> set[PackShape]:
-    """The most tokens, in the longest sequences and in as many as a pack can have."""
+    """The two extremes of the largest pack: few long sequences, and many short ones."""
     of_longest = planner.largest_pack(budget)
     if budget.limit.sequences == 1:
         return {of_longest}
@@ -102,7 +103,7 @@ def _largest_shapes(budget: Budget, planner: BudgetPlanner) -> set[PackShape]:
 
 
 def _sharing_zeros(tensors: Iterable[Tensor], device: torch.device) -> Convert:
-    """Makes tensors like these, all in the memory of the largest."""
+    """Return a function that makes tensors of zeros, which all share one buffer."""
     size = max(tensor.nbytes for tensor in tensors)
     zeros = torch.zeros(size, dtype=torch.uint8, device=device)
     return lambda like: zeros[: like.nbytes].view(like.dtype).view(like.shape).detach()

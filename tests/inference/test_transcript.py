@@ -15,10 +15,10 @@ from tests import tiny
 def test_characters_of_several_tokens(models, kind, room, wanted):
     own = tiny.form(models["7b"])
     form = ChatFormat(llama.tokenizer(own.tokenizer, own.template.source), own.template.source)
-    request = Request(tiny.sample(form.tokens.ids("at 云云云"), []), Generation(), room=room)
+    request = Request(tiny.sample(form.tokens.ids("at 云云云"), []), Generation(), max_tokens=room)
     pieces = []
     transcript = kind(form, request, pieces.append)
     for token in form.tokens.ids("风风雪 rain"):
-        request.take(token, stop=[])
+        request.add_token(token, stop=[])
     assert transcript.finish().text == "".join(piece.text for piece in pieces) == wanted
     assert pieces[0].text == "风"

@@ -10,5 +10,5 @@ __all__ = ["Engine", "engine_class"]
 
 
 def engine_class(lm: CausalLM, settings: Generation) -> type[Engine]:
-    """The one for requests with this number of beams. Their other settings may differ."""
+    """The engine for this model and number of beams. Other settings may differ per request."""
     return TransformersEngine if lm.why_unpacked or settings.num_beams > 1 else ContinuousEngine

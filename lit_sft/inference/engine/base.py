@@ -1,4 +1,4 @@
-"""What an engine's callers see: they add requests, and step until those come back."""
+"""The engine's interface: callers add requests, and call `step` until those have finished."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -20,32 +20,32 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.source import context_length
 from lit_sft.ops import cpu_matmul
 
-_CACHE_SHARE = 0.7  # of the spare memory; the rest is for a pass and its logits
-# Beyond these, more rows or a longer pass are hardly faster. The GPU's are estimates.
+_CACHE_SHARE = 0.7  # the cache's share of the spare memory; the rest is for a pass and its logits
+# More rows or a longer pass than these are hardly faster. The values for a GPU are estimates.
 _ROWS_ON_CPU, _ROWS_ON_GPU = 32, 256
-_PASS_ON_CPU, _PASS_ON_GPU = 2048, 8192
-_CACHE_PER_PASS = 8  # where memory is short, a pass has an eighth of the cache's tokens
+_PASS_TOKENS_ON_CPU, _PASS_TOKENS_ON_GPU = 2048, 8192
+_CACHE_TOKENS_PER_PASS_TOKEN = 8  # keeps a pass small if memory is short
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """A request that is alone may exceed it."""
+    """How much an engine works on at once. A single request may exceed these limits."""
 
     rows: int  # requests that are generated together
-    cache_tokens: int  # their number, times the longest that one of them can grow
-    pass_tokens: int  # of the prompts in one pass
+    cache_tokens: int  # the number of rows times the greatest length that any of them can reach
+    pass_tokens: int  # prompt tokens in one prefill pass
 
     @classmethod
     def within(
         cls, spare: float, token_bytes: float, on_gpu: bool, rows: int | None = None
     ) -> "Capacity":
-        """`spare` is in bytes, and a token's keys and values take `token_bytes`."""
+        """What fits into `spare` bytes, if one token's keys and values take `token_bytes`."""
         cache_tokens = max(0, int(_CACHE_SHARE * spare / token_bytes))
-        longest_pass = _PASS_ON_GPU if on_gpu else _PASS_ON_CPU
+        longest_pass = _PASS_TOKENS_ON_GPU if on_gpu else _PASS_TOKENS_ON_CPU
         return cls(
             rows or (_ROWS_ON_GPU if on_gpu else _ROWS_ON_CPU),
             cache_tokens,
-            min(longest_pass, cache_tokens // _CACHE_PER_PASS),
+            min(longest_pass, cache_tokens // _CACHE_TOKENS_PER_PASS_TOKEN),
         )
 
 
@@ -54,11 +54,13 @@ AnyRank = Callable[[bool], bool]  # whether a value is true on any rank
 
 
 class Engine(ABC):
-    """Ranks that each hold a slice of the weights give `any_rank`, and must all make the same
-    calls. One that has no work then runs the model on a dummy, for the sake of the others.
+    """Generates the answers to requests, several at a time.
 
-    If memory runs out, the running requests wait again, and go on with fewer at once. That needs
-    an engine that `is_alone`: one whose passes have no collective.
+    If the weights are sharded, pass `any_rank`, and make the same calls on every rank. A rank with
+    no work then runs the model on a dummy input, because the other ranks need its shard.
+
+    If memory runs out, the running requests return to the queue, and continue in smaller batches.
+    That is possible only if `is_alone`, which means that a pass has no collectives.
     """
 
     def __init__(
@@ -82,7 +84,7 @@ class Engine(ABC):
 
     def add(self, request: Request) -> None:
         left = context_length(self.lm.config) - request.sample.prompt_length
-        request.room = min(request.settings.token_limit, left)
+        request.max_tokens = min(request.settings.token_limit, left)
         self.waiting.append(request)
 
     def is_busy(self) -> bool:
@@ -93,38 +95,39 @@ class Engine(ABC):
         return self.any_rank(bool(self.waiting) or len(self.running) >= self.capacity.rows)
 
     def run(self, requests: Iterable[Request]) -> None:
+        """Generate until all the requests have finished."""
         for request in requests:
             self.add(request)
-            # The queue is kept short, since each step searches it for cancelled requests.
+            # Keep the queue short, because each step searches it for cancelled requests.
             while len(self.waiting) >= self.capacity.rows:
                 self.step()
         while self.is_busy():
             self.step()
 
-    @torch.inference_mode(False)  # or the cache could not be written to outside that mode
+    @torch.inference_mode(False)  # a cache made in inference mode is read-only outside it
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """Do a little work. Returns the requests that have finished or were cancelled."""
+        """Do one unit of work, and return the requests that have finished or were cancelled."""
         cancelled = [request for request in self.waiting if request.finish_reason]
         for request in cancelled:
             self.waiting.remove(request)
-        finished = self._unless_memory_runs_out(self._step, lambda: len(self.running))
+        finished = self._run_or_catch_oom(self._step, lambda: len(self.running))
         if finished is None:
-            self.waiting.extend(cancelled)  # for the next step, as this one may end in an error
-            return self._make_room()
+            self.waiting.extend(cancelled)  # return them from the next step, as this one may raise
+            return self._recover_from_oom()
         return cancelled + finished
 
     @torch.no_grad()
     def losses(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """The cross-entropies of each sample's answer tokens, in one pass if that fits."""
+        """The cross-entropy of each sample's answer tokens, computed in one pass if it fits."""
         packed = pack(samples)
-        losses = self._unless_memory_runs_out(
+        losses = self._run_or_catch_oom(
             lambda: self.lm(packed.to(self.device)).cpu(), lambda: len(samples)
         )
         if losses is not None:
             return list(losses.split(packed.answer_lengths))
         if self._holds_cache():
-            self._put_back()
+            self._requeue_running()
             return self.losses(samples)
         if len(samples) <= 1:
             raise UserError(
@@ -134,7 +137,8 @@ class Engine(ABC):
         half = len(samples) // 2
         return self.losses(samples[:half]) + self.losses(samples[half:])
 
-    def _unless_memory_runs_out(self, work: Callable[[], T], rows: Callable[[], int]) -> T | None:
+    def _run_or_catch_oom(self, work: Callable[[], T], rows: Callable[[], int]) -> T | None:
+        """Return the result of `work`, or None if memory ran out."""
         try:
             with cpu_matmul.at_full_speed(self.device, self.lm.dtype, generates=True):
                 return work()
@@ -142,17 +146,17 @@ class Engine(ABC):
             if not is_out_of_memory(error):
                 raise
             if not self.is_alone:
-                raise _needs_fewer_rows(rows()) from error
-        # Only outside the handler has the traceback let go of the failed pass's tensors.
+                raise _distributed_oom_error(rows()) from error
+        # This must follow the handler, whose traceback still holds the failed pass's tensors.
         release_cached_memory(self.device)
         return None
 
-    def _make_room(self) -> list[Request]:
-        """After a failed step. Returns the requests that had finished in it."""
+    def _recover_from_oom(self) -> list[Request]:
+        """Lower the capacity after a failed step. Return the requests that finished in it."""
         failed = self.running
         self.running = [request for request in failed if not request.finish_reason]
         finished = [request for request in failed if request not in self.running]
-        # A request that is alone gets one more try, without what others have left in the cache.
+        # A single request gets one more try, with a cache that is cleared of earlier requests.
         is_too_large = self.running == [self._failed_alone] and not finished
         self._failed_alone = failed[0] if len(failed) == 1 else None
         if is_too_large:
@@ -160,38 +164,39 @@ class Engine(ABC):
         elif len(failed) > 1:
             self.capacity = self._lowered_capacity(len(failed))
             log.warning(
-                f"Memory ran out, so generation goes on with up to {self.capacity.rows} request(s) "
-                f"at once, and {self.capacity.pass_tokens:,} tokens of prompts in a pass."
+                f"Memory ran out, so generation continues with up to {self.capacity.rows} "
+                f"request(s) at once, and {self.capacity.pass_tokens:,} tokens of prompts in a "
+                "pass."
             )
-        self._put_back()
+        self._requeue_running()
         if is_too_large:
             raise RequestTooLarge(self.waiting.popleft())
         return finished
 
     def _lowered_capacity(self, running: int) -> Capacity:
-        """What to try after so many requests have run out of memory together."""
+        """The capacity to try after `running` requests have run out of memory together."""
         return replace(self.capacity, rows=running // 2)
 
-    def _put_back(self) -> None:
-        """The running requests go to the front of the queue, and their memory is freed."""
+    def _requeue_running(self) -> None:
+        """Move the running requests to the front of the queue, and free their memory."""
         self.waiting.extendleft(reversed(self.running))
         self.running = []
 
     def _holds_cache(self) -> bool:
-        """Whether `_put_back` would free any memory."""
+        """Whether `_requeue_running` would free any memory."""
         return False
 
     @abstractmethod
     def _step(self) -> list[Request]: ...
 
-    def _choose(self, logits: Tensor, requests: Sequence[Request]) -> list[int]:
+    def _choose_tokens(self, logits: Tensor, requests: Sequence[Request]) -> list[int]:
         tokens = self._sampler.choose(logits, requests)
         for request, token in zip(requests, tokens, strict=False):  # a dummy row has no request
-            request.take(token, self.stop)
+            request.add_token(token, self.stop)
         return tokens
 
 
-def _needs_fewer_rows(rows: int) -> NeedsSmallerBudget:
+def _distributed_oom_error(rows: int) -> NeedsSmallerBudget:
     reason = "Memory ran out while generating, and a model on several devices cannot repeat a pass."
     if rows > 1:
         return NeedsSmallerBudget(reason, {"data.micro_batch_size": rows // 2})
@@ -201,5 +206,5 @@ def _needs_fewer_rows(rows: int) -> NeedsSmallerBudget:
 def assign_losses(losses: Tensor, pack: Pack, requests: Sequence[Request]) -> None:
     """Give each request the losses of its own answer tokens."""
     for request, own in zip(requests, losses.cpu().split(pack.answer_lengths), strict=False):
-        if not request.tokens:  # otherwise it was put back, and has them
+        if not request.tokens:  # a requeued request has its losses already
             request.losses = own

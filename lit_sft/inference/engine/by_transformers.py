@@ -1,4 +1,4 @@
-"""transformers' `generate`, a batch at a time: for beams, and for models that cannot be packed."""
+"""An engine on transformers' `generate`, for beam search and for models that cannot be packed."""
 
 from dataclasses import asdict
 from typing import Any
@@ -14,19 +14,20 @@ from lit_sft.models.generation import Generation
 
 
 class TransformersEngine(Engine):
-    """A step is a whole batch, so nothing is running between two."""
+    """Each step generates an entire batch, so no request is running between steps."""
 
     def _step(self) -> list[Request]:
         if not self.any_rank(bool(self.waiting)):
             return []
         batch = self.running = self._next_batch()
-        # The losses come first, so that a request which has finished lacks nothing.
+        # Compute the losses first, so that a finished request has them even if memory runs out.
         samples = pack([request.sample for request in batch])
         if self.any_rank(bool(len(samples.targets))):
             assign_losses(self.lm(samples.to(self.device)), samples, batch)
-        rows = batch or [Request(FILLER, Generation(), room=1)]  # for the sake of other ranks
+        # A sharded rank with no requests runs a dummy, because the other ranks need its shard.
+        rows = batch or [Request(FILLER, Generation(), max_tokens=1)]
         if rows[0].settings.num_beams > 1:
-            self._search(rows)
+            self._beam_search(rows)
         else:
             self._sample(rows)
         self.running = []
@@ -34,11 +35,11 @@ class TransformersEngine(Engine):
 
     def _next_batch(self) -> list[Request]:
         batch = [self.waiting.popleft()] if self.waiting else []
-        while self.waiting and self._can_share([*batch, self.waiting[0]]):
+        while self.waiting and self._can_batch([*batch, self.waiting[0]]):
             batch.append(self.waiting.popleft())
         return batch
 
-    def _can_share(self, batch: list[Request]) -> bool:
+    def _can_batch(self, batch: list[Request]) -> bool:
         first, last = batch[0], batch[-1]
         beams = first.settings.num_beams
         if not self.lm.can_be_padded:
@@ -46,59 +47,59 @@ class TransformersEngine(Engine):
         # Beam search takes one set of settings and one seed for all of a batch.
         if beams > 1 and (first.settings.do_sample or first.settings != last.settings):
             return False
-        # With equal room, no row's padding can take another past the model's context.
-        if (first.room, len(first.tokens)) != (last.room, len(last.tokens)):
+        # With equal limits, padding cannot push any row past the model's context.
+        if (first.max_tokens, len(first.tokens)) != (last.max_tokens, len(last.tokens)):
             return False
         longest = max(len(request.sample.ids) for request in batch)
         sequences = len(batch) * beams
         return (
             len(batch) <= self.capacity.rows
             and sequences * longest <= self.capacity.pass_tokens
-            and sequences * (longest + first.room) <= self.capacity.cache_tokens
+            and sequences * (longest + first.max_tokens) <= self.capacity.cache_tokens
         )
 
     def _sample(self, requests: list[Request]) -> None:
-        """We choose the tokens, and leave `generate` no other choice."""
+        """Choose the tokens with our own sampler, and force `generate` to take them."""
 
         def choose(_ids: Tensor, scores: Tensor) -> Tensor:
-            chosen = self._choose(scores, requests)
+            chosen = self._choose_tokens(scores, requests)
             tokens = [
                 self.stop[0] if request.finish_reason else token
                 for request, token in zip(requests, chosen, strict=True)
             ]
-            places = torch.tensor(tokens)[:, None].to(scores.device)
-            return torch.full_like(scores, -torch.inf).scatter_(1, places, 0)
+            indices = torch.tensor(tokens)[:, None].to(scores.device)
+            return torch.full_like(scores, -torch.inf).scatter_(1, indices, 0)
 
         self._generate(requests, {}, logits_processor=LogitsProcessorList([choose]))
 
-    def _search(self, requests: list[Request]) -> None:
+    def _beam_search(self, requests: list[Request]) -> None:
         options = asdict(requests[0].settings)
         if not options["do_sample"]:
             del options["top_k"]
 
-        def all_have_left(ids: Tensor, _scores: Any) -> Tensor:
-            have_left = all(request.finish_reason for request in requests)
-            return torch.full((len(ids),), have_left, device=ids.device)
+        def all_finished(ids: Tensor, _scores: Any) -> Tensor:
+            finished = all(request.finish_reason for request in requests)
+            return torch.full((len(ids),), finished, device=ids.device)
 
-        cards = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(cards):  # the caller's random numbers go on as they would
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):  # leaves the caller's random state unchanged
             torch.manual_seed(requests[0].seed)
             answers = self._generate(
-                requests, options, stopping_criteria=StoppingCriteriaList([all_have_left])
+                requests, options, stopping_criteria=StoppingCriteriaList([all_finished])
             )
         for request, answer in zip(requests, answers.tolist(), strict=True):
             for token in answer:
-                request.take(token, self.stop)
+                request.add_token(token, self.stop)
 
     def _generate(self, requests: list[Request], options: dict[str, Any], **hooks: Any) -> Tensor:
-        prompts = [request.so_far for request in requests]
+        prompts = [request.all_tokens for request in requests]
         longest = max(map(len, prompts))
-        # A penalty counts the padding too, so that is a token which the prompt has anyway.
+        # Pad with the prompt's first token, because a repetition penalty also counts the padding.
         ids = torch.tensor([prompt[:1] * (longest - len(prompt)) + prompt for prompt in prompts])
         starts = torch.tensor([longest - len(prompt) for prompt in prompts])
         mask = (torch.arange(longest) >= starts[:, None]).long()
         self.lm.model.generation_config = GenerationConfig(
-            **options | {"max_new_tokens": requests[0].room - len(requests[0].tokens)},
+            **options | {"max_new_tokens": requests[0].max_tokens - len(requests[0].tokens)},
             eos_token_id=self.stop,
             pad_token_id=self.stop[0],
             use_cache=True,

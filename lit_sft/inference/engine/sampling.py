@@ -1,4 +1,4 @@
-"""Choosing each request's next token, with transformers' own processors in their usual order."""
+"""Choosing each request's next token, with transformers' logits processors in their usual order."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,29 +34,30 @@ def non_finite_output_error(device: torch.device) -> UserError:
 
 
 class Sampler:
-    """Each request draws from a generator of its own, so the others cannot change its text."""
+    """Each request has its own random generator, so other requests cannot change its text."""
 
     def __init__(self) -> None:
         self._generators: WeakKeyDictionary[Request, torch.Generator] = WeakKeyDictionary()
-        # The number of the token that was last drawn for, and the generator's state before that
-        self._before: WeakKeyDictionary[Request, tuple[int, Tensor]] = WeakKeyDictionary()
+        # The position of the last token drawn, and the generator's state before that draw.
+        self._last_draw: WeakKeyDictionary[Request, tuple[int, Tensor]] = WeakKeyDictionary()
 
     def choose(self, logits: Tensor, requests: Sequence[Request]) -> list[int]:
-        """`logits` has a row for each request. The host waits for the device once."""
+        """`logits` has one row per request. This synchronises with the device only once."""
         is_finite = logits.amax(-1).isfinite()
         scores = logits.to(torch.float32, copy=True)
-        drawing: defaultdict[Warping, list[int]] = defaultdict(list)  # rows that are warped alike
+        drawing: defaultdict[Warping, list[int]] = defaultdict(list)  # rows, by their settings
         for row, request in enumerate(requests):
             settings = request.settings
             if penalties := _penalties(settings):
-                so_far = _on(scores.device, [request.so_far])
-                scores[row] = penalties(so_far, scores[row : row + 1])[0]
+                history = _tensor_on(scores.device, [request.all_tokens])
+                scores[row] = penalties(history, scores[row : row + 1])[0]
             if settings.do_sample:
                 drawing[settings.temperature, settings.top_k, settings.top_p].append(row)
         for warping, rows in drawing.items():
-            index = _on(scores.device, rows)
+            index = _tensor_on(scores.device, rows)
             probabilities = _warpers(*warping)(None, scores[index]).softmax(-1)
-            # This is how torch.multinomial draws. That one would end a GPU's process at a NaN.
+            # This is torch.multinomial's method. On a GPU, that function kills the process at a
+            # NaN.
             noise = torch.stack([self._noise(requests[row], scores[row]) for row in rows])
             scores[index] = probabilities / noise
         chosen = scores.argmax(-1).masked_fill(~is_finite, _NO_TOKEN).tolist()
@@ -67,14 +68,14 @@ class Sampler:
     def _noise(self, request: Request, like: Tensor) -> Tensor:
         if request not in self._generators:
             self._generators[request] = torch.Generator(like.device).manual_seed(request.seed)
-        generator, before = self._generators[request], self._before.get(request)
-        if before and before[0] == len(request.tokens):  # that draw ran out of memory
-            generator.set_state(before[1])
-        self._before[request] = len(request.tokens), generator.get_state()
+        generator, last_draw = self._generators[request], self._last_draw.get(request)
+        if last_draw and last_draw[0] == len(request.tokens):  # redo a draw that ran out of memory
+            generator.set_state(last_draw[1])
+        self._last_draw[request] = len(request.tokens), generator.get_state()
         return torch.empty_like(like).exponential_(generator=generator)
 
 
-def _on(device: torch.device, numbers: list) -> Tensor:
+def _tensor_on(device: torch.device, numbers: list) -> Tensor:
     return torch.tensor(numbers).to(device, non_blocking=True)
 
 

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API on the engine. It needs the extra `serve`."""
+"""An HTTP server with OpenAI's API. It needs the `serve` extra."""

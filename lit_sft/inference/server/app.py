@@ -19,7 +19,7 @@ from lit_sft.inference.server.protocol import ApiError, Body, ChatBody, Completi
 from lit_sft.inference.server.responses import ChatResponder, CompletionResponder, Responder
 from lit_sft.inference.server.worker import Job, Worker
 
-_SECONDS_FOR_BODY = 30
+_BODY_TIMEOUT = 30  # seconds
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Api:
     def __init__(self, model: LoadedModel, worker: Worker, options: Options) -> None:
         self.prompter = Prompter(model)
         self._worker, self._options = worker, options
-        self._most_clients = model.capacity.rows + options.max_queue
-        self._clients: set[asyncio.Task[None]] = set()  # a watcher for each that awaits an answer
+        self._max_clients = model.capacity.rows + options.max_queue
+        self._clients: set[asyncio.Task[None]] = set()  # one watcher task per waiting client
         self._started = int(time.time())
 
     def app(self) -> FastAPI:
@@ -54,7 +54,7 @@ class Api:
     # Routes
 
     async def _health(self) -> dict[str, Any]:
-        return {"status": "ok"} | self._worker.load()
+        return {"status": "ok"} | self._worker.counts()
 
     async def _models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self._model(self._options.name)]}
@@ -73,7 +73,7 @@ class Api:
     async def _generate(
         self, request: Request, body_class: type[Body], responder_class: type[Responder]
     ) -> Response:
-        body = body_class.parse(await self._content(request))
+        body = body_class.parse(await self._read_body(request))
         self._check_name(body.model or self._options.name)
         job = Job()
         watcher = self._admit(request)
@@ -84,9 +84,9 @@ class Api:
 
         responder = responder_class(job, self._options.name)
         if not body.stream:
-            return _json_response(await responder.whole())
+            return _json_response(await responder.response())
         events = responder.events(body.stream_options.include_usage)
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # no proxy buffering
         return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
     # Limits
@@ -105,26 +105,26 @@ class Api:
             message = f"There is no model {name[:200]!r}. This server has {self._options.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def _content(self, request: Request) -> bytes:
-        most = self._options.max_body_bytes
-        too_large = f"The body is over {most:,} bytes. Shorten it, or raise --max_body_bytes."
-        if int(request.headers.get("content-length", 0)) > most:
+    async def _read_body(self, request: Request) -> bytes:
+        limit = self._options.max_body_bytes
+        too_large = f"The body is over {limit:,} bytes. Shorten it, or raise --max_body_bytes."
+        if int(request.headers.get("content-length", 0)) > limit:
             raise ApiError(413, too_large)
         content = bytearray()
         try:
-            async with asyncio.timeout(_SECONDS_FOR_BODY):
+            async with asyncio.timeout(_BODY_TIMEOUT):
                 async for chunk in request.stream():
                     content += chunk
-                    if len(content) > most:
+                    if len(content) > limit:
                         raise ApiError(413, too_large)
         except TimeoutError as error:
-            raise ApiError(408, f"The body took over {_SECONDS_FOR_BODY} s. Send again.") from error
+            raise ApiError(408, f"The body took over {_BODY_TIMEOUT} s. Send again.") from error
         return bytes(content)
 
     def _admit(self, request: Request) -> asyncio.Task[None]:
-        """Returns a task that ends when the client has its answer, or has left."""
-        if len(self._clients) >= self._most_clients:
-            message = f"{self._most_clients} requests are under way. Wait, or raise --max_queue."
+        """Count a new client. Return a task that ends when the client has disconnected."""
+        if len(self._clients) >= self._max_clients:
+            message = f"{self._max_clients} requests are under way. Wait, or raise --max_queue."
             raise ApiError(503, message, code="queue_full")
 
         async def watch() -> None:
@@ -150,6 +150,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 def _json_response(value: Any, status: int = 200, headers: dict | None = None) -> Response:
-    """A model can write half a character, as an escape in a call. It stays such an escape."""
+    """A tool call may hold a lone surrogate, which is written back as a JSON escape."""
     content = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
     return Response(content, status, headers, "application/json")

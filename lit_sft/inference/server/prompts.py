@@ -1,4 +1,4 @@
-"""From a request's body to what the engine is given. A prompt is never cut."""
+"""Turning an HTTP request's body into a request for the engine. A prompt is never truncated."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -21,40 +21,40 @@ class Prompter:
 
     @property
     def context(self) -> int:
-        """The most tokens in a prompt and its answer: the model's limit, or the memory's."""
+        """The limit on a prompt plus its answer, set by the model's context or by the memory."""
         beams = self.model.settings.generation.num_beams
         return min(self.model.context, self.model.capacity.cache_tokens // beams)
 
     def transcript(self, body: Body, on_piece: Callable[[Reply], object] | None) -> Transcript:
         field = "messages" if isinstance(body, ChatBody) else "prompt"
-        form = self.model.format
+        chat_format = self.model.format
         try:
             if isinstance(body, ChatBody):
                 ids, tools = self._dialogue(body)
                 request = self._request(body, ids, field)
-                return Transcript(form, request, on_piece, body.stop_texts, tools)
+                return Transcript(chat_format, request, on_piece, body.stop_texts, tools)
             assert isinstance(body, CompletionBody)
             request = self._request(body, self._raw_text(body.text), field)
-            return RawTranscript(form, request, on_piece, body.stop_texts)
-        except (BadRecord, UserError) as fault:
+            return RawTranscript(chat_format, request, on_piece, body.stop_texts)
+        except (BadRecord, UserError) as error:
             # Some faults also offer an option of `fit`, which a client cannot pass.
-            reason = str(fault).partition(", or pass ")[0].removesuffix(".")
-            raise ApiError(400, f"The prompt cannot be made: {reason}.", field) from fault
+            reason = str(error).partition(", or pass ")[0].removesuffix(".")
+            raise ApiError(400, f"The prompt cannot be made: {reason}.", field) from error
 
     def _dialogue(self, body: ChatBody) -> tuple[list[int], Tools]:
-        form = self.model.format
+        chat_format = self.model.format
         tools = body.tools if body.tool_choice == "auto" else []
         self._check_tools(tools)
         record = self.model.record(read_messages(body.messages), tools)
-        self._refuse_huge(record.messages, "messages")
+        self._refuse_far_too_long(record.messages, "messages")
         thinks = body.chat_template_kwargs.enable_thinking
         if thinks is None:
             thinks = self.model.settings.thinks
-        elif thinks and not form.template.has_switch:
+        elif thinks and not chat_format.template.has_switch:
             raise unsupported("enable_thinking", "The model's chat template has no such switch")
-        ids = form.prompt(record, thinks).ids
-        if len(ids) < self.context:  # a longer one is refused anyway, and the check takes time
-            form.template.check(record)
+        ids = chat_format.prompt(record, thinks).ids
+        if len(ids) < self.context:  # the check is slow, and a longer prompt is refused anyway
+            chat_format.template.check(record)
         return ids, record.tools
 
     def _check_tools(self, tools: list[dict]) -> None:
@@ -68,27 +68,27 @@ class Prompter:
                 raise unsupported("tools.function.strict", "Leave it out: no schema is enforced")
 
     def _raw_text(self, text: str) -> list[int]:
-        """It begins as a document does in training."""
-        self._refuse_huge([Message("user", text)], "prompt")
+        """Start with the same token as a raw document does in training."""
+        self._refuse_far_too_long([Message("user", text)], "prompt")
         tokens = self.model.format.tokens
         return [first_token(tokens), *tokens.ids(tokens.guard(text))]
 
-    def _refuse_huge(self, messages: Iterable[Message], field: str) -> None:
-        """Without tokenising all of it."""
+    def _refuse_far_too_long(self, messages: Iterable[Message], field: str) -> None:
+        """Refuse a very long message without tokenising all of it."""
         tokens = self.model.format.tokens
         if any(clip(tokens, message, self.context) is not message for message in messages):
-            raise self._too_long(f"over {2 * self.context:,}", field)
+            raise self._too_long_error(f"over {2 * self.context:,}", field)
 
     def _request(self, body: Body, ids: list[int], field: str) -> Request:
         if len(ids) >= self.context:
-            raise self._too_long(f"{len(ids):,}", field)
+            raise self._too_long_error(f"{len(ids):,}", field)
         self.model.encoder.check_ids([ids], "it")
         settings = body.settings(self.model.settings.generation)
-        room = min(settings.token_limit, self.context - len(ids))
+        max_tokens = min(settings.token_limit, self.context - len(ids))
         sample = Sample.of_prompt(ids)
-        return Request(sample, replace(settings, max_new_tokens=room), body.seed_or_random())
+        return Request(sample, replace(settings, max_new_tokens=max_tokens), body.seed_or_random())
 
-    def _too_long(self, tokens: str, field: str) -> ApiError:
+    def _too_long_error(self, tokens: str, field: str) -> ApiError:
         message = (
             f"The prompt has {tokens} tokens, but this model's maximum context length is "
             f"{self.context:,}, with the answer. Shorten it."

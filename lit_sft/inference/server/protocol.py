@@ -1,4 +1,4 @@
-"""The parameters that a request may have. Any other is refused."""
+"""The parameters that a request may have, and errors in OpenAI's format."""
 
 import json
 import secrets
@@ -23,26 +23,26 @@ class ApiError(Exception):
         return {"error": details}
 
     @classmethod
-    def of(cls, error: ValidationError) -> "ApiError":
-        """For the first fault in a request's body."""
-        fault = error.errors()[0]
-        if not fault["loc"]:
-            return cls(400, f"The body must be a JSON object. {fault['msg']}.")
-        name = str(fault["loc"][0])
-        if fault["type"] == "extra_forbidden":
-            return unsupported(".".join(map(str, fault["loc"])))
-        return cls(400, f"{name}: {fault['msg']}.", name)
+    def from_validation_error(cls, error: ValidationError) -> "ApiError":
+        """Report the first problem in a request's body."""
+        problem = error.errors()[0]
+        if not problem["loc"]:
+            return cls(400, f"The body must be a JSON object. {problem['msg']}.")
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return unsupported(".".join(map(str, problem["loc"])))
+        return cls(400, f"{name}: {problem['msg']}.", name)
 
 
 def unsupported(name: str, fix: str = "Leave it out") -> ApiError:
     return ApiError(400, f"This server cannot honour {name}. {fix}.", name, "unsupported_parameter")
 
 
-MOST_MESSAGES = 1000
-_LEAST_TEMPERATURE = 1e-3  # below this, sampling takes the likeliest token anyway
+MAX_MESSAGES = 1000
+_MIN_TEMPERATURE = 1e-3  # below this, sampling takes the likeliest token anyway
 
-# Clients often send these unasked, with the one value that asks for nothing.
-_NEUTRAL: dict[str, Any] = {
+# Unsupported parameters that clients often send by default, with the value that has no effect.
+_NEUTRAL_VALUES: dict[str, Any] = {
     "n": 1,
     "best_of": 1,
     "frequency_penalty": 0,
@@ -74,7 +74,7 @@ class TemplateOptions(_Strict):
 
 
 class Body(_Strict):
-    """What both kinds of request have. None is the run's own setting."""
+    """The parameters of both kinds of request. None stands for the run's setting."""
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -86,24 +86,24 @@ class Body(_Strict):
     stop: StopText | Annotated[list[StopText], Field(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None  # it names the caller, and asks for nothing
+    user: str | None = None  # identifies the caller, and has no effect
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
         try:
             return cls.model_validate_json(content)
         except ValidationError as error:
-            raise ApiError.of(error) from error
+            raise ApiError.from_validation_error(error) from error
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_asks_for_nothing(cls, values: Any) -> Any:
+    def _drop_neutral_parameters(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         given = {name: value for name, value in values.items() if value is not None}
-        for name in sorted(given.keys() & _NEUTRAL.keys()):
-            value, neutral = given.pop(name), _NEUTRAL[name]
-            # `logprobs: 0` asks for those of the chosen tokens, though in Python 0 == False.
+        for name in sorted(given.keys() & _NEUTRAL_VALUES.keys()):
+            value, neutral = given.pop(name), _NEUTRAL_VALUES[name]
+            # `logprobs: 0` does ask for log-probabilities, although 0 == False in Python.
             if value != neutral or isinstance(value, bool) != isinstance(neutral, bool):
                 raise unsupported(name, f"Leave it out, or set it to {json.dumps(neutral)}")
         return given
@@ -113,36 +113,38 @@ class Body(_Strict):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     @property
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         return self.max_tokens
 
     def seed_or_random(self) -> int:
         return secrets.randbits(32) if self.seed is None else self.seed % 2**32
 
-    def settings(self, own: Generation) -> Generation:
-        """The run's `own`, with what the request changes."""
+    def settings(self, defaults: Generation) -> Generation:
+        """The run's settings, `defaults`, with the request's changes."""
         changes: dict[str, Any] = {
-            "max_new_tokens": self.most_tokens,
+            "max_new_tokens": self.token_limit,
             "repetition_penalty": self.repetition_penalty,
         }
-        if self.temperature is not None and self.temperature < _LEAST_TEMPERATURE:
+        if self.temperature is not None and self.temperature < _MIN_TEMPERATURE:
             changes |= GREEDY
         else:
             changes |= {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
             if self.temperature or self.top_k or self.top_p not in (None, 1):
                 changes["do_sample"] = True
-        return replace(own, **{key: value for key, value in changes.items() if value is not None})
+        return replace(
+            defaults, **{key: value for key, value in changes.items() if value is not None}
+        )
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)  # the newer name of max_tokens
     tools: list[dict[str, Any]] = Field([], max_length=128)
     tool_choice: Literal["auto", "none"] = "auto"
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     @property
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
 
 

@@ -1,4 +1,4 @@
-"""A job's answer in OpenAI's form: one JSON object, or server-sent events."""
+"""Formatting a job's answer as OpenAI does: as one JSON object, or as server-sent events."""
 
 import json
 import time
@@ -16,8 +16,8 @@ Json = dict[str, Any]
 
 class Responder(ABC):
     id_prefix: str
-    whole_kind: str
-    chunk_kind: str
+    response_object: str
+    chunk_object: str
 
     def __init__(self, job: Job, model: str) -> None:
         self._job = job
@@ -26,20 +26,24 @@ class Responder(ABC):
 
     @abstractmethod
     def content(self, reply: Reply) -> Json:
-        """The fields of a choice that hold all of a reply."""
+        """The fields of an entry in `choices` that hold an entire reply."""
 
     @abstractmethod
     def delta(self, piece: Reply, is_first: bool = False) -> Json:
-        """Those that hold a piece of one."""
+        """The fields of an entry in `choices` that hold one streamed piece of a reply."""
 
-    async def whole(self) -> Json:
+    async def response(self) -> Json:
         async for _ in self._job.pieces():
             pass
         choice = _choice(self.content(self._job.reply), self._finish_reason())
-        return self._head | {"object": self.whole_kind, "choices": [choice], "usage": self._usage()}
+        return self._head | {
+            "object": self.response_object,
+            "choices": [choice],
+            "usage": self._usage(),
+        }
 
     async def events(self, include_usage: bool) -> AsyncIterator[str]:
-        head = self._head | {"object": self.chunk_kind}
+        head = self._head | {"object": self.chunk_object}
 
         def chunk(delta: Json, finish_reason: str | None = None) -> str:
             return _event(head | {"choices": [_choice(delta, finish_reason)]})
@@ -48,7 +52,7 @@ class Responder(ABC):
         try:
             async for piece in self._job.pieces():
                 yield chunk(self.delta(piece))
-        except ApiError as error:  # too late for a status, but clients raise it all the same
+        except ApiError as error:  # the status is already sent, but clients raise this event
             yield _event(error.body())
             return
         if calls := self._job.reply.calls:
@@ -60,14 +64,14 @@ class Responder(ABC):
 
     def _finish_reason(self) -> str:
         transcript = self._job.transcript
-        if transcript.request.finish_reason == "length" and not transcript.has_met_stop:
+        if transcript.request.finish_reason == "length" and not transcript.hit_stop_text:
             return "length"
         return "tool_calls" if self._job.reply.calls else "stop"
 
     def _usage(self) -> Json:
         request = self._job.transcript.request
         prompt = request.sample.prompt_length
-        written = len(request.tokens) + (request.finish_reason == "stop")  # its stop token too
+        written = len(request.tokens) + (request.finish_reason == "stop")  # counts a stop token
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
@@ -76,21 +80,25 @@ class Responder(ABC):
 
 
 class ChatResponder(Responder):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, response_object, chunk_object = (
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+    )
 
     def content(self, reply: Reply) -> Json:
         text = None if reply.calls and not reply.text else reply.text
-        return {"message": {"role": "assistant", "content": text} | _parts(reply)}
+        return {"message": {"role": "assistant", "content": text} | _message_fields(reply)}
 
     def delta(self, piece: Reply, is_first: bool = False) -> Json:
-        delta = _parts(piece)
+        delta = _message_fields(piece)
         for index, call in enumerate(delta.get("tool_calls", ())):
             call["index"] = index
         return {"delta": {"role": "assistant", "content": ""} if is_first else delta}
 
 
 class CompletionResponder(Responder):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def content(self, reply: Reply) -> Json:
         return {"text": reply.text}
@@ -99,8 +107,8 @@ class CompletionResponder(Responder):
         return self.content(piece)
 
 
-def _parts(reply: Reply) -> Json:
-    """Those that it has."""
+def _message_fields(reply: Reply) -> Json:
+    """The reply's text, reasoning and tool calls, without those that are empty."""
     calls = [
         {
             "id": f"call_{uuid4().hex[:24]}",
@@ -121,4 +129,4 @@ def _choice(fields: Json, finish_reason: str | None) -> Json:
 
 
 def _event(value: Json) -> str:
-    return f"data: {json.dumps(value)}\n\n"  # in ASCII, as some clients end a line at U+2028
+    return f"data: {json.dumps(value)}\n\n"  # ASCII, as some clients end a line at U+2028

@@ -1,4 +1,4 @@
-"""The thread that runs the engine, and the jobs that the event loop hands to it."""
+"""The thread that runs the engine, and the jobs that the event loop submits to it."""
 
 import asyncio
 import queue
@@ -15,21 +15,21 @@ from lit_sft.inference.transcript import Transcript
 
 
 class Job:
-    """One client's request. The worker sends to it, and the event loop reads."""
+    """One client's request. The worker thread sends events, and the event loop reads them."""
 
     transcript: Transcript
-    reply: Reply  # once it has finished
+    reply: Reply  # set when the job has finished
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Reply | ApiError | None] = asyncio.Queue()
 
     def send(self, event: Reply | ApiError | None) -> None:
-        """A piece of the reply, an error, or None at the end."""
+        """Send a piece of the reply, an error, or None to mark the end."""
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def pieces(self) -> AsyncIterator[Reply]:
-        """It ends when the job has. There are pieces only if the transcript sends them."""
+        """Yield the streamed pieces, if there are any, until the job has finished."""
         while (event := await self._events.get()) is not None:
             if isinstance(event, ApiError):
                 raise event
@@ -40,7 +40,7 @@ class Worker:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._engine = model.new_engine(model.settings.generation)
-        self._jobs: dict[Request, Job] = {}  # those that the engine has
+        self._jobs: dict[Request, Job] = {}  # the jobs that the engine is working on
         self._new: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="lit_sft-engine", daemon=True)
         self._thread.start()
@@ -52,7 +52,7 @@ class Worker:
         self._new.put(None)
         self._thread.join()
 
-    def load(self) -> dict[str, int]:
+    def counts(self) -> dict[str, int]:
         waiting = len(self._engine.waiting)
         return {"running": max(0, len(self._jobs) - waiting), "waiting": waiting}
 
@@ -66,7 +66,7 @@ class Worker:
                 self._fail(error)
 
     def _take_new_jobs(self) -> bool:
-        """Waits for one if there is nothing else to do. False once the worker is closed."""
+        """Add new jobs to the engine, waiting for one if it is idle. Return False once closed."""
         while not (self._jobs and self._new.empty()):
             if (job := self._new.get()) is None:
                 return False
@@ -82,7 +82,7 @@ class Worker:
             job.send(None)
 
     def _fail(self, error: Exception) -> None:
-        """The cache is in doubt, so all jobs so far fail. Later ones get a new engine."""
+        """Fail all current jobs and replace the engine, because its cache may be corrupt."""
         log.error(f"Generating failed: {error}", exc_info=not isinstance(error, UserError))
         for job in self._jobs.values():
             job.send(ApiError(500, f"Generating failed: {first_line(error)}"))
