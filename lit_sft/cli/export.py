@@ -13,9 +13,8 @@ import torch
 from lit_sft.console import log, print_table
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import Interrupted, require
-from lit_sft.export import checks, companions, folder, llama, model_card, weights
-from lit_sft.export.fidelity import Fidelity, Reference, unloaded
-from lit_sft.export.gguf import MODEL_FILE, metadata, modelfile, tensors
+from lit_sft.export import checks, companions, folder, gguf, llama, model_card, weights
+from lit_sft.export.checks import Fidelity, ReferenceLogits, build_unloaded
 from lit_sft.export.weights import Overflow
 from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.causal_lm import CausalLM
@@ -61,21 +60,21 @@ def export(
     form = tuned.chat_format()
     named = _FULL_NAMES.get(dtype or "", dtype)
     if format == "gguf":
-        metadata.check(load_config(tuned.base.source))
+        gguf.check_supported(load_config(tuned.base.source))
     elif format == "llama":
         llama.config(load_config(tuned.base.source))  # refuses other models
 
     with _signals_as_errors(), folder.staged(target) as scratch:
         # The small files go first, so that an error in one shows before the weights are read.
-        companions.licences_and_processors(tuned.base.source, scratch)
+        companions.copy_licences_and_processors(tuned.base.source, scratch)
         if format == "gguf":
             context = context_length(load_config(tuned.base.source))
-            modelfile.write(form, tuned.settings, context, scratch)
+            gguf.write_modelfile(form, tuned.settings, context, scratch)
             write = partial(_write_gguf, tuned, form, scratch)
         else:
             _write_companions(tuned, form, scratch, as_llama=format == "llama")
             write = partial(_write_safetensors, tuned, scratch, format == "llama", not named)
-        reference = Reference(tuned, checks.probe_ids(form))
+        reference = ReferenceLogits(tuned, checks.probe_ids(form))
         if named:
             result = reference.compare(write(named), named)
         else:
@@ -101,7 +100,9 @@ def export(
     print(f"Exported to {out}")
 
 
-def _write_in_default_dtype(write: Callable[[str], CausalLM], reference: Reference) -> Fidelity:
+def _write_in_default_dtype(
+    write: Callable[[str], CausalLM], reference: ReferenceLogits
+) -> Fidelity:
     """Each try replaces the one before, until what was learned survives the rounding."""
     *halves, exact = reference.dtypes()
     for dtype in halves:
@@ -119,7 +120,7 @@ def _write_in_default_dtype(write: Callable[[str], CausalLM], reference: Referen
     return reference.compare(write(exact), exact)
 
 
-def _warn_of_named_dtype(result: Fidelity, reference: Reference) -> None:
+def _warn_of_named_dtype(result: Fidelity, reference: ReferenceLogits) -> None:
     advice = "Leave --dtype out to have one chosen that suits it."
     if not result.keeps_tuning and result.dtype != "float32":
         log.warning(f"{result.dtype} keeps {result.kept:.0%} of this run's effect. {advice}")
@@ -141,12 +142,12 @@ def _show_better_step(tuned: RunModel) -> None:
 
 
 def _write_companions(tuned: RunModel, form: ChatFormat, out: Path, as_llama: bool) -> None:
-    settings, lm = tuned.settings, unloaded(tuned)
-    companions.tokenizer(lm, form, settings, out, as_llama)
-    companions.generation_config(tuned.base.source, form, settings.generation, out)
+    settings, lm = tuned.settings, build_unloaded(tuned)
+    companions.write_tokenizer(lm, form, settings, out, as_llama)
+    companions.write_generation_config(tuned.base.source, form, settings.generation, out)
     # The tokenizer needs a config to load. Its dtype is set with the weights.
-    companions.config(_config_values(tuned, as_llama), lm, "float32", out)
-    checks.against_prompt(out, form, settings, lm.loader.vocabulary.tokens)
+    companions.write_config(_config_values(tuned, as_llama), lm, "float32", out)
+    checks.check_prompt(out, form, settings, lm.loader.vocabulary.tokens)
 
 
 def _config_values(tuned: RunModel, as_llama: bool) -> dict[str, Any]:
@@ -161,26 +162,26 @@ def _write_safetensors(
     """Returns a model that would load from the written files."""
     for path in out.glob("model*.safetensors*"):  # of an earlier try
         path.unlink()
-    name, lm = tuned.base.source, unloaded(tuned)
-    companions.config(_config_values(tuned, as_llama), lm, dtype, out)
+    name, lm = tuned.base.source, build_unloaded(tuned)
+    companions.write_config(_config_values(tuned, as_llama), lm, dtype, out)
     merged = weights.merged(lm, tuned.weights.tensors)
     if as_llama:
         weights.write_as_llama(merged, getattr(torch, dtype), out)
     else:
         weights.write_as_base(merged, lm.loader, getattr(torch, dtype), keeps_fp32, out)
-        checks.against_base(out, name, lm.loader.vocabulary, lm.loader.untied)
-    checks.against_class(out, name)
+        checks.check_layout(out, name, lm.loader.vocabulary, lm.loader.untied)
+    checks.check_loads_in_transformers(out, name)
     return build_model(ModelSpec(str(out), Full()), trains=False)
 
 
 def _write_gguf(tuned: RunModel, form: ChatFormat, out: Path, dtype: str) -> CausalLM:
     """Returns a model that would load from the written file."""
-    lm, trained = unloaded(tuned), tuned.weights
+    lm, trained = build_unloaded(tuned), tuned.weights
     merged = weights.merged(lm, trained.tensors)
-    tensors.write(merged, lm.config, form, tuned.settings, dtype, out / MODEL_FILE)
+    gguf.write(merged, lm.config, form, tuned.settings, dtype, out / gguf.MODEL_FILE)
     new_tokens = new_tokens_of(trained.config)
     written = build_model(ModelSpec(tuned.base.source, Full(), new_tokens), trains=False)
-    written.loader.prefer(tensors.read(out / MODEL_FILE, merged.layout, lm.config))
+    written.loader.prefer(gguf.read(out / gguf.MODEL_FILE, merged.layout, lm.config))
     return written
 
 

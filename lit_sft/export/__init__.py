@@ -1,1 +1,1 @@
-"""A run as a model that stands alone."""
+"""Writing tuned weights in the formats that other tools load, and checking the result."""

@@ -10,8 +10,8 @@ from typing import Any
 from lit_sft import files, parsing
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.export import llama
-from lit_sft.models import chat_format
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.chat_format import for_export
 from lit_sft.models.generation import Generation
 from lit_sft.models.pretrained.source import (
     PROCESSOR_TEMPLATE_FILES,
@@ -22,14 +22,17 @@ from lit_sft.models.pretrained.source import (
 from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.storage.run.settings import RunSettings
 
-# Tools that serve Baichuan2 run its own Python. lit_sft only hands it on.
-_BAICHUAN_CODE = (
-    *("tokenization_baichuan.py", "configuration_baichuan.py", "modeling_baichuan.py"),
-    *("generation_utils.py", "quantizer.py"),
-)
+# Tools that serve Baichuan2 run the model's own Python files. lit_sft only copies them.
+_BAICHUAN_CODE = [
+    "tokenization_baichuan.py",
+    "configuration_baichuan.py",
+    "modeling_baichuan.py",
+    "generation_utils.py",
+    "quantizer.py",
+]
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
-# They prepare images and video for a multimodal model.
+# A multimodal model's settings for images and video
 _PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -45,12 +48,12 @@ def _copy(name_or_path: str, names: tuple[str, ...], out: Path) -> None:
             shutil.copyfile(source / name, out / name)
 
 
-def config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) -> None:
-    """config.json, from the base's `values` and what tuning has changed."""
+def write_config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) -> None:
+    """Write config.json: the base model's `values`, plus what tuning has changed."""
     values = copy.deepcopy(values) | {"torch_dtype": dtype}
     text = values.get("text_config") or values
     for part in (values, text):
-        for key in {"dtype", "torch_dtype"} & part.keys():  # its newer name, and its older
+        for key in {"dtype", "torch_dtype"} & part.keys():  # the key's new name and its old name
             part[key] = dtype
         if lm.loader.untied:
             part["tie_word_embeddings"] = False
@@ -60,20 +63,20 @@ def config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) -> None:
     files.write_json(out / "config.json", values)
 
 
-def tokenizer(
-    lm: CausalLM, form: ChatFormat, settings: RunSettings, out: Path, as_llama: bool = False
+def write_tokenizer(
+    lm: CausalLM, chat_format: ChatFormat, settings: RunSettings, out: Path, as_llama: bool = False
 ) -> None:
-    """The base's own files, with the chat template and any new tokens put in.
+    """Copy the base model's tokenizer files, and add the chat template and any new tokens.
 
     `save_pretrained` would write files that transformers 4 cannot read, and no tokenizer.model.
     """
     name_or_path = lm.loader.name_or_path
-    template = chat_format.for_export(form, settings.thinks, settings.instruction)
+    template = for_export(chat_format, settings.thinks, settings.instruction)
     if as_llama:
-        llama.tokenizer(form.tokenizer, template).save_pretrained(out)
+        llama.tokenizer(chat_format.tokenizer, template).save_pretrained(out)
         return
-    own_files = form.tokenizer.vocab_files_names.values()
-    own_code = _BAICHUAN_CODE if hasattr(form.tokenizer, "role_tokens") else ()
+    own_files = chat_format.tokenizer.vocab_files_names.values()
+    own_code = _BAICHUAN_CODE if hasattr(chat_format.tokenizer, "role_tokens") else ()
     _copy(name_or_path, (*TOKENIZER_FILES, *own_files, *PROCESSOR_TEMPLATE_FILES, *own_code), out)
     # Tools differ in where they look first, so no file may keep the base's template.
     files.write(out / "chat_template.jinja", template)
@@ -82,11 +85,11 @@ def tokenizer(
         if "chat_template" in read_json(str(out), name):
             _update(out / name, {"chat_template": template})
     if tokens := lm.loader.vocabulary.tokens:
-        _add_tokens(form.tokenizer, tokens, out)
+        _add_tokens(chat_format.tokenizer, tokens, out)
 
 
 def _add_tokens(tokenizer: Any, tokens: Sequence[NewToken], out: Path) -> None:
-    """Add them to the tokenizer files in `out`, in each place that some release reads."""
+    """Add tokens to the files in `out`, wherever any release of transformers looks for them."""
     ids = {token.content: tokenizer.convert_tokens_to_ids(token.content) for token in tokens}
     added = {i: token.__getstate__() for i, token in sorted(tokenizer.added_tokens_decoder.items())}
     _update(out / _TOKENIZER_CONFIG, {"added_tokens_decoder": added})
@@ -98,7 +101,7 @@ def _add_tokens(tokenizer: Any, tokens: Sequence[NewToken], out: Path) -> None:
     # A reserved token would become special again if it stayed in one of these lists.
     ordinary = {token.content for token in tokens if not token.special}
     for path in (out / _TOKENIZER_CONFIG, out / "special_tokens_map.json"):
-        values = parsing.read_json(path) if path.exists() else {}
+        values = read_json(str(out), path.name)
         for key in ("additional_special_tokens", "extra_special_tokens"):
             if isinstance(values.get(key), list):
                 _update(path, {key: [t for t in values[key] if _text_of(t) not in ordinary]})
@@ -112,19 +115,21 @@ def _update(path: Path, changes: dict[str, Any]) -> None:
     files.write_json(path, (parsing.read_json(path) if path.exists() else {}) | changes)
 
 
-def generation_config(name_or_path: str, form: ChatFormat, settings: Generation, out: Path) -> None:
-    """The run's decoding in place of the base's, so that the model answers as it was scored."""
+def write_generation_config(
+    name_or_path: str, chat_format: ChatFormat, settings: Generation, out: Path
+) -> None:
+    """Use the run's decoding settings, so that the model answers as it did when it was scored."""
     config = read_json(name_or_path, "generation_config.json")
-    ours, plain = asdict(settings), asdict(Generation())
+    ours, defaults = asdict(settings), asdict(Generation())
     config = {key: value for key, value in config.items() if key.endswith("_token_id")}
-    config |= {key: value for key, value in ours.items() if value != plain[key]}
+    config |= {key: value for key, value in ours.items() if value != defaults[key]}
     config |= {"max_new_tokens": settings.token_limit, "do_sample": settings.do_sample}
     if settings.do_sample:
         config["top_k"] = settings.top_k  # transformers' default is 50
-    stop = stop_tokens(name_or_path, form.eos_id)
+    stop = stop_tokens(name_or_path, chat_format.eos_id)
     config["eos_token_id"] = stop if len(stop) > 1 else stop[0]
     files.write_json(out / "generation_config.json", config)
 
 
-def licences_and_processors(name_or_path: str, out: Path) -> None:
+def copy_licences_and_processors(name_or_path: str, out: Path) -> None:
     _copy(name_or_path, (*_LICENCES, *_PROCESSORS), out)

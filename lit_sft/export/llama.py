@@ -11,11 +11,20 @@ from transformers.tokenization_utils_base import generate_merges
 from lit_sft.errors import require
 from lit_sft.lazy import NamedTensors
 
-_SHARED = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("hidden_act", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"),
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
-)
+_SHARED_KEYS = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "hidden_act",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "tie_word_embeddings",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+]
 
 
 def config(source: Any) -> dict[str, Any]:
@@ -25,13 +34,13 @@ def config(source: Any) -> dict[str, Any]:
     )
     require(
         not source.uses_alibi,
-        "Baichuan2-13B places tokens by ALiBi, and a Llama by RoPE: no weights turn one into the "
-        "other. Use --format gguf or merged.",
+        "Baichuan2-13B encodes positions with ALiBi, and Llama with RoPE, so it cannot be "
+        "converted. Use --format gguf or merged.",
     )
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        **{key: getattr(source, key) for key in _SHARED},
+        **{key: getattr(source, key) for key in _SHARED_KEYS},
         "num_key_value_heads": source.num_attention_heads,
         "rope_theta": source.rope_parameters["rope_theta"],
     }
@@ -49,7 +58,7 @@ def tensors(merged: NamedTensors) -> NamedTensors:
 
 
 def tokenizer(source: Any, chat_template: str) -> Any:
-    """The same BPE in the tokenizers library. Llama's own class would add a leading space."""
+    """The same BPE, built with the tokenizers library. LlamaTokenizer would add a leading space."""
     pieces = ModelProto.FromString(source.sp_model.serialized_model_proto()).pieces
     kind = ModelProto.SentencePiece
     vocabulary = {piece.piece: index for index, piece in enumerate(pieces)}

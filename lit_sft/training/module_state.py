@@ -13,6 +13,7 @@ from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import require
+from lit_sft.export.folder import write_folder
 from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
@@ -88,16 +89,14 @@ class ModuleState(ModelHolder):
         data = self._learned_from()
         settings, sources = (self._run_settings(), data.sources) if data else (None, [])
         lm, form = self._any_model(), self._chat_format()
-        outputs.write_adapter(adapter, lm, form, settings, sources, Path(folder))
+        write_folder(adapter, lm, form, settings, sources, Path(folder))
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """Write a full run's model for transformers to load. Every process calls this too."""
         require(self.is_full, "This is a LoRA run. Call save_adapter, or use `lit_sft export`.")
         trained, lm = self.current(), self._any_model()
         if self.global_rank == 0:
-            outputs.write_model(
-                trained, lm, self._chat_format(), self._run_settings(), Path(folder)
-            )
+            write_folder(trained, lm, self._chat_format(), self._run_settings(), [], Path(folder))
         else:
             outputs.help_to_write_model(trained, lm)
 

@@ -131,7 +131,7 @@ def test_the_card_has_the_scores_of_this_adapter_only(cli, job):
     cli("test", "--run=run")
     early = cli.json("run/test/predict_results.json")
     cli("fit", "--run=run", "--ckpt_path=last", "--trainer.callbacks=null")
-    assert "The card has no scores" in cli("export", "--run=run", "--out=late").text
+    assert "The model card has no scores" in cli("export", "--run=run", "--out=late").text
     assert "test" not in facts(cli, "late")
     assert facts(cli, "late")["step"] == 6
 

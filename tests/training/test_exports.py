@@ -17,7 +17,7 @@ from lit_sft import Lora, RunCheckpoint, SFTModule, UserError
 from lit_sft.cli.export import export
 from lit_sft.data.chat.template import ChatTemplate
 from lit_sft.export import checks
-from lit_sft.export.fidelity import share_kept
+from lit_sft.export.checks import share_kept
 from lit_sft.models import chat_format
 from lit_sft.models.precision import dtype_of
 from lit_sft.storage.run.settings import RunSettings
@@ -183,7 +183,7 @@ def test_the_bases_tokenizer_files_are_handed_on_with_the_runs_template(python, 
 def test_an_export_that_would_be_prompted_otherwise_is_refused(python, models, monkeypatch):
     fit(models["llama"], 1e-3)
     monkeypatch.setattr(ChatTemplate, "for_export", lambda self, _: f"rain{self.text}")
-    with pytest.raises(UserError, match="other tokens than it was trained on"):
+    with pytest.raises(UserError, match="differently from how it was trained"):
         export(out="out", run="run")
     assert not Path("out").exists()
 

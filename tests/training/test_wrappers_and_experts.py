@@ -262,12 +262,12 @@ def test_an_export_under_other_names_is_refused_though_our_loader_reads_it(job, 
 
 def test_an_export_that_its_class_cannot_load_is_refused(job, monkeypatch):
     fit(job("llama"))
-    write = companions.config
+    write = companions.write_config
 
     def for_another_class(values, *rest):
         write(values | {"architectures": ["LlamaForSequenceClassification"]}, *rest)
 
-    monkeypatch.setattr(companions, "config", for_another_class)
+    monkeypatch.setattr(companions, "write_config", for_another_class)
     with pytest.raises(UserError, match=r"LlamaForSequenceClassification: it lacks score\.weight"):
         export(out="out", run="run")
     assert not Path("out").exists()
