@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_sft.errors import UserError
     from lit_sft.inference.assistant import Assistant
-    from lit_sft.metrics import CharacterRouge, ReferenceScores
+    from lit_sft.metrics.text import CharacterRouge, ReferenceScores
     from lit_sft.models.baichuan2 import BaichuanConfig, BaichuanForCausalLM, BaichuanTokenizer
     from lit_sft.models.generation import Generation
     from lit_sft.models.nn.head import Answers
@@ -27,11 +27,11 @@ _MODULES = {
     "BaichuanConfig": "models.baichuan2",
     "BaichuanForCausalLM": "models.baichuan2",
     "BaichuanTokenizer": "models.baichuan2",
-    "CharacterRouge": "metrics",
+    "CharacterRouge": "metrics.text",
     "Generation": "models.generation",
     "Lora": "models.tuning.lora",
     "Prediction": "training.evaluation",
-    "ReferenceScores": "metrics",
+    "ReferenceScores": "metrics.text",
     "RunCheckpoint": "training.callbacks.saving",
     "SFTDataModule": "training.datamodule",
     "SFTModule": "training.module",

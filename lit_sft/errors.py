@@ -78,6 +78,12 @@ def first_of(problems: Sequence[str]) -> str:
     return problems[0] if problems else ""
 
 
+def list_some(names: Sequence[str], limit: int) -> str:
+    """Such as "a, b and 7 more"."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the closest known word, or an empty string."""
     close = difflib.get_close_matches(word, list(known), n=1)

@@ -11,13 +11,13 @@ from torchmetrics.functional.text import rouge_score
 
 from lit_sft import CharacterRouge, ReferenceScores, UserError
 from lit_sft.metrics.collection import NAMES, make_metrics
-from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.scoring import Scorer
 from lit_sft.metrics.text import WordRouge, main_rouge
 from tests.extensions import Length
 
 
 def scores(*pairs, metrics=None):
-    return Scoring(make_metrics(metrics), dict(enumerate(pairs))).total
+    return Scorer(make_metrics(metrics), dict(enumerate(pairs))).total
 
 
 def test_the_reference_pairs(reference):
@@ -144,7 +144,7 @@ TASK = ("exact-match", "json-valid", "json-match")
 
 def test_the_task_metrics_against_worked_values(logged):
     pairs = {index: case[:2] for index, case in enumerate(WORKED)}
-    scoring = Scoring(make_metrics(TASK, usual=[]), pairs)
+    scoring = Scorer(make_metrics(TASK, usual=[]), pairs)
     for index, (*pair, right) in enumerate(WORKED):
         assert scoring.of([index]) == {n: 100 * r for n, r in zip(TASK, right, strict=True)}, pair
     assert scoring.total == {"exact-match": 19.0476, "json-valid": 47.619, "json-match": 19.0476}
@@ -176,7 +176,7 @@ class Vector(Length):
         ("torchmetrics.classification.MulticlassAccuracy", "has failed with|cannot be made"),
         ("torchmetrics.MeanSquaredError", "two lists of any strings"),
         ([{"path": "a.B"}], "mapping with class_path"),
-        ([{"class_path": "tests.extensions.Length", "name": "loss"}], "a name in use"),
+        ([{"class_path": "tests.extensions.Length", "name": "loss"}], "a name that is taken"),
         ([{"class_path": "tests.extensions.Length", "name": "a.b"}], "cannot be called"),
         (Vector(), "must give one number"),
     ],
@@ -191,7 +191,7 @@ def test_a_metric_that_needs_several_records_leaves_single_ones_without_it(logge
         def update(self, predictions, references):
             super().update(predictions, [references[1]])
 
-    scoring = Scoring(make_metrics(OfSeveral()), {0: ("a", "b"), 1: ("c", "dd")})
+    scoring = Scorer(make_metrics(OfSeveral()), {0: ("a", "b"), 1: ("c", "dd")})
     assert scoring.total["OfSeveral"] == 2
     assert tuple(scoring.of([0])) == NAMES
     assert "OfSeveral fails on some single records" in logged.text

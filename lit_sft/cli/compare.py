@@ -62,7 +62,7 @@ def _print_scores(columns: Sequence[Column]) -> None:
         part = columns[start : start + at_once]
         rows = table.setting_rows(part)
         for name in table.score_names(columns):
-            rows.append([name, *(table.figure(name, c.result.scores.get(name)) for c in part)])
+            rows.append([name, *(table.score_text(name, c.result.scores.get(name)) for c in part)])
         print_table("", ["", *(column.result.name for column in part)], rows, dense=True)
         out.print()
 
@@ -73,7 +73,7 @@ def _print_differences(columns: Sequence[Column]) -> None:
         rows = [
             [
                 name,
-                table.figure(name, it.value, "+"),
+                table.score_text(name, it.value, "+"),
                 table.interval_text(name, it),
                 it.verdict or "",
             ]

@@ -7,7 +7,7 @@ from typing import Any
 from lit_sft.console import log
 from lit_sft.errors import require
 from lit_sft.metrics.collection import make_metrics
-from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.scoring import Scorer
 from lit_sft.metrics.text import ReferenceScores, WordRouge
 from lit_sft.storage.results import (
     PREDICTIONS,
@@ -44,4 +44,4 @@ def score(file: str, metrics: _Choice | list[_Choice] | None = None) -> None:
         pairs = {n: pair for n, pair in pairs.items() if pair[1]}
         require(pairs, f"No record of {file} has an answer to score by. Give each a `label`.")
     warn_if_changed(path)
-    print(json.dumps(prefixed(Scoring(collection, pairs).total), indent=2))
+    print(json.dumps(prefixed(Scorer(collection, pairs).total), indent=2))

@@ -1,1 +1,1 @@
-"""Results side by side: which settings differ, and whether the scores do by more than noise."""
+"""Comparing results: which settings differ, and whether scores differ by more than noise."""

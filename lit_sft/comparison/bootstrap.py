@@ -11,7 +11,8 @@ from lit_sft.metrics.text import CorpusBleu
 
 RESAMPLES = 10_000
 _CONFIDENCE = 95
-_COUNTS_AT_ONCE = 2_000_000  # which bounds the memory
+_COUNTS_AT_ONCE = 2_000_000  # limits the memory
+_ORDERS = range(1, 5)  # of BLEU's n-grams
 
 
 @dataclass
@@ -32,7 +33,7 @@ def mean(values: Sequence[float], weights: Sequence[float] | None = None) -> Sta
 
 
 def resample(statistics: Sequence[Statistic]) -> list[np.ndarray]:
-    """Each one's values over the same draws of records, which is what pairs them."""
+    """Each statistic's values on the same random draws of records, which makes the test paired."""
     terms = np.concatenate([statistic.terms for statistic in statistics], axis=1)
     records = len(terms)
     generator = np.random.default_rng(0)  # the same files give the same interval
@@ -48,22 +49,25 @@ def resample(statistics: Sequence[Statistic]) -> list[np.ndarray]:
 
 
 def interval(differences: np.ndarray) -> tuple[float, float]:
-    """By percentiles."""
+    """The confidence interval, from the percentiles of the resampled differences."""
     tail = (100 - _CONFIDENCE) / 2
     low, high = np.percentile(differences, [tail, 100 - tail])
     return float(low), float(high)
 
 
-_ORDERS = range(1, 5)
-
-
 def corpus_bleu(pairs: Sequence[Pair]) -> Statistic:
+    """`sacrebleu` is not a mean over records, but it follows from their n-gram counts.
+
+    torchmetrics is too slow for this: it takes a millisecond for each record of each resample.
+    """
     tokenize = CorpusBleu().tokenizer
-    counts = [_counts(tokenize(prediction), tokenize(reference)) for prediction, reference in pairs]
-    return Statistic(np.array(counts, dtype=float), _of_sums)
+    counts = [
+        _ngram_counts(tokenize(prediction), tokenize(reference)) for prediction, reference in pairs
+    ]
+    return Statistic(np.array(counts, dtype=float), _bleu_of_sums)
 
 
-def _counts(prediction: Sequence[str], reference: Sequence[str]) -> list[int]:
+def _ngram_counts(prediction: Sequence[str], reference: Sequence[str]) -> list[int]:
     matched = [(_ngrams(prediction, n) & _ngrams(reference, n)).total() for n in _ORDERS]
     written = [max(0, len(prediction) - n + 1) for n in _ORDERS]
     return [*matched, *written, len(reference)]
@@ -73,7 +77,7 @@ def _ngrams(words: Sequence[str], n: int) -> Counter[tuple[str, ...]]:
     return Counter(zip(*(words[start:] for start in range(n)), strict=False))
 
 
-def _of_sums(sums: np.ndarray) -> np.ndarray:
+def _bleu_of_sums(sums: np.ndarray) -> np.ndarray:
     matched, written, reference_length = sums[:, :4], np.maximum(sums[:, 4:8], 1), sums[:, 8]
     precision = np.prod(matched / written, axis=1) ** (1 / len(_ORDERS))
     brevity_penalty = np.exp(np.minimum(0, 1 - reference_length / written[:, 0]))

@@ -1,4 +1,4 @@
-"""Each result's scores less the first one's, with intervals, where the records are the same."""
+"""How each result's scores differ from the first result's, with confidence intervals."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from lit_sft.metrics.collection import NAMES, ON_REQUEST
 from lit_sft.metrics.scoring import DECIMALS, LOSSES, is_loss
 
 _FEW_RECORDS = 30
-_ROUNDING = 2e-4  # of a stored score, and of its records' own
+_ROUNDING = 2e-4  # the error from rounding a stored score and its per-record scores
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Difference:
 
 
 def higher_is_better(name: str, results: Sequence[Result]) -> bool | None:
-    """None if neither the score's metric nor its name tells."""
+    """None if neither the score's metric nor its name shows the direction."""
     for result in results:
         if name in (stated := result.stored.get("higher_is_better", {})):
             return stated[name]
@@ -33,7 +33,7 @@ def higher_is_better(name: str, results: Sequence[Result]) -> bool | None:
 
 
 def against_the_first(results: Sequence[Result]) -> list[dict[str, Difference]]:
-    """The first that has scores, whose own differences are empty."""
+    """The baseline is the first result that has scores. Its own differences are empty."""
     differences: list[dict[str, Difference]] = [{} for _ in results]
     scored = [(r, own) for r, own in zip(results, differences, strict=True) if r.scores]
     if len(scored) < 2:
@@ -49,37 +49,37 @@ def against_the_first(results: Sequence[Result]) -> list[dict[str, Difference]]:
 
 
 def _comparable_scores(first: Result, other: Result) -> list[str]:
-    """A difference between scores of other records, or of other tokens, would mean nothing."""
+    """Scores on different records, or losses on different tokens, cannot be compared."""
     names = [name for name in first.scores if name in other.scores]
-    ours, theirs = first.answers.keys(), other.answers.keys()
-    if ours != theirs:
+    keys, other_keys = first.answers.keys(), other.answers.keys()
+    if keys != other_keys:
         log.warning(
-            f"The records differ: {first.name} has {len(ours):,} and {other.name} has "
-            f"{len(theirs):,}, of which {len(ours & theirs):,} are the same. Their scores cannot "
-            "be compared, so no differences are given. Test both on the same data."
+            f"The records differ: {first.name} has {len(keys):,} and {other.name} has "
+            f"{len(other_keys):,}, of which {len(keys & other_keys):,} are the same. Their "
+            "scores cannot be compared, so no differences are given. Test both on the same data."
         )
         return []
     tokens = [
-        [result.answers[key].scores.get("tokens") for key in ours] for result in (first, other)
+        [result.answers[key].scores.get("tokens") for key in keys] for result in (first, other)
     ]
     if all(map(any, tokens)) and tokens[0] != tokens[1]:
         log.warning(
-            f"{first.name} and {other.name} make other tokens of the answers, so their losses are "
-            "not on one scale, and are not compared."
+            f"{first.name} and {other.name} tokenize the answers differently, so their losses are "
+            "on different scales, and are not compared."
         )
         names = [name for name in names if name != "loss"]
     has_raw_text = "perplexity" in first.scores and "perplexity" in other.scores
-    if has_raw_text and first.tokens_digest != other.tokens_digest:  # it has no lines to pair
+    if has_raw_text and first.tokens_digest != other.tokens_digest:  # raw text has no lines
         log.warning(
-            f"{first.name} and {other.name} were scored on other tokens, so their perplexities may "
-            "be of other text, and are not compared. Test both with the same data and tokenizer."
+            f"{first.name} and {other.name} were scored on different tokens, so their perplexities "
+            "are not compared. Test both with the same data and tokenizer."
         )
         names = [name for name in names if name not in LOSSES]
     return names
 
 
 def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Difference]]]) -> None:
-    # Sorted, so that the order of the lines cannot reach the draws.
+    # Sorted, so that the order of the lines does not affect the draws.
     keys = sorted(key for key, answer in first.answers.items() if answer.scores)
     if len(keys) < 2:
         return
@@ -105,7 +105,7 @@ def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Differenc
 
 
 def _statistic(name: str, answers: list[Answer], reported: float) -> bootstrap.Statistic | None:
-    """None unless the records' own values give the reported score, as a ratio's do not."""
+    """None if the per-record values do not reproduce the reported score, as with a ratio."""
     values = [answer.scores.get(name, math.nan) for answer in answers]
     if name == "sacrebleu":
         statistic = corpus_bleu([answer.pair for answer in answers])

@@ -26,12 +26,12 @@ function changeOf(record, result) {
   return before === null || after === null ? null : after - before;
 }
 
-// Of the chosen score. It is null if the metric does not say.
+// Whether higher is better for the chosen score, or null if its metric does not say.
 function higherIsBetter() {
   return scores[control("score").selectedIndex]?.higherIsBetter ?? null;
 }
 
-// 1 if the worst records have the least of the chosen score, and -1 if they have the most.
+// 1 if the worst records have the lowest values of the chosen score, and -1 if the highest.
 function direction() {
   return higherIsBetter() === false ? -1 : 1;
 }

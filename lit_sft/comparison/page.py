@@ -1,6 +1,7 @@
 """A comparison as one HTML file that needs no network.
 
-Users' text gets there in two ways only: escaped by Jinja, or as JSON that page.js sets as text.
+Users' text enters the page in only two ways: escaped by Jinja, or as JSON that page.js inserts as
+text.
 """
 
 import base64
@@ -33,9 +34,12 @@ from lit_sft.storage.results import Line, reference_of
 from lit_sft.storage.run.best import BASELINE_KEY, LOSSES_KEY, SCORES_KEY
 from lit_sft.storage.run.folder import Run
 
+Curve = dict[int, float]  # the loss by step
+_MOST_POINTS = 200
+
 
 def render(columns: Sequence[Column], warnings: Sequence[str]) -> bytes:
-    colours = [to_hex(f"C{number}") for number in range(len(columns))]  # matplotlib's own cycle
+    colours = [to_hex(f"C{number}") for number in range(len(columns))]  # matplotlib's defaults
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     environment.filters["printable"] = printable
@@ -73,10 +77,10 @@ def _predictions(columns: Sequence[Column], colours: list[str]) -> dict[str, Any
     shown = [(c.result, own) for c, own in zip(columns, colours, strict=True) if c.result.answers]
     results = [result for result, _ in shown]
     records = {key: answer.fields for result in results for key, answer in result.answers.items()}
-    of_lines = {name for r in results for answer in r.answers.values() for name in answer.scores}
-    names = [name for name in table.score_names(columns) if name in of_lines]
-    of_last = results[-1].scores if results else {}  # by which the page sorts at first
-    added = [name for name in names if name in of_last and name not in (*NAMES, *LOSSES)]
+    in_lines = {name for r in results for answer in r.answers.values() for name in answer.scores}
+    names = [name for name in table.score_names(columns) if name in in_lines]
+    last_scores = results[-1].scores if results else {}  # these decide the initial sort order
+    added = [name for name in names if name in last_scores and name not in (*NAMES, *LOSSES)]
     return {
         "results": [{"name": printable(r.name), "colour": colour} for r, colour in shown],
         "scores": [{"name": n, "higherIsBetter": higher_is_better(n, results)} for n in names],
@@ -93,7 +97,7 @@ def _predictions(columns: Sequence[Column], colours: list[str]) -> dict[str, Any
 
 
 def _fields(fields: Line) -> list[tuple[str, str]]:
-    """Without the reference, which has a column of its own."""
+    """A record's fields, without the reference, which has its own column."""
     texts = {name: v if isinstance(v, str) else jsonstream.dumps(v) for name, v in fields.items()}
     return [
         (printable(name), printable(text))
@@ -112,10 +116,6 @@ def _answer(answer: Answer | None, names: list[str]) -> dict[str, Any] | None:
     }
 
 
-Curve = dict[int, float]  # by step
-_MOST_POINTS = 200
-
-
 @dataclass
 class Losses:
     training: Curve
@@ -123,7 +123,7 @@ class Losses:
 
 
 def read_losses(run: Run) -> Losses:
-    """A checkpoint has every step's. Where the checkpoints are gone, the TensorBoard log serves."""
+    """From the last checkpoint, which has every step's loss, or else from the TensorBoard log."""
     with suppress(UserError, KeyError):
         states = checkpoint.read(run.last_checkpoint)["callbacks"]
         validated = states[SCORES_KEY]["scores"].items()
@@ -141,7 +141,7 @@ def read_losses(run: Run) -> Losses:
 
 
 def plot(runs: Sequence[tuple[Losses, str]]) -> bytes:
-    """As SVG, each run in the colour given. The page has the legend, and so all users' text."""
+    """An SVG with each run in its colour. The legend is in the page, where its text is escaped."""
     figure = Figure(figsize=(11, 2.8), layout="constrained")
     training, validation = figure.subplots(1, 2, sharex=True, sharey=True)
     for losses, colour in runs:
@@ -156,7 +156,7 @@ def plot(runs: Sequence[tuple[Losses, str]]) -> bytes:
 
 
 def _thinned(curve: Curve) -> np.ndarray:
-    """Steps and losses. A long run's are the means of neighbours, or noise would hide the rest."""
+    """Steps and losses. A long run's neighbouring points are averaged, or noise hides the trend."""
     points = np.array(sorted(curve.items())).reshape(-1, 2)
     if len(points) > _MOST_POINTS:
         points = np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])

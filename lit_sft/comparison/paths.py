@@ -1,4 +1,4 @@
-"""Which results the paths on a command line mean."""
+"""Finding the results that the paths on the command line refer to."""
 
 import os
 import re
@@ -11,13 +11,15 @@ from lit_sft.errors import require
 from lit_sft.storage.results import PREDICTIONS, RESULTS
 from lit_sft.storage.run.folder import Run
 
-_STAGES = ("test", "validate", "predict")  # a run stands for the first that all runs have
+_STAGES = ("test", "validate", "predict")  # the first that all runs have is compared
 
 
 @dataclass(frozen=True)
-class Place:
+class ResultLocation:
+    """Where the predictions of one column of the comparison are."""
+
     predictions: Path | None  # None for a run that has none yet
-    run: Run | None  # that they lie in
+    run: Run | None  # the run that contains them, if any does
 
     @property
     def path(self) -> Path:
@@ -27,32 +29,32 @@ class Place:
         return self.predictions.parent if self.predictions.name == PREDICTIONS else self.predictions
 
 
-def find(paths: Sequence[str]) -> list[Place]:
+def find(paths: Sequence[str]) -> list[ResultLocation]:
     found = [each for path in paths for each in _expand(Path(path).expanduser())]
     runs = [each for each in found if isinstance(each, Run)]
     scored = [run for run in runs if _stages_of(run)]
     common = [stage for stage in _STAGES if all(stage in _stages_of(run) for run in scored)]
     if scored and common and common[0] != "test" and len(found) > 1:
         untested = next(run for run in scored if "test" not in _stages_of(run))
-        log.warning(f"{untested.path} has no test/, so each run stands for its {common[0]}/.")
-    places = []
+        log.warning(f"{untested.path} has no test/, so each run's {common[0]}/ is compared.")
+    locations = []
     for each in found:
-        if isinstance(each, Place):
-            places.append(each)
+        if isinstance(each, ResultLocation):
+            locations.append(each)
         elif each not in scored:
-            places.append(Place(None, each))
+            locations.append(ResultLocation(None, each))
         else:
             stage = (common or _stages_of(each))[0]
             untuned = each.path / f"{stage}-base" / PREDICTIONS
             if len(found) == 1 and untuned.exists():
-                places.append(Place(untuned, each))
-            places.append(Place(each.path / stage / PREDICTIONS, each))
-    return places
+                locations.append(ResultLocation(untuned, each))
+            locations.append(ResultLocation(each.path / stage / PREDICTIONS, each))
+    return locations
 
 
-def short_names(places: Sequence[Place]) -> list[str]:
-    """Their paths, less the folders that all share at the start and at the end."""
-    paths = [place.path.absolute() for place in places]
+def short_names(locations: Sequence[ResultLocation]) -> list[str]:
+    """The paths, without the leading and trailing folders that all of them share."""
+    paths = [location.path.absolute() for location in locations]
     shared = os.path.commonpath([path.parent for path in paths])
     names = [path.relative_to(shared) for path in paths]
     while len({name.name for name in names}) == 1 and all(len(name.parts) > 1 for name in names):
@@ -60,18 +62,18 @@ def short_names(places: Sequence[Place]) -> list[str]:
     return list(map(str, names))
 
 
-def _expand(path: Path) -> Sequence[Place | Run]:
+def _expand(path: Path) -> Sequence[ResultLocation | Run]:
     require(path.exists(), f"There is no {path}. Give a run, or a folder such as RUN/test.")
     if path.is_file():
-        return [_place(path.with_name(PREDICTIONS) if path.name == RESULTS else path)]
+        return [_locate(path.with_name(PREDICTIONS) if path.name == RESULTS else path)]
     if (path / PREDICTIONS).exists():
-        return [_place(path / PREDICTIONS)]
+        return [_locate(path / PREDICTIONS)]
     if _is_run(path):
         return [Run(path)]
-    # `test --base` with no run before it leaves a folder that has results and no config.
+    # `test --base` without an earlier run leaves a folder that has results but no config.
     inside = sorted([*path.glob("*/"), *path.glob("*/*/")], key=_in_natural_order)
     runs = [Run(folder) for folder in inside if _is_run(folder)]
-    results = [_place(file) for file in sorted(path.glob(f"*/{PREDICTIONS}"))]
+    results = [_locate(file) for file in sorted(path.glob(f"*/{PREDICTIONS}"))]
     require(
         runs or results,
         f"{path} holds no run and no {PREDICTIONS}. Give a run, or a folder such as RUN/test "
@@ -80,14 +82,14 @@ def _expand(path: Path) -> Sequence[Place | Run]:
     return runs or results
 
 
-def _place(predictions: Path) -> Place:
+def _locate(predictions: Path) -> ResultLocation:
     above = predictions.resolve().parent.parent
     is_in_run = predictions.name == PREDICTIONS and _is_run(above)
-    return Place(predictions, Run(above) if is_in_run else None)
+    return ResultLocation(predictions, Run(above) if is_in_run else None)
 
 
 def _is_run(folder: Path) -> bool:
-    """A project's own folder may have a config.yaml too."""
+    """A config.yaml is not enough, because a project's own folder may have one too."""
     run = Run(folder)
     has_begun = run.holds_results() or run.results_file.exists() or (folder / ".locks").exists()
     return run.config_file.exists() and (has_begun or bool(_stages_of(run)))

@@ -9,11 +9,11 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from lit_sft.comparison.paths import Place
+from lit_sft.comparison.paths import ResultLocation
 from lit_sft.console import log
 from lit_sft.data.formats import jsonstream
 from lit_sft.metrics.collection import make_metrics
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, Pair, Scores, Scoring
+from lit_sft.metrics.scoring import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, Pair, Scorer, Scores
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores, WordRouge
 from lit_sft.parsing import read_json
 from lit_sft.storage.results import (
@@ -29,7 +29,7 @@ from lit_sft.storage.results import (
 )
 from lit_sft.storage.run.folder import Run
 
-RecordKey = tuple[str, int]  # its fields as JSON, and how many such records came before it
+RecordKey = tuple[str, int]  # a record's fields as JSON, and the number of its earlier copies
 _GENERATED = [
     prefix + name for prefix in ("", "record_") for name in ("predict", "reasoning", CUT_OFF)
 ]
@@ -37,10 +37,10 @@ _GENERATED = [
 
 @dataclass
 class Answer:
-    fields: Line  # the record's, with `label`
+    fields: Line  # the record's fields, including `label`
     text: str
     reasoning: str
-    scores: Scores  # with `tokens`; empty if the record has no reference
+    scores: Scores  # includes `tokens`; empty if the record has no reference
 
     @property
     def pair(self) -> Pair:
@@ -50,36 +50,36 @@ class Answer:
 @dataclass
 class Result:
     name: str
-    place: Place
+    location: ResultLocation
     stored: dict[str, Any] = field(default_factory=dict)  # its predict_results.json
     scores: Scores = field(default_factory=dict)
     answers: dict[RecordKey, Answer] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, name: str, place: Place) -> "Result":
-        if place.predictions is None:
-            log.warning(f"{place.path} has no predictions. `lit_sft test --run` it for its scores.")
-            return cls(name, place)
-        stored = _read_stored(place.predictions)
-        answers = _read_answers(place.predictions, stored.get("scores_field"))
+    def read(cls, name: str, location: ResultLocation) -> "Result":
+        if location.predictions is None:
+            log.warning(f"{location.path} has no predictions. Score it with `lit_sft test --run`.")
+            return cls(name, location)
+        stored = _read_stored(location.predictions)
+        answers = _read_answers(location.predictions, stored.get("scores_field"))
         scores = _scores_in(stored)
-        if "scores_field" not in stored:  # release 0.1 or another tool has written it
+        if "scores_field" not in stored:  # written by release 0.1 or by another tool
             kinds = [ReferenceScores, WordRouge, CharacterRouge]
-            scores = _score_anew(list(answers.values()), kinds) | scores
-        elif WordRouge.names[0] not in scores:  # they are older than that score
-            scores |= _score_anew([a for a in answers.values() if a.scores], [WordRouge])
-        result = cls(name, place, stored, scores, answers)
+            scores = _rescore(list(answers.values()), kinds) | scores
+        elif WordRouge.names[0] not in scores:  # written before lit_sft had that score
+            scores |= _rescore([a for a in answers.values() if a.scores], [WordRouge])
+        result = cls(name, location, stored, scores, answers)
         _warn_if_outdated(result)
         return result
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """Release 0.1 wrote none."""
+        """Empty if release 0.1 or another tool wrote the results."""
         return self.stored.get("provenance") or {}
 
     @property
     def counts(self) -> dict[str, int | None]:
-        """Those that the job has reported. An overlap that it could not tell is None."""
+        """The counts that the job reported. An unknown overlap with the training data is None."""
         names = [name for name in (CUT_OFF, ALSO_IN_TRAIN) if PREFIX + name in self.stored]
         return {name: self.stored[PREFIX + name] for name in names}
 
@@ -89,26 +89,26 @@ class Result:
 
     @property
     def tokens_digest(self) -> str | None:
-        """Of the data that was scored."""
+        """The digest of the data that was scored."""
         return self.provenance.get("data", {}).get("tokens")
 
     @property
     def training_run(self) -> Run | None:
-        """The run that has made its weights. A run's folder may hold the base's results too."""
-        is_tuned = self.stored.get("adapter", True) is not None  # those of `fit` do not name one
-        return self.place.run if self.stored.get("trained_in_this_run", is_tuned) else None
+        """The run that trained the weights. A run's folder may also hold the base's results."""
+        is_tuned = self.stored.get("adapter", True) is not None  # `fit` writes no such key
+        return self.location.run if self.stored.get("trained_in_this_run", is_tuned) else None
 
 
 def _warn_if_outdated(result: Result) -> None:
-    """A run may have been resumed since its test, and its config is that of the longer run."""
-    run, stage = result.training_run, result.place.path.name
+    """If a run was resumed after its test, its config describes the longer run."""
+    run, stage = result.training_run, result.location.path.name
     if not (run and run.results_file.exists() and result.step and stage in ("test", "predict")):
         return
     training = read_json(run.results_file, "Delete it")
     if result.step < training["steps"] and result.step != training.get("best_step"):
         log.warning(
-            f"{result.place.path} is of step {result.step}, and its run has gone on to step "
-            f"{training['steps']}. For the last step's scores, `lit_sft {stage} --run` it again."
+            f"{result.location.path} is of step {result.step}, and its run has gone on to step "
+            f"{training['steps']}. For the last step's scores, run `lit_sft {stage} --run` again."
         )
 
 
@@ -147,12 +147,12 @@ def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answe
     return answers
 
 
-def _score_anew(answers: list[Answer], kinds: Sequence[type[Metric]]) -> Scores:
-    """Gives each answer its own scores, and returns their means."""
+def _rescore(answers: list[Answer], kinds: Sequence[type[Metric]]) -> Scores:
+    """Add scores to each answer, and return their means."""
     pairs = {index: answer.pair for index, answer in enumerate(answers)}
     if not any(reference for _, reference in pairs.values()):
         return {}
-    scoring = Scoring(make_metrics(usual=kinds), pairs)
+    scorer = Scorer(make_metrics(usual=kinds), pairs)
     for index in pairs:
-        answers[index].scores |= scoring.of([index])
-    return scoring.total
+        answers[index].scores |= scorer.of([index])
+    return scorer.total

@@ -2,23 +2,24 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import asdict, is_dataclass
 from functools import cache
 from typing import Any
 
 from lit_sft.comparison.result import Result
 from lit_sft.metrics.collection import as_list, name_of
-from lit_sft.storage.results import SUBJECT, ResultsFolder
+from lit_sft.storage.results import SPEC, ResultsFolder
 from lit_sft.storage.run.config_file import as_typed, flatten
 
 Settings = dict[str, Any]
 
-# A later `test` may have had others than the run's config, and its results tell which.
-_OF_A_RESULT = ("model.generation.", "model.metrics", "data.test", "data.predict")
+# A `test` can override these settings, so they are taken from its results and not from the config.
+_FROM_RESULTS = ("model.generation.", "model.metrics", "data.test", "data.predict")
 _DIGEST = 8  # characters
 
 
 def differing(results: Sequence[Result]) -> list[Settings]:
-    """Each result's. A setting that does not apply to one, as a rate to the base, is left out."""
+    """For each result, the differing settings that apply to it. An untuned model has fewer."""
     trained = _with_defaults([_of_training(result) for result in results])
     each = [own | _of_evaluation(result) for result, own in zip(results, trained, strict=True)]
     keys = []
@@ -33,7 +34,7 @@ def _of_training(result: Result) -> Settings:
     if result.training_run is None:
         return {}
     settings = flatten(result.training_run.config())
-    return {key: value for key, value in settings.items() if not key.startswith(_OF_A_RESULT)}
+    return {key: value for key, value in settings.items() if not key.startswith(_FROM_RESULTS)}
 
 
 def _of_evaluation(result: Result) -> Settings:
@@ -45,7 +46,7 @@ def _of_evaluation(result: Result) -> Settings:
     if not result.provenance:
         return settings
     if stored["generation"]["do_sample"]:
-        subject = ResultsFolder(result.place.path).read(SUBJECT) or {}
+        subject = ResultsFolder(result.location.path).read(SPEC) or {}
         settings["seed of sampling"] = subject.get("seed")
     base, adapter, data = (result.provenance[part] for part in ("base", "adapter", "data"))
     settings |= {
@@ -53,7 +54,7 @@ def _of_evaluation(result: Result) -> Settings:
         "model.quantization": base["quantization"],
         "dtype": base["dtype"],
         "scored on": ", ".join(file["source"] for file in data["files"]),
-        # These two tell of what no other setting does, such as an edited file.
+        # The two digests reveal what no setting shows, such as an edited file.
         "digest of the scored tokens": data["tokens"][:_DIGEST],
     }
     if adapter and adapter["train_tokens"]:
@@ -61,10 +62,10 @@ def _of_evaluation(result: Result) -> Settings:
     return settings
 
 
-def _of_metrics(choices: Any) -> Settings:
-    """Two metrics of one name share a row of scores, whatever their arguments."""
-    defined = [choice for choice in as_list(choices) if isinstance(choice, dict)]
-    return {f"metric {name_of(choice)}": as_typed(choice) for choice in defined}
+def _of_metrics(specs: Any) -> Settings:
+    """Metrics of the same name share a row of scores, so show how their arguments differ."""
+    defined = [spec for spec in as_list(specs) if isinstance(spec, dict)]
+    return {f"metric {name_of(spec)}": as_typed(spec) for spec in defined}
 
 
 def _weights(result: Result) -> str:
@@ -74,12 +75,16 @@ def _weights(result: Result) -> str:
 
 
 def _with_defaults(each: list[Settings]) -> list[Settings]:
-    """A config leaves out the Trainer's defaults, and the keys that are newer than it."""
+    """A config leaves out the Trainer's defaults, and lacks keys that later releases added."""
     keys = dict.fromkeys(key for settings in each for key in settings)
     return [
         {key: own[key] if key in own else _defaults().get(key) for key in keys} if own else {}
         for own in each
     ]
+
+
+def _plain(default: Any) -> Any:
+    return asdict(default) if is_dataclass(default) and not isinstance(default, type) else default
 
 
 @cache
@@ -88,11 +93,10 @@ def _defaults() -> Settings:
     import lightning
 
     from lit_sft import RunCheckpoint, SFTDataModule, SFTModule, Trainer
-    from lit_sft.training.hyperparameters import plain
 
     def of(kind: type) -> Settings:
         parameters = inspect.signature(kind).parameters.values()
-        return {p.name: plain(p.default) for p in parameters if p.default is not p.empty}
+        return {p.name: _plain(p.default) for p in parameters if p.default is not p.empty}
 
     sections = {"model": of(SFTModule), "data": of(SFTDataModule), "checkpoint": of(RunCheckpoint)}
     return flatten(sections | {"trainer": of(lightning.Trainer) | of(Trainer)})

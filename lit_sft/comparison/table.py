@@ -1,4 +1,4 @@
-"""A comparison, and its figures as the terminal and the page both write them."""
+"""The table of a comparison, formatted the same way for the terminal and for the page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ Row = list[str]  # a name, and a cell for each column
 @dataclass
 class Column:
     result: Result
-    settings: dict[str, Any]  # those in which the results differ
-    differences: dict[str, Difference]  # from the first
+    settings: dict[str, Any]  # only the settings in which the results differ
+    differences: dict[str, Difference]  # from the baseline
 
     def as_json(self) -> dict[str, Any]:
         return {
             "name": self.result.name,
-            "path": str(self.result.place.path),
+            "path": str(self.result.location.path),
             "records": len(self.result.answers),
             **self.result.counts,
             "settings": self.settings,
@@ -33,14 +33,14 @@ class Column:
 
 
 def read_columns(given: Sequence[str]) -> list[Column]:
-    places = paths.find(given)
-    results = list(map(Result.read, paths.short_names(places), places))
+    locations = paths.find(given)
+    results = list(map(Result.read, paths.short_names(locations), locations))
     parts = results, settings.differing(results), differences.against_the_first(results)
     return list(map(Column, *parts))
 
 
 def baseline(columns: Sequence[Column]) -> Column:
-    """The one that the differences are from."""
+    """The column that the others are compared with."""
     return next((column for column in columns if column.result.scores), columns[0])
 
 
@@ -58,13 +58,13 @@ def _count(value: int | None) -> str:
 
 
 def score_names(columns: Sequence[Column]) -> list[str]:
-    """Those that the user has added come first, as they were chosen for the task."""
+    """The user's own scores come first, because they were chosen for the task."""
     names = dict.fromkeys(name for column in columns for name in column.result.scores)
     return sorted(names, key=lambda name: name in (*NAMES, *LOSSES))
 
 
-def figure(name: str, value: float | None, sign: str = "") -> str:
-    """Our scores are out of 100. A loss, or a score of the user's, may be small."""
+def score_text(name: str, value: float | None, sign: str = "") -> str:
+    """Built-in scores are out of 100. A loss or a user's score may need more decimals."""
     if value is None:
         return ""
     decimals = 2 if name in (*NAMES, *ON_REQUEST) else 4
@@ -74,4 +74,4 @@ def figure(name: str, value: float | None, sign: str = "") -> str:
 def interval_text(name: str, difference: Difference) -> str:
     if difference.interval is None:
         return "no interval"
-    return " to ".join(figure(name, end, "+") for end in difference.interval)
+    return " to ".join(score_text(name, end, "+") for end in difference.interval)

@@ -20,7 +20,7 @@ from lit_sft.console import log, printable
 from lit_sft.data.formats import folders
 from lit_sft.data.formats.folders import MIXED, UNNAMED
 from lit_sft.data.sources import Source, Sources, parse_sources
-from lit_sft.errors import UserError, first_line, require, suggest
+from lit_sft.errors import UserError, first_line, list_some, require, suggest
 
 PREFIX = "hf://datasets/"
 # The first two can declare subsets and splits. Every repository has the third, and the hub's
@@ -284,10 +284,9 @@ def _option(source: Source, split: str, own_split: str) -> str:
 
 def _log_files_left_out(listing: _Listing, names: list[str], source: Source, split: str) -> None:
     if others := sorted(set(_in_order(*listing.splits.values())) - set(names)):
-        more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
         _log_once(
             f"{split}: {len(names):,} file(s) of {source.path}. Of other splits: "
-            f"{', '.join(others[:3])}{more}"
+            f"{list_some(others, 3)}"
         )
 
 

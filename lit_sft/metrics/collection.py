@@ -1,4 +1,4 @@
-"""From the setting `model.metrics` to a collection of metrics."""
+"""Building the collection of metrics from the setting `model.metrics`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,22 +12,22 @@ from lit_sft.metrics.text import CharacterRouge, CorpusBleu, ReferenceScores, Wo
 from lit_sft.models.tuning.targets import split_names
 from lit_sft.parsing import import_class
 
-# A built-in's name, a class's path, a mapping with `class_path`, or the metric itself
-Choice = str | dict[str, Any] | Metric
-Choices = Choice | Sequence[Choice] | None
+# A built-in metric's name, a class path, a mapping with `class_path`, or the metric itself
+MetricSpec = str | dict[str, Any] | Metric
+MetricSpecs = MetricSpec | Sequence[MetricSpec] | None
 
 _ALWAYS = (ReferenceScores, WordRouge, CharacterRouge, CorpusBleu)
 ON_REQUEST = {kind.names[0]: kind for kind in (ExactMatch, JsonValid, JsonMatch)}
-NAMES = tuple(name for kind in _ALWAYS for name in kind.names)  # of the scores that every run has
+NAMES = tuple(name for kind in _ALWAYS for name in kind.names)  # the scores that every run has
 
 
 def make_metrics(
-    choices: Choices = None, usual: Sequence[type[Metric]] = _ALWAYS
+    specs: MetricSpecs = None, usual: Sequence[type[Metric]] = _ALWAYS
 ) -> MetricCollection:
-    """The usual metrics, and the chosen ones after them."""
+    """The `usual` metrics, followed by those that the user has asked for."""
     metrics: dict[str, Metric] = {kind.__name__: kind() for kind in usual}
-    for choice in as_list(choices):
-        name, metric = _make(choice)
+    for spec in as_list(specs):
+        name, metric = _make(spec)
         require(
             name not in metrics,
             f"model.metrics would give {name} twice. Remove one, or give it another `name`.",
@@ -42,71 +42,66 @@ def make_metrics(
     return collection
 
 
-def is_ours(metric: Metric) -> bool:
+def is_built_in(metric: Metric) -> bool:
     return type(metric) in (*_ALWAYS, *ON_REQUEST.values())
 
 
-def names_of(metric: Any) -> tuple[str, ...]:
-    """Of the scores of one of our metrics. A user's show only when it runs."""
-    return metric.names
+def name_of(spec: dict[str, Any]) -> str:
+    return str(spec.get("name") or spec["class_path"].rpartition(".")[2])
 
 
-def name_of(choice: dict[str, Any]) -> str:
-    return str(choice.get("name") or choice["class_path"].rpartition(".")[2])
-
-
-def without_objects(choices: Choices) -> Choices:
-    """What a run's config can hold of them."""
-    objects = [choice for choice in as_list(choices) if isinstance(choice, Metric)]
+def without_objects(specs: MetricSpecs) -> MetricSpecs:
+    """Drop the metrics that are given as objects, which a run's config cannot store."""
+    objects = [spec for spec in as_list(specs) if isinstance(spec, Metric)]
     for metric in objects:
         warn_once(
-            f"The run cannot remember {type(metric).__name__}, as it is given as an object. Later "
-            "commands go without it. Give it as MODULE.CLASS to keep it."
+            f"The run cannot store {type(metric).__name__}, as it is given as an object, so later "
+            "commands will not score it. Give it as MODULE.CLASS to keep it."
         )
-    return [c for c in as_list(choices) if not isinstance(c, Metric)] if objects else choices
+    return [s for s in as_list(specs) if not isinstance(s, Metric)] if objects else specs
 
 
-def as_list(choices: Choices) -> list[Choice]:
-    if isinstance(choices, str | dict | Metric):
-        choices = [choices]
-    each: list[Choice] = []
-    for choice in choices or []:
-        each += split_names(choice) if isinstance(choice, str) else [choice]
+def as_list(specs: MetricSpecs) -> list[MetricSpec]:
+    if isinstance(specs, str | dict | Metric):
+        specs = [specs]
+    each: list[MetricSpec] = []
+    for spec in specs or []:
+        each += split_names(spec) if isinstance(spec, str) else [spec]
     return each
 
 
-def _make(choice: Choice) -> tuple[str, Metric]:
-    if isinstance(choice, Metric):
-        return type(choice).__name__, choice
-    if isinstance(choice, str) and choice in ON_REQUEST:
-        return choice, ON_REQUEST[choice]()
-    if isinstance(choice, str):
-        require(choice not in NAMES, f"{choice} is always scored. Remove it from model.metrics.")
+def _make(spec: MetricSpec) -> tuple[str, Metric]:
+    if isinstance(spec, Metric):
+        return type(spec).__name__, spec
+    if isinstance(spec, str) and spec in ON_REQUEST:
+        return spec, ON_REQUEST[spec]()
+    if isinstance(spec, str):
+        require(spec not in NAMES, f"{spec} is always scored. Remove it from model.metrics.")
         require(
-            "." in choice,
-            f"model.metrics has {choice!r}, which is no metric.{suggest(choice, ON_REQUEST)} Use "
+            "." in spec,
+            f"model.metrics has {spec!r}, which is not a metric.{suggest(spec, ON_REQUEST)} Use "
             f"{', '.join(ON_REQUEST)}, or a torchmetrics class as MODULE.CLASS.",
         )
-        choice = {"class_path": choice}
+        spec = {"class_path": spec}
     require(
-        isinstance(choice, dict)
-        and isinstance(choice.get("class_path"), str)
-        and set(choice) <= {"class_path", "init_args", "name"},
-        f"model.metrics has {choice!r}. Give a name, a Metric, or a mapping with class_path and "
+        isinstance(spec, dict)
+        and isinstance(spec.get("class_path"), str)
+        and set(spec) <= {"class_path", "init_args", "name"},
+        f"model.metrics has {spec!r}. Give a name, a Metric, or a mapping with class_path and "
         "any of init_args and name.",
     )
     kind = import_class(
-        choice["class_path"],
+        spec["class_path"],
         Metric,  # type: ignore[type-abstract]
         "metric",
         "Put its module in the working folder or on PYTHONPATH. To do without it, set the "
         "metrics to [].",
     )
     try:
-        metric = kind(**choice.get("init_args") or {})
+        metric = kind(**spec.get("init_args") or {})
     except (TypeError, ValueError, ImportError) as error:
         raise UserError(
-            f"The metric {kind.__name__} cannot be made: {first_line(error)}\nGive it its "
-            f"arguments as {{class_path: {choice['class_path']}, init_args: {{...}}}}."
+            f"The metric {kind.__name__} cannot be created: {first_line(error)}\nGive it its "
+            f"arguments as {{class_path: {spec['class_path']}, init_args: {{...}}}}."
         ) from error
-    return name_of(choice), metric
+    return name_of(spec), metric

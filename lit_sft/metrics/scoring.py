@@ -1,8 +1,8 @@
-"""Scoring predictions with a collection of metrics: all of them, some, or one."""
+"""Scoring predictions: all records together, a subset such as one source, or a single record."""
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,78 +11,88 @@ from torchmetrics.text import BLEUScore, SacreBLEUScore
 
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.metrics.collection import is_ours, names_of
+from lit_sft.metrics.collection import is_built_in
 from lit_sft.metrics.text import MeanOverRecords
 
 Scores = dict[str, float]
 Pair = tuple[str, str]  # a prediction and its reference
 
 DECIMALS = 4
-# What results hold beside the metrics' scores
+# Entries of the results that are not scores of a metric
 CUT_OFF = "cut_off"  # answers that the model did not end itself
 ALSO_IN_TRAIN = "also_in_train"  # records whose input is among the training records
 COUNTS_AND_TIMES = (
-    *("samples", "tokens", CUT_OFF, ALSO_IN_TRAIN),
-    *("runtime", "samples_per_second", "steps_per_second"),
+    "samples",
+    "tokens",
+    CUT_OFF,
+    ALSO_IN_TRAIN,
+    "runtime",
+    "samples_per_second",
+    "steps_per_second",
 )
 LOSSES = ("loss", "perplexity")
 
 
 def is_loss(name: str) -> bool:
-    """Less is better for such a score, unless its metric says otherwise."""
+    """Lower is better for such a score, unless its metric says otherwise."""
     return any(word in name for word in LOSSES)
 
 
-class Scoring:
-    """`pairs` go by their records' indices. No other process takes part."""
+class Scorer:
+    """Scores `pairs`, which are keyed by record index, in this process alone.
+
+    `total` has the scores of all pairs, and `of` gives those of a subset.
+    """
 
     def __init__(self, metrics: MetricCollection, pairs: Mapping[int, Pair]) -> None:
         self._metrics: dict[str, Metric] = dict(metrics.items())
         self.pairs = pairs
-        # Our means are worked out once for each record, however many parts it is in.
+        # Built-in metrics score each record once, however many subsets it is in.
         self._by_record = {
             name: {index: metric.of_record(*pair) for index, pair in pairs.items()}
             for name, metric in metrics.items()
-            if isinstance(metric, MeanOverRecords) and is_ours(metric)
+            if isinstance(metric, MeanOverRecords) and is_built_in(metric)
         }
         self.total: Scores = {}
-        self.higher_is_better: dict[str, bool] = {}  # of the scores whose metrics say
+        self.higher_is_better: dict[str, bool] = {}  # only where the metric declares it
         for name, metric in metrics.items():
             scores = self._of_metric(name, pairs)
             for taken in scores.keys() & {*self.total, *LOSSES, *COUNTS_AND_TIMES}:
-                raise UserError(f"The metric {name} gives {taken}, a name in use. Rename it.")
+                raise UserError(
+                    f"The metric {name} gives {taken}, a name that is taken. Rename it."
+                )
             self.total |= scores
             if metric.higher_is_better is not None:
                 self.higher_is_better |= dict.fromkeys(scores, metric.higher_is_better)
 
     def of(self, indices: Collection[int]) -> Scores:
-        """A user's metric may have no value for so few records, as a correlation has none for 1."""
+        """A user's metric is left out if it fails, as a correlation does on a single record."""
         scores: Scores = {}
         for name in self._metrics:
             try:
                 scores |= self._of_metric(name, indices)
             except UserError:
-                warn_once(f"{name} fails on some single records or sources, which go without it.")
+                warn_once(f"{name} fails on some single records or sources, so they lack it.")
         return {name: value for name, value in scores.items() if math.isfinite(value)}
 
     def _of_metric(self, name: str, indices: Collection[int]) -> Scores:
         metric = self._metrics[name]
         if name in self._by_record:
             means = 100 * np.mean([self._by_record[name][index] for index in indices], axis=0)
-            scores = dict(zip(names_of(metric), means.tolist(), strict=True))
+            scores = dict(zip(cast(MeanOverRecords, metric).names, means.tolist(), strict=True))
         else:
             scores = _compute(name, metric, [self.pairs[index] for index in indices])
         return {name: round(value, DECIMALS) for name, value in scores.items()}
 
 
-@torch.inference_mode(False)  # or a metric's state could not be used outside that mode again
+@torch.inference_mode(False)  # or the metric's state would be unusable outside that mode
 def _compute(name: str, metric: Metric, pairs: list[Pair]) -> Scores:
-    metric.distributed_available_fn = _never
-    metric.cpu()  # it works on text, and a GPU would be waited for at every record
+    metric.distributed_available_fn = _never  # so that it does not wait for other processes
+    metric.cpu()  # it works on text, and on a GPU every record would cause a sync
     metric.reset()
     references: list[Any] = [reference for _, reference in pairs]
     if type(metric).update in (BLEUScore.update, SacreBLEUScore.update):
-        references = [[text] for text in references]  # or each character would count as one
+        references = [[text] for text in references]  # or each character would be a reference
     try:
         metric.update([prediction for prediction, _ in pairs], references)
         result = metric.compute()

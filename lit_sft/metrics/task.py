@@ -22,7 +22,7 @@ class ExactMatch(MeanOverRecords):
 
 
 class JsonValid(MeanOverRecords):
-    """The whole prediction is one JSON value."""
+    """The entire prediction is one JSON value."""
 
     names = ("json-valid",)
 
@@ -50,7 +50,7 @@ class JsonMatch(MeanOverRecords):
 
 @dataclass
 class _Number:
-    """Exact, and never equal to true or false as Python's 1 and 0 are."""
+    """An exact number. Unlike Python's 1 and 0, it never equals true or false."""
 
     value: Decimal
 
@@ -70,11 +70,11 @@ def _number(spelling: str) -> _Number:
 
 
 def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"JSON has no {constant}")  # Python alone takes NaN and Infinity
+    raise ValueError(f"JSON has no {constant}")  # only Python's parser accepts NaN and Infinity
 
 
 def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, list[Any]]:
-    """Each key with all its values, so that a second guess at one cannot hide the first."""
+    """Keep all values of a repeated key, so that a second guess cannot hide the first."""
     values: dict[str, list[Any]] = {}
     for key, value in pairs:
         values.setdefault(key, []).append(value)

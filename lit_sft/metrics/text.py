@@ -26,7 +26,7 @@ _KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 
 class MeanOverRecords(Metric):
-    """Means of per-record scores, times 100. The state is sums, so ranks may hold any share."""
+    """Means of per-record scores, times 100. The state is sums, so ranks may differ in records."""
 
     names: tuple[str, ...]
     sums: Tensor
@@ -54,7 +54,7 @@ class MeanOverRecords(Metric):
 
 def main_rouge(references: Iterable[str]) -> str:
     """The name of the ROUGE-L that suits these references. Only jieba finds Chinese words."""
-    # Japanese has Chinese characters too, and is told apart by its kana.
+    # Japanese has Chinese characters too, but its kana tell it apart.
     has_chinese = any(_HAN.search(text) and not _KANA.search(text) for text in references)
     return "rouge-l" if has_chinese else "word-rouge-l"
 
@@ -76,8 +76,8 @@ class ReferenceScores(MeanOverRecords):
             return [bleu, 0, 0, 0]
         rouge = Rouge(metrics=["rouge-1", "rouge-2"])
         rouge_n = [scores["f"] for scores in rouge.get_scores(*words)[0].values()]
-        predicted, referred = (_words(rouge.cut_sent(text)) for text in words)
-        return [bleu, *rouge_n, _rouge_l(predicted, referred, epsilon=1e-8)]  # rouge-chinese's
+        predicted, expected = (_words(rouge.cut_sent(text)) for text in words)
+        return [bleu, *rouge_n, _rouge_l(predicted, expected, epsilon=1e-8)]  # as rouge-chinese
 
 
 class CharacterRouge(MeanOverRecords):
@@ -103,7 +103,7 @@ def _rouge(prediction: str, reference: str, split: Callable[[str], list[str]]) -
     scores = rouge_score(
         prediction,
         reference,
-        normalizer=str,  # the default one deletes all but a-z and digits
+        normalizer=str,  # the default deletes everything except a-z and digits
         tokenizer=split,
         rouge_keys=("rouge1", "rouge2"),
     )
@@ -146,16 +146,17 @@ class CorpusBleu(SacreBLEUScore):
 
 
 def lcs_length(one: Sequence[str], other: Sequence[str]) -> int:
-    """Hyyrö's bit-parallel form of the usual table, which takes a gigabyte for two long texts.
+    """The length of the longest common subsequence, by Hyyrö's bit-parallel algorithm.
 
-    An integer holds a whole row of that table: bit i is 0 where the row rises at `one[i]`.
+    The usual table would take a gigabyte for two long texts. Here one integer holds a row of that
+    table: bit i is 0 where the row increases at `one[i]`.
     """
-    places: defaultdict[str, int] = defaultdict(int)
-    for place, token in enumerate(one):
-        places[token] |= 1 << place
+    positions: defaultdict[str, int] = defaultdict(int)
+    for position, token in enumerate(one):
+        positions[token] |= 1 << position
     ones = (1 << len(one)) - 1
     row = ones
     for token in other:
-        matches = row & places[token]
+        matches = row & positions[token]
         row = ((row + matches) | (row - matches)) & ones
     return len(one) - row.bit_count()

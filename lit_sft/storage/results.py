@@ -1,7 +1,8 @@
-"""A folder of predictions and scores, such as a run's test/.
+"""A folder of predictions and scores, such as a run's test/, and the lines of its predictions.
 
-Its *subject* is all that decides the predictions: the weights, the data and the settings. The
-folder holds the latest job's files. Those of another subject move to a folder beside it.
+An *evaluation spec* is everything that decides the predictions: the weights, the data and the
+settings. The folder holds the latest job's files. When a job has a different spec, the previous
+files move to a folder beside it.
 """
 
 import itertools
@@ -17,42 +18,44 @@ from lit_sft.console import log, warn_once
 from lit_sft.data.formats import jsonstream
 from lit_sft.data.formats.files import read_rows
 from lit_sft.data.formats.jsonstream import BadRow
-from lit_sft.errors import UserError, require
+from lit_sft.errors import UserError, list_some, require
 from lit_sft.metrics.scoring import CUT_OFF
 
 PREDICTIONS = "generated_predictions.jsonl"
 PARTIAL = "generated_predictions.partial.jsonl"
 RESULTS = "predict_results.json"
-SUBJECT = "subject.json"
+SPEC = "subject.json"
 PREFIX = "predict_"  # of each score in RESULTS
 _CONTENTS = (PREDICTIONS, PARTIAL, RESULTS)
-_FILES_NAMED = 5
+SCORES = "scores"  # the field for a line's own scores
+_LINE_SCORES = {"rouge-l", "loss", "tokens"}  # every scored line has at least these
+_TEXT = str | int | float  # a spreadsheet or another tool may have turned text into a number
 
-Subject = dict[str, Any]
+EvaluationSpec = dict[str, Any]
+Line = dict[str, Any]  # of PREDICTIONS: a record's own fields, and the fields that lit_sft adds
+Entry = dict[str, Any]  # a line of PARTIAL, whose "index" is the record's position in its split
 
 
 def finite(scores: dict[str, float]) -> dict[str, float]:
-    """JSON has no NaN and no infinity."""
+    """Drop NaN and infinite scores, which JSON cannot hold."""
     for name, value in scores.items():
         if not math.isfinite(value):
-            warn_once(f"{name} is {value}, so the results go without it. Check its metric.")
+            warn_once(f"{name} is {value}, so it is left out of the results. Check its metric.")
     return {name: value for name, value in scores.items() if math.isfinite(value)}
 
 
 def prefixed(scores: dict[str, float]) -> dict[str, Any]:
-    """The names that LLaMA-Factory's results have."""
+    """The scores under the names that LLaMA-Factory's results use."""
     return {f"{PREFIX}{name}": value for name, value in finite(scores).items()}
 
 
 def scored_files(provenance: dict[str, Any]) -> str:
-    """The files that results are of, for a message. A data set may have hundreds of shards."""
-    names = [file["source"] for file in provenance["data"]["files"]]
-    more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
-    return ", ".join(names[:_FILES_NAMED]) + more
+    """The data files that were scored, for a message. A data set may have hundreds of shards."""
+    return list_some([file["source"] for file in provenance["data"]["files"]], 5)
 
 
-def key_of(subject: Subject) -> str:
-    """A short name for a subject. It stays the same when the run, the base or the data move."""
+def spec_key(spec: EvaluationSpec) -> str:
+    """A short digest of a spec, which stays the same if the run, the base or the data is moved."""
 
     def without_folders(value: Any) -> Any:
         if isinstance(value, list):
@@ -61,7 +64,7 @@ def key_of(subject: Subject) -> str:
             return value
         return {k: Path(v).name if k == "source" else without_folders(v) for k, v in value.items()}
 
-    return checksums.digest(without_folders(subject))[:8]
+    return checksums.digest(without_folders(spec))[:8]
 
 
 @dataclass(frozen=True)
@@ -79,56 +82,56 @@ class ResultsFolder:
     def predictions_sha256(self) -> str:
         return checksums.file_sha256(self.path / PREDICTIONS)
 
-    def make_room_for(self, subject: Subject) -> None:
-        """Move another subject's files out, and this one's back in, to go on with them."""
-        previous = self.read(SUBJECT)
-        if previous and key_of(previous) == key_of(subject):
+    def make_room_for(self, spec: EvaluationSpec) -> None:
+        """Move the files of another spec out, and bring back any earlier files of this spec."""
+        previous = self.read(SPEC)
+        if previous and spec_key(previous) == spec_key(spec):
             return
         # Each validation of `fit` replaces the one before. Its scores are in the log.
-        is_replaced = previous and previous["stage"] == subject["stage"] == "fit"
+        is_replaced = previous and previous["stage"] == spec["stage"] == "fit"
         if not is_replaced and any((self.path / name).exists() for name in _CONTENTS):
-            aside = self._place_of(previous) if previous else self._unused_place()
-            _move((*_CONTENTS, SUBJECT), self.path, aside)
+            aside = self._folder_for(previous) if previous else self._unused_folder()
+            _move(self.path, aside)
             log.info(f"What was in {self.path} is now in {aside}")
-        self.write(SUBJECT, subject)
-        if (kept := self._place_of(subject)).is_dir():
-            _move((*_CONTENTS, SUBJECT), kept, self.path)
+        self.write(SPEC, spec)
+        if (kept := self._folder_for(spec)).is_dir():
+            _move(kept, self.path)
             if not any(kept.iterdir()):
                 kept.rmdir()
 
-    def _place_of(self, subject: Subject) -> Path:
-        step = (subject["provenance"]["adapter"] or {}).get("step")
-        words = [self.path.name, key_of(subject)]
+    def _folder_for(self, spec: EvaluationSpec) -> Path:
+        step = (spec["provenance"]["adapter"] or {}).get("step")
+        words = [self.path.name, spec_key(spec)]
         if step is not None:
             words.insert(1, f"step-{step}")
         return self.path.with_name("-".join(words))
 
-    def _unused_place(self) -> Path:
-        places = (self.path.with_name(f"{self.path.name}-earlier-{n}") for n in itertools.count(1))
-        return next(place for place in places if not place.exists())
+    def _unused_folder(self) -> Path:
+        folders = (self.path.with_name(f"{self.path.name}-earlier-{n}") for n in itertools.count(1))
+        return next(path for path in folders if not path.exists())
 
 
 def warn_if_changed(predictions: Path) -> None:
-    """Users edit and filter these files, so a change is pointed out, and not refused."""
+    """Users edit and filter these files, so a change gives a warning and not an error."""
     folder = ResultsFolder(predictions.parent)
     results = folder.read(RESULTS) if predictions.name == PREDICTIONS else None
     if results and results["predictions_sha256"] != folder.predictions_sha256():
         log.warning(f"{predictions} has changed since {RESULTS} was written.")
 
 
-def _move(names: tuple[str, ...], source: Path, target: Path) -> None:
-    """Only our own files, since the folder may hold a user's too."""
+def _move(source: Path, target: Path) -> None:
+    """Move only our own files, because the folder may hold the user's too."""
     target.mkdir(exist_ok=True)
-    for name in names:
+    for name in (*_CONTENTS, SPEC):
         if (source / name).exists():
             (source / name).replace(target / name)
 
 
-Entry = dict[str, Any]  # has at least "index", the record's place in its split
-
-
 class PartialFile:
-    """Each line has a checksum, and the key of the subject that it belongs to."""
+    """Predictions are appended to this file as they finish, so that a stopped job can resume.
+
+    Each line has a checksum, and the key of its evaluation spec.
+    """
 
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key = path, key
@@ -141,13 +144,13 @@ class PartialFile:
         return index in self._offsets
 
     def start(self, keep: bool) -> None:
-        """With `keep`, the whole lines of an earlier job stay."""
+        """Empty the file. With `keep`, the intact lines of an earlier job stay."""
         with files.atomic(self.path) as scratch:
             scratch.write_bytes(b"")
             if keep and self.path.exists():
-                self._append(scratch, self._whole_entries())
+                self._append(scratch, self._intact_entries())
 
-    def _whole_entries(self) -> Iterator[Entry]:
+    def _intact_entries(self) -> Iterator[Entry]:
         lost = 0
         with self.path.open("rb") as file:
             for entry in map(checksums.verified, file):
@@ -171,7 +174,7 @@ class PartialFile:
                 file.write(json_line(checksums.with_checksum(entry | {"subject": self.key})))
 
     def entries(self) -> Iterator[Entry]:
-        """In the order of the input."""
+        """In the order of the records in their split."""
         with self.path.open("rb") as file:
             for index in sorted(self._offsets):
                 file.seek(self._offsets[index])
@@ -180,52 +183,45 @@ class PartialFile:
 
 def json_line(value: dict[str, Any]) -> bytes:
     text = jsonstream.dumps(value)
-    # Some readers end a line at these three, which JSON itself leaves unescaped.
+    # Some readers end a line at these three characters, which JSON leaves unescaped.
     text = re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
     return f"{text}\n".encode(errors="backslashreplace")
-
-
-Line = dict[str, Any]
-
-SCORES = "scores"
-_OF_EVERY_LINE = {"rouge-l", "loss", "tokens"}
-_TEXT = str | int | float  # a sheet or another tool may make a number of it
 
 
 def make_line(
     fields: Line, prediction: str, reference: str, reasoning: str, is_cut_off: bool
 ) -> Line:
-    """Other tools read `label` and `predict`, so an own field of such a name must give way."""
+    """Other tools read `label` and `predict`, so a record's field of such a name is renamed."""
     ours: Line = {"label": reference, "predict": prediction, CUT_OFF: is_cut_off}
     if not reference and "label" in fields:
         del ours["label"]
     if reasoning:
         ours["reasoning"] = reasoning
     clashes = [name for name in ours if name in fields and str(fields[name]) != str(ours[name])]
-    moved = {_unused(name, "record_", fields): fields[name] for name in clashes}
+    moved = {_unused_name(name, "record_", fields): fields[name] for name in clashes}
     return fields | moved | ours
 
 
 def scores_field(taken: Container[str]) -> str:
-    """Where a file's lines have their scores. `taken` are the fields of all its records."""
-    return _unused(SCORES, "predict_", taken)
+    """A name for the field of each line's scores. `taken` are the fields of all records."""
+    return _unused_name(SCORES, "predict_", taken)
 
 
 def added_scores(line: Line) -> str | None:
-    """The field in which lit_sft has put a line's scores, for a file without its results."""
+    """Guess the field of a line's scores, for a file whose RESULTS are missing."""
     for name, value in reversed(line.items()):
-        if name.endswith(SCORES) and isinstance(value, dict) and value.keys() >= _OF_EVERY_LINE:
+        if name.endswith(SCORES) and isinstance(value, dict) and value.keys() >= _LINE_SCORES:
             return name
     return None
 
 
 def reference_of(line: Line) -> str:
-    """A record with no answer keeps its own `label`, which may be no text."""
+    """A record with no answer keeps its own `label`, which may not be text."""
     return str(line["label"]) if isinstance(line.get("label"), _TEXT) else ""
 
 
 def read_lines(path: Path, needs_labels: bool = True) -> Iterator[Line]:
-    """In any format that data may have, since users edit these files and other tools write them."""
+    """Accepts any data format, because users edit these files and other tools write them."""
     for place, row in read_rows(path, lambda names: {"predict", "label"} <= set(names)):
         if isinstance(row, BadRow):
             raise UserError(f"{path}, {place}: {row.message}.")
@@ -238,7 +234,7 @@ def read_lines(path: Path, needs_labels: bool = True) -> Iterator[Line]:
         yield row
 
 
-def _unused(name: str, prefix: str, taken: Container[str]) -> str:
+def _unused_name(name: str, prefix: str, taken: Container[str]) -> str:
     while name in taken:
         name = prefix + name
     return name

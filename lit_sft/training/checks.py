@@ -7,8 +7,8 @@ from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
 from lit_sft.memory.tracing import Tracer
-from lit_sft.metrics.collection import is_ours
-from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.collection import is_built_in
+from lit_sft.metrics.scoring import Scorer
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import is_full
@@ -32,12 +32,12 @@ def check_data(source: str, data: SFTDataModule) -> None:
     )
 
 
-def try_metrics(metrics: MetricCollection, data: SFTDataModule) -> Scoring | None:
+def try_metrics(metrics: MetricCollection, data: SFTDataModule) -> Scorer | None:
     """Scores a few references against themselves, if the user has added a metric of their own.
 
     One that cannot score text would otherwise fail only after an epoch.
     """
-    if all(map(is_ours, metrics.values())):
+    if all(map(is_built_in, metrics.values())):
         return None
     references = [
         samples.reference(index)
@@ -46,7 +46,7 @@ def try_metrics(metrics: MetricCollection, data: SFTDataModule) -> Scoring | Non
         for index in range(min(len(samples), _TRIAL_RECORDS))
     ]
     pairs = {index: (text, text) for index, text in enumerate(references) if text}
-    return Scoring(metrics, pairs) if pairs else None
+    return Scorer(metrics, pairs) if pairs else None
 
 
 def check_schedule(trainer: Trainer, schedule: str, warmup_steps: float) -> None:

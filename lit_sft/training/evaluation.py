@@ -20,7 +20,7 @@ from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
-from lit_sft.metrics.scoring import Scores, Scoring
+from lit_sft.metrics.scoring import Scorer, Scores
 from lit_sft.parallel import collectives
 
 if TYPE_CHECKING:
@@ -182,14 +182,14 @@ def number_of_batches(trainer: Trainer) -> float:
 
 def score(
     metrics: MetricCollection, predictions: list[Prediction], strategy: Strategy
-) -> tuple[Scoring | None, Scores]:
+) -> tuple[Scorer | None, Scores]:
     """The first process scores them in input order, so how they were dealt out cannot matter."""
     scoring = None
     scores: Scores = {}
     if predictions and strategy.is_global_zero:
         ordered = sorted(predictions, key=lambda prediction: prediction.index)
         if pairs := {p.index: (p.text, p.reference) for p in ordered if not p.is_text}:
-            scoring = Scoring(metrics, pairs)
+            scoring = Scorer(metrics, pairs)
             scores |= scoring.total
         scores["loss"] = _mean_loss(ordered)
         if raw := [p for p in ordered if p.is_text]:

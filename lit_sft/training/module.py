@@ -24,8 +24,8 @@ from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, one_of, require
 from lit_sft.memory.budget import Budget, BudgetPlanner
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.metrics.collection import Choice, make_metrics, without_objects
-from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
+from lit_sft.metrics.scoring import Scorer
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.nn.quantization import Quantization
@@ -117,7 +117,7 @@ class SFTModule(ModuleState):
         finetuning: Finetuning = "lora",
         freeze: str | list[str] | None = None,
         new_tokens: list[str] | None = None,
-        metrics: str | dict[str, Any] | list[Choice] | None = None,
+        metrics: str | dict[str, Any] | list[MetricSpec] | None = None,
     ) -> None:
         lora = hyperparameters.as_dataclass(Lora, lora)
         method = choose_method(finetuning, lora, freeze, adapter, quantization)
@@ -148,7 +148,7 @@ class SFTModule(ModuleState):
         self.train_loss = MeanMetric(nan_strategy="disable", sync_on_compute=False)
         self.metrics = make_metrics(metrics)  # of generated text
         self.scores: dict[str, float] = {}  # of the latest evaluation
-        self.scoring: Scoring | None = None  # its records' own, on the first process
+        self.scoring: Scorer | None = None  # its records' own, on the first process
         self.generated_before: dict[int, Prediction] = {}  # by a stopped job that this one resumes
         self.relay: Relay | None = None  # to the callback that saves predictions, if there is one
         self.evaluation: Evaluation | None = None  # the one that is under way

@@ -17,7 +17,7 @@ from lit_sft.console import print_table
 from lit_sft.data.batches.balance import DataShard, PackLimit
 from lit_sft.data.tokenize import cache
 from lit_sft.metrics.collection import make_metrics
-from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.scoring import Scorer
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.storage import checkpoint
 from lit_sft.storage.results import PREDICTIONS, RESULTS, SCORES, json_line, make_line, prefixed
@@ -99,7 +99,7 @@ def _write_results(folder: Path, size: int, kept: float) -> None:
     records = [source[n % len(source)] | {"id": n} for n in range(size)]
     draw = random.Random(0).random
     pairs = [("".join(c for c in r["output"] if draw() < kept), r["output"]) for r in records]
-    scoring = Scoring(make_metrics("exact-match"), dict(enumerate(pairs)))
+    scoring = Scorer(make_metrics("exact-match"), dict(enumerate(pairs)))
     lines = [
         make_line(record, *pairs[index], reasoning="") | {SCORES: scoring.of([index])}
         for index, record in enumerate(records)

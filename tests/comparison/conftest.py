@@ -4,7 +4,7 @@ import pytest
 
 from lit_sft.__main__ import dispatch
 from lit_sft.metrics.collection import make_metrics
-from lit_sft.metrics.scoring import Scoring
+from lit_sft.metrics.scoring import Scorer
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def write_results(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def write(name, pairs, losses=None, metrics="exact-match"):
-        scoring = Scoring(make_metrics(metrics), dict(enumerate(pairs)))
+        scoring = Scorer(make_metrics(metrics), dict(enumerate(pairs)))
         losses = losses or [1.0] * len(pairs)
         lines = [
             {"input": f"about {reference}", "label": reference, "predict": text}

@@ -7,7 +7,7 @@ from scipy import stats
 from lit_sft.comparison import bootstrap
 from lit_sft.comparison.bootstrap import corpus_bleu
 from lit_sft.comparison.differences import against_the_first
-from lit_sft.comparison.paths import Place
+from lit_sft.comparison.paths import ResultLocation
 from lit_sft.comparison.result import Result
 from lit_sft.metrics.text import CorpusBleu
 
@@ -128,9 +128,9 @@ def test_a_score_is_better_only_if_its_direction_is_known(write_results, compare
 def test_other_raw_text_gets_a_warning(tmp_path, logged):
     def result(name):
         stored = {"provenance": {"data": {"tokens": name}}}
-        return Result(name, Place(tmp_path / name, None), stored, {"perplexity": 9.0})
+        return Result(name, ResultLocation(tmp_path / name, None), stored, {"perplexity": 9.0})
 
     assert against_the_first([result("a"), result("a")])[1]["perplexity"].value == 0
     assert not logged.text
     assert against_the_first([result("a"), result("b")]) == [{}, {}]
-    assert "perplexities may be of other text" in logged.text
+    assert "perplexities are not compared" in logged.text

@@ -7,8 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lit_sft.metrics import ReferenceScores
-from lit_sft.metrics.text import WordRouge
+from lit_sft.metrics.text import ReferenceScores, WordRouge
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import Run
 from tests import tiny

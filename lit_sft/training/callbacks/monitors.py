@@ -7,8 +7,8 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require, suggest
-from lit_sft.metrics.collection import is_ours, names_of
-from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scores, Scoring, is_loss
+from lit_sft.metrics.collection import is_built_in
+from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scorer, Scores, is_loss
 from lit_sft.metrics.text import main_rouge
 from lit_sft.training.callbacks.compatibility import count_before_saving
 from lit_sft.training.datamodule import SFTDataModule
@@ -50,7 +50,7 @@ def after_resume(chosen: str, earlier: Iterable[Scores]) -> str:
     return _FORMER_DEFAULT if is_older else chosen
 
 
-def natural_mode(monitor: str, trial: Scoring | None) -> str:
+def natural_mode(monitor: str, trial: Scorer | None) -> str:
     """Whether less ("min") or more ("max") is better."""
     name = monitor.removeprefix("val/")
     if trial and name in trial.higher_is_better:
@@ -69,11 +69,11 @@ def require_logged(key: str, monitor: str, logged: list[str]) -> None:
 
 def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
     """A wrong name would otherwise show only at the first validation."""
-    if _only_metrics_are_logged(trainer, module) and all(map(is_ours, module.metrics.values())):
+    if _only_metrics_are_logged(trainer, module) and all(map(is_built_in, module.metrics.values())):
         _check_monitors(trainer, logged_names(module))
 
 
-def check_against_data(trainer: "Trainer", module: SFTModule, trial: Scoring | None) -> None:
+def check_against_data(trainer: "Trainer", module: SFTModule, trial: Scorer | None) -> None:
     """Only raw text has a perplexity, and only records with answers have the other scores."""
     if "val" not in module.data.splits or not _only_metrics_are_logged(trainer, module):
         return
@@ -93,7 +93,7 @@ def _score_names(module: SFTModule) -> list[str]:
     """If each metric of the user's gives one number."""
     names: list[str] = []
     for key, metric in module.metrics.items():
-        names += names_of(metric) if is_ours(metric) else [key]
+        names += metric.names if is_built_in(metric) else [key]
     return names
 
 

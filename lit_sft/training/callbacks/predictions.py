@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_sft import files
 from lit_sft.console import log, printable, warn_once
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF, DECIMALS, Scoring
+from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF, DECIMALS, Scorer
 from lit_sft.parallel import collectives
 from lit_sft.storage.results import (
     PARTIAL,
@@ -23,15 +23,15 @@ from lit_sft.storage.results import (
     RESULTS,
     SCORES,
     Entry,
+    EvaluationSpec,
     PartialFile,
     ResultsFolder,
-    Subject,
     json_line,
-    key_of,
     make_line,
     prefixed,
     scored_files,
     scores_field,
+    spec_key,
 )
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks import provenance
@@ -89,7 +89,7 @@ class PredictionWriter(Callback):
         if display := display_of(trainer):
             display.tally = self._tally
 
-    def _subject_of(self, trainer: "Trainer", module: SFTModule) -> Subject:
+    def _subject_of(self, trainer: "Trainer", module: SFTModule) -> EvaluationSpec:
         trained = module.current() if module.origin else None
         return {
             "stage": self._stage,
@@ -105,7 +105,7 @@ class PredictionWriter(Callback):
     def _open(self) -> dict[int, Prediction]:
         """Returns what a stopped job of the same subject has generated."""
         self.folder.make_room_for(self._subject)
-        self._partial = PartialFile(self.folder.path / PARTIAL, key_of(self._subject))
+        self._partial = PartialFile(self.folder.path / PARTIAL, spec_key(self._subject))
         self._partial.start(keep=self._can_resume)
         before, seconds = {}, 0.0
         for entry in self._partial.entries():
@@ -251,7 +251,7 @@ class PredictionWriter(Callback):
         """Nothing is generated for raw text, so it has no line."""
         return (entry for entry in self._partial.entries() if not entry["is_text"])
 
-    def _write_lines(self, scoring: Scoring | None) -> str:
+    def _write_lines(self, scoring: Scorer | None) -> str:
         """Returns the field in which they have their scores."""
         field = scores_field({name for entry in self._entries() for name in entry["prediction"]})
         if scoring and field != SCORES:
@@ -266,7 +266,7 @@ class PredictionWriter(Callback):
                 file.write(json_line(line))
         return field
 
-    def _scores_by_source(self, scoring: Scoring) -> dict[str, Any]:
+    def _scores_by_source(self, scoring: Scorer) -> dict[str, Any]:
         indices: defaultdict[str, list[int]] = defaultdict(list)
         for entry in self._entries():
             source = entry["prediction"].get("source")
