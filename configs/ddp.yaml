@@ -1,4 +1,4 @@
-# A whole model on each device; gradients are averaged.
+# DDP: each device holds the unsharded model, and the gradients are averaged.
 trainer:
   strategy:
     class_path: lit_sft.parallel.DDP

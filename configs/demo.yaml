@@ -1,5 +1,5 @@
 # A few minutes on a laptop: a small model, and the bundled model-written headlines.
-# Their test data is demo://test. With other training data, name your own.
+# The test data is demo://test. If you change the training data, name your own test data.
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -1,4 +1,4 @@
-# PyTorch's FSDP: the frozen weights are split, and gathered a layer at a time.
+# PyTorch's FSDP: the weights are sharded, and gathered one layer at a time.
 trainer:
   strategy:
     class_path: lit_sft.parallel.FSDP

@@ -1,4 +1,4 @@
-# DeepSpeed ZeRO-1: the optimizer state is split.
+# DeepSpeed ZeRO-1: the optimizer state is sharded.
 trainer:
   strategy:
     class_path: lit_sft.parallel.DeepSpeed

@@ -1,4 +1,4 @@
-# DeepSpeed ZeRO-2: the optimizer state and gradients are split. The reference experiment's choice.
+# DeepSpeed ZeRO-2: the optimizer state and gradients are sharded, as in the reference experiment.
 trainer:
   strategy:
     class_path: lit_sft.parallel.DeepSpeed

@@ -1,4 +1,4 @@
-# DeepSpeed ZeRO-3: the weights are split too, and gathered a layer at a time.
+# DeepSpeed ZeRO-3: the weights are sharded too, and gathered one layer at a time.
 trainer:
   strategy:
     class_path: lit_sft.parallel.DeepSpeed

@@ -60,8 +60,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
-    """Call this before blaming a file for an error. torch and the OS raise the same exception
-    classes for a lack of memory as for a damaged file."""
+    """Call this before blaming a file: torch and the OS raise the same classes for both causes."""
     if is_out_of_memory(error):
         raise MemoryError(first_line(error)) from error
 

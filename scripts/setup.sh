@@ -17,7 +17,7 @@ if [ ! -e "$stamp" ]; then
     # torch comes first and alone, so that nothing else chooses its build.
     "${install[@]}" "$(grep '^torch==' constraints.txt)"
     "${install[@]}" --editable ".${extras:+[$extras]}"
-    # pip would compile on one core. As it does, go past the files meant for another Python.
+    # pip would compile on one core. Like pip, ignore files written for another Python version.
     python -m compileall -qq -j 0 -x '/tests/' .venv/lib lit_sft 2>/dev/null || true
     touch "$stamp"
 fi

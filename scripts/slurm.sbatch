@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The reference experiment on two nodes of four GPUs. From the repository's root:
 #   sbatch scripts/slurm.sbatch --run logs/headlines
-#   sbatch scripts/slurm.sbatch --run logs/headlines --ckpt_path last    # to go on
+#   sbatch scripts/slurm.sbatch --run logs/headlines --ckpt_path last    # to resume
 #SBATCH --job-name=lit_sft
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4

@@ -1,1 +1,1 @@
-"""The command line: the parser, which run is meant, and one file for each command."""
+"""The command line: the parser, the selection of a run, and one file for each command."""

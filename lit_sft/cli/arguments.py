@@ -1,8 +1,8 @@
-"""Rewriting the arguments into the one spelling that the parser knows.
+"""Rewriting the command line's arguments into the one spelling that the parser accepts.
 
-`--config zero2` becomes the shipped file's path. Lightning's ways to name a subclass become the
-keys `model_class` and `data_class`. The parser is then built for that class, so that its options
-keep their short names, such as `--model.learning_rate`, whichever class it is.
+`--config zero2` becomes the path of the bundled file. Lightning's ways to name a subclass become
+the keys `model_class` and `data_class`. The parser is then built for that class, so that its
+options keep their short names, such as `--model.learning_rate`, whichever class it is.
 """
 
 import codecs
@@ -37,7 +37,7 @@ _CLASS_FLAGS = {
 class Arguments:
     words: list[str] = field(default_factory=list)
     classes: dict[str, str] = field(default_factory=dict)  # the last value of each class key
-    files: list[Path] = field(default_factory=list)  # the configs among them
+    files: list[Path] = field(default_factory=list)  # the config files among the arguments
 
     @classmethod
     def of(cls, given: list[str]) -> "Arguments":
@@ -46,13 +46,13 @@ class Arguments:
             if value is None:
                 arguments.words.append(re.sub(r"^--(model|data)\.init_args\.", r"--\1.", flag))
             elif flag in CONFIG_FLAGS:
-                arguments._add_config(flag, _shipped(value))
+                arguments._add_config(flag, _config_path(value))
             else:
                 arguments._add_class(flag, value)
         return arguments
 
     def _add_class(self, flag: str, value: str) -> None:
-        """`--model` also takes the whole section, as a file or inline."""
+        """Handle `--model` or `--data`, whose value is a class or an entire config section."""
         section = _load(value)
         if isinstance(section, dict):
             self._add_config("--config", _inline({flag.removeprefix("--"): section}))
@@ -63,14 +63,14 @@ class Arguments:
             self.words.append(f"--{_CLASS_FLAGS[flag]}={value}")
 
     def _add_config(self, flag: str, value: str) -> None:
-        """The parser gets a file's content inline, if it could not take the file as it is."""
+        """Pass on a config. If it needs rewriting, the parser gets its content, not its path."""
         config = _load(value)
         if _is_file(value):
             require(isinstance(config, dict), f"{value} holds no settings. Write `key: value`.")
             self.files.append(Path(value))
             content = Path(value).read_bytes()
-            _warn_of_lost_instruction(value, content)
-            if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's
+            _warn_if_instruction_is_comment(value, content)
+            if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as from PowerShell
                 value = _inline(config)
             if (upgraded := old_formats.upgrade_config(config)) != config:
                 config = upgraded
@@ -87,7 +87,7 @@ class Arguments:
 
 
 def _options(given: list[str]) -> Iterator[tuple[str, str | None]]:
-    """Each flag that is rewritten, with its value. Any other word comes with None."""
+    """Yield each flag that needs rewriting with its value, and any other word with None."""
     words = iter(given)
     for word in words:
         flag, equals, value = word.partition("=")
@@ -97,25 +97,25 @@ def _options(given: list[str]) -> Iterator[tuple[str, str | None]]:
             yield flag, value if equals else next(words, None)
 
 
-def _shipped(value: str) -> str:
+def _config_path(value: str) -> str:
     if "{" in value or Path(value).is_file():
         return value
-    shipped = {path.stem: path for path in CONFIGS.glob("*.yaml")}
+    bundled = {path.stem: path for path in CONFIGS.glob("*.yaml")}
     name = value.removeprefix("configs/").removesuffix(".yaml")
     require(
-        name in shipped,
-        f"There is no config {value}.{suggest(name, shipped)} Give a YAML file, or one of: "
-        f"{', '.join(sorted(shipped))}.",
+        name in bundled,
+        f"There is no config {value}.{suggest(name, bundled)} Give a YAML file, or one of: "
+        f"{', '.join(sorted(bundled))}.",
     )
-    return str(shipped[name])
+    return str(bundled[name])
 
 
 def _is_file(value: str) -> bool:
-    return os.path.isfile(value)  # noqa: PTH113  (Path's raises for a long inline config)
+    return os.path.isfile(value)  # noqa: PTH113  (Path.is_file raises for a long inline config)
 
 
 def _load(file_or_text: str) -> Any:
-    """None for what is neither a file nor YAML. The parser will say what is wrong with it."""
+    """Return None if this is neither a file nor YAML. The parser then reports the error."""
     if _is_file(file_or_text):
         return read_yaml(Path(file_or_text))
     try:
@@ -126,16 +126,16 @@ def _load(file_or_text: str) -> Any:
         return None
 
 
-def _warn_of_lost_instruction(name: str, content: bytes) -> None:
+def _warn_if_instruction_is_comment(name: str, content: bytes) -> None:
     if re.search(rb"(?m)^ *(data\.)?instruction: +#", content):
         warn_once(
-            f"{name}: there is no instruction, since YAML takes what follows # for a comment. Put "
+            f"{name}: there is no instruction, since YAML reads what follows # as a comment. Put "
             "the text in quotes, or write null."
         )
 
 
 def _drop_empty_sections(config: dict[str, Any]) -> bool:
-    """Such as one whose keys are all commented out. Returns whether there was one."""
+    """Drop sections with no keys, as when all are commented out. Return whether there were any."""
     empty = [section for section in _SECTIONS if config.get(section, {}) is None]
     for section in empty:
         del config[section]
@@ -143,7 +143,7 @@ def _drop_empty_sections(config: dict[str, Any]) -> bool:
 
 
 def _flatten_class(config: dict[str, Any], section: str, key: str) -> bool:
-    """Rewrite `{class_path: ..., init_args: {...}}` in place. Returns whether there was one."""
+    """Rewrite `{class_path: ..., init_args: {...}}` in place. Return whether it was found."""
     options = config.get(section)
     if not isinstance(options, dict) or not {"class_path", "init_args"} & options.keys():
         return False

@@ -10,7 +10,7 @@ from lit_sft.comparison.table import Column
 from lit_sft.console import kept_warnings, log, out, print_table
 from lit_sft.errors import require
 
-_COLUMN_WIDTH = 16  # more results than fit at this width go on in another table
+_COLUMN_WIDTH = 16  # results that do not fit at this width continue in another table
 
 
 def _parse(arguments: list[str]) -> Namespace:
@@ -38,7 +38,7 @@ def _parse(arguments: list[str]) -> Namespace:
 def compare(arguments: list[str]) -> None:
     given = _parse(arguments)
     html = files.output_file("--html", given.html) if given.html else None
-    if html and html.exists():  # `--html *.jsonl` would take the first of them for the page
+    if html and html.exists():  # `--html *.jsonl` would overwrite the first such file
         is_page = html.suffix.lower() in (".html", ".htm")
         require(is_page, f"--html would overwrite {html}. Name a file that ends in .html.")
     with kept_warnings() as warnings:
@@ -50,7 +50,7 @@ def compare(arguments: list[str]) -> None:
         _print_scores(columns)
         _print_differences(columns)
     if html:
-        from lit_sft.comparison import page  # imported late, as it needs matplotlib
+        from lit_sft.comparison import page  # imported late, as difference needs matplotlib
 
         files.write(html, page.render(columns, warnings))
         log.info(f"Open in a browser: {html.as_uri()}")
@@ -73,12 +73,12 @@ def _print_differences(columns: Sequence[Column]) -> None:
         rows = [
             [
                 name,
-                table.score_text(name, it.value, "+"),
-                table.interval_text(name, it),
-                it.verdict or "",
+                table.score_text(name, difference.value, "+"),
+                table.interval_text(name, difference),
+                difference.verdict or "",
             ]
             for name in table.score_names(columns)
-            if (it := column.differences.get(name))
+            if (difference := column.differences.get(name))
         ]
         if rows:
             header = ["", "difference", "95% interval", ""]

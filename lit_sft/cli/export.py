@@ -41,13 +41,13 @@ def export(
     dtype: Dtype | None = None,
     ckpt_path: str | None = None,
 ) -> None:
-    """Write a run as a model that stands alone, with any adapter merged in, and check the result.
+    """Write a run as a standalone model, with any adapter merged in, and check the result.
 
     Args:
         out: A new or empty folder.
         run: The run's folder. By default the latest.
-        format: merged keeps the base model's layout. llama makes a Baichuan2-7B a plain Llama.
-            gguf is a Baichuan2 for llama.cpp and Ollama.
+        format: merged keeps the base model's architecture. llama turns a Baichuan2-7B into a
+            plain Llama. gguf converts a Baichuan2 for llama.cpp and Ollama.
         dtype: By default the base model's, or a more precise one if that would keep under 90% of
             the tuning's effect on the logits. q8_0 is for gguf only.
         ckpt_path: best, last or a file, in place of what the run has last saved.
@@ -57,26 +57,28 @@ def export(
     folder.require_empty(target)
     tuned = RunModel.open(run, ckpt_path)
     tuned.weights.check_complete()
-    form = tuned.chat_format()
-    named = _FULL_NAMES.get(dtype or "", dtype)
+    chat_format = tuned.chat_format()
+    requested_dtype = _FULL_NAMES.get(dtype or "", dtype)
     if format == "gguf":
         gguf.check_supported(load_config(tuned.base.source))
     elif format == "llama":
         llama.config(load_config(tuned.base.source))  # refuses other models
 
     with _signals_as_errors(), folder.staged(target) as scratch:
-        # The small files go first, so that an error in one shows before the weights are read.
+        # Write the small files first, so that their errors show before the weights are read.
         companions.copy_licences_and_processors(tuned.base.source, scratch)
         if format == "gguf":
             context = context_length(load_config(tuned.base.source))
-            gguf.write_modelfile(form, tuned.settings, context, scratch)
-            write = partial(_write_gguf, tuned, form, scratch)
+            gguf.write_modelfile(chat_format, tuned.settings, context, scratch)
+            write = partial(_write_gguf, tuned, chat_format, scratch)
         else:
-            _write_companions(tuned, form, scratch, as_llama=format == "llama")
-            write = partial(_write_safetensors, tuned, scratch, format == "llama", not named)
-        reference = ReferenceLogits(tuned, checks.probe_ids(form))
-        if named:
-            result = reference.compare(write(named), named)
+            _write_companions(tuned, chat_format, scratch, as_llama=format == "llama")
+            write = partial(
+                _write_safetensors, tuned, scratch, format == "llama", not requested_dtype
+            )
+        reference = ReferenceLogits(tuned, checks.probe_ids(chat_format))
+        if requested_dtype:
+            result = reference.compare(write(requested_dtype), requested_dtype)
         else:
             result = _write_in_default_dtype(write, reference)
         require(
@@ -85,8 +87,8 @@ def export(
             "Leave --dtype out, or serve the run's own adapter/ or model/.",
         )
         if format != "gguf":
-            # Served in bf16, a GPU's default, a more precise export would be rounded after all.
-            precision = None if named else _PRECISIONS.get(result.dtype)
+            # Record the precision, or `serve` would round a more precise export to bf16 on a GPU.
+            precision = None if requested_dtype else _PRECISIONS.get(result.dtype)
             replace(tuned.settings.for_standalone_model(), precision=precision).write(scratch)
         library = "gguf" if format == "gguf" else "transformers"
         model_card.write_for_export(
@@ -94,8 +96,8 @@ def export(
         )
 
     print_table("Drift from the run", ["", result.dtype], result.figures().items())
-    if named:
-        _warn_of_named_dtype(result, reference)
+    if requested_dtype:
+        _warn_about_requested_dtype(result, reference)
     _show_better_step(tuned)
     print(f"Exported to {out}")
 
@@ -103,9 +105,9 @@ def export(
 def _write_in_default_dtype(
     write: Callable[[str], CausalLM], reference: ReferenceLogits
 ) -> Fidelity:
-    """Each try replaces the one before, until what was learned survives the rounding."""
-    *halves, exact = reference.dtypes()
-    for dtype in halves:
+    """Export in ever more precise dtypes, until the tuning's effect survives the rounding."""
+    *half_dtypes, exact = reference.dtypes()
+    for dtype in half_dtypes:
         try:
             result = reference.compare(write(dtype), dtype)
         except Overflow:
@@ -120,8 +122,8 @@ def _write_in_default_dtype(
     return reference.compare(write(exact), exact)
 
 
-def _warn_of_named_dtype(result: Fidelity, reference: ReferenceLogits) -> None:
-    advice = "Leave --dtype out to have one chosen that suits it."
+def _warn_about_requested_dtype(result: Fidelity, reference: ReferenceLogits) -> None:
+    advice = "Leave --dtype out, and a suitable one is chosen."
     if not result.keeps_tuning and result.dtype != "float32":
         log.warning(f"{result.dtype} keeps {result.kept:.0%} of this run's effect. {advice}")
     if result.dtype == "float16" and reference.overflows_in_fp16:
@@ -141,13 +143,13 @@ def _show_better_step(tuned: RunModel) -> None:
         print(f"Step {best} validated best. To export it, pass --ckpt_path best.")
 
 
-def _write_companions(tuned: RunModel, form: ChatFormat, out: Path, as_llama: bool) -> None:
+def _write_companions(tuned: RunModel, chat_format: ChatFormat, out: Path, as_llama: bool) -> None:
     settings, lm = tuned.settings, build_unloaded(tuned)
-    companions.write_tokenizer(lm, form, settings, out, as_llama)
-    companions.write_generation_config(tuned.base.source, form, settings.generation, out)
-    # The tokenizer needs a config to load. Its dtype is set with the weights.
+    companions.write_tokenizer(lm, chat_format, settings, out, as_llama)
+    companions.write_generation_config(tuned.base.source, chat_format, settings.generation, out)
+    # The tokenizer needs a config to load. The config's real dtype is set with the weights.
     companions.write_config(_config_values(tuned, as_llama), lm, "float32", out)
-    checks.check_prompt(out, form, settings, lm.loader.vocabulary.tokens)
+    checks.check_prompt(out, chat_format, settings, lm.loader.vocabulary.tokens)
 
 
 def _config_values(tuned: RunModel, as_llama: bool) -> dict[str, Any]:
@@ -159,8 +161,8 @@ def _config_values(tuned: RunModel, as_llama: bool) -> dict[str, Any]:
 def _write_safetensors(
     tuned: RunModel, out: Path, as_llama: bool, keeps_fp32: bool, dtype: str
 ) -> CausalLM:
-    """Returns a model that would load from the written files."""
-    for path in out.glob("model*.safetensors*"):  # of an earlier try
+    """Return an empty model that loads from the written files."""
+    for path in out.glob("model*.safetensors*"):  # left by an earlier dtype
         path.unlink()
     name, lm = tuned.base.source, build_unloaded(tuned)
     companions.write_config(_config_values(tuned, as_llama), lm, dtype, out)
@@ -174,11 +176,11 @@ def _write_safetensors(
     return build_model(ModelSpec(str(out), Full()), trains=False)
 
 
-def _write_gguf(tuned: RunModel, form: ChatFormat, out: Path, dtype: str) -> CausalLM:
-    """Returns a model that would load from the written file."""
+def _write_gguf(tuned: RunModel, chat_format: ChatFormat, out: Path, dtype: str) -> CausalLM:
+    """Return an empty model that loads from the written file."""
     lm, trained = build_unloaded(tuned), tuned.weights
     merged = weights.merged(lm, trained.tensors)
-    gguf.write(merged, lm.config, form, tuned.settings, dtype, out / gguf.MODEL_FILE)
+    gguf.write(merged, lm.config, chat_format, tuned.settings, dtype, out / gguf.MODEL_FILE)
     new_tokens = new_tokens_of(trained.config)
     written = build_model(ModelSpec(tuned.base.source, Full(), new_tokens), trains=False)
     written.loader.prefer(gguf.read(out / gguf.MODEL_FILE, merged.layout, lm.config))
@@ -187,7 +189,7 @@ def _write_gguf(tuned: RunModel, form: ChatFormat, out: Path, dtype: str) -> Cau
 
 @contextmanager
 def _signals_as_errors() -> Iterator[None]:
-    """By default these end the process at once, which would leave the hidden copy behind."""
+    """Raise on SIGTERM and SIGHUP, whose default action would leave the staging folder behind."""
 
     def stop(number: int, _: object) -> None:
         raise Interrupted(
@@ -195,11 +197,11 @@ def _signals_as_errors() -> Iterator[None]:
         )
 
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in deadly:  # nohup has SIGHUP ignored, and so it stays
+    unhandled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in unhandled:  # under nohup, SIGHUP stays ignored
         signal.signal(number, stop)
     try:
         yield
     finally:
-        for number in deadly:
+        for number in unhandled:
             signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""`lit_sft migrate`: from LLaMA-Factory's options to a config."""
+"""`lit_sft migrate`: translating LLaMA-Factory's options into a config."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from lit_sft.errors import require
 
 
 def migrate(file: str, devices: int | None = None) -> None:
-    """Print the config for a LLaMA-Factory run. What does not carry over is named on stderr.
+    """Print the config for a LLaMA-Factory run. Options that do not carry over go to stderr.
 
     Args:
         file: Its command line, or its YAML or JSON file.
@@ -33,7 +33,8 @@ def migrate(file: str, devices: int | None = None) -> None:
         log.warning(printable(note))
 
 
-# Their option: our key, its type, and their default. That is None where ours is the same.
+# Maps a LLaMA-Factory option to our key, its type, and LLaMA-Factory's default. The default is None
+# where lit_sft's is the same.
 _DIRECT: dict[str, tuple[str, Callable[[Any], Any], Any]] = {
     "seed": ("seed_everything", int, None),
     "model_revision": ("model.revision", str, None),
@@ -52,10 +53,10 @@ _DIRECT: dict[str, tuple[str, Callable[[Any], Any], Any]] = {
 _SAMPLING = {"temperature": (float, 0.95), "top_p": (float, 0.7), "top_k": (int, 50)}
 _SCHEDULES = {name: name for name in ("cosine", "linear", "constant")}
 _SCHEDULES["constant_with_warmup"] = "constant"
-# Only releases up to late 2023 had these.
-_EARLY = ("resume_lora_training", "checkpoint_dir", "max_source_length")
+# Only LLaMA-Factory's releases up to late 2023 had these options.
+_EARLY_OPTIONS = ("resume_lora_training", "checkpoint_dir", "max_source_length")
 _THINKING_TEMPLATE = re.compile(r"qwen3(?!.*nothink).*")
-_WHY_NOT = {
+_WHY_DROPPED = {
     "output_dir": "a run gets a new folder under logs/, or the one named with --run",
     "overwrite_cache": "the cache is keyed by content",
     "flash_attn": "flash attention is used wherever the device has it",
@@ -63,15 +64,15 @@ _WHY_NOT = {
     "tool_format": "the model's own chat format is used",
     "interleave_probs": "it has no effect on this run",
     "packing": "records are always packed, with no effect on the result",
-    "gradient_checkpointing": "model.recompute is chosen by the memory that there is",
+    "gradient_checkpointing": "model.recompute is chosen from the available memory",
 }
 
 
 class Translation(Options):
     def __init__(self, script: Script, folder: Path) -> None:
         super().__init__(script.options, folder)
-        # Their defaults have changed over time, and only these hint at the release.
-        self.is_early = any(key in script.options for key in _EARLY)
+        # LLaMA-Factory's defaults have changed over time, and only these hint at the release.
+        self.is_early = any(key in script.options for key in _EARLY_OPTIONS)
         self.is_old = self.is_early or script.uses_train_bash
         self.devices = script.devices
         self.flat: dict[str, Any] = {}
@@ -97,9 +98,9 @@ class Translation(Options):
         self._schedule()
         self._devices()
         for name in ("do_train", "do_eval", "do_predict", "predict_with_generate", "plot_loss"):
-            self.take(name)  # the command replaces the first three; the others are always on
-        for name in self.left:  # without their values, since any of those may be a secret
-            why = _WHY_NOT.get(name, "lit_sft has no such option")
+            self.take(name)  # the first three are commands here; the others are always on
+        for name in self.left:  # omit the values, which may be secrets
+            why = _WHY_DROPPED.get(name, "lit_sft has no such option")
             self.notes.append(f"Not carried over: {name}; {why}.")
         chosen = {key: value for key, value in self.flat.items() if value is not None}
         return Namespace(chosen).as_dict()
@@ -125,7 +126,7 @@ class Translation(Options):
             "max_new_tokens": take("max_new_tokens", int, 512 if self.is_old else 1024),
             "num_beams": take("num_beams", int, take("eval_num_beams", int)),
         }
-        sampling = {name: take(name, kind, usual) for name, (kind, usual) in _SAMPLING.items()}
+        sampling = {name: take(name, kind, default) for name, (kind, default) in _SAMPLING.items()}
         if "do_sample" not in self.left:
             self.notes.append(
                 "Answers are sampled, as is LLaMA-Factory's default. For greedy decoding, remove "
@@ -162,7 +163,7 @@ class Translation(Options):
             "use_dora": take("use_dora", flag),
             "modules_to_save": take("additional_target", names),
         }
-        if "model.adapter" not in flat:  # an adapter brings its own
+        if "model.adapter" not in flat:  # an adapter has its own settings
             flat |= {f"model.lora.{key}": value for key, value in shape.items()}
         if self.is_old and not self.is_early:
             history = "the default was 0.1 up to v0.4.0, and then 0"
@@ -175,13 +176,13 @@ class Translation(Options):
         self.flat["model.finetuning"] = "full"
         require(
             "model.quantization" not in self.flat,
-            f"finetuning_type is {method}, which cannot train four bits. Remove quantization_bit.",
+            f"finetuning_type is {method}, which cannot train in 4 bits. Remove quantization_bit.",
         )
         if method == "freeze":
             self.flat["model.freeze"] = ["*", *(f"!{name}" for name in self._unfrozen())]
 
     def _unfrozen(self) -> list[str]:
-        """Their count is of the last layers, or if it is negative, of the first."""
+        """The modules that train. A positive count means the last layers, a negative the first."""
         take = self.take
         require(
             not take("use_llama_pro", flag),
@@ -249,9 +250,9 @@ class Translation(Options):
             f"{', '.join(_SCHEDULES)}.",
         )
         flat["model.lr_schedule"] = _SCHEDULES[kind]
-        if warmup := take("warmup_steps", float):  # below 1 it is a share, here as there
+        if warmup := take("warmup_steps", float):  # below 1 it is a fraction, in both tools
             flat["model.warmup_steps"] = warmup if warmup < 1 else int(warmup)
-        if kind == "constant":  # transformers ignores the warm-up of this one
+        if kind == "constant":  # transformers ignores the warm-up for this schedule
             flat["model.warmup_steps"] = 0
         if str(self.left.get("optim")).startswith(("adamw_torch", "adamw_hf", "sgd")):
             flat["model.optimizer"] = "sgd" if take("optim") == "sgd" else "adamw"
@@ -282,15 +283,15 @@ class Translation(Options):
             f"The global batch is {micro} × {accumulation} × {self.devices or 1} GPU(s) = {total}."
             + ("" if self.devices else " If it ran on more than one, pass --devices N.")
         )
-        halves = {"fp16": "16-mixed", "bf16": "bf16-mixed", "pure_bf16": "bf16-mixed"}
-        for name, precision in halves.items():
+        precisions = {"fp16": "16-mixed", "bf16": "bf16-mixed", "pure_bf16": "bf16-mixed"}
+        for name, precision in precisions.items():
             if take(name, flag):
                 flat["trainer.precision"] = precision
         if "deepspeed" in self.left and "model.quantization" not in flat:
             self._deepspeed()
 
     def _deepspeed(self) -> None:
-        # The settings themselves can hold a monitor's API key, so they are never copied or shown.
+        # Inline settings can hold a monitoring service's API key, so never copy or show them.
         given = self.take("deepspeed")
         require(
             not given.lstrip().startswith("{"),
@@ -301,7 +302,7 @@ class Translation(Options):
             stage = json.loads(path.read_bytes()).get("zero_optimization", {}).get("stage", 0)
             options = {"stage": stage, "config": str(path)}
         except (OSError, ValueError, AttributeError):
-            self.notes.append(f"Not carried over: {path}, which cannot be read. ZeRO-2 is taken.")
+            self.notes.append(f"Not carried over: {path}, which cannot be read. Using ZeRO-2.")
             options = {"stage": 2}
         if options["stage"]:
             strategy = {"class_path": "lit_sft.parallel.DeepSpeed", "init_args": options}

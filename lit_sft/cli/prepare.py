@@ -8,7 +8,7 @@ import random
 import tarfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from lit_sft.data.formats.jsonstream import BadRow, read_json
 from lit_sft.errors import UserError, require, suggest
 
 INSTRUCTION = "为以下内容生成一个概括性的标题：\n"
-Drawn = tuple[int, dict[str, str]]  # a record, after the hash of its text
+Drawn = tuple[int, dict[str, str]]  # the hash of a record's text, and the record
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def prepare(
 
     Args:
         out: The folder for train.json and test.json.
-        corpora: Which to draw from, with commas between.
+        corpora: The corpora to draw from, separated by commas.
         csl: A local copy, in place of the hub's: its file, its folder, or CSL's own TSV.
         lcsts: A local copy: its file or its folder.
         xlsum: A local copy: one language's archive or JSON Lines, or a folder of the archives.
@@ -75,21 +75,25 @@ def prepare(
         )
     require(min(train_size, test_size) > 0, "--train_size and --test_size must be 1 or more.")
     targets = [Path(out, name).expanduser() for name in ("train.json", "test.json")]
-    _require_new(targets)
-    # Local files first, so that a wrong path costs no download.
+    _check_absent(targets)
+    # Find the local files first, so that a wrong path is reported before any download.
     found = {n: _find(CORPORA[n], local[n]) for n in sorted(names, key=lambda n: not local[n])}
     total = train_size + test_size
     shares = [
-        _in_turn([_draw(name, path, total, seed) for path in found[name]]) for name in sorted(found)
+        _interleave([_draw(name, path, total, seed) for path in found[name]])
+        for name in sorted(found)
     ]
-    drawn = list(islice(_without_repeats(_in_turn(shares)), total))
+    distinct: dict[int, dict[str, str]] = {}
+    for key, record in _interleave(shares):
+        distinct.setdefault(key, record)
+    drawn = list(distinct.values())[:total]
     require(
         len(drawn) == total,
         f"The corpora hold {len(drawn):,} different texts, and {total:,} are wanted. Lower "
         "--train_size and --test_size.",
     )
     splits = [drawn[test_size:], drawn[:test_size]]
-    _require_new(targets)  # again, since the downloads take a while
+    _check_absent(targets)  # again, since the downloads take a while
     for target, records in zip(targets, splits, strict=True):
         random.Random(seed).shuffle(records)
         lines = ",\n".join(json.dumps(record, ensure_ascii=False) for record in records)
@@ -97,7 +101,7 @@ def prepare(
     _report(sorted(found), splits, targets)
 
 
-def _require_new(targets: list[Path]) -> None:
+def _check_absent(targets: list[Path]) -> None:
     for target in targets:
         require(not target.exists(), f"{target} exists. Remove it, or choose another --out.")
 
@@ -123,7 +127,7 @@ def _find(corpus: Corpus, local: str | None) -> list[Path]:
         return [path]
     matches = [sorted(path.rglob(name)) for name in names]
     found = [paths[0] for paths in matches if paths]
-    require(found, f"{local} is no file, and no folder with {' or '.join(names)}. Check the path.")
+    require(found, f"{local} is not a file or a folder with {' or '.join(names)}. Check the path.")
     return found
 
 
@@ -136,7 +140,7 @@ def _rows(path: Path, corpus: Corpus) -> Iterator[Any]:
                 if file is None:
                     raise UserError(f"{path} has no <language>_train.jsonl. Give XL-Sum's archive.")
                 yield from (row for _, row in read_json(io.TextIOWrapper(file, "utf-8")))
-        elif path.suffix == ".tsv":  # CSL's own form, which has no header and no quoting
+        elif path.suffix == ".tsv":  # CSL's own format, with no header and no quoting
             with path.open(encoding="utf-8-sig") as lines:
                 for cells in (line.split("\t") for line in lines if line.strip()):
                     usable = len(cells) == 3 and cells[0] == "to title"
@@ -144,11 +148,11 @@ def _rows(path: Path, corpus: Corpus) -> Iterator[Any]:
         else:
             yield from (row for _, row in read_rows(path, lambda names: corpus.text in names))
     except (tarfile.TarError, OSError, EOFError, UnicodeError) as error:
-        raise UserError(f"Could not read {path}: {error}. Check that the file is whole.") from error
+        raise UserError(f"Could not read {path}: {error}. Check that it is intact.") from error
 
 
 def _draw(name: str, path: Path, count: int, seed: int) -> list[Drawn]:
-    """The `count` texts whose seeded hashes are highest. It takes one pass, and finds repeats."""
+    """Sample in one pass: keep the `count` distinct texts whose seeded hashes are highest."""
     corpus, read, unusable = CORPORA[name], 0, 0
     heap: list[int] = []
     kept: dict[int, dict[str, str]] = {}
@@ -181,14 +185,6 @@ def _draw(name: str, path: Path, count: int, seed: int) -> list[Drawn]:
     return [(key, kept[key]) for key in sorted(kept, reverse=True)]
 
 
-def _in_turn(lists: Iterable[Iterable[Drawn]]) -> Iterator[Drawn]:
-    """One from each, so shares are equal until one runs out."""
+def _interleave(lists: Iterable[Iterable[Drawn]]) -> Iterator[Drawn]:
+    """Take one item from each list in turn, so that shares are equal until a list runs out."""
     return filter(None, chain.from_iterable(zip_longest(*lists)))
-
-
-def _without_repeats(drawn: Iterable[Drawn]) -> Iterator[dict[str, str]]:
-    seen = set()
-    for key, record in drawn:
-        if key not in seen:
-            seen.add(key)
-            yield record

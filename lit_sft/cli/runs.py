@@ -1,4 +1,4 @@
-"""Which run a command means."""
+"""Deciding which run a command reads its settings from, and which run it writes to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ EVALUATING = ("validate", "test", "predict")
 
 @dataclass(frozen=True)
 class Runs:
-    source: Run | None  # whose saved config applies, under the arguments
-    target: Run | None  # where the results go; None makes a new run
+    source: Run | None  # its saved config supplies the defaults for the arguments
+    target: Run | None  # where the results go; None creates a new run
 
 
 def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> Runs:
@@ -24,9 +24,9 @@ def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> 
     named = Run(Path(given.run).expanduser()) if given.run else None
     evaluating = command in EVALUATING
     if evaluating:
-        choices = (given.base, given.model.get("adapter"), given.ckpt_path)
+        weight_options = (given.base, given.model.get("adapter"), given.ckpt_path)
         require(
-            sum(map(bool, choices)) < 2,
+            sum(map(bool, weight_options)) < 2,
             "--base, --model.adapter and --ckpt_path each choose the weights. Give one.",
         )
         if given.base or given.model.get("adapter"):
@@ -46,17 +46,17 @@ def _with_checkpoint_file(named: Run | None, owner: Run | None, evaluating: bool
         return Runs(named if named and named.config_file.exists() else None, named)
     if evaluating:
         return Runs(owner, named or owner)
-    return Runs(owner, named)  # training on from an old step needs a new folder
+    return Runs(owner, named)  # continuing from an earlier step needs a new folder
 
 
 def _with_other_weights(named: Run | None, base: bool, model_name: Callable[[str], str]) -> Runs:
-    """No run is needed, but one lends its settings, so that the scores can be compared."""
+    """These weights need no run, but a run's settings make the scores comparable with its own."""
     if named:
         return Runs(named if named.config_file.exists() else None, named)
     latest = Run.latest()
     if latest is None:
         return Runs(None, None)
-    its_model = latest.config()["model"]["name_or_path"]
-    if portable(model_name(its_model)) != portable(its_model):
+    latest_model = latest.config()["model"]["name_or_path"]
+    if portable(model_name(latest_model)) != portable(latest_model):
         return Runs(None, None)
     return Runs(latest, latest if base else None)

@@ -19,15 +19,15 @@ from lit_sft.storage.results import (
     warn_if_changed,
 )
 
-_Choice = str | dict[str, Any]
+_MetricSpec = str | dict[str, Any]
 
 
-def score(file: str, metrics: _Choice | list[_Choice] | None = None) -> None:
+def score(file: str, metrics: _MetricSpec | list[_MetricSpec] | None = None) -> None:
     """Score a file of predictions, and print ROUGE, BLEU-4 and any other scores as JSON.
 
     Args:
         file: JSON Lines with the fields `predict` and `label`.
-        metrics: The others, as in model.metrics. By default those of the job that wrote the file.
+        metrics: More metrics, as in model.metrics. By default those of the job that wrote it.
     """
     path = Path(file).expanduser()
     results = ResultsFolder(path.parent).read(RESULTS) if path.name == PREDICTIONS else None
@@ -38,8 +38,10 @@ def score(file: str, metrics: _Choice | list[_Choice] | None = None) -> None:
     require(lines, f"{file} holds no records. Check that it is the right file.")
     pairs = {n: (str(line["predict"]), reference_of(line)) for n, line in enumerate(lines)}
     if empty := sum(not reference for _, reference in pairs.values()):
-        fate = "They are left out, as the job left them out" if results else "They count as wrong"
-        log.warning(f"{empty:,} of the {len(lines):,} records have no `label`. {fate}.")
+        consequence = (
+            "They are left out, as the job left them out" if results else "They count as wrong"
+        )
+        log.warning(f"{empty:,} of the {len(lines):,} records have no `label`. {consequence}.")
     if results:
         pairs = {n: pair for n, pair in pairs.items() if pair[1]}
         require(pairs, f"No record of {file} has an answer to score by. Give each a `label`.")

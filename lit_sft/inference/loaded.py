@@ -145,14 +145,10 @@ class LoadedModel:
 
         self.context = context_length(lm.config)
         self.encoder = Encoder(self.format, self.context, self.context, vocabulary_size(lm.config))
-        self.capacity = self._capacity(rows)
-
-    def _capacity(self, rows: int | None) -> Capacity:
-        sizes = anatomy.sizes_of(self.lm.model)
-        numbers = len(self.lm.layers) * 2 * sizes.key_heads * sizes.head_width
+        sizes = anatomy.sizes_of(lm.model)
+        token_bytes = len(lm.layers) * 2 * sizes.key_heads * sizes.head_width * lm.dtype.itemsize
         spare = USABLE * free_memory(self.device, processes=1)
-        on_gpu = self.device.type == "cuda"
-        return Capacity.within(spare, numbers * self.lm.dtype.itemsize, on_gpu, rows)
+        self.capacity = Capacity.within(spare, token_bytes, self.device.type == "cuda", rows)
 
     def new_engine(self, settings: Generation) -> Engine:
         return engine_class(self.lm, settings)(self.lm, self.device, self.stop, self.capacity)

@@ -155,8 +155,7 @@ class BudgetPlanner:
     def after_failure(
         self, budget: Budget, tokens: int, is_one_sequence: bool, longest: int
     ) -> Budget | None:
-        """The budget to try after a pack of `tokens` has run out of memory, or None if none is
-        left.
+        """The budget to try after a pack of `tokens` ran out of memory, or None if there is none.
 
         Smaller packs are tried before recomputing. `longest` is the step's longest sequence.
         """

@@ -191,8 +191,7 @@ def unsharded_bytes(shape: ModelShape) -> int:
 def _traffic(
     shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, recompute: Recompute
 ) -> float:
-    """A ring all-gather or reduce-scatter sends (n - 1) / n of the data, and an all-reduce twice
-    it."""
+    """A ring sends (n - 1) / n of the data to gather or scatter, and twice that to all-reduce."""
     devices = dims.data * dims.tensor * dims.pipeline
     # An adapter's gradient is summed over all devices, and a weight's over those that hold it.
     own = _local_trained_parameters(shape, dims) - shape.added

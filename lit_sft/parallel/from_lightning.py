@@ -6,6 +6,7 @@ option that the user has set is either carried over, or refused with an error th
 
 import logging
 
+from jsonargparse import Namespace
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -18,7 +19,7 @@ from lightning.pytorch.strategies import (
 from lit_sft.errors import UserError, require, suggest
 from lit_sft.parallel.base import SFTStrategy
 from lit_sft.parallel.ddp import DDP, SingleDevice
-from lit_sft.parallel.deepspeed.config import ZERO, FlatConfig, flatten, nest
+from lit_sft.parallel.deepspeed.config import ZERO, FlatConfig, flatten
 from lit_sft.parallel.deepspeed.strategy import DeepSpeed
 from lit_sft.parallel.fsdp import FSDP
 
@@ -134,7 +135,7 @@ def _from_deepspeed(theirs: DeepSpeedStrategy) -> SFTStrategy:
             config[f"fp16.{name}"] = getattr(theirs, name)
     # The last two options are already met: our checkpoints are unsharded, and omit frozen weights.
     handled = ["config", *_FP16_OPTIONS, "load_full_weights", "exclude_frozen_parameters"]
-    ours = _copy_options(DeepSpeed(config=nest(config)), theirs, handled)
+    ours = _copy_options(DeepSpeed(config=Namespace(config).as_dict()), theirs, handled)
     logger.setLevel(logging_level)
     return ours
 

@@ -1,7 +1,6 @@
-"""The defaults against other settings, on one task: the experiments behind the rules for `auto`."""
+"""The experiments behind the rules for `auto`: defaults against other settings, on small tasks."""
 
 import json
-import os
 import random
 import re
 import shlex
@@ -11,14 +10,23 @@ from typing import Any
 
 from lit_sft.__main__ import dispatch
 from lit_sft.storage.results import RESULTS
+from scripts.benchmark.workloads import csl_records, reference_data
 
 Rows = list[dict[str, Any]]
 
 _TEST_RECORDS = 100
 _NAMES = ("Ana", "Bilal", "Chen", "Dara", "Emre", "Femi", "Gita", "Hugo", "Ines", "Jun", "Kofi")
 _AIRPORTS = {
-    **{"Lisbon": "LIS", "Oslo": "OSL", "Vienna": "VIE", "Cairo": "CAI", "Lima": "LIM"},
-    **{"Seoul": "ICN", "Toronto": "YYZ", "Milan": "MXP", "Osaka": "KIX", "Nairobi": "NBO"},
+    "Lisbon": "LIS",
+    "Oslo": "OSL",
+    "Vienna": "VIE",
+    "Cairo": "CAI",
+    "Lima": "LIM",
+    "Seoul": "ICN",
+    "Toronto": "YYZ",
+    "Milan": "MXP",
+    "Osaka": "KIX",
+    "Nairobi": "NBO",
 }
 _MONTHS = ("January", "February", "March", "April", "May", "June", "July", "August")
 _PARTIES = {"alone": 1, "with a friend": 2, "with two colleagues": 3, "as a family of four": 4}
@@ -31,13 +39,9 @@ _REQUESTS = (
 )
 
 
-def _reference_data() -> Path:
-    return Path(os.environ["LIT_SFT_REFERENCE_DATA"])
-
-
 def tickets() -> tuple[Rows, Rows]:
     """Model-written support tickets, each answered with its category."""
-    folder = _reference_data() / "faults"
+    folder = reference_data() / "faults"
     train, test = ((folder / f"tickets-{split}.jsonl").read_text() for split in ("train", "test"))
     return list(map(json.loads, train.splitlines())), list(map(json.loads, test.splitlines()))
 
@@ -46,14 +50,13 @@ def csl() -> tuple[Rows, Rows]:
     """Titles for Chinese abstracts. These are the shortest, so that a run takes minutes on CPU."""
 
     def shortest(split: str, count: int) -> Rows:
-        rows = json.loads((_reference_data() / f"csl/{split}.json").read_bytes())
-        return sorted(rows, key=lambda row: len(row["input"]))[:count]
+        return sorted(csl_records(split), key=lambda row: len(row["input"]))[:count]
 
     return shortest("train", 200), shortest("test", _TEST_RECORDS)
 
 
 def bookings() -> tuple[Rows, Rows]:
-    """From a generated request to a line of fields, with airport codes and numbers for words."""
+    """Generated travel requests, each answered with a line of airport codes and numbers."""
     draw = random.Random(0)
 
     def record() -> dict[str, str]:
@@ -95,7 +98,7 @@ def defaults(
     Args:
         task: One of tickets, csl, bookings and text.
         records: How many of its training records to use.
-        others: Arguments for `fit`, with a semicolon between those of two runs.
+        others: Arguments for `fit`, with a semicolon between one run's and the next's.
         model: A model's folder or hub name.
         shared: Arguments for every `fit`.
         folder: For the data and the runs. A run that is finished there is not repeated.

@@ -1,4 +1,4 @@
-"""Generation speed, beside transformers' `generate` at batch 8 in file order."""
+"""Generation speed against transformers' `generate`, and serving speed against llama-server."""
 
 import json
 import shutil
@@ -27,9 +27,9 @@ from lit_sft.models.pretrained.source import stop_tokens
 from scripts.benchmark.workloads import (
     DEVICE,
     Workload,
-    apart,
+    csl_records,
+    in_new_process,
     peak_memory,
-    reference,
     spread,
     workload,
 )
@@ -53,27 +53,32 @@ def _ours(work: Workload, arguments: list[str]) -> Result:
 
 
 def _theirs(work: Workload, arguments: list[str]) -> Result:
+    """transformers' `generate`, in batches of 8 in file order."""
     cli = work.cli("test", "--base", *arguments)
     cli.datamodule.read_splits("test")
-    samples, form = cli.datamodule.splits["test"], cli.datamodule.format
+    samples, chat_format = cli.datamodule.splits["test"], cli.datamodule.format
     sequences = (samples.sequence(index, -1) for index in range(len(samples)))
     prompts = [torch.tensor(s.ids[: s.prompt_length]) for s in sequences]
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype, device_map=DEVICE)
-    stop, texts, lengths = stop_tokens(work.model, form.eos_id), [], []
+    stop, texts, lengths = stop_tokens(work.model, chat_format.eos_id), [], []
     start = time.perf_counter()
     for first in range(0, len(prompts), 8):
         batch = prompts[first : first + 8]
-        ids, real = (
+        ids, mask = (
             pad_sequence(rows, batch_first=True, padding_side="left").to(DEVICE)
             for rows in (batch, list(map(torch.ones_like, batch)))
         )
-        most = cli.model.generation.max_new_tokens
+        max_new_tokens = cli.model.generation.max_new_tokens
         output = model.generate(
-            ids, attention_mask=real, max_new_tokens=most, do_sample=False, eos_token_id=stop
+            ids,
+            attention_mask=mask,
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            eos_token_id=stop,
         )
         for prompt, row in zip(batch, output[:, ids.size(1) :].tolist(), strict=True):
             answer = list(takewhile(lambda token: token not in stop, row))
-            texts.append(form.read(answer, prompt.tolist()).text)
+            texts.append(chat_format.read(answer, prompt.tolist()).text)
             lengths.append(len(answer))
     return Result(len(prompts) / (time.perf_counter() - start), peak_memory(), texts, lengths)
 
@@ -85,13 +90,16 @@ def generation(
     new_tokens: int = 128,
     rounds: int = 1 if DEVICE == "cuda" else 3,
 ) -> None:
-    """Records a second, greedy. Ours also computes the loss and carries an adapter."""
+    """Records per second, greedy. lit_sft also computes the loss and runs an adapter."""
     arguments = [f"--data.max_samples={records}", f"--model.generation.max_new_tokens={new_tokens}"]
     if data == "demo":
         arguments.append(f"--data.test={files('lit_sft') / 'demo/train.jsonl'}")
     for name in workloads.split(","):
         with workload(name) as work:
-            runs = [[apart(f, work, arguments) for f in (_ours, _theirs)] for _ in range(rounds)]
+            runs = [
+                [in_new_process(f, work, arguments) for f in (_ours, _theirs)]
+                for _ in range(rounds)
+            ]
         rows = [
             [tool, spread([r.speed for r in results], 2), f"{results[0].memory / 1e9:.2f}"]
             for tool, *results in zip(("lit_sft", "transformers"), *runs, strict=True)
@@ -153,7 +161,7 @@ def _started(*command: object) -> Iterator[Server]:
         port = free.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    texts = [row["input"] for row in json.loads((reference() / "csl/test.json").read_bytes())]
+    texts = [row["input"] for row in csl_records("test")]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             server = Server(client, psutil.Process(process.pid), texts)
@@ -183,10 +191,10 @@ def serving(
     rounds: int = 3,
     requests: int = 2000,
 ) -> None:
-    """Ours carries an adapter. llama-server, if it is on PATH, has that merged in."""
+    """Tokens per second. lit_sft runs an adapter, which is merged in for llama-server."""
     theirs = shutil.which("llama-server")
     with workload(model) as work, ExitStack() as stack:
-        apart(_prepare, work, bool(theirs))
+        in_new_process(_prepare, work, bool(theirs))
         ours = (sys.executable, "-m", "lit_sft", "serve", "--run", work.folder / "run")
         servers = {"lit_sft": stack.enter_context(_started(*ours, "--name=tuned"))}
         if theirs:

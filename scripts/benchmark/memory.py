@@ -1,7 +1,8 @@
-"""Peak memory for each rank under each strategy, beside the estimate."""
+"""Peak memory under each strategy and for long records, and the longest records that fit a GPU."""
 
 import json
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -26,18 +27,26 @@ from lit_sft.models import build
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.parallel.base import ParallelDims
-from scripts.benchmark.workloads import DEVICE, Workload, apart, config_of, peak_memory, workload
+from scripts.benchmark.workloads import (
+    DEVICE,
+    Workload,
+    config_of,
+    in_new_process,
+    peak_memory,
+    reset_peak_memory,
+    workload,
+)
+
+_LORA = Lora(targets="all", dropout=0.1)
+_MAX_TOKENS = 1 << 20
 
 
 class Probe(Callback):
-    """An idle process is one that has imported, read the data and joined the others."""
+    """Records peaks above an idle process, which has read the data but built no model."""
 
     def _peak(self) -> int:
         peak = peak_memory() - self.idle
-        if DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        else:
-            Path("/proc/self/clear_refs").write_text("5")  # resets this process's own peak
+        reset_peak_memory()
         return peak
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
@@ -53,14 +62,14 @@ class Probe(Callback):
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         shape = module.shape
-        guess = replace(module.recovery.planner.needs(module.budget), generation=0).memory
+        estimate = replace(module.recovery.planner.needs(module.budget), generation=0).memory
         paper = _by_the_zero_paper(shape.trained, trainer.strategy.dims)
         size = shape.frozen + shape.trained
-        self.figures = [self.loading, self.training, self._peak(), guess, paper, size]
+        self.figures = [self.loading, self.training, self._peak(), estimate, paper, size]
 
 
 def _by_the_zero_paper(parameters: int, dims: ParallelDims) -> int:
-    """Adam's bytes in mixed precision, each split from its stage on. It counts no activations."""
+    """The ZeRO paper's bytes for Adam in mixed precision. It counts no activations."""
     by_stage = {1: 12, 2: 2, 3: 2}  # the optimizer's state, the gradients, the weights
     return sum(
         parameters * size // (dims.data if dims.stage >= stage else 1)
@@ -73,7 +82,7 @@ def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str
     torch.set_num_threads(1)
     cli, probe = work.cli("fit", *arguments), Probe()
     cli.trainer.strategy.connect(cli.model)  # as `fit` does before it builds a model
-    cli.model.build(torch.float32)  # an empty one, so that its imports count as idle
+    cli.model.build(torch.float32)  # an empty model, so that its imports count as idle
     cli.trainer.callbacks.append(probe)
     cli.trainer.fit(cli.model, cli.datamodule)
     return probe.figures
@@ -92,23 +101,23 @@ def memory(
     rows = []
     with workload(model, finetuning) as work:
         for name in strategies.split(","):
-            ways = {"tp": "tensor", "pp": "pipeline"}.get(name)
-            arguments = [
-                *("--config", name, *([f"--trainer.strategy.{ways}={devices}"] if ways else [])),
-                *(f"--trainer.precision={precision}", "--trainer.max_steps=2"),
-                *(f"--data.global_batch_size={devices * packs}", "--data.micro_batch_size=1"),
-                *(f"--data.max_length={max_length}", "--model.recompute=none"),
-                "--data.skip_bad_records=true",  # those whose answers are too long for that
-            ]
+            arguments = shlex.split(
+                f"--config={name} --trainer.precision={precision} --trainer.max_steps=2 "
+                f"--data.global_batch_size={devices * packs} --data.micro_batch_size=1 "
+                f"--data.max_length={max_length} --model.recompute=none "
+                "--data.skip_bad_records=true"  # some answers exceed the maximum length
+            )
+            if axis := {"tp": "tensor", "pp": "pipeline"}.get(name):
+                arguments.append(f"--trainer.strategy.{axis}={devices}")
             with reserved_port() as port, ThreadPoolExecutor(devices) as pool:
                 ranks = [
-                    pool.submit(apart, _rank, work, arguments, n, devices, port)
+                    pool.submit(in_new_process, _rank, work, arguments, n, devices, port)
                     for n in range(devices)
                 ]
-            *measured, guess, paper, size = map(max, *(rank.result() for rank in ranks))
-            figures = (f"{value / 1e9:.2f}" for value in (*measured, paper, guess))
-            rows.append([name, *figures, f"{guess / max(measured[1:]) - 1:+.0%}"])
-            if finetuning == "lora" or ways:  # the paper's formulas are not for these
+            *measured, estimate, paper, size = map(max, *(rank.result() for rank in ranks))
+            figures = (f"{value / 1e9:.2f}" for value in (*measured, paper, estimate))
+            rows.append([name, *figures, f"{estimate / max(measured[1:]) - 1:+.0%}"])
+            if finetuning == "lora" or axis:  # the paper does not cover these
                 rows[-1][-3] = ""
             print(*rows[-1], flush=True)
             work.remove_runs()
@@ -116,28 +125,15 @@ def memory(
     print_table(f"{model}: {size:,} parameters", header, rows)
 
 
-_LORA = Lora(targets="all", dropout=0.1)
-_MOST_TOKENS = 1 << 20
-_LLAMA_8B = {
-    **{"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096},
-    **{"intermediate_size": 14336, "num_hidden_layers": 32},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8},
-}
-
-
 def _peak(work: Workload, length: int) -> int:
     device = torch.device(DEVICE)
-    free_gathered_layers(device)  # so that the process's size follows its tensors
+    free_gathered_layers(device)  # so that the process's size tracks its tensors
     lm = build.build_model(build.ModelSpec(work.model, _LORA), dtype=work.dtype)
     build.choose_kernels(lm, device)
     build.load_model(lm, device, build.initial_values(lm, seed=0))
     pack = PackShape(length, length, length, answer_share=0.5).example().to(device)
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        idle = torch.cuda.memory_allocated()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's own peak
-        idle = psutil.Process().memory_info().rss
+    reset_peak_memory()
+    idle = torch.cuda.memory_allocated() if DEVICE == "cuda" else psutil.Process().memory_info().rss
     lm(pack).sum().backward()
     return peak_memory() - idle
 
@@ -149,36 +145,32 @@ def lengths(
     rows = []
     for name in models.split(","):
         with workload(name) as work:
-            peaks = [apart(_peak, work, int(length)) for length in tokens.split(",")]
+            peaks = [in_new_process(_peak, work, int(length)) for length in tokens.split(",")]
         rows.append([name, *(f"{peak / 1e9:.2f}" for peak in peaks)])
     print_table("peak GB, by the record's tokens", ["", *tokens.split(",")], rows)
 
 
 def longest(gigabytes: str = "24,80") -> None:
-    """By the trace: the longest record that fits one GPU, in bf16 with LoRA on all layers."""
+    """Trace the longest record that fits one GPU, in bf16 with LoRA on all layers."""
     baichuan_7b = config_of("7b") | {"model_type": "baichuan"}
     configs = {
         "Baichuan2-7B": baichuan_7b,
         "Baichuan2-13B": config_of("13b"),
-        "Llama 8B": _LLAMA_8B,
+        "Llama 8B": config_of("llama-8b"),
     }
     sizes, rows = [float(size) for size in gigabytes.split(",")], []
-    # Only the training pass is asked about, and every token of it is learned.
+    # Only the training pass matters here, and every token is learned.
     job = Job([SortedSequences.unshared(1, 1)], 1, 1, "auto", "auto", Generation())
     for name, config in configs.items():
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             for label, quantization in (("LoRA", None), ("QLoRA", "nf4")):
-                make = partial(
-                    build.build_model,
-                    build.ModelSpec(folder, _LORA, quantization=quantization),
-                    None,
-                    torch.bfloat16,
-                )
+                spec = build.ModelSpec(folder, _LORA, quantization=quantization)
+                make = partial(build.build_model, spec, dtype=torch.bfloat16)
                 shape, tracer = ModelShape.of(make()), Tracer(make, torch.device("cuda"))
                 planners = (
                     BudgetPlanner(shape, tracer, ParallelDims(), job, n * 1e9) for n in sizes
                 )
-                found = [planner.longest_that_fits(_MOST_TOKENS) for planner in planners]
+                found = [planner.longest_that_fits(_MAX_TOKENS) for planner in planners]
                 rows.append([name, label, *(f"{tokens:,}" for tokens in found)])
     print_table("tokens, by the trace", ["", "", *(f"{size:g} GB" for size in sizes)], rows)

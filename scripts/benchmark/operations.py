@@ -1,4 +1,4 @@
-"""What a GPU would be asked to launch and to wait for, counted on the simulated device."""
+"""The kernel launches and syncs that a GPU would perform, counted on the simulated device."""
 
 from collections import Counter
 from functools import partial
@@ -10,19 +10,14 @@ from lit_sft.console import print_table
 from lit_sft.data.batches.balance import DataShard, PackLimit
 from lit_sft.memory.budget import gather_cost
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models.build import (
-    ModelSpec,
-    build_model,
-    initial_values,
-    load_model,
-)
+from lit_sft.models.build import ModelSpec, build_model, initial_values, load_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash, kernels
-from scripts.benchmark.workloads import Workload, apart, workload
+from scripts.benchmark.workloads import Workload, in_new_process, workload
 
 _COST_ON_THE_13B = gather_cost(ModelShape(0, 0, layer=315_238_400, key_width=5120), on_gpu=True)
-# These only make room or name a tensor anew.
+# These ops only allocate or rename a tensor, and launch no kernel.
 _FREE = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 
 
@@ -32,7 +27,7 @@ class _Counter:
         self.inside = False
 
     def as_one(self, name: str, function: Any) -> Any:
-        """What one launch on a GPU would do, whatever it takes here."""
+        """Count a function as one GPU launch, however many ops it takes here."""
 
         def counted(*arguments: Any) -> Any:
             self.ops[name] += 1
@@ -51,7 +46,7 @@ class _Counter:
 
 
 def _use_gpu_kernels(lm: CausalLM, counter: _Counter) -> None:
-    """Only their number matters here, so the flash call computes nothing."""
+    """Only the number of calls matters here, so the flash kernel computes nothing."""
 
     class Flash(torch.autograd.Function):
         @staticmethod
@@ -107,7 +102,7 @@ def operations(records: str = "2,8,32", targets: str = "all", gathers: bool = Fa
     rows = []
     with workload("deep", targets=targets) as work:
         for count in map(int, records.split(",")):
-            ops, waits = apart(_count, work, count, gathers)
+            ops, waits = in_new_process(_count, work, count, gathers)
             rows.append([count, sum(ops.values()), ops["attention"], ops["compiled"], waits])
     print_table("one micro-batch", ["records", "ops", "attention", "compiled", "syncs"], rows)
     print(", ".join(f"{name} {count}" for name, count in Counter(ops).most_common(12)))

@@ -1,4 +1,4 @@
-"""Starting on many records: tokenising them, and verifying what is stored."""
+"""Timing many records: tokenising them, verifying what is stored, and comparing results."""
 
 import cProfile
 import json
@@ -22,7 +22,7 @@ from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.storage import checkpoint
 from lit_sft.storage.results import PREDICTIONS, RESULTS, SCORES, json_line, make_line, prefixed
 from lit_sft.training.callbacks.run_folder import run_of
-from scripts.benchmark.workloads import Workload, apart, peak_memory, reference, workload
+from scripts.benchmark.workloads import Workload, csl_records, in_new_process, peak_memory, workload
 
 _CHECKS = {
     "token cache": cache._notes_if_whole,
@@ -41,8 +41,8 @@ def _tokenise(work: Workload, file: str) -> tuple[float, int]:
 
 
 def _many_records(folder: Path, size: int) -> Path:
-    """One JSON array of CSL records over and over."""
-    records = json.loads((reference() / "csl/train.json").read_bytes())
+    """Write one JSON array of `size` records, by repeating the CSL records."""
+    records = csl_records("train")
     path = folder / f"{size}.json"
     with path.open("w", encoding="utf-8") as file:
         for n in range(size):
@@ -58,14 +58,14 @@ def scale(sizes: str = "80000,800000") -> None:
     with workload("small") as work:
         for size in map(int, sizes.split(",")):
             path = _many_records(work.folder, size)
-            runs = [apart(_tokenise, work, str(path)) for _ in range(2)]
+            runs = [in_new_process(_tokenise, work, str(path)) for _ in range(2)]
             figures = [f"{seconds:.1f} s, {peak / 1e9:.2f} GB" for seconds, peak in runs]
             rows.append([f"{size:,}", f"{path.stat().st_size / 1e6:,.0f} MB", *figures])
     print_table("tokenising", ["records", "file", "first run", "from the cache"], rows)
 
 
 def _seconds_in_checks(work: Workload, file: str, resumed: str | None) -> tuple[list[float], str]:
-    """Of a real `fit`, by the profiler. Also gives the checkpoint that it ends with."""
+    """Profile a real `fit`. Return the seconds in each check, and the run's last checkpoint."""
     os.environ["LIT_SFT_CACHE"] = str(work.folder / "cache")
     options = ("--model.lora.rank=1280", "--data.global_batch_size=1", "--trainer.max_steps=1")
     cli = work.cli("fit", "--data.train", file, *options)
@@ -79,13 +79,13 @@ def _seconds_in_checks(work: Workload, file: str, resumed: str | None) -> tuple[
 def checks(size: int = 80000) -> None:
     """Seconds that a job spends on verifying what it reads.
 
-    The model is thin, but has as many tensors as the 13B, and an adapter as large as its.
+    The model is thin, but has as many tensors as the 13B, and an adapter of the same size.
     """
     with workload("deep") as work:
         file = str(_many_records(work.folder, size))
-        apart(_tokenise, work, file)
-        start, last = apart(_seconds_in_checks, work, file, None)
-        resume, _ = apart(_seconds_in_checks, work, file, last)
+        in_new_process(_tokenise, work, file)
+        start, last = in_new_process(_seconds_in_checks, work, file, None)
+        resume, _ = in_new_process(_seconds_in_checks, work, file, last)
     rows = [
         [name, *(f"{value:.2f}" for value in (*seconds, sum(seconds)))]
         for name, seconds in (("start", start), ("resume", resume))
@@ -94,8 +94,8 @@ def checks(size: int = 80000) -> None:
 
 
 def _write_results(folder: Path, size: int, kept: float) -> None:
-    """CSL records over and over. A prediction is the title, with a share of its characters kept."""
-    source = json.loads((reference() / "csl/train.json").read_bytes())
+    """Repeat the CSL records. Each prediction is the title with a share of its characters kept."""
+    source = csl_records("train")
     records = [source[n % len(source)] | {"id": n} for n in range(size)]
     draw = random.Random(0).random
     pairs = [("".join(c for c in r["output"] if draw() < kept), r["output"]) for r in records]

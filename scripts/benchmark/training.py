@@ -1,4 +1,4 @@
-"""Training speed and memory, beside TRL's."""
+"""Training speed and memory, compared with TRL."""
 
 import statistics
 import time
@@ -25,14 +25,14 @@ from scripts.benchmark.workloads import (
     DEVICE,
     SHAPES,
     Workload,
-    apart,
+    in_new_process,
     peak_memory,
     spread,
     workload,
 )
 
 BATCH = 8
-# lit_sft has no loss that balances experts, so TRL at its best does without it too.
+# lit_sft has no load-balancing loss for experts, so TRL's fastest settings omit it too.
 _PLAIN = {"gradient_checkpointing": False, "router_aux_loss_coef": 0.0}
 _ONE = _PLAIN | {"per_device_train_batch_size": 1}
 TRL = {
@@ -42,24 +42,24 @@ TRL = {
     "trl-padding-free": _PLAIN | {"padding_free": True, "max_length": None},
     "trl-one-by-one": _ONE | {"gradient_accumulation_steps": BATCH},
 }
-_WHOLE_STEP = f"--data.micro_batch_size={BATCH}"
+_ONE_MICRO_BATCH = f"--data.micro_batch_size={BATCH}"
 OURS = {
     "lit_sft": [],
-    **{f"lit_sft-{choice}": [f"--model.kernels={choice}"] for choice in ("compiled", "plain")},
+    **{f"lit_sft-{kernels}": [f"--model.kernels={kernels}"] for kernels in ("compiled", "plain")},
     **{f"lit_sft-micro-{n}": [f"--data.micro_batch_size={n}"] for n in (1, 2, 4, 8)},
-    **{mode: [f"--model.recompute={mode}", _WHOLE_STEP] for mode in MODES},
-    "qlora": ["--config=qlora", "--model.recompute=none", _WHOLE_STEP],
+    **{mode: [f"--model.recompute={mode}", _ONE_MICRO_BATCH] for mode in MODES},
+    "qlora": ["--config=qlora", "--model.recompute=none", _ONE_MICRO_BATCH],
 }
 
 
 class _Result(NamedTuple):
-    read: float  # tokens a second, as the records have them
-    computed: float  # as the linear layers see them: less what is shared, plus padding
+    read: float  # tokens per second, counted in the records
+    computed: float  # tokens per second in the linear layers: without shared ones, with padding
     peak: int
 
 
 class _Clock:
-    """Leaves out the first step."""
+    """Counts tokens and time, without the first step."""
 
     def __init__(self) -> None:
         self.read = self.computed = 0
@@ -103,7 +103,7 @@ def _ours(work: Workload, steps: int, arguments: list[str]) -> _Result:
 
 
 def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
-    """On the job's token ids, in the job's order."""
+    """A TRL trainer that sees the job's token ids, in the job's order."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM
@@ -114,7 +114,7 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     steps = map(Order(len(samples), BATCH, seed=42).records, range(len(samples) // BATCH))
     order = [sample for step in steps for i in step for sample in samples.sequences(i)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
-    stored = torch.float32 if job.model.is_full else work.dtype  # masters in fp32, as ours are
+    stored = torch.float32 if job.model.is_full else work.dtype  # fp32 master weights, like ours
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=stored, device_map=DEVICE)
     lora = None if job.model.is_full else LoraConfig(**job.model.build(work.dtype).tuning)
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
@@ -154,9 +154,9 @@ def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
 
 
 def _weights_per_token(lm: CausalLM) -> tuple[float, float]:
-    """The layers' own weights that a token meets, and the adapter's. It passes most experts by."""
-    mixture = next(iter(moe.find(lm).values()), None)
-    share = moe.per_token(mixture) / mixture.num_experts if mixture else 1
+    """The base and adapter weights that one token uses. In an MoE it skips most experts."""
+    moe_block = next(iter(moe.find(lm).values()), None)
+    share = moe.per_token(moe_block) / moe_block.num_experts if moe_block else 1
     weights = lm.layers.named_parameters()
     met = {p: p.numel() * (share if ".experts." in name else 1) for name, p in weights}
     added = sum(met[parameter] for parameter in lm.added.values())
@@ -164,13 +164,13 @@ def _weights_per_token(lm: CausalLM) -> tuple[float, float]:
 
 
 def _limit(work: Workload, steps: int) -> tuple[float, float]:
-    """The best matmul rate at the model's sizes, and the operations that a token needs."""
+    """The best matmul rate at the model's sizes, and the operations that one token needs."""
     job = _job(work, steps)
     job.datamodule.prepare_data()
     lm = job.model.build(work.dtype)
     shape, samples = ModelShape.of(lm), job.datamodule.splits["train"]
     lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
-    # Weights are used forward, for the gradient of their input, and if they train for their own.
+    # A weight is used in the forward pass, for its input's gradient, and if it trains for its own.
     uses = 3 if job.model.is_full else 2
     own, added = _weights_per_token(lm)
     needed = 2 * uses * (own + shape.embedding * answers.sum() / lengths.sum())
@@ -194,9 +194,9 @@ def _race(work: Workload, names: list[str], steps: int, rounds: int) -> None:
         **{name: (_trl, [TRL[name]]) if name in TRL else (_ours, [OURS[name]]) for name in names},
     }
     results: dict[str, list[Any]] = {name: [] for name in contenders}
-    for _ in range(rounds):  # in turn, so that a busy moment does not fall on one alone
+    for _ in range(rounds):  # interleaved, so that background load affects all alike
         for name, (function, options) in contenders.items():
-            results[name].append(apart(function, work, steps, *options))
+            results[name].append(in_new_process(function, work, steps, *options))
             work.remove_runs()
     limits = [rate / needed for rate, needed in results["limit"]]
     rate = statistics.median(rate for rate, _ in results["limit"])
@@ -257,7 +257,7 @@ def profile(
 ) -> None:
     """Where a step's time goes, by torch's profiler."""
     with workload(model, "lora", targets, precision) as work:
-        seconds = Counter(apart(_profile, work, steps, OURS[contender]))
+        seconds = Counter(in_new_process(_profile, work, steps, OURS[contender]))
     rows = [
         [name, f"{1000 * own / (steps - 1):,.0f}", f"{own / seconds.total():.1%}"]
         for name, own in [("all", seconds.total()), *seconds.most_common(24)]
@@ -274,9 +274,9 @@ def recompute(model: str = "proportioned-alibi", steps: int = 3, rounds: int = 3
 def _curves(work: Workload, steps: int) -> list[list[float]]:
     from peft import set_peft_model_state_dict
 
-    recipe = ("--model.lora.dropout=0", "--model.learning_rate=2e-3", "--model.warmup_steps=3")
+    settings = ("--model.lora.dropout=0", "--model.learning_rate=2e-3", "--model.warmup_steps=3")
     options = {"learning_rate": 2e-3, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
-    job = _job(work, steps, *recipe)
+    job = _job(work, steps, *settings)
     trainer = _trl_trainer(work, job, _PLAIN | options | {"logging_steps": 1})
     set_peft_model_state_dict(trainer.model, initial_values(job.model.build(work.dtype), 42))
     trainer.train()
@@ -289,7 +289,7 @@ def _curves(work: Workload, steps: int) -> list[list[float]]:
 def curve(model: str = "small", steps: int = 40) -> None:
     """Our loss and TRL's, from the same adapter on the same batches, with dropout off."""
     with workload(model) as work:
-        pairs = list(enumerate(zip(*apart(_curves, work, steps), strict=True), 1))
+        pairs = list(enumerate(zip(*in_new_process(_curves, work, steps), strict=True), 1))
     rows = [[n, f"{a:.5f}", f"{b:.5f}"] for n, (a, b) in pairs if n == 1 or n % 10 == 0]
     print_table("loss", ["step", "lit_sft", "TRL"], rows)
     print(f"The largest difference is {max(abs(a - b) for _, (a, b) in pairs):.1e}.")

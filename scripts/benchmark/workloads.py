@@ -1,9 +1,10 @@
-"""The models and records that are measured, and running a measurement in a process of its own."""
+"""The models and records to measure, and running each measurement in a separate process."""
 
 import json
 import multiprocessing
 import os
 import re
+import shlex
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
@@ -28,9 +29,16 @@ from lit_sft.models.pretrained.source import load_config, load_tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Mostly the reference experiment's settings, so that no figure depends on the rules for `auto`.
+_FIXED_SETTINGS = shlex.split(
+    "--data.val_size=0 --data.max_length=1024 --data.global_batch_size=256 --model.warmup_steps=0 "
+    "--model.learning_rate=1e-5 --model.generation.max_new_tokens=512 --trainer.devices=1 "
+    "--trainer.enable_progress_bar=false"
+)
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-# Those four sizes, the vocabulary, and whether it is a Baichuan2-13B. The others are Llamas, which
-# TRL runs on transformers' own code. At 6,144 the head is 5% of the work, as in the real 13B.
+# The four sizes above, the vocabulary size, and whether the model is a Baichuan2-13B. The others
+# are Llamas, which TRL can run. With a vocabulary of 6,144 the head is 5% of the work, as in the
+# 13B.
 SHAPES = {
     "proportioned": (768, 2048, 12, 6, 6144, False),
     "system-prompt": (768, 2048, 12, 6, 6144, False),  # with the records of `_with_system_prompt`
@@ -46,31 +54,22 @@ SHAPES = {
     "7b": (4096, 11008, 32, 32, 125696, False),
     "13b": (5120, 13696, 40, 40, 125696, True),
 }
-# Gemma 3 270M as it is published; a small Gemma 2; and Qwen3-30B-A3B at a quarter of its width,
-# with 8 of its layers
-OTHER_FAMILIES: dict[str, dict[str, Any]] = {
-    "gemma3": {
-        **{"model_type": "gemma3_text", "vocab_size": 262144, "sliding_window": 512},
-        **{"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18},
-        **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
-    },
-    "small-softcap": {
-        **{"model_type": "gemma2", "vocab_size": 6144, "sliding_window": 4096},
-        **{"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4},
-        **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
-    },
-    "qwen3-moe": {
-        **{"model_type": "qwen3_moe", "vocab_size": 6144, "norm_topk_prob": True},
-        **{"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8},
-        **{"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128},
-        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192},
-    },
+# The model type, the four sizes, the vocabulary size, the key heads, the head size, and other keys.
+# They are Gemma 3 270M, a small Gemma 2, Llama 3 8B, and 8 layers of Qwen3-30B-A3B at 1/4 width.
+_MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
+OTHER_FAMILIES = {
+    "gemma3": ("gemma3_text", 640, 2048, 18, 4, 262144, 1, 256, {"sliding_window": 512}),
+    "small-softcap": ("gemma2", 128, 352, 4, 4, 6144, 2, 32, {"sliding_window": 4096}),
+    "llama-8b": ("llama", 4096, 14336, 32, 32, 128256, 8, 128, {}),
+    "qwen3-moe": ("qwen3_moe", 512, 1536, 8, 8, 6144, 1, 128, _MOE | {"norm_topk_prob": True}),
 }
 
 
 def config_of(shape: str) -> dict[str, Any]:
     if shape in OTHER_FAMILIES:
-        return OTHER_FAMILIES[shape] | {"pad_token_id": 0}
+        *values, others = OTHER_FAMILIES[shape]
+        keys = ["model_type", *_SIZES, "vocab_size", "num_key_value_heads", "head_dim"]
+        return dict(zip(keys, values, strict=True), pad_token_id=0) | others
     *sizes, vocabulary, alibi = SHAPES[shape]
     config = dict(zip(_SIZES, sizes, strict=True), vocab_size=vocabulary, pad_token_id=0)
     if alibi:
@@ -78,13 +77,17 @@ def config_of(shape: str) -> dict[str, Any]:
     return config | {"model_type": "llama", "max_position_embeddings": 4096}
 
 
-def reference() -> Path:
+def reference_data() -> Path:
     if "LIT_SFT_REFERENCE_DATA" not in os.environ:
         raise SystemExit(
             "Set LIT_SFT_REFERENCE_DATA to a folder with csl/train.json, csl/test.json and "
             "Baichuan2's tokenizer.model in baichuan2/published/."
         )
     return Path(os.environ["LIT_SFT_REFERENCE_DATA"]).absolute()
+
+
+def csl_records(split: str) -> list[dict[str, str]]:
+    return json.loads((reference_data() / f"csl/{split}.json").read_bytes())
 
 
 def random_model(shape: str, folder: Path, tokenizer: str | Path) -> str:
@@ -114,7 +117,7 @@ class _FoldedTokens(BaichuanTokens):
 
 
 class _Folded(ChatFormat):
-    """Real tokens and lengths, for a model with a smaller vocabulary."""
+    """Baichuan2's tokens, modulo a smaller vocabulary's size, so that lengths stay real."""
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         super().__init__(tokenizer, CHAT_TEMPLATE)
@@ -140,20 +143,10 @@ class Workload:
         return dtype_of(self.precision, DEVICE)
 
     def cli(self, command: str, *arguments: str) -> CLI:
-        """The module, the data and the Trainer, as the command line would make them."""
-        usual = [
-            *("--model.name_or_path", self.model, "--data.val_size=0", "--trainer.devices=1"),
-            *(f"--data.train={self.train}", f"--data.test={reference()}/csl/test.json"),
-            *(f"--run={self.folder}/runs/{uuid4().hex}", "--trainer.enable_progress_bar=false"),
-            f"--model.finetuning={self.finetuning}",
-        ]
-        # The reference experiment's, so that a figure does not move with the rules for auto.
-        usual += [
-            "--data.max_length=1024",
-            "--data.global_batch_size=256",
-            "--model.warmup_steps=0",
-        ]
-        usual += ["--model.learning_rate=1e-5", "--model.generation.max_new_tokens=512"]
+        """Create the module, the data and the Trainer, as the command line would."""
+        usual = [f"--model.name_or_path={self.model}", f"--model.finetuning={self.finetuning}"]
+        usual += [f"--data.train={self.train}", f"--data.test={reference_data()}/csl/test.json"]
+        usual += [f"--run={self.folder}/runs/{uuid4().hex}", *_FIXED_SETTINGS]
         if self.finetuning == "lora":
             usual += [f"--model.lora.targets={self.targets or 'qkv'}", "--model.lora.dropout=0.1"]
         if self.precision:
@@ -165,13 +158,13 @@ class Workload:
         return cli
 
     def remove_runs(self) -> None:
-        """A full run's takes gigabytes."""
+        """Free the disk space, because a full fine-tuning run takes gigabytes."""
         shutil.rmtree(self.folder / "runs", ignore_errors=True)
 
 
-def _with_system_prompt(model: str, source: Path, target: Path) -> Path:
+def _with_system_prompt(model: str, target: Path) -> Path:
     """One system prompt of 400 tokens, then 60 characters of an abstract and its title."""
-    records, tokenizer = json.loads(source.read_bytes()), load_tokenizer(model)
+    records, tokenizer = csl_records("train"), load_tokenizer(model)
     text = "".join(record["input"] for record in records[-20:])
     system = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:400])
     rows = [
@@ -187,11 +180,11 @@ def workload(
     name: str, finetuning: str = "lora", targets: str | None = None, precision: str | None = None
 ) -> Iterator[Workload]:
     with TemporaryDirectory() as scratch:
-        folder, tokenizer = Path(scratch), reference() / "baichuan2/published/tokenizer.model"
+        folder, tokenizer = Path(scratch), reference_data() / "baichuan2/published/tokenizer.model"
         model = SMOLLM if name == "smollm2" else random_model(name, folder / "model", tokenizer)
-        train = reference() / "csl/train.json"
+        train = reference_data() / "csl/train.json"
         if name == "system-prompt":
-            train = _with_system_prompt(model, train, folder / "train.json")
+            train = _with_system_prompt(model, folder / "train.json")
         yield Workload(name, model, folder, train, finetuning, targets, precision)
 
 
@@ -203,8 +196,8 @@ def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a new process, so that its peak memory is its own."""
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new process, so that its peak memory is measured alone."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_quietly, function, *arguments).result()
 
@@ -214,6 +207,13 @@ def peak_memory() -> int:
         return torch.cuda.max_memory_allocated()
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def reset_peak_memory() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets this process's VmHWM
 
 
 def spread(values: list[float], digits: int = 0) -> str:

@@ -23,6 +23,18 @@ from lit_sft.ops.examples import Sizes
 from lit_sft.ops.kernels import OPS, KernelChoice, Kernels
 
 _CPU_PROCESSES = 2
+_PACKAGES = ("lit_sft", "transformers", "lightning", "peft", "deepspeed", "bitsandbytes")
+_BAICHUAN2_13B = Sizes(
+    hidden=5120,
+    intermediate=13696,
+    heads=40,
+    key_heads=40,
+    head_width=128,
+    vocabulary=125696,
+    specs=(AttentionSpec(128**-0.5, alibi_slopes(40)),),
+)
+# Other models also need grouped-query attention, with and without a sliding window.
+_GROUPED_SPECS = (AttentionSpec(128**-0.5), AttentionSpec(128**-0.5, window=4096))
 
 
 def doctor(
@@ -38,7 +50,7 @@ def doctor(
     Args:
         accelerator: By default the GPUs, if there are any.
         devices: By default all GPUs, or two processes on the CPU.
-        precision: 32-true, bf16-mixed or 16-mixed. By default as for training on that device.
+        precision: 32-true, bf16-mixed or 16-mixed. By default the same as for training.
         kernels: The same as `model.kernels` of `fit`.
         strategies: The strategies to try, separated by commas.
     """
@@ -97,24 +109,6 @@ def _examine(
     yield from Trials(folder, accelerator, devices, precision, kernels).findings(strategies)
 
 
-_PACKAGES = ("lit_sft", "transformers", "lightning", "peft", "deepspeed", "bitsandbytes")
-_BAICHUAN2_13B = Sizes(
-    hidden=5120,
-    intermediate=13696,
-    heads=40,
-    key_heads=40,
-    head_width=128,
-    vocabulary=125696,
-    specs=(AttentionSpec(128**-0.5, alibi_slopes(40)),),
-)
-# Other models also need grouped-query attention, with and without a sliding window.
-_GROUPED = replace(
-    _BAICHUAN2_13B,
-    key_heads=8,
-    specs=(AttentionSpec(128**-0.5), AttentionSpec(128**-0.5, window=4096)),
-)
-
-
 def _versions() -> Iterator[Finding]:
     yield Finding("Python", "", f"{platform.python_version()} on {platform.platform()}")
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
@@ -139,11 +133,15 @@ def _gpus(count: int) -> Iterator[Finding]:
         yield Finding(f"GPU {index}", "ok", f"{gpu.name}, {facts}")
 
 
-def _kernels(choice: KernelChoice, device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+def _kernels(
+    requested: KernelChoice, device: torch.device, dtype: torch.dtype
+) -> Iterator[Finding]:
     """Run the kernel check that every run starts with, at the sizes of Baichuan2-13B."""
-    chosen, grouped = Kernels(choice), Kernels(choice)
+    chosen, grouped = Kernels(requested), Kernels(requested)
     chosen.choose(OPS, _BAICHUAN2_13B, device, dtype)
-    grouped.choose(["attention"], _GROUPED, device, dtype)
+    grouped.choose(
+        ["attention"], replace(_BAICHUAN2_13B, key_heads=8, specs=_GROUPED_SPECS), device, dtype
+    )
     for op, taken in chosen.versions.items():
         if failed := next((each for each in (chosen, grouped) if op in each.failures), None):
             instead = f"Runs would use the slower {failed.versions[op]} version."

@@ -66,8 +66,7 @@ def _exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:
 
 @contextmanager
 def reserved_port() -> Iterator[str]:
-    """Reserve a port for the ranks to connect on. If it were only checked to be free, another
-    socket could take it before the first rank listens on it."""
+    """Hold a port for the ranks, so that no other socket takes it before the first listens."""
     with socket.socket() as holder:
         # The first rank can bind the port too, as both set this option and this one never listens.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

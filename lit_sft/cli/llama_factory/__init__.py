@@ -1,1 +1,1 @@
-"""LLaMA-Factory's commands, options and data sets, for `lit_sft migrate`."""
+"""Reading LLaMA-Factory's commands, options and data sets, for `lit_sft migrate`."""

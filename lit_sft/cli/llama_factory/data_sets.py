@@ -1,4 +1,4 @@
-"""From the data sets that a run names, and their dataset_info.json, to our sources."""
+"""Translating the data sets that a run names, with their dataset_info.json, into our sources."""
 
 import json
 from pathlib import Path
@@ -12,14 +12,14 @@ from lit_sft.errors import UserError, require
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
 _COLUMNS |= {name: name for name in ("history", "system", "messages", "tools")}
 _MEDIA = {"images", "videos", "audios"}
-_OF_NO_EFFECT = {"formatting", "file_sha1", "ms_hub_url", "om_hub_url"}
+_IGNORED_KEYS = {"formatting", "file_sha1", "ms_hub_url", "om_hub_url"}
 
 Source = dict[str, Any]
 
 
 class DataSets:
     def __init__(self, options: Options, is_text: bool) -> None:
-        self.is_text = is_text  # as for `stage: pt`, which learns the prompt's column as raw text
+        self.is_text = is_text  # `stage: pt` learns the prompt column as raw text
         self.options = options
         self.folder = options.find(options.take("dataset_dir", default="data"))
         listing = self.folder / "dataset_info.json"
@@ -27,14 +27,14 @@ class DataSets:
         try:
             self.info = json.loads(listing.read_bytes()) if listing.exists() else {}
         except ValueError as error:
-            raise UserError(f"{listing} is not valid JSON: {error}. Mend it.") from error
-        require(isinstance(self.info, dict), f"{listing} holds no JSON object. Mend it.")
+            raise UserError(f"{listing} is not valid JSON: {error}. Fix the file.") from error
+        require(isinstance(self.info, dict), f"{listing} does not hold a JSON object. Fix it.")
 
     def config(self) -> dict[str, Any]:
-        """The splits, and the keys of `data` that are the same for all their sources."""
+        """Return the splits, and the keys of `data` that are the same for all of their sources."""
         left, take = self.options.left, self.options.take
         is_training = flag(left.get("do_train", "do_predict" not in left))
-        limit = take("max_samples", int)  # theirs is for each data set
+        limit = take("max_samples", int)  # LLaMA-Factory's limit is per data set
         splits = {}
         for option, split in (("dataset", "train"), ("eval_dataset", "val")):
             split = split if is_training else "test"
@@ -43,10 +43,10 @@ class DataSets:
         if "train" in splits:
             self._mix(splits["train"])
 
-        every = [source for sources in splits.values() for source in sources]
-        shared = {"columns": _take_if_shared(every, "columns")}
-        if len(every) == len(splits):  # ours is for a whole split
-            shared["max_samples"] = _take_if_shared(every, "max_samples")
+        all_sources = [source for sources in splits.values() for source in sources]
+        shared = {"columns": _take_if_shared(all_sources, "columns")}
+        if len(all_sources) == len(splits):  # lit_sft's limit is per split
+            shared["max_samples"] = _take_if_shared(all_sources, "max_samples")
         return {split: _shortest(sources) for split, sources in splits.items()} | shared
 
     def _source(self, name: str, limit: int | None, split: str) -> Source:
@@ -60,18 +60,19 @@ class DataSets:
         require(not _MEDIA & columns.keys(), f"The data set {name}: {NOT_TEXT}. Leave it out.")
         if hub := entry.pop("hf_hub_url", None):
             path = "/".join(filter(None, [f"hf://datasets/{hub}", entry.pop("folder", None)]))
-            # They take the split `train` for any purpose, unless the entry names another.
-            theirs = entry.pop("split", None) or "train"
-            part = {"subset": entry.pop("subset", None), "split": theirs != split and theirs}
+            # LLaMA-Factory uses the split `train` for every purpose, unless the entry names
+            # another.
+            hub_split = entry.pop("split", None) or "train"
+            part = {"subset": entry.pop("subset", None), "split": hub_split != split and hub_split}
         else:
             if "file_name" not in entry:
                 notes.append(f"No dataset_info.json gives a file for {name}. Check the guess.")
             path = str(self.folder / entry.pop("file_name", f"{name}.json"))
-            part = {"split": Path(path).is_dir() and "all"}  # they read all of a folder's files
+            part = {"split": Path(path).is_dir() and "all"}  # LLaMA-Factory reads all the files
         if count := entry.pop("num_samples", None):
             limit = min(count, limit or count)
             notes.append(
-                f"num_samples of {name} now takes its first {count} records, and not a random "
+                f"num_samples of {name} here takes its first {count} records, and not a random "
                 "draw. To repeat records, give the source a weight."
             )
         ours = {_COLUMNS[k]: v for k, v in columns.items() if _COLUMNS.get(k, v) != v}
@@ -83,7 +84,7 @@ class DataSets:
                     f"{columns.get('query', 'input')!r} after it. If it has both, join them."
                 )
         ours |= {tag: value for tag, value in tags.items() if tag in TAGS}
-        lost = {*entry, *(columns.keys() - _COLUMNS.keys()), *(tags.keys() - TAGS)} - _OF_NO_EFFECT
+        lost = {*entry, *(columns.keys() - _COLUMNS.keys()), *(tags.keys() - TAGS)} - _IGNORED_KEYS
         if lost:
             notes.append(f"Not carried over from the data set {name}: {', '.join(sorted(lost))}.")
         source = {"path": path, **part, "max_samples": limit, "columns": ours}
@@ -103,7 +104,7 @@ class DataSets:
         for source, weight in zip(sources, weights, strict=True):
             source["weight"] = weight
         self.options.notes.append(
-            f"The data sets keep the shares that {strategy} gave them. But an epoch now has as "
+            f"The data sets keep the shares that {strategy} gave them. But an epoch here has as "
             "many records as they have together, so the number of steps may differ."
         )
 

@@ -1,4 +1,4 @@
-"""The options of a run, each of which is taken once. Those that are left do not carry over."""
+"""Reading a run's options and its number of GPUs from a shell script, or a YAML or JSON file."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from lit_sft.errors import UserError, require
 
 
 class Unfilled(str):
-    """A value with a shell variable in it, which the script does not settle."""
+    """A value that contains a shell variable whose value the script does not determine."""
 
 
 def flag(value: Any) -> bool:
@@ -28,10 +28,12 @@ def names(value: Any) -> list[str]:
 
 
 class Options:
+    """A run's options. `take` removes each one that is translated, so the rest can be reported."""
+
     def __init__(self, values: dict[str, Any], folder: Path) -> None:
         self.left = {key: value for key, value in values.items() if value is not None}
-        self.folder = folder  # of the file that gives them
-        self.notes: list[str] = []  # for the user
+        self.folder = folder  # the folder of the file that gives the options
+        self.notes: list[str] = []  # warnings to show to the user
 
     def take(self, name: str, kind: Callable[[Any], Any] = str, default: Any = None) -> Any:
         if name not in self.left:
@@ -39,15 +41,18 @@ class Options:
         value = self.left.pop(name)
         require(
             not isinstance(value, Unfilled),
-            f"{name} is {value}, and the script gives that shell variable no one value. Write it.",
+            f"{name} is {value}, but the script gives that shell variable no single value. Write "
+            "the value out.",
         )
         try:
             return kind(value)
         except (ValueError, TypeError) as error:
-            raise UserError(f"{name} is {value!r}, which makes no sense. Correct it.") from error
+            raise UserError(
+                f"{name} is {value!r}, which is not a valid value. Correct it."
+            ) from error
 
     def find(self, name: str) -> Path:
-        """Their paths start at their checkout, which is the working folder or the file's."""
+        """Resolve a path against LLaMA-Factory's checkout: the working folder or the file's."""
         beside = self.folder / name
         return beside if beside.exists() and not Path(name).exists() else Path(name)
 
@@ -56,7 +61,7 @@ _PROGRAMS = r"(train_bash|train|launcher)\.py$|llamafactory-cli$|lmf$|llamafacto
 _DEVICES = r"(?:--num[_-]gpus|--nproc[_-]per[_-]node|NPROC_PER_NODE)[ =](\d+)"
 _NODES = r"(?:--num[_-]nodes|--nnodes|NNODES)[ =](\d+)"
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)")
-# $NAME, ${NAME} or ${NAME:-default}. Not the text in single quotes, unless they are in double ones.
+# $NAME, ${NAME} or ${NAME:-default}. Variables in single quotes are not expanded.
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^{}$]*))?\})")
 _QUOTED = re.compile(r"""("[^"]*"|'[^']*')""")
 _BRANCHES = re.compile(r"(?m)^\s*(if|case|for|while)\b")
@@ -66,7 +71,7 @@ _BRANCHES = re.compile(r"(?m)^\s*(if|case|for|while)\b")
 class Script:
     options: dict[str, Any]
     devices: int | None = None
-    uses_train_bash: bool = False  # the program of the releases up to mid-2024
+    uses_train_bash: bool = False  # the entry point of releases up to mid-2024
 
     @classmethod
     def read(cls, path: Path) -> "Script":
@@ -76,7 +81,9 @@ class Script:
         try:
             commands = _commands(text)
         except ValueError as error:
-            raise UserError(f"{path} is no command line and no YAML: {error}. Mend it.") from error
+            raise UserError(
+                f"{path} is neither a command line nor YAML: {error}. Fix the file."
+            ) from error
         filled = "\n".join(map(" ".join, commands))
         return cls(_options(commands, path), _devices(filled), "train_bash.py" in filled)
 
@@ -100,15 +107,15 @@ def _mapping(text: str) -> dict[str, Any] | None:
 
 
 def _commands(text: str) -> list[list[str]]:
-    """The words of each, with the variables filled in that the lines before have set."""
+    """Split a script into commands and words, and expand the variables set in earlier lines."""
     has_branches = bool(_BRANCHES.search(text))
     commands, variables = [], dict[str, str]()
-    # A line goes on after bash's \, cmd's ^ or PowerShell's `, which has a space before it.
+    # A line continues after bash's \, cmd's ^, or PowerShell's ` with a space before it.
     for line in re.sub(r"(\\|\^|(?<=\s)`)[ \t]*\n", " ", text).splitlines():
-        words = shlex.split(_filled(line, variables), comments=True)
+        words = shlex.split(_expand_variables(line, variables), comments=True)
         commands.append(words)
         settings = [_ASSIGNMENT.fullmatch(word.rstrip(";")) for word in words if word != "export"]
-        if None in settings:  # these hold for one command only, or come from running one
+        if None in settings:  # these apply to one command only, or are a command's output
             continue
         for name, value in (setting.groups() for setting in settings if setting):
             is_unsure = has_branches and variables.get(name, value) != value
@@ -116,7 +123,7 @@ def _commands(text: str) -> list[list[str]]:
     return commands
 
 
-def _filled(line: str, variables: dict[str, str]) -> str:
+def _expand_variables(line: str, variables: dict[str, str]) -> str:
     def value(match: re.Match[str]) -> str:
         default = match[0] if match[3] is None else match[3]
         return variables.get(match[1] or match[2], default)

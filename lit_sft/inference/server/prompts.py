@@ -1,5 +1,6 @@
 """Turning an HTTP request's body into a request for the engine. A prompt is never truncated."""
 
+import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -85,8 +86,8 @@ class Prompter:
         self.model.encoder.check_ids([ids], "it")
         settings = body.settings(self.model.settings.generation)
         max_tokens = min(settings.token_limit, self.context - len(ids))
-        sample = Sample.of_prompt(ids)
-        return Request(sample, replace(settings, max_new_tokens=max_tokens), body.seed_or_random())
+        seed = secrets.randbits(32) if body.seed is None else body.seed % 2**32
+        return Request(Sample.of_prompt(ids), replace(settings, max_new_tokens=max_tokens), seed)
 
     def _too_long_error(self, tokens: str, field: str) -> ApiError:
         message = (

@@ -1,7 +1,6 @@
 """The parameters that a request may have, and errors in OpenAI's format."""
 
 import json
-import secrets
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -115,9 +114,6 @@ class Body(_Strict):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens
-
-    def seed_or_random(self) -> int:
-        return secrets.randbits(32) if self.seed is None else self.seed % 2**32
 
     def settings(self, defaults: Generation) -> Generation:
         """The run's settings, `defaults`, with the request's changes."""

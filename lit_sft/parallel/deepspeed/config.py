@@ -42,10 +42,6 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
-def nest(flat: FlatConfig) -> dict[str, Any]:
-    return Namespace(flat).as_dict()
-
-
 def read(config: str | dict[str, Any]) -> FlatConfig:
     """Read a user's config, and drop its "auto" values."""
     if not isinstance(config, dict):
@@ -171,4 +167,4 @@ def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: FlatConfig) -> 
         largest = max(parameter.numel() for parameter in lm.parameters())
         defaults[f"{ZERO}.offload_param.buffer_size"] = largest // ranks + 2**20
         defaults[f"{ZERO}.offload_param.buffer_count"] = 12
-    return nest(defaults | kept | fixed)
+    return Namespace(defaults | kept | fixed).as_dict()
