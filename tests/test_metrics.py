@@ -172,7 +172,7 @@ class Vector(Length):
         ("rouge-l", "always scored"),
         ("exact-match,exact-match", "twice"),
         ("nowhere.Metric", "cannot be imported"),
-        ("pathlib.Path", "no subclass of torchmetrics.Metric"),
+        ("pathlib.Path", "not a subclass of torchmetrics.Metric"),
         ("torchmetrics.classification.MulticlassAccuracy", "has failed with|cannot be made"),
         ("torchmetrics.MeanSquaredError", "two lists of any strings"),
         ([{"path": "a.B"}], "mapping with class_path"),

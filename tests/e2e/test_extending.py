@@ -69,7 +69,7 @@ def test_a_subclasss_optimizer_resumes_under_deepspeed(cli, job, alone):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "cause"), [("NAdam", "NAdam's mu_product"), ("Adafactor", "whole matrices")]
+    ("optimizer", "cause"), [("NAdam", "NAdam's mu_product"), ("Adafactor", "entire matrices")]
 )
 def test_an_optimizer_that_zero_cannot_split_is_refused(cli, job, optimizer, cause):
     message = cli.fails(

@@ -244,7 +244,7 @@ def test_a_data_set_that_cannot_be_migrated(cli, entry, words):
         ("python src/train_bash.py --stage dpo --model_name_or_path m", "stage is dpo"),
         ("model_name_or_path: m\nfinetuning_type: oft", "does only lora, full and freeze"),
         ("python src/train.py --model_name_or_path $MODEL", "shell variable"),
-        ("M=a\nif true; then\nM=b\nfi\nlmf train --model_name_or_path $M", "no one value"),
+        ("M=a\nif true; then\nM=b\nfi\nlmf train --model_name_or_path $M", "no single value"),
         ("lmf train --model_name_or_path m $MORE", "shell variable in $MORE"),
         ("model_name_or_path: m\ncutoff_len: long", "cutoff_len is 'long'"),
         ("model_name_or_path: m\nadapter_name_or_path: a,b", "merges adapters"),

@@ -55,7 +55,7 @@ def test_from_the_hub_and_from_copies_then_scores_by_source(cli, job):
     assert cli.json("again/train.json") == train != cli.json("other/train.json")
     assert "exists" in cli.refuses("prepare", *sizes, *copies)
     assert "hold 120 different texts" in cli.refuses("prepare", *copies, "--out=more")
-    assert "no folder with" in cli.refuses("prepare", *copies, "--csl=nowhere", "--out=more")
+    assert "a folder with" in cli.refuses("prepare", *copies, "--csl=nowhere", "--out=more")
 
     cli("test", "--base", *job(), "--data.test=data/test.json", "--run=run")
     by_source = cli.json("run/test-base/predict_results.json")["by_source"]

@@ -94,14 +94,14 @@ def test_a_dotted_key_is_not_lost_to_its_section(cli):
     model = CLI("check", ["--config", str(config)]).model
     assert (model.learning_rate, model.weight_decay) == (0.2, 0.1)
     config.write_text(dotted + section)
-    assert "model is there twice, in lines 1 and 2" in cli.refuses("check", "--config", config)
+    assert "model appears twice, in lines 1 and 2" in cli.refuses("check", "--config", config)
 
 
 def test_a_dotted_key_that_its_section_also_sets(cli):
     config = cli.folder / "my.yaml"
     config.write_text("model:\n  lora:\n    rank: 4\nmodel.lora.rank: 16\n")
     message = cli.refuses("check", "--config", config)
-    assert "model.lora.rank is there twice, in lines 3 and 4" in message
+    assert "model.lora.rank appears twice, in lines 3 and 4" in message
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -35,7 +35,7 @@ def test_an_adapter_and_an_export_answer_as_their_run_does(learned, tmp_path):
     (adapter / "lit_sft.json").write_text('{"generation": {"top_k": -1}}')
     with pytest.raises(UserError, match=r"Correct .*lit_sft\.json: .*top_k"):
         Assistant(adapter=adapter)
-    with pytest.raises(UserError, match="A run brings its own"):
+    with pytest.raises(UserError, match="A run has its own"):
         Assistant(learned.folder / "run", adapter=adapter)
 
 
@@ -66,7 +66,7 @@ def test_a_base_model_takes_messages_and_lists(models):
     assert generate(messages) == wanted
     with pytest.raises(UserError, match="Prompt 1 cannot be made: the last message is the assist"):
         generate(["rain", messages[:-1]])
-    with pytest.raises(UserError, match="follow one prompt"):
+    with pytest.raises(UserError, match="need a single prompt"):
         generate(["rain"], on_text=print)
 
 
