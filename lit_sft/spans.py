@@ -11,13 +11,13 @@ from torch import Tensor
 @dataclass
 class Spans:
     """A span is a run of queries from one sequence. Its keys are that sequence up to the run's
-    end, so the queries are its last keys and the causal mask aligns bottom right."""
+    end. So the queries match the last keys, and the causal mask is aligned at the bottom right."""
 
     query_lengths: list[int]
     key_lengths: list[int]
     query_offsets: Tensor  # [spans + 1] in int32, flash attention's cu_seqlens
     key_offsets: Tensor
-    key_index: Tensor  # [keys], the pack's token that each key is
+    key_index: Tensor  # [keys], each key's index among the pack's tokens
     key_positions: Tensor  # [keys], from 0 in each span
     gathers: bool  # False if the keys are simply the pack's tokens, in order
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx.experimental import _config as meta_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_sft.ops.compiling import Function
+from lit_sft.ops.fused import Function
 
 aten = torch.ops.aten
 

@@ -24,7 +24,7 @@ from lit_sft.models import anatomy, build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.nn.recompute import Recompute
-from lit_sft.ops import cpu_matmul, cross_entropy
+from lit_sft.ops import cpu_matmul, fused
 from lit_sft.ops.attention import BLOCK, Attention, AttentionSpec, sdpa
 from lit_sft.ops.flash import FlashAttention
 from lit_sft.parallel.base import ParallelDims
@@ -104,7 +104,7 @@ def _describe(error: Exception) -> str:
 
 
 def loss_from_logits(answers: Answers) -> Tensor:
-    return cross_entropy.losses(answers.logits(), answers.targets)
+    return fused.token_losses(answers.logits(), answers.targets)
 
 
 class _TracedModel:

@@ -1,4 +1,4 @@
-"""Which ops a model has, and at what sizes."""
+"""Which ops a model uses, and at what sizes, for checking its kernels and estimating its memory."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import moe
 from lit_sft.models.nn.decoder import MLP, RMSNorm, SelfAttention
 from lit_sft.models.nn.head import Head
-from lit_sft.models.nn.lora import LoraLinear, sharing_work
+from lit_sft.models.nn.lora import LoraLinear, fusable
 from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.examples import Sizes
 
@@ -31,9 +31,9 @@ def ops_of(lm: CausalLM) -> list[str]:
 
 
 def sizes_of(model: Any) -> Sizes:
-    """Where layers differ, as Gemma 4's do, these are the sizes of the first."""
-    whole = model.config.get_text_config()
-    config = whole.per_layer_config[0] if getattr(whole, "is_heterogeneous", False) else whole
+    """Where layers differ, as Gemma 4's do, these are the sizes of the first layer."""
+    text = model.config.get_text_config()
+    config = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
     hidden = config.hidden_size
     heads = getattr(config, "num_attention_heads", None) or 1  # a recurrent model has none
     head_width = getattr(config, "head_dim", None) or hidden // heads
@@ -52,16 +52,16 @@ def sizes_of(model: Any) -> Sizes:
 
 
 def _lora_groups(model: Any) -> tuple[int, ...]:
-    """In the last layer, k and v are a group without q."""
+    """Every size up to the largest group's, since in the last layer k and v run without q."""
     blocks = (module for module in model.modules() if isinstance(module, MLP | SelfAttention))
-    largest = max((len(sharing_work(block.inputs)) for block in blocks), default=1)
+    largest = max((len(fusable(block.inputs)) for block in blocks), default=1)
     return tuple(range(1, max(largest, 1) + 1))
 
 
 def _intermediate(model: Any, config: Any) -> int:
-    """The width of the MLP. In a mixture, that of all the experts that one token gets."""
+    """The width of the MLP. In an MoE, the total width of the experts that one token uses."""
     dense = getattr(config, "intermediate_size", None)
-    if not (mixtures := list(moe.find(model).values())):
+    if not (experts := list(moe.find(model).values())):
         return dense if isinstance(dense, int) else 4 * config.hidden_size
     shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-    return shared + moe.per_token(mixtures[0]) * mixtures[0].down_proj.size(2)
+    return shared + moe.per_token(experts[0]) * experts[0].down_proj.size(2)

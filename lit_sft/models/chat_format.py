@@ -1,4 +1,4 @@
-"""Which chat template a model is tuned and prompted with."""
+"""Which chat template a model is tuned and prompted with, and which one an export gets."""
 
 import json
 import re
@@ -34,13 +34,13 @@ def load_chat_format(
     return ChatFormat(tokenizer, template, own_stop_tokens(name_or_path))
 
 
-def as_in_earlier_runs(name_or_path: str, chat_template: str | None) -> str | None:
+def template_of_old_run(name_or_path: str, chat_template: str | None) -> str | None:
     """`data.chat_template` for a run of release 0.1 or 0.2, which read no processor's template."""
     return _PLAIN if chat_template is None and processor_template(name_or_path) else chat_template
 
 
 def inline_template_file(chat_template: str) -> str:
-    """The same value of `data.chat_template`, with a file's text in place of its name."""
+    """If this value of `data.chat_template` names a file, replace it with the file's text."""
     if chat_template == _PLAIN or _is_jinja(chat_template):
         return chat_template
     try:
@@ -99,6 +99,10 @@ _ADD_INSTRUCTION = """\
 
 
 def for_export(form: ChatFormat, thinks: bool, instruction: str | None) -> str:
+    """The chat template that other tools get, which also adds the run's `data.instruction`.
+
+    Without the instruction, a tuned model would get prompts that it was never trained on.
+    """
     template = form.template.for_export(thinks)
     if not instruction:
         return template
@@ -108,6 +112,6 @@ def for_export(form: ChatFormat, thinks: bool, instruction: str | None) -> str:
 
 
 def without_instruction(template: str) -> str:
-    """For an export that lit_sft loads, whose instruction is a setting and may be replaced."""
+    """Undo `for_export`'s instruction. When lit_sft loads an export, a setting supplies it."""
     part = re.compile(f"{re.escape(_START)}.*?\n{re.escape(_END)}", re.DOTALL)
     return part.sub("", template, count=1)

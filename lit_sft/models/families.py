@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """A factor, and then a bound that tanh keeps them within. Neither changes their order."""
+    """Some families scale their logits, or bound them with tanh. Neither changes their order."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -26,7 +26,7 @@ class LogitTransform:
         return logits
 
     def back(self, gradient: Tensor, transformed: Tensor) -> Tensor:
-        """From the gradient of the `transformed` logits to that of the head's own, in place."""
+        """The backward pass, in place: turns the gradient of `transformed` into the input's."""
         if self.softcap:
             gradient.mul_(1 - (transformed / self.softcap).square_())
         if self.scale != 1:
@@ -36,12 +36,12 @@ class LogitTransform:
 
 @dataclass(frozen=True)
 class Family:
-    """In each of these, the head is a matrix without a bias."""
+    """What lit_sft must know about a family. In every known family, the head has no bias."""
 
     packs: bool = True  # whether only attention mixes tokens
-    own_layers: bool = False  # whether layers.py can take the place of its decoder layer
+    own_layers: bool = False  # whether nn/decoder.py can replace its decoder layer
     norm_offset: float = 0  # what its norms add to their weight
-    one_window: bool = False  # whether the config's window is that of every layer
+    one_window: bool = False  # whether the config's sliding window applies to every layer
     # The keys of its config that change the attention scores, and the logits
     score_softcap: str | None = None
     logit_factor: str | None = None
@@ -58,7 +58,7 @@ class Family:
 
 _SOFTCAP = "final_logit_softcapping"
 
-# By `model_type`. A wrapper that is listed here is run as its language model alone.
+# By `model_type`. A multimodal model that is listed here is run as its language model alone.
 FAMILIES = {
     "baichuan": Family(own_layers=True),
     "cohere": Family(logit_factor="logit_scale"),
@@ -70,7 +70,7 @@ FAMILIES = {
         score_softcap="attn_logit_softcapping",
         logit_softcap=_SOFTCAP,
     ),
-    "gemma3": Family(own_layers=True, norm_offset=1),  # this wrapper ignores the soft cap
+    "gemma3": Family(own_layers=True, norm_offset=1),  # multimodal, and ignores the soft cap
     "gemma3_text": Family(own_layers=True, norm_offset=1, logit_softcap=_SOFTCAP),
     "gemma4": Family(logit_softcap=_SOFTCAP),
     "gemma4_text": Family(logit_softcap=_SOFTCAP),
@@ -120,7 +120,7 @@ def family_of(config: Any) -> Family | None:
 
 
 def why_unpacked(config: Any) -> str | None:
-    """Why several sequences cannot share one row of this model, if they cannot."""
+    """Why this model cannot run packed sequences, or None if it can."""
     family = family_of(config)
     if family is None:
         return f"{config.model_type} is not known to give the same result when packed"
@@ -136,7 +136,8 @@ def can_be_padded(model: Any) -> bool:
     config = model.config
     if _rotates_by_length(config):
         return False
-    # Of the others, a recurrent layer may take padding into its state, and a wrapper may count it.
+    # In an unknown family, a recurrent layer may take padding into its state, and a multimodal
+    # model may count padding in its positions.
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
     only_attends = model._supports_sdpa and not convolves and config.get_text_config() is config
     return bool(family_of(config)) or only_attends

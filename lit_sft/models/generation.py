@@ -1,13 +1,13 @@
-"""How a model decodes, and where it stops."""
+"""The settings for generating text."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from lit_sft.errors import at_least, require
 
-# Switches sampling off. Its settings must then be neutral, or `Generation` refuses them.
+# Switches sampling off. `Generation` then refuses any sampling setting that is not neutral.
 GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
-TOKENS_WITHOUT_DATA = 512  # what max_new_tokens: auto is where there are no answers to go by
+TOKENS_WITHOUT_DATA = 512  # the value of `max_new_tokens: auto` when there are no reference answers
 
 
 @dataclass
@@ -51,5 +51,5 @@ class Generation:
 
     @property
     def token_limit(self) -> int:
-        """`max_new_tokens` as a number. A job that has data has replaced auto before it asks."""
+        """`max_new_tokens` as a number. A job with data resolves auto before reading this."""
         return TOKENS_WITHOUT_DATA if self.max_new_tokens == "auto" else self.max_new_tokens

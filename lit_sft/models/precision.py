@@ -1,4 +1,4 @@
-"""From Lightning's names for a precision to the frozen weights' dtype."""
+"""Choosing the frozen weights' dtype, given Lightning's name for a precision."""
 
 import torch
 
@@ -11,7 +11,7 @@ _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
 
 def default_device() -> str:
-    """Not Apple's MPS, which has no distributed backend."""
+    """Never Apple's MPS, which has no distributed backend."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

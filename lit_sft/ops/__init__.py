@@ -1,6 +1,6 @@
 """The operations that a step spends its time on, other than the frozen matrix products.
 
-Each op has a file. `plain` is its definition, and autograd gives that one's gradient. The
-fast version computes the same with less memory and fewer passes over it. `kernels` compares the
-two on the user's device before the fast one is used.
+Each op has a plain definition, whose gradient comes from autograd, and a fast version, which
+computes the same with less memory and fewer passes over that memory. `kernels` compares the two on
+the user's device before the fast version is used.
 """

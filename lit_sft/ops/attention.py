@@ -1,8 +1,8 @@
 """Causal attention over a pack's spans, with grouped key heads, a window, a soft cap and ALiBi.
 
-Queries, keys and values are [tokens, heads, width]. An object serves one forward pass, and makes
-the tables that all layers share once. Where attention needs a bias or its scores in memory, it
-takes a block of queries at a time, so that memory is linear in the length.
+Queries, keys and values are [tokens, heads, width]. An `Attention` object serves one forward pass,
+and builds the bias tables once for all layers. Where attention needs a bias or its scores in
+memory, it takes a block of queries at a time, so that memory is linear in the length.
 """
 
 import math
@@ -21,7 +21,7 @@ from lit_sft.spans import Spans
 
 # cuDNN is left out. It builds a graph for each new shape, and its backward pass can give NaN.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# With more keys a token than this, the gathered keys are made again for the backward pass.
+# With more gathered keys per token than this, the backward pass gathers them again.
 _MOST_KEYS_KEPT = 1.5
 _ALIGNMENT = 16
 BLOCK = 256  # queries
@@ -29,12 +29,12 @@ BLOCK = 256  # queries
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """How a layer scores a key against a query."""
+    """How a layer computes its attention scores."""
 
     scale: float
     slopes: tuple[float, ...] | None = None  # ALiBi's, as floats that no cast can round
     window: int | None = None  # how many keys a query sees, its own included
-    softcap: float | None = None  # a bound that tanh keeps the scores within
+    softcap: float | None = None  # tanh keeps the scores within this bound
 
 
 def aligned(size: int) -> int:
@@ -43,7 +43,10 @@ def aligned(size: int) -> int:
 
 
 def dense_bias(spec: AttentionSpec, queries: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
-    """[batch, heads or 1, queries, keys] for query positions of [batch, queries]; causal too."""
+    """The causal mask plus ALiBi, as [batch, heads or 1, queries, keys].
+
+    `queries` holds the queries' positions, as [batch, queries].
+    """
     distance = (queries[..., None] - torch.arange(keys, device=queries.device))[:, None]
     slopes = torch.tensor(spec.slopes or (0.0,)).to(queries.device, non_blocking=True)
     # Distances stay integers until they are multiplied: bf16 cannot count past 256.
@@ -62,7 +65,7 @@ def sdpa(
         assert bias is not None
         return recomputed(_softcapped, query, key, value, bias, spec.scale, spec.softcap)
     if query.is_cuda:
-        key, value = _for_each_head(query, key, value)
+        key, value = _repeat_key_heads(query, key, value)
     with sdpa_kernel(_SDPA_BACKENDS):
         return F.scaled_dot_product_attention(
             query,
@@ -75,9 +78,9 @@ def sdpa(
         )
 
 
-def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Heads are the second dimension. On a GPU, grouped key heads would send torch's attention to
-    the kernel that stores all scores."""
+def _repeat_key_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each query head (dimension 1) its own key head. On a GPU, grouped key heads would send
+    torch's attention to the kernel that stores all scores."""
     groups = query.size(1) // key.size(1)
     if groups == 1:
         return key, value
@@ -88,7 +91,7 @@ def _softcapped(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float
 ) -> Tensor:
     """None of torch's kernels has a soft cap, so this stores the scores."""
-    key, value = _for_each_head(query, key, value)
+    key, value = _repeat_key_heads(query, key, value)
     scores = torch.add(bias, (query @ key.mT).mul_(scale / softcap).tanh_(), alpha=softcap)
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
@@ -125,11 +128,11 @@ class Attention:
         return self.attend(query, key, value, spec)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Here each span has keys and values of its own."""
+        """Attention on gathered keys and values, of which each span has its own."""
         if self.spans.gathers:
             query = query.contiguous()  # a view of fused q, k and v would keep all three alive
-        if self.on_gpu and not spec.softcap:  # once, or each block would keep a copy
-            key, value = _for_each_head(query, key, value)
+        if self.on_gpu and not spec.softcap:  # here, or each block would keep its own copy
+            key, value = _repeat_key_heads(query, key, value)
         outputs = []
         for own in zip(
             query.split(self.spans.query_lengths),
@@ -171,8 +174,8 @@ class Attention:
         return sdpa(query, key[:, :, seen], value[:, :, seen], bias, spec)
 
     def _bias(self, spec: AttentionSpec, like: Tensor, queries: slice, keys: slice) -> Tensor:
-        """The bias depends only on distances. So the table of the last block that any span has
-        serves all blocks, spans and layers."""
+        """The bias depends only on distances, so one table serves all blocks, spans and layers:
+        the table of the longest span's last block."""
         if spec not in self._biases:
             longest = max(self.spans.key_lengths)
             size = aligned(longest) if longest <= BLOCK else math.ceil(longest / BLOCK) * BLOCK

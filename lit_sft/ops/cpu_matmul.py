@@ -1,7 +1,7 @@
 """Half-precision matrix products on a CPU that has no instructions for them.
 
-There torch's own are 3 to 200 times slower than in fp32. A product of copies in fp32, rounded
-once, is also what those instructions compute.
+On such a CPU, torch's half-precision products are 3 to 200 times slower than its fp32 products. So
+we multiply fp32 copies and round once, which is also what those instructions compute.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -40,12 +40,12 @@ def is_slow(device: torch.device, dtype: torch.dtype, generates: bool = False) -
 def at_full_speed(
     device: torch.device, dtype: torch.dtype, generates: bool = False
 ) -> AbstractContextManager[Any]:
-    """Surrounds forward and backward passes. It does nothing where torch's products are fast."""
+    """A context for forward and backward passes. It does nothing if torch's products are fast."""
     return InFp32() if is_slow(device, dtype, generates) else nullcontext()
 
 
 class InFp32(TorchDispatchMode):
-    """A dispatch mode, since that also reaches transformers' layers and autograd's own products."""
+    """This is a dispatch mode so that it also covers transformers' layers and autograd."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -76,7 +76,7 @@ def _is_worth_copying(op: Any, args: tuple[Any, ...]) -> bool:
     if op not in (aten.mm.default, aten.mm.out, aten.addmm.default):
         return True
     left, right = args[-2:]
-    is_linear_layer = right.stride(0) == 1  # the only layout for which torch's own is tolerable
+    is_linear_layer = right.stride(0) == 1  # torch's product is tolerable only with these strides
     return len(left) >= _LEAST_ROWS or not is_linear_layer
 
 

@@ -1,4 +1,4 @@
-"""Inputs on which a fast op is compared with its plain one, at the model's own widths."""
+"""Inputs on which a fast op is compared with its plain version, at the model's own widths."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_sft.ops.attention import AttentionSpec
-from lit_sft.ops.compiling import Function
 from lit_sft.ops.flash import COLUMNS
+from lit_sft.ops.fused import Function
 from lit_sft.ops.grouped_linear import Groups
 from lit_sft.ops.lora import Mask, Projection
 from lit_sft.spans import Spans
 
-# torch.compile tunes a kernel for the first sizes that it meets, and takes sizes that are equal
-# then to be equal always. So these are of a real pack's order, and prime.
+# torch.compile tunes a kernel for the first sizes that it sees, and assumes that sizes which are
+# equal then will always be equal. So these sizes are about those of a real pack, and are prime.
 _TOKENS = 509
 _ANSWERS = 61
 
@@ -29,12 +29,15 @@ class Sizes:
     key_heads: int
     head_width: int
     vocabulary: int
-    specs: tuple[AttentionSpec, ...]  # each kind that the layers have
-    lora_groups: tuple[int, ...] = (1, 2)  # each number of LoRA layers that read one input
+    specs: tuple[AttentionSpec, ...]  # each distinct spec among the attention layers
+    lora_groups: tuple[int, ...] = (
+        1,
+        2,
+    )  # the sizes of the groups of LoRA layers that share an input
 
 
 class Examples:
-    """Each method returns the inputs for the op of its name, the same ones every time."""
+    """Each method returns the inputs for the op of the same name. They are deterministic."""
 
     def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
         self.sizes, self.device, self.dtype = sizes, device, dtype
@@ -76,22 +79,22 @@ class Examples:
     def widening(self) -> tuple[Any, ...]:
         heads = self.sizes.heads
         shapes = ((heads, COLUMNS), (_TOKENS, 1, COLUMNS), (COLUMNS,))
-        fused = self._input(_TOKENS, 3, heads, self.sizes.head_width)
-        return fused, *(self._random(*shape) for shape in shapes)
+        qkv = self._input(_TOKENS, 3, heads, self.sizes.head_width)
+        return qkv, *(self._random(*shape) for shape in shapes)
 
     def cross_entropy(self) -> tuple[Any, ...]:
         logits = self._random(_ANSWERS, self.sizes.vocabulary, deviation=3)
         return logits, self._integers(0, self.sizes.vocabulary, _ANSWERS)
 
     def grouped_linear(self) -> tuple[Any, ...]:
-        """Four experts, of which the second gets no token. A whole one would be slow to check."""
+        """Four experts, of which the second gets no token. They are small, for a quick check."""
         width = self.sizes.hidden
         ends = torch.tensor([100, 100, 101, _TOKENS], dtype=torch.int32).to(self.device)
         weights = self._input(4, 64, width, deviation=width**-0.5)
         return self._input(_TOKENS, width), weights, Groups(ends, _TOKENS)
 
     def attention(self) -> tuple[Any, ...]:
-        """Three sequences: one whole, one that shares 280 of its tokens, and one of one token."""
+        """Three sequences. The second shares 280 tokens with the first, and the third has 1."""
         sizes, tokens = self.sizes, torch.arange(_TOKENS)
         paths = [tokens[:320], torch.cat([tokens[:280], tokens[320:-1]]), tokens[-1:]]
         spans = Spans.of(paths, [320, _TOKENS - 321, 1], _TOKENS).to(self.device)
@@ -140,8 +143,8 @@ def _call_lora(
     return torch.stack([y for n in groups for y in function(x, a[:n], projections[:n])])
 
 
-def _call_widening(function: Function, fused: Tensor, *columns: Tensor) -> Tensor:
-    return torch.stack(function(*fused.unbind(1), columns))
+def _call_widening(function: Function, qkv: Tensor, *columns: Tensor) -> Tensor:
+    return torch.stack(function(*qkv.unbind(1), columns))
 
 
 _CALLS: dict[str, Function] = {

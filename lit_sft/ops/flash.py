@@ -8,6 +8,7 @@ make up the multiple of 8 that the kernel needs.
 """
 
 import inspect
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,21 +17,20 @@ from torch import Tensor
 from torch.nn import attention as registry
 from torch.nn.attention.varlen import varlen_attn
 
-from lit_sft.ops import widening
 from lit_sft.ops.attention import Attention, AttentionSpec
-from lit_sft.ops.compiling import Function
+from lit_sft.ops.fused import Compiler, Function
 from lit_sft.spans import Spans
 
 COLUMNS = 8
 _WIDEST_HEAD = 256
-_MOST_POSITIONS = 1 << 16  # that two numbers in half precision can hold
-# Kernels that can take the place of torch's own FlashAttention 2, best first: torch's name for
-# each, the module that it needs, and the compute capabilities that it runs on
+_MOST_POSITIONS = 1 << 16  # what a sum of two half-precision numbers holds exactly
+# Kernels that can replace torch's own FlashAttention 2, best first. Each entry has torch's name for
+# the kernel, the module that the kernel needs, and the compute capabilities that it runs on.
 _NEWER = {
     "flash3": ("FA3", "flash_attn_interface", (9,)),
     "flash4": ("FA4", "flash_attn.cute", (9, 10)),
 }
-# torch 2.11 takes fewer key heads than query heads without being asked, and has no such option.
+# torch 2.11 always allows grouped-query attention, and has no option for it.
 _HAS_GQA_OPTION = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _GQA: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_OPTION else {}
 
@@ -40,30 +40,30 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
         return "flash attention needs a GPU"
     if dtype == torch.float32:
         return "flash attention needs half precision"
-    if (_generation(device) or 8) < 8:
+    if (_capability(device) or 8) < 8:
         return "flash attention needs an A100 or a later GPU"
     return None
 
 
 def versions(device: torch.device) -> list[str]:
-    """Those that are installed and made for this GPU, best first."""
+    """The flash versions that are installed and made for this GPU, best first."""
     newer = [
         version
-        for version, (_, module, generations) in _NEWER.items()
-        if _generation(device) in generations and _is_installed(module)
+        for version, (_, module, capabilities) in _NEWER.items()
+        if _capability(device) in capabilities and _is_installed(module)
     ]
     return [*newer, "flash"]
 
 
-def _generation(device: torch.device) -> int | None:
-    """None if the GPU is not here, as when `plan` asks about one."""
+def _capability(device: torch.device) -> int | None:
+    """The major compute capability. None if there is no GPU, as when `plan` assumes one."""
     return torch.cuda.get_device_capability(device)[0] if torch.cuda.is_available() else None
 
 
 def _is_installed(module: str) -> bool:
     try:
         return find_spec(module) is not None
-    except ImportError:  # of the package that holds it
+    except ImportError:  # the module's parent package is missing
         return False
 
 
@@ -75,23 +75,41 @@ def activate(version: str) -> None:
         registry.restore_flash_attention_impl()
 
 
+def widening(query: Tensor, key: Tensor, value: Tensor, columns: Sequence[Tensor]) -> list[Tensor]:
+    """Append columns to each head of the queries, keys and values.
+
+    Each input is [tokens, heads, width], and its columns broadcast to [tokens, heads, columns].
+    """
+    pairs = zip((query, key, value), columns, strict=True)
+    return [torch.cat([x, extra.expand(*x.shape[:-1], -1)], -1) for x, extra in pairs]
+
+
+class FastWidening(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compiler: Compiler, query: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        key, value, columns = others
+        ctx.width = query.size(-1)
+        return tuple(compiler(widening)(query, key, value, list(columns)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(grad[..., : ctx.width] for grad in grads), None
+
+
 class FlashAttention(Attention):
-    def __init__(
-        self, spans: Spans, on_gpu: bool = False, widen: Function = widening.plain
-    ) -> None:
+    def __init__(self, spans: Spans, on_gpu: bool = False, widen: Function = widening) -> None:
         super().__init__(spans, on_gpu)
         self._widen = widen
         self._columns: dict[AttentionSpec, tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         spans, width = self.spans, value.size(-1)
-        if max(spans.query_lengths) == 1:
-            # A filler pack, or the last layer of bare prompts. The kernel would take its
-            # decoding path, which the check at start-up does not cover.
-            return super().attend(query, key, value, spec)
-        if spec.softcap or width > _WIDEST_HEAD:  # as in Gemma 2, and in Gemma 4's global layers
-            return super().attend(query, key, value, spec)
-        if spec.slopes and max(spans.key_lengths) > _MOST_POSITIONS:
+        # With one query in each span (a filler pack, or the last layer of a prefill), the kernel
+        # would take its decoding path, which the check at start-up does not cover.
+        decodes = max(spans.query_lengths) == 1
+        is_unsupported = spec.softcap or width > _WIDEST_HEAD  # Gemma 2; Gemma 4's global layers
+        is_too_long = spec.slopes and max(spans.key_lengths) > _MOST_POSITIONS
+        if decodes or is_unsupported or is_too_long:
             return super().attend(query, key, value, spec)
         if spec.slopes:
             query, key, value = self._fold_alibi(query, key, value, spec)
@@ -113,7 +131,7 @@ class FlashAttention(Attention):
 
     def _fold_alibi(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
-    ) -> list[Tensor]:
+    ) -> Sequence[Tensor]:
         if spec not in self._columns:
             self._columns[spec] = (
                 _slope_columns(spec, query.dtype).to(query.device, non_blocking=True),

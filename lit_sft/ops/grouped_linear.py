@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_sft.ops.compiling import Backend
+from lit_sft.ops.fused import Compiler
 
 _ALIGNMENT = 16  # bytes, to which torch's kernel needs the rows of each matrix aligned
-_GENERATIONS_WITH_KERNEL = (9, 10)  # the compute capabilities of the H100 and the B200
+_CAPABILITIES_WITH_KERNEL = (9, 10)  # the H100 and the B200
 
 
 @dataclass
 class Groups:
-    """All products of one layer share one of these, so that the host waits at most once."""
+    """All products of a layer share one `Groups`, so the host waits for the GPU at most once."""
 
     ends: Tensor  # the row at which each group ends, in int32
     rows: int
@@ -41,25 +41,25 @@ def plain(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
     return torch.cat([F.linear(part, matrices[g]) for part, g in zip(parts, filled, strict=True)])
 
 
-def fast(_backend: Backend, x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-    """It has only matrix products, so there is nothing to compile."""
+def fast(_compiler: Compiler, x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+    """This op has only matrix products, so there is nothing to compile."""
     return _GroupedLinear.apply(x, weights, groups)
 
 
-def _suits_one_call(x: Tensor, weights: Tensor) -> bool:
-    """On other GPUs, `grouped_mm` waits for the device at each call, and multiplies for empty
-    groups too."""
+def _can_use_grouped_mm(x: Tensor, weights: Tensor) -> bool:
+    """On a GPU that lacks its kernel, `grouped_mm` waits for the device at each call, and also
+    multiplies for empty groups."""
     if x.is_meta or any(size * x.element_size() % _ALIGNMENT for size in weights.shape[1:]):
         return False
     if not x.is_cuda:
         return True
-    generation, _ = torch.cuda.get_device_capability(x.device)
-    return x.dtype == torch.bfloat16 and generation in _GENERATIONS_WITH_KERNEL
+    capability, _ = torch.cuda.get_device_capability(x.device)
+    return x.dtype == torch.bfloat16 and capability in _CAPABILITIES_WITH_KERNEL
 
 
-def _by_group(x: Tensor, matrices: Tensor, groups: Groups, in_one_call: bool) -> Tensor:
+def _by_group(x: Tensor, matrices: Tensor, groups: Groups, use_grouped_mm: bool) -> Tensor:
     """Each group's rows times its matrix."""
-    if in_one_call:
+    if use_grouped_mm:
         return F.grouped_mm(x, matrices, offs=groups.ends)
     result = x.new_empty(len(x), matrices.size(2))
     for group, rows in groups.filled.items():
@@ -67,8 +67,8 @@ def _by_group(x: Tensor, matrices: Tensor, groups: Groups, in_one_call: bool) ->
     return result
 
 
-def _weight_gradient(upstream: Tensor, x: Tensor, groups: Groups, in_one_call: bool) -> Tensor:
-    if in_one_call:
+def _weight_gradient(upstream: Tensor, x: Tensor, groups: Groups, use_grouped_mm: bool) -> Tensor:
+    if use_grouped_mm:
         return F.grouped_mm(upstream.T, x, offs=groups.ends)
     result = x.new_zeros(len(groups.ends), upstream.size(1), x.size(1))
     for group, rows in groups.filled.items():
@@ -77,22 +77,22 @@ def _weight_gradient(upstream: Tensor, x: Tensor, groups: Groups, in_one_call: b
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """Keeps `weights` itself for the backward pass. Autograd would keep a transposed view, and so
-    hold on to all that ZeRO-3 has gathered."""
+    """Saves `weights` itself for the backward pass. Autograd would save a transposed view, which
+    would keep ZeRO-3 from freeing the gathered weights."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-        ctx.groups, ctx.in_one_call = groups, _suits_one_call(x, weights)
+        ctx.groups, ctx.use_grouped_mm = groups, _can_use_grouped_mm(x, weights)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights)
-        return _by_group(x, weights.mT, groups, ctx.in_one_call)
+        return _by_group(x, weights.mT, groups, ctx.use_grouped_mm)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weights = ctx.saved_tensors
         upstream = upstream.contiguous()
-        of_x = of_weights = None
+        grad_x = grad_weights = None
         if ctx.needs_input_grad[0]:
-            of_x = _by_group(upstream, weights, ctx.groups, ctx.in_one_call)
+            grad_x = _by_group(upstream, weights, ctx.groups, ctx.use_grouped_mm)
         if ctx.needs_input_grad[1]:
-            of_weights = _weight_gradient(upstream, x, ctx.groups, ctx.in_one_call)
-        return of_x, of_weights, None
+            grad_weights = _weight_gradient(upstream, x, ctx.groups, ctx.use_grouped_mm)
+        return grad_x, grad_weights, None

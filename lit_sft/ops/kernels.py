@@ -1,4 +1,4 @@
-"""Which version of each op a model runs, and the check that a fast one must pass first."""
+"""Which version of each op a model runs, and the check that a fast version must pass first."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -8,37 +8,27 @@ import torch
 from torch import Tensor
 
 from lit_sft.errors import first_line
-from lit_sft.ops import (
-    cpu_matmul,
-    cross_entropy,
-    examples,
-    flash,
-    grouped_linear,
-    lora,
-    rms_norm,
-    rotation,
-    swiglu,
-    widening,
-)
+from lit_sft.ops import cpu_matmul, examples, flash, fused, grouped_linear, lora
 from lit_sft.ops.attention import Attention
-from lit_sft.ops.compiling import Backend, Function, compiled, eager
 from lit_sft.ops.examples import Examples, Sizes
+from lit_sft.ops.fused import Compiler, Function, compiled, eager
 from lit_sft.spans import Spans
 
 KernelChoice = Literal["auto", "compiled", "plain"]
-Gather = Callable[[Any], list[Any]]  # one value from each process
+Gather = Callable[[Any], list[Any]]  # an all-gather: returns one value from each process
 
-_FUNCTIONS = {
-    "rms_norm": rms_norm,
-    "swiglu": swiglu,
-    "rotation": rotation,
-    "lora": lora,
-    "cross_entropy": cross_entropy,
-    "grouped_linear": grouped_linear,
-    "widening": widening,
+# The plain and the fast version of each op. A fast version's first argument is a `Compiler`.
+_FUNCTIONS: dict[str, tuple[Function, Function]] = {
+    "rms_norm": (fused.rms_norm, fused.FastRMSNorm.apply),
+    "swiglu": (fused.swiglu, fused.fast_swiglu),
+    "rotation": (fused.rotation, fused.fast_rotation),
+    "lora": (lora.plain, lora.fast),
+    "cross_entropy": (fused.cross_entropy, fused.fast_cross_entropy),
+    "grouped_linear": (grouped_linear.plain, grouped_linear.fast),
+    "widening": (flash.widening, flash.FastWidening.apply),
 }
 OPS = ("attention", *_FUNCTIONS)
-# The size of an error as a share of the result's. A few roundings give a third of this or less.
+# The largest relative error. Rounding alone gives a third of this or less.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _TO_COMPILE = (
     "torch.compile needs a C++ compiler and Python's headers, which on Debian and Ubuntu come with "
@@ -47,12 +37,12 @@ _TO_COMPILE = (
 
 
 def gather_alone(value: Any) -> list[Any]:
-    """The `Gather` of a lone process."""
+    """The `Gather` of a job with one process."""
     return [value]
 
 
 class Kernels:
-    """A model's layers share one of these. Its ops are the plain ones until `choose` is called."""
+    """The ops that a model's layers share. They are the plain versions until `choose` is called."""
 
     attention: Callable[[Spans], Attention]
     rms_norm: Function
@@ -65,12 +55,13 @@ class Kernels:
 
     def __init__(self, choice: KernelChoice = "auto") -> None:
         self.choice = choice
-        self.failures: dict[str, str] = {}  # why an op is not the version that was meant
+        self.failures: dict[
+            str, str
+        ] = {}  # for each op that fell back, why its best version failed
         self.use({}, on_gpu=False)
 
-    def use(self, versions: dict[str, str], on_gpu: bool, compiler: Backend | None = None) -> None:
-        """Take these versions of the model's ops, unchecked. A memory trace has its own
-        `compiler`."""
+    def use(self, versions: dict[str, str], on_gpu: bool, compiler: Compiler | None = None) -> None:
+        """Use these versions without checking them. A memory trace passes its own `compiler`."""
         self.versions, self.on_gpu = versions, on_gpu
         for op in _FUNCTIONS:
             setattr(self, op, _function(op, versions.get(op, "plain"), compiler))
@@ -104,19 +95,15 @@ class Kernels:
         dtype: torch.dtype,
         gather: Gather = gather_alone,
     ) -> None:
-        """Take each op's best version that gives the plain one's results in every process."""
+        """Use each op's best version that matches the plain version in every process."""
         candidates = self.candidates(ops, device, dtype)
         self.failures = {}
         unchecked = list(candidates)
         while unchecked:
-            # Each process sends its versions too, since their GPUs or packages may differ.
-            own = {
-                op: (
-                    candidates[op],
-                    _failure(op, candidates[op][0], Examples(sizes, device, dtype)),
-                )
-                for op in unchecked
-            }
+            own = {}
+            for op in unchecked:
+                failure = _failure(op, candidates[op][0], Examples(sizes, device, dtype))
+                own[op] = candidates[op], failure  # GPUs and packages may differ between processes
             reports, unchecked = gather(own), []
             for op in own:
                 lists, failures = zip(*(report[op] for report in reports), strict=True)
@@ -136,16 +123,17 @@ class Kernels:
         return "; ".join(f"{version} {', '.join(ops)}" for version, ops in by_version.items())
 
 
-def _function(op: str, version: str, compiler: Backend | None = None) -> Function:
+def _function(op: str, version: str, compiler: Compiler | None = None) -> Function:
     if op == "attention":
         return Attention if version == "plain" else flash.FlashAttention
+    plain, fast = _FUNCTIONS[op]
     if version == "plain":
-        return _FUNCTIONS[op].plain
-    return partial(_FUNCTIONS[op].fast, (compiler or compiled) if version == "compiled" else eager)
+        return plain
+    return partial(fast, (compiler or compiled) if version == "compiled" else eager)
 
 
 def _failure(op: str, version: str, given: Examples) -> str | None:
-    """What is wrong with a version of an op, if anything. The plain one runs in fp32."""
+    """What is wrong with a version of an op, if anything, against the plain version in fp32."""
     if version == "plain":
         return None
     # The check needs gradients and a true fp32, whatever modes its caller is in.
@@ -176,7 +164,7 @@ def _copy(x: Any, dtype: torch.dtype) -> Any:
 
 
 def _results(op: str, version: str, inputs: list[Any]) -> dict[str, Tensor]:
-    """The op's output and, for a fixed gradient of that, the gradient of each input."""
+    """The op's output, and the gradient of each input for a fixed upstream gradient."""
     function = _function(op, version)
     if op == "cross_entropy":
         with torch.no_grad():  # as in the head

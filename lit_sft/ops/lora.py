@@ -2,7 +2,7 @@
 
 The op takes all projections that read one input, such as q, k and v, so that they share its
 passes over that input. `a` holds their A matrices, as [projections, rank, features]. They must
-agree in their dropout's rate.
+all have the same dropout rate.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_sft.ops.compiling import Backend
+from lit_sft.ops.fused import Compiler
 
 
 class Mask(NamedTuple):
@@ -54,7 +54,9 @@ def plain(x: Tensor, a: Tensor, projections: Sequence[Projection]) -> list[Tenso
     return results
 
 
-def fast(backend: Backend, x: Tensor, a: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+def fast(
+    compiler: Compiler, x: Tensor, a: Tensor, projections: Sequence[Projection]
+) -> list[Tensor]:
     device = x.device.type
     if torch.is_autocast_enabled(device):  # or each projection would cast, and keep, its own copy
         x = x.to(torch.get_autocast_dtype(device))
@@ -62,7 +64,7 @@ def fast(backend: Backend, x: Tensor, a: Tensor, projections: Sequence[Projectio
     inputs: Sequence[Tensor] = [x] * len(projections)
     masks = [projection.mask for projection in projections if projection.mask]
     if masks:
-        low_rank, *aliases = _DropAndReduce.apply(backend, x, a, masks)
+        low_rank, *aliases = _DropAndReduce.apply(compiler, x, a, masks)
         inputs = aliases or inputs
     else:
         low_rank = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2]).transpose(0, 1)
@@ -92,14 +94,14 @@ def _drop_backward(
     token_keys: Tensor,
     threshold: int,
     feature_keys: list[Tensor],
-    grads_of_dropped: Tensor,
-    grads_of_bases: list[Tensor],
+    dropped_grads: Tensor,
+    base_grads: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """The dropped inputs again, and the sum of all gradients of `x`."""
+    """The inputs after dropout, recomputed, and the sum of all gradients of `x`."""
     kept = _kept(x, token_keys, threshold, feature_keys)
-    grad_x = torch.addcmul(grads_of_bases[0], grads_of_dropped[0], kept[0])
+    grad_x = torch.addcmul(base_grads[0], dropped_grads[0], kept[0])
     for index in range(1, len(feature_keys)):
-        grad_x.add_(grads_of_bases[index]).addcmul_(grads_of_dropped[index], kept[index])
+        grad_x.add_(base_grads[index]).addcmul_(dropped_grads[index], kept[index])
     return kept.mul_(x), grad_x
 
 
@@ -107,34 +109,34 @@ class _DropAndReduce(torch.autograd.Function):
     """A(dropout(x)) for all projections, as [projections, tokens, rank].
 
     It keeps only `x`, where autograd would keep a mask and a dropped copy for each projection. If
-    `x` needs a gradient, it also returns an alias of `x` for each frozen layer to read. Their
-    gradients so arrive here, and are summed in the pass that applies the masks.
+    `x` needs a gradient, it also returns an alias of `x` for each frozen layer to read. Those
+    layers' gradients then arrive here, and are summed in the pass that applies the masks.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, x: Tensor, a: Tensor, masks: list[Mask]
+        ctx: Any, compiler: Compiler, x: Tensor, a: Tensor, masks: list[Mask]
     ) -> tuple[Tensor, ...]:
-        ctx.backend = backend
+        ctx.compiler = compiler
         ctx.keys = masks[0].token_keys, masks[0].threshold, [mask.feature_keys for mask in masks]
         ctx.save_for_backward(x, a)
-        low_rank = torch.bmm(backend(_drop)(x, *ctx.keys), a.mT)
+        low_rank = torch.bmm(compiler(_drop)(x, *ctx.keys), a.mT)
         aliases = [x.view_as(x) for _ in masks] if ctx.needs_input_grad[1] else []
         return low_rank, *aliases
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *grads_of_bases: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *base_grads: Tensor) -> tuple[Tensor | None, ...]:
         x, a = ctx.saved_tensors
-        if grads_of_bases:
-            grads = torch.bmm(grad, a), list(grads_of_bases)
-            dropped, grad_x = ctx.backend(_drop_backward)(x, *ctx.keys, *grads)
+        if base_grads:
+            grads = torch.bmm(grad, a), list(base_grads)
+            dropped, grad_x = ctx.compiler(_drop_backward)(x, *ctx.keys, *grads)
         else:
-            dropped, grad_x = ctx.backend(_drop)(x, *ctx.keys), None
+            dropped, grad_x = ctx.compiler(_drop)(x, *ctx.keys), None
         return None, grad_x, torch.bmm(grad.mT, dropped), None
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """In one kernel. With beta 0, what the output held before is ignored."""
+    """Scales and multiplies in one kernel. With beta 0, the empty tensor's values are ignored."""
     return left.new_empty(len(left), right.size(1)).addmm_(left, right, beta=0, alpha=scale)
 
 
@@ -151,7 +153,7 @@ class _ExpandAndAdd(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         low_rank, b = ctx.saved_tensors
-        if grad.is_cpu:  # where a thin product is two to four times as fast in these layouts
+        if grad.is_cpu:  # on a CPU, a thin product is 2 to 4 times as fast with these strides
             grad_low_rank = _scaled_product(grad, b.T.contiguous().T, ctx.scale)
             grad_b = _scaled_product(low_rank.T, grad, ctx.scale).T
         else:

@@ -38,7 +38,7 @@ _SUPPORTED_VALUES: dict[str, list[Any]] = {
 def read_adapter(name_or_path: str, base: str | None = None) -> TunedWeights:
     """Given the source of the `base` model, the weights get that model's current layer names."""
     adapter = read_as_stored(name_or_path, base)
-    return adapter_names.fitted(adapter, base) if base else adapter
+    return adapter_names.convert_adapter(adapter, base) if base else adapter
 
 
 def read_as_stored(name_or_path: str, base: str | None) -> TunedWeights:

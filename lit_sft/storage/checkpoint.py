@@ -79,10 +79,12 @@ class Checkpoint:
         weights = TunedWeights(**stored, path=path, provenance=provenance)
         optimizer = OptimizerState(**content["optimizer"]) if content["optimizer"] else None
         if base:
-            weights = adapter_names.fitted(weights, base)
+            weights = adapter_names.convert_adapter(weights, base)
         if base and optimizer:
             moments = optimizer.moments.items()
-            optimizer.moments = {kind: adapter_names.renamed(each, base) for kind, each in moments}
+            optimizer.moments = {
+                kind: adapter_names.convert_moments(each, base) for kind, each in moments
+            }
         schedule, settings, chosen = content["schedule"], content["settings"], content["chosen"]
         return cls(step, weights, optimizer, schedule, settings, identity, chosen)
 

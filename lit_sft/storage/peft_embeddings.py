@@ -61,7 +61,7 @@ def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[
 
 def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
     """Convert another tool's adapter to lit_sft's format, without changing what it computes."""
-    adapter = adapter_names.fitted(adapter, base)
+    adapter = adapter_names.convert_adapter(adapter, base)
     base_config = load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
     ends = embedding_and_head(model)

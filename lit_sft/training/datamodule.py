@@ -30,7 +30,7 @@ from lit_sft.data.tokenize.splits import SplitBuilder, report
 from lit_sft.errors import UserError, at_least, first_line, one_of, require
 from lit_sft.memory import budget
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models.chat_format import as_in_earlier_runs, load_chat_format
+from lit_sft.models.chat_format import load_chat_format, template_of_old_run
 from lit_sft.models.pretrained.source import (
     at_revision,
     context_length,
@@ -284,7 +284,7 @@ class SFTDataModule(pl.LightningDataModule):
 
     def _choose_before_reading(self) -> None:
         if self.rules_version == 1:
-            template = as_in_earlier_runs(self.model, self.chat_template)
+            template = template_of_old_run(self.model, self.chat_template)
             if template != self.chat_template:
                 self.chat_template = template
                 vars(self).pop("format", None)

@@ -239,7 +239,7 @@ class ModelHolder(LightningModule):
             trained.is_full == self.is_full,
             f"{trained.label} is of a run whose model.finetuning is {kind}. Set that here too.",
         )
-        trained = adapter_names.fitted(trained, self.source)
+        trained = adapter_names.convert_adapter(trained, self.source)
         if self.has_layers_for(trained):
             trained.check_fit(self.lm.trainable_shapes)
             self.parallelism.write_trainable(self.lm, trained.tensors)

@@ -162,7 +162,9 @@ class ModuleState(ModelHolder):
 
     def _as_trained(self, tensors: dict[str, torch.Tensor], lm: CausalLM) -> TunedWeights:
         """A state dict has no config, so it must fit this module's settings."""
-        trained = adapter_names.fitted(TunedWeights(lm.tuning, tensors, IN_MEMORY), self.source)
+        trained = adapter_names.convert_adapter(
+            TunedWeights(lm.tuning, tensors, IN_MEMORY), self.source
+        )
         shapes = lm.trainable_shapes or self.build(torch.float32).trainable_shapes
         rows = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(ROWS)}
         has_more_rows = any(shapes.get(name) != shape for name, shape in rows.items())

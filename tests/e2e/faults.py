@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files, lazy
-from lit_sft.ops import swiglu
+from lit_sft.ops import fused
 
 
 class Strike(Callback):
@@ -174,9 +174,9 @@ class Timeouts(Callback):
 
 def break_swiglu(rank=None):
     """Make its fast gradient 1% too large, on one rank or in every process."""
-    right = swiglu._backward
+    right = fused._swiglu_backward
     if rank is None or os.environ["RANK"] == str(rank):
-        swiglu._backward = lambda *arguments: tuple(1.01 * x for x in right(*arguments))
+        fused._swiglu_backward = lambda *arguments: tuple(1.01 * x for x in right(*arguments))
 
 
 class Kernels(Callback):

@@ -38,7 +38,9 @@ def change(path, **changes):
 
 
 def logits(model, adapter=None):
-    start = adapter_names.fitted(read_adapter(str(adapter)), str(model)) if adapter else None
+    start = (
+        adapter_names.convert_adapter(read_adapter(str(adapter)), str(model)) if adapter else None
+    )
     return tiny.load(model, start=start).eval().model(IDS).logits
 
 

@@ -34,7 +34,7 @@ def test_without_a_grouped_kernel_a_layer_waits_once_and_skips_empty_experts(tmp
     lm = tiny.disturb(tiny.load(families.make("qwen2_moe", tmp_path), Lora(targets="all")))
     packs = [tiny.training_pack(MIXED)]
     wanted = loss_and_gradients(lm, packs)
-    monkeypatch.setattr(grouped_linear, "_suits_one_call", lambda *_: False)
+    monkeypatch.setattr(grouped_linear, "_can_use_grouped_mm", lambda *_: False)
     tolist, mm, waits, sizes = torch.Tensor.tolist, torch.mm, [], []
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: waits.append(x) or tolist(x))
     monkeypatch.setattr(torch, "mm", lambda x, y, out: sizes.append(x.numel()) or mm(x, y, out=out))
@@ -57,7 +57,7 @@ def test_the_grouped_kernel_is_taken_only_where_it_is_one(capability, dtype, wan
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     x, weights = torch.empty(4, 16, dtype=dtype), torch.empty(2, 16, 16, dtype=dtype)
-    assert grouped_linear._suits_one_call(x, weights) == wanted
+    assert grouped_linear._can_use_grouped_mm(x, weights) == wanted
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

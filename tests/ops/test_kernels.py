@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import _registry, current_flash_attention_impl
 
 from lit_sft.models.tuning.lora import Lora
-from lit_sft.ops import cross_entropy, flash, lora, rms_norm, rotation, swiglu
+from lit_sft.ops import flash, fused, lora
 from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.examples import Sizes
 from lit_sft.ops.kernels import OPS, Kernels
@@ -68,21 +68,25 @@ def too_large(function):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("module", "name"),
+    ("op", "name"),
     [
-        *((module, "_forward") for module in (swiglu, rotation)),
-        *((module, "_backward") for module in (rms_norm, swiglu, rotation)),
-        (lora, "_drop"),
-        (lora, "_drop_backward"),
-        (cross_entropy, "_loss_and_gradient"),
+        ("rms_norm", "_rms_norm_backward"),
+        ("swiglu", "_swiglu_forward"),
+        ("swiglu", "_swiglu_backward"),
+        ("rotation", "_rotation_forward"),
+        ("rotation", "_rotation_backward"),
+        ("lora", "_drop"),
+        ("lora", "_drop_backward"),
+        ("cross_entropy", "_cross_entropy_forward"),
     ],
 )
-def test_an_op_that_is_a_little_wrong_is_dropped(module, name, dtype, monkeypatch):
+def test_an_op_that_is_a_little_wrong_is_dropped(op, name, dtype, monkeypatch):
+    module, plain = (lora, lora.plain) if op == "lora" else (fused, getattr(fused, op))
     monkeypatch.setattr(module, name, too_large(getattr(module, name)))
-    kernels, op = chosen(dtype), module.__name__.rpartition(".")[2]
+    kernels = chosen(dtype)
     assert list(kernels.failures) == [op]
     assert "differs from the plain one" in kernels.failures[op]
-    assert getattr(kernels, op) is module.plain
+    assert getattr(kernels, op) is plain
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -105,7 +109,7 @@ def test_an_op_that_fails_is_named_in_the_log_and_the_model_is_right(models, mon
     def fail(*_):
         raise RuntimeError("no compiler\nand pages more")
 
-    monkeypatch.setattr(rms_norm, "_forward", fail)
+    monkeypatch.setattr(fused, "_rms_norm_forward", fail)
     with caplog.at_level(logging.INFO, "lit_sft"):
         lm = tiny.load(models["13b"])
     assert caplog.messages == [

@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from lit_sft.errors import require
 from lit_sft.models.nn.attention import PaddedBackend
-from lit_sft.ops import rotation
+from lit_sft.ops import fused
 from lit_sft.ops.attention import AttentionSpec
 
 _BAICHUAN1_VOCABULARY = 64000
@@ -42,7 +42,7 @@ class BaichuanConfig(LlamaConfig):
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
-        if self.uses_alibi:  # other tools look for the key, not at its value
+        if self.uses_alibi:  # other tools check whether the key is present, not its value
             values.pop("max_position_embeddings", None)
         return values
 
@@ -67,17 +67,18 @@ class BaichuanAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
     ) -> tuple[Tensor, None]:
-        fused = self.W_pack(hidden_states).unflatten(-1, (3, -1, self.head_dim))
-        query, key, value = fused.unbind(2)
+        query, key, value = (
+            self.W_pack(hidden_states).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
+        )
         if not self.spec.slopes:
-            query = rotation.plain(query, *position_embeddings)
-            key = rotation.plain(key, *position_embeddings)
+            query = fused.rotation(query, *position_embeddings)
+            key = fused.rotation(key, *position_embeddings)
         output = PaddedBackend(kwargs).attend(self, query, key, value, self.spec)
         return self.o_proj(output.flatten(2)), None
 
 
 class NormHead(nn.Linear):
-    """A head whose rows are scaled to length 1. lit_sft's own loader scales them once instead."""
+    """Normalises its rows in each pass. lit_sft's own `Head` replaces it, and does so only once."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return F.linear(hidden_states, F.normalize(self.weight))
@@ -97,7 +98,7 @@ class BaichuanForCausalLM(llama.LlamaForCausalLM):
         self.post_init()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
-        """transformers gives the resized head the plain class, which would not normalise."""
+        """transformers makes the resized head an nn.Linear, which would not normalise its rows."""
         embedding = super().resize_token_embeddings(*args, **kwargs)
         self.lm_head.__class__ = NormHead
         return embedding

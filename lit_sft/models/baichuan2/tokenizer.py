@@ -22,23 +22,23 @@ class BaichuanTokenizer(SentencePieceBackend):
         super().__init__(vocab_file=vocab_file, **defaults | kwargs | {"legacy": True})
 
     def tokens_beyond_sentencepiece(self) -> dict[int, Any]:
-        """Those that were added later, by their ids."""
+        """The added tokens that the SentencePiece model lacks, by their ids."""
         pieces = self.sp_model.get_piece_size()
         return {i: token for i, token in self.added_tokens_decoder.items() if i >= pieces}
 
     def user_defined_symbols(self) -> list[str]:
-        """Those that SentencePiece never splits, such as <reserved_1>."""
+        """The symbols that SentencePiece never splits, such as <reserved_1>."""
         pieces = ModelProto.FromString(self.sp_model.serialized_model_proto()).pieces
         return [p.piece for p in pieces if p.type == ModelProto.SentencePiece.USER_DEFINED]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         """SentencePiece's own decoding, which joins byte tokens and keeps leading spaces."""
         added = self.tokens_beyond_sentencepiece().values()
-        as_they_are = {*self.all_special_tokens, *(token.content for token in added)}
+        verbatim = {*self.all_special_tokens, *(token.content for token in added)}
         text = ""
         run: list[str] = []
         for token in tokens:
-            if token in as_they_are:
+            if token in verbatim:
                 text += self.sp_model.decode_pieces(run) + token
                 run = []
             else:

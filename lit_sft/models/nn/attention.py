@@ -1,6 +1,6 @@
-"""How the tokens of one call to a model are laid out, which only attention needs to know.
+"""Attention backends. A backend knows how the tokens of one call are divided into sequences.
 
-A model is called with a `layout`, which transformers hands down to every attention layer.
+A model is called with an `attention_backend`, which transformers passes to every attention layer.
 """
 
 from abc import ABC, abstractmethod
@@ -29,10 +29,10 @@ class AttentionBackend(ABC):
 
 
 class PromptCache(Protocol):
-    """A KV cache, as far as a packed pass needs to know it."""
+    """The part of a KV cache's interface that a prefill uses."""
 
     def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Keep the prompts' part of these. Returns them, followed by those that it had before."""
+        """Store the prompts' keys and values. Returns the given ones, then the cached prefixes'."""
 
 
 class PackedBackend(AttentionBackend):
@@ -49,7 +49,7 @@ class PackedBackend(AttentionBackend):
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
-        # The last layer brings queries only for the tokens that the head reads.
+        # The last layer has queries only for the tokens that the head reads.
         attention = self._everywhere if len(query) == len(key) else self._where_read
         if self.cache is not None:
             key, value = self.cache.update(layer, key, value)
@@ -57,7 +57,7 @@ class PackedBackend(AttentionBackend):
 
 
 class PaddedBackend(AttentionBackend):
-    """For callers that go through transformers: a row for each sample, its mask and its cache."""
+    """For calls through transformers' own API: a padded batch, with its mask and its cache."""
 
     def __init__(self, layer_arguments: dict[str, Any]) -> None:
         self.mask = layer_arguments.get("attention_mask")
@@ -72,7 +72,7 @@ class PaddedBackend(AttentionBackend):
         if self.cache is not None:
             earlier = int(self.cache.get_seq_length(layer.layer_idx))
             key, value = self.cache.update(key, value, layer.layer_idx)
-            earlier = min(earlier, key.size(2) - count)  # it drops keys that have left the window
+            earlier = min(earlier, key.size(2) - count)  # the cache drops keys outside the window
 
         def attend_block(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             end = start + query.size(2)
@@ -81,8 +81,8 @@ class PaddedBackend(AttentionBackend):
             if self.mask is not None:
                 mask = self.mask[..., start:end, :]
                 # Not -inf: a padding row sees no key at all, and must stay finite.
-                hidden = ~mask if mask.dtype == torch.bool else mask < 0
-                bias = torch.where(hidden, torch.finfo(query.dtype).min / 2, bias)
+                masked = ~mask if mask.dtype == torch.bool else mask < 0
+                bias = torch.where(masked, torch.finfo(query.dtype).min / 2, bias)
             return sdpa(query, key, value, bias, spec)
 
         if count <= BLOCK:
@@ -101,7 +101,7 @@ def _attention(
     attention_backend: AttentionBackend | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """What the layers of transformers call, with heads before tokens."""
+    """transformers' attention layers call this, with tensors of [batch, heads, tokens, width]."""
     if attention_backend is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **kwargs)
     scale = kwargs.get("scaling") or query.size(-1) ** -0.5

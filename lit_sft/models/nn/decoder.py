@@ -1,7 +1,7 @@
-"""The decoder layer of Llama and of the families that are like it, written on lit_sft's ops.
+"""The decoder layer of Llama and of similar families, written with lit_sft's ops.
 
-Each class takes over the parameters of transformers' own under the same names, so checkpoints,
-LoRA targets and strategies see no difference.
+Each class takes over the parameters of the transformers module that it replaces, under the same
+names. So checkpoints, LoRA targets and strategies see no difference.
 """
 
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
-    """Families name this list differently, but it is always the largest one."""
+    """The decoder layers. Families name this list differently, but it is always the largest."""
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     return max(lists, key=lambda layers: len(list(layers.modules())))
 
 
 @dataclass(frozen=True)
-class Shared:
+class _Shared:
     """What all layers of a model have in common."""
 
     config: Any
@@ -38,20 +38,21 @@ class Shared:
 
 
 def install(decoder: Any, family: Family, kernels: Kernels, context: TokenContext) -> None:
-    shared = Shared(decoder.config, family, kernels, context)
+    """Replace the decoder's layers and its final norm with lit_sft's."""
+    shared = _Shared(decoder.config, family, kernels, context)
     for index, layer in enumerate(decoder.layers):
         decoder.layers[index] = DecoderLayer(layer, shared)
     decoder.norm = RMSNorm(decoder.norm, shared)
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, original: Any, shared: Shared) -> None:
+    def __init__(self, original: Any, shared: _Shared) -> None:
         super().__init__()
         self.weight, self.kernels = original.weight, shared.kernels
         self.eps, self.offset = shared.config.rms_norm_eps, shared.family.norm_offset
 
     def forward(self, x: Tensor, with_residual: bool = False) -> Any:
-        """`with_residual` also returns `x`, for the connection that goes around the norm."""
+        """`with_residual` also returns `x`, for the residual connection around the norm."""
         # In half precision, the sum would lose most digits of a small weight.
         weight = self.weight.float() + self.offset if self.offset else self.weight.to(x.dtype)
         output, residual = self.kernels.rms_norm(x, weight, self.eps)
@@ -82,7 +83,7 @@ class SelfAttention(nn.Module):
     v_proj: nn.Module
     o_proj: nn.Module
 
-    def __init__(self, original: Any, shared: Shared) -> None:
+    def __init__(self, original: Any, shared: _Shared) -> None:
         super().__init__()
         self.kernels, self.context = shared.kernels, shared.context
         self.layer_idx, self.head_dim = original.layer_idx, original.head_dim
@@ -131,8 +132,8 @@ class SelfAttention(nn.Module):
         return tuple(x.unflatten(-1, (-1, self.head_dim)) for x in projected)
 
 
-def _spec(attention: Any, shared: Shared) -> AttentionSpec:
-    if hasattr(attention, "spec"):  # Baichuan2's, which is written here
+def _spec(attention: Any, shared: _Shared) -> AttentionSpec:
+    if hasattr(attention, "spec"):  # lit_sft's own BaichuanAttention
         return attention.spec
     family, config = shared.family, shared.config
     window = getattr(config if family.one_window else attention, "sliding_window", None)
@@ -144,11 +145,11 @@ class DecoderLayer(nn.Module):
     # No attention follows the model's last layer, so it need only compute what the head reads.
     is_last = False
 
-    def __init__(self, original: Any, shared: Shared) -> None:
+    def __init__(self, original: Any, shared: _Shared) -> None:
         super().__init__()
         self.context = shared.context
         self.self_attn = SelfAttention(original.self_attn, shared)
-        # Another activation, or a mixture of experts, stays as transformers has it.
+        # An MLP with another activation, or an MoE block, remains transformers' own.
         is_silu = getattr(shared.config, "hidden_act", None) == "silu"
         is_swiglu = is_silu and hasattr(original.mlp, "gate_proj")
         self.mlp = MLP(original.mlp, shared.kernels) if is_swiglu else original.mlp
@@ -192,7 +193,8 @@ def _select(x: Tensor, tokens: Tensor | None) -> Tensor:
 
 
 class LastMLP(nn.Module):
-    """The last MLP. No attention follows it, so it runs only where the head will look."""
+    """For models that keep transformers' layers: runs the last MLP only on the tokens that the
+    head reads. No attention follows that MLP, so nothing needs the other tokens."""
 
     def __init__(self, mlp: nn.Module, context: TokenContext) -> None:
         super().__init__()

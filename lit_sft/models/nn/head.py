@@ -1,4 +1,4 @@
-"""What a loss is computed from."""
+"""The output head with its chunked loss, and the trainable rows of a frozen embedding or head."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_sft.models.families import LogitTransform
-from lit_sft.ops import cross_entropy
+from lit_sft.ops import fused
 from lit_sft.ops.kernels import Kernels
 
 CHUNK_LOGITS = 1 << 25  # 128 MB in fp32: 266 rows of Baichuan2's vocabulary
-_LEAST_ROWS_ON_GPU = 1024  # with fewer, reading the weight takes longer than multiplying by it
-_ALIGNMENT = 8  # a GPU's fast matrix kernels need each row to be a multiple of this long
-_ROWS_NORMALIZED = 8192  # at a time
-_LEAST_LENGTH = 1e-12  # as in F.normalize
-ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for them, after the module's
-Cut = Callable[[Tensor], Tensor]
+_MIN_GPU_CHUNK = 1024  # with fewer rows, reading the weight takes longer than multiplying by it
+_ALIGNMENT = 8  # a GPU's fast matrix kernels need a row's length to be a multiple of this
+_ROWS_PER_NORMALIZE = 8192
+_MIN_NORM = 1e-12  # as in F.normalize
+ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for `TokenRows`, within a module
+Cut = Callable[[Tensor], Tensor]  # takes this rank's shard of a tensor
 
 
 def uncut(tensor: Tensor) -> Tensor:
@@ -26,7 +26,10 @@ def uncut(tensor: Tensor) -> Tensor:
 
 
 class TokenRows(nn.Module):
-    """They replace the frozen rows of their tokens. Despite peft's name, they are no difference."""
+    """Trainable rows for some tokens, as with peft's `trainable_token_indices`.
+
+    Despite peft's name "delta", they replace the frozen rows and are not added to them.
+    """
 
     def __init__(self, ids: Sequence[int], frozen: Tensor) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class TokenRows(nn.Module):
         return self.cut(self.trainable_tokens_delta)
 
     def attach(self, module: Any) -> None:
-        """lit_sft's own head looks for them under this name. Other modules need a hook."""
+        """`Head` reads its `token_adapter` itself. Any other module needs a hook."""
         module.token_adapter = self
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(self._embed)
@@ -62,10 +65,10 @@ class TokenRows(nn.Module):
 
 
 class Head(nn.Module):
-    """A linear head. It chunks inside one call, so a sharded one is gathered once.
+    """A linear head. It loops over chunks inside one call, so a sharded weight is gathered once.
 
-    With `normalizes`, its rows are scaled to length 1, as Baichuan2's are. The loader has done
-    that to a frozen weight, so here it is done only to what trains.
+    With `normalizes`, its rows are scaled to norm 1, as in Baichuan2. The loader has already
+    normalised a frozen weight, so this class normalises only the rows that train.
     """
 
     token_adapter: TokenRows | None  # the rows that train, if the rest is frozen
@@ -89,11 +92,11 @@ class Head(nn.Module):
 
     @property
     def chunk_rows(self) -> int:
-        return max(self.chunk_size, _LEAST_ROWS_ON_GPU) if self.kernels.on_gpu else self.chunk_size
+        return max(self.chunk_size, _MIN_GPU_CHUNK) if self.kernels.on_gpu else self.chunk_size
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Given targets, each one's cross-entropy. Otherwise the logits from before `transform`,
-        since transformers' models apply their own."""
+        """With targets, returns each target's cross-entropy. Without, returns the logits before
+        `transform`, since transformers' models apply that themselves."""
         trained = self._trained_rows()
         if targets is None:
             return self.project(hidden, trained)
@@ -101,11 +104,11 @@ class Head(nn.Module):
             return _Loss.apply(hidden, trained, targets, self)
         chunks = zip(hidden.split(self.chunk_rows), targets.split(self.chunk_rows), strict=True)
         return torch.cat(
-            [cross_entropy.losses(self.transform(self.project(h, trained)), t) for h, t in chunks]
+            [fused.token_losses(self.transform(self.project(h, trained)), t) for h, t in chunks]
         )
 
     def _trained_rows(self) -> Tensor | None:
-        """All rows, those of some tokens, or none. Their gradient passes back through this."""
+        """The rows that train (all, some or none), normalised and cast under autograd."""
         if self.token_adapter is not None:
             rows = self.token_adapter.weight
         elif self.weight.requires_grad:
@@ -115,14 +118,14 @@ class Head(nn.Module):
         if not self.normalizes:
             return rows.to(self.dtype)
         # In parts, since the backward pass of the division makes several copies in fp32.
-        parts = rows.split(_ROWS_NORMALIZED)
+        parts = rows.split(_ROWS_PER_NORMALIZE)
         return torch.cat([(part / self.lengths(part)).to(self.dtype) for part in parts])
 
-    # Tensor parallelism overrides these four.
+    # Tensor parallelism overrides the next four methods.
 
     def lengths(self, rows: Tensor) -> Tensor:
         lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
-        return lengths.clamp(min=_LEAST_LENGTH)
+        return lengths.clamp(min=_MIN_NORM)
 
     def features(self, hidden: Tensor) -> Tensor:
         """The part of the input that the weight has columns for."""
@@ -138,30 +141,32 @@ class Head(nn.Module):
         return logits.index_copy(-1, self.token_adapter.ids, F.linear(features, trained))
 
     def project_back(self, gradient: Tensor, trained: Tensor | None) -> Tensor:
-        """From the gradient of the logits to that of the input."""
+        """The gradient of the input, given the gradient of the logits."""
         if trained is None:
             return self._logits_back(gradient, self.weight)
         if self.token_adapter is None:
             return self._logits_back(gradient, trained)
         ids = self.token_adapter.ids
-        of_frozen = self._logits_back(gradient.index_fill(1, ids, 0), self.weight)
-        return of_frozen + gradient[:, ids] @ trained
+        through_frozen = self._logits_back(gradient.index_fill(1, ids, 0), self.weight)
+        return through_frozen + gradient[:, ids] @ trained
 
-    # New tokens can leave the vocabulary at an odd size. A GPU then takes its last few rows apart.
+    # New tokens can leave the vocabulary's size unaligned. A GPU multiplies the excess separately.
 
-    def _odd_rows(self, weight: Tensor) -> int:
+    def _excess_rows(self, weight: Tensor) -> int:
         return len(weight) % _ALIGNMENT if self.kernels.on_gpu else 0
 
     def _logits(self, features: Tensor, weight: Tensor) -> Tensor:
-        if not (odd := self._odd_rows(weight)):
+        if not (excess := self._excess_rows(weight)):
             return F.linear(features, weight)
-        return torch.cat([F.linear(features, weight[:-odd]), F.linear(features, weight[-odd:])], -1)
+        return torch.cat(
+            [F.linear(features, weight[:-excess]), F.linear(features, weight[-excess:])], -1
+        )
 
     def _logits_back(self, gradient: Tensor, weight: Tensor) -> Tensor:
-        if not (odd := self._odd_rows(weight)):
+        if not (excess := self._excess_rows(weight)):
             return gradient @ weight
-        aligned = gradient[:, :-odd].contiguous() @ weight[:-odd]
-        return aligned.addmm_(gradient[:, -odd:], weight[-odd:])
+        aligned = gradient[:, :-excess].contiguous() @ weight[:-excess]
+        return aligned.addmm_(gradient[:, -excess:], weight[-excess:])
 
 
 class Answers:
@@ -175,16 +180,16 @@ class Answers:
     def __init__(
         self, targets: Tensor, lengths: list[int], output: Tensor, head: Head | None = None
     ) -> None:
-        """`output` is the input of `head`. With no head, it is the logits already."""
+        """`output` is the input of `head`. With no head, `output` is the logits."""
         self.targets = targets
         self.lengths = lengths
         self._output = output
         self._head = head
 
     def cross_entropy(self) -> Tensor:
-        """One value for each row. The head works in chunks, so the logits never exist at once."""
+        """One value for each row. The head works in chunks, so it never holds all the logits."""
         if self._head is None:
-            return cross_entropy.losses(self._output, self.targets)
+            return fused.token_losses(self._output, self.targets)
         return self._head(self._output, self.targets)
 
     def logits(self) -> Tensor:
@@ -195,10 +200,10 @@ class Answers:
 
 
 class _Loss(torch.autograd.Function):
-    """Takes the gradient while a chunk's logits exist, so that none is computed twice.
+    """Computes the input's gradient while a chunk's logits exist, so no logit is computed twice.
 
-    The gradient of rows that train must wait for each token's weight in the loss. So that of their
-    logits is kept until the backward pass.
+    The gradient of the trainable rows depends on each token's weight in the loss, which only the
+    backward pass knows. So the gradient of those rows' logits is saved until then.
     """
 
     @staticmethod
@@ -221,7 +226,7 @@ class _Loss(torch.autograd.Function):
                 hidden_gradient[chunk] = head.project_back(gradient, trained)
             if trained is not None:
                 kept[chunk, :trained_rows] = gradient[:, columns]
-            del logits, gradient  # or they would last while the next chunk's are made
+            del logits, gradient  # free them before the next chunk's are allocated
         features = None if trained is None else head.features(hidden)
         ctx.trained_rows = trained_rows
         ctx.save_for_backward(hidden_gradient, kept, features)
@@ -231,9 +236,9 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden_gradient, kept, features = ctx.saved_tensors
         weights = upstream[:, None]
-        of_hidden = of_trained = None
+        grad_hidden = grad_trained = None
         if ctx.needs_input_grad[0]:
-            of_hidden = (hidden_gradient * weights).to(hidden_gradient.dtype)
+            grad_hidden = (hidden_gradient * weights).to(hidden_gradient.dtype)
         if ctx.needs_input_grad[1]:
-            of_trained = (kept.T @ (features * weights).to(kept.dtype))[: ctx.trained_rows]
-        return of_hidden, of_trained, None, None
+            grad_trained = (kept.T @ (features * weights).to(kept.dtype))[: ctx.trained_rows]
+        return grad_hidden, grad_trained, None, None

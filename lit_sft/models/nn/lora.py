@@ -1,7 +1,4 @@
-"""An adapter's matrices in half precision, cast once for all packs of a step.
-
-Casting each matrix where it is used, and its gradient back, would be a fifth of a pack's ops.
-"""
+"""peft's LoRA layer with its forward pass on lit_sft's op, and that layer's dropout."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,18 +16,22 @@ from lit_sft.ops.lora import Mask, Projection, dropout
 
 
 class AdapterCopies:
-    """A model's LoRA layers share one of these. Outside `using`, they read the parameters."""
+    """Half-precision copies of a model's LoRA matrices, cast once for all packs of a step.
+
+    Casting each matrix where it is used, and its gradient back, would be a fifth of a pack's ops.
+    Outside `using` there are no copies, and the layers read the parameters.
+    """
 
     def __init__(self) -> None:
         self._copies: dict[Tensor, Tensor] = {}
         self._stacks: dict[tuple[int, ...], Tensor] = {}
-        self._is_queued = False  # whether the running backward pass will pass its gradients on
+        self._is_queued = False  # whether this backward pass has queued `_move_gradients`
 
     def of(self, parameter: Tensor) -> Tensor:
         return self._copies.get(parameter, parameter)
 
     def stacked(self, parameters: Sequence[Tensor]) -> Tensor:
-        """A stack keeps nothing for the backward pass, so one serves all packs too."""
+        """Stacking saves no tensor for the backward pass, so one stack can serve all packs."""
         if parameters[0] not in self._copies or not torch.is_grad_enabled():
             return torch.stack(list(map(self.of, parameters)))
         key = tuple(map(id, parameters))
@@ -40,25 +41,25 @@ class AdapterCopies:
 
     @contextmanager
     def using(self, parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
-        """The parameters must not change meanwhile. Each backward pass ends by adding the copies'
-        gradients to theirs, in fp32."""
+        """The parameters must not change inside this context. Each backward pass ends by adding
+        the copies' gradients to the parameters' gradients, in fp32."""
         originals = [p for p in parameters if p.dtype != dtype and p.requires_grad]
         copies = _cast([parameter.detach() for parameter in originals], dtype)
         self._copies = {p: copy.requires_grad_() for p, copy in zip(originals, copies, strict=True)}
         self._is_queued = False
         for copy in copies:
-            copy.register_post_accumulate_grad_hook(self._queue_passing_on)
+            copy.register_post_accumulate_grad_hook(self._queue_moving_gradients)
         try:
             yield
         finally:
             self._copies, self._stacks = {}, {}
 
-    def _queue_passing_on(self, _copy: Tensor) -> None:
+    def _queue_moving_gradients(self, _copy: Tensor) -> None:
         if not self._is_queued:
             self._is_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._pass_on_gradients)
+            torch.autograd.Variable._execution_engine.queue_callback(self._move_gradients)
 
-    def _pass_on_gradients(self) -> None:
+    def _move_gradients(self) -> None:
         self._is_queued = False
         found = {p: copy.grad for p, copy in self._copies.items() if copy.grad is not None}
         totals, terms = [], []
@@ -74,7 +75,7 @@ class AdapterCopies:
 
 
 def _cast(tensors: Iterable[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """In two ops, however many tensors there are."""
+    """Cast any number of tensors with only two ops."""
     if not (given := list(tensors)):
         return []
     flat = torch.cat([tensor.flatten() for tensor in given]).to(dtype)
@@ -83,6 +84,8 @@ def _cast(tensors: Iterable[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 
 class KeyedDropout(nn.Module):
+    """Dropout whose masks depend on the tokens, and not on the process that holds them."""
+
     def __init__(self, rate: float, features: int, name: str, context: TokenContext) -> None:
         super().__init__()
         self.rate, self.context = rate, context
@@ -104,7 +107,7 @@ class KeyedDropout(nn.Module):
 
 
 class LoraLinear(lora.Linear):
-    """Its parameters, their names and merging are all peft's."""
+    """Only the forward pass is replaced. The parameters, their names and merging are peft's."""
 
     kernels: Kernels
     copies: AdapterCopies
@@ -112,7 +115,7 @@ class LoraLinear(lora.Linear):
 
     @classmethod
     def adopt(cls, layer: Any, kernels: Kernels, copies: AdapterCopies) -> None:
-        """Make a layer one of these in place, unless it is a variant such as DoRA."""
+        """Change a peft layer to this class in place, unless it is a variant such as DoRA."""
         if type(layer) is lora.Linear and not layer.lora_variant:
             layer.__class__ = cls
             layer.kernels, layer.copies = kernels, copies
@@ -127,24 +130,24 @@ class LoraLinear(lora.Linear):
         return Projection(self.base_layer, self.matrix(self.lora_B), self.scaling["default"], mask)
 
     def matrix(self, a_or_b: Any) -> Tensor:
-        """In the step's precision, and as much of it as tensor parallelism leaves this rank."""
+        """Matrix A or B in the step's precision. Under tensor parallelism, this rank's shard."""
         holder = a_or_b["default"]
         matrix = self.copies.of(holder.weight)
         return holder.cut(matrix) if hasattr(holder, "cut") else matrix
 
 
-def sharing_work(layers: Sequence[nn.Module]) -> list[LoraLinear]:
-    """Of some layers that read one input, those that the op can take together."""
+def fusable(layers: Sequence[nn.Module]) -> list[LoraLinear]:
+    """Among layers that read the same input, the LoRA layers that can run in one call."""
     adapted = [layer for layer in layers if isinstance(layer, LoraLinear)]
     return [layer for layer in adapted if layer.r == adapted[0].r]
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """The output of each of some linear layers, with or without LoRA, that all read `x`."""
-    together = sharing_work(layers)
+    """Apply each linear layer, with or without LoRA, to `x`."""
+    together = fusable(layers)
     outputs: dict[nn.Module, Tensor] = {}
-    # Under ZeRO-3, a rank that decodes must call the same modules as one that reads a prompt,
-    # whose last layer has other groups. So only training takes layers together.
+    # Under ZeRO-3, a rank that decodes must call the same modules as a rank that prefills, but the
+    # last layer of a prefill groups its projections differently. So only training fuses layers.
     if len(together) > 1 and torch.is_grad_enabled():
         outputs.update(zip(together, _run_together(x, together), strict=True))
     return [outputs[layer] if layer in outputs else layer(x) for layer in layers]

@@ -1,8 +1,8 @@
-"""The experts of a mixture, with LoRA on them.
+"""The experts of a mixture-of-experts (MoE) model, with LoRA on them.
 
 transformers keeps all of a layer's experts in two weights of [experts, outputs, inputs]. peft adds
-its update to those weights at each pass, and so takes their whole gradient. Here the update is
-applied to the tokens, as on a linear layer.
+its update to those weights in each pass, and so computes their entire gradient. Here the update is
+applied to the tokens, as in a linear layer.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ Update = tuple[Tensor, Tensor, float]  # LoRA's B and A for each expert, and its
 
 
 def find(model: nn.Module) -> dict[str, Any]:
-    """The modules of experts that have the usual form: gated, and with nothing but weights."""
+    """The modules of experts that lit_sft can run: gated, and with no biases or norms."""
     unusual = ("has_bias", "is_transposed", "has_post_expert_norm")
     return {
         name: module
@@ -34,34 +34,35 @@ def find(model: nn.Module) -> dict[str, Any]:
 
 
 def routers(model: nn.Module) -> set[nn.Module]:
-    """All parts of what chooses a token's experts. In some families that is a linear layer."""
-    mixtures = (module for module in model.modules() if hasattr(module, "experts"))
-    found = (getattr(mixture, name, None) for mixture in mixtures for name in ("router", "gate"))
+    """The routers and all their submodules. In some families a router is one linear layer."""
+    blocks = (module for module in model.modules() if hasattr(module, "experts"))
+    found = (getattr(block, name, None) for block in blocks for name in ("router", "gate"))
     return {part for router in found if isinstance(router, nn.Module) for part in router.modules()}
 
 
 def custom_routers(model: nn.Module) -> set[nn.Module]:
-    """Those that are no plain linear layer, though some derive from it and return more."""
+    """The routers that are not exactly nn.Linear. Some subclass it, and return more values."""
     return {part for part in routers(model) if type(part) is not nn.Linear}
 
 
 def per_token(experts: Any) -> int:
-    """To how many of these experts the router sends a token."""
+    """How many of these experts the router sends each token to."""
     counts = (getattr(experts.config, key, None) for key in _PER_TOKEN)
     return next((count for count in counts if isinstance(count, int)), experts.num_experts)
 
 
 def install(model: nn.Module, kernels: Kernels) -> None:
+    """Make the model's experts run on `_forward`."""
     for module in find(model).values():
         module.config._experts_implementation = _IMPLEMENTATION
         module.kernels = kernels
 
 
 def _forward(
-    experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor, **updates: Update
+    experts: Any, hidden: Tensor, chosen: Tensor, router_weights: Tensor, **updates: Update
 ) -> Tensor:
-    """What transformers calls. `chosen` and `shares` are [tokens, experts for each token]."""
-    tokens, copies = chosen.shape
+    """transformers calls this. `chosen` and `router_weights` are [tokens, experts per token]."""
+    tokens, top_k = chosen.shape
     owners, order = chosen.flatten().sort(stable=True)
     every_expert = torch.arange(experts.num_experts, device=owners.device)
     ends = torch.searchsorted(owners, every_expert, right=True, out_int32=True)
@@ -81,21 +82,21 @@ def _forward(
         return result + multiply(scale * multiply(x, a), b)
 
     # Each row is selected once, so that the gradient has no sum whose order could vary.
-    rows = hidden.repeat_interleave(copies, 0).index_select(0, order)
+    rows = hidden.repeat_interleave(top_k, 0).index_select(0, order)
     rows = project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")
-    by_token = rows.index_select(0, order.argsort()).view(tokens, copies, -1)
-    return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
+    by_token = rows.index_select(0, order.argsort()).view(tokens, top_k, -1)
+    return (by_token * router_weights[..., None]).sum(1).to(hidden.dtype)
 
 
 ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
 
 
 class LoraExperts(ParamWrapper):
-    """peft's wrapper of one of the two weights. Its parameters and merging are all peft's."""
+    """peft's LoRA on one of the experts' two weights. Only its forward pass is replaced."""
 
     @classmethod
     def adopt(cls, layer: Any) -> None:
-        """Make a layer one of these in place, if it wraps experts that run on `_forward`."""
+        """Change a peft layer to this class in place, if its experts run on `_forward`."""
         if type(layer) is ParamWrapper and hasattr(layer.get_base_layer(), "kernels"):
             layer.__class__ = cls
 

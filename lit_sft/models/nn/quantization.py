@@ -12,11 +12,13 @@ from lit_sft.errors import require
 from lit_sft.models.nn import moe
 
 Quantization = Literal["nf4"]
-BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256  # four bits, a block's scale, and that scale's own
+BYTES_PER_WEIGHT = (
+    0.5 + 1 / 64 + 4 / 64 / 256
+)  # 4 bits, a scale per block, and a second-level scale
 
 
 def linear_layers(layers: nn.Module) -> dict[str, nn.Linear]:
-    """The frozen ones."""
+    """The layers that QLoRA quantises: every frozen nn.Linear except custom routers."""
     routers = moe.custom_routers(layers)
     found = ((name, m) for name, m in layers.named_modules() if m not in routers)
     return {name: m for name, m in found if isinstance(m, nn.Linear) and not m.weight.requires_grad}
@@ -43,7 +45,7 @@ def _quantized(weight: Tensor, device: torch.device) -> Any:
 
 
 def rounded(weight: Tensor) -> Tensor:
-    """The values that four bits keep of `weight`."""
+    """`weight` after quantising and dequantising it."""
     from bitsandbytes.functional import dequantize_4bit
 
     packed = _quantized(weight, weight.device)
@@ -53,7 +55,7 @@ def rounded(weight: Tensor) -> Tensor:
 def load(
     layers: nn.Module, value_of: Callable[[Tensor, torch.device], Tensor], device: torch.device
 ) -> None:
-    """One matrix at a time, so that the unquantised model is never in memory."""
+    """Load and quantise one matrix at a time, so that the unquantised model is never in memory."""
     from bitsandbytes.nn import Linear4bit
 
     for name, plain in linear_layers(layers).items():
@@ -62,6 +64,6 @@ def load(
         )
         linear.weight = _quantized(value_of(plain.weight, torch.device("cpu")), device)
         linear.bias = plain.bias
-        # Or evaluation would repack the weight, on some CPUs, into a form that cannot train on.
+        # Otherwise, on some CPUs, evaluation repacks the weight into a format that cannot train.
         linear.support_avx512bf16_for_cpu = False
         layers.set_submodule(name, linear)

@@ -1,4 +1,4 @@
-"""Trading arithmetic for memory: dropping activations, and making them again for the gradient."""
+"""Trading arithmetic for memory: activations are freed, and recomputed in the backward pass."""
 
 import math
 from collections.abc import Callable
@@ -31,13 +31,12 @@ def to_host(hidden: Tensor) -> AbstractContextManager[Any]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """Computing each MLP for a part of the tokens at a time, which needs an MLP that treats each
-    token on its own. Under ZeRO-3, all ranks must call a layer equally often."""
+    """Each MLP runs on a part of the tokens at a time. `build.set_recompute` chooses the values."""
 
-    # In training, where it goes with recomputation. It is the same for a pack of any size.
+    # The number of tiles in training, where each tile is recomputed. It does not depend on the
+    # pack's size, because under ZeRO-3 all ranks must call a layer equally often.
     tiles: int = 1
-    # Whether a pass without gradients takes as many tiles as its own tokens need
-    in_prefill: bool = False
+    in_prefill: bool = False  # whether a pass without gradients uses tiles of up to `TILE` tokens
 
 
 def apply(
@@ -47,15 +46,16 @@ def apply(
     tiling: Tiling,
     offload: Offload = to_host,
 ) -> None:
-    """`selective` takes each MLP, `full` each layer; `offload` also sends its input to the host."""
+    """`selective` recomputes each MLP, and `full` each layer. `offload` is `full` with the layers'
+    inputs kept in host memory."""
     _remove(layers)
     if mode == "none":
         tiling = replace(tiling, tiles=1)
-    run = partial(_run, context, offload if mode == "offload" else None)
+    run = partial(_recomputed, context, offload if mode == "offload" else None)
     for index, layer in enumerate(layers):
         if tiling != Tiling():
-            # Not a wrapper: the hooks of tensor parallelism must stay outside the tiles.
-            mlp = _own_mlp(layer)
+            # Replacing `forward` keeps the hooks of tensor parallelism outside the tiles.
+            mlp = _unwrapped_mlp(layer)
             mlp.forward = partial(_in_tiles, context, tiling, mlp.forward)
         if mode == "selective" and isinstance(getattr(layer, "mlp", None), nn.Module):
             if tiling.tiles == 1:  # otherwise each tile is recomputed already
@@ -64,7 +64,7 @@ def apply(
             layers[index] = checkpoint_wrapper(layer, checkpoint_fn=run)
 
 
-def _own_mlp(layer: Any) -> Any:
+def _unwrapped_mlp(layer: Any) -> Any:
     mlp = getattr(layer, "mlp", None)
     return mlp.mlp if isinstance(mlp, LastMLP) else mlp
 
@@ -76,16 +76,16 @@ def _remove(layers: nn.ModuleList) -> None:
             layer = layers[index] = next(layer.children())
         elif isinstance(mlp := getattr(layer, "mlp", None), CheckpointWrapper):
             layer.mlp = next(mlp.children())
-        if isinstance(mlp := _own_mlp(layer), nn.Module):
+        if isinstance(mlp := _unwrapped_mlp(layer), nn.Module):
             vars(mlp).pop("forward", None)
 
 
-def _run(
+def _recomputed(
     context: TokenContext, offload: Offload | None, function: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    # By the backward pass, the context may be that of another pack.
+    # By the backward pass, the context may describe another pack.
     keys, read_at = context.dropout_keys, context.read_at
 
     def forward(*args: Any) -> Any:
@@ -93,7 +93,7 @@ def _run(
             return function(*args, **kwargs)
 
     with offload(args[0]) if offload else nullcontext():
-        # The check would compare shapes of weights that ZeRO-3 has split again in between.
+        # The determinism check would fail on weights that ZeRO-3 has sharded again in between.
         return checkpoint(forward, *args, use_reentrant=False, determinism_check="none")
 
 
@@ -111,6 +111,8 @@ def _in_tiles(
     for size, part in zip(sizes, hidden.split(sizes, 1), strict=True):
         own = slice(start, start + max(size, 1))  # an empty tile runs a token, and drops it
         with context.using(None if keys is None else keys[..., own]):
-            outputs.append(_run(context, None, mlp, part if size else hidden[:, own])[:, :size])
+            outputs.append(
+                _recomputed(context, None, mlp, part if size else hidden[:, own])[:, :size]
+            )
         start += size
     return torch.cat(outputs, 1)

@@ -1,4 +1,4 @@
-"""Facts about the tokens of the running pass. transformers has no argument that carries them."""
+"""Per-token values of the current pass, for layers that transformers passes no arguments to."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -20,6 +20,6 @@ class TokenContext:
             self.dropout_keys, self.read_at = before
 
     def only(self, tokens: Tensor | None) -> AbstractContextManager[None]:
-        """For layers that get only some of the tokens. None is all."""
+        """A context for layers that get only these tokens. None means all tokens."""
         keys = self.dropout_keys
         return self.using(keys if keys is None or tokens is None else keys[tokens])

@@ -1,4 +1,4 @@
-"""One file of weights, safetensors or `.bin`, which may be larger than the machine's memory.
+"""Reading safetensors and `.bin` files, which may be larger than the machine's memory.
 
 safetensors and `torch.load` map an entire file as private, writable memory. Linux refuses such a
 mapping if it is larger than RAM and swap. So the libraries only say where each tensor lies, and
@@ -24,7 +24,7 @@ from lit_sft.errors import UserError, raise_if_out_of_memory, require
 from lit_sft.models.pretrained.source import folder, small_files
 from lit_sft.parsing import read_json
 
-# By their names in a safetensors header.
+# By their names in a safetensors header
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -53,7 +53,7 @@ class Unreadable(UserError):
 
 
 class WeightsFile:
-    """Making one reads the header. The file does not stay open."""
+    """One file of tensors. The constructor reads its header, and does not keep it open."""
 
     def __init__(self, path: Path, is_safetensors: bool = False) -> None:
         """`is_safetensors` is for a file whose suffix does not say so."""
@@ -144,7 +144,7 @@ def _version_of(path: Path) -> tuple[int, int, int]:
 
 
 def _span(tensor: Tensor) -> int:
-    """The elements from its first to its last. In a `.bin` file, it may be a view with gaps."""
+    """How many stored elements a tensor spans. In a `.bin` file, it may be a view with gaps."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps)
 
@@ -157,8 +157,8 @@ def _load_bin(path: Path) -> dict[str, Tensor]:
 
 
 def _starts_in_zip(path: Path, fake_tensors: dict[str, Tensor]) -> dict[str, int]:
-    """torch computes the offsets by how it writes a zip. If another program has repacked the
-    file they are wrong, and none are returned."""
+    """Each tensor's offset in the file. torch assumes that it wrote the zip itself, so its offsets
+    are wrong if another program has repacked the file. In that case the result is empty."""
     archive: Any = torch._C.PyTorchFileReader(str(path))  # its type stub is incomplete
     records = set(map(archive.get_record_offset, archive.get_all_records()))
     starts = {}
@@ -190,28 +190,28 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-_LAYOUTS = ("model.safetensors", "pytorch_model.bin")
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Weights:
-    """Safetensors or `.bin` files, whole or in shards. Making one downloads a hub model."""
+    """All weight files of a model, sharded or not. The constructor downloads a hub model."""
 
     def __init__(self, name_or_path: str) -> None:
         self.folder = small_files(name_or_path)
         self._open = cache(WeightsFile)  # so that each header is read once
-        for layout in _LAYOUTS:
-            index = self.folder / f"{layout}.index.json"
+        for file_name in _FILE_NAMES:
+            index = self.folder / f"{file_name}.index.json"
             # transformers prefers the single file, and may leave an old index beside it.
-            if index.exists() and not (self.folder / layout).exists():
+            if index.exists() and not (self.folder / file_name).exists():
                 shards = read_json(index).get("weight_map", {})
                 require(shards, f"{index} has no weight_map. Download or copy it again.")
                 self.folder = folder(name_or_path, *sorted(set(shards.values())))
                 self.files = {name: self.folder / file for name, file in shards.items()}
                 return
-            if (single := folder(name_or_path, layout) / layout).exists():
+            if (single := folder(name_or_path, file_name) / file_name).exists():
                 self.files = dict.fromkeys(self._open(single).layout, single)
                 return
-        raise UserError(f"{name_or_path} has no {' or '.join(_LAYOUTS)}. Finish its download.")
+        raise UserError(f"{name_or_path} has no {' or '.join(_FILE_NAMES)}. Finish its download.")
 
     @cached_property
     def layout(self) -> dict[str, Tensor]:
@@ -222,7 +222,7 @@ class Weights:
         return self.read_together([name])[name]
 
     def read_together(self, names: Collection[str]) -> dict[str, Tensor]:
-        """For tensors that lie close together, such as the experts of one layer."""
+        """Read tensors that lie close together, such as the experts of one layer."""
         found: dict[str, Tensor] = {}
         for path in {self.files[name] for name in names}:
             found |= self._open(path).read([name for name in names if self.files[name] == path])

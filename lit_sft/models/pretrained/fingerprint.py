@@ -1,4 +1,4 @@
-"""Which base model this is, by its weights and not by its name."""
+"""Identifying a base model by its weights, and checking that tuned weights belong to it."""
 
 import hashlib
 from collections.abc import Iterator
@@ -31,40 +31,41 @@ class Base:
     def fingerprint(self) -> str:
         """A digest of a sample of every tensor, the same in any folder and file format.
 
-        Tuning or converting a model changes whole tensors. Reading all of a 13B would take minutes.
+        A sample is enough, because tuning or converting a model changes a tensor throughout.
+        Reading all of a 13B model would take minutes.
         """
         samples = {}
         for path in set(Weights(self.source).files.values()):
             file = WeightsFile(path)
             for name in file.layout:
                 tensor = file.read([name])[name]
-                samples[name] = hashlib.sha256(b"".join(map(_bytes, _blocks(tensor)))).digest()
+                samples[name] = hashlib.sha256(b"".join(map(_bytes, _sample(tensor)))).digest()
         ordered = b"".join(samples[name] for name in sorted(samples))
-        return hashlib.sha256(self._positions() + ordered).hexdigest()
+        return hashlib.sha256(self._position_scheme() + ordered).hexdigest()
 
     @cached_property
     def _fingerprint_of_version_1(self) -> str:
-        """Of only some tensors. Checkpoints of that format hold this one."""
+        """The fingerprint in checkpoints of format version 1, which covers only some tensors."""
         weights = Weights(self.source)
-        digest = hashlib.sha256(self._positions())
+        digest = hashlib.sha256(self._position_scheme())
         names = sorted(weights.files)
         for name in names[:: max(1, len(names) // 16)]:
             digest.update(_bytes(weights.read(name).flatten()[:4096]))
         return digest.hexdigest()
 
-    def _positions(self) -> bytes:
-        """The same weights are another model with ALiBi than with RoPE."""
+    def _position_scheme(self) -> bytes:
+        """The same weights are a different model with ALiBi than with RoPE."""
         return b"alibi" if getattr(load_config(self.source), "uses_alibi", False) else b""
 
     def may_match(self, trained: TunedWeights) -> bool:
-        """False only if it is known to have been trained on other weights."""
+        """False only if `trained` is known to come from another base model."""
         if trained.provenance is None:
             return True
-        then = trained.provenance.base
-        return then == self.fingerprint or then == self._fingerprint_of_version_1
+        stored = trained.provenance.base
+        return stored == self.fingerprint or stored == self._fingerprint_of_version_1
 
     def check_matches(self, trained: TunedWeights) -> None:
-        """An adapter whose config names no base model may go on any."""
+        """Raise if `trained` comes from another base model. If its config names none, only warn."""
         if trained.provenance is None:
             self._check_revision(trained)
         elif self.may_match(trained):
@@ -80,7 +81,7 @@ class Base:
             )
 
     def _check_revision(self, trained: TunedWeights) -> None:
-        """Another tool's adapter has no fingerprint, so only its config can tell."""
+        """Another tool's adapter has no fingerprint, so compare the revision in its config."""
         wanted = trained.config.get("revision")
         name, revision = split_revision(self.source)
         if not wanted or wanted == (revision or "main"):
@@ -95,8 +96,8 @@ class Base:
         warn_once(f"{made_for}. Check that {self.source} has the same weights.")
 
 
-def _blocks(tensor: Tensor) -> Iterator[Tensor]:
-    """From its start to its end. A small tensor is covered whole."""
+def _sample(tensor: Tensor) -> Iterator[Tensor]:
+    """Evenly spaced blocks of the tensor's values. They cover all of a small tensor."""
     values = tensor.flatten()
     last_start = max(0, len(values) - _BLOCK)
     for number in range(_BLOCKS):

@@ -1,8 +1,8 @@
-"""Between the tensors in a checkpoint's files and the weights of transformers' class.
+"""Mapping the tensors in a pretrained model's files to the weights of transformers' class.
 
-transformers renames the tensors of many checkpoints as it loads them, and joins some: a file has a
-matrix for each expert, and the class one tensor for all. Its own rules are applied here, but to one
-weight at a time, and in both directions.
+transformers renames the tensors of many models as it loads them, and fuses some: a file may have a
+matrix for each expert, where the class has one tensor for all. This module applies transformers'
+own rules, but to one weight at a time, and in both directions.
 """
 
 import re
@@ -27,36 +27,67 @@ from lit_sft.lazy import Tensors
 from lit_sft.models.pretrained import multimodal
 from lit_sft.models.pretrained.files import Weights
 
+_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Stored tensors that cannot affect a language model's logits, whichever class has saved them
+_HARMLESS = (
+    r"(^|\.)(mtp|vision|visual|audio|multi_modal|mm_projector)(_\w+)?\.",
+    r"(^|\.)(inv_freq|position_ids|masked_bias)$",  # buffers that older releases saved
+)
+
+
+def _ignored_pattern(model: Any) -> re.Pattern[str]:
+    """Matches the stored names that `model` has no weight for, and does not need."""
+    patterns = [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    patterns += [rf"^{re.escape(name)}$" for name, _ in model.named_buffers()]
+    config = model.config.get_text_config()
+    # Some families store their multi-token prediction layers after the others.
+    for extra in range(getattr(config, "num_nextn_predict_layers", None) or 0):
+        patterns.append(rf"\.layers\.{config.num_hidden_layers + extra}\.")
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+
 
 class Rules:
-    """How a class names stored tensors. Taken from a model before anything has changed it."""
+    """transformers' rules for a model's stored names. Create this before the model gets LoRA."""
 
     def __init__(self, model: Any) -> None:
         transforms = get_model_conversion_mapping(model)
         self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.prefix = model.base_model_prefix
-        self.decoder = (
-            multimodal.decoder_name(model) if multimodal.is_multimodal(model.config) else None
-        )
-        # Each name of a weight or buffer, and its first one: a tied weight has two.
+        is_multimodal = multimodal.is_multimodal(model.config)
+        self.decoder = multimodal.decoder_name(model) if is_multimodal else None
+        # `names` maps each name of a weight or buffer to its first name. A tied weight has two.
         first: dict[Tensor, str] = {}
         state = model.state_dict(keep_vars=True)
         self.names = {name: first.setdefault(tensor, name) for name, tensor in state.items()}
         self._floating = {name for name, tensor in state.items() if tensor.is_floating_point()}
-        self._ignored = ignored_pattern(model)
+        self._ignored = _ignored_pattern(model)
         _, self._head = multimodal.embedding_and_head(model)
 
     def check(self, name_or_path: str, layout: Tensors) -> None:
-        """Refuse files whose tensors would be misread, or left out."""
-        weights, unplaced = {}, []
+        """Refuse files that hold more, or something else, than config.json declares.
+
+        Loading them would cast quantised codes to floats, or leave out biases and entire layers.
+        """
+        quantized, unexpected = [], []
         for stored, tensor in layout.items():
-            name, _ = self.place(stored) or (None, None)
-            if name in self._floating:
-                weights[stored] = tensor
+            name, _ = self.destination(stored)
+            if name in self._floating and tensor.dtype not in _PLAIN_DTYPES:
+                quantized.append(f"{stored} is {str(tensor.dtype).removeprefix('torch.')}")
             elif name is None and not self._may_be_left_out(stored):
-                unplaced.append(stored)
-        check(name_or_path, weights, sorted(unplaced, key=dot_natural_key))
+                unexpected.append(stored)
+        require(
+            not quantized,
+            f"{name_or_path} is stored quantised: {first_of(quantized)}. Use the original weights, "
+            "with --config qlora if memory is short.",
+        )
+        unexpected.sort(key=dot_natural_key)
+        require(
+            not unexpected,
+            f"The weights of {name_or_path} hold {first_of(unexpected)}, for which its config.json "
+            "has no place. Leaving that out would change the model. Use the config.json that was "
+            "saved with these weights, or the original model if this copy is quantised.",
+        )
 
     def _may_be_left_out(self, stored: str) -> bool:
         name = self.renamed(stored)
@@ -69,21 +100,21 @@ class Rules:
         return not name.startswith(inside)
 
     def renamed(self, stored: str) -> str:
-        """Today's name for a tensor or module that an older release of transformers has named."""
+        """The current name of a tensor or module that an older transformers may have saved."""
         return rename_source_key(stored, self.renamings, [])[0]
 
-    def place(self, stored: str) -> tuple[str, str | None] | None:
-        """The name that a stored tensor goes to, and the pattern of its converter if it has one."""
+    def destination(self, stored: str) -> tuple[str | None, str | None]:
+        """The weight that a stored tensor goes to, if any, and its converter's pattern, if any."""
         for rules in ((self.renamings, self.converters), ([], [])):
             name, pattern = rename_source_key(stored, *rules, self.prefix, self.names)
             if self.decoder and name not in self.names:  # saved from the language model alone
                 name = multimodal.multimodal_name(name, self.decoder)
             if name in self.names:
                 return name, pattern
-        return None
+        return None, None
 
     def aliases(self, name: str) -> list[str]:
-        """This name, and then those that are tied to it."""
+        """This name, and then the names of the weights that are tied to it."""
         tied = (other for other, first in self.names.items() if first == self.names[name])
         return list(dict.fromkeys([name, *tied]))
 
@@ -96,19 +127,21 @@ class _Group:
     """Stored tensors that are converted together, into one weight or more."""
 
     converter: WeightConverter
-    patterns: dict[str, str] = field(default_factory=dict)  # the one that each has matched
+    patterns: dict[str, str] = field(default_factory=dict)  # the pattern that each has matched
     weights: list[str] = field(default_factory=list)
 
 
 class WeightMap:
+    """Reads a model's files under the class's names, and converts weights back for writing."""
+
     def __init__(self, files: Weights, rules: Rules, build: Callable[[], Any]) -> None:
-        """`build` makes the class's empty model, at which some converters look."""
+        """`build` creates the empty model, which some converters inspect."""
         self.files, self._rules, self._build = files, rules, build
-        self._renamed: dict[str, str] = {}  # for each tensor that keeps its form, its weight
+        self._renamed: dict[str, str] = {}  # stored name to weight, if it needs no converter
         self._groups: dict[str, _Group] = {}  # by the first weight of each
-        self.others: list[str] = []  # tensors that are none of the language model's
+        self.others: list[str] = []  # stored tensors that the language model does not use
         for stored in sorted(files.files, key=dot_natural_key):
-            name, pattern = rules.place(stored) or (None, None)
+            name, pattern = rules.destination(stored)
             if name is None:
                 self.others.append(stored)
             elif pattern is None:
@@ -119,7 +152,7 @@ class WeightMap:
         self._sources = {name: stored for stored, name in self._renamed.items()}
         self._firsts: dict[str, str] = {}  # for each converted weight, the key of its group
         for first, group in self._groups.items():
-            group.weights = list(self._forward(first, files.layout))
+            group.weights = list(self._from_stored(first, files.layout))
             self._firsts |= dict.fromkeys(group.weights, first)
 
     @cached_property
@@ -133,17 +166,19 @@ class WeightMap:
         if name in self._sources:
             return self.files.read(self._sources[name])
         first = self._firsts[name]
-        return self._forward(first, self.files.read_together(self._groups[first].patterns))[name]
+        return self._from_stored(first, self.files.read_together(self._groups[first].patterns))[
+            name
+        ]
 
     def as_stored(self, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
-        """The class's weights, in the names and forms of the files. `others` are not among them."""
+        """The weights under the names and shapes that the files use. Leaves out `others`."""
         for stored, name in self._renamed.items():
             # The files may hold a tied weight twice.
             yield stored, weights[name if name in weights else self._rules.names[name]]
         for group in self._groups.values():
-            yield from self._backward(group, weights)
+            yield from self._to_stored(group, weights)
 
-    def _forward(self, first: str, stored: Tensors) -> dict[str, Tensor]:
+    def _from_stored(self, first: str, stored: Tensors) -> dict[str, Tensor]:
         group = self._groups[first]
         try:
             return self._convert(deepcopy(group.converter), first, group.patterns, stored)
@@ -154,13 +189,13 @@ class WeightMap:
                 f"({first_line(error)}). Download or copy the model again."
             ) from error
 
-    def _backward(self, group: _Group, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
+    def _to_stored(self, group: _Group, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
         converter = group.converter.reverse_transform()
         matches = {name: converter.rename_source_key(name) for name in group.weights}
         first = matches[group.weights[0]][0]
         patterns = {name: pattern for name, (_, pattern) in matches.items()}
         results = self._convert(converter, first, patterns, weights)
-        # The results are named as the stored tensors are after their renamings, but for a prefix.
+        # Apart from a prefix, a result has the current name of its stored tensor.
         for stored in group.patterns:
             ending = self._rules.renamed(stored).removeprefix(f"{self._rules.prefix}.")
             yield stored, next(tensor for name, tensor in results.items() if name.endswith(ending))
@@ -172,43 +207,3 @@ class WeightMap:
             converter.add_tensor(first, name, pattern, tensors[name])
         results = converter.convert(first, model=self._model, config=self._model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
-
-
-_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# Tensors that have no part in a language model's logits, whichever class has saved them
-_HARMLESS = (
-    r"(^|\.)(mtp|vision|visual|audio|multi_modal|mm_projector)(_\w+)?\.",
-    r"(^|\.)(inv_freq|position_ids|masked_bias)$",  # buffers that older releases saved
-)
-
-
-def ignored_pattern(model: Any) -> re.Pattern[str]:
-    """Matches the stored names that `model` has no place for, and does not need."""
-    patterns = [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
-    patterns += [rf"^{re.escape(name)}$" for name, _ in model.named_buffers()]
-    config = model.config.get_text_config()
-    # Some families store their multi-token prediction layers after the others.
-    for extra in range(getattr(config, "num_nextn_predict_layers", None) or 0):
-        patterns.append(rf"\.layers\.{config.num_hidden_layers + extra}\.")
-    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
-
-
-def check(name_or_path: str, weights: Tensors, unplaced: list[str]) -> None:
-    """`weights` are the stored tensors that go into floating-point weights, without their values.
-    `unplaced` are those that the language model should have a place for, and has not."""
-    quantized = [
-        f"{name} is {str(tensor.dtype).removeprefix('torch.')}"
-        for name, tensor in weights.items()
-        if tensor.dtype not in _PLAIN_DTYPES
-    ]
-    require(
-        not quantized,
-        f"{name_or_path} is stored quantised: {first_of(quantized)}. Use the original weights, "
-        "with --config qlora if memory is short.",
-    )
-    require(
-        not unplaced,
-        f"The weights of {name_or_path} hold {first_of(unplaced)}, for which its config.json has "
-        "no place. Without that it would be another model. Use the config.json that was saved "
-        "with these weights, or the original model if this copy is quantised.",
-    )

@@ -1,4 +1,4 @@
-"""Building a model with no weights, and filling in the parts that a process holds."""
+"""Building a model with no weights, and loading the parts that a process holds."""
 
 import copy
 import re
@@ -21,18 +21,18 @@ from lit_sft.models.pretrained.vocabulary import Vocabulary
 
 
 def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
-    """The config's class with its parameters on the meta device. Buffers are real, in fp32."""
+    """transformers' model with its parameters on the meta device. Buffers are real, in fp32."""
     config = copy.deepcopy(config)
-    # Phi-MoE's jitter also decides how much each expert counts.
+    # Phi-MoE's jitter must stay, because it also decides how much each expert counts.
     noise = "drop" if config.model_type == "phimoe" else "drop|jitter"
     for part in (config, config.get_text_config()):
         for key, value in list(vars(part).items()):
-            # The model's own dropout would differ from one layout to the next.
+            # The model's own dropout masks would depend on the packing and on the strategy.
             if isinstance(value, float) and re.search(noise, key):
                 setattr(part, key, 0.0)
-        # Baichuan's own code saves this, and transformers would act on it. `recompute` decides.
+        # Baichuan's code saves this key, and transformers would obey it over `model.recompute`.
         vars(part).pop("gradient_checkpointing", None)
-        if getattr(part, "output_router_logits", False):  # they are for a loss that we lack
+        if getattr(part, "output_router_logits", False):  # only a balancing loss needs them
             part.output_router_logits = False
     implementation = None
     if packed:
@@ -48,7 +48,7 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
 
 
 class Loader:
-    """Knows which tensor belongs in each of the model's own weights, wherever that is moved."""
+    """Knows which stored tensor belongs in each base weight, even after a strategy has moved it."""
 
     def __init__(self, name_or_path: str, model: Any, vocabulary: Vocabulary) -> None:
         self.name_or_path = name_or_path
@@ -60,17 +60,17 @@ class Loader:
         stored = model.state_dict()
         self.buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._by_token = {self.names[p] for p in (*embedding.parameters(), *head.parameters())}
+        self._per_token = {self.names[p] for p in (*embedding.parameters(), *head.parameters())}
         self._normalized = self.names[head.weight] if isinstance(head, NormHead) else None
         self._rules = Rules(model)
         self._embedding, self._head = multimodal.embedding_and_head(model)
         self._build = partial(build_empty, model.config, self.dtype, packed=False)
-        self.untied = False  # whether the head has a weight of its own, against the config
+        self.untied = False  # whether the head has its own weight, although the config ties it
         self._trained: Tensors = {}
         self._trained_prefix = ""
 
     @property
-    def ends(self) -> tuple[str, ...]:
+    def token_modules(self) -> tuple[str, ...]:
         """The names of the embedding and the head. Only the embedding's, if the two are tied."""
         is_tied = f"{self._head}.weight" not in self.shapes
         return (self._embedding,) if is_tied else (self._embedding, self._head)
@@ -80,14 +80,14 @@ class Loader:
         head, name = model.get_output_embeddings(), f"{self._head}.weight"
         head.weight = nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
         self.names[head.weight], self.shapes[name] = name, head.weight.shape
-        self._by_token.add(name)
+        self._per_token.add(name)
         self.untied = True
         for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = False
 
     def has_own_head(self) -> bool:
-        """Whether the files hold another head than the embedding that the config ties it to.
-        transformers then goes by the files."""
+        """Whether the config ties the head to the embedding, but the files hold a different head.
+        In that case transformers uses the head in the files."""
         head = f"{self._head}.weight"
         embedding = self._rules.names[head]
         if head == embedding or head not in self.stored or embedding not in self.stored:
@@ -99,7 +99,7 @@ class Loader:
         return in_fp32(self.shapes) | {name: b.to("meta") for name, b in self.buffers.items()}
 
     def prefer(self, trained: Tensors, prefix: str = "") -> None:
-        """Load these in place of the base's. They have the base's names, after `prefix`."""
+        """Load these tensors in place of the base model's. Their names start with `prefix`."""
         self._trained, self._trained_prefix = trained, prefix
 
     @cached_property
@@ -110,7 +110,7 @@ class Loader:
         return WeightMap(files, self._rules, self._build)
 
     def check_files(self) -> None:
-        """Refuse unsuitable files now, and not only when the first tensor is read."""
+        """Refuse unsuitable files early, without waiting until the first tensor is read."""
         _ = self.stored
 
     def read(self, name: str) -> Tensor:
@@ -119,16 +119,16 @@ class Loader:
         found = [each for each in self._rules.aliases(name) if each in self.stored]
         require(
             found,
-            f"The weights of {self.name_or_path} lack {name}. Check that they and config.json are "
-            "of one model.",
+            f"The weights of {self.name_or_path} lack {name}. Check that they and config.json "
+            "belong to the same model.",
         )
         tensor = self.stored.read(found[0])
-        if name in self._by_token:
+        if name in self._per_token:
             tensor = self.vocabulary.grown(tensor)
         require(
             tensor.shape == self.shapes.get(name, tensor.shape),
             f"{name} of {self.name_or_path} is {list(tensor.shape)}, but its config.json asks for "
-            f"{list(self.shapes.get(name, ()))}. Check that the two are of one model.",
+            f"{list(self.shapes.get(name, ()))}. Check that both belong to the same model.",
         )
         return tensor
 
@@ -138,11 +138,12 @@ class Loader:
         return self._trained[trained_name] if trained_name in self._trained else self.read(name)
 
     def value(self, parameter: Tensor, device: torch.device, cut: Cut = uncut) -> Tensor:
-        """What belongs in `parameter`, or the part of that which `cut` takes."""
+        """The value for `parameter`, or the shard that `cut` takes. Marks it as loaded."""
         name = self.names.pop(parameter)
         stored = self.read_tuned(name)
         if name != self._normalized or parameter.requires_grad:
             return cut(stored).to(device, parameter.dtype, copy=True).contiguous()
+        # Normalise a frozen NormHead once, in blocks, so that no full copy exists in fp32.
         value = torch.empty(cut(stored).shape, dtype=parameter.dtype, device=device)
         for rows, stored_rows in zip(value.split(1024), stored.split(1024), strict=True):
             rows.copy_(cut(nn.functional.normalize(stored_rows.float())))
@@ -166,5 +167,5 @@ class Loader:
 
 
 def materialize(parameter: Tensor, value: Tensor) -> None:
-    """Give a meta parameter its value in place, so that ties and references hold."""
+    """Give a meta parameter its value in place, so that tied weights and references stay valid."""
     torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))

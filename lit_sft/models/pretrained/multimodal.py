@@ -1,7 +1,7 @@
-"""Checkpoints that wrap a language model, with towers for images or sound beside it.
+"""Multimodal models, which have vision or audio encoders beside their language model.
 
-Weights and adapters are named as the wrapper's class names them, so that they load in it. Only the
-language model is loaded and run.
+Only the language model is loaded and run. But weights and adapters keep the names that the
+multimodal class gives them, so that this class can load them.
 """
 
 from collections.abc import Iterator
@@ -24,10 +24,10 @@ def is_multimodal(config: Any) -> bool:
         return False
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return False
-    # Such a config may still name the class of its language model.
-    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), wrapper)
-    return causal is wrapper or config.architectures != [causal.__name__]
+    # `architectures` may still name the plain language model's class.
+    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), multimodal)
+    return causal is multimodal or config.architectures != [causal.__name__]
 
 
 def auto_class(config: Any) -> Any:
@@ -40,19 +40,19 @@ def decoder_of(model: Any) -> Any:
 
 
 def drop_encoders(model: Any) -> list[str]:
-    """Remove all that has weights but is no part of the language model. Returns their names."""
+    """Remove the modules and weights outside the language model. Returns their names."""
     if not is_multimodal(model.config):
         return []
     parts = (decoder_of(model), model.get_input_embeddings(), model.get_output_embeddings())
     kept = {parameter for part in parts for parameter in part.parameters()}
-    towers = list(_without(kept, model, prefix=""))
-    for name in towers:
+    encoders = list(_parts_outside(kept, model, prefix=""))
+    for name in encoders:
         parent, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(parent), attribute, None)
-    return towers
+    return encoders
 
 
-def _without(kept: set[nn.Parameter], module: nn.Module, prefix: str) -> Iterator[str]:
+def _parts_outside(kept: set[nn.Parameter], module: nn.Module, prefix: str) -> Iterator[str]:
     """The outermost parts that have weights, but none of `kept`."""
     for name, parameter in module.named_parameters(recurse=False):
         if parameter not in kept:
@@ -62,13 +62,13 @@ def _without(kept: set[nn.Parameter], module: nn.Module, prefix: str) -> Iterato
         if parameters and not parameters & kept:
             yield prefix + name
         elif not parameters <= kept:
-            yield from _without(kept, child, f"{prefix}{name}.")
+            yield from _parts_outside(kept, child, f"{prefix}{name}.")
 
 
 def language_model(model: Any) -> Any:
-    """The wrapper's decoder and head as a plain causal LM, if that is known to compute the same.
+    """A multimodal model's decoder and head as a plain causal LM, if that computes the same.
 
-    Other wrappers may add to what their language model does, and are run as they are.
+    An unknown multimodal class may change its language model's output, so it is run as it is.
     """
     config, text = model.config, model.config.get_text_config()
     is_known = family_of(config) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
@@ -85,7 +85,7 @@ def language_model(model: Any) -> Any:
 
 
 def multimodal_name(name: str, decoder: str) -> str:
-    """From a name in the plain causal LM to that in a wrapper, whose decoder is at `decoder`."""
+    """Convert a plain causal LM's name for a multimodal model whose decoder is at `decoder`."""
     if name.startswith("model.") and not name.startswith(f"{decoder}."):
         return f"{decoder}.{name.removeprefix('model.')}"
     return name
@@ -99,5 +99,4 @@ def decoder_name(model: Any) -> str:
 def embedding_and_head(model: Any) -> dict[str, Any]:
     """The embedding and then the head, by their full names."""
     names = {module: name for name, module in model.named_modules()}
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    return {names[module]: module for module in ends}
+    return {names[m]: m for m in (model.get_input_embeddings(), model.get_output_embeddings())}

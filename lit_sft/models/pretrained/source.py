@@ -1,6 +1,6 @@
-"""A model's config and tokenizer, from a folder or the hub. None of its Python runs.
+"""A model's config and tokenizer, from a folder or the hub. The model's own code never runs.
 
-A hub model at another revision than the default goes by `name@revision` here.
+A hub model at a revision other than the default is written as `name@revision`.
 """
 
 import re
@@ -19,14 +19,19 @@ from lit_sft.models.pretrained.multimodal import is_multimodal
 from lit_sft.parsing import read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "merges.txt", "spiece.model", "chat_template.jinja"),
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
 )
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_FILES = (*_VOCABULARY_FILES, *_TOKENIZER_CONFIGS, "chat_template.jinja")
 # Where a multimodal model's processor keeps a chat template, which its tokenizer does not read
 PROCESSOR_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-# Without line breaks, which some tokenizers turn into spaces by design
+# Texts that a tokenizer must keep intact. They have no line break, which some turn into a space.
 _PROBES = ("The rain stops 12 Trains at noon.", "大雨使列车停运。")
 
 
@@ -48,7 +53,7 @@ def split_revision(name_or_path: str) -> tuple[str, str | None]:
 
 
 def folder(name_or_path: str, *names: str, config: str = "config.json") -> Path:
-    """The model's folder. A hub model's gets its `config`, and those of `names` that exist."""
+    """The model's folder. For a hub model, downloads `config` and any of `names` that exist."""
     name, revision = split_revision(name_or_path)
     path = Path(name).expanduser()
     if is_folder(name_or_path):
@@ -73,7 +78,7 @@ def folder(name_or_path: str, *names: str, config: str = "config.json") -> Path:
 
 @cache
 def small_files(name_or_path: str) -> Path:
-    """The model's folder with all but its weights in it."""
+    """The model's folder, with everything downloaded except the weights."""
     indexes = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
     templates = (*PROCESSOR_TEMPLATE_FILES, _TOOL_TEMPLATE)
     return folder(name_or_path, "generation_config.json", *indexes, *TOKENIZER_FILES, *templates)
@@ -88,7 +93,7 @@ def load_config(name_or_path: str) -> Any:
         elif any(path.glob("*.gguf")):
             fix = "GGUF is for llama.cpp: give the run, or a merged export"
         raise UserError(f"{name_or_path} has no config.json, so it is not a model. {fix}.")
-    read_json(path / "config.json")  # so that damage is not taken for an unknown kind of model
+    read_json(path / "config.json")  # so that a damaged file is not reported as an unknown model
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -98,9 +103,9 @@ def load_config(name_or_path: str) -> Any:
             "model's own code. Choose one of those, or upgrade transformers."
         ) from error
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
-    sees_ahead = getattr(config.get_text_config(), "use_bidirectional_attention", None)
+    bidirectional = getattr(config.get_text_config(), "use_bidirectional_attention", None)
     require(
-        is_causal and not config.is_encoder_decoder and sees_ahead not in (True, "all"),
+        is_causal and not config.is_encoder_decoder and bidirectional not in (True, "all"),
         f"{name_or_path} is a {config.model_type} model, not a causal LM. Choose a decoder.",
     )
     require(
@@ -160,11 +165,12 @@ def _check_round_trip(name_or_path: str, tokenizer: Any) -> None:
 
 
 def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
-    """The token that ends a learned answer, then any others that the model stops at."""
+    """The token that ends an answer in training, then the model's other stop tokens."""
     return list(dict.fromkeys([eos_id, *own_stop_tokens(name_or_path)]))
 
 
 def own_stop_tokens(name_or_path: str) -> list[int]:
+    """The stop tokens in the model's generation_config.json."""
     path = small_files(name_or_path) / "generation_config.json"
     listed = read_json(path).get("eos_token_id") if path.exists() else None
     if listed is None:
@@ -178,7 +184,7 @@ def own_stop_tokens(name_or_path: str) -> list[int]:
 
 
 def vocabulary_size(config: Any) -> int:
-    """The tokens that the model has a row for. Its tokenizer may know more."""
+    """The number of rows in the model's embedding. Its tokenizer may have more tokens."""
     return config.get_text_config().vocab_size
 
 

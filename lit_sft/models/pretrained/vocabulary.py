@@ -1,4 +1,4 @@
-"""Tokens that are added to a model's own, and the rows that its embedding and head get for them."""
+"""Adding new tokens to a model's tokenizer, and rows for them to its embedding and head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ from lit_sft.models.trained import TunedWeights, TuningConfig
 
 class NewToken(NamedTuple):
     content: str
-    # Those of `model.new_tokens` are not special: records may use them, and answers show them.
+    # Tokens from `model.new_tokens` are not special: records may use them, and answers show them.
     special: bool = False
 
 
 def parse_new_tokens(given: Any) -> tuple[NewToken, ...]:
-    """From the value of `model.new_tokens`."""
+    """Parse the value of `model.new_tokens`."""
     texts = given or []
     require(
         isinstance(texts, list | tuple) and all(isinstance(t, str) and t.strip() for t in texts),
@@ -40,6 +40,7 @@ def new_tokens_of(config: TuningConfig) -> tuple[NewToken, ...]:
 
 
 def tokenizer_with(name_or_path: str, tokens: Sequence[NewToken]) -> Any:
+    """The model's tokenizer, with these tokens added."""
     tokenizer = load_tokenizer(name_or_path)
     if not tokens:
         return tokenizer
@@ -47,13 +48,13 @@ def tokenizer_with(name_or_path: str, tokens: Sequence[NewToken]) -> Any:
     new = [token for token in tokens if token.content not in known]
     for token in tokens:
         if token.content in known:
-            _take_reserved(token.content, tokenizer, name_or_path)
+            _make_ordinary(token.content, tokenizer, name_or_path)
     tokenizer.add_tokens([AddedToken(t.content, special=t.special, normalized=False) for t in new])
     return tokenizer
 
 
-def _take_reserved(text: str, tokenizer: Any, name_or_path: str) -> None:
-    """Make a token that the model has spare an ordinary one, which records and answers may hold."""
+def _make_ordinary(text: str, tokenizer: Any, name_or_path: str) -> None:
+    """Turn a reserved token into an ordinary token, which records and answers may contain."""
     problem = f"model.new_tokens has {text!r}"
     added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
     symbols: list[str] = getattr(tokenizer, "user_defined_symbols", list)()  # Baichuan2's
@@ -78,7 +79,7 @@ def _take_reserved(text: str, tokenizer: Any, name_or_path: str) -> None:
     has_role = text in tokenizer.special_tokens_map.values()  # such as a mask or an image
     require(
         hasattr(tokenizer, "backend_tokenizer") and not has_role,
-        f"{problem}, which this tokenizer cannot make an ordinary token. Spell it otherwise.",
+        f"{problem}, which this tokenizer cannot make an ordinary token. Spell it differently.",
     )
     tokenizer.add_tokens([AddedToken(text, special=False, normalized=False)])
     tokenizer.extra_special_tokens = [t for t in tokenizer.extra_special_tokens if str(t) != text]
@@ -90,13 +91,13 @@ def _check_spelling(text: str, index: int, tokenizer: Any) -> None:
     for special in (*tokenizer.all_special_tokens, *roles):
         require(
             special not in text and not (special in roles and text in special),
-            f"{problem}, which overlaps the special token {special}. Spell it otherwise.",
+            f"{problem}, which overlaps the special token {special}. Spell it differently.",
         )
-    # A byte-level tokenizer takes letters such as é and ü in a token for single bytes.
+    # A byte-level tokenizer mistakes letters such as é and ü in a token for single bytes.
     decoded = tokenizer.decode([index], clean_up_tokenization_spaces=False)
     require(
         decoded.strip() == text.strip(),
-        f"{problem}, which this tokenizer would write as {decoded!r}. Spell it otherwise.",
+        f"{problem}, which this tokenizer would write as {decoded!r}. Spell it differently.",
     )
 
 
@@ -108,23 +109,23 @@ class Vocabulary:
     size: int
     tokens: tuple[NewToken, ...] = ()
     ids: tuple[int, ...] = ()
-    old_tokens: int = 0  # of the base's tokenizer; a lower id is a reserved token's
+    old_tokens: int = 0  # the base tokenizer's size. A new token with a lower id was reserved.
 
     @classmethod
     def of(
         cls, name_or_path: str, tokens: Sequence[NewToken], start: TunedWeights | None
     ) -> "Vocabulary":
-        """Values to `start` from bring their own tokens."""
+        """If there are tuned weights to `start` from, their tokens are used."""
         stored_size = size = vocabulary_size(load_config(name_or_path))
         if start:
-            then = new_tokens_of(start.config)
-            ours, theirs = ([token.content for token in some] for some in (tokens, then))
+            stored = new_tokens_of(start.config)
+            ours, theirs = ([token.content for token in some] for some in (tokens, stored))
             require(
                 not ours or ours == theirs,
                 f"model.new_tokens is {ours}, but {start.label} has {theirs or 'none'}. Leave the "
                 "setting out, or export that run and add tokens to the export.",
             )
-            tokens = then
+            tokens = stored
             size = start.config.get("vocab_size") or size
         if not tokens:
             return cls(stored_size, size)
@@ -142,7 +143,7 @@ class Vocabulary:
         return {"new_tokens": [token._asdict() for token in self.tokens], "vocab_size": self.size}
 
     def grown(self, stored: Tensor) -> Tensor:
-        """An embedding or a head, in which each new row is the mean of the old tokens' rows.
+        """Add rows to an embedding or a head. Each new row is the mean of the old tokens' rows.
 
         A reserved token keeps its row.
         """

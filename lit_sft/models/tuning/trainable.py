@@ -1,4 +1,4 @@
-"""All that strategies need to know of trainable layers, so none need know LoRA."""
+"""What a strategy needs to know about an adapter's layers, so that no strategy depends on peft."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,10 @@ from lit_sft.models.nn.moe import LoraExperts
 
 
 def needs_unsharded_weights(lm: CausalLM) -> str | None:
-    """The method's name, if a trainable layer reads a frozen weight outside that weight's layer."""
+    """Names the kind of adapter, if it reads a frozen weight without calling that weight's module.
+
+    Such an adapter cannot run where that module gathers or shards the weight.
+    """
     if any(type(module) is ParamWrapper for module in lm.modules()):
         return "LoRA on a router, or on experts of this form,"
     return "DoRA" if lm.tuning.get("use_dora") else None
@@ -43,7 +46,7 @@ def base_layer_of(linear: nn.Module) -> nn.Module:
 
 
 class _Slice(nn.Module):
-    """Takes the place of a LoRA matrix's nn.Linear. LoraLinear cuts the weight that it reads."""
+    """Replaces a LoRA matrix's nn.Linear. `LoraLinear.matrix` applies `cut` to the weight."""
 
     def __init__(self, weight: nn.Parameter, cut: Cut) -> None:
         super().__init__()
@@ -51,13 +54,13 @@ class _Slice(nn.Module):
 
 
 def shard_outputs(linear: nn.Module, cut_rows: Cut) -> None:
-    """Make a layer's trainable part compute some of the outputs. Its parameters stay whole."""
+    """Make a layer's LoRA compute only this rank's outputs. Its parameters stay unsharded."""
     if isinstance(linear, LoraLayer):
         linear.lora_B["default"] = _Slice(linear.lora_B["default"].weight, cut_rows)
 
 
 def shard_inputs(linear: nn.Module, cut_columns: Cut) -> None:
-    """Make a layer's trainable part read some of the inputs. Its parameters stay whole."""
+    """Make a layer's LoRA read only this rank's inputs. Its parameters stay unsharded."""
     if not isinstance(linear, LoraLayer):
         return
     linear.lora_A["default"] = _Slice(linear.lora_A["default"].weight, cut_columns)
@@ -67,6 +70,6 @@ def shard_inputs(linear: nn.Module, cut_columns: Cut) -> None:
 
 
 def shard_features(embedding_or_head: nn.Module, cut_columns: Cut) -> None:
-    """Make the rows of new tokens cover some of the hidden size. Their parameter stays whole."""
+    """Make trainable token rows use only this rank's columns. Their parameter stays unsharded."""
     if rows := token_rows_of(embedding_or_head):
         rows.cut = cut_columns

@@ -21,24 +21,24 @@ from lit_sft.models.trained import TunedWeights, TuningConfig
 from lit_sft.models.tuning.lora import PREFIX
 
 _ROWS_AT_ONCE = 4096
-# A cosine. To its nearest other row, SmolLM2-135M's <|im_end|> has 0.9999 in the base model, and
-# 0.991 in the instruct model, which has learned it.
+# The cosine similarity above which two rows count as equal. SmolLM2-135M's <|im_end|> has 0.9999 to
+# its nearest row in the base model, and 0.991 in the instruct model, which has learned the token.
 _SAME_DIRECTION = 0.999
 
 
 def find(lm: CausalLM, form: ChatFormat) -> list[int]:
     """The tokens that answers need, that the model has never seen, and whose rows are frozen."""
-    head = lm.loader.ends[-1]
+    head = lm.loader.token_modules[-1]
     if _trains_entirely(lm, head):
         return []
-    training = (lm.tuning.get("trainable_token_indices") or {}).get(head, ())
+    trainable = (lm.tuning.get("trainable_token_indices") or {}).get(head, ())
     weight = lm.loader.read(f"{head}.weight")
-    ids = sorted(index for index in _answer_markers(form) - set(training) if index < len(weight))
+    ids = sorted(index for index in _answer_markers(form) - set(trainable) if index < len(weight))
     return [index for index, is_unseen in zip(ids, _unseen(weight, ids), strict=True) if is_unseen]
 
 
 def _answer_markers(form: ChatFormat) -> set[int]:
-    """The end token, and those that the template puts around reasoning and tool calls."""
+    """The end token, and the tokens that the template puts around reasoning and tool calls."""
     question = Message("user", "?")
     reasoned = Message("assistant", "!", learned=True, reasoning="So")
     call = replace(trial_message(CALL, 0), learned=True)
@@ -50,6 +50,7 @@ def _answer_markers(form: ChatFormat) -> set[int]:
 
 
 def _unseen(head: Tensor, ids: list[int]) -> list[bool]:
+    """For each token, whether its row is zero or nearly equal to another row."""
     rows = normalize(head[ids].float())
     alike = torch.zeros(len(ids))  # each row counts itself too
     for part in head.split(_ROWS_AT_ONCE):
@@ -57,25 +58,25 @@ def _unseen(head: Tensor, ids: list[int]) -> list[bool]:
     return ((alike > 1) | ~rows.any(1)).tolist()
 
 
-def _trains_entirely(lm: CausalLM, end: str) -> bool:
-    return f"{lm.finetuning.prefix}{end}.weight" in lm.trainable_shapes
+def _trains_entirely(lm: CausalLM, module: str) -> bool:
+    return f"{lm.finetuning.prefix}{module}.weight" in lm.trainable_shapes
 
 
 def config_with_rows(lm: CausalLM, ids: list[int]) -> TuningConfig:
     """The config of `lm`'s adapter, if these tokens' rows train too."""
     indices = dict(lm.tuning.get("trainable_token_indices") or {})
-    for end in lm.loader.ends:
-        if not _trains_entirely(lm, end):
-            indices[end] = list(dict.fromkeys([*indices.get(end, ()), *ids]))
+    for module in lm.loader.token_modules:
+        if not _trains_entirely(lm, module):
+            indices[module] = list(dict.fromkeys([*indices.get(module, ()), *ids]))
     return lm.tuning | {"trainable_token_indices": indices}
 
 
 def with_rows(adapter: TunedWeights, lm: CausalLM, ids: list[int]) -> TunedWeights:
-    """`lm`'s adapter with the base model's rows for these tokens, so it computes the same."""
+    """Add the base model's rows for these tokens to an adapter. Its output does not change."""
     config, tensors = config_with_rows(lm, ids), dict(adapter.tensors)
-    for end, wanted in config["trainable_token_indices"].items():
-        name = f"{PREFIX}{end}.{ROWS}"
-        rows = lm.loader.read(f"{end}.weight")[wanted].float()
+    for module, wanted in config["trainable_token_indices"].items():
+        name = f"{PREFIX}{module}.{ROWS}"
+        rows = lm.loader.read(f"{module}.weight")[wanted].float()
         if name in tensors:
             rows[: len(tensors[name])] = tensors[name]
         tensors[name] = rows

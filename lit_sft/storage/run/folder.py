@@ -254,7 +254,7 @@ class Run:
                 raise
             raise UserError(f"{error}\n{_USE_CHECKPOINT}") from error
         weights.provenance = weights.provenance or self._provenance_from_checkpoint(weights)
-        return adapter_names.fitted(weights, base) if base else weights
+        return adapter_names.convert_adapter(weights, base) if base else weights
 
     def read_weights_dir(self, base: str | None = None) -> TunedWeights:
         """The weights in adapter/ or model/ as they are stored, without checks of the run."""

@@ -6,7 +6,7 @@ from typing import get_args
 from lit_sft.console import log
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.errors import UserError, first_line, one_of
-from lit_sft.models.chat_format import as_in_earlier_runs, load_chat_format
+from lit_sft.models.chat_format import load_chat_format, template_of_old_run
 from lit_sft.models.generation import Generation
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import at_revision, load_config
@@ -53,7 +53,7 @@ class RunModel:
         except (TypeError, UserError) as error:
             raise UserError(f"Correct {run.config_file}: {first_line(error)}") from error
         if data.get("rules_version") == 1:
-            settings.chat_template = as_in_earlier_runs(source, settings.chat_template)
+            settings.chat_template = template_of_old_run(source, settings.chat_template)
         base = Base(source)
         base.check_matches(weights)
         return cls(run, weights, base, settings, model["kernels"], train.sources)
