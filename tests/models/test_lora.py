@@ -24,9 +24,9 @@ def test_targets(models):
     assert targets("13b", None) == ["W_pack"]
     assert targets("llama", None) == ["k_proj", "q_proj", "v_proj"]
     assert targets("13b", "all") == ["W_pack", "down_proj", "gate_proj", "o_proj", "up_proj"]
-    with pytest.raises(UserError, match=r"'q_proj' is no linear layer.*W_pack"):
+    with pytest.raises(UserError, match=r"'q_proj' is not a linear layer.*W_pack"):
         targets("13b", "o_proj,q_proj")
-    with pytest.raises(UserError, match="'lm_head' is no linear layer"):
+    with pytest.raises(UserError, match="'lm_head' is not a linear layer"):
         targets("13b", ["lm_head"])
 
 

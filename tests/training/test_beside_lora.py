@@ -194,7 +194,10 @@ def test_a_model_learns_to_say_a_new_token_also_as_a_llama(job):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"lora": Lora(modules_to_save="lm_haed")}, "no module with weights.*Did you mean lm_head"),
+        (
+            {"lora": Lora(modules_to_save="lm_haed")},
+            "not a module with weights.*Did you mean lm_head",
+        ),
         (
             {"lora": Lora(targets="qkv", modules_to_save="self_attn")},
             "Change model.lora.targets or modules_to",

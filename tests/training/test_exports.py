@@ -194,9 +194,9 @@ def test_what_an_adapter_has_learned_of_images_is_not_dropped(python):
     get_peft_model(families.pretrained("base"), config).save_pretrained("theirs")
     module = job.module(adapter="theirs")
     job.ours(**QUICK).test(module, job.data(), verbose=False)  # text needs no vision encoder
-    with pytest.raises(UserError, match="also trained an encoder for images"):
+    with pytest.raises(UserError, match="also trained a vision or audio encoder"):
         module.save_adapter("saved")
-    with pytest.raises(UserError, match="also trained an encoder for images"):
+    with pytest.raises(UserError, match="also trained a vision or audio encoder"):
         job.fit(module=module, **QUICK)
 
 

@@ -241,7 +241,7 @@ def test_paths_and_lightnings_seed_are_taken(python, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "data", "words"),
     [
-        ({"lora": Lora(targets="q_proj")}, {}, "no linear layer"),
+        ({"lora": Lora(targets="q_proj")}, {}, "not a linear layer"),
         ({}, {"train": "nowhere.json"}, "does not exist"),
     ],
 )
