@@ -173,7 +173,7 @@ class Vector(Length):
         ("exact-match,exact-match", "twice"),
         ("nowhere.Metric", "cannot be imported"),
         ("pathlib.Path", "not a subclass of torchmetrics.Metric"),
-        ("torchmetrics.classification.MulticlassAccuracy", "has failed with|cannot be made"),
+        ("torchmetrics.classification.MulticlassAccuracy", "has failed with|cannot be created"),
         ("torchmetrics.MeanSquaredError", "two lists of any strings"),
         ([{"path": "a.B"}], "mapping with class_path"),
         ([{"class_path": "tests.extensions.Length", "name": "loss"}], "a name that is taken"),

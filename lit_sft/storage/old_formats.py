@@ -6,7 +6,7 @@ Each file is converted as it is read, so no other code needs to know which relea
 from collections.abc import Callable
 from typing import Any
 
-# Settings that older files lack, with the values that those releases behaved as
+# Settings that older files lack, with the values that reproduce the old behaviour
 _ADDED_TO_MODEL = {"revision": None, "kernels": "auto"}
 _ADDED_TO_DATA = {"chat_template": None, "thinking": "auto"}
 _DEFAULT_EPOCHS = 5
@@ -57,10 +57,10 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 gained keys over time, so a file may lack any of those that are added here."""
+    """Version 2 gained keys over time, so a file may lack any key that is added here."""
     config = (content.get("adapter") or content["model"])["config"]
-    added = {"thinks": False, "settings": {"model.lora.dropout": config.get("lora_dropout")}}
-    content = added | content
+    settings = {"model.lora.dropout": config.get("lora_dropout")}
+    content = {"thinks": False, "settings": settings} | content
     content.pop("key_scheme", None)  # it chose between two ways of making dropout masks
     if data := content.get("datamodule_hyper_parameters"):
         content["datamodule_hyper_parameters"] = _ADDED_TO_DATA | data

@@ -56,7 +56,7 @@ def test_runs_are_compared_on_the_stage_that_all_have(runs, compare, tmp_path):
     assert [result["records"] for result in report["results"]] == [0, 2, 2]
     assert report["results"][0]["settings"] == {"model.learning_rate": 0.02}
     assert report["results"][2]["differences"]["loss"]["interval"]
-    assert "untested has no test/, so each run stands for its validate/" in report["warnings"][0]
+    assert "untested has no test/, so each run's validate/ is" in report["warnings"][0]
     assert "unscored has no predictions" in report["warnings"][1]
 
 

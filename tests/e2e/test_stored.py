@@ -8,7 +8,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
-from lit_sft.storage.run.folder import Run
+from lit_sft.storage.checkpoint import SHARES, VERSION
+from lit_sft.storage.run.folder import Run, read_checkpoint
 from tests import families, tiny
 from tests.e2e.faults import callback
 from tests.plain_loop import mean_loss
@@ -21,6 +22,19 @@ def stored(request, cli):
     shutil.copytree(tiny.ASSETS / "small-13b/model", cli.folder / "model")
     shutil.copytree(request.param, cli.folder, dirs_exist_ok=True)
     return request.param
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+def test_old_files_are_converted_as_they_are_read(stored):
+    content = read_checkpoint(stored / "run/checkpoints/last.ckpt")
+    assert (content["version"], content["thinks"]) == (VERSION, False)
+    assert "key_scheme" not in content
+    assert content["identity"][SHARES] is None
+    assert content["settings"] == {"model.lora.dropout": 0.1}
+    assert content["chosen"]["model.learning_rate"] == 0.002
+    assert content["hyper_parameters"]["generation"]["max_new_tokens"] == 5
+    config = Run(stored / "run").config()
+    assert (config["model"]["kernels"], config["data"]["thinking"]) == ("auto", "auto")
 
 
 def test_a_run_gives_the_predictions_that_it_gave(cli, stored):

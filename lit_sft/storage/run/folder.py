@@ -271,7 +271,7 @@ class Run:
         """For an adapter without lit_sft's metadata: an edited one, or one from release 0.1."""
         checkpoint = self._last_intact_checkpoint()
         if checkpoint is None or checkpoint.weights.provenance is None:
-            log.warning(f"{self.path} has no fingerprint of its base model, so that is unchecked.")
+            log.warning(f"{self.path} stores no fingerprint, so its base model is not checked.")
             return None
         if checkpoint.weights.digest() == adapter.digest():
             return checkpoint.weights.provenance

@@ -1,7 +1,7 @@
 """Choosing and checking the names that checkpoints and early stopping go by."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
@@ -93,7 +93,7 @@ def _score_names(module: SFTModule) -> list[str]:
     """If each metric of the user's gives one number."""
     names: list[str] = []
     for key, metric in module.metrics.items():
-        names += metric.names if is_built_in(metric) else [key]
+        names += cast(Any, metric).names if is_built_in(metric) else [key]
     return names
 
 
