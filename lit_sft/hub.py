@@ -1,4 +1,4 @@
-"""Talking to the hub or a mirror of it, which may refuse, be down, or never answer."""
+"""Requests to the Hugging Face hub or a mirror, which may refuse, be down, or never answer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,36 +17,38 @@ from lit_sft.files import DISK_FULL
 
 Kind = Literal["model", "dataset"]
 
-# Seconds to wait for an answer. The hub's own client would wait for ever.
+# Seconds to wait for an answer. The hub's own client would wait forever.
 _TIMEOUT_IF_CACHED = 5
 _TIMEOUT = 30
-_BULK = {"model": ("*.safetensors", "*.bin"), "dataset": ("*",)}
+# A repository counts as cached if the cache has one of these files.
+_MAIN_FILES = {"model": ("*.safetensors", "*.bin"), "dataset": ("*",)}
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
 class Server:
     why_unreachable: str | None = None
-    lists_files: bool = True  # some mirrors serve a repository's files, but no list of them
+    lists_files: bool = True  # some mirrors serve a repository's files, but cannot list them
 
 
 @contextmanager
 def offline() -> Iterator[None]:
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 @contextmanager
 def connection(repository: str, kind: Kind, revision: str | None = None) -> Iterator[Server]:
-    """Downloads inside it read the cache if the hub is silent, and end in advice if they fail."""
+    """Wrap downloads in this. They use the cache if the hub does not answer, and a failure becomes
+    a UserError that suggests a fix."""
     server = _probe(repository, kind, revision)
     try:
         with offline() if server.why_unreachable else nullcontext():
             yield server
-    except Exception as error:  # the hub client raises its HTTP library's own classes too
+    except Exception as error:  # the hub's client also raises its HTTP library's errors
         raise UserError(
             f"Could not fetch {repository} from {constants.ENDPOINT}: "
             f"{server.why_unreachable or first_line(error)}\n{_advice(error, kind, revision)}"
@@ -54,25 +56,26 @@ def connection(repository: str, kind: Kind, revision: str | None = None) -> Iter
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the server said that there is no such thing. A broken line says nothing."""
+    """Whether the server answered 403 or 404, as opposed to a failure of the connection."""
     return _status(error) in (403, 404)
 
 
 @cache
 def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
+    """Ask the server once, with a timeout, whether it can serve the repository."""
     if constants.HF_HUB_OFFLINE:
         return Server("HF_HUB_OFFLINE is set, and the cache does not have it")
     folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type=kind)
-    cached = any(any(folder.glob(f"snapshots/*/{pattern}")) for pattern in _BULK[kind])
+    cached = any(any(folder.glob(f"snapshots/*/{pattern}")) for pattern in _MAIN_FILES[kind])
     timeout = _TIMEOUT_IF_CACHED if cached else _TIMEOUT
     try:
         commit = repo_info(repository, repo_type=kind, revision=revision, timeout=timeout).sha
-        # A mirror may describe a repository, and yet have no list of its commit's files.
+        # A mirror may know a repository, and still be unable to list its files.
         next(
             iter(list_repo_tree(repository, repo_type=kind, revision=commit, recursive=True)), None
         )
     except RevisionNotFoundError:
-        return Server()  # the download will say so
+        return Server()  # the download reports this error
     except HfHubHTTPError as error:
         return Server(lists_files=not is_refusal(error))
     except Exception as error:
@@ -91,7 +94,7 @@ def _advice(error: Exception, kind: Kind, revision: str | None) -> str:
     if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
         setting = "model.revision" if kind == "model" else "what follows the @"
         return f"It has no revision {revision}. Set {setting} to a branch, a tag or a commit."
-    if _status(error) == 401:  # the hub answers so for a wrong name too
+    if _status(error) == 401:  # the hub also answers 401 for a wrong name
         return f"Check the name. If it is private or gated, {_LOG_IN}."
     return "Check the name, set HF_ENDPOINT to a mirror, or give the path of a local copy."
 

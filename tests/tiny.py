@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from lit_sft.data.batches.loaders import dropout_keys
 from lit_sft.data.batches.packing import pack
-from lit_sft.data.chat.format import joined
+from lit_sft.data.chat.format import merge_sequences
 from lit_sft.data.chat.tokens import BREAK
 from lit_sft.data.records.row_parser import RowParser
 from lit_sft.data.sample import IGNORE, Sample
@@ -204,7 +204,7 @@ def record(row):
 
 def encode(form, row):
     """The one sequence of a record."""
-    (sample,) = joined(form.answers(record(row)))
+    (sample,) = merge_sequences(form.answers(record(row)))
     return sample
 
 

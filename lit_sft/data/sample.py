@@ -1,4 +1,4 @@
-"""One sequence of tokens, and which of them are learned."""
+"""One sequence of tokens, with labels for the tokens that are learned."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,12 @@ IGNORE = -100
 @dataclass
 class Sample:
     ids: list[int]
-    labels: list[int]  # what to predict in place of ids[i], or IGNORE
-    prompt_length: int  # of its last answer
+    labels: list[int]  # labels[i] is ids[i] if that token is learned, and otherwise IGNORE
+    prompt_length: int  # the number of tokens before the last answer
 
     @classmethod
     def of_prompt(cls, ids: list[int]) -> "Sample":
-        """One with no answer, so that nothing of it is learned."""
+        """A sample with no answer, of which nothing is learned."""
         return cls(ids, [IGNORE] * len(ids), len(ids))
 
     @property
@@ -22,5 +22,5 @@ class Sample:
 
 
 def input_length(length: int, prompt_length: int) -> int:
-    """The end token predicts nothing, so it is only a target."""
+    """How many tokens the model reads. An answer's end token is only a target, never an input."""
     return max(length - 1, prompt_length)

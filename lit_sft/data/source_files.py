@@ -1,4 +1,4 @@
-"""The files of a source: one file, or one split of a folder or of a hub data set."""
+"""Finding the files of each split, in a file, a folder or a data set on the hub."""
 
 import glob
 import json
@@ -18,37 +18,101 @@ from huggingface_hub import get_cached_repo_tree, parse_hf_uri, snapshot_downloa
 from lit_sft import hub
 from lit_sft.console import log, printable
 from lit_sft.data.formats import folders
-from lit_sft.data.formats.folders import MIXED, UNNAMED
+from lit_sft.data.formats.folders import AMBIGUOUS, UNNAMED
 from lit_sft.data.sources import Source, Sources, parse_sources
 from lit_sft.errors import UserError, first_line, list_some, require, suggest
 
-PREFIX = "hf://datasets/"
-# The first two can declare subsets and splits. Every repository has the third, and the hub's
-# client warns of a download that matches no file.
-_CARD_FILES = ["README.md", ".huggingface.yaml", ".gitattributes"]
+_HUB = "hf://datasets/"
+# The first two can declare subsets and splits. The third is listed because every repository has it,
+# and the hub's client warns if a download matches no file.
+_METADATA_FILES = ["README.md", ".huggingface.yaml", ".gitattributes"]
+
+_DEMO = "demo://"
+_ALL = "all"  # a source's `split` that selects all of its files
+# The names that each split of a config may have in a folder or a hub data set
+_SPLIT_NAMES = {
+    "train": ("train",),
+    "val": ("validation", "val", "valid", "dev"),
+    "test": ("test",),
+    "predict": ("test",),
+}
+
+
+@dataclass(frozen=True)
+class SplitSources:
+    """The sources of each split: those that the user names, or else the training data's own."""
+
+    given: dict[str, Sources | None]  # by split
+    defaults: dict[str, Any]  # values for the keys that a source omits
+    wants_hold_out: bool  # whether `data.val_size` is set, which overrides a folder's val files
+    # true under `data.rules_version: 1`, which ignores a folder's splits
+    reads_entire_folders: bool
+
+    def named(self, split: str) -> list[Source]:
+        """The split's sources without their files, so this needs no network."""
+        given = self.given[split]
+        if given is None and split == "test":
+            given = self._default_test_file()
+        sources = parse_sources(given or [], split, self.defaults)
+        if not self.reads_entire_folders:
+            return sources
+        return [s if s.split or "://" in s.path else replace(s, split="all") for s in sources]
+
+    def with_files(self, split: str) -> list[Source]:
+        """Empty if the user names no such split, and the training data's folders have none."""
+        if self.given[split] is not None or self.named(split):
+            return with_files(self.named(split), split)
+        uses_train_folders = split == "test" or (split == "val" and not self.wants_hold_out)
+        return companion_split(self.named("train"), split) if uses_train_folders else []
+
+    def for_stage(self, stage: str) -> dict[str, list[Source]]:
+        """The sources that a stage reads, by split. Without `val`, hold it out from `train`."""
+        if stage in ("test", "predict"):
+            sources = self.with_files(stage)
+            require(sources, f"There is no data to {stage} on. Pass --data.{stage} FILE.")
+            return {stage: sources}
+        val = self.with_files("val")
+        if val and stage == "validate":
+            return {"val": val}
+        train = self.with_files("train")
+        require(train, "There is no data to train on. Pass --data.train FILE.")
+        return {"train": train, "val": val} if val else {"train": train}
+
+    def may_have_test(self) -> bool:
+        """Downloads nothing, so it assumes that a hub data set has a test split."""
+        is_on_hub = any(source.path.startswith(_HUB) for source in self.named("train"))
+        return is_on_hub or bool(self.named("test") or self.with_files("test"))
+
+    def _default_test_file(self) -> str | None:
+        """The test file that goes with the training file of the demo or of `lit_sft prepare`."""
+        train = [source.path for source in self.named("train")] or [""]
+        if train == ["demo://train"]:
+            return "demo://test"
+        path = Path(train[0]).expanduser()
+        if len(train) > 1 or not path.match("data/train.json"):
+            return None
+        test = path.with_name("test.json")
+        return str(test) if test.exists() else None
 
 
 class HubDataSet:
-    """Constructing it fetches the list of files and the card, but no data."""
+    """A data set on the hub. Constructing it fetches the file list and the README, but no data."""
 
     def __init__(self, address: str) -> None:
         try:
             uri = parse_hf_uri(address)
         except ValueError as error:
             raise UserError(
-                f"{address} is no data set's address. Write {PREFIX}OWNER/NAME, which @REVISION "
-                "and /PATH may follow."
+                f"{address} is not the address of a data set. Write {_HUB}OWNER/NAME, optionally "
+                "followed by @REVISION and /PATH."
             ) from error
         self.address, self.repository, self.revision = address, uri.id, uri.revision
         self.path = uri.path_in_repo
         with hub.connection(self.repository, "dataset", self.revision):
-            self._snapshot = self._download(_CARD_FILES, self.revision)
+            self._snapshot = self._download(_METADATA_FILES, self.revision)
+            self._commit = self._snapshot.name
             tree = get_cached_repo_tree(self.repository, repo_type="dataset", revision=self._commit)
         self.names = [file.path for file in tree]
-
-    @property
-    def _commit(self) -> str:
-        return self._snapshot.name
 
     def fetch(self, names: list[str]) -> list[Path]:
         with hub.connection(self.repository, "dataset", self.revision):
@@ -63,46 +127,47 @@ class HubDataSet:
         )
 
     def splits(self, subset: str | None) -> dict[str, list[str]]:
-        """The files of each split, as `datasets.load_dataset` chooses them.
+        """The files of each split, as `datasets.load_dataset` would choose them.
 
-        `datasets` needs only the card and the files' names for that, so it is shown a local folder
-        of empty files. Given the hub's name, it would need the network even with a full cache, and
-        would contact other hosts than the mirror.
+        `datasets` needs only the README and the file names for this, so it gets a *skeleton*: a
+        local copy in which the data files are empty. Given the name on the hub, it would need the
+        network even with a full cache, and would contact hosts other than the mirror.
         """
         with TemporaryDirectory() as scratch:
-            outline = Path(scratch).resolve() / "outline"
-            self._write_outline(outline)
+            skeleton = Path(scratch).resolve() / "outline"
+            self._write_skeleton(skeleton)
             try:
-                self._check_subset(outline, subset)
-                builder = load_dataset_builder(str(outline), subset, cache_dir=scratch)
+                self._check_subset(skeleton, subset)
+                builder = load_dataset_builder(str(skeleton), subset, cache_dir=scratch)
             except UserError:
                 raise
-            except Exception as error:  # a card can be wrong in many ways, each with its own class
-                reason = first_line(error).replace(str(outline), self.repository).rstrip(".")
+            except Exception as error:  # an invalid README can raise errors of many classes
+                reason = first_line(error).replace(str(skeleton), self.repository).rstrip(".")
                 raise UserError(
                     f"The datasets library cannot load {self.address}: {reason}. Name its files "
                     f"instead, as in {self.address}/PATH."
                 ) from error
             return {
-                str(split): [Path(file).relative_to(outline).as_posix() for file in files]
+                str(split): [Path(file).relative_to(skeleton).as_posix() for file in files]
                 for split, files in builder.config.data_files.items()
             }
 
-    def _write_outline(self, folder: Path) -> None:
+    def _write_skeleton(self, folder: Path) -> None:
         for name in self.names:
             file = folder / name
             require(
                 file.resolve().is_relative_to(folder),
-                f"{self.address} lists {name!r}, which is outside it. Use another mirror.",
+                f"{self.address} lists the path {name!r}, which is outside the data set. Use "
+                "another mirror.",
             )
             file.parent.mkdir(parents=True, exist_ok=True)
-            if name in _CARD_FILES:
+            if name in _METADATA_FILES:
                 shutil.copy(self._snapshot / name, file)
-            elif name != "dataset_infos.json":  # `datasets` would read it, but not to choose files
+            elif name != "dataset_infos.json":  # `datasets` would fail to parse an empty one
                 file.touch()
 
-    def _check_subset(self, outline: Path, subset: str | None) -> None:
-        declared = dataset_module_factory(str(outline)).builder_configs_parameters
+    def _check_subset(self, skeleton: Path, subset: str | None) -> None:
+        declared = dataset_module_factory(str(skeleton)).builder_configs_parameters
         names = [config.name for config in declared.builder_configs]
         if subset in names or (not subset and (len(names) == 1 or declared.default_config_name)):
             return
@@ -114,23 +179,12 @@ class HubDataSet:
         )
 
 
-_DEMO = "demo://"
-_ALL = "all"  # as a source's `split`
-# For each split of a config, the names that it may have in a folder or a data set
-_SPLIT_NAMES = {
-    "train": ("train",),
-    "val": ("validation", "val", "valid", "dev"),
-    "test": ("test",),
-    "predict": ("test",),
-}
-
-
 @dataclass(frozen=True)
 class _Listing:
     """The files that a source offers."""
 
-    splits: dict[str, list[str]]  # the files' names, by the source's own name for their split
-    fetch: Callable[[list[str]], list[Path]]
+    splits: dict[str, list[str]]  # file names, by the source's own name for their split
+    fetch: Callable[[list[str]], list[Path]]  # file names to local paths, downloading if need be
 
 
 def with_files(sources: list[Source], split: str) -> list[Source]:
@@ -139,7 +193,7 @@ def with_files(sources: list[Source], split: str) -> list[Source]:
     found = []
     for source in sources:
         listing = _listing(source, split)
-        names = _choose(listing, source, split)
+        names = _files_of_split(listing, source, split)
         _log_files_left_out(listing, names, source, split)
         found.append(replace(source, files=tuple(listing.fetch(names))))
     return found
@@ -149,35 +203,35 @@ def find_files(path: str, split: str) -> list[Path]:
     return list(with_files([Source(path)], split)[0].files)
 
 
-def files_beside(train_sources: list[Source], split: str) -> list[Source]:
+def companion_split(train_sources: list[Source], split: str) -> list[Source]:
     """The `val` or `test` files of the folders and hub data sets that are trained on, if any.
 
-    Each result has its files, and the columns and the instruction of its training source.
+    Each returned source keeps the columns and the instruction of its training source.
     """
     listed = [
         (source, _listing(source, "train"))
         for source in train_sources
-        if source.path.startswith(PREFIX) or _local_path(source.path).is_dir()
+        if source.path.startswith(_HUB) or _local_path(source.path).is_dir()
     ]
-    # Two sources may be splits of one data set, and no file may be trained on and scored.
+    # Two sources may be splits of one data set. No file may be both trained on and scored.
     taken = {
         (source.path, name)
         for source, listing in listed
-        for name in _choose(listing, source, "train")
+        for name in _files_of_split(listing, source, "train")
     }
     found = []
     for source, listing in listed:
         trained = source.split or "train"
         if "train" not in trained:
             continue
-        # The partner of train_sft is test_sft.
-        wanted = [trained.replace("train", name) for name in _SPLIT_NAMES[split]]
-        own = next((n for n in (*wanted, *_SPLIT_NAMES[split]) if n in listing.splits), "")
-        names = [n for n in listing.splits.get(own, []) if (source.path, n) not in taken]
+        # The companion of train_sft is test_sft.
+        candidates = [trained.replace("train", name) for name in _SPLIT_NAMES[split]]
+        match = next((n for n in (*candidates, *_SPLIT_NAMES[split]) if n in listing.splits), "")
+        names = [n for n in listing.splits.get(match, []) if (source.path, n) not in taken]
         if names:
             taken.update((source.path, name) for name in names)
             scored = replace(source, weight=None, max_samples=None, is_for_training=False)
-            found.append(replace(scored, split=own, files=tuple(listing.fetch(names))))
+            found.append(replace(scored, split=match, files=tuple(listing.fetch(names))))
     return found
 
 
@@ -188,12 +242,12 @@ def _local_path(path: str) -> Path:
 
 
 def _listing(source: Source, split: str) -> _Listing:
-    data_set = HubDataSet(source.path) if source.path.startswith(PREFIX) else None
+    data_set = HubDataSet(source.path) if source.path.startswith(_HUB) else None
     if data_set and not data_set.path:
         return _Listing(data_set.splits(source.subset), data_set.fetch)
     require(
         not source.subset,
-        f"data.{split}: {source.path} has a subset, but only {PREFIX}OWNER/NAME can. Remove it.",
+        f"data.{split}: {source.path} has a subset, but only {_HUB}OWNER/NAME can. Remove it.",
     )
     if data_set:
         return _hub_path_listing(data_set)
@@ -217,7 +271,7 @@ def _listing(source: Source, split: str) -> _Listing:
 
 
 def _hub_path_listing(data_set: HubDataSet) -> _Listing:
-    """For an address that goes on to a file, a folder or a glob."""
+    """The files of a hub address that continues with a file, a folder or a glob."""
     path = data_set.path
     if path in data_set.names:
         return _Listing({UNNAMED: [path]}, data_set.fetch)
@@ -231,120 +285,64 @@ def _hub_path_listing(data_set: HubDataSet) -> _Listing:
     )
     names = folders.data_files(matches, data_set.address)
     splits = folders.by_split(names)
-    # A glob that picks out one split has made the user's choice.
+    # If the glob matches only one split, the user has already chosen the files.
     return _Listing(splits if len(splits) > 1 else {UNNAMED: names}, data_set.fetch)
 
 
-def _choose(listing: _Listing, source: Source, split: str) -> list[str]:
+def _files_of_split(listing: _Listing, source: Source, split: str) -> list[str]:
     splits = listing.splits
     if source.split == _ALL:
-        return _in_order(*splits.values())
+        return _sorted_union(*splits.values())
     if not source.split:
         if splits.keys() == {UNNAMED}:
             return splits[UNNAMED]
-        _refuse_doubtful_files(splits, source, split)
+        _check_no_ambiguous_files(splits, source, split)
         if split == "train" and UNNAMED in splits:
-            return _in_order(splits.get("train", []), splits[UNNAMED])
-    wanted = (source.split,) if source.split else _SPLIT_NAMES[split]
-    if own := next((name for name in wanted if name in splits), None):
-        return splits[own]
-    named = [name for name in splits if name not in (UNNAMED, MIXED)]
-    example = next((name for name in named if wanted[0] in name), named[0] if named else _ALL)
+            return _sorted_union(splits.get("train", []), splits[UNNAMED])
+    candidates = (source.split,) if source.split else _SPLIT_NAMES[split]
+    if match := next((name for name in candidates if name in splits), None):
+        return splits[match]
+    named = [name for name in splits if name not in (UNNAMED, AMBIGUOUS)]
+    example = next((name for name in named if candidates[0] in name), named[0] if named else _ALL)
     raise UserError(
-        f"data.{split}: {source.path} has no split {wanted[0]!r}. Its splits: "
-        f"{', '.join(named) or 'none'}. To use one of them, or all, pass such as "
-        f"{_option(source, split, example)}."
+        f"data.{split}: {source.path} has no split {candidates[0]!r}. Its splits: "
+        f"{', '.join(named) or 'none'}. Choose one of them, or all, as in "
+        f"{_source_option(source, split, example)}."
     )
 
 
-def _refuse_doubtful_files(splits: dict[str, list[str]], source: Source, split: str) -> None:
-    """Beside train.json and test.json, a file all.json may hold the test records too."""
-    doubtful = splits.get(MIXED, [])
+def _check_no_ambiguous_files(splits: dict[str, list[str]], source: Source, split: str) -> None:
+    """Beside train.json and test.json, a file such as all.json may hold the test records too."""
+    ambiguous = splits.get(AMBIGUOUS, [])
     if split == "train" and "train" in splits and splits.keys() & {"validation", "test"}:
-        doubtful = doubtful + splits.get(UNNAMED, [])
-    if not doubtful:
+        ambiguous = ambiguous + splits.get(UNNAMED, [])
+    if not ambiguous:
         return
-    own = next((name for name in _SPLIT_NAMES[split] if name in splits), _ALL)
+    match = next((name for name in _SPLIT_NAMES[split] if name in splits), _ALL)
     raise UserError(
-        f"data.{split}: the files of {source.path} go to their splits by name, but the name of "
-        f"{', '.join(doubtful[:5])} does not say which is meant. Put one of train, val and test "
-        f"in that name, or move the file out. Or pass {_option(source, split, own)}."
+        f"data.{split}: the files of {source.path} are assigned to splits by name, but the name of "
+        f"{list_some(ambiguous, 5)} does not say which split is meant. Put train, val or test in "
+        f"that name, move the file out, or pass {_source_option(source, split, match)}."
     )
 
 
-def _in_order(*groups: list[str]) -> list[str]:
+def _sorted_union(*groups: list[str]) -> list[str]:
     return sorted({name for group in groups for name in group}, key=Path)
 
 
-def _option(source: Source, split: str, own_split: str) -> str:
-    keys = {"path": source.path, "subset": source.subset, "split": own_split}
+def _source_option(source: Source, split: str, source_split: str) -> str:
+    keys = {"path": source.path, "subset": source.subset, "split": source_split}
     entry = json.dumps({key: value for key, value in keys.items() if value}, ensure_ascii=False)
     return f"--data.{split} '{entry}'"
 
 
 def _log_files_left_out(listing: _Listing, names: list[str], source: Source, split: str) -> None:
-    if others := sorted(set(_in_order(*listing.splits.values())) - set(names)):
-        _log_once(
-            f"{split}: {len(names):,} file(s) of {source.path}. Of other splits: "
-            f"{list_some(others, 3)}"
-        )
+    if others := sorted(set(_sorted_union(*listing.splits.values())) - set(names)):
+        chosen = f"{split}: {len(names):,} file(s) of {source.path}"
+        _log_once(f"{chosen}. Of other splits: {list_some(others, 3)}")
 
 
 @cache
 def _log_once(message: str) -> None:
-    """Files are looked for again at each stage."""
+    """Every stage looks for its files again, and would repeat the message."""
     log.info(printable(message))
-
-
-@dataclass(frozen=True)
-class SplitSources:
-    given: dict[str, Sources | None]  # by split
-    defaults: dict[str, Any]  # the keys that a source has unless it sets them itself
-    wants_hold_out: bool  # whether `data.val_size` is set, which goes before a folder's val files
-    reads_entire_folders: bool  # as runs with `data.rules_version: 1` did
-
-    def named(self, split: str) -> list[Source]:
-        """Without their files, so this needs no network."""
-        given = self.given[split]
-        if given is None and split == "test":
-            given = self._usual_test()
-        sources = parse_sources(given or [], split, self.defaults)
-        if not self.reads_entire_folders:
-            return sources
-        return [s if s.split or "://" in s.path else replace(s, split="all") for s in sources]
-
-    def with_files(self, split: str) -> list[Source]:
-        """Empty if the split is neither named nor a part of the training data's folders."""
-        if self.given[split] is not None or self.named(split):
-            return with_files(self.named(split), split)
-        takes_own = split == "test" or (split == "val" and not self.wants_hold_out)
-        return files_beside(self.named("train"), split) if takes_own else []
-
-    def for_stage(self, stage: str) -> dict[str, list[Source]]:
-        """By split, with their files. There is no `val` if that is to be held out from `train`."""
-        if stage in ("test", "predict"):
-            sources = self.with_files(stage)
-            require(sources, f"There is no data to {stage} on. Pass --data.{stage} FILE.")
-            return {stage: sources}
-        val = self.with_files("val")
-        if val and stage == "validate":
-            return {"val": val}
-        train = self.with_files("train")
-        require(train, "There is no data to train on. Pass --data.train FILE.")
-        return {"train": train, "val": val} if val else {"train": train}
-
-    def may_have_test(self) -> bool:
-        """Without a download, so a hub data set is taken to have a test split."""
-        is_on_hub = any(source.path.startswith(PREFIX) for source in self.named("train"))
-        return is_on_hub or bool(self.named("test") or self.with_files("test"))
-
-    def _usual_test(self) -> str | None:
-        """The test data that belongs to the demo's training data, or to `prepare`'s."""
-        train = [source.path for source in self.named("train")] or [""]
-        if train == ["demo://train"]:
-            return "demo://test"
-        path = Path(train[0]).expanduser()
-        if len(train) > 1 or not path.match("data/train.json"):
-            return None
-        test = path.with_name("test.json")
-        return str(test) if test.exists() else None

@@ -1,4 +1,4 @@
-"""What a config calls data: a path, a mapping with keys of its own, or a list of these."""
+"""The data sources in a config. Each is a path or a mapping, and a split may list several."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from lit_sft.errors import require, suggest
 _Entry = str | dict[str, Any]
 Sources = _Entry | list[_Entry]
 
+# Each key of a source, with its type and a description of its valid values
 _KEYS: dict[str, tuple[Any, str]] = {
     "path": (str, "a file, a folder or hf://datasets/OWNER/NAME"),
     "subset": (str, "the name of one of a hub data set's subsets"),
     "split": (str, "the name of a split, or all"),
     "weight": (int | float, "a number above 0"),
-    "max_samples": (int, "a whole number above 0"),
+    "max_samples": (int, "an integer above 0"),
     "columns": (dict, 'a mapping such as {"input": "text"}'),
     "instruction": (str, "text, in quotes"),
 }
@@ -24,7 +25,7 @@ _KEYS: dict[str, tuple[Any, str]] = {
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of `data.train` or another split. All but the last two fields are its keys."""
+    """One entry of `data.train` or another split. The last two fields are not set by the user."""
 
     path: str
     weight: float | None = None
@@ -32,7 +33,7 @@ class Source:
     columns: dict[str, str] | None = None
     instruction: str | None = None
     subset: str | None = None
-    split: str | None = None  # of a folder or a hub data set; by default that of its config key
+    split: str | None = None  # which split of a folder or hub data set; by default the config key's
     files: tuple[Path, ...] = ()
     is_for_training: bool = True
 
@@ -42,7 +43,7 @@ def paths(sources: Sources) -> list[str]:
 
 
 def absolute(path: str) -> str:
-    """The same path, as seen from any working folder."""
+    """The path made absolute. An address such as hf://... is returned unchanged."""
     return path if "://" in path else str(Path(path).expanduser().absolute())
 
 
@@ -56,21 +57,23 @@ def with_absolute_paths(sources: Sources) -> Sources:
 
 
 def parse_sources(sources: Sources, split: str, defaults: dict[str, Any]) -> list[Source]:
-    """`defaults` are the keys that a source has unless it sets them itself."""
+    """Validate a split's sources. `defaults` has values for the keys that a source omits."""
     where, parsed = f"data.{split}", []
     for entry in _entries(sources):
         keys: dict[str, Any] = entry if isinstance(entry, dict) else {"path": entry}
         for key, value in keys.items():
             require(
                 key in _KEYS,
-                f"A source in {where} has the key {key!r}, which is none of {', '.join(_KEYS)}."
-                f"{suggest(str(key), _KEYS)}",
+                f"A source in {where} has the unknown key {key!r}.{suggest(str(key), _KEYS)} The "
+                f"keys are {', '.join(_KEYS)}.",
             )
-            kinds, wanted = _KEYS[key]
-            fits = isinstance(value, kinds) and not isinstance(value, bool)
-            if fits and isinstance(value, int | float):
-                fits = 0 < value < math.inf
-            require(fits or value is None, f"A {key} in {where} is {value!r}. Make it {wanted}.")
+            types, expected = _KEYS[key]
+            is_valid = isinstance(value, types) and not isinstance(value, bool)
+            if is_valid and isinstance(value, int | float):
+                is_valid = 0 < value < math.inf
+            require(
+                is_valid or value is None, f"A {key} in {where} is {value!r}. Make it {expected}."
+            )
         require(keys.get("path") is not None, f"A source in {where} has no path. Give it one.")
         require(
             split == "train" or keys.get("weight") is None,
@@ -82,7 +85,7 @@ def parse_sources(sources: Sources, split: str, defaults: dict[str, Any]) -> lis
 
 
 def common_instruction(sources: list[Source]) -> str | None:
-    """The one that all records get. If the sources differ, a prompt must bring its own."""
+    """The instruction that all the sources share, or None if they differ."""
     instructions = {source.instruction for source in sources}
     return instructions.pop() if len(instructions) == 1 else None
 

@@ -14,7 +14,7 @@ from lit_sft.console import log
 from lit_sft.data.records.dialogues import DialogueParser
 from lit_sft.data.records.record import BadRecord, Message, Record
 from lit_sft.data.records.row_parser import with_instruction
-from lit_sft.data.records.tools import read_tools, unpadded_calls
+from lit_sft.data.records.tools import read_tools, without_null_arguments
 from lit_sft.data.tokenize.encoder import Encoder
 from lit_sft.device_memory import USABLE, free_memory
 from lit_sft.errors import UserError, require
@@ -159,7 +159,9 @@ class LoadedModel:
         if self.settings.instruction is not None:
             kept = with_instruction(kept, self.settings.instruction)
         definitions = read_tools(tools, "tools")
-        return Record((*unpadded_calls(kept, definitions), Message("assistant", "")), definitions)
+        return Record(
+            (*without_null_arguments(kept, definitions), Message("assistant", "")), definitions
+        )
 
 
 def read_messages(items: Sequence[Any]) -> list[Message]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from lit_sft.data.chat.calls import without_start_of
+from lit_sft.data.chat.calls import strip_partial_suffix
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.records.record import Tools
@@ -54,7 +54,7 @@ class Transcript:
         if self.hit_stop_text:
             self.request.cancel()
             return
-        settled = (without_start_of(reply.text, stop) for stop in self._stop)
+        settled = (strip_partial_suffix(reply.text, stop) for stop in self._stop)
         self._send(replace(reply, text=min(settled, key=len, default=reply.text)))
 
     def _until_stop(self, reply: Reply) -> Reply:

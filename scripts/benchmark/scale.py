@@ -25,7 +25,7 @@ from lit_sft.training.callbacks.run_folder import run_of
 from scripts.benchmark.workloads import Workload, csl_records, in_new_process, peak_memory, workload
 
 _CHECKS = {
-    "token cache": cache._notes_if_whole,
+    "token cache": cache._notes_if_intact,
     "base model": Base.fingerprint.func,
     "checkpoint": checkpoint._verify,
 }

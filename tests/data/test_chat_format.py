@@ -6,7 +6,7 @@ import pickle
 import pytest
 from hypothesis import strategies as st
 
-from lit_sft.data.chat.format import joined
+from lit_sft.data.chat.format import merge_sequences
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.chat.template import UnsupportedByTemplate
 from lit_sft.data.records.record import BadRecord
@@ -231,5 +231,5 @@ def test_a_long_dialogue_gets_the_same_sequences_as_each_of_its_beginnings(under
 def test_a_format_can_be_sent_to_another_process(form):
     theirs = pickle.loads(pickle.dumps(form))
     record = tiny.record(tiny.fault_rows("tools_openai")[0])
-    assert joined(theirs.answers(record)) == joined(form.answers(record))
+    assert merge_sequences(theirs.answers(record)) == merge_sequences(form.answers(record))
     assert theirs.fingerprint() == form.fingerprint()

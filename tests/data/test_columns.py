@@ -277,7 +277,7 @@ SINGLE = {"instruction": "Q", "output": "A"}
     ("row", "words"),
     [
         (SINGLE | {"reasoning": "So it is."}, "as the answer's reasoning"),
-        (SINGLE | {"tool_calls": [{"name": "clock"}]}, "only in a message"),
+        (SINGLE | {"tool_calls": [{"name": "clock"}]}, "only in an assistant message"),
         (SINGLE | {"image": "a.png"}, "image, audio or video"),
         (tiny.dialogue("Q", "A") | {"input": "rain"}, "'input' that is in none of them"),
         (tiny.dialogue("Q", "A") | {"history": [["a", "b"]]}, "'history' that is in none"),

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from lit_sft import hub as client
-from lit_sft.data.source_files import files_beside, with_files
+from lit_sft.data.source_files import companion_split, with_files
 from lit_sft.data.sources import Source, parse_sources
 from lit_sft.errors import UserError
 from tests import hub
@@ -38,7 +38,7 @@ def found(entry, split="train"):
 
 
 def beside(entry, split):
-    return names_in(files_beside(parse_sources(entry, "train", {}), split))
+    return names_in(companion_split(parse_sources(entry, "train", {}), split))
 
 
 def advised(entry, words, split="train"):
@@ -113,7 +113,7 @@ def test_what_is_trained_on_by_request_is_not_scored(tmp_path):
 def test_test_files_are_read_as_their_training_files_but_all_of_them_once(tmp_path):
     folder = write(tmp_path, "train.json test.json")
     own = {"columns": {"input": "text"}, "instruction": "Sum up:"}
-    assert files_beside([Source(folder, weight=2, max_samples=1, **own)], "test") == [
+    assert companion_split([Source(folder, weight=2, max_samples=1, **own)], "test") == [
         Source(folder, split="test", files=(tmp_path / "test.json",), is_for_training=False, **own)
     ]
 

@@ -95,9 +95,7 @@ def test_which_answers_are_learned():
 def test_a_closing_question_is_counted_in_training_and_answered_in_predict():
     row, training = tiny.dialogue("rain", "noon", "thanks"), RowParser()
     assert training.parse(row) == tiny.record(tiny.dialogue("rain", "noon"))
-    assert training.remarks == {
-        "records go on after their last answer, and that end is not used": 1
-    }
+    assert training.remarks == {"records go on after their last answer, and that part is unused": 1}
     to_predict = RowParser(needs_answer=False).parse(row)
     assert [message.content for message in to_predict.messages] == ["rain", "noon", "thanks", ""]
 
@@ -252,14 +250,17 @@ def calling(call):
         (tiny.fault_rows("with_image")[0], "image, audio or video data"),
         (tiny.dialogue([{"type": "image_url", "image_url": {}}], "b"), "image, audio or video"),
         ({"messages": tiny.say(("customer", "a"))}, "role 'customer'.*user_tag"),
-        ({"messages": [OPENAI[1], OPENAI[2] | {"weight": 0.5}]}, "whole or not at all"),
+        ({"messages": [OPENAI[1], OPENAI[2] | {"weight": 0.5}]}, "entirely or not at all"),
         ({"messages": [OPENAI[1], OPENAI[2] | {"loss": False}]}, "no answer to learn"),
         ({"messages": [OPENAI[0], OPENAI[2]]}, "no question"),
-        (calling({"name": "a", "arguments": "{town"}), "no JSON object"),
+        (calling({"name": "a", "arguments": "{town"}), "Make them a JSON object"),
         (calling({"name": "a", "params": {"b": 1}}), "has a tool call that is not"),
         ({"messages": OPENAI, "system": "Be brief."}, "another system text"),
         ({"prompt": OPENAI, "completion": "More."}, "'completion' that is in none of them"),
-        ({"prompt": "a", "completion": "b", "tools": "[{'name': 'c'}]"}, "no JSON list of tools"),
+        (
+            {"prompt": "a", "completion": "b", "tools": "[{'name': 'c'}]"},
+            "not a JSON list of tools",
+        ),
         ({"messages": [OPENAI[1], OPENAI[2] | {"train_detail": [{"train": 0}]}]}, "entirely"),
         (
             {
@@ -269,7 +270,7 @@ def calling(call):
             "two different definitions of the tool 'a'",
         ),
         (calling({"arguments": {}}), "has a tool call that is not"),
-        ({"messages": OPENAI, "tools": "a clock"}, "no JSON list of tools"),
+        ({"messages": OPENAI, "tools": "a clock"}, "not a JSON list of tools"),
     ],
 )
 def test_what_is_refused(row, words):

@@ -73,7 +73,7 @@ def workbook(sheets):
 def read_files(files, reader=None, **source):
     reader = reader or RecordReader()
     records = [record for _, record in reader.read([Source("", files=tuple(files), **source)])]
-    reader.raise_faults(len(records))
+    reader.raise_errors(len(records))
     return records
 
 
@@ -268,8 +268,8 @@ FAULTS = {
     "a sheet without the header": (workbook({"a": CELLS, "b": CELLS[1:]}), "['b'] hold a table"),
     "sheets of two splits": (workbook({"train": CELLS, "test": CELLS}), "different splits"),
     "a bad byte late": (lines(ROWS).encode() * 3000 + b'{"a": "\xe9"}', "line 9001", "not utf-8"),
-    "half a gzip": (TWINS["gzip"][:-20], "whole"),
-    "half a parquet": (TWINS["parquet"][:-20], "whole"),
+    "half a gzip": (TWINS["gzip"][:-20], "intact"),
+    "half a parquet": (TWINS["parquet"][:-20], "intact"),
     "half a workbook": (TWINS["xlsx"][:-99], "damaged .xlsx"),
     "an old workbook": (b"\xd0\xcf\x11\xe0rest", "Save it as .xlsx"),
     "a workbook without a header": (workbook({"a": CELLS[1:]}), "--data.columns"),
@@ -329,7 +329,7 @@ WRITERS = st.sampled_from([json.dumps, lines, table, parquet])
 def test_any_text_survives_any_format_and_window(tmp_path_factory, rows, write, window):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jsonstream, "_CHUNK", window)
-        patch.setattr(jsonstream, "_LEAST_PIECE", window)
+        patch.setattr(jsonstream, "_FIRST_WINDOW", window)
         assert read(tmp_path_factory.getbasetemp(), write(rows)) == [single(**row) for row in rows]
 
 

@@ -14,7 +14,7 @@ def test_max_samples_of_fit_does_not_limit_predict_and_test_warns(cli, job):
     cli("fit", *job(), "--run=run", "--data.max_samples=10")
     cli("predict", "--run=run", "--data.predict", many)
     assert len(cli.predictions("run/predict")) == 30
-    warning = "the data has more records than these"
+    warning = "the data has more records"
     assert (
         warning in cli("predict", "--run=run", "--data.predict", many, "--data.max_samples=4").err
     )

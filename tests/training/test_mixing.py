@@ -95,9 +95,9 @@ def test_check_shows_the_shares_and_dumps_each_sequence(python, sources, cli, mo
     [
         ("train", {"wieght": 1}, "Did you mean weight"),
         ("train", {"weight": 0}, "a number above 0"),
-        ("train", {"max_samples": 1.5}, "a whole number"),
+        ("train", {"max_samples": 1.5}, "an integer"),
         ("train", {"path": None}, "has no path"),
-        ("train", {"columns": {"article": "input"}}, "our name first"),
+        ("train", {"columns": {"article": "input"}}, "lit_sft's field first"),
         ("val", {"weight": 2}, "scored once"),
     ],
 )

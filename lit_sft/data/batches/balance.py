@@ -1,4 +1,4 @@
-"""Dealing a step's sequences to ranks and packs: evenly, and with shared prefixes together."""
+"""Balancing a step's sequences over ranks and packs: equal work, with shared prefixes together."""
 
 import heapq
 import math
@@ -11,16 +11,16 @@ import numpy as np
 
 from lit_sft.data.batches.packing import common_prefix, tree_order
 
-# A token that a sequence shares skips the linear layers, but attention still gathers its key and
-# value. It counts as this part of a token, which also bounds the keys that one pack gathers.
+# A shared token skips the linear layers, but attention still gathers its key and value. So it
+# counts as this fraction of a token, which also bounds the keys that one pack gathers.
 SHARED_TOKEN_COST = 1 / 16
 
-Group = list[int]  # places in a SortedSequences, ascending
+Group = list[int]  # positions in a SortedSequences, ascending
 
 
 @dataclass(frozen=True)
 class DataShard:
-    """This process's part in data parallelism, and what its strategy asks of the packs."""
+    """This process's data-parallel rank, and what its strategy requires of the packs."""
 
     rank: int = 0
     ranks: int = 1
@@ -28,14 +28,14 @@ class DataShard:
     equal_packs: bool = False  # whether a step's packs are padded to one size
     token_multiple: int = 1  # a pack's size is padded to a multiple of this
 
-    def packs(self, sequences: int, micro: int) -> int:
-        """The micro-batches that each rank makes of a step, with at most `micro` sequences each."""
-        return max(self.min_packs, math.ceil(sequences / (self.ranks * micro)))
+    def packs(self, sequences: int, max_sequences: int) -> int:
+        """How many packs each rank needs for a step, with at most `max_sequences` in each."""
+        return max(self.min_packs, math.ceil(sequences / (self.ranks * max_sequences)))
 
 
 @dataclass(frozen=True)
 class PackLimit:
-    """The most that a pack may hold. A sequence that is longer than `tokens` raises that limit."""
+    """The most that a pack may hold. A single sequence longer than `tokens` raises that limit."""
 
     records: int | None = None
     tokens: int | None = None
@@ -44,19 +44,19 @@ class PackLimit:
 
 @dataclass(frozen=True)
 class SortedSequences:
-    """A step's sequences in tree order, which is all that dealing needs to know of their tokens."""
+    """A step's sequences in `tree_order`, reduced to the lengths that balancing needs."""
 
-    sequences: list[int]  # each one's index among those given
+    sequences: list[int]  # the index of each sequence in the unsorted input
     lengths: list[int]
-    shared: list[int]  # how many tokens each has in common with the one before it
-    per_record: float = 1  # how many of them count as one record towards a PackLimit
+    shared: list[int]  # how many leading tokens each sequence shares with the previous one
+    per_record: float = 1  # how many sequences count as one record towards a PackLimit
 
     @classmethod
     def of(
         cls, ids: Sequence[np.ndarray], sharing: bool, per_record: float = 1, gather_cost: float = 0
     ) -> "SortedSequences":
-        """Once any token is shared, attention gathers every key, at `gather_cost` tokens each. So
-        nothing is shared unless that saves more."""
+        """Sort token sequences. If any token is shared, attention must gather every key, at a cost
+        of `gather_cost` tokens each. So nothing is shared unless sharing saves more than that."""
         order = tree_order(ids)
         shared = [common_prefix(ids[a], ids[b]) if sharing else 0 for a, b in pairwise(order)]
         if sum(shared) < gather_cost * sum(map(len, ids)):
@@ -72,18 +72,19 @@ class SortedSequences:
         return list(range(len(self.sequences)))
 
     def _shared_within(self, group: Group) -> Iterator[tuple[int, int]]:
-        """Each sequence's length, and how much of it an earlier one of the group has."""
+        """Each sequence's length, and how many tokens it shares with the group's previous one."""
         if group:
             yield self.lengths[group[0]], 0
-        for before, place in pairwise(group):
-            yield self.lengths[place], min(self.shared[before + 1 : place + 1])
+        for before, position in pairwise(group):
+            yield self.lengths[position], min(self.shared[before + 1 : position + 1])
 
     def tokens(self, group: Group) -> int:
         """How many tokens are computed if the group is one pack."""
         return sum(length - shared for length, shared in self._shared_within(group))
 
     def keys(self, group: Group) -> int:
-        return sum(self.lengths[place] for place in group)
+        """How many keys attention reads if the group is one pack."""
+        return sum(self.lengths[position] for position in group)
 
     def scores(self, group: Group) -> int:
         """How many pairs of a query and a key attention computes for the pack."""
@@ -100,73 +101,73 @@ class SortedSequences:
 
 
 def balance_step(
-    forest: SortedSequences, limit: PackLimit, shard: DataShard, only: Group | None = None
+    step: SortedSequences, limit: PackLimit, shard: DataShard, only: Group | None = None
 ) -> list[list[Group]]:
-    """Each rank's packs, of all sequences or `only` some. All ranks get as many packs, since
-    sharded ones must call the model in step."""
-    places = forest.everything if only is None else only
-    most = math.ceil(limit.records * forest.per_record) if limit.records else len(forest.sequences)
-    most = min(most, limit.sequences or most)
-    count = shard.packs(len(places), most)
-    by_rank = deal(forest, places, shard.ranks, count * most)
-    longest = max((forest.lengths[place] for place in places), default=0)
-    room = max(limit.tokens, longest) if limit.tokens else math.inf
-    count = max(count, math.ceil(max(map(forest.cost, by_rank)) / room))
+    """The packs of each rank, made of all the sequences or `only` some. All ranks get the same
+    number of packs, since under sharding they must call the model together."""
+    positions = step.everything if only is None else only
+    max_size = math.ceil(limit.records * step.per_record) if limit.records else len(step.sequences)
+    max_size = min(max_size, limit.sequences or max_size)
+    count = shard.packs(len(positions), max_size)
+    by_rank = _balance(step, positions, shard.ranks, count * max_size)
+    longest = max((step.lengths[position] for position in positions), default=0)
+    max_cost = max(limit.tokens, longest) if limit.tokens else math.inf
+    count = max(count, math.ceil(max(map(step.cost, by_rank)) / max_cost))
     while True:
-        dealt = [deal(forest, group, count, most) for group in by_rank]
-        if all(forest.cost(group) <= room for groups in dealt for group in groups):
-            return dealt
-        count += 1 + count // 16  # hundreds of packs are not searched one count at a time
+        balanced = [_balance(step, group, count, max_size) for group in by_rank]
+        if all(step.cost(group) <= max_cost for groups in balanced for group in groups):
+            return balanced
+        count += 1 + count // 16  # larger strides keep the search short for hundreds of packs
 
 
-def deal(forest: SortedSequences, group: Group, bins: int, most: int) -> list[Group]:
-    """Split a group into bins of at most `most` sequences, so that the fullest is done soonest."""
+def _balance(step: SortedSequences, group: Group, bins: int, max_size: int) -> list[Group]:
+    """Split a group into bins of at most `max_size` sequences, minimising the largest cost."""
 
     def work(groups: Iterable[Group]) -> tuple[float, float]:
-        costs = [forest.cost(group) for group in groups]
+        costs = [step.cost(group) for group in groups]
         return max(costs), sum(costs)
 
     if bins == 1 or not group:
         return [group] * bins
     return min(
-        _longest_first(forest, group, bins, most),
-        _neighbours_together(forest, group, bins, most),
+        _longest_first(step, group, bins, max_size),
+        _neighbours_together(step, group, bins, max_size),
         key=work,
     )
 
 
-def _longest_first(forest: SortedSequences, group: Group, bins: int, most: int) -> list[Group]:
-    """Each sequence goes to the lightest bin. That is the more even way, if little is shared."""
-    common = min(forest.shared[group[0] + 1 : group[-1] + 1], default=0)
-    dealt: list[Group] = [[] for _ in range(bins)]
+def _longest_first(step: SortedSequences, group: Group, bins: int, max_size: int) -> list[Group]:
+    """Put each sequence in the lightest bin. This is the more even way if little is shared."""
+    common = min(step.shared[group[0] + 1 : group[-1] + 1], default=0)
+    balanced: list[Group] = [[] for _ in range(bins)]
     loads = [(0.0, index) for index in range(bins)]
-    for place in sorted(group, key=lambda place: -forest.lengths[place]):
+    for position in sorted(group, key=lambda position: -step.lengths[position]):
         load, index = heapq.heappop(loads)
-        dealt[index].append(place)
-        if len(dealt[index]) < most:
-            cost = forest.lengths[place] - (1 - SHARED_TOKEN_COST) * common
+        balanced[index].append(position)
+        if len(balanced[index]) < max_size:
+            cost = step.lengths[position] - (1 - SHARED_TOKEN_COST) * common
             heapq.heappush(loads, (load + cost, index))
-    return [sorted(places) for places in dealt]
+    return [sorted(positions) for positions in balanced]
 
 
 def _neighbours_together(
-    forest: SortedSequences, group: Group, bins: int, most: int
+    step: SortedSequences, group: Group, bins: int, max_size: int
 ) -> list[Group]:
-    """Cuts the tree order into runs, so a shared prefix is repeated only where a cut falls."""
-    costs = forest.costs(group)
+    """Cut the sorted order into runs, so that a shared prefix is repeated only at the cuts."""
+    costs = step.costs(group)
 
-    def cut(room: int) -> list[Group]:
+    def cut(max_cost: int) -> list[Group]:
         runs: list[Group] = []
         load = math.inf
-        for place, cost in zip(group, costs, strict=True):
+        for position, cost in zip(group, costs, strict=True):
             load += cost
-            if load > room or len(runs[-1]) == most:
+            if load > max_cost or len(runs[-1]) == max_size:
                 runs.append([])
-                load = forest.lengths[place]
-            runs[-1].append(place)
+                load = step.lengths[position]
+            runs[-1].append(position)
         return runs
 
-    rooms = range(forest.keys(group) + 1)
-    least_room = bisect_left(rooms, True, key=lambda room: len(cut(room)) <= bins)
-    runs = cut(least_room)
+    candidates = range(step.keys(group) + 1)
+    least_cost = bisect_left(candidates, True, key=lambda max_cost: len(cut(max_cost)) <= bins)
+    runs = cut(least_cost)
     return runs + [[] for _ in range(bins - len(runs))]

@@ -1,4 +1,4 @@
-"""The packs of each training step."""
+"""The batches that Lightning's loops iterate over: steps for training, and batches to evaluate."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ from lit_sft.data.tokenize.cache import Samples
 
 _STEPS_SURVEYED = 16
 
-SequenceId = tuple[int, int]  # a record, and the sequence's place among that record's
+_SequenceId = tuple[int, int]  # a record's index, and the sequence's index within that record
 
 
 @dataclass
@@ -32,10 +32,11 @@ class Step:
     answer_tokens: int
     computed_tokens: int  # a prefix counts once for each pack that holds it
     attention_scores: int  # pairs of a query and a key, for one head of one layer
-    repack: Callable[[PackLimit], list[Pack]]  # this rank's sequences, under another limit
+    # packs this rank's sequences again, under another limit
+    repack: Callable[[PackLimit], list[Pack]]
 
     def to(self, device: torch.device) -> "Step":
-        """Lightning calls this. All packs are sent first, so that the step never waits for one."""
+        """Lightning calls this. All packs are sent up front, so the step never waits for a copy."""
         return replace(self, packs=[pack.to(device) for pack in self.packs])
 
 
@@ -46,7 +47,7 @@ class StepMaker:
     samples: Samples
     order: Order
     packed: bool = True  # False for a model that takes a row for each sequence
-    gather_cost: float = 0  # of one key, in tokens
+    gather_cost: float = 0  # what gathering one key costs, in tokens
 
     def __post_init__(self) -> None:
         self._tokens = self.samples.column("tokens")
@@ -58,48 +59,47 @@ class StepMaker:
         return int(self.samples.column("longest").max())
 
     def answer_share(self, prefix: int) -> float:
-        """The most that answers make up of a record's tokens, beyond a `prefix` that it shares."""
-        own = np.maximum(1, self._tokens - prefix * self._sequences)
-        return min(1.0, float((self._answer_tokens / own).max()))
+        """The largest share of answer tokens in any record, not counting a shared `prefix`."""
+        unshared = np.maximum(1, self._tokens - prefix * self._sequences)
+        return min(1.0, float((self._answer_tokens / unshared).max()))
 
     def survey(self) -> list[SortedSequences]:
-        """The first steps. Records are shuffled, so later ones are alike."""
-        return [self._forest(self.order.records(number)) for number in range(_STEPS_SURVEYED)]
+        """The first steps, as a sample. Records are shuffled, so later steps are similar."""
+        return [self._sorted(self.order.records(number)) for number in range(_STEPS_SURVEYED)]
 
-    def _forest(self, records: np.ndarray) -> SortedSequences:
+    def _sorted(self, records: np.ndarray) -> SortedSequences:
         inputs = [ids for record in records for ids in self.samples.inputs(record)]
-        # Unless they share tokens, each of a dialogue's sequences takes the memory of a record.
+        # Without packing, each of a dialogue's sequences takes the memory of an entire record.
         per_record = len(inputs) / len(records) if self.packed else 1
         return SortedSequences.of(inputs, self.packed, per_record, self.gather_cost)
 
     def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
         records = self.order.records(number)
-        forest = self._forest(records)
-        by_rank = balance_step(forest, limit, shard)
-        ids = [(int(r), place) for r in records for place in range(self._sequences[r])]
-        make_packs = partial(self._packs, number, forest, ids)
-        own = sorted(place for group in by_rank[shard.rank] for place in group)
+        sequences = self._sorted(records)
+        by_rank = balance_step(sequences, limit, shard)
+        ids = [(int(r), position) for r in records for position in range(self._sequences[r])]
+        make_packs = partial(self._packs, number, sequences, ids)
+        local = sorted(position for group in by_rank[shard.rank] for position in group)
         groups = [group for groups in by_rank for group in groups]
         return Step(
             packs=_padded(make_packs(by_rank[shard.rank]), shard),
             records=len(records),
             tokens=int(self._tokens[records].sum()),
             answer_tokens=int(self._answer_tokens[records].sum()),
-            computed_tokens=sum(map(forest.tokens, groups)),
-            attention_scores=sum(map(forest.scores, groups)),
-            repack=lambda limit: make_packs(balance_step(forest, limit, DataShard(), own)[0]),
+            computed_tokens=sum(map(sequences.tokens, groups)),
+            attention_scores=sum(map(sequences.scores, groups)),
+            repack=lambda limit: make_packs(balance_step(sequences, limit, DataShard(), local)[0]),
         )
 
     def _packs(
-        self, number: int, forest: SortedSequences, ids: list[SequenceId], groups: list[Group]
+        self, number: int, sequences: SortedSequences, ids: list[_SequenceId], groups: list[Group]
     ) -> list[Pack]:
         packs = []
         for group in groups:
-            sequences = [ids[forest.sequences[place]] for place in group]
-            samples = [self.samples.sequence(record, place) for record, place in sequences]
+            samples = [self.samples.sequence(*ids[sequences.sequences[at]]) for at in group]
             seed = self.order.seed
             keys = [dropout_keys(np.array(s.inputs), seed, number) for s in samples]
-            packs.append(pack(samples, keys, shares=any(forest.shared)))
+            packs.append(pack(samples, keys, shares=any(sequences.shared)))
         return packs
 
 
@@ -113,10 +113,10 @@ def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:
 
 @dataclass
 class TrainSteps:
-    """An epoch of steps. It reads on from `position()`, so resuming needs no other state."""
+    """One epoch of steps. It starts at step `position()`, so resuming needs no other state."""
 
     maker: StepMaker
-    limit: Callable[[], PackLimit]  # which is lowered if memory runs out
+    limit: Callable[[], PackLimit]  # a function, since the limit is lowered if memory runs out
     shard: DataShard
     position: Callable[[], int]
 
@@ -130,10 +130,10 @@ class TrainSteps:
             ahead: dict[tuple[int, PackLimit], Future[Step]] = {}
             for _ in range(len(self)):
                 number, limit = self.position(), self.limit()
-                made = ahead.get((number, limit))
-                step = made.result() if made else self.maker.step(number, limit, self.shard)
-                made = thread.submit(self.maker.step, number + 1, limit, self.shard)
-                ahead = {(number + 1, limit): made}
+                future = ahead.get((number, limit))
+                step = future.result() if future else self.maker.step(number, limit, self.shard)
+                future = thread.submit(self.maker.step, number + 1, limit, self.shard)
+                ahead = {(number + 1, limit): future}
                 yield step
         finally:
             # The garbage collector may run this on that very thread, which cannot wait for itself.
@@ -141,10 +141,14 @@ class TrainSteps:
 
 
 def dropout_keys(ids: np.ndarray, seed: int, step: int) -> np.ndarray:
-    """A hash of the tokens up to each place, so sequences that begin alike have the same keys."""
+    """The random key of each token for LoRA's dropout: a hash of the tokens up to it.
+
+    So sequences that begin alike have the same keys, and packing and sharding cannot affect
+    dropout.
+    """
     salt = _mix(np.array([seed << 32 | step], dtype=np.uint64))
-    places = np.arange(len(ids), dtype=np.uint64)
-    tokens = _mix((places << np.uint64(32) | ids.astype(np.uint64)) + salt)
+    positions = np.arange(len(ids), dtype=np.uint64)
+    tokens = _mix((positions << np.uint64(32) | ids.astype(np.uint64)) + salt)
     return (_mix(tokens.cumsum()) >> np.uint64(32)).astype(np.uint32).view(np.int32)
 
 
@@ -158,12 +162,12 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 @dataclass
 class EvalBatch:
-    indices: Tensor  # of its records, on the host; Lightning takes the batch's size from this
+    indices: Tensor  # of its records, on the CPU; Lightning infers the batch size from this
     number: int  # from 0 in each epoch
     references: dict[int, str]  # by the record's index
-    prompts: dict[int, Sample]  # the last sequence of each record but raw text
+    prompts: dict[int, Sample]  # the last sequence of each record that is not raw text
     # The other sequences, which only add to the loss, and the record that each belongs to
-    other_groups: list[list[Sample]]  # each makes a pack
+    other_groups: list[list[Sample]]  # each group becomes one pack
     other_indices: list[list[int]]
 
     def to(self, device: torch.device) -> "EvalBatch":
@@ -172,26 +176,26 @@ class EvalBatch:
 
 
 class EvalBatches:
-    """Each record once, `size` to a batch, in packs of at most `pack_tokens`.
+    """Each record once, `size` to a batch, in packs of at most `pack_tokens` tokens.
 
-    The longest come first, so that too little memory shows at once and neighbours are alike in
-    length. The ranks take turns record by record, so that each gets as much work.
+    The longest records come first, so that a lack of memory shows at once and neighbours have
+    similar lengths. Records go to the ranks in turn, so that all get about the same work.
     """
 
     def __init__(self, samples: Samples, size: int, pack_tokens: int, shard: DataShard) -> None:
         self.samples, self.pack_tokens, self.shard = samples, pack_tokens, shard
-        self._round = size * shard.ranks  # the records in a batch of each rank
+        self._stride = size * shard.ranks  # the records in one batch, over all ranks
         self._sequences, self._longest = samples.column("sequences"), samples.column("longest")
         self._is_prompted = ~samples.column("is_text")
         lengths = np.where(self._is_prompted, samples.column("prompt_length"), self._longest)
         self._order = np.argsort(-lengths, kind="stable")
 
     def __len__(self) -> int:
-        return math.ceil(len(self.samples) / self._round)
+        return math.ceil(len(self.samples) / self._stride)
 
     def records_in(self, batches: float) -> int:
-        """How many records the first so many batches hold, over all ranks."""
-        return int(min(len(self.samples), batches * self._round))
+        """How many records the first `batches` batches hold, over all ranks."""
+        return int(min(len(self.samples), batches * self._stride))
 
     def without_prompts(self) -> "EvalBatches":
         """The same records in the same batches, with every sequence among `other_groups`."""
@@ -202,13 +206,13 @@ class EvalBatches:
     def __iter__(self) -> Iterator[EvalBatch]:
         samples, ranks = self.samples, self.shard.ranks
         for number in range(len(self)):
-            records = self._order[number * self._round : (number + 1) * self._round].tolist()
+            records = self._order[number * self._stride : (number + 1) * self._stride].tolist()
             by_rank = [records[rank::ranks] for rank in range(ranks)]
             indices = by_rank[self.shard.rank]
             others = self._other_sequences(indices)
-            # Sharded ranks must all call the model as often, so some get empty packs.
-            most = max(len(self._other_sequences(theirs)) for theirs in by_rank)
-            others += [[]] * (most - len(others))
+            # Under sharding all ranks must call the model equally often, so some get empty packs.
+            max_packs = max(len(self._other_sequences(rank_indices)) for rank_indices in by_rank)
+            others += [[]] * (max_packs - len(others))
             yield EvalBatch(
                 torch.tensor(indices, dtype=torch.long),
                 number,
@@ -218,9 +222,9 @@ class EvalBatches:
                 [[index for index, _ in group] for group in others],
             )
 
-    def _other_sequences(self, indices: list[int]) -> list[list[tuple[int, int]]]:
-        """All that are not generated from, in groups that each make a pack."""
+    def _other_sequences(self, indices: list[int]) -> list[list[_SequenceId]]:
+        """The sequences that are not generated from, in groups that each become one pack."""
         counts = {i: self._sequences[i] - int(self._is_prompted[i]) for i in indices}
-        pairs = [(index, place) for index in indices for place in range(counts[index])]
+        pairs = [(index, position) for index in indices for position in range(counts[index])]
         size = max(1, self.pack_tokens // self._longest[indices].max(initial=1))
         return [pairs[start : start + size] for start in range(0, len(pairs), size)]

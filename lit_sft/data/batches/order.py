@@ -1,4 +1,4 @@
-"""Which records make up which step. That follows from the seed and the step's number alone."""
+"""Which records make up each step. This depends only on the seed and the step's number."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Share:
-    """One source's part in an epoch."""
+    """One source's share of an epoch."""
 
-    records: np.ndarray  # all that it has
+    records: np.ndarray  # the indices of all the source's records
     count: int  # how many an epoch draws from them
 
 
 def shares(groups: Sequence[np.ndarray], weights: Sequence[float]) -> list[Share]:
-    """An epoch stays as long as all the sources together, and has at least one record of each."""
+    """Divide an epoch, as long as all sources together, by weight. Each gets at least a record."""
     total = sum(map(len, groups))
     ends = np.round(total * np.cumsum(weights) / sum(weights)).astype(int)
     counts = np.diff(ends, prepend=0).tolist()
@@ -24,14 +24,14 @@ def shares(groups: Sequence[np.ndarray], weights: Sequence[float]) -> list[Share
 
 
 class Order:
-    """Without `shares`, an epoch has each of the `size` records once."""
+    """The shuffled order of records. Without `shares`, an epoch has each of `size` records once."""
 
     def __init__(
         self, size: int, batch_size: int, seed: int, shares: Sequence[Share] | None = None
     ) -> None:
         self.size = sum(share.count for share in shares) if shares else size
         self.batch_size, self.seed, self.shares = batch_size, seed, shares
-        self._latest = (-1, np.arange(0))
+        self._cached_epoch = (-1, np.arange(0))
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,14 +39,16 @@ class Order:
 
     def records(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
-        latest, records = self._latest  # in one read, as the packing thread also comes here
-        if latest != epoch:
+        # one atomic read, as the packing thread also calls this
+        cached, records = self._cached_epoch
+        if cached != epoch:
             records = self._epoch(epoch)
-            self._latest = (epoch, records)
+            self._cached_epoch = (epoch, records)
         return records[index * self.batch_size : (index + 1) * self.batch_size]
 
     def _epoch(self, epoch: int) -> np.ndarray:
-        # RandomState's stream is frozen across NumPy releases, so old checkpoints resume rightly.
+        # RandomState's stream is the same in all NumPy releases, so old checkpoints keep their
+        # order.
         order = np.random.RandomState([self.seed, epoch]).permutation(self.size)
         if not self.shares:
             return order
@@ -54,7 +56,7 @@ class Order:
         return np.concatenate(drawn)[order]
 
     def _draw(self, source: int, share: Share, epoch: int) -> np.ndarray:
-        """Each epoch goes on where the last has stopped, so none comes twice before all have."""
+        """Each epoch continues where the last stopped, so no record repeats before all are used."""
         shuffled = np.random.RandomState([self.seed, source, 1]).permutation(share.records)
-        places = np.arange(epoch * share.count, (epoch + 1) * share.count)
-        return shuffled[places % len(shuffled)]
+        indices = np.arange(epoch * share.count, (epoch + 1) * share.count)
+        return shuffled[indices % len(shuffled)]

@@ -1,10 +1,12 @@
-"""A micro-batch as a prefix tree: samples that begin alike share those tokens.
+"""A *pack* is a micro-batch as a prefix tree: samples that begin alike share those tokens.
 
 The linear layers see one row that holds each token of the tree once, with no padding. A sample's
-path lists its tokens in that row. Its branch is the end of the path, which no earlier sample has.
+*path* lists its tokens in that row. Its *branch* is the end of the path, which no earlier sample
+has.
 
-To generate, a KV cache may already know the start of a sample. Such tokens are not in the row.
-Paths number them on from its end, sample after sample, and the cache adds their keys in that order.
+In generation, a KV cache may already hold the start of a sample. Such tokens are not in the row.
+Paths number them from the row's end onwards, sample after sample, and the cache appends their keys
+in that order.
 """
 
 from collections.abc import Sequence
@@ -20,7 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.spans import Spans
 
-# A rank with no record must still call the model. This has no answer, so it adds no loss.
+# A rank with no record must still call the model. This sample has no answer, so it adds no loss.
 FILLER = Sample.of_prompt([0])
 _PADDING_SPAN = 128  # attention costs the square of a span's length, so padding comes in pieces
 
@@ -33,20 +35,20 @@ class Pack:
     spans: Spans  # one for each branch
 
     # The head reads the last layer only at answers, and at the ends of prompts to generate.
-    read_at: Tensor  # [read], those tokens, with any that lie between two of one branch
-    read_spans: Spans  # with only these as queries
+    read_at: Tensor  # [read], those tokens, and any between two of them in the same branch
+    read_spans: Spans  # `spans` with only the tokens of `read_at` as queries
     answer_rows: Tensor  # [answer tokens], the row of `read_at` that predicts each
     prompt_rows: Tensor  # [samples], the row of `read_at` where each prompt ends
     targets: Tensor  # [answer tokens]
 
     # The samples one by one, in the order given.
-    paths: Tensor  # [samples, longest], filled up with -1
+    paths: Tensor  # [samples, longest], padded with -1
     answer_cells: Tensor  # [answer tokens], where each is predicted in the flattened `paths`
     prompt_lengths: list[int]
     answer_lengths: list[int]
 
     def to(self, device: torch.device | str) -> "Pack":
-        """The host does not wait for the copy."""
+        """Copies asynchronously: the host does not wait."""
         moved: dict[str, Any] = {
             name: value.to(device, non_blocking=True)
             for name, value in vars(self).items()
@@ -89,9 +91,10 @@ def pack(
     known: Sequence[int] = (),
     shares: bool = True,
 ) -> Pack:
-    """Tokens are shared only where their dropout keys agree too, so sharing changes no result.
+    """Pack the samples. Tokens are shared only if their dropout keys agree too, so sharing never
+    changes a result.
 
-    `known` says for each sample how many of its first tokens a cache holds.
+    `known` says how many leading tokens of each sample a KV cache holds.
     """
     samples = samples or [FILLER]
     ids = [np.array(sample.inputs) for sample in samples]
@@ -110,7 +113,7 @@ def pack(
     answers = [np.flatnonzero(row != IGNORE) for row in labels]
     answer_at = np.concatenate([path[at] for path, at in zip(paths, answers, strict=True)])
     prompt_at = [path[s.prompt_length - 1] for path, s in zip(paths, samples, strict=True)]
-    read_branches = _cut_to(branches, np.union1d(answer_at, prompt_at))
+    read_branches = _trim_branches(branches, np.union1d(answer_at, prompt_at))
     read_at = np.concatenate([path[-length:] for path, length in read_branches])
     longest = max(map(len, paths))
     return Pack(
@@ -122,9 +125,9 @@ def pack(
         read_spans=_spans(read_branches, tokens),
         answer_rows=torch.from_numpy(read_at.searchsorted(answer_at)),
         prompt_rows=torch.from_numpy(read_at.searchsorted(prompt_at)),
-        targets=_joined([row[at] for row, at in zip(labels, answers, strict=True)]),
+        targets=_concatenated([row[at] for row, at in zip(labels, answers, strict=True)]),
         paths=pad_sequence([torch.from_numpy(path) for path in paths], True, padding_value=-1),
-        answer_cells=_joined([row * longest + at for row, at in enumerate(answers)]),
+        answer_cells=_concatenated([row * longest + at for row, at in enumerate(answers)]),
         prompt_lengths=[sample.prompt_length for sample in samples],
         answer_lengths=[len(at) for at in answers],
     )
@@ -141,7 +144,7 @@ def _grow_tree(
     before = dict(zip(order[1:], order, strict=False))
     starts = list(known)  # where each sample's own tokens begin
     for index, other in before.items():
-        # What only the other knows is not computed, but this sample may have to read it.
+        # If more of the other sample is cached, its extra tokens are not in the row to share.
         if shares and known[other] <= known[index]:
             alike = min(
                 common_prefix(ids[other], ids[index]), common_prefix(keys[other], keys[index])
@@ -164,7 +167,7 @@ def _grow_tree(
     return paths, branches
 
 
-def _cut_to(branches: Sequence[Branch], read: np.ndarray) -> list[Branch]:
+def _trim_branches(branches: Sequence[Branch], read: np.ndarray) -> list[Branch]:
     """Each branch from the first of its tokens that is in `read` to the last."""
     cut = []
     for path, own in branches:
@@ -180,5 +183,5 @@ def _spans(branches: Sequence[Branch], tokens: int) -> Spans:
     return Spans.of(paths, [own for _, own in branches], tokens)
 
 
-def _joined(parts: Sequence[np.ndarray]) -> Tensor:
+def _concatenated(parts: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))

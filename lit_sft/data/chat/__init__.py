@@ -1,5 +1,5 @@
-"""From a record's messages to tokens, under any chat template, and back.
+"""From a record's messages to tokens under any chat template, and back.
 
-The rule: every answer is learned after exactly the tokens that the model would be given to generate
-it, and ends with the token that stops it. `format.py` is the entrance.
+Every answer is learned after exactly the tokens that the model would be given to generate it, and
+ends with the token that stops generation. Start reading at `format.py`.
 """

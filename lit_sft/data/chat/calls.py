@@ -1,7 +1,7 @@
-"""The tool calls in what a model has written.
+"""Parsing the tool calls in what a model has written.
 
-Each template has its own syntax for them. Trial calls show it: a name, keys and values are marks,
-and what the template writes between two marks is a delimiter.
+Each template has its own syntax for calls, which is found by rendering trial calls. Their names,
+keys and values are marks, and what the template writes between two marks is a *delimiter*.
 """
 
 import ast
@@ -19,21 +19,22 @@ _NAME, _KEY, _VALUE = "LitSftName", "LitSftKey", "LitSftValue"
 _MARKS = re.compile(f"(?:{_NAME}|{_KEY}|{_VALUE})\\d?")
 _ONE_ARGUMENT = {_KEY: _VALUE}
 _AS_JSON = re.compile(rf'\{{\s*"{_KEY}":\s*"{_VALUE}"\s*\}}')
-_OWN_QUOTES = re.compile(rf"\{{{_KEY}:(.+?){_VALUE}\1\}}")  # as Gemma 4 has
+_CUSTOM_QUOTES = re.compile(rf"\{{{_KEY}:(.+?){_VALUE}\1\}}")  # as in Gemma 4
 _IDENTIFIER = re.compile(r"[\w.-]+")
 _NEVER = re.compile("(?!)")
 _JSON = json.JSONDecoder(strict=False)
 
 
 class CallSyntax:
-    """Arguments are a JSON object, or else each has its key and its value between tags.
+    """A template's syntax for calls. The arguments are either a JSON object, or keys and values
+    between tags.
 
-    `write` gives the guarded text of an answer that has only calls.
+    `write` returns the guarded text of an answer that consists of the given calls.
     """
 
     def __init__(self, write: Callable[[tuple[ToolCall, ...]], str]) -> None:
         self._write = write
-        quotes = _OWN_QUOTES.search(write((ToolCall(_NAME, _ONE_ARGUMENT, call_id(1)),)))
+        quotes = _CUSTOM_QUOTES.search(write((ToolCall(_NAME, _ONE_ARGUMENT, call_id(1)),)))
         self._quote = quotes[1] if quotes else None
         self._is_json = bool(_AS_JSON.search(self._trial(_ONE_ARGUMENT)))
 
@@ -44,12 +45,12 @@ class CallSyntax:
         self._after_value = self._endings(_ONE_ARGUMENT)
         if not self._is_json:
             _, _, after_key, next_key, *_ = self._delimiters({f"{_KEY}{n}": _VALUE for n in (1, 2)})
-            self._after_key, self._next_key = _pattern(after_key), _pattern(next_key)
+            self._after_key, self._next_key = (_pattern(after_key), _pattern(next_key))
             self._after_bare_name = self._endings({})
 
     @classmethod
     def of(cls, write: Callable[[tuple[ToolCall, ...]], str]) -> "CallSyntax | None":
-        """None unless it can read back a call with arguments of each kind."""
+        """The syntax, or None if it fails to parse a call with arguments of every type."""
         arguments = {"a": 'Say "hi", {ok}', "b": 2.5, "c": True, "d": [1, "x"], "e": {"f": "g"}}
         call = ToolCall("get_time", arguments, call_id(1))
         with suppress(UnsupportedByTemplate, ValueError):
@@ -58,10 +59,10 @@ class CallSyntax:
                 return syntax
         return None
 
-    # Learning it
+    # Finding the syntax
 
     def _trial(self, *arguments: dict[str, str]) -> str:
-        calls = (ToolCall(_NAME, own, call_id(n)) for n, own in enumerate(arguments, start=1))
+        calls = (ToolCall(_NAME, values, call_id(n)) for n, values in enumerate(arguments, start=1))
         return self._with_json_quotes(self._write(tuple(calls)))
 
     def _delimiters(self, *arguments: dict[str, str]) -> list[str]:
@@ -69,14 +70,14 @@ class CallSyntax:
         return _MARKS.split(_AS_JSON.sub(_VALUE, text))  # an object counts as one value
 
     def _endings(self, arguments: dict[str, str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """What follows such a call: up to the name of a further one, and after the last."""
+        """The two delimiters that may follow such a call: before another call, or at the end."""
         alone = self._delimiters(arguments)
         try:
             both = self._delimiters(arguments, arguments)
         except UnsupportedByTemplate:  # the template takes one call at a time
             both = alone
-        further = _pattern(both[len(alone) - 1]) if len(both) > len(alone) else _NEVER
-        return further, _pattern(alone[-1])
+        next_call = _pattern(both[len(alone) - 1]) if len(both) > len(alone) else _NEVER
+        return next_call, _pattern(alone[-1])
 
     def _with_json_quotes(self, text: str) -> str:
         if not self._quote:
@@ -88,28 +89,28 @@ class CallSyntax:
             for index, part in enumerate(text.split(self._quote))
         )
 
-    # Reading
+    # Parsing
 
     def before_any_call(self, text: str) -> str:
-        """The start of an unfinished text that will be no part of a call."""
+        """The prefix of an unfinished text that cannot become part of a call."""
         word = self._first_word
         text = text.partition(word)[0]
-        return without_start_of(text, word).rstrip()
+        return strip_partial_suffix(text, word).rstrip()
 
     def split(self, text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
-        """The text around the calls, and the calls. If one is malformed, all stays text."""
+        """The text around the calls, and the calls. If any call is malformed, all stay text."""
         opener = self._opener.search(text)
         if not opener:
             return text, ()
         rest = _Scanner(self._with_json_quotes(text[opener.end() :].replace(BREAK, "")))
         calls: list[ToolCall] = []
         try:
-            goes_on = True
-            while goes_on:
+            has_next = True
+            while has_next:
                 name = rest.expect(_IDENTIFIER)
-                arguments, (further, last) = self._arguments(rest, _properties(tools, name))
+                arguments, (next_call, last) = self._arguments(rest, _properties(tools, name))
                 calls.append(ToolCall(name, arguments, call_id(len(calls) + 1)))
-                goes_on = rest.skip(further)
+                has_next = rest.skip(next_call)
             rest.expect(last)
         except (ValueError, RecursionError):
             return text, ()
@@ -118,7 +119,7 @@ class CallSyntax:
     def _arguments(
         self, rest: "_Scanner", properties: dict[str, Any]
     ) -> tuple[dict[str, Any], tuple[re.Pattern[str], re.Pattern[str]]]:
-        """Also returns the endings that may follow."""
+        """The arguments of one call, and the `_endings` that may follow them."""
         if self._is_json:
             rest.expect(self._after_name)
             return rest.json_object(), self._after_value
@@ -128,13 +129,13 @@ class CallSyntax:
             key = rest.expect(_IDENTIFIER)
             rest.expect(self._after_key)
             value = rest.until(self._next_key, *self._after_value)
-            arguments[key] = _typed(value, properties.get(key))
+            arguments[key] = _parse_value(value, properties.get(key))
             has_more = rest.skip(self._next_key)
         return arguments, self._after_value if arguments else self._after_bare_name
 
 
 class _Scanner:
-    """Takes pieces from the start of a text. It raises ValueError if one is not there."""
+    """Consumes pieces from the start of a text, and raises ValueError if one is not there."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -165,8 +166,8 @@ class _Scanner:
 
 
 def _pattern(delimiter: str) -> re.Pattern[str]:
-    """A model may space a delimiter otherwise, and makes up ids of its own. But at either end only
-    the template's own white space counts, since more belongs to a value."""
+    """A model may vary the white space inside a delimiter, and invents its own call ids. At the
+    delimiter's ends only the template's own white space matches, since more belongs to a value."""
     core = delimiter.strip()
     before, _, after = delimiter.partition(core) if core else (delimiter, "", "")
     inside = re.sub(r"call\d{5}", r"\\w+", r"\s*".join(map(re.escape, core.split())))
@@ -182,8 +183,8 @@ def _properties(tools: Tools, name: str) -> dict[str, Any]:
     return {}
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """Between tags, only the schema tells the text 12 from the number. Some write True for true."""
+def _parse_value(text: str, schema: Any) -> Any:
+    """Between tags, only the schema tells "12" from 12. Some templates write Python's True."""
     if isinstance(schema, dict) and "string" in str(schema.get("type")):
         return text
     with suppress(ValueError):
@@ -193,7 +194,7 @@ def _typed(text: str, schema: Any) -> Any:
     return text
 
 
-def without_start_of(text: str, word: str) -> str:
-    """The text, less an end that may turn out to be the start of `word`."""
+def strip_partial_suffix(text: str, word: str) -> str:
+    """The text without a suffix that could be the start of `word`."""
     sizes = (size for size in range(len(word) - 1, 0, -1) if text.endswith(word[:size]))
     return text[: len(text) - next(sizes, 0)]

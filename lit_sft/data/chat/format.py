@@ -1,8 +1,8 @@
-"""A model's chat format: from a record to its sequences."""
+"""A model's chat format: from a record to token sequences, and from generated ids to a reply."""
 
 import hashlib
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, pairwise, takewhile
@@ -10,7 +10,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lit_sft.data.chat.replies import Context, Replies, Reply
-from lit_sft.data.chat.template import OTHER_TEMPLATE, ChatTemplate, UnsupportedByTemplate
+from lit_sft.data.chat.template import USE_OTHER_TEMPLATE, ChatTemplate, UnsupportedByTemplate
 from lit_sft.data.chat.tokens import BaichuanTokens, Retokenizer, Tokens
 from lit_sft.data.records.record import Message, Record, ToolCall, Tools
 from lit_sft.data.sample import IGNORE, Sample
@@ -18,29 +18,31 @@ from lit_sft.errors import UserError
 
 _PROMPT_END = 16  # tokens; enough to see whether a prompt has opened a think block
 
+_FEW_ANSWERS = 16  # up to this many answers, rendering each prompt in full is just as fast
+
 
 class ChatFormat:
-    """`stop_ids` are those that the model's own files name."""
+    """A tokenizer with its chat template. `stop_ids` are those that the model's config names."""
 
     def __init__(self, tokenizer: Any, template: str, stop_ids: Collection[int] = ()) -> None:
         self.tokenizer, self.stop_ids = tokenizer, stop_ids
-        kind = BaichuanTokens if hasattr(tokenizer, "role_tokens") else Tokens
-        self.tokens = kind(tokenizer, stop_ids)
+        tokens_class = BaichuanTokens if hasattr(tokenizer, "role_tokens") else Tokens
+        self.tokens = tokens_class(tokenizer, stop_ids)
         try:
             self.template = ChatTemplate(tokenizer, template)
             self.replies = Replies(self.template, self.tokens)
         except UnsupportedByTemplate as error:
             raise UserError(
-                f"Even on a single turn, {error.args[0]}. To use this model, {OTHER_TEMPLATE}."
+                f"Even on a single turn, {error.reason}. To use this model, {USE_OTHER_TEMPLATE}."
             ) from error
         self.eos_id = self.replies.end_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process makes its own, since the caches inside cannot be pickled."""
+        """Another process constructs it anew, since the caches inside cannot be pickled."""
         return type(self), (self.tokenizer, self.template.source, self.stop_ids)
 
     def fingerprint(self) -> str:
-        """Of all that decides the ids."""
+        """A hash of everything that decides the token ids."""
         parts = self.tokens.definition(), self.template.source, sorted(self.tokens.stops.items())
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -51,35 +53,35 @@ class ChatFormat:
         return Sample.of_prompt(self.tokens.ids(text))
 
     def answers(self, record: Record, always_thinks: bool = False) -> Iterator[Sample]:
-        """For each learned answer: its prompt, its reply and its end token. Thinking is on for an
-        answer that has reasoning."""
+        """A sequence for each learned answer: its prompt, its reply and its end token. Thinking is
+        switched on for an answer that has reasoning."""
         record = self._guarded(record)
-        places = [
-            Place(index, always_thinks or bool(message.reasoning))
+        targets = [
+            _Target(index, always_thinks or bool(message.reasoning))
             for index, message in enumerate(record.messages)
             if message.learned
         ]
         tokenizer = Retokenizer(self.tokens)
-        for place, text in zip(places, prompts(self.template, record, places), strict=True):
-            before, answer = record.messages[place.message - 1 : place.message + 1]
-            context = Context(place.thinking, bool(record.tools), before.role == "tool")
+        for target, text in zip(targets, _prompts(self.template, record, targets), strict=True):
+            before, answer = record.messages[target.message - 1 : target.message + 1]
+            context = Context(target.thinking, bool(record.tools), before.role == "tool")
             reply_text, end_id = self.replies.write(answer, context)
             prompt = tokenizer.ids(text)
-            # Some tokenizers put a space before any text, so the reply is read in its context.
-            whole = tokenizer.ids(text + reply_text)
-            if whole[: len(prompt)] != prompt:  # its first token has merged with the prompt's last
-                whole = prompt + self.tokens.ids(reply_text)
-            reply = [*whole[len(prompt) :], end_id]
+            # Some tokenizers prepend a space to any text, so tokenise the reply after its prompt.
+            both = tokenizer.ids(text + reply_text)
+            if both[: len(prompt)] != prompt:  # a token spans the prompt's end and the reply
+                both = prompt + self.tokens.ids(reply_text)
+            reply = [*both[len(prompt) :], end_id]
             yield Sample(prompt + reply, [IGNORE] * len(prompt) + reply, len(prompt))
 
     def read(
         self, ids: list[int], prompt: list[int], finished: bool = True, tools: Tools = ()
     ) -> Reply:
-        """What the model wrote after `prompt`. With `tools`, calls are taken out of the text."""
+        """Parse what the model wrote after `prompt`. With `tools`, tool calls are parsed too."""
         return self.replies.read(ids, prompt[-_PROMPT_END:], finished, tools)
 
     def read_so_far(self, ids: list[int], prompt: list[int], tools: Tools = ()) -> Reply:
-        """The part of `read` that no further token can change."""
+        """For streaming: the part of `read`'s result that no further token can change."""
         return self.replies.read_so_far(ids, prompt[-_PROMPT_END:], tools)
 
     def begins_with_marker(self, text: str) -> bool:
@@ -89,7 +91,7 @@ class ChatFormat:
         return marker is not None and marker[0] in self._short_prompt
 
     def missing_start(self, text: str) -> list[int]:
-        """The BOS token, if prompts have it and this rendered text has left it to the tokenizer."""
+        """The BOS token, if prompts begin with it and this prerendered text does not."""
         begin = str(self.tokenizer.bos_token)
         is_missing = self._short_prompt.startswith(begin) and not text.startswith(begin)
         return [self.tokenizer.bos_token_id] if is_missing else []
@@ -114,10 +116,11 @@ class ChatFormat:
         )
 
 
-def joined(answers: Iterator[Sample]) -> list[Sample]:
-    """As few sequences as will do: an answer that the next prompt holds unchanged is learned there.
+def merge_sequences(answers: Iterator[Sample]) -> list[Sample]:
+    """Merge each answer's sequence into the next, if the next prompt begins with it unchanged.
 
-    Its end token need not be there, as that is only a target. Baichuan2 has none between turns.
+    The end token need not be in that prompt, as it is only a target. Baichuan2 has none between
+    turns.
     """
     sequences: list[Sample] = []
     for answer in answers:
@@ -133,51 +136,49 @@ def _continues(later: Sample, earlier: Sample) -> bool:
     return later.prompt_length >= length and later.ids[: length - 1] == earlier.ids[:-1]
 
 
-_FEW = 16  # up to this many answers, rendering each prompt whole is as fast
+class _Target(NamedTuple):
+    """An answer that is learned."""
 
-
-class Place(NamedTuple):
-    """Of an answer"""
-
-    message: int
+    message: int  # the answer's index among the record's messages
     thinking: bool
 
 
-def prompts(template: ChatTemplate, record: Record, places: Sequence[Place]) -> Iterator[str]:
-    """Each is what the template makes of the messages before that answer.
+def _prompts(template: ChatTemplate, record: Record, targets: list[_Target]) -> Iterator[str]:
+    """The prompt of each answer: the template's rendering of the messages before it.
 
-    Where questions and answers just take turns, most templates change only the end of the prompt
-    from one answer to the next, and the last question shows how. A mistake in that carries on to
-    the last prompt, where it is found. With calls, templates keep too much state for this.
+    Rendering each in full takes quadratic time. Where questions and answers alternate, most
+    templates change only the end of the prompt from one answer to the next, so prompts can be built
+    incrementally. Any mistake in that would carry over into the last prompt, which is compared with
+    its full rendering. With tool calls, templates keep too much state for this.
     """
-    if len(places) > _FEW and _takes_turns(record):
-        (last,) = deque(_each_from_the_last(template, record, places), maxlen=1)
-        if last == _whole(template, record, places[-1]):
-            return _each_from_the_last(template, record, places)
-    return (_whole(template, record, place) for place in places)
+    if len(targets) > _FEW_ANSWERS and _alternates(record):
+        (last,) = deque(_incrementally(template, record, targets), maxlen=1)
+        if last == _render_prompt(template, record, targets[-1]):
+            return _incrementally(template, record, targets)
+    return (_render_prompt(template, record, target) for target in targets)
 
 
-def _whole(template: ChatTemplate, record: Record, place: Place) -> str:
-    return template.render(record.messages[: place.message], record.tools, thinking=place.thinking)
+def _render_prompt(template: ChatTemplate, record: Record, target: _Target) -> str:
+    return template.render(
+        record.messages[: target.message], record.tools, thinking=target.thinking
+    )
 
 
-def _opening_system(record: Record) -> list[Message]:
+def _leading_system(record: Record) -> list[Message]:
     return list(takewhile(lambda message: message.role == "system", record.messages))
 
 
-def _takes_turns(record: Record) -> bool:
-    turns = zip(record.messages[len(_opening_system(record)) :], cycle(("user", "assistant")))
+def _alternates(record: Record) -> bool:
+    turns = zip(record.messages[len(_leading_system(record)) :], cycle(("user", "assistant")))
     return all(message.role == role and not message.calls for message, role in turns)
 
 
-def _each_from_the_last(
-    template: ChatTemplate, record: Record, places: Sequence[Place]
-) -> Iterator[str]:
-    """Ends early at a change that is not at the end of the prompt."""
-    system = _opening_system(record)
-    text = _whole(template, record, places[0])
+def _incrementally(template: ChatTemplate, record: Record, targets: list[_Target]) -> Iterator[str]:
+    """Each prompt from the previous one. Stops early if a change is not at the prompt's end."""
+    system = _leading_system(record)
+    text = _render_prompt(template, record, targets[0])
     yield text
-    for earlier, later in pairwise(places):
+    for earlier, later in pairwise(targets):
         question = earlier.message - 1
         recent = [*system, *record.messages[question : later.message]]
         before = template.render(recent[: len(system) + 1], record.tools, thinking=earlier.thinking)

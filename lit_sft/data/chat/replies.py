@@ -1,7 +1,7 @@
-"""What the model writes for an answer, and the reverse: the answer in what it has written.
+"""Writing an answer as the model should generate it, and parsing what the model has generated.
 
-A template shows that on a short trial dialogue, with marks for the answer's text and reasoning.
-What it puts around the marks is the *frame*. The texts go into it as they are, untrimmed.
+The template is rendered on a short trial dialogue, with marks for the answer's text and reasoning.
+What it writes around the marks is the *frame*. The real texts go into that frame untrimmed.
 """
 
 import re
@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import NamedTuple
 
-from lit_sft.data.chat.calls import CallSyntax, without_start_of
+from lit_sft.data.chat.calls import CallSyntax, strip_partial_suffix
 from lit_sft.data.chat.template import (
     CALL,
     QUESTION,
@@ -31,7 +31,7 @@ _OPEN, _CLOSE = (tag.strip() for tag in THINK_TAGS)
 
 
 class Context(NamedTuple):
-    """All that a frame depends on, beside the answer."""
+    """Everything that a frame depends on, besides the answer itself."""
 
     thinking: bool
     has_tools: bool = False
@@ -42,27 +42,28 @@ class Context(NamedTuple):
 class Reply:
     text: str
     reasoning: str = ""
-    calls: tuple[ToolCall, ...] = ()  # if they were looked for; otherwise they are in the text
+    # parsed only if tools were given; otherwise they stay in the text
+    calls: tuple[ToolCall, ...] = ()
 
 
 class Replies:
     def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
         self._template, self._tokens = template, tokens
         self._cached_frame = lru_cache(self._frame)
-        self._think_tags = THINK_TAGS  # for reasoning that the template leaves out
+        self._think_tags = THINK_TAGS  # used for reasoning that the template leaves out
         if not template.shows_reasoning():
             self._think_tags = self._think_tags_before_a_call()
 
-        _, plain = self._rendered(Message("assistant", _TEXT), Context(thinking=False))
+        _, plain = self._render_trial(Message("assistant", _TEXT), Context(thinking=False))
         lead, _, closing = plain.partition(_TEXT)
         reasoned = Message("assistant", _TEXT, reasoning=_REASONING)
-        prompt, body = self._rendered(reasoned, Context(thinking=True))
-        opening, self._middle, _ = _MARKS.split(body, 2)
-        self._leads = (self._lead_after_result(), lead)  # what stands before an answer's text
-        self._opener = opening.strip() or last_tag(prompt)
-        self._closer = self._middle.removesuffix(lead).strip() or self._middle.strip()
+        prompt, body = self._render_trial(reasoned, Context(thinking=True))
+        opening, self._between, _ = _MARKS.split(body, 2)  # between the reasoning and the text
+        self._leads = (self._lead_after_result(), lead)  # what may precede an answer's text
+        self._think_open = opening.strip() or last_tag(prompt)
+        self._think_close = self._between.removesuffix(lead).strip() or self._between.strip()
 
-        end = self._end_token(closing, opening + self._middle)
+        end = self._end_token(closing, opening + self._between)
         self.end_id: int = tokens.tokenizer.convert_tokens_to_ids(end)
         self._stops = tokens.stops | {end: self.end_id}
         self._any_stop = any_of(self._stops)
@@ -70,22 +71,23 @@ class Replies:
 
     def _think_tags_before_a_call(self) -> tuple[str, str]:
         call, context = trial_message(CALL, 0), Context(thinking=True, has_tools=True)
-        _, without = self._rendered(call, context)
-        _, body = self._rendered(replace(call, reasoning=_REASONING), context)
+        _, without = self._render_trial(call, context)
+        _, body = self._render_trial(replace(call, reasoning=_REASONING), context)
         opening, _, rest = body.partition(_REASONING)
-        is_clear = opening.strip() and rest.endswith(without)
-        return (opening, rest.removesuffix(without)) if is_clear else THINK_TAGS
+        is_unambiguous = opening.strip() and rest.endswith(without)
+        return (opening, rest.removesuffix(without)) if is_unambiguous else THINK_TAGS
 
     def _lead_after_result(self) -> str:
         context = Context(thinking=False, has_tools=True, after_result=True)
-        return self._rendered(Message("assistant", _TEXT), context)[1].partition(_TEXT)[0]
+        return self._render_trial(Message("assistant", _TEXT), context)[1].partition(_TEXT)[0]
 
     def _end_token(self, closing: str, inside: str) -> str:
-        """The first token in an answer's closing that the model is known to stop at. If there is
-        none, as for a base model, the first special one that does not also stand inside a reply."""
+        """The token that ends an answer: the first stop token in the text that closes it. If there
+        is none, as for a base model, the first special token there that is not also `inside` a
+        reply."""
         turns = [Message("user", "?"), Message("assistant", _TEXT), Message("user", _ANCHOR)]
         between_turns = self._template.render(turns).partition(_TEXT)[2].partition(_ANCHOR)[0]
-        # Some templates add an EOS to the whole dialogue, after the token that ends a turn.
+        # Some templates end the entire dialogue with an EOS, after the token that ends a turn.
         stops = [s for s in any_of(self._tokens.stops).findall(closing) if s in between_turns]
         specials = [token for token in self._tokens.special.findall(closing) if token not in inside]
         end = next(iter(stops + specials), self._tokens.tokenizer.eos_token)
@@ -94,7 +96,7 @@ class Replies:
 
     def write(self, answer: Message, context: Context) -> tuple[str, int]:
         """For a guarded answer: the text that follows the prompt, and the token that ends it."""
-        # Under a template that knows no think blocks, that is only text.
+        # If the template does not know think blocks, an unclosed one is ordinary text.
         if _OPEN in self._template.source and answer.content.lstrip().startswith(_OPEN):
             raise BadRecord(f"an answer opens {_OPEN} and never closes it. Add {_CLOSE}")
         marks = Message(
@@ -109,9 +111,10 @@ class Replies:
         return _MARKS.sub(lambda match: texts[match[0]], frame), end_id
 
     def _frame(self, answer: Message, context: Context) -> tuple[str, int]:
-        prompt, body = self._rendered(answer, context)
-        if prompt.rstrip().endswith(self._opener) and self._closer not in body:
-            body = self._middle + body.lstrip()  # the prompt opens a block, so the reply closes it
+        prompt, body = self._render_trial(answer, context)
+        if prompt.rstrip().endswith(self._think_open) and self._think_close not in body:
+            # the prompt opens a think block, so the reply must close it
+            body = self._between + body.lstrip()
 
         stop = self._any_stop.search(body)
         frame, rest = (body[: stop.start()], body[stop.end() :]) if stop else (body.rstrip(), "")
@@ -120,14 +123,14 @@ class Replies:
                 "the chat template would stop the model in the middle of an answer"
             )
         if not answer.calls:
-            # White space before the end would come back with each prediction.
+            # White space before the end token would be learned, and appear in every prediction.
             before, mark, closing = frame.rpartition(_TEXT)
             if mark and not (stop and closing.strip()):
                 frame = before + mark
         return frame, self._stops[stop[0]] if stop else self.end_id
 
-    def _rendered(self, answer: Message, context: Context) -> tuple[str, str]:
-        """The end of the trial's prompt, and all that the template writes for the answer."""
+    def _render_trial(self, answer: Message, context: Context) -> tuple[str, str]:
+        """The end of the trial's prompt, and everything that the template writes for the answer."""
         turns = (QUESTION, CALL, RESULT) if context.after_result else (QUESTION,)
         messages = [trial_message(turn, index) for index, turn in enumerate(turns)]
         messages[-1] = replace(messages[-1], content=_ANCHOR)
@@ -137,22 +140,22 @@ class Replies:
             text = self._template.render(messages, tools, prompt=prompt, thinking=context.thinking)
             return text.rpartition(_ANCHOR)[2]
 
-        prompt, whole = after_anchor(messages, True), after_anchor([*messages, answer], False)
-        if whole.startswith(prompt):
-            body = whole.removeprefix(prompt)
+        prompt, finished = after_anchor(messages, True), after_anchor([*messages, answer], False)
+        if finished.startswith(prompt):
+            body = finished.removeprefix(prompt)
         elif answer.calls or answer.reasoning or answer.think_tags or not answer.content:
             # The prompt ends in something that a finished turn lacks, such as an open think block.
-            same = commonprefix([prompt, whole])  # noqa: RUF071  (of texts, not of paths)
-            same = re.sub(r"<[^<>]*$", "", same)  # not in the middle of a tag
-            body, prompt_end = whole.removeprefix(same), prompt.removeprefix(same)
+            same = commonprefix([prompt, finished])  # noqa: RUF071  (of texts, not of paths)
+            same = re.sub(r"<[^<>]*$", "", same)  # do not split in the middle of a tag
+            body, prompt_end = finished.removeprefix(same), prompt.removeprefix(same)
             if prompt_end + _REASONING in body:  # the prompt leaves out a header
                 body = body[body.index(_REASONING) :]
         else:
-            body = whole[whole.find(_TEXT) :]
+            body = finished[finished.find(_TEXT) :]
         if answer.content and _TEXT not in body:
             raise UnsupportedByTemplate("the chat template drops the text of an answer")
         if self._puts_reasoning_last(answer, body):
-            _, body = self._rendered(answer.without_reasoning(), context)
+            _, body = self._render_trial(answer.without_reasoning(), context)
         if answer.reasoning and _REASONING not in body:
             opening, closing = self._think_tags
             opening = "" if prompt.rstrip().endswith(opening.strip()) else opening
@@ -161,37 +164,40 @@ class Replies:
         return prompt, body
 
     def _puts_reasoning_last(self, answer: Message, body: str) -> bool:
-        """The plain rendering makes it a part of the text, which some write after the calls."""
+        """Plainly rendered reasoning is part of the text, which some templates put after calls."""
         is_plain = "reasoning" in self._template.lacks
         return is_plain and any(body.find(c.name) < body.find(_REASONING) for c in answer.calls)
 
     @cached_property
     def call_syntax(self) -> CallSyntax | None:
-        """None if the template writes calls in a way that cannot be read back."""
+        """How the template writes tool calls. None if such calls cannot be parsed."""
 
         def write(calls: tuple[ToolCall, ...]) -> str:
-            answer, context = Message("assistant", "", calls=calls), Context(False, has_tools=True)
-            return self._frame(answer, context)[0].rpartition(self._closer)[2]
+            answer, context = (
+                Message("assistant", "", calls=calls),
+                Context(False, has_tools=True),
+            )
+            return self._frame(answer, context)[0].rpartition(self._think_close)[2]
 
         return CallSyntax.of(write)
 
     def read(self, ids: list[int], prompt_end: list[int], finished: bool, tools: Tools) -> Reply:
-        """`ids` are what the model wrote after a prompt that ends in `prompt_end`, without the end
-        token. They are `finished` if the model stopped by itself."""
-        text, reasoning = self._split(self._tokens.decode(ids), prompt_end, finished)
+        """Parse `ids`, which the model wrote after a prompt that ends in `prompt_end`. They exclude
+        the end token. `finished` says whether the model stopped by itself."""
+        text, reasoning = self._split_reasoning(self._tokens.decode(ids), prompt_end, finished)
         calls: tuple[ToolCall, ...] = ()
         if tools and self.call_syntax:
             text, calls = self.call_syntax.split(text, tools)
         return self._reply(text, reasoning, calls)
 
     def read_so_far(self, ids: list[int], prompt_end: list[int], tools: Tools) -> Reply:
-        """Holds back an end that may turn out to be part of a character, the frame or a call."""
+        """Holds back a suffix that may turn out to be part of a character, the frame or a call."""
         text = self._tokens.decode(ids).rstrip("\ufffd")
-        if self._opener.startswith(text.lstrip()):
+        if self._think_open.startswith(text.lstrip()):
             return Reply("")
-        for part in (self._closing, *self._leads, self._closer):
-            text = without_start_of(text, part)
-        text, reasoning = self._split(text, prompt_end, finished=False)
+        for part in (self._closing, *self._leads, self._think_close):
+            text = strip_partial_suffix(text, part)
+        text, reasoning = self._split_reasoning(text, prompt_end, finished=False)
         if tools and self.call_syntax:
             text = self.call_syntax.before_any_call(text)
         return self._reply(text, reasoning)
@@ -205,15 +211,15 @@ class Replies:
         lead = max((lead for lead in self._leads if text.startswith(lead)), key=len, default="")
         return text.removeprefix(lead)
 
-    def _split(self, text: str, prompt_end: list[int], finished: bool) -> tuple[str, str]:
+    def _split_reasoning(self, text: str, prompt_end: list[int], finished: bool) -> tuple[str, str]:
         """The answer and the reasoning, both still guarded."""
         reasoning = ""
-        is_open = self._tokens.decode(prompt_end).rstrip().endswith(self._opener)
-        if is_open or text.lstrip().startswith(self._opener):
-            inside = text.lstrip().removeprefix(self._opener)
-            reasoning, closed, text = inside.partition(self._closer)
+        is_open = self._tokens.decode(prompt_end).rstrip().endswith(self._think_open)
+        if is_open or text.lstrip().startswith(self._think_open):
+            inside = text.lstrip().removeprefix(self._think_open)
+            reasoning, closed, text = inside.partition(self._think_close)
             text = self._without_lead(text).lstrip()
-            if finished and not closed:  # a model that was tuned to answer at once
+            if finished and not closed:  # the model was tuned to answer without reasoning
                 reasoning, text = "", inside
         else:
             text = self._without_lead(text)

@@ -1,7 +1,7 @@
-"""From text to ids and back, so that a user's text never turns into a special token.
+"""From text to token ids and back, such that a user's text never turns into a special token.
 
-*Guarded* text has a BREAK inside each spelling of a special token. It may then be joined with a
-template's text, and the pieces between the breaks are tokenised apart.
+*Guarded* text has a BREAK inside every spelling of a special token. It can safely be joined with a
+template's text, because the pieces between the breaks are tokenised separately.
 """
 
 import json
@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 from lit_sft.data.records.record import BadRecord
 
-BREAK = "\U0010fffe"  # a noncharacter
-_MOST_BYTES = 4  # of a character
-# A template that prints a tool's arguments as JSON or as Python may escape it.
+BREAK = "\U0010fffe"  # a Unicode noncharacter
+_MAX_CHARACTER_BYTES = 4  # in UTF-8
+# A template that prints a tool's arguments as JSON or as Python may escape the BREAK.
 _ESCAPED_BREAKS = (r"\U0010fffe", r"\udbff\udffe")
 _ANY_BREAK = re.compile("|".join(map(re.escape, (BREAK, *_ESCAPED_BREAKS))))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches any of the texts, preferring the longest."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -32,14 +33,14 @@ class Tokens:
         self._special_ids = {i for i, token in added.items() if token.special}
         self._special_ids.update(tokenizer.all_special_ids)
         self.special = any_of(tokenizer.convert_ids_to_tokens(list(self._special_ids)))
-        # Of the tokens that stop the model, those that a template can write
-        own = {*stop_ids, tokenizer.eos_token_id} & (added.keys() | self._special_ids)
-        self.stops = {tokenizer.convert_ids_to_tokens(index): index for index in own}
+        # The stop tokens that a template can write: added or special tokens
+        writable = {*stop_ids, tokenizer.eos_token_id} & (added.keys() | self._special_ids)
+        self.stops = {tokenizer.convert_ids_to_tokens(index): index for index in writable}
         self._protect({*tokenizer.convert_ids_to_tokens(list(self._special_ids)), *self.stops})
         self.boundary = any_of(self._boundaries())
 
     def _protect(self, texts: Iterable[str]) -> None:
-        """The pattern matches the first character of each, since they may overlap."""
+        """Make `guard` break these texts. Only first characters match, as texts may overlap."""
         longer = sorted(text for text in (*texts, *_ESCAPED_BREAKS) if len(text) > 1)
         patterns = []
         for first, group in groupby(longer, key=lambda text: text[0]):
@@ -48,7 +49,7 @@ class Tokens:
         self._protected = re.compile("|".join(patterns))
 
     def _boundaries(self) -> list[str]:
-        """The tokens before which a text can be cut in two with no change to its ids."""
+        """The tokens before which a text can be split without changing its ids."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if backend is None:
             return []
@@ -61,13 +62,13 @@ class Tokens:
         ]
 
     def definition(self) -> str:
-        """All that decides the ids."""
+        """Everything about the tokenizer that decides the ids."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         return json.dumps([rules, self.tokenizer.special_tokens_map])
 
     def guard(self, value: Any) -> Any:
-        """A text, or all the texts in a JSON value."""
+        """Guard a text, or all the texts in a JSON value."""
         if isinstance(value, dict):
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -75,7 +76,7 @@ class Tokens:
         if not isinstance(value, str):
             return value
         if BREAK in value:
-            raise BadRecord("it holds U+10FFFE, which is no character. Remove it")
+            raise BadRecord("it holds U+10FFFE, which is not a character. Remove it")
         return self._with_breaks(value)
 
     def _with_breaks(self, text: str) -> str:
@@ -91,7 +92,7 @@ class Tokens:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Guarded text, in which special tokens can be told from text that spells them."""
+        """Returns guarded text, so real special tokens differ from text that spells them."""
         pieces = []
         for is_special, run in groupby(ids, key=self._special_ids.__contains__):
             if is_special:
@@ -101,22 +102,22 @@ class Tokens:
         return "".join(pieces)
 
     def _text_of(self, ids: list[int]) -> str:
-        """Some tokenizers spoil a whole run of byte tokens if its last character is cut off."""
+        """Some tokenizers garble an entire run of byte tokens if its last character is cut off."""
         decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
         text = decode(ids)
-        if text.endswith("\ufffd" * 3):  # a spoiled run has a whole character and a byte more
-            for cut in range(1, _MOST_BYTES):
-                if not (whole := decode(ids[:-cut])).endswith("\ufffd"):
-                    return whole + "\ufffd"
+        if text.endswith("\ufffd" * 3):  # a garbled run is at least a character and one byte long
+            for cut in range(1, _MAX_CHARACTER_BYTES):
+                if not (shorter := decode(ids[:-cut])).endswith("\ufffd"):
+                    return shorter + "\ufffd"
         return text
 
     def unguard(self, guarded: str) -> str:
-        """The text alone, without the special tokens."""
+        """The plain text, without special tokens and breaks."""
         return _ANY_BREAK.sub("", self.special.sub("", guarded))
 
 
 class BaichuanTokens(Tokens):
-    """SentencePiece itself, as Baichuan's code calls it: once for each text between two tokens."""
+    """Calls SentencePiece as Baichuan's code does: once for each text between two role tokens."""
 
     def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
         super().__init__(tokenizer, stop_ids)
@@ -139,7 +140,7 @@ class BaichuanTokens(Tokens):
             if index % 2:
                 ids.append(self.tokenizer.sp_model.piece_to_id(part))
             elif part:
-                # SentencePiece never reads a control token from text, so that may stay whole.
+                # SentencePiece never reads a control token from text, so it needs no break.
                 text = self._guarded_control.sub(lambda match: match[0].replace(BREAK, ""), part)
                 ids += super().ids(text)
         return ids
@@ -151,30 +152,32 @@ class BaichuanTokens(Tokens):
         return ids
 
 
-class _Cut(NamedTuple):
-    start: int  # of a boundary token in the text
+class _Boundary(NamedTuple):
+    """A token in the previous text from which tokenising can restart."""
+
+    start: int
     end: int
     ids_before: int
 
 
 class Retokenizer:
-    """Tokenises a series of texts that begin alike, each only from where it differs."""
+    """Tokenises a series of texts with common prefixes, reusing the ids of the shared part."""
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._text = ""
         self._ids: list[int] = []
-        self._cuts = [_Cut(0, 0, 0)]
+        self._boundaries = [_Boundary(0, 0, 0)]
 
     def ids(self, text: str) -> list[int]:
-        while not text.startswith(self._text[: self._cuts[-1].end]):
-            self._cuts.pop()
-        start, end, ids_before = self._cuts[-1]
+        while not text.startswith(self._text[: self._boundaries[-1].end]):
+            self._boundaries.pop()
+        start, end, ids_before = self._boundaries[-1]
         ids = self._ids[:ids_before]
-        if boundaries := list(self._tokens.boundary.finditer(text, end)):
-            last = boundaries[-1]
+        if found := list(self._tokens.boundary.finditer(text, end)):
+            last = found[-1]
             ids += self._tokens.ids(text[start : last.start()])
-            self._cuts.append(_Cut(*last.span(), len(ids)))
+            self._boundaries.append(_Boundary(*last.span(), len(ids)))
             start = last.start()
         ids += self._tokens.ids(text[start:])
         self._text, self._ids = text, ids

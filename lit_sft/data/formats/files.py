@@ -1,4 +1,4 @@
-"""The rows of a data file. Its content tells its format and encoding, whatever it is called."""
+"""Reading the rows of a data file. Format and encoding are detected from content, not name."""
 
 import io
 import os
@@ -26,21 +26,20 @@ from lit_sft.data.formats.tables import (
 )
 from lit_sft.errors import UserError, require
 
+# When a .txt file that holds no records is read as one Document
 RawText = Literal["never", "unless tabular", "always"]
 
-# With all that it knows to choose from, chardet takes some of these for rarer ones.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("gb18030", "big5", "cp949", "cp932", "euc-jp", "cp1252"),
-)
+# The encodings that chardet may choose. Given all that it knows, it mistakes some for rarer ones.
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = (*_UNICODE, "gb18030", "big5", "cp949", "cp932", "euc-jp", "cp1252")
 MAX_DOCUMENT = 200_000_000  # characters in a .txt file
 _BLOCK = 4096
-_SAMPLE = 200_000  # bytes, which is all that chardet looks at
+_SAMPLE = 200_000  # bytes; chardet looks at no more
 _LONG_ASCII = re.compile(rb"([\x01-\x7f]{16})[\x01-\x7f]+([\x01-\x7f]{16})")
-# What Western text does not have: entire words beyond ASCII, and the byte pairs of UTF-8
+# Bytes that are rare in cp1252 text: long runs of non-ASCII, and the sequences of UTF-8
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4,}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]")
 _LOOKS_LIKE_JSON = re.compile(r"\{|\[\s*([\[\]{\"\d]|$)|$")
-# Prose can begin with a bracket too, so a .txt file must show more to count as JSON.
+# Prose can begin with a bracket too, so a .txt file must pass a stricter test to count as JSON.
 _STARTS_A_RECORD = re.compile(r"(\[\s*){0,2}\{\s*[\"']")
 _TOOL_KEYS = ("tools", "tool_calls", "toolConfig", "toolUse", "functionCall", "functionResponse")
 _PARQUET, _ZIP, _OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -48,13 +47,13 @@ _PARQUET, _ZIP, _OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 @dataclass(frozen=True)
 class Document:
-    """All of a .txt file."""
+    """The entire text of a .txt file, to be learned as raw text."""
 
     text: str
 
 
 class UnknownEncoding(UserError):
-    """A caller that has an option for the encoding adds it to the message."""
+    """The text cannot be decoded. A caller with an option for the encoding adds that advice."""
 
 
 def read_rows(
@@ -63,12 +62,14 @@ def read_rows(
     encoding: str | None = None,
     *,
     is_message: IsMessage = lambda _: False,
-    remark: Callable[[str], object] = log.warning,
+    warn: Callable[[str], object] = log.warning,
     raw_text: RawText = "never",
 ) -> Rows:
-    """`is_header` finds the header of a table. A JSON array that starts with a message is one row.
-    `remark` is told of each choice that the user should know of. `raw_text` says when a .txt file
-    that holds no records is one Document."""
+    """Yield each row with its location in the file.
+
+    `is_header` recognises the header of a table. `is_message` recognises a chat message: a JSON
+    array that starts with one is a single row. `warn` is told of guesses, such as the encoding.
+    """
     try:
         with _open(path) as file:
             magic = file.read(4)
@@ -78,20 +79,20 @@ def read_rows(
                 f"{path} is an old .xls file, or has a password. Save it as .xlsx without one.",
             )
             if magic == _PARQUET:
-                yield from _parquet(file)
+                yield from _read_parquet(file)
             elif magic == _ZIP:
-                yield from read_workbook(file, path, is_header, remark)
+                yield from read_workbook(file, path, is_header, warn)
             else:
                 if encoding is None:
                     encoding = _detect_encoding(file)
                     if not encoding.startswith("utf-8"):
-                        remark(f"{path.name} is read as {encoding}.")
+                        warn(f"{path.name} is read as {encoding}.")
                 raw_text = raw_text if TXT_FILE.search(path.name) else "never"
-                yield from _text_rows(file, path, encoding, is_header, is_message, raw_text)
+                yield from _read_text(file, path, encoding, is_header, is_message, raw_text)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has an error class of its own
-        raise UserError(f"Could not read {path}: {error}. Check that the file is whole.") from error
+        raise UserError(f"Could not read {path}: {error}. Check that it is intact.") from error
 
 
 @contextmanager
@@ -102,8 +103,8 @@ def _open(path: Path) -> Iterator[BinaryIO]:
 
 
 def _detect_encoding(file: BinaryIO) -> str:
-    # ASCII says nothing of the encoding, and much English makes chardet take any text for cp1252.
-    # So the sample has only the other characters, with a few words around them.
+    # ASCII says nothing about the encoding, and a lot of English makes chardet choose cp1252. So
+    # the sample keeps only the non-ASCII characters, with a few words around them.
     sample = b""
     while len(sample) < _SAMPLE and (block := file.read(_BLOCK) + file.readline(_BLOCK)):
         if not block.isascii() or 0 in block:
@@ -112,14 +113,14 @@ def _detect_encoding(file: BinaryIO) -> str:
         sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
     )["encoding"]
     # cp1252 decodes nearly any bytes, so damaged UTF-8 or Cyrillic would be learned as nonsense.
-    # As UTF-8, such a file is refused at its first wrong line.
+    # Read as UTF-8, such a file is refused at its first invalid line.
     beyond_ascii = len(sample) - len(sample.decode("ascii", errors="ignore"))
     if found == "cp1252" and 2 * sum(map(len, _NOT_WESTERN.findall(sample))) > beyond_ascii:
         return "utf-8"
-    return found or "utf-8"  # it names none for text with control codes
+    return found or "utf-8"  # chardet gives None for text with control characters
 
 
-def _text_rows(
+def _read_text(
     file: BinaryIO,
     path: Path,
     encoding: str,
@@ -133,7 +134,7 @@ def _text_rows(
         start = text.read(_BLOCK).lstrip("\ufeff \t\n")
         text.seek(0)
         if _is_document(text, start, path, is_header, raw_text):
-            yield from _document(text, path)
+            yield from _read_document(text, path)
         elif _LOOKS_LIKE_JSON.match(start):
             for number, (line, row) in enumerate(read_json(text, is_message), 1):
                 yield f"line {line} (record {number})", row
@@ -159,7 +160,7 @@ def _is_document(
     return raw_text == "always" or not looks_like_table(start)
 
 
-def _document(text: TextIO, path: Path) -> Rows:
+def _read_document(text: TextIO, path: Path) -> Rows:
     content = text.read(MAX_DOCUMENT + 2).removeprefix("\ufeff")
     require(
         len(content) <= MAX_DOCUMENT,
@@ -167,7 +168,7 @@ def _document(text: TextIO, path: Path) -> Rows:
     )
     if content.strip():
         yield "its text", Document(content)
-    else:  # a fault that can be skipped, as a corpus of many files may well have such a one
+    else:  # skippable, since a large corpus may well have an empty file
         yield "its text", BadRow("it is empty, and so holds no records. Remove the file")
 
 
@@ -183,21 +184,21 @@ def _first_undecodable_line(file: BinaryIO, encoding: str) -> int:
     return line
 
 
-def _parquet(file: BinaryIO) -> Rows:
+def _read_parquet(file: BinaryIO) -> Rows:
     batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         size = sum(len(value) for value in row.values() if isinstance(value, str))
-        yield f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else _unpadded(row)
+        yield (f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else _drop_nulls(row))
 
 
-def _unpadded(value: Any, in_tools: bool = False) -> Any:
-    """Parquet gives each tool and call the arguments of all the others in the file, as null."""
+def _drop_nulls(value: Any, in_tools: bool = False) -> Any:
+    """Parquet pads each tool and call with the keys of all the others in the file, as nulls."""
     if isinstance(value, list):
-        return [_unpadded(item, in_tools) for item in value]
+        return [_drop_nulls(item, in_tools) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _unpadded(item, in_tools or key in _TOOL_KEYS)
+        key: _drop_nulls(item, in_tools or key in _TOOL_KEYS)
         for key, item in value.items()
         if item is not None or not in_tools
     }

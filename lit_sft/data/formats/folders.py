@@ -1,4 +1,4 @@
-"""Which files of a folder hold data, and which split each belongs to by its name."""
+"""Which files of a folder hold data, and which split each file belongs to, judged by name."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pathlib import PurePath
 from lit_sft.errors import UserError, require
 
 TXT_FILE = re.compile(r"\.txt(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
-# It includes spreadsheets that cannot be read, so that those are refused and not passed over.
+# This includes spreadsheet formats that cannot be read, so that they are refused and not ignored.
 _RECORD_FILE = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|parquet|xls[xm]?|ods)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE
 )
@@ -19,8 +19,8 @@ _NOT_DATA = re.compile(
 # Excel keeps a ~$ file beside each workbook that is open.
 _HIDDEN = (".", "~$", "__MACOSX")
 
-UNNAMED = "unnamed"  # the files whose names mention no split
-MIXED = "mixed"  # those whose names mention several, such as train_val.jsonl
+UNNAMED = "unnamed"  # the split of a file whose name mentions no split
+AMBIGUOUS = "mixed"  # the split of a file whose name mentions several, such as train_val.jsonl
 _WORDS = {
     "train": "train|training|训练",
     "validation": "val|valid|validation|dev|验证",
@@ -34,7 +34,7 @@ _PATTERNS = {
 
 
 def data_files(names: Iterable[str], folder: str) -> list[str]:
-    """Those of a folder's files that hold data, in order. The names are relative to the folder."""
+    """The names of the files that hold data, sorted. Names are relative to `folder`."""
     visible = [
         path
         for path in sorted(map(PurePath, names))
@@ -49,33 +49,33 @@ def data_files(names: Iterable[str], folder: str) -> list[str]:
     )
     if records and texts:
         raise UserError(
-            f"{folder} holds both records ({records[0]}) and .txt files ({texts[0]}), which may be "
-            "notes or text to learn. Move the .txt files out, and to learn them too, list their "
-            "new folder as a second source. Or name the files to read."
+            f"{folder} holds both records ({records[0]}) and .txt files ({texts[0]}), which could "
+            "be notes or text to learn. Move the .txt files out, or name the files to read. To "
+            "learn the .txt files too, list their new folder as a second source."
         )
     return records or texts
 
 
 def by_split(names: list[str]) -> dict[str, list[str]]:
-    """The files under `train`, `validation`, `test`, UNNAMED and MIXED, as far as there are any."""
+    """Group files under `train`, `validation`, `test`, UNNAMED and AMBIGUOUS. None is empty."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(split_of(name), []).append(name)
-    # `eval` means the test set to some authors, and the validation set to those who have both.
+    # `eval` means the test set, unless there is also a `test`: then it means validation.
     if evaluation := groups.pop("eval", None):
         groups.setdefault("validation" if "test" in groups else "test", []).extend(evaluation)
     return groups
 
 
 def split_of(name: str) -> str:
-    """The outermost name that mentions one split decides, so train/test-cases.json trains."""
+    """The first path component that mentions one split decides: train/test-cases.json is train."""
     split = UNNAMED
     for part in PurePath(name).parts:
-        found = [own for own, pattern in _PATTERNS.items() if pattern.search(part)]
+        found = [candidate for candidate, pattern in _PATTERNS.items() if pattern.search(part)]
         if len(found) > 1 and "eval" in found and "train" not in found:
             found.remove("eval")
         if len(found) == 1:
             return found[0]
         if found:
-            split = MIXED
+            split = AMBIGUOUS
     return split

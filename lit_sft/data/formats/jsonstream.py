@@ -1,7 +1,8 @@
 """JSON arrays and JSON Lines, read one record at a time in bounded memory.
 
-The `json` module parses each record. Streaming parsers such as ijson would refuse the NaN and the
-raw control codes that real files hold, name no line for a fault, and cannot go on after one.
+The `json` module parses each record. Streaming parsers such as ijson refuse the NaN and the raw
+control characters that real files hold, give no line number for an error, and cannot continue after
+one.
 """
 
 import json
@@ -12,24 +13,24 @@ from typing import Any, Self, TextIO
 
 IsMessage = Callable[[Any], bool]
 
-MAX_RECORD = 8_000_000  # characters: some two million tokens
+MAX_RECORD = 8_000_000  # characters, or about two million tokens
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is longer than {MAX_RECORD:,} characters. Split it, or close its quotes"
 _TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it"
 _CHUNK = 1 << 20
-_LEAST_PIECE = 1 << 10
-_TEXT = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have a BOM in the middle
+_FIRST_WINDOW = 1 << 10
+_NON_SPACE = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have a BOM in the middle
 
 
 @dataclass
 class BadRow:
-    """What is wrong in place of a record. After a fatal one the file cannot be read on."""
+    """Stands in for a row that could not be read. If it is `fatal`, no later row can be read."""
 
     message: str
     fatal: bool = False
 
 
-class _Decimal(float):
+class _SpelledFloat(float):
     """A number that remembers its spelling, so that the answer 1.50 is not learned as 1.5."""
 
     spelling: str
@@ -43,7 +44,7 @@ class _Decimal(float):
         return self.spelling
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         keys = [key for key, _ in pairs]
@@ -51,12 +52,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=_Decimal, object_pairs_hook=_unique, strict=False)
+_DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_unique_keys, strict=False)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 def loads(text: str) -> Any:
-    """`json.loads` as for a record of a file. Raises ValueError."""
+    """`json.loads` with the rules and limits for a data file's records. Raises ValueError."""
     try:
         value = _DECODER.decode(text)
     except RecursionError as error:
@@ -67,13 +68,13 @@ def loads(text: str) -> Any:
 
 
 def loads_own(text: str) -> Any:
-    """The reverse of `dumps`."""
-    return json.loads(text, parse_float=_Decimal)
+    """Parse what `dumps` wrote, with no limits."""
+    return json.loads(text, parse_float=_SpelledFloat)
 
 
 def dumps(value: Any) -> str:
     """`json.dumps`, but a number that was read keeps its spelling."""
-    if isinstance(value, _Decimal):
+    if isinstance(value, _SpelledFloat):
         return value.spelling
     if isinstance(value, dict):
         pairs = (f"{dumps(str(key))}: {dumps(item)}" for key, item in value.items())
@@ -94,73 +95,74 @@ def _too_deep(value: Any) -> bool:
 
 
 class _Cursor:
-    """A window on the file. The `json` module parses; this only feeds it and counts lines."""
+    """A buffered position in the file. It feeds text to the `json` module, and counts lines."""
 
     def __init__(self, file: TextIO) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, 1
+        self.file, self.text, self.offset, self.line = file, "", 0, 1
 
-    def more(self) -> bool:
+    def _read_more(self) -> bool:
         chunk = self.file.read(_CHUNK)
-        self.text, self.at = self.text[self.at :] + chunk, 0
+        self.text, self.offset = self.text[self.offset :] + chunk, 0
         return bool(chunk)
 
-    def move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+    def _advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.offset, to)
+        self.offset = to
 
     def peek(self) -> str:
-        """Skip white space and give the next character, or "" at the end."""
-        while not (found := _TEXT.search(self.text, self.at)):
-            self.move(len(self.text))
-            if not self.more():
+        """Skip white space and return the next character, or "" at the end of the file."""
+        while not (found := _NON_SPACE.search(self.text, self.offset)):
+            self._advance(len(self.text))
+            if not self._read_more():
                 return ""
-        self.move(found.start())
+        self._advance(found.start())
         return found[0]
 
     def take(self, character: str) -> bool:
         if found := self.peek() == character:
-            self.at += 1
+            self.offset += 1
         return found
 
     def skip_line(self) -> None:
-        while (end := self.text.find("\n", self.at)) < 0:
-            self.at = len(self.text)
-            if not self.more():
+        while (end := self.text.find("\n", self.offset)) < 0:
+            self.offset = len(self.text)
+            if not self._read_more():
                 return
-        self.move(end + 1)
+        self._advance(end + 1)
 
     def value(self) -> Any:
-        """The next value, or the BadRow in its place. The cursor moves only past a whole value."""
+        """The next value, or a BadRow. The cursor does not move if the value cannot be parsed."""
         value, length = self._parse(0)
-        self.move(self.at + length)
+        self._advance(self.offset + length)
         return value
 
     def first_item(self) -> Any:
-        """Of the array that starts here. The cursor stays."""
+        """The first item of the array that starts here. The cursor does not move."""
         return self._parse(1)[0]
 
-    def _piece(self, size: int) -> str:
-        while len(self.text) - self.at < size and self.more():
+    def _window(self, size: int) -> str:
+        while len(self.text) - self.offset < size and self._read_more():
             pass
-        return self.text[self.at : self.at + size]
+        return self.text[self.offset : self.offset + size]
 
     def _parse(self, skip: int) -> tuple[Any, int]:
-        """The value after `skip` characters, and where it ends.
+        """The value that starts `skip` characters after the cursor, and the offset of its end.
 
-        `json` counts the lines of all that it was given for each error, so it gets a short piece.
+        For each error, `json` counts the lines of all the text that it was given. So it gets a
+        short window, which grows until the value fits.
         """
-        size = _LEAST_PIECE
+        size = _FIRST_WINDOW
         while True:
-            piece = self._piece(size)
-            goes_on = len(piece) == size
-            start = len(piece) - len(piece[skip:].lstrip())
+            window = self._window(size)
+            has_more = len(window) == size
+            start = len(window) - len(window[skip:].lstrip())
             try:
-                value, end = _DECODER.raw_decode(piece, start)
+                value, end = _DECODER.raw_decode(window, start)
             except json.JSONDecodeError as error:
-                # The piece may just have ended inside a string, or a token such as \u4e2d.
+                # The window may merely have ended inside a string, or a token such as \u4e2d.
                 is_at_end = error.msg.startswith("Unterminated") or error.pos > size - 16
-                if not (goes_on and is_at_end):
-                    return self._syntax_fault(error), 0
+                if not (has_more and is_at_end):
+                    return self._syntax_error(error), 0
             except RecursionError:
                 return BadRow(_TOO_DEEP), 0
             except ValueError as error:
@@ -172,10 +174,10 @@ class _Cursor:
                 return BadRow(TOO_LARGE), 0
             size = min(4 * size, MAX_RECORD + 1)
 
-    def _syntax_fault(self, error: json.JSONDecodeError) -> BadRow:
-        place = self.at + error.pos
+    def _syntax_error(self, error: json.JSONDecodeError) -> BadRow:
+        position = self.offset + error.pos
         line = self.line + error.lineno - 1
-        column = place - self.text.rfind("\n", 0, place)
+        column = position - self.text.rfind("\n", 0, position)
         return BadRow(
             f"not valid JSON ({error.msg}, line {line}, column {column}). "
             "Check the quotes, commas and brackets there"
@@ -183,12 +185,12 @@ class _Cursor:
 
 
 def read_json(file: TextIO, is_message: IsMessage = lambda _: False) -> Iterator[tuple[int, Any]]:
-    """Each record, or the BadRow in its place, with the line on which it starts.
+    """Yield each record, or a BadRow, with the line on which it starts.
 
-    An array holds records, unless it starts with a message: then it is one record.
+    An array is a list of records, unless it starts with a message: then it is a single record.
     """
     cursor = _Cursor(file)
-    has_message_lists = False  # once there was one, a broken array is a broken line
+    has_message_lists = False  # once true, every array is one record, even if it is malformed
     while character := cursor.peek():
         if character == "[" and not has_message_lists:
             has_message_lists = is_message(cursor.first_item())
@@ -211,4 +213,4 @@ def _array(cursor: _Cursor) -> Iterator[tuple[int, Any]]:
         yield line, BadRow(value.message, fatal=True) if isinstance(value, BadRow) else value
         if not cursor.take(",") and cursor.peek() != "]":
             problem = "a comma is missing" if cursor.peek() else "the file is cut short"
-            yield cursor.line, BadRow(f"{problem} here. Mend the JSON array", fatal=True)
+            yield cursor.line, BadRow(f"{problem} here. Fix the JSON array", fatal=True)

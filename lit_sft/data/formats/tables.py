@@ -1,4 +1,4 @@
-"""CSV and its kin. The header is found by the columns that it names, and tells the separator."""
+"""Tables: CSV, TSV and Excel's .xlsx. The header is the first line that names known columns."""
 
 import csv
 import re
@@ -12,21 +12,25 @@ from lit_sft.data.formats.folders import UNNAMED, split_of
 from lit_sft.data.formats.jsonstream import MAX_RECORD, TOO_LARGE, BadRow
 from lit_sft.errors import UserError, first_line, require
 
-Rows = Iterator[tuple[str, Any]]  # where in the file; the row, or the BadRow in its place
+Rows = Iterator[tuple[str, Any]]  # a location in the file, and the row or a BadRow
 IsHeader = Callable[[Sequence[str]], bool]
 
-TITLE_LINES = 10  # the header must be among these
+_HEADER_WITHIN = 10  # lines; a title may come before the header
 _SEPARATORS = "\t,;|"
 _COLUMN_NAME = re.compile(r'"?\w[\w -]{0,19}"?')
 
+_Cells = list[str | BadRow]
+_NumberedRows = list[tuple[int, _Cells]]
+
 
 class UnknownColumns(UserError):
-    """A caller that has an option for the columns adds it to the message."""
+    """No header was recognised. A caller with an option for the columns adds that advice."""
 
 
-def column_names(header: list[str], where: str) -> list[str]:
+def _check_column_names(header: list[str], where: str) -> list[str]:
+    """Refuse duplicate names, and return the names that are not empty."""
     names = [name.lower() for name in header if name]
-    require(len(set(names)) == len(names), f"{where} has two columns of one name. Rename one.")
+    require(len(set(names)) == len(names), f"{where} has two columns of the same name. Rename one.")
     return names
 
 
@@ -38,12 +42,12 @@ def _lines(text: TextIO) -> Iterator[str]:
 
 
 def _find_header(text: TextIO, path: Path, is_header: IsHeader) -> tuple[int, str, bool, list[str]]:
-    """The header's line, its separator, whether a space follows each, and its names.
+    """The header's line number, its separator, whether a space follows each, and its names.
 
-    Spreadsheets put titles or `sep=;` above it.
+    Spreadsheet programs may write a title or `sep=;` above the header.
     """
     seen = []
-    for number in range(1, TITLE_LINES + 1):
+    for number in range(1, _HEADER_WITHIN + 1):
         seen.append(text.readline(1 << 16).lstrip("\ufeff").rstrip("\n"))
         splits = {
             separator: next(csv.reader(seen[-1:], delimiter=separator, skipinitialspace=True))
@@ -51,16 +55,16 @@ def _find_header(text: TextIO, path: Path, is_header: IsHeader) -> tuple[int, st
         }
         separator = max(splits, key=lambda separator: len(splits[separator]))
         if is_header(splits[separator]):
-            spaced = seen[-1].count(f"{separator} ") == seen[-1].count(separator) > 0
-            return number, separator, spaced, [name.strip() for name in splits[separator]]
+            is_spaced = seen[-1].count(f"{separator} ") == seen[-1].count(separator) > 0
+            return number, separator, is_spaced, [name.strip() for name in splits[separator]]
     raise UnknownColumns(
-        f"{path} is not JSON, and no table with known columns: it starts with "
-        f"{seen[0][:80]!r}. Check that it is the right file."
+        f"{path} is neither JSON nor a table with known columns: it starts with {seen[0][:80]!r}. "
+        "Check that it is the right file."
     )
 
 
 def has_header(text: TextIO, path: Path, is_header: IsHeader) -> bool:
-    """Of several columns. In prose, a line of one word can be a column's name by chance."""
+    """Whether there is a header of several columns. A single word could match in prose too."""
     try:
         _find_header(text, path, lambda names: len(names) > 1 and is_header(names))
     except (UnknownColumns, csv.Error):
@@ -71,14 +75,14 @@ def has_header(text: TextIO, path: Path, is_header: IsHeader) -> bool:
 
 
 def could_be_header(names: Sequence[str]) -> bool:
-    """Whether these look like columns' names, though none that we know."""
+    """Whether these could be the names of columns, known or not."""
     filled = [name.strip() for name in names if name.strip()]
     return len(filled) > 1 and all(_COLUMN_NAME.fullmatch(name) for name in filled)
 
 
 def looks_like_table(start: str) -> bool:
     """Whether a text's first lines could be a header and its rows, whatever the names are."""
-    first, *others = start.split("\n", TITLE_LINES)[:TITLE_LINES]
+    first, *others = start.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
     rows = [line for line in others[:-1] if line.strip()]  # the last may be cut short
     for separator in _SEPARATORS:
         names = first.split(separator)
@@ -91,36 +95,36 @@ def looks_like_table(start: str) -> bool:
 
 def read_table(text: TextIO, path: Path, is_header: IsHeader) -> Rows:
     csv.field_size_limit(MAX_RECORD)
-    skipped, separator, spaced, header = _find_header(text, path, is_header)
-    names = column_names(header, str(path))
+    skipped, separator, is_spaced, header = _find_header(text, path, is_header)
+    names = _check_column_names(header, str(path))
     start = text.tell()
-    # Many TSV files use no quoting at all, so that a quote at the start of a cell is text.
-    quoted = separator != "\t" or _quotes_hold(text, len(header))
+    # Many TSV files use no quoting at all. There, a quote at the start of a cell is just text.
+    quoted = separator != "\t" or _uses_csv_quoting(text, len(header))
     text.seek(start)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        _lines(text), delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True
+        _lines(text), delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True
     )
     while True:
-        place = f"line {skipped + reader.line_num + 1}"
+        where = f"line {skipped + reader.line_num + 1}"
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            yield place, BadRow(f"not valid CSV ({error}). Check the quotes there", fatal=True)
+            yield where, BadRow(f"not valid CSV ({error}). Check the quotes there", fatal=True)
             return
         if not any(cell.strip() for cell in cells) or cells == header:
             continue
         if len(cells) < len(names) or any(cells[len(header) :]):
             problem = f"{len(cells)} cells under a header of {len(names)}"
-            yield place, BadRow(f"{problem}. Quote cells that hold {separator!r} or a line break")
+            yield (where, BadRow(f"{problem}. Quote cells that hold {separator!r} or a line break"))
         else:
-            yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _quotes_hold(text: TextIO, width: int) -> bool:
-    """Whether a TSV file can have come from a writer that quotes as CSV does."""
+def _uses_csv_quoting(text: TextIO, width: int) -> bool:
+    """Whether a TSV file makes sense when its quotes are read as CSV quoting."""
     try:
         for cells in csv.reader(_lines(text), delimiter="\t", strict=True):
             # A stray quote swallows the rows up to the next one.
@@ -131,30 +135,25 @@ def _quotes_hold(text: TextIO, width: int) -> bool:
     return True
 
 
-_Cells = list[str | BadRow]
-_Lines = list[tuple[int, _Cells]]
-
-
 def read_workbook(
-    file: BinaryIO, path: Path, is_header: IsHeader, remark: Callable[[str], object]
+    file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str], object]
 ) -> Rows:
+    """The rows of each visible sheet that has known columns."""
     try:
-        yield from _sheets(file, path, is_header, remark)
+        yield from _sheets(file, path, is_header, warn)
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # damage can make the zip and XML readers raise nearly anything
+    except Exception as error:  # a damaged file can make the zip and XML readers raise anything
         raise UserError(
             f"{path} is a zip archive, or a damaged .xlsx file ({first_line(error)[:100]}). "
             "Unpack it, or save it again as .xlsx or CSV."
         ) from error
 
 
-def _sheets(
-    file: BinaryIO, path: Path, is_header: IsHeader, remark: Callable[[str], object]
-) -> Rows:
+def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str], object]) -> Rows:
     import openpyxl  # imported late, as it takes a fifth of a second
 
-    # One view has the results of formulas, and only the other tells which cells have one.
+    # The first view has the results of formulas. Only the second tells which cells are formulas.
     values = openpyxl.load_workbook(file, read_only=True, data_only=True)
     formulas = openpyxl.load_workbook(file, read_only=True)
     tables, unknown, hidden = [], [], []
@@ -162,13 +161,14 @@ def _sheets(
         if sheet.sheet_state != "visible":
             hidden.append(sheet.title)
             continue
-        lines = _sheet_lines(sheet, formulas[sheet.title])
-        top = list(islice(lines, TITLE_LINES))
-        header, below = _sheet_find_header(top, is_header)
+        lines = _sheet_rows(sheet, formulas[sheet.title])
+        top = list(islice(lines, _HEADER_WITHIN))
+        header, below = _find_sheet_header(top, is_header)
         if header:
-            column_names(header, f"{path}, sheet {sheet.title!r},")
+            _check_column_names(header, f"{path}, sheet {sheet.title!r},")
             tables.append((sheet.title, header, chain(below, lines)))
-        elif sum(_filled(cells) > 1 for _, cells in top) > 1:  # anything less is a note
+        # a smaller sheet is only a note
+        elif sum(_count_filled(cells) > 1 for _, cells in top) > 1:
             unknown.append(sheet.title)
     if not tables:
         raise UnknownColumns(
@@ -178,39 +178,39 @@ def _sheets(
     require(
         not unknown,
         f"{path}: the sheets {unknown} hold a table, but not with the columns of {titles[0]!r}. "
-        "Give them that header, or hide them to leave them out.",
+        "Give them the same header, or hide them to leave them out.",
     )
     splits = set(map(split_of, titles))
     require(
         len(splits) == 1 or splits == {"train", UNNAMED},
-        f"{path}: the sheets {titles} are named as different splits, but a file is read as one. "
-        "Save each split as a file of its own.",
+        f"{path}: the sheets {titles} are named as different splits, but a file can hold only one "
+        "split. Save each split as a file of its own.",
     )
     if len(titles) > 1:
-        remark(f"{path.name}: the sheets {titles} are all read.")
+        warn(f"{path.name}: the sheets {titles} are all read.")
     if hidden:
-        remark(f"{path.name}: the sheets {hidden} are hidden, and so are not read.")
+        warn(f"{path.name}: the sheets {hidden} are hidden, and so are not read.")
     for title, header, rows in tables:
         for number, cells in rows:
             if cells != header:
                 yield f"sheet {title!r}, row {number}", _row(header, cells)
 
 
-def _filled(cells: _Cells) -> int:
+def _count_filled(cells: _Cells) -> int:
     return sum(bool(str(cell).strip()) for cell in cells)
 
 
-def _sheet_lines(values: Any, formulas: Any) -> Iterator[tuple[int, _Cells]]:
+def _sheet_rows(values: Any, formulas: Any) -> Iterator[tuple[int, _Cells]]:
     """Each row that is not empty, with its number."""
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # some programs state a wrong size, and rows would be lost
     for number, row in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
-        cells = [_text(cell, typed.data_type == "f") for cell, typed in zip(*row, strict=True)]
-        if _filled(cells):
+        cells = [_cell_text(cell, raw.data_type == "f") for cell, raw in zip(*row, strict=True)]
+        if _count_filled(cells):
             yield number, cells
 
 
-def _sheet_find_header(top: _Lines, is_header: IsHeader) -> tuple[list[str], _Lines]:
+def _find_sheet_header(top: _NumberedRows, is_header: IsHeader) -> tuple[list[str], _NumberedRows]:
     """The header among a sheet's first rows, if there is one, and the rows below it."""
     for index, (_, cells) in enumerate(top):
         names = [cell.strip() if isinstance(cell, str) else "" for cell in cells]
@@ -220,12 +220,12 @@ def _sheet_find_header(top: _Lines, is_header: IsHeader) -> tuple[list[str], _Li
 
 
 def _row(header: list[str], cells: _Cells) -> dict[str, str | BadRow]:
-    """A cell's fault counts only if its column is used."""
+    """A bad cell stays in the row as a BadRow, since it matters only if its column is used."""
     cells = cells + [""] * (len(header) - len(cells))
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _text(cell: Any, has_formula: bool) -> str | BadRow:
+def _cell_text(cell: Any, has_formula: bool) -> str | BadRow:
     value = cell.value
     if cell.data_type == "e":
         return BadRow(f"the cell {cell.coordinate} shows the error {value}. Correct it")
@@ -236,7 +236,7 @@ def _text(cell: Any, has_formula: bool) -> str | BadRow:
         )
     if value is None:
         return ""
-    if isinstance(value, str):  # Excel escapes the first half of a Windows line break
+    if isinstance(value, str):  # Excel escapes the \r of a Windows line break
         return value.replace("_x000D_\n", "\n").replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()

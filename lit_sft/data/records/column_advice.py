@@ -1,7 +1,7 @@
-"""Finds multiple-choice data whose answers, such as "B", point at options that no prompt shows.
+"""Proposing a value of `data.columns` for a file that cannot be learned from as it is mapped.
 
-One record cannot tell, as the answer 1 may stand beside any list. So the records of a file are
-counted, and judged at its end.
+There are two cases. Either the columns have unknown names, or the data is multiple-choice, and its
+answers, such as "B", point at options that no prompt shows.
 """
 
 import difflib
@@ -22,40 +22,48 @@ from lit_sft.data.records.record import (
     first_value,
     has_value,
     is_blank,
-    plain,
+    lowered,
 )
 from lit_sft.data.records.row_parser import RowParser
 
 _OPTION_WORDS = "options?|opts?|choices?|endings?|candidates?|alternatives?|选项"
 _NAMED_AS_OPTIONS = re.compile(rf"(.*[ _-])?({_OPTION_WORDS})([ _-]list)?")
-# What may stand before the number of a column. Others, such as annotator1, are no options.
+# What may precede the number in a series of option columns. A series such as annotator1, annotator2
+# is not one.
 _STEM = re.compile(rf"(.*[ _-])?({_OPTION_WORDS}|op|answer|ans|sol|solution|response)|")
-_OTHER_LIST = re.compile(r"(.*[ _-])?(tags|keywords|topics|categories|authors|sources|steps|ids)")
+_NOT_OPTIONS = re.compile(r"(.*[ _-])?(tags|keywords|topics|categories|authors|sources|steps|ids)")
 _IN_SERIES = re.compile(r"(.*?)[ _-]?\(?([a-z]|\d\d?)\)?")
 # B, (b), 2, "B. seven", or several letters as in AC and "A, C"
-_POINTER = re.compile(r"\(?([A-Za-z]|\d\d?)([.):]( .*)?)?|([A-H])(,? ?[A-H])+", re.DOTALL)
-_MOST = 0.9  # a few answers of real data sets are broken
+_OPTION_LABEL = re.compile(r"\(?([A-Za-z]|\d\d?)([.):]( .*)?)?|([A-H])(,? ?[A-H])+", re.DOTALL)
+_MIN_SHARE = 0.9  # of answers that point at an option; real data sets have a few broken ones
+
+# The column names that public data sets use, the most reliable first
+_TEXT_ANSWERS = ("answer", "target", "title", "headline", "summary", "highlights", "translation")
+_CLASS_ANSWERS = ("label", "category", "class", "intent", "sentiment")
+_ANSWERS = (*_TEXT_ANSWERS, "solution", *_CLASS_ANSWERS, "answers", "answerkey", "答案", "标题")
+_QUESTIONS = ("question", "problem", "query", "text", "article", "document", "问题", "正文")
+_CONTEXTS = ("context", "passage", "article", "document")
 
 
 @dataclass(frozen=True)
 class _Option:
-    place: Reference
-    label: str | Reference = ""  # the data's own, as the column's name or in a field beside it
+    reference: Reference
+    label: str | Reference = ""  # the data's own label: a column's name, or a field beside the text
     text: str = field(default="", compare=False)
 
 
 @dataclass
 class _Evidence:
-    """For one list, or one series of columns, over the records that have it."""
+    """Counts that tell whether one list, or one series of columns, holds hidden options."""
 
     is_named_as_options: bool
-    options: list[_Option] = field(default_factory=list)  # the most that a record has
-    fewest: int = 1 << 30
+    options: list[_Option] = field(default_factory=list)  # of the record that has the most
+    fewest: int = 1 << 30  # the fewest options that a record has
     records: int = 0
     pointing: int = 0  # records whose answer is the letter or the number of an option
-    spelt_out: int = 0  # of those, the ones whose answer is also the text of an option
-    hidden: int = 0  # of those, the ones whose prompt lacks an option
-    labels: set[str] = field(default_factory=set)  # that the answers use
+    spelt_out: int = 0  # pointing records whose answer is also the text of an option
+    hidden: int = 0  # pointing records whose prompt lacks an option
+    labels: set[str] = field(default_factory=set)  # the labels that the answers use
     example: str = ""
 
 
@@ -63,13 +71,19 @@ class _Evidence:
 class HiddenOptions:
     columns: list[str]
     example: str  # an answer
-    lines: str  # of a template that shows the options
+    lines: str  # template lines that would show the options
 
 
-class OptionFinder:
+class HiddenOptionDetector:
+    """Finds options that answers point at, but prompts do not show.
+
+    One record proves nothing, since the answer 1 may appear beside any list. So `add` all the
+    records of a file, and then call `hidden`.
+    """
+
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
-        self._in_templates = {_place(reference) for reference in columns.references}
+        self._in_templates = {_full_path(reference) for reference in columns.references}
         self._evidence: dict[str, _Evidence] = {}
         self._records = 0
 
@@ -83,7 +97,7 @@ class OptionFinder:
             evidence.records += 1
             evidence.options = max(evidence.options, options, key=len)
             evidence.fewest = min(evidence.fewest, len(options))
-            if label := _label_meant(answer, options):
+            if label := _label_in_answer(answer, options):
                 evidence.pointing += 1
                 evidence.labels.add(label)
                 evidence.example = evidence.example or answer[:20]
@@ -96,26 +110,29 @@ class OptionFinder:
     def hidden(self) -> HiddenOptions | None:
         for evidence in self._evidence.values():
             if self._is_hidden(evidence):
-                columns = list(dict.fromkeys(option.place.column for option in evidence.options))
+                columns = list(dict.fromkeys(o.reference.column for o in evidence.options))
                 return HiddenOptions(columns, evidence.example, "\n".join(self._lines(evidence)))
         return None
 
     def _is_in_template(self, option: _Option) -> bool:
-        """By itself, or as a part of its entire list."""
-        place = _place(option.place)
-        return any(place[:length] in self._in_templates for length in range(1, len(place) + 1))
+        """Whether a template shows the option, or a list that contains it."""
+        path = _full_path(option.reference)
+        return any(path[:length] in self._in_templates for length in range(1, len(path) + 1))
 
     def _is_hidden(self, evidence: _Evidence) -> bool:
-        if evidence.pointing < _MOST * evidence.records or evidence.spelt_out == evidence.pointing:
+        if (
+            evidence.pointing < _MIN_SHARE * evidence.records
+            or evidence.spelt_out == evidence.pointing
+        ):
             return False
         if any(map(self._is_in_template, evidence.options)):
             return evidence.hidden > 0
-        # A list of another name must look like options throughout the file.
+        # A list that is not named like options must look like options in every record.
         is_regular = evidence.pointing == self._records and evidence.fewest == len(evidence.options)
-        is_telling = len(evidence.labels) > 1 or not evidence.example.isdecimal()
-        if not (evidence.is_named_as_options or (is_regular and is_telling)):
+        is_distinctive = len(evidence.labels) > 1 or not evidence.example.isdecimal()
+        if not (evidence.is_named_as_options or (is_regular and is_distinctive)):
             return False
-        # Where most prompts have the options, the others have them in another spelling.
+        # If most prompts show the options, the others probably just spell them differently.
         return 2 * evidence.hidden > evidence.pointing
 
     def _lines(self, evidence: _Evidence) -> Iterator[str]:
@@ -123,26 +140,26 @@ class OptionFinder:
             if self._is_in_template(option):
                 continue
             is_optional = index >= evidence.fewest
-            place = replace(option.place, is_optional=is_optional)
+            reference = replace(option.reference, is_optional=is_optional)
             if len(evidence.options) == 1:
-                yield str(place)
+                yield str(reference)
             elif isinstance(option.label, Reference):
-                yield f"{replace(option.label, is_optional=is_optional)}. {place}"
+                yield f"{replace(option.label, is_optional=is_optional)}. {reference}"
             else:
-                yield f"{_label_to_show(index, evidence)}. {place}"
+                yield f"{_label_to_show(index, evidence)}. {reference}"
 
 
-def _place(reference: Reference) -> tuple[str, ...]:
-    return tuple(map(plain, (reference.column, *reference.steps)))
+def _full_path(reference: Reference) -> tuple[str, ...]:
+    return tuple(map(lowered, (reference.column, *reference.path)))
 
 
-def _label_meant(answer: str, options: list[_Option]) -> str:
-    """The letter, number or name by which the answer points at an option, if it does."""
-    if any(isinstance(o.label, str) and plain(o.label) == plain(answer) for o in options):
+def _label_in_answer(answer: str, options: list[_Option]) -> str:
+    """The letter, number or name by which the answer points at an option, or ""."""
+    if any(isinstance(o.label, str) and lowered(o.label) == lowered(answer) for o in options):
         return answer
-    if not (pointer := _POINTER.fullmatch(answer)):
+    if not (match := _OPTION_LABEL.fullmatch(answer)):
         return ""
-    label = pointer[1] or pointer[4]
+    label = match[1] or match[4]
     count = len(options) if len(options) > 1 else 10  # one text may hold all the options
     if label.isdecimal():
         return label if int(label) <= count else ""
@@ -150,29 +167,30 @@ def _label_meant(answer: str, options: list[_Option]) -> str:
 
 
 def _label_to_show(index: int, evidence: _Evidence) -> str:
-    """In the style of the answers."""
-    own = [str(option.label) for option in evidence.options]
-    if set(map(plain, evidence.labels)) <= set(map(plain, own)) and len(evidence.example) > 1:
-        return own[index]
+    """The label of an option, in the style that the answers use."""
+    labels = [str(option.label) for option in evidence.options]
+    uses_labels = set(map(lowered, evidence.labels)) <= set(map(lowered, labels))
+    if uses_labels and len(evidence.example) > 1:
+        return labels[index]
     if not all(label.isdecimal() for label in evidence.labels):
         letter = ascii_lowercase[index % 26]
         return letter if all(label.islower() for label in evidence.labels) else letter.upper()
     numbers = set(map(int, evidence.labels))
-    starts_at_one = 0 not in numbers and (len(own) in numbers or own[0].endswith("1"))
+    starts_at_one = 0 not in numbers and (len(labels) in numbers or labels[0].endswith("1"))
     return str(index + starts_at_one)
 
 
 def _option_sets(fields: dict[str, Any]) -> Iterator[tuple[str, bool, list[_Option]]]:
-    """Each with its name, and whether that name already says that these are options."""
-    for keys in _series(tuple(fields)):
+    """Each candidate set of options: its name, whether the name suggests options, and the set."""
+    for keys in _column_series(tuple(fields)):
         options = [_Option(Reference(key), key, _text(fields[key])) for key in keys]
         while options and not options[-1].text:
             options.pop()
         if len(options) > 1:
             yield keys[0], True, options
     for key, value in fields.items():
-        is_named = bool(_NAMED_AS_OPTIONS.fullmatch(plain(key)))
-        if not is_named and (is_metadata(key) or _OTHER_LIST.fullmatch(plain(key))):
+        is_named = bool(_NAMED_AS_OPTIONS.fullmatch(lowered(key)))
+        if not is_named and (is_metadata(key) or _NOT_OPTIONS.fullmatch(lowered(key))):
             continue
         if isinstance(value, str) and value.startswith(("[", "{")):  # JSON in a table's cell
             with suppress(BadRecord):
@@ -180,32 +198,32 @@ def _option_sets(fields: dict[str, Any]) -> Iterator[tuple[str, bool, list[_Opti
         if is_named and isinstance(value, str) and value.strip():
             yield key, True, [_Option(Reference(key), text=value.strip())]
             continue
-        options = _elements(key, value)
+        options = _options_in(key, value)
         has_words = any(character.isalpha() for o in options[:2] for character in o.text)
         if len(options) > 1 and (is_named or has_words):
             yield key, is_named, options
 
 
 @lru_cache
-def _series(keys: tuple[str, ...]) -> list[list[str]]:
+def _column_series(keys: tuple[str, ...]) -> list[list[str]]:
     """Columns such as A, B and C, or ending0 and ending1."""
     by_stem: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
-        if found := _IN_SERIES.fullmatch(plain(key)):
+        if found := _IN_SERIES.fullmatch(lowered(key)):
             by_stem[found[1]][found[2]] = key
     series = []
     for stem, columns in by_stem.items():
         first = 0 if "0" in columns else 1
         numbers = [str(first + n) for n in range(len(columns))] if _STEM.fullmatch(stem) else []
         for labels in (ascii_lowercase, numbers):
-            length = next((n for n, own in enumerate(labels) if own not in columns), len(labels))
+            length = next((n for n, c in enumerate(labels) if c not in columns), len(labels))
             if length > 1:
                 series.append([columns[label] for label in labels[:length]])
     return series
 
 
-def _elements(key: str, value: Any) -> list[_Option]:
-    """Of ["x", ...], [{"label": "A", "text": "x"}, ...], {"A": "x", ...} or {"text": ["x"]}."""
+def _options_in(key: str, value: Any) -> list[_Option]:
+    """Reads ["x", ...], [{"label": "A", "text": "x"}, ...], {"A": "x", ...} and {"text": ["x"]}."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         return [
             _Option(
@@ -216,8 +234,10 @@ def _elements(key: str, value: Any) -> list[_Option]:
             for n, text in enumerate(value["text"])
         ]
     if isinstance(value, dict):
-        labels = next(iter(_series(tuple(value))), [])
-        options = [_Option(Reference(key, (own,)), own, _text(value[own])) for own in labels]
+        labels = next(iter(_column_series(tuple(value))), [])
+        options = [
+            _Option(Reference(key, (label,)), label, _text(value[label])) for label in labels
+        ]
         return [option for option in options if option.text]
     if not isinstance(value, list) or len(value) > len(ascii_lowercase):
         return []
@@ -236,35 +256,26 @@ def _text(value: Any) -> str:
     return "" if is_blank(value) else str(value).strip()
 
 
-# The names that public data sets use, the most telling first
-_ANSWERS = (
-    *("answer", "target", "title", "headline", "summary", "highlights", "translation", "solution"),
-    *("label", "category", "class", "intent", "sentiment", "answers", "answerkey", "答案", "标题"),
-)
-_QUESTIONS = ("question", "problem", "query", "text", "article", "document", "问题", "正文")
-_CONTEXTS = ("context", "passage", "article", "document")
-
-
 def guess_columns(
     rows: list[dict[str, Any]], given: Mapping[str, str], needs_answer: bool
 ) -> dict[str, str] | None:
-    """`given`, corrected and completed from a file's first rows. None if they have too little."""
+    """The mapping `given`, corrected and completed from a file's first rows, or None."""
     keys = list(dict.fromkeys(key for row in rows for key in row if has_value(row[key])))
-    guess = _with_names_corrected(given, keys)
+    guess = _correct_names(given, keys)
     if guess is None:
         return None
     parser = RowParser(guess)
-    found = parser.columns.known_fields(keys)
-    free = [key for key in parser.columns.other_keys(keys) if not is_metadata(key)]
-    free = [key for key in free if not parser.columns.is_in_template(key)]
+    found = parser.columns.fields_in(keys)
+    unused = [key for key in parser.columns.other_keys(keys) if not is_metadata(key)]
+    unused = [key for key in unused if not parser.columns.is_in_template(key)]
 
     def take(names: tuple[str, ...]) -> str | None:
-        key = next((key for name in names for key in free if plain(key) == name), None)
+        key = next((key for name in names for key in unused if lowered(key) == name), None)
         if key:
-            free.remove(key)
+            unused.remove(key)
         return key
 
-    for key in free:
+    for key in unused:
         value = rows[0].get(key)
         if isinstance(value, list) and value and parser.dialogues.is_message(value[0]):
             return guess | {"messages": key}
@@ -272,11 +283,11 @@ def guess_columns(
         return guess if guess != given else None
     answer = None if "output" in found else take(_ANSWERS)
     if not found & {"instruction", "input"}:
-        texts = [key for key in free if isinstance(rows[0].get(key), str)]
+        texts = [key for key in unused if isinstance(rows[0].get(key), str)]
         longest = max(texts, key=lambda key: sum(len(str(r.get(key))) for r in rows), default="")
-        # Of a pair, the first is the question. Among more columns, length says more.
+        # Of two text columns, the first is the question. Among more, the longest is.
         is_pair = len(texts) == 2 and needs_answer and not answer and "output" not in found
-        question = take((*_QUESTIONS, plain(texts[0] if is_pair else longest)))
+        question = take((*_QUESTIONS, lowered(texts[0] if is_pair else longest)))
         if not question:
             return None
         context = take(_CONTEXTS)
@@ -284,19 +295,19 @@ def guess_columns(
     elif "input" not in found and (context := take(LIKE_INPUT)):
         guess["input"] = context
     if needs_answer and "output" not in found:
-        answer = answer or (free[-1] if free else None)
+        answer = answer or (unused[-1] if unused else None)
         if not answer:
             return None
         guess["output"] = answer
-    return _with_options_if_hidden(guess, rows) if guess != given else None
+    return _add_hidden_options(guess, rows) if guess != given else None
 
 
 def with_options(
     columns: Mapping[str, str], hidden: HiddenOptions, keys: list[str]
 ) -> dict[str, str] | None:
-    """The mapping that puts the options after the question. None for dialogues."""
+    """The mapping that shows the options after the question. None for dialogues."""
     matcher = Columns(columns)
-    found = matcher.known_fields(keys)
+    found = matcher.fields_in(keys)
     name = "input" if "input" in found else "instruction"
     if "messages" in found or name not in found:
         return None
@@ -305,27 +316,27 @@ def with_options(
     return {**columns, name: f"{question}\n{hidden.lines}"}
 
 
-def _with_names_corrected(given: Mapping[str, str], keys: list[str]) -> dict[str, str] | None:
-    """A column that the rows lack becomes the nearest that they have, or else is left to guess.
+def _correct_names(given: Mapping[str, str], keys: list[str]) -> dict[str, str] | None:
+    """Replace each mapped column that the rows lack by the closest name, or else drop it. Returns
     None if a template names such a column, since only its author can correct that."""
     columns = Columns(given)
-    present = set(map(plain, keys))
-    if any(plain(r.column) not in present and not r.is_optional for r in columns.references):
+    present = set(map(lowered, keys))
+    if any(lowered(r.column) not in present and not r.is_optional for r in columns.references):
         return None
     corrected = dict(given)
     for name, column in columns.mapped.items():
-        if not is_template(column) and plain(column) not in present:
+        if not is_template(column) and lowered(column) not in present:
             del corrected[name]
             if close := difflib.get_close_matches(column, keys, n=1):
                 corrected[name] = close[0]
     return corrected
 
 
-def _with_options_if_hidden(guess: dict[str, str], rows: list[dict[str, Any]]) -> dict[str, str]:
+def _add_hidden_options(guess: dict[str, str], rows: list[dict[str, Any]]) -> dict[str, str]:
     parser = RowParser(guess)
-    finder = OptionFinder(parser.columns)
+    detector = HiddenOptionDetector(parser.columns)
     for row in rows:
-        with suppress(BadRecord):  # the user hears of it once the columns are right
-            finder.add(parser.parse(row))
-    hidden = finder.hidden()
+        with suppress(BadRecord):  # bad records are reported once the columns are right
+            detector.add(parser.parse(row))
+    hidden = detector.hidden()
     return (hidden and with_options(guess, hidden, list(rows[0]))) or guess

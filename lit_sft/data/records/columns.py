@@ -1,6 +1,7 @@
-"""A value of `data.columns` that builds text from several fields, as "{question}\\nA. {A}".
+"""Applying `data.columns`: which column of a row holds each *field*, such as `input` or `output`.
 
-It is not `str.format`, which would let a config read any attribute of a Python object.
+A field may also be built from several columns by a template, such as "{question}\\nA. {A}".
+Templates do not use `str.format`, which would let a config read any attribute of a Python object.
 """
 
 import json
@@ -14,7 +15,14 @@ from typing import Any
 from lit_sft.data.formats import jsonstream
 from lit_sft.data.formats.jsonstream import BadRow
 from lit_sft.data.records.dialogues import TAGS
-from lit_sft.data.records.record import BadRecord, as_json, as_text, is_blank, plain
+from lit_sft.data.records.record import (
+    BadRecord,
+    FixableByColumns,
+    as_json,
+    as_text,
+    is_blank,
+    lowered,
+)
 from lit_sft.errors import UserError, require, suggest
 
 _NAME = r'[^{}\[\]"\n]+'
@@ -25,99 +33,7 @@ _PIECE = re.compile(
 )
 _ABSENT = object()
 
-
-class MissingField(BadRecord):
-    """The record has no such field at all, so the cause may be `data.columns`."""
-
-
-@dataclass(frozen=True)
-class Reference:
-    """A field, or with `steps` an element of one: {choices[text][0]} has two steps."""
-
-    column: str
-    steps: tuple[str, ...] = ()
-    is_optional: bool = False
-
-    def __str__(self) -> str:
-        steps = "".join(f"[{step}]" for step in self.steps)
-        return f"{{{'?' * self.is_optional}{self.column}{steps}}}"
-
-    def text(self, row: dict[str, Any]) -> str:
-        value = _element(row, self.column)
-        if isinstance(value, BadRow):  # a spreadsheet's cell
-            raise BadRecord(value.message)
-        if value is _ABSENT and not self.is_optional:
-            raise MissingField(
-                f"the field {self.column!r} is missing (it has {list(row)[:8]})."
-                f"{suggest(self.column, row)} {self._advice()}"
-            )
-        for step in self.steps:
-            value = _element(as_json(value, self.column), step)
-        if value is _ABSENT and not self.is_optional:
-            raise BadRecord(f"it has nothing at {self}. {self._advice()}")
-        if value is _ABSENT or is_blank(value):
-            return ""
-        is_json = isinstance(value, dict | list | bool)
-        return as_text(jsonstream.dumps(value) if is_json else str(value), self.column)
-
-    def _advice(self) -> str:
-        optional = Reference(self.column, self.steps, is_optional=True)
-        return f"Correct data.columns, or write {optional} there to leave its line out"
-
-
-def is_template(value: str) -> bool:
-    return "{" in value or "}" in value
-
-
-class Template:
-    def __init__(self, source: str) -> None:
-        """Raises ValueError, with the reason and the fix."""
-        # A shell and YAML's single quotes pass \n on as two characters. Where the template has
-        # real line breaks, those two are meant as they are, as in LaTeX's \neq.
-        self.source = source if "\n" in source else source.replace("\\n", "\n")
-        self._lines = [list(map(_piece, _PIECE.finditer(line))) for line in self.source.split("\n")]
-        self.references = [p for line in self._lines for p in line if isinstance(p, Reference)]
-        if not self.references:
-            raise ValueError("it names no field. Put a field's name between single braces")
-
-    def fill(self, row: dict[str, Any]) -> str:
-        """Empty if all of its fields are, as the text around them is then no question or answer."""
-        texts = {reference: reference.text(row) for reference in self.references}
-        if not any(text.strip() for text in texts.values()):
-            return ""
-        lines = []
-        for line in self._lines:
-            own = [piece for piece in line if isinstance(piece, Reference)]
-            if any(r.is_optional for r in own) and not any(texts[r] for r in own):
-                continue
-            lines.append("".join(texts[p] if isinstance(p, Reference) else p for p in line))
-        return "\n".join(lines)
-
-
-def _piece(match: re.Match[str]) -> str | Reference:
-    if match["lone"]:
-        raise ValueError(
-            f"it has a {match['lone']} that is not part of a field such as {{name}} or "
-            "{list[0]}. For a brace itself, write it twice"
-        )
-    if not match["column"]:
-        return match["text"] or match["doubled"][0]
-    steps = tuple(re.findall(_NAME, match["steps"]))
-    return Reference(match["column"], steps, bool(match["optional"]))
-
-
-def _element(container: Any, step: str) -> Any:
-    if isinstance(container, list):
-        is_inside = step.isdecimal() and len(step) < 10 and int(step) < len(container)
-        return container[int(step)] if is_inside else _ABSENT
-    if not isinstance(container, dict):
-        return _ABSENT
-    if step in container:
-        return container[step]
-    return next((value for key, value in container.items() if plain(key) == plain(step)), _ABSENT)
-
-
-# Each field, and the names under which it is found without `data.columns`.
+# Each field, and the column names that are recognised without `data.columns`
 _NAMES = {
     "instruction": ("instruction", "prompt"),
     "input": ("input",),
@@ -127,15 +43,16 @@ _NAMES = {
     "history": ("history",),
     "messages": ("messages", "conversations"),
     "tools": ("tools", "functions", "toolconfig"),
-    "text": (),  # raw text, whose usual name counts only in a row that has no question
+    "text": (),  # raw text; a column named `text` counts only in a row with no other field
 }
-# Beside another question, these could mean anything.
-_NAMES_IF_ALONE = {"instruction": ("query",), "messages": ("conversation", "contents")}
-_QUESTIONS = {"instruction", "input", "messages"}
+# These names count only in a row with no other question, since they could mean anything.
+_FALLBACK_NAMES = {"instruction": ("query",), "messages": ("conversation", "contents")}
+_QUESTION_FIELDS = {"instruction", "input", "messages"}
 ANSWER_FIELDS = ("output", "reasoning")
 _TEXT_FIELDS = ("instruction", "input", "system", "text", *ANSWER_FIELDS)
-_IGNORE = "ignore"  # its value names the columns to pass over, with commas between
+_IGNORE = "ignore"  # a key of `data.columns`, whose value lists columns to ignore, with commas
 LIKE_INPUT = ("inputs", "imput", "inptu", "context", "query")
+_EXAMPLE = """'{"input": "text"}'"""
 _METADATA = re.compile(
     r"(^|[_ ])(id|uuid|index|url|source|meta|metadata|date|time|timestamp|lang|language|license"
     r"|path|file|filename|dump|subset|split|count|length)$"
@@ -143,9 +60,15 @@ _METADATA = re.compile(
 
 
 class WrongColumns(UserError):
-    """`options` are what the command needs in order to work, if options alone can fix it."""
+    """`options` are command-line arguments that apply the proposed `columns`, if there are any."""
 
-    options: tuple[str, ...] = ()
+    def __init__(self, message: str, columns: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.options: tuple[str, ...] = _columns_option(columns) if columns else ()
+
+
+class MissingField(FixableByColumns):
+    """The record has no such column at all, so `data.columns` may be wrong."""
 
 
 def check_columns(columns: Mapping[str, str], where: str) -> None:
@@ -153,8 +76,8 @@ def check_columns(columns: Mapping[str, str], where: str) -> None:
     for key, column in columns.items():
         require(
             key in known,
-            f"{where} maps {key!r}, which is none of {', '.join(known)}. Write our "
-            """name first and your column second: '{"input": "text"}'.""",
+            f"{where} maps {key!r}, which is not one of {', '.join(known)}. Write lit_sft's field "
+            f"first and your column second: {_EXAMPLE}.",
         )
         require(isinstance(column, str), f"{where} maps {key!r} to {column!r}. Put that in quotes.")
         if key not in _NAMES or not is_template(column):
@@ -167,69 +90,167 @@ def check_columns(columns: Mapping[str, str], where: str) -> None:
             raise UserError(f"{problem} {error}.") from error
 
 
-def columns_option(columns: Mapping[str, str]) -> tuple[str, str]:
+def _columns_option(columns: Mapping[str, str]) -> tuple[str, str]:
     return "--data.columns", json.dumps(columns, ensure_ascii=False)
 
 
-def as_typed(columns: Mapping[str, str]) -> str:
-    """The option as a shell takes it."""
-    return shlex.join(columns_option(columns))
+def as_option(columns: Mapping[str, str]) -> str:
+    """`--data.columns` with this mapping, quoted for a shell."""
+    return shlex.join(_columns_option(columns))
 
 
 def is_metadata(key: str) -> bool:
-    """Whether a field of this name, beside `text`, cannot be meant as that text's answer."""
-    return bool(_METADATA.search(plain(key)))
+    """Whether a column's name, such as `id` or `url`, rules out that it is a question or answer."""
+    return bool(_METADATA.search(lowered(key)))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A template's reference to a column, or to an element inside one.
+
+    {choices[text][0]} has the column "choices" and the path ("text", "0").
+    """
+
+    column: str
+    path: tuple[str, ...] = ()
+    is_optional: bool = False
+
+    def __str__(self) -> str:
+        path = "".join(f"[{key}]" for key in self.path)
+        return f"{{{'?' * self.is_optional}{self.column}{path}}}"
+
+    def text(self, row: dict[str, Any]) -> str:
+        value = _element(row, self.column)
+        if isinstance(value, BadRow):  # a spreadsheet cell that could not be read
+            raise BadRecord(value.message)
+        if value is _ABSENT and not self.is_optional:
+            raise MissingField(
+                f"the field {self.column!r} is missing (it has {list(row)[:8]})."
+                f"{suggest(self.column, row)} {self._advice()}"
+            )
+        for key in self.path:
+            value = _element(as_json(value, self.column), key)
+        if value is _ABSENT and not self.is_optional:
+            raise BadRecord(f"it has nothing at {self}. {self._advice()}")
+        if value is _ABSENT or is_blank(value):
+            return ""
+        is_json = isinstance(value, dict | list | bool)
+        return as_text(jsonstream.dumps(value) if is_json else str(value), self.column)
+
+    def _advice(self) -> str:
+        optional = Reference(self.column, self.path, is_optional=True)
+        return f"Correct data.columns, or write {optional} there to leave its line out"
+
+
+def is_template(value: str) -> bool:
+    return "{" in value or "}" in value
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        """Raises ValueError, with the cause and the fix, if the template is invalid."""
+        # A shell and YAML's single quotes pass \n as two characters, which mean a line break. But
+        # if the template has real line breaks, \n is left alone, as in LaTeX's \neq.
+        self.source = source if "\n" in source else source.replace("\\n", "\n")
+        self._lines = [list(map(_piece, _PIECE.finditer(line))) for line in self.source.split("\n")]
+        self.references = [p for line in self._lines for p in line if isinstance(p, Reference)]
+        if not self.references:
+            raise ValueError("it names no field. Put a field's name between single braces")
+
+    def fill(self, row: dict[str, Any]) -> str:
+        """The text for a row. It is empty if all the referenced values are empty. A line with an
+        optional reference is left out if all of that line's values are empty."""
+        texts = {reference: reference.text(row) for reference in self.references}
+        if not any(text.strip() for text in texts.values()):
+            return ""
+        lines = []
+        for line in self._lines:
+            in_line = [piece for piece in line if isinstance(piece, Reference)]
+            if any(r.is_optional for r in in_line) and not any(texts[r] for r in in_line):
+                continue
+            lines.append("".join(texts[p] if isinstance(p, Reference) else p for p in line))
+        return "\n".join(lines)
+
+
+def _piece(match: re.Match[str]) -> str | Reference:
+    if match["lone"]:
+        raise ValueError(
+            f"it has a {match['lone']} that is not part of a field such as {{name}} or "
+            f"{{list[0]}}. For a literal brace, write it twice"
+        )
+    if not match["column"]:
+        return match["text"] or match["doubled"][0]
+    path = tuple(re.findall(_NAME, match["steps"]))
+    return Reference(match["column"], path, bool(match["optional"]))
+
+
+def _element(container: Any, key: str) -> Any:
+    if isinstance(container, list):
+        is_in_range = key.isdecimal() and len(key) < 10 and int(key) < len(container)
+        return container[int(key)] if is_in_range else _ABSENT
+    if not isinstance(container, dict):
+        return _ABSENT
+    if key in container:
+        return container[key]
+    return next((v for name, v in container.items() if lowered(name) == lowered(key)), _ABSENT)
 
 
 class Columns:
+    """Matches a row's keys to fields, by the user's mapping and by the usual names."""
+
     def __init__(self, columns: Mapping[str, str]) -> None:
         self.given = dict(columns)
         self.mapped = {name: column for name, column in columns.items() if name in _NAMES}
         self.templates = {n: Template(c) for n, c in self.mapped.items() if is_template(c)}
-        self.references = [r for own in self.templates.values() for r in own.references]
-        self._ignored = set(map(plain, columns.get(_IGNORE, "").split(","))) - {""}
-        self._taken = set(map(plain, self.mapped.values()))
-        # A column in a template has no other use, except that an answer may quote the question.
-        questions = {name for field in _QUESTIONS for name in _NAMES[field]}
-        self._used_up = {
+        self.references = [r for template in self.templates.values() for r in template.references]
+        self._ignored = set(map(lowered, columns.get(_IGNORE, "").split(","))) - {""}
+        self._mapped_columns = set(map(lowered, self.mapped.values()))
+        # A column that a template uses is not also matched by its name. The exception is a
+        # question's column that an answer's template quotes.
+        questions = {name for field in _QUESTION_FIELDS for name in _NAMES[field]}
+        self._template_only = {
             column
             for name in self.templates
-            for column in map(plain, self.columns_of(name))
-            if column not in self._taken and not (name in ANSWER_FIELDS and column in questions)
+            for column in map(lowered, self.columns_of(name))
+            if column not in self._mapped_columns
+            and not (name in ANSWER_FIELDS and column in questions)
         }
         # The rows of a file mostly have the same keys.
         self.match = lru_cache(self._match)
         self._other_keys = lru_cache(self.other_keys)
 
     def columns_of(self, name: str) -> list[str]:
-        """Those that `data.columns` names for one of our fields."""
+        """The columns that `data.columns` names for a field."""
         if name in self.templates:
             return [reference.column for reference in self.templates[name].references]
         return [self.mapped[name]] if name in self.mapped else []
 
     def is_in_template(self, key: str) -> bool:
-        return plain(key) in self._used_up
+        return lowered(key) in self._template_only
 
     def is_header(self, names: Sequence[str]) -> bool:
-        present = set(map(plain, names))
+        """Whether a line of a table names enough known columns to be its header."""
+        present = set(map(lowered, names))
         if "text" in self.mapped:
-            return plain(self.columns_of("text")[0]) in present
+            return lowered(self.columns_of("text")[0]) in present
         if "text" in present and len(names) == 1 + sum(map(is_metadata, names)):
             return True
-        question = {plain(column) for name in _QUESTIONS for column in self.columns_of(name)}
+        question = {
+            lowered(column) for name in _QUESTION_FIELDS for column in self.columns_of(name)
+        }
         if question and question <= present:
             return True
-        known = {n for names in (*_NAMES.values(), *_NAMES_IF_ALONE.values()) for n in names}
-        known |= self._taken | self._used_up
+        known = {n for names in (*_NAMES.values(), *_FALLBACK_NAMES.values()) for n in names}
+        known |= self._mapped_columns | self._template_only
         return len(known & present) >= min(2, max(1, len(names) - sum(map(is_metadata, names))))
 
-    def filled(self, row: dict[str, Any], needs_answer: bool) -> dict[str, Any]:
+    def fill_templates(self, row: dict[str, Any], needs_answer: bool) -> dict[str, Any]:
         """The row without ignored columns, and with each template's text in place of its columns.
-        The key of that text is the template itself, which `match` then finds like any column."""
+        That text's key is the template itself, so `match` finds it like any mapped column."""
         if not (self.templates or self._ignored):
             return row
-        dropped = self._ignored | self._used_up
-        filled = {key: value for key, value in row.items() if plain(key) not in dropped}
+        dropped = self._ignored | self._template_only
+        filled = {key: value for key, value in row.items() if lowered(key) not in dropped}
         for name, template in self.templates.items():
             try:
                 filled[self.mapped[name]] = template.fill(row)
@@ -238,78 +259,82 @@ class Columns:
                     raise
         return filled
 
-    def known_fields(self, keys: Sequence[str]) -> set[str]:
-        """Which of our fields a row with these keys has, apart from unmapped raw text."""
-        return {*self._find_all(self._matchable(keys)), *self.templates}
+    def fields_in(self, keys: Sequence[str]) -> set[str]:
+        """The fields of a row with these keys. Raw text counts only if it is mapped."""
+        return {*self._find_all(self._keys_after_filling(keys)), *self.templates}
 
     def key_of(self, name: str, keys: Sequence[str]) -> str:
-        return self._find_all(self._matchable(keys))[name]
+        return self._find_all(self._keys_after_filling(keys))[name]
 
     def other_keys(self, keys: Sequence[str]) -> list[str]:
-        """Those that are neither one of our fields nor ignored. A template may use them."""
-        found = self._find_all(self._matchable(keys)).values()
-        return [key for key in keys if key not in found and plain(key) not in self._ignored]
+        """The keys that are neither a field nor ignored, including those that a template uses."""
+        found = self._find_all(self._keys_after_filling(keys)).values()
+        return [key for key in keys if key not in found and lowered(key) not in self._ignored]
 
     def other_fields(self, row: dict[str, Any]) -> dict[str, Any]:
         return {key: row[key] for key in self._other_keys(tuple(row))}
 
-    def _matchable(self, keys: Sequence[str]) -> tuple[str, ...]:
-        dropped = self._ignored | self._used_up
+    def _keys_after_filling(self, keys: Sequence[str]) -> tuple[str, ...]:
+        dropped = self._ignored | self._template_only
         templates = dict.fromkeys(self.mapped[name] for name in self.templates)
-        return (*(key for key in keys if plain(key) not in dropped), *templates)
+        return (*(key for key in keys if lowered(key) not in dropped), *templates)
 
     def _find_all(self, keys: tuple[str, ...]) -> dict[str, str]:
         found = {}
         for name, names in _NAMES.items():
             if key := self._find(keys, name, names):
                 found[name] = key
-        if not _QUESTIONS & found.keys():
-            for name, names in _NAMES_IF_ALONE.items():
+        if not _QUESTION_FIELDS & found.keys():
+            for name, names in _FALLBACK_NAMES.items():
                 if key := self._find(keys, name, names):
                     found[name] = key
         return found
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str]:
-        """For each of our fields that a filled row has, its key."""
+        """The key of each field, for a row that has been through `fill_templates`."""
         found = self._find_all(keys)
         if not found and "text" not in self.mapped and (key := self._find(keys, "text", ["text"])):
             found["text"] = key
         if not found.keys() & {"input", "text"}:
-            self._refuse_lost_input(key for key in keys if key not in found.values())
+            self._check_input_not_misnamed(key for key in keys if key not in found.values())
         return found
 
     def _find(self, keys: tuple[str, ...], field: str, names: Sequence[str]) -> str | None:
         if field in self.mapped:
-            names = [plain(self.mapped[field])]
+            names = [lowered(self.mapped[field])]
         else:
-            names = [name for name in names if name not in self._taken]
+            names = [name for name in names if name not in self._mapped_columns]
         for name in names:
-            spellings = [key for key in keys if plain(key) == name]
+            spellings = [key for key in keys if lowered(key) == name]
             if len(spellings) > 1:
-                raise BadRecord(f"both {spellings[0]!r} and {spellings[1]!r} are there. Keep one")
+                raise BadRecord(f"it has both {spellings[0]!r} and {spellings[1]!r}. Keep one")
             if spellings:
                 return spellings[0]
         return None
 
-    def _refuse_lost_input(self, unused: Iterable[str]) -> None:
-        """`input` is optional, so a misspelt one would train on instructions alone."""
+    def _check_input_not_misnamed(self, unused: Iterable[str]) -> None:
+        """`input` is optional, so with a misspelt one a run would train on instructions alone."""
         for key in unused:
-            if plain(key) in LIKE_INPUT:
+            if lowered(key) in LIKE_INPUT:
                 raise MissingField(
                     f"it has no 'input', but has {key!r}. Rename that field, or pass "
-                    f"{as_typed(self.given | {'input': key})}. {self.how_to_ignore(key)}"
+                    f"{as_option(self.given | {'input': key})}. {self.ignore_advice(key)}"
                 )
 
-    def how_to_ignore(self, *keys: str) -> str:
+    def ignore_advice(self, *keys: str) -> str:
         ignored = ",".join(filter(None, (self.given.get(_IGNORE), *keys)))
-        return f"To learn without it, pass {as_typed(self.given | {_IGNORE: ignored})}"
+        return f"To learn without it, pass {as_option(self.given | {_IGNORE: ignored})}"
 
-    def missing(self, name: str, keys: tuple[str, ...]) -> BadRecord:
+    def unused_error(self, problem: str, key: str) -> FixableByColumns:
+        """The error for a column whose content would be lost, with the advice to ignore it."""
+        return FixableByColumns(f"{problem}. {self.ignore_advice(key)}")
+
+    def missing_error(self, name: str, keys: tuple[str, ...]) -> BadRecord:
         """The error for a row that has no value for a field."""
         if key := self.match(keys).get(name):
             return BadRecord(f"the field {key!r} is empty. Fill it in")
         column = self.mapped.get(name, name)
         return MissingField(
             f"the field {column!r} is missing (it has {list(keys)[:8]}).{suggest(column, keys)} "
-            f"""Add it, or map a column with --data.columns '{{"{name}": "COLUMN"}}'"""
+            f"Add it, or map a column with {as_option({name: 'COLUMN'})}"
         )

@@ -1,4 +1,10 @@
-"""A list of messages, in any of the usual spellings."""
+"""Parsing a list of messages, in the formats of ShareGPT and the common APIs.
+
+A message's content is text or a list of *parts*. OpenAI, Anthropic and ms-swift give each part a
+`type`. Bedrock and Gemini name a part's kind by its key, as in {"toolUse": {...}}.
+
+Throughout, `name` says which field or message is being read, for error messages.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,6 +16,7 @@ from lit_sft.data.formats import jsonstream
 from lit_sft.data.records.record import (
     NOT_TEXT,
     BadRecord,
+    FixableByColumns,
     Message,
     ToolCall,
     as_text,
@@ -19,9 +26,9 @@ from lit_sft.data.records.record import (
     has_value,
     is_blank,
 )
-from lit_sft.data.records.tools import read_calls, untagged_result
+from lit_sft.data.records.tools import read_calls, strip_result_tags
 
-_CALL = "function_call"  # a role of ShareGPT's, whose text is the assistant's call
+_CALL = "function_call"  # a ShareGPT role: the message's text is a tool call by the assistant
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -29,7 +36,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "ipython"), "tool"),
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
-# The keys of `data.columns` that rename the parts of a message. They are LLaMA-Factory's.
+# The keys of `data.columns` that rename a message's keys and roles, as in LLaMA-Factory
 _ROLE_TAGS = {
     "system_tag": "system",
     "user_tag": "user",
@@ -40,26 +47,45 @@ _ROLE_TAGS = {
 TAGS = ("role_tag", "content_tag", *_ROLE_TAGS)
 
 # Keys that say whether an answer is learned
-FLAGS = (
-    *("loss", "loss_mask", "loss_scale", "loss_weight"),
-    *("train", "train_on_turn", "training", "weight"),
-)
+_LOSS_FLAGS = ("loss", "loss_mask", "loss_scale", "loss_weight")
+_FLAGS = (*_LOSS_FLAGS, "train", "train_on_turn", "training", "weight")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_call")
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
-# What a message may have beside its role and its content
+# The keys that a message of each role may have, besides its role and its content
 _OTHER_KEYS = {
-    "system": {*FLAGS},
-    "user": {*FLAGS},
-    "assistant": {*FLAGS, *_REASONING, *CALL_KEYS, "refusal"},
-    "tool": {*FLAGS, "tool_call_id", "name"},
-    _CALL: {*FLAGS, *_REASONING},
+    "system": {*_FLAGS},
+    "user": {*_FLAGS},
+    "assistant": {*_FLAGS, *_REASONING, *CALL_KEYS, "refusal"},
+    "tool": {*_FLAGS, "tool_call_id", "name"},
+    _CALL: {*_FLAGS, *_REASONING},
 }
+
+_MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+
+_KIND_BY_TYPE = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("thinking", "reasoning", "reasoning_text"), "reasoning"),
+    **dict.fromkeys(("tool_use", "tool_call", "function_call"), "call"),
+    **dict.fromkeys(("tool_result", "tool_response"), "result"),
+    "redacted_thinking": "opaque",  # encrypted, so there is no text to learn
+}
+_KIND_BY_KEY = {
+    "reasoningContent": "reasoning",
+    **dict.fromkeys(("toolUse", "functionCall", "function_call"), "call"),
+    **dict.fromkeys(("toolResult", "functionResponse", "function_response"), "result"),
+    **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), "media"),
+    "cachePoint": "opaque",
+}
+_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal")
+_ID_KEYS = ("id", "toolUseId", "tool_use_id", "tool_call_id", "call_id")
+_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+_TEXT_PART_KEYS = {"text", "thought", "thoughtSignature", "thought_signature"}  # Gemini's
 
 
 class DialogueParser:
     def __init__(self, tags: Mapping[str, str], remarks: Counter[str]) -> None:
-        """`remarks` counts what is read, but perhaps not as the user expects."""
+        """`remarks` counts the records that are accepted, but that the user should know about."""
         self.remarks = remarks
         self.role_keys = [tags["role_tag"]] if "role_tag" in tags else []
         self.role_keys += ["role", "from"]
@@ -87,29 +113,29 @@ class DialogueParser:
     def parse(self, items: list[Any], name: str) -> list[Message]:
         messages: list[Message] = []
         for index, item in enumerate(items):
-            for message in self._messages(item, f"{name}[{index}]"):
+            for message in self._parse_item(item, f"{name}[{index}]"):
                 is_call = self.roles.get(self._role_name(item)) == _CALL
                 if is_call and messages and messages[-1].role == "assistant":
-                    message = _joined(messages.pop(), message)
+                    message = _merge_call(messages.pop(), message)
                 messages.append(message)
-        return list(_in_order_of_calls(_with_results_paired(messages, name)))
+        return list(_sort_results(_pair_results_with_calls(messages, name)))
 
     def _role_name(self, item: dict[str, Any]) -> str:
         default = "user" if "parts" in item else ""  # as in Gemini's API
         return str(first_value(item, self.role_keys) or default).strip().lower()
 
-    def _messages(self, item: Any, name: str) -> list[Message]:
+    def _parse_item(self, item: Any, name: str) -> list[Message]:
         if self.is_message(item):
-            return self._message(item, name)
+            return self._parse_message(item, name)
         if isinstance(item, dict) and (role := self._role_name(item)) and role not in self.roles:
-            raise BadRecord(
-                f"{name} has the role {role!r}, which is none of system, user, assistant and tool. "
-                f"""Rename it, or pass such as --data.columns '{{"user_tag": "{role}"}}'"""
+            raise FixableByColumns(
+                f"{name} has the role {role!r}, which is not system, user, assistant or tool. "
+                f"""Rename it, or map it, as in --data.columns '{{"user_tag": "{role}"}}'"""
             )
         for question, answer in _PAIRS:
             if isinstance(item, dict) and question in item and answer in item:
                 return self._pair(item, question, answer, name)
-        raise BadRecord(f"{name} is no message. Give it role and content, or from and value")
+        raise BadRecord(f"{name} is not a message. Give it role and content, or from and value")
 
     def _pair(self, item: dict[str, Any], question: str, answer: str, name: str) -> list[Message]:
         messages = [Message("user", as_text(item[question], name))]
@@ -118,17 +144,17 @@ class DialogueParser:
             messages.insert(0, Message("system", system))
         return messages
 
-    def _message(self, item: dict[str, Any], name: str) -> list[Message]:
-        """Several, where an API puts the results of tools into a message of the user's."""
+    def _parse_message(self, item: dict[str, Any], name: str) -> list[Message]:
+        """Returns several messages if an API has put tool results into a user message."""
         role = self.roles[self._role_name(item)]
         self._check_other_keys(item, role, name)
         content = first_value(item, (*self.content_keys, "refusal"))
-        found = Content()
+        found = _Content()
         if has_value(item.get("parts")) and content is item["parts"]:
-            found = read_parts(content if isinstance(content, list) else [content], name)
+            found = _read_parts(content if isinstance(content, list) else [content], name)
             content = found.text
-        elif is_parts(content, may_be_data=role not in ("user", "system")):
-            found = read_parts(content, name)
+        elif _is_parts(content, may_be_data=role not in ("user", "system")):
+            found = _read_parts(content, name)
             content = found.text
         if found.reasoning and role not in ("assistant", _CALL):
             raise BadRecord(f"{name} has reasoning, but is not the assistant's. Move it")
@@ -139,10 +165,10 @@ class DialogueParser:
         if found.results and not content:
             return found.results
         if role == "tool":
-            result = tool_result(content, item.get("tool_call_id"), item.get("name"), name)
+            result = _tool_result(content, item.get("tool_call_id"), item.get("name"), name)
             return [*found.results, result]
         if role == _CALL and not found.calls:
-            return [with_reasoning(self._call(item, content, name), found.reasoning, name)]
+            return [with_reasoning(self._parse_call(item, content, name), found.reasoning, name)]
         if content == []:
             content = ""
         if role in ("assistant", _CALL):
@@ -154,7 +180,7 @@ class DialogueParser:
     def _check_other_keys(self, item: dict[str, Any], role: str, name: str) -> None:
         others = item.keys() - {*self.role_keys, *self.content_keys} - _OTHER_KEYS[role]
         for key in sorted(key for key in others if has_value(item[key])):
-            if key in MEDIA:
+            if key in _MEDIA:
                 raise BadRecord(f"{name} has media: {NOT_TEXT}. Remove them")
             if key in CALL_KEYS:
                 raise BadRecord(f"{name} has tool calls, but is not the assistant's. Move them")
@@ -164,8 +190,8 @@ class DialogueParser:
                 )
             self.remarks[f"messages have a field {key!r}, which the model is not shown"] += 1
 
-    def _call(self, item: dict[str, Any], content: Any, name: str) -> Message:
-        """A think block may stand before its JSON."""
+    def _parse_call(self, item: dict[str, Any], content: Any, name: str) -> Message:
+        """A ShareGPT call message, whose text is JSON, perhaps after a think block."""
         text = Message.answer(content if isinstance(content, str) else "")
         call = self._answer(item | {"tool_calls": text.content or content}, "", name)
         return with_reasoning(call, text.reasoning, name)
@@ -175,15 +201,17 @@ class DialogueParser:
     ) -> Message:
         answer = Message.answer(text)
         for key in _REASONING:
-            if not isinstance(item.get(key), bool):  # some logs note whether thinking was on
+            # some logs use the key for whether thinking was on
+            if not isinstance(item.get(key), bool):
                 answer = with_reasoning(answer, item.get(key), f"{name}.{key}")
         # LangChain's messages have their calls both as parts and as a field.
-        calls = next((own for key in CALL_KEYS if (own := read_calls(item.get(key), name))), calls)
+        calls = next((c for key in CALL_KEYS if (c := read_calls(item.get(key), name))), calls)
         learned = _is_flagged_to_learn(item, name) and (answer.learned or bool(calls))
         return replace(answer, calls=calls, learned=learned)
 
 
 def with_reasoning(answer: Message, value: Any, name: str) -> Message:
+    """The answer with the reasoning that a separate field holds, if any."""
     reasoning = as_text(value, name).strip()
     # Some data sets keep the tags inside the field.
     reasoning = reasoning.removeprefix("<think>").removesuffix("</think>").strip()
@@ -196,87 +224,65 @@ def with_reasoning(answer: Message, value: Any, name: str) -> Message:
 
 def _is_flagged_to_learn(item: dict[str, Any], name: str) -> bool:
     learned = True
-    for key in FLAGS:
+    for key in _FLAGS:
         flag = str(item.get(key)).lower()
         if flag in ("false", "0", "0.0"):
             learned = False
         elif flag not in ("true", "1", "1.0") and not is_blank(item.get(key)):
             raise BadRecord(
-                f"{name} has {key} = {flag[:20]}, but an answer is learned whole or not at all. "
-                "Make it 0 or 1"
+                f"{name} has {key} = {flag[:20]}, but an answer is learned entirely or not at "
+                "all. Make it 0 or 1"
             )
     return learned
 
 
-def _joined(before: Message, call: Message) -> Message:
-    """ShareGPT gives each call a message of its own, but they are one turn with the text before."""
+def _merge_call(before: Message, call: Message) -> Message:
+    """ShareGPT gives each call its own message, but it is part of the assistant's turn before."""
     reasoning = "\n\n".join(filter(None, (before.reasoning, call.reasoning)))
     was_empty = not (before.content.strip() or before.calls)
     learned = call.learned and (before.learned or was_empty)
     return replace(before, calls=before.calls + call.calls, reasoning=reasoning, learned=learned)
 
 
-def _with_results_paired(messages: list[Message], name: str) -> Iterator[Message]:
-    """Numbers the calls. A result answers the call with its id, or else the next open one."""
+def _pair_results_with_calls(messages: list[Message], name: str) -> Iterator[Message]:
+    """Renumber the calls, and pair each result with a call: by id, by name, or else in order."""
     count = 0
-    waiting: list[tuple[str, ToolCall]] = []  # each with the id that the record gave it
+    unanswered: list[tuple[str, ToolCall]] = []  # each call with the id that the record gave it
     for message in messages:
-        if message.role == "tool" and waiting:
-            given_ids = [given for given, _ in waiting]
+        if message.role == "tool" and unanswered:
+            given_ids = [given for given, _ in unanswered]
             if message.call_id and any(given_ids) and message.call_id not in given_ids:
                 raise BadRecord(
                     f"{name} has a result for {message.call_id!r}, but the calls before it are "
                     f"{given_ids}. Correct its tool_call_id"
                 )
-            _, call = waiting.pop(_index_of_call(message, waiting))
+            _, call = unanswered.pop(_index_of_call(message, unanswered))
             message = replace(message, call_id=call.id, tool_name=call.name)
-        elif message.role == "tool":  # a further result, which stays behind the others
+        elif message.role == "tool":  # a surplus result, which sorts after the others
             message = replace(message, call_id=call_id(count))
         elif message.role == "assistant":
-            waiting = []
+            unanswered = []
             for call in message.calls:
                 count += 1
-                waiting.append((call.id, replace(call, id=call_id(count))))
-            message = replace(message, calls=tuple(call for _, call in waiting))
+                unanswered.append((call.id, replace(call, id=call_id(count))))
+            message = replace(message, calls=tuple(call for _, call in unanswered))
         yield message
 
 
-def _in_order_of_calls(messages: Iterator[Message]) -> Iterator[Message]:
-    """Results come as they are ready. But few templates show ids, so their order must tell."""
+def _sort_results(messages: Iterator[Message]) -> Iterator[Message]:
+    """Put results in the order of their calls, since few templates show the ids that link them."""
     for _, run in groupby(messages, key=lambda message: message.role):
-        yield from sorted(run, key=lambda message: message.call_id)  # only results have one
+        yield from sorted(run, key=lambda message: message.call_id)  # only results have a call_id
 
 
-def _index_of_call(result: Message, waiting: list[tuple[str, ToolCall]]) -> int:
-    by_id = [i for i, (given, _) in enumerate(waiting) if given and given == result.call_id]
-    by_name = [i for i, (_, call) in enumerate(waiting) if call.name == result.tool_name]
+def _index_of_call(result: Message, unanswered: list[tuple[str, ToolCall]]) -> int:
+    by_id = [i for i, (given, _) in enumerate(unanswered) if given and given == result.call_id]
+    by_name = [i for i, (_, call) in enumerate(unanswered) if call.name == result.tool_name]
     return (by_id or by_name or [0])[0]
 
 
-MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
-
-_TYPES = {
-    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
-    **dict.fromkeys(("thinking", "reasoning", "reasoning_text"), "reasoning"),
-    **dict.fromkeys(("tool_use", "tool_call", "function_call"), "call"),
-    **dict.fromkeys(("tool_result", "tool_response"), "result"),
-    "redacted_thinking": "opaque",  # it is encrypted, so there is no text to learn
-}
-_KEYS = {
-    "reasoningContent": "reasoning",
-    **dict.fromkeys(("toolUse", "functionCall", "function_call"), "call"),
-    **dict.fromkeys(("toolResult", "functionResponse", "function_response"), "result"),
-    **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), "media"),
-    "cachePoint": "opaque",
-}
-_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal")
-_ID_KEYS = ("id", "toolUseId", "tool_use_id", "tool_call_id", "call_id")
-_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
-_BESIDE_TEXT = {"text", "thought", "thoughtSignature", "thought_signature"}  # Gemini's
-
-
 @dataclass
-class Content:
+class _Content:
     """What the parts of one message hold."""
 
     text: str = ""
@@ -285,60 +291,66 @@ class Content:
     results: list[Message] = field(default_factory=list)
 
 
-def is_parts(content: Any, may_be_data: bool) -> bool:
-    """`may_be_data` is for a role whose content can be any JSON, such as a tool's search hits.
-    There, objects with no `type` and with other fields beside `text` are data, and no parts."""
+def _is_parts(content: Any, may_be_data: bool) -> bool:
+    """Whether content is a list of parts.
+
+    `may_be_data` is for roles whose content can be any JSON, such as a tool's search results.
+    There, objects with no `type` and with fields besides `text` are data, not parts.
+    """
     if not (isinstance(content, list) and content and all(isinstance(p, dict) for p in content)):
         return False
     if not may_be_data or all(has_value(part.get("type")) for part in content):
         return True
-    is_plain_text = all("text" in part and _filled(part) <= _BESIDE_TEXT for part in content)
+    is_plain_text = all(
+        "text" in part and _filled_keys(part) <= _TEXT_PART_KEYS for part in content
+    )
     return is_plain_text or any(
-        str(part.get("type")) in _TYPES or _filled(part) & _KEYS.keys() for part in content
+        str(part.get("type")) in _KIND_BY_TYPE or _filled_keys(part) & _KIND_BY_KEY.keys()
+        for part in content
     )
 
 
-def read_parts(parts: list[Any], name: str) -> Content:
-    content = Content()
+def _read_parts(parts: list[Any], name: str) -> _Content:
+    content = _Content()
     for part in parts:
         kind, body = _kind_and_body(part if isinstance(part, dict) else {"text": part}, name)
         if kind == "text":
-            content.text += _text(body, name)
+            content.text += _part_text(body, name)
         elif kind == "reasoning":
-            content.reasoning += _text(body.get("reasoningText") or body, name)
+            content.reasoning += _part_text(body.get("reasoningText") or body, name)
         elif kind == "call":
-            content.calls += _calls(body, name)
+            content.calls += _part_calls(body, name)
         elif kind == "result":
-            content.results.append(_result(body, name))
+            content.results.append(_part_result(body, name))
     return content
 
 
 def only_text(value: Any, name: str) -> str:
-    """System text or a result, which APIs also take as parts, or as a message that has parts."""
+    """The text of a system prompt or a tool result, which APIs also accept as a list of parts."""
     if isinstance(value, dict) and "parts" in value:
         value = value["parts"] if isinstance(value["parts"], list) else [value["parts"]]
     if not (isinstance(value, list) and all(isinstance(part, dict) for part in value)):
         return as_text(value, name)
-    content = read_parts(value, name)
-    if content != Content(content.text):
+    content = _read_parts(value, name)
+    if content != _Content(content.text):
         raise BadRecord(f"the field {name!r} has a part that is not text. Move it to a message")
     return content.text
 
 
-def tool_result(content: Any, given_id: Any, tool: Any, name: str) -> Message:
+def _tool_result(content: Any, given_id: Any, tool: Any, name: str) -> Message:
     if isinstance(content, bool):
         content = jsonstream.dumps(content)
-    text = untagged_result(as_text_or_json(content, name))
+    text = strip_result_tags(as_text_or_json(content, name))
     return Message("tool", text, call_id=as_text(given_id, name), tool_name=as_text(tool, name))
 
 
-def _filled(part: dict[str, Any]) -> set[str]:
-    """In data that was once a table, each part has the keys of all the others, as null."""
+def _filled_keys(part: dict[str, Any]) -> set[str]:
+    """Data that has been through a table pads each part with the others' keys, as nulls."""
     return {key for key, value in part.items() if has_value(value)}
 
 
 def _kind_and_body(part: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:
-    for flag in _filled(part).intersection(FLAGS):
+    for flag in _filled_keys(part).intersection(_FLAGS):
         if str(part[flag]).lower() not in ("true", "1", "1.0"):
             raise BadRecord(
                 f"{name} has a part with {flag} = {str(part[flag])[:20]}, but an answer is learned "
@@ -346,35 +358,34 @@ def _kind_and_body(part: dict[str, Any], name: str) -> tuple[str, dict[str, Any]
             )
     label, body = part.get("type"), part
     if not is_blank(label):
-        kind = _TYPES.get(str(label))
-    elif label := next((key for key in _KEYS if key in _filled(part)), None):
-        kind, body = _KEYS[label], part[label]
-    elif has_value(part.get("text")) or _filled(part) <= _BESIDE_TEXT:
+        kind = _KIND_BY_TYPE.get(str(label))
+    elif label := next((key for key in _KIND_BY_KEY if key in _filled_keys(part)), None):
+        kind, body = _KIND_BY_KEY[label], part[label]
+    elif has_value(part.get("text")) or _filled_keys(part) <= _TEXT_PART_KEYS:
         kind = "reasoning" if part.get("thought") else "text"
     else:
-        kind, label = None, min(_filled(part))
+        kind, label = None, min(_filled_keys(part))
     if kind == "media" or _is_media(str(label)):
         raise BadRecord(f"{name} has a part of the type {label!r}: {NOT_TEXT}. Remove that part")
     if kind is None or not isinstance(body, dict):
         raise BadRecord(
-            f"{name} has a part of the type {label!r}, which is none of text, thinking, tool_use "
-            "and tool_result. Remove that part. Or if this content is JSON data, write it as a "
-            "string"
+            f"{name} has a part of the type {label!r}, which is not text, thinking, tool_use or "
+            "tool_result. Remove that part. If the content is JSON data, write it as a string"
         )
     return kind, body
 
 
 def _is_media(label: str) -> bool:
-    return label in MEDIA or label.endswith(("_image", "_audio", "_url"))
+    return label in _MEDIA or label.endswith(("_image", "_audio", "_url"))
 
 
-def _text(body: Any, name: str) -> str:
+def _part_text(body: Any, name: str) -> str:
     if not isinstance(body, dict):
         return as_text(body, name)
     return as_text(first_value(body, _TEXT_KEYS), name)
 
 
-def _calls(body: dict[str, Any], name: str) -> tuple[ToolCall, ...]:
+def _part_calls(body: dict[str, Any], name: str) -> tuple[ToolCall, ...]:
     if is_blank(body.get("name")):  # the call is inside the part, often as JSON text
         inner = first_value(body, (*_TEXT_KEYS, "function", "tool_call"))
         return read_calls(inner or [body], name)
@@ -386,7 +397,7 @@ def _calls(body: dict[str, Any], name: str) -> tuple[ToolCall, ...]:
     return read_calls([call], name)
 
 
-def _result(body: dict[str, Any], name: str) -> Message:
+def _part_result(body: dict[str, Any], name: str) -> Message:
     content = first_value(body, ("response", "output", *_TEXT_KEYS))
     if "toolUseId" in body and isinstance(content, list):  # Bedrock's parts may hold JSON
         content = [
@@ -395,6 +406,6 @@ def _result(body: dict[str, Any], name: str) -> Message:
             else part
             for part in content
         ]
-    if is_parts(content, may_be_data="toolUseId" not in body):
+    if _is_parts(content, may_be_data="toolUseId" not in body):
         content = only_text(content, name)
-    return tool_result(content, first_value(body, _ID_KEYS), body.get("name"), name)
+    return _tool_result(content, first_value(body, _ID_KEYS), body.get("name"), name)

@@ -1,4 +1,4 @@
-"""What every layout becomes: a record is a list of messages."""
+"""`Record`, the list of messages that every row becomes, and checked access to a row's values."""
 
 import math
 import re
@@ -9,20 +9,24 @@ from typing import Any, Literal
 from lit_sft.data.formats import jsonstream
 
 Role = Literal["system", "user", "assistant", "tool"]
-Tools = tuple[dict[str, Any], ...]  # their definitions, in OpenAI's form
+Tools = tuple[dict[str, Any], ...]  # tool definitions, in OpenAI's format
 
-# Why two kinds of data are refused
+# The reasons for refusing two kinds of data
 NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
 PREFERENCE = "preference data, and lit_sft learns from good answers only"
 
 THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 _THINK_BLOCK = re.compile(r"(\s*<think>)(.*?)(</think>\s*)", re.DOTALL)
-# Where the prompt opens the block, a model writes only its end.
+# If the prompt opens the think block, a model writes only the closing tag.
 _THINK_END = re.compile(r"()(.*?\n)(</think>\n\s*)", re.DOTALL)
 
 
 class BadRecord(Exception):
-    """Says what is wrong with one record and how to mend it. The caller adds its place."""
+    """What is wrong with one record, and how to fix it. The caller adds the record's location."""
+
+
+class FixableByColumns(BadRecord):
+    """A bad record whose message suggests a change to `data.columns`."""
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,18 @@ class Message:
     role: Role
     content: str
 
-    # Of a user's message: how many characters at its start are an instruction, and whether the rest
-    # is from a separate `input`. These decide what is cut of a long one.
+    # For a user message: how many leading characters are an instruction, and whether the rest comes
+    # from a separate `input` field. Truncation uses both to decide what to cut.
     instruction_length: int = 0
     has_input: bool = field(default=False, compare=False)
 
-    # Of the assistant's
+    # For an assistant message
     learned: bool = False
     calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
-    think_tags: tuple[str, str] | None = None  # as the record spelt them, if it had a block
+    think_tags: tuple[str, str] | None = None  # as the record spelt them, if it had a think block
 
-    # Of a tool's: the call that it answers
+    # For a tool message: the call that it answers
     call_id: str = ""
     tool_name: str = ""
 
@@ -79,19 +83,21 @@ class Message:
 
 @dataclass(frozen=True)
 class Record:
-    """It ends on an answer. To predict, that answer is empty and not learned.
+    """A dialogue that ends with an answer. For `predict`, that answer is empty and not learned.
 
-    A document of raw text is an answer alone, to which no question leads.
+    A document of raw text is a record of a single answer, with no question.
     """
 
     messages: tuple[Message, ...]
     tools: Tools = ()
-    fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the row as it was
-    place: str = field(default="", compare=False)  # its file and line
+    fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the original row
+    location: str = field(default="", compare=False)  # the file and line
 
     @classmethod
-    def document(cls, text: str, fields: dict[str, Any] | None = None, place: str = "") -> "Record":
-        return cls((Message("assistant", text, learned=True),), (), fields or {}, place)
+    def document(
+        cls, text: str, fields: dict[str, Any] | None = None, location: str = ""
+    ) -> "Record":
+        return cls((Message("assistant", text, learned=True),), (), fields or {}, location)
 
     @property
     def is_text(self) -> bool:
@@ -99,11 +105,11 @@ class Record:
 
     @property
     def answers(self) -> list[Message]:
-        """Those that are learned."""
+        """The answers that are learned."""
         return [message for message in self.messages if message.learned]
 
     def to_plain(self) -> dict[str, Any]:
-        """What JSON can hold, without the values that are defaults."""
+        """The record as JSON data. Message fields that have their default are left out."""
         messages = []
         for message in self.messages:
             values = vars(message) | {"calls": list(map(vars, message.calls))}
@@ -119,23 +125,23 @@ class Record:
             messages.append(
                 Message(**{"content": "", **values, "calls": calls, "think_tags": tags})
             )
-        return cls(tuple(messages), tuple(plain["tools"]), plain["fields"], plain["place"])
+        return cls(tuple(messages), tuple(plain["tools"]), plain["fields"], plain["location"])
 
 
 def call_id(number: int) -> str:
-    """Ids only pair calls with results, so all spellings of a record get the same ones. Mistral's
-    templates take only nine letters or digits."""
+    """The id of a record's nth call. Ids only pair calls with results, so they are renumbered to be
+    the same in every data format. Mistral's templates require nine letters or digits."""
     return f"call{number:05}"
 
 
-def plain(name: str) -> str:
-    """Fields' names match in any case."""
+def lowered(name: str) -> str:
+    """Field names match regardless of case and surrounding space."""
     return name.strip().lower()
 
 
-def kind(value: Any) -> str:
-    kinds = {list: "a list", dict: "an object", str: "a string", bool: "true or false"}
-    return kinds.get(type(value)) or repr(value)[:40]
+def describe_type(value: Any) -> str:
+    names = {list: "a list", dict: "an object", str: "a string", bool: "true or false"}
+    return names.get(type(value)) or repr(value)[:40]
 
 
 def is_blank(value: Any) -> bool:
@@ -144,7 +150,7 @@ def is_blank(value: Any) -> bool:
 
 
 def has_value(value: Any) -> bool:
-    """Tables pad a list or an object that a row lacks, each in its own way."""
+    """False for what tables write in place of a missing list or object: null, "", [] or "[]"."""
     if isinstance(value, dict):
         return any(map(has_value, value.values()))
     return not is_blank(value) and value not in ([], "[]")
@@ -155,10 +161,11 @@ def first_value(fields: dict[str, Any], keys: Iterable[str]) -> Any:
 
 
 def as_text(value: Any, name: str) -> str:
+    """The value as a string. Here and below, `name` is the field to name in an error."""
     if is_blank(value):
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadRecord(f"the field {name!r} is {kind(value)}. Make it a string")
+        raise BadRecord(f"the field {name!r} is {describe_type(value)}. Make it a string")
     text = str(value)
     try:
         text.encode()
@@ -173,14 +180,14 @@ def as_text_or_json(value: Any, name: str) -> str:
 
 
 def as_json(value: Any, name: str) -> Any:
-    """A table's cell, and some layouts, hold JSON as text. Other text comes back as it is."""
+    """Parse a string if it holds JSON, as a table's cell may. Other values are left unchanged."""
     if isinstance(value, str):
         try:
             value = jsonstream.loads(value)
         except ValueError:
             return value
     if isinstance(value, dict | list):
-        as_text_or_json(value, name)  # refuses half a character anywhere inside
+        as_text_or_json(value, name)  # refuses a lone surrogate anywhere inside
     return value
 
 
@@ -188,5 +195,5 @@ def as_list(value: Any, name: str) -> list[Any]:
     if isinstance(value, str):
         value = as_json(value, name)
     if not isinstance(value, list):
-        raise BadRecord(f"the field {name!r} is {kind(value)}. Make it a JSON list")
+        raise BadRecord(f"the field {name!r} is {describe_type(value)}. Make it a JSON list")
     return value

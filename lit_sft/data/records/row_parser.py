@@ -1,4 +1,4 @@
-"""From a row in any of the usual layouts to a record."""
+"""Parsing one row into a `Record`: an instruction with its output, a dialogue, or raw text."""
 
 import re
 from collections import Counter
@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from lit_sft.data.formats.files import Document
 from lit_sft.data.formats.jsonstream import BadRow
-from lit_sft.data.records.columns import Columns, MissingField, as_typed, is_metadata
+from lit_sft.data.records.columns import Columns, MissingField, as_option, is_metadata
 from lit_sft.data.records.dialogues import CALL_KEYS, DialogueParser, only_text, with_reasoning
 from lit_sft.data.records.record import (
     NOT_TEXT,
     PREFERENCE,
     BadRecord,
+    FixableByColumns,
     Message,
     Record,
     Tools,
@@ -21,22 +22,24 @@ from lit_sft.data.records.record import (
     as_list,
     as_text,
     as_text_or_json,
+    describe_type,
     has_value,
     is_blank,
-    kind,
-    plain,
+    lowered,
 )
-from lit_sft.data.records.tools import joined_tools, read_tools, unpadded_calls
+from lit_sft.data.records.tools import merge_tools, read_tools, without_null_arguments
 
 Learn = Literal["all", "last"]
-Keys = dict[str, str]  # for each of our fields that has a value, the row's key
+Keys = dict[str, str]  # the row's key for each field that has a value
 
 _MEDIA = ("image", "video", "audio")
-# As the value of a field `reasoning` or `thinking`, these say how a model was run.
-_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+# In a column `reasoning` or `thinking`, these values are a model's setting, not its reasoning.
+_SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 
 
 class RowParser:
+    """Raises BadRecord for a row that is invalid, or of which a part would be silently lost."""
+
     def __init__(
         self,
         columns: Mapping[str, str] | None = None,
@@ -48,34 +51,36 @@ class RowParser:
         self.instruction = instruction
         self.learn = learn
         self.needs_answer = needs_answer
-        self.remarks: Counter[str] = Counter()  # what was read, but perhaps not as expected
+        self.remarks: Counter[str] = Counter()  # counts of what the user should know about
         self.dialogues = DialogueParser(columns or {}, self.remarks)
 
     def starts_a_record(self, item: Any) -> bool:
-        """Whether a list that begins with this is one record, and no list of records."""
+        """Whether a list that begins with this item is one record, rather than a list of them."""
         return self.dialogues.is_message(item) or self.dialogues.is_raw_text([item])
 
-    def parse(self, row: Any, place: str = "") -> Record:
+    def parse(self, row: Any, location: str = "") -> Record:
         if isinstance(row, list) and row and self.starts_a_record(row[0]):
             row = {self.columns.mapped.get("messages", "messages"): row}
         if isinstance(row, Document):
-            return self._document(row.text, {}, place)
+            return self._document(row.text, {}, location)
         if not isinstance(row, dict):
-            raise BadRecord(f"{kind(row)} in place of a record. Write an object with fields")
+            raise BadRecord(
+                f"it is {describe_type(row)}, not a record. Write an object with fields"
+            )
         fields = {key: None if isinstance(v, BadRow) else v for key, v in row.items()}
-        row = self.columns.filled(row, self.needs_answer)
+        row = self.columns.fill_templates(row, self.needs_answer)
         found = self.columns.match(tuple(row))
         keys = {name: key for name, key in found.items() if not is_blank(row[key])}
         for key in keys.values():
-            if isinstance(row[key], BadRow):  # a spreadsheet's cell
+            if isinstance(row[key], BadRow):  # a spreadsheet cell that could not be read
                 raise BadRecord(row[key].message)
-        unused = {plain(key): row[key] for key in row if key not in found.values()}
+        unused = {lowered(key): row[key] for key in row if key not in found.values()}
         unused = {key: value for key, value in unused.items() if has_value(value)}
 
         if "text" in found:
             for name in keys.keys() - {"text"}:
                 self.remarks[f"texts also have a field {keys[name]!r}, which is not learned"] += 1
-            return self._document(self._raw_text(row, found["text"], unused), fields, place)
+            return self._document(self._raw_text(row, found["text"], unused), fields, location)
 
         items = _message_list(row, keys)
         is_dialogue = items is not None
@@ -83,7 +88,7 @@ class RowParser:
             text = self.dialogues.raw_text(items, "messages")
             if not text.strip():
                 raise BadRecord("its text is empty. Fill it in")
-            return self._document(text, fields, place)
+            return self._document(text, fields, location)
 
         tools = (
             self._tools(row[keys["tools"]], keys["tools"], is_dialogue) if "tools" in keys else ()
@@ -91,7 +96,7 @@ class RowParser:
         if items is None:
             history = as_list(row[keys["history"]], "history") if "history" in keys else []
             tools, history = _take_tools_from_messages(tools, history)
-            messages = [*self._history(history), *self._instruction(row, keys)]
+            messages = [*self._history(history), *self._question_and_output(row, keys)]
         else:
             tools, items = _take_tools_from_messages(tools, items)
             messages = self._dialogue(items, row, keys)
@@ -101,45 +106,45 @@ class RowParser:
         if "reasoning" in keys:
             messages = _with_last_reasoning(messages, row[keys["reasoning"]], keys["reasoning"])
         if is_dialogue:
-            self._check_fields_beside(messages, row, keys)
+            self._check_other_fields(messages, row, keys)
         self._check_media(unused, messages, has_input="input" in keys and not is_dialogue)
         if self.needs_answer:
             _refuse_preference(unused, messages, is_dialogue or "completion" in found.values())
-            self._refuse_lost_parts(unused, messages)
+            self._check_no_answer_part_lost(unused, messages)
 
-        self._require_question_and_answer(messages, row, is_dialogue)
-        messages = self._ending_on_an_answer(self._with_learned_chosen(messages))
+        self._check_complete(messages, row, is_dialogue)
+        messages = self._end_on_answer(self._select_learned(messages))
         if self.instruction is not None:
             messages = with_instruction(messages, self.instruction)
         if tools:
-            messages = unpadded_calls(messages, tools)
-        return Record(tuple(messages), tools, fields, place)
+            messages = without_null_arguments(messages, tools)
+        return Record(tuple(messages), tools, fields, location)
 
     def _raw_text(self, row: dict[str, Any], key: str, unused: dict[str, Any]) -> str:
-        """Articles often come as `text`, beside their answer under a name that we do not know."""
+        """Refuses a `text` that may be an input, with its answer in a column of unknown name."""
         others = [name for name, value in unused.items() if not isinstance(value, dict)]
         others = [name for name in others if not is_metadata(name)]
         if not self.needs_answer or (self.columns.mapped and "text" not in self.columns.mapped):
-            raise self.columns.missing("instruction", tuple(row))
+            raise self.columns.missing_error("instruction", tuple(row))
         if others and "text" not in self.columns.mapped:
             raise MissingField(
                 f"it has {key!r} and {others[0]!r}, and no question. To learn one from the other, "
-                f"""map them: --data.columns '{{"input": "{key}", "output": "{others[0]}"}}'. To """
-                f"""learn it as raw text, pass --data.columns '{{"text": "{key}"}}'"""
+                f"map them: {as_option({'input': key, 'output': others[0]})}. "
+                f"To learn it as raw text, pass {as_option({'text': key})}"
             )
         text = "" if is_blank(row[key]) else as_text(row[key], key)
         if not text.strip():
-            raise self.columns.missing("text", tuple(row))
+            raise self.columns.missing_error("text", tuple(row))
         return text
 
-    def _document(self, text: str, fields: dict[str, Any], place: str) -> Record:
+    def _document(self, text: str, fields: dict[str, Any], location: str) -> Record:
         if not self.needs_answer:
             raise BadRecord("it is raw text, which has no question to answer. Give it one")
         if self.instruction is not None:
             self.remarks["records are raw text, and so are not given the instruction"] += 1
-        return Record.document(text, fields, place)
+        return Record.document(text, fields, location)
 
-    def _instruction(self, row: dict[str, Any], keys: Keys) -> list[Message]:
+    def _question_and_output(self, row: dict[str, Any], keys: Keys) -> list[Message]:
         parts = [
             as_text(row[keys[n]], keys[n]) if n in keys else "" for n in ("instruction", "input")
         ]
@@ -152,7 +157,7 @@ class RowParser:
         for turn in turns:
             if not (isinstance(turn, list) and len(turn) == 2):
                 raise BadRecord(
-                    "the field 'history' is no list of pairs. Write [[question, answer], ...]"
+                    "the field 'history' is not a list of pairs. Write [[question, answer], ...]"
                 )
             messages.append(Message("user", as_text(turn[0], "history")))
             messages.append(Message.answer(as_text_or_json(turn[1], "history")))
@@ -182,35 +187,35 @@ class RowParser:
         if not (messages and messages[0].role == "system"):
             return [Message("system", text), *messages] if text else messages
         if text.strip() not in messages[0].content:
-            raise BadRecord(
+            raise self.columns.unused_error(
                 f"it has a system message, and another system text in the field {key!r}. Join the "
-                f"two. {self.columns.how_to_ignore(key)}"
+                "two",
+                key,
             )
         return messages
 
-    def _refuse_lost_parts(self, unused: dict[str, Any], messages: list[Message]) -> None:
-        """These fields may be a part of the answer, or only a note on it. The user must say."""
+    def _check_no_answer_part_lost(self, unused: dict[str, Any], messages: list[Message]) -> None:
+        """Unused reasoning or calls may be part of the answer, or only a note. The user decides."""
         for key in sorted(unused.keys() & {"reasoning", "thinking"}):
             value = unused[key]
-            is_text = isinstance(value, str) and plain(value) not in ("", *_SWITCHES)
+            is_text = isinstance(value, str) and lowered(value) not in ("", *_SETTINGS)
             if is_text and not any(m.reasoning or value.strip() in m.content for m in messages):
-                raise BadRecord(
+                raise self.columns.unused_error(
                     f"it has a field {key!r}. To learn that as the answer's reasoning, pass "
-                    f"{as_typed(self.columns.given | {'reasoning': key})}. "
-                    f"{self.columns.how_to_ignore(key)}"
+                    f"{as_option(self.columns.given | {'reasoning': key})}",
+                    key,
                 )
         for key in sorted(unused.keys() & CALL_KEYS):
             is_call = isinstance(as_json(unused[key], key), dict | list)
             if is_call and not any(message.calls for message in messages):
-                raise BadRecord(
-                    f"it has a field {key!r}, but calls are learned only in a message of the "
-                    f"assistant's. Move it there. {self.columns.how_to_ignore(key)}"
+                raise self.columns.unused_error(
+                    f"it has a field {key!r}, but calls are learned only in an assistant message. "
+                    "Move it there",
+                    key,
                 )
 
-    def _check_fields_beside(
-        self, messages: list[Message], row: dict[str, Any], keys: Keys
-    ) -> None:
-        """They often repeat a message. If not, something of the record would go unused."""
+    def _check_other_fields(self, messages: list[Message], row: dict[str, Any], keys: Keys) -> None:
+        """Fields such as `input` often repeat a message. One that does not would be lost."""
         for name in sorted(keys.keys() & {"instruction", "input", "output", "history"}):
             key, value = keys[name], row[keys[name]]
             if name == "history" or not isinstance(value, str):
@@ -219,13 +224,14 @@ class RowParser:
                 is_used = any(Message.answer(value).content.strip() in m.content for m in messages)
             if is_used:
                 continue
-            # Beside an entire dialogue, many data sets keep the prompt or draft that it grew from.
+            # Many data sets keep, beside a dialogue, the prompt or draft that it was made from.
             if name in ("instruction", "output") and "messages" in keys:
                 self.remarks[f"dialogues also have a field {key!r}, which is not used"] += 1
                 continue
-            raise BadRecord(
+            raise self.columns.unused_error(
                 f"it has messages, and a field {key!r} that is in none of them. Move it into a "
-                f"message. {self.columns.how_to_ignore(key)}"
+                "message",
+                key,
             )
 
     def _tools(self, value: Any, key: str, is_dialogue: bool) -> Tools:
@@ -243,54 +249,52 @@ class RowParser:
     ) -> None:
         for name in _MEDIA:
             for key in unused.keys() & {name, f"{name}s"}:
-                # A news text's picture is only one of its other fields. With no text to work on,
-                # the question is about the picture.
+                # Beside an input, such as a news text, a picture is only metadata. Without an
+                # input, the question must be about the picture.
                 is_shown = any(f"<{name}>" in message.content for message in messages)
                 if not has_input or is_shown or key != name:
-                    raise BadRecord(
-                        f"it has the field {key!r}: {NOT_TEXT}. {self.columns.how_to_ignore(key)}"
-                    )
+                    raise self.columns.unused_error(f"it has the field {key!r}: {NOT_TEXT}", key)
                 self.remarks[f"records have a field {key!r}, which the model is not shown"] += 1
 
-    def _require_question_and_answer(
+    def _check_complete(
         self, messages: list[Message], row: dict[str, Any], is_dialogue: bool
     ) -> None:
         questions = [message.content.strip() for message in messages if message.role == "user"]
         if not is_dialogue:
             if not questions[-1]:
                 name = "input" if self.instruction else "instruction"
-                raise self.columns.missing(name, tuple(row))
+                raise self.columns.missing_error(name, tuple(row))
             if self.needs_answer and not messages[-1].learned:
-                raise self.columns.missing("output", tuple(row))
+                raise self.columns.missing_error("output", tuple(row))
         elif not any(questions):
-            raise BadRecord("it has no question. Add a message of the user's")
+            raise BadRecord("it has no question. Add a user message")
 
-    def _with_learned_chosen(self, messages: list[Message]) -> list[Message]:
-        """A greeting answers nothing, so no prompt leads to it."""
+    def _select_learned(self, messages: list[Message]) -> list[Message]:
+        """Apply `learn`. A greeting before the first question has no prompt, so is not learned."""
         first_question = next(i for i, message in enumerate(messages) if message.role == "user")
-        places = [i for i, m in enumerate(messages) if m.learned and i > first_question]
-        chosen = set(places[-1:] if self.learn == "last" else places)
+        indices = [i for i, m in enumerate(messages) if m.learned and i > first_question]
+        chosen = set(indices[-1:] if self.learn == "last" else indices)
         return [
             replace(message, learned=False) if message.learned and index not in chosen else message
             for index, message in enumerate(messages)
         ]
 
-    def _ending_on_an_answer(self, messages: list[Message]) -> list[Message]:
+    def _end_on_answer(self, messages: list[Message]) -> list[Message]:
         if not self.needs_answer:
-            is_open = messages[-1].role != "assistant"
-            return [*messages, Message("assistant", "")] if is_open else messages
-        places = [index for index, message in enumerate(messages) if message.learned]
-        if not places:
+            awaits_answer = messages[-1].role != "assistant"
+            return [*messages, Message("assistant", "")] if awaits_answer else messages
+        indices = [index for index, message in enumerate(messages) if message.learned]
+        if not indices:
             raise BadRecord(
                 "it has no answer to learn. Add one that is not empty, and not marked as context"
             )
-        if places[-1] < len(messages) - 1:
-            self.remarks["records go on after their last answer, and that end is not used"] += 1
-        return messages[: places[-1] + 1]
+        if indices[-1] < len(messages) - 1:
+            self.remarks["records go on after their last answer, and that part is unused"] += 1
+        return messages[: indices[-1] + 1]
 
 
 def _message_list(row: dict[str, Any], keys: Keys) -> list[Any] | None:
-    """None if the row is no dialogue."""
+    """The row's raw messages, or None if the row is not a dialogue."""
     if "messages" in keys:
         return as_list(row[keys["messages"]], keys["messages"])
     prompt = row[keys["instruction"]] if "instruction" in keys else None
@@ -298,12 +302,12 @@ def _message_list(row: dict[str, Any], keys: Keys) -> list[Any] | None:
 
 
 def _take_tools_from_messages(tools: Tools, items: list[Any]) -> tuple[Tools, list[Any]]:
-    """ChatGLM's data has them on a system message. A chat template shows all at the start."""
+    """ChatGLM's data defines tools on a system message, but chat templates take them separately."""
     without = []
     for item in items:
         if isinstance(item, dict) and "tools" in item:
             item = dict(item)
-            tools = joined_tools(tools, read_tools(item.pop("tools"), "tools"))
+            tools = merge_tools(tools, read_tools(item.pop("tools"), "tools"))
         without.append(item)
     return tools, without
 
@@ -317,7 +321,7 @@ def _with_last_reasoning(messages: list[Message], value: Any, name: str) -> list
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
-    """It goes before the last question."""
+    """Put the instruction at the start of the last question."""
     last = max(index for index, message in enumerate(messages) if message.role == "user")
     question = Message.question(instruction, messages[last].content)
     question = replace(question, has_input=messages[last].has_input)
@@ -325,12 +329,12 @@ def with_instruction(messages: list[Message], instruction: str) -> list[Message]
 
 
 def _refuse_preference(unused: dict[str, Any], messages: list[Message], may_be_kto: bool) -> None:
-    """A record that also holds its good answer in the usual place is no fault."""
+    """A preference record is accepted if it also has its good answer in the usual field."""
     ends_on_answer = bool(messages) and messages[-1].role == "assistant"
     if "rejected" in unused and "chosen" in unused and not ends_on_answer:
         is_text = isinstance(unused["chosen"], str)
         mapping = """'{"output": "chosen"}'""" if is_text else """'{"messages": "chosen"}'"""
-        raise BadRecord(
+        raise FixableByColumns(
             f"it has 'chosen' and 'rejected': this is {PREFERENCE}. To learn the chosen ones, pass "
             f"--data.columns {mapping}"
         )

@@ -1,4 +1,4 @@
-"""Tokenised records on disk: written once, keyed by content, and memory-mapped afterwards."""
+"""The token cache: tokenised records on disk, written once, keyed by content, and memory-mapped."""
 
 import hashlib
 import os
@@ -25,37 +25,40 @@ from lit_sft.data.sample import Sample, input_length
 from lit_sft.errors import UserError
 from lit_sft.files import CannotWrite, atomic, write_json
 
-_COUNTS = (
-    *("source", "index"),  # the record's Position
-    *("prompt_length", "sequences", "longest", "tokens", "answer_tokens", "answers", "reasoned"),
-    "longest_answer",
-)
+_INT = Value("int32")
 _FEATURES = Features(
-    ids=List(List(Value("int32"))),
-    labels=List(List(Value("int32"))),
-    prompt_lengths=List(Value("int32")),
+    source=_INT,  # with `index`, the record's Position
+    index=_INT,
+    ids=List(List(_INT)),  # this and the next two columns have an entry for each sequence
+    labels=List(List(_INT)),
+    prompt_lengths=List(_INT),
+    prompt_length=_INT,  # of the last sequence
+    longest=_INT,  # the length of the longest sequence
+    longest_answer=_INT,
+    **dict.fromkeys(("sequences", "tokens", "answer_tokens", "answers", "reasoned"), _INT),
     truncated=Value("bool"),
     is_text=Value("bool"),
     reference=Value("string"),
     record=Value("string"),
-    input_hash=Value("int64"),  # of its input or its first question, to tell copies by
-    prompt_hash=Value("int64"),  # of all that leads to its last answer
-    **dict.fromkeys(_COUNTS, Value("int32")),
+    input_hash=Value("int64"),  # of the input or the first question, to recognise copies
+    prompt_hash=Value("int64"),  # of all the messages before the last answer
 )
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # a value for each of _FEATURES
 Produce = Callable[["Notes"], Iterator[Row]]
 
 
 @dataclass
 class Notes(Findings):
-    digest: str = ""  # of the ids and labels, so the same for any spelling of the same records
+    """What is stored beside a cache file, so that a cache hit can repeat the report."""
+
+    digest: str = ""  # of the ids and labels only, so it does not depend on the data's format
     too_long: int = 0
     first_too_long: list[int] = field(default_factory=list)
 
 
 class Samples:
-    """Some records of a cache file. `files` are those that were read for it, with their SHA-256."""
+    """A selection of a cache file's records. `files` has the SHA-256 of each data file read."""
 
     def __init__(
         self, dataset: Dataset, notes: Notes, files: dict[str, str], rows: np.ndarray | None = None
@@ -68,23 +71,23 @@ class Samples:
 
     def sequences(self, index: int) -> list[Sample]:
         count = self._cell("sequences", index).as_py()
-        return [self.sequence(index, place) for place in range(count)]
+        return [self.sequence(index, number) for number in range(count)]
 
-    def sequence(self, index: int, place: int) -> Sample:
-        """One of a record's. Generation starts from the prompt of the last."""
+    def sequence(self, index: int, number: int) -> Sample:
+        """One of a record's sequences. Generation starts from the prompt of the last."""
         ids, labels, prompt_length = (
-            self._cell(name, index)[place] for name in ("ids", "labels", "prompt_lengths")
+            self._cell(name, index)[number] for name in ("ids", "labels", "prompt_lengths")
         )
         return Sample(_array(ids).tolist(), _array(labels).tolist(), prompt_length.as_py())
 
     def inputs(self, index: int) -> list[np.ndarray]:
-        """The ids that the model reads of each sequence. Without a copy, so much cheaper."""
+        """The input ids of each of a record's sequences. Cheap, since nothing is copied."""
         ids = map(_array, self._cell("ids", index))
         pairs = zip(ids, self._cell("prompt_lengths", index).as_py(), strict=True)
         return [row[: input_length(len(row), prompt_length)] for row, prompt_length in pairs]
 
     def with_held_out(self) -> "Samples":
-        """All of its files' records, with those that are held out."""
+        """All the records of the cache file, including those that are held out."""
         return Samples(self.dataset, self.notes, self.files)
 
     def reference(self, index: int) -> str:
@@ -94,7 +97,7 @@ class Samples:
         return Record.from_plain(jsonstream.loads_own(self._cell("record", index).as_py()))
 
     def row(self, index: int) -> Row:
-        """As it was written."""
+        """A record's row, in the form in which it was written."""
         row = self.dataset[int(self.rows[index])]
         for name in ("ids", "labels"):
             row[name] = [np.array(sequence, dtype="<i4") for sequence in row[name]]
@@ -119,34 +122,35 @@ def cache_dir() -> Path:
 
 
 def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
-    """The samples that `produce` gives. `key` must hold all that they depend on.
+    """The rows that `produce` yields, from the cache if possible. `key` must hold everything that
+    they depend on.
 
-    Every process calls this. Whichever gets the lock first does the work, so machines may
-    share the cache or not.
+    Every process calls this. Whichever gets the lock first does the work, so machines may share the
+    cache or not.
     """
-    # This package's own code is part of the key: a corrected format must not meet old ids.
+    # The code of lit_sft.data is part of the key, so that a fix to it never meets stale ids.
     files = Path(__file__).parents[1].rglob("*")
     code = [file_sha256(path) for path in sorted(files) if path.suffix in (".py", ".jinja")]
     name = hashlib.sha256(repr((key, code)).encode()).hexdigest()[:32]
     table = cache_dir() / f"{name}.arrow"
-    notes = _notes_if_whole(table) or _build(table, produce)
+    notes = _notes_if_intact(table) or _build(table, produce)
     return Dataset.from_file(str(table)), notes
 
 
 def _build(table: Path, produce: Produce) -> Notes:
-    sidecar = table.with_suffix(".json")
+    notes_file = table.with_suffix(".json")
     try:
         cache_dir().mkdir(parents=True, exist_ok=True)
         with FileLock(table.with_suffix(".lock")):
-            if notes := _notes_if_whole(table):  # another process was first
+            if notes := _notes_if_intact(table):  # another process was first
                 return notes
-            if sidecar.exists():
+            if notes_file.exists():
                 log.warning(f"The token cache {table} is damaged, and is made again.")
             notes = Notes()
             with atomic(table) as scratch:
                 notes.digest = _write(scratch, produce(notes))
             content = {"notes": asdict(notes), "table": _checksum(table)}
-            write_json(sidecar, checksums.with_checksum(content))
+            write_json(notes_file, checksums.with_checksum(content))
             return notes
     except (OSError, CannotWrite) as error:
         reason = error.reason if isinstance(error, CannotWrite) else error.strerror
@@ -156,8 +160,8 @@ def _build(table: Path, produce: Produce) -> Notes:
         ) from error
 
 
-def _notes_if_whole(table: Path) -> Notes | None:
-    """Arrow's format has no checksum, so a file beside the table holds one."""
+def _notes_if_intact(table: Path) -> Notes | None:
+    """None if the table is missing or damaged. Arrow has no checksum, so the notes hold one."""
     try:
         content = checksums.verified(table.with_suffix(".json").read_bytes())
         checksum = _checksum(table)
@@ -167,17 +171,17 @@ def _notes_if_whole(table: Path) -> Notes | None:
 
 
 def _checksum(path: Path) -> str:
-    """Every process reads the whole table for this, so it is a fast one."""
+    """A fast hash, since every process reads the entire table for it."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _write(path: Path, rows: Iterator[Row]) -> str:
-    """Returns the digest of the tokens. A resumed run compares it, so its recipe must stay."""
+    """Returns the digest of the tokens. Checkpoints store it, so its definition must not change."""
     digest = hashlib.sha256()
     with ArrowWriter(features=_FEATURES, path=str(path), writer_batch_size=1000) as writer:
         for row in rows:
-            if row["sequences"] > 1:  # so that these differ from as many records
+            if row["sequences"] > 1:  # to tell one record of n sequences from n records
                 digest.update(struct.pack("<i", -row["sequences"]))
             for ids, labels in zip(row["ids"], row["labels"], strict=True):
                 digest.update(struct.pack("<i", len(ids)) + ids.tobytes() + labels.tobytes())

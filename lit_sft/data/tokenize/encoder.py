@@ -1,4 +1,4 @@
-"""One record's sequences, to train on or to be scored, within the limits of a job."""
+"""Encoding one record as token sequences, for training or for scoring, within a length limit."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_sft.data.chat.format import ChatFormat, joined
+from lit_sft.data.chat.format import ChatFormat, merge_sequences
 from lit_sft.data.chat.tokens import Tokens
 from lit_sft.data.records.record import BadRecord, Record
 from lit_sft.data.sample import IGNORE, Sample
@@ -21,10 +21,18 @@ from lit_sft.errors import UserError, require
 
 Thinking = bool | Literal["auto"]
 THINKING_CHOICES = ("auto", True, False)
-# Remarks on records of which nothing is lost
+# These two remarks are not warnings, since nothing of the records is lost.
 SPLIT_DIALOGUES = "dialogues are split into windows, to fit data.max_length"
 SPLIT_DOCUMENTS = "documents are split, to fit data.max_length"
-_OVERLAP = 0.25  # the share of a window's answers that it repeats from the window before
+# the share of a window's answers that only repeat the previous window, as context
+_OVERLAP = 0.25
+
+# A tokenizer needs a hundred times the memory of its text, so long text is tokenised in blocks.
+_BLOCK = 100_000  # characters
+_BLOCK_CONTEXT = 64
+# A seam is where a token most likely ends: at a line's start, before a word, or after Chinese
+# punctuation.
+_SEAMS = tuple(map(re.compile, (r"(?<=\S\n)(?=\S)", r"(?<=\S)(?= \S)", r"(?<=[。，])(?=\w)")))
 
 
 @dataclass
@@ -32,59 +40,59 @@ class Encoded:
     sequences: list[Sample]  # generation starts from the prompt of the last
     truncated: bool = False
     reference: str = ""  # the text that a prediction is scored against
-    answers: int = 0  # that are learned
-    reasoned: int = 0  # of those, how many have reasoning
-    looks_rendered: bool = False  # whether it is of raw text that begins as a prompt does
+    answers: int = 0  # how many answers are learned
+    reasoned: int = 0  # how many of those answers have reasoning
     remarks: Counter[str] = field(default_factory=Counter)
+
+
+Encode = Callable[[Record], Encoded | None]
 
 
 @dataclass
 class _Window:
     sequences: list[Sample]
-    learned: set[int]  # the answers' places among the record's messages
-    is_cut: bool  # whether a text in it is shortened
+    learned: set[int]  # the indices of the learned answers among the record's messages
+    is_cut: bool  # whether a message's text is shortened
 
 
 @dataclass(frozen=True)
 class Encoder:
     format: ChatFormat
     max_length: int
-    context: int  # the model's own limit
-    vocabulary: int  # the tokens that the model has a row for
+    context: int  # the model's context length
+    vocabulary: int  # the number of rows in the model's embedding
     thinking: Thinking = "auto"
-    max_prompt_length: int | None = None  # to generate from; by default `max_length`
-    piece_length: int | None = None  # of a split document; by default `max_length`
-    prerendered: bool = False  # whether raw text is in the chat format
+    max_prompt_length: int | None = None  # of a prompt to generate from; by default `max_length`
+    piece_length: int | None = None  # of each piece of a long document; by default `max_length`
+    prerendered: bool = False  # whether raw text is already in the chat format
     uses_rules_v1: bool = False  # whether `data.rules_version` is 1
 
     def key(self) -> tuple[object, ...]:
-        """All that the sequences depend on."""
+        """Everything that the sequences depend on, for the cache's key."""
         _, *settings = vars(self).values()
         return self.format.fingerprint(), *settings
 
-    def each(self, encode: Callable[[Record], Encoded | None], record: Record) -> Iterable[Encoded]:
-        """The rows of a record. `encode` is `to_train` or `to_score`; text needs neither."""
+    def encode_with(self, encode: Encode, record: Record) -> Iterable[Encoded]:
+        """The cache rows of a record. `encode` is `to_train` or `to_score`. Raw text needs neither,
+        and gets a row for each piece."""
         if record.is_text:
-            return self._pieces(record)
+            return self._encode_document(record)
         encoded = encode(record)
         return [encoded] if encoded else []
 
-    def _pieces(self, document: Record) -> Iterator[Encoded]:
+    def _encode_document(self, document: Record) -> Iterator[Encoded]:
         text, length = document.answers[0].content, self.piece_length or self.max_length
-        pieces = document_sequences(text, self.format, length, self.prerendered)
+        pieces = _document_sequences(text, self.format, length, self.prerendered)
         for index, piece in enumerate(pieces):
-            encoded = Encoded([piece], looks_rendered=self.format.begins_with_marker(text[:200]))
-            if index == 1:
-                encoded.remarks[SPLIT_DOCUMENTS] = 1
-            yield encoded
+            yield Encoded([piece], remarks=Counter([SPLIT_DOCUMENTS] if index == 1 else []))
 
     def to_train(self, record: Record) -> Encoded | None:
-        """Each answer is learned once. A dialogue past the limit becomes several *windows*: runs of
-        its messages that fit, of which each learns some answers.
+        """The sequences that learn each answer once. A dialogue beyond the limit becomes several
+        *windows*: runs of its messages that fit, each of which learns some of the answers.
 
-        Under the first rules only the last window is learned, and None means that none fits.
+        Under `uses_rules_v1` only the last window is learned, and None means that no window fits.
         """
-        given = self._as_configured(record)
+        given = self._apply_thinking(record)
         encoded = Encoded([])
         pending = [index for index, message in enumerate(given.messages) if message.learned]
         windows: list[list[Sample]] = []
@@ -110,33 +118,34 @@ class Encoder:
         return encoded
 
     def _last_window(self, record: Record, pending: list[int]) -> _Window | None:
-        """The one that ends on the last of the `pending` answers, and learns none but those."""
-        prefix = _up_to(record, pending)
+        """The window that ends with the last `pending` answer, and learns only pending answers."""
+        prefix = _up_to_answers(record, pending)
         clipped = self._with_answer_clipped(prefix, self.max_length)
         fitted = self._truncation(self._last_answer, self.max_length).fit(clipped)
         if fitted is None:
             return None
         cut, last = fitted
         self.format.template.check(cut)
-        places = pending[-len(cut.answers) :]  # turns are only ever dropped from the front
+        indices = pending[-len(cut.answers) :]  # turns are only ever dropped from the front
         answers = (
-            iter([last]) if len(places) == 1 else self.format.answers(cut, self.thinking is True)
+            iter([last]) if len(indices) == 1 else self.format.answers(cut, self.thinking is True)
         )
-        # The first answers here have lost the turns that led to them. They serve as context, and
-        # are learned at the end of an earlier window.
+        # The window's first answers have lost the turns that led to them. Here they only serve as
+        # context, and they are learned at the end of an earlier window.
         is_partial = len(cut.messages) < len(prefix.messages) and not self.uses_rules_v1
-        context = min(math.ceil(len(places) * _OVERLAP), len(places) - 1) if is_partial else 0
+        context = min(math.ceil(len(indices) * _OVERLAP), len(indices) - 1) if is_partial else 0
         intact = set(map(id, prefix.messages))
         window = _Window([], set(), is_cut=not intact.issuperset(map(id, cut.messages)))
 
         def learned() -> Iterator[Sample]:
-            for place, answer in islice(zip(places, answers, strict=True), context, None):
-                # An earlier answer can be the longer, where the template forgets its reasoning.
+            for index, answer in islice(zip(indices, answers, strict=True), context, None):
+                # An earlier answer's sequence can be longer than the last one's, if the template
+                # drops the reasoning of past turns.
                 if len(answer.ids) <= self.max_length:
-                    window.learned.add(place)
+                    window.learned.add(index)
                     yield answer
 
-        window.sequences = joined(learned())
+        window.sequences = merge_sequences(learned())
         return window
 
     def _why_too_long(self, record: Record, answer: int) -> str:
@@ -150,9 +159,12 @@ class Encoder:
         return f"{which} does not fit in {limit}, even with the question cut. {fix}"
 
     def to_score(self, record: Record, thinks: bool) -> Encoded:
-        """Every record gets a prediction, so one that cannot be cut to fit is kept longer. The
-        limit is on the prompt alone, so that nothing of the reference can show in it."""
-        given = self._as_configured(record)
+        """The prompt to generate from, and the sequences that give the reference's loss.
+
+        Every record must get a prediction, so a prompt that cannot be cut to fit stays longer. The
+        limit applies to the prompt alone, so that the reference cannot influence the prompt.
+        """
+        given = self._apply_thinking(record)
         room = self.context * 3 // 4  # the rest is for the answer
         fitted = self.prompt(given, min(self.max_prompt_length or self.max_length, room), thinks)
         fitted = fitted or self.prompt(given, room, thinks)
@@ -164,17 +176,17 @@ class Encoder:
         cut, prompt = fitted
         encoded = Encoded([prompt], truncated=cut is not given)
         if record.messages[-1].learned:
-            whole = self._with_answer_clipped(cut, self.context)
-            answers = joined(self.format.answers(whole, self.thinking is True))
+            with_answer = self._with_answer_clipped(cut, self.context)
+            answers = merge_sequences(self.format.answers(with_answer, self.thinking is True))
             encoded.reference = self._reference(record, answers[-1])
             encoded.sequences = [s for s in map(self._within_context, answers) if s]
-            # The prompt to generate from may switch thinking otherwise than the reference's.
+            # The prompt to generate from may differ from the reference's in its thinking switch.
             if answers[-1].ids[: answers[-1].prompt_length] != prompt.ids:
                 encoded.sequences.append(prompt)
         return encoded
 
     def prompt(self, record: Record, limit: int, thinks: bool) -> tuple[Record, Sample] | None:
-        """The record as it is cut, and the prompt for its last answer."""
+        """The truncated record and the prompt for its last answer, or None if it cannot fit."""
         encode = partial(self.format.prompt, thinking=thinks)
         fitted = self._truncation(encode, limit).fit(record)
         if fitted:
@@ -182,7 +194,7 @@ class Encoder:
         return fitted
 
     def check_ids(self, sequences: Iterable[ArrayLike], where: str) -> None:
-        """Tokens can be added to a tokenizer without giving the model rows for them."""
+        """Refuse tokens that were added to the tokenizer without a row in the model's embedding."""
         largest = max(int(np.max(ids, initial=0)) for ids in sequences)
         if largest >= self.vocabulary:
             token = self.format.tokenizer.convert_ids_to_tokens(largest)
@@ -195,7 +207,7 @@ class Encoder:
     def _truncation(self, encode: Callable[[Record], Sample], limit: int) -> Truncation:
         return Truncation(self.format.tokens, encode, limit, cuts_ends_only=self.uses_rules_v1)
 
-    def _as_configured(self, record: Record) -> Record:
+    def _apply_thinking(self, record: Record) -> Record:
         if self.thinking is not False or not any(m.reasoning for m in record.messages):
             return record
         if not all(answer.content.strip() or answer.calls for answer in record.answers):
@@ -221,15 +233,15 @@ class Encoder:
         return replace(sample, ids=sample.ids[: self.context], labels=sample.labels[: self.context])
 
     def _reference(self, record: Record, sample: Sample) -> str:
-        """A tool call is compared as the model would write it."""
+        """The text to score a prediction against. Tool calls are as the model would write them."""
         answer, start = record.messages[-1], sample.prompt_length
         if not answer.calls:
             return answer.content
         return self.format.read(sample.ids[start:-1], sample.ids[:start]).text
 
 
-def _up_to(record: Record, answers: list[int]) -> Record:
-    """The record up to the last of these answers, with only those to learn."""
+def _up_to_answers(record: Record, answers: list[int]) -> Record:
+    """The record up to the last of these answers, with only these answers marked as learned."""
     if len(answers) == len(record.answers):
         return record
     wanted = set(answers)
@@ -240,21 +252,15 @@ def _up_to(record: Record, answers: list[int]) -> Record:
     return replace(record, messages=tuple(messages))
 
 
-# A tokenizer takes a hundred times the memory of its text, so a long one goes in blocks.
-_BLOCK = 100_000  # characters
-_CONTEXT = 64
-# Where a token most surely ends: at the start of a line, before a word, or after a Chinese stop
-_SEAMS = tuple(map(re.compile, (r"(?<=\S\n)(?=\S)", r"(?<=\S)(?= \S)", r"(?<=[。，])(?=\w)")))
-
-
-def document_sequences(
-    text: str, form: ChatFormat, max_length: int, prerendered: bool
+def _document_sequences(
+    text: str, chat: ChatFormat, max_length: int, prerendered: bool
 ) -> Iterator[Sample]:
-    """Each starts on the last token of the one before, so that every token is a target once.
+    """Split raw text into sequences, each of which starts with the last token of the previous one,
+    so that every token is a target exactly once.
 
-    In `prerendered` text, what spells a special token is that token.
+    In `prerendered` text, the spelling of a special token becomes that token.
     """
-    tokens, end = form.tokens, form.tokenizer.eos_token_id
+    tokens, end = chat.tokens, chat.tokenizer.eos_token_id
     require(max_length > 1, "data.max_length is 1, and raw text needs at least 2. Raise it.")
     require(
         end is not None, "Raw text needs an EOS token. Set eos_token in the tokenizer's config."
@@ -263,37 +269,37 @@ def document_sequences(
     pending, ending = [first_token(tokens)], [end]
     if prerendered:
         guarded = text
-        if form.begins_with_marker(text):  # the model will meet it as a prompt begins
-            pending = form.missing_start(text)
+        if chat.begins_with_marker(text):  # start exactly as a prompt will
+            pending = chat.missing_start(text)
         if text.rstrip().endswith(tuple(tokens.stops)):
             ending = []
-    for ids in _in_blocks(guarded, tokens):
+    for ids in _tokenize_in_blocks(guarded, tokens):
         pending += ids
         start = 0
         while len(pending) - start >= max_length:
-            yield _learned(pending[start : start + max_length])
+            yield _all_learned(pending[start : start + max_length])
             start += max_length - 1
         del pending[:start]
     if len(last := pending + ending) > 1:
-        yield _learned(last)
+        yield _all_learned(last)
 
 
 def first_token(tokens: Tokens) -> int:
-    """Models that have no BOS have seen the end of another document there."""
+    """The token before raw text: BOS, or else EOS, which separated documents in pretraining."""
     begin = tokens.tokenizer.bos_token_id
     return tokens.tokenizer.eos_token_id if begin is None else begin
 
 
-def _learned(ids: list[int]) -> Sample:
+def _all_learned(ids: list[int]) -> Sample:
     return Sample(ids, [IGNORE, *ids[1:]], prompt_length=1)
 
 
-def _in_blocks(guarded: str, tokens: Tokens) -> Iterator[list[int]]:
+def _tokenize_in_blocks(guarded: str, tokens: Tokens) -> Iterator[list[int]]:
     start = 0
     while start < len(guarded):
         stop = _next_seam(guarded, start + _BLOCK)
-        # Some tokenizers put a space before any text, so a block is read in its context.
-        context = guarded[max(0, start - _CONTEXT) : start]
+        # Some tokenizers prepend a space to any text, so tokenise a block after some context.
+        context = guarded[max(0, start - _BLOCK_CONTEXT) : start]
         before, ids = tokens.ids(context), tokens.ids(context + guarded[start:stop])
         yield (
             ids[len(before) :] if ids[: len(before)] == before else tokens.ids(guarded[start:stop])
@@ -304,5 +310,5 @@ def _in_blocks(guarded: str, tokens: Tokens) -> Iterator[list[int]]:
 def _next_seam(text: str, earliest: int) -> int:
     if earliest + _BLOCK >= len(text):
         return len(text)
-    found = (seam.search(text, earliest, earliest + _BLOCK) for seam in _SEAMS)
+    found = (pattern.search(text, earliest, earliest + _BLOCK) for pattern in _SEAMS)
     return next((match.start() for match in found if match), earliest)

@@ -1,4 +1,7 @@
-"""Telling which records are copies of training records, whatever their answers are."""
+"""Copies among records: holding out validation records, and finding overlap with training data.
+
+Two records are *copies* if they have the same input or prompt, whatever their answers are.
+"""
 
 import math
 
@@ -7,49 +10,25 @@ import numpy as np
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require
 
-_COMMON = 0.1  # an input that a larger share of the records have, such as a greeting, says nothing
+# An input in more than this share of the records, such as a greeting, does not make them copies.
+_COMMON_SHARE = 0.1
 
-
-def _copy_groups(samples: Samples) -> np.ndarray:
-    """A number for each record, which it shares with its copies."""
-    return np.unique(_telling_hashes(samples), return_inverse=True)[1]
-
-
-def hashes_of(train: Samples) -> np.ndarray:
-    """The hashes of the prompts, and of the inputs that are not common."""
-    return np.union1d(train.column("prompt_hash"), _telling_hashes(train))
-
-
-def find(samples: Samples, hashes: np.ndarray) -> np.ndarray:
-    """For each record, whether its prompt or its input is among the training data's `hashes`."""
-    prompts, inputs = samples.column("prompt_hash"), samples.column("input_hash")
-    return np.isin(prompts, hashes) | np.isin(inputs, hashes)
-
-
-def _telling_hashes(samples: Samples) -> np.ndarray:
-    """For each record, the hash of its input, or of its entire prompt if that input is common."""
-    inputs = samples.column("input_hash")
-    _, by_input, counts = np.unique(inputs, return_inverse=True, return_counts=True)
-    is_common = counts[by_input] > max(1, _COMMON * len(samples))
-    return np.where(is_common, samples.column("prompt_hash"), inputs)
-
-
-_MOST = 500
-_ONE_IN = 10
-_ONE_IN_UNDER_FIRST_RULES = 100
+_MAX_HELD_OUT = 500
+_HOLD_OUT_ONE_IN = 10
+_HOLD_OUT_ONE_IN_V1 = 100
 
 
 def choose_held_out(
     train: Samples, size: float | None, seed: int, uses_rules_v1: bool
 ) -> np.ndarray:
-    """Marks the records to hold out. `size` is `data.val_size`.
+    """A mask of the records to hold out for validation. `size` is `data.val_size`.
 
-    Copies stay together: a record with a copy in training would reward learning by heart. So the
+    Copies stay together, since a record with a copy in training would reward memorising. So the
     count can fall a little short of `size`.
     """
     if size is None:
-        one_in = _ONE_IN_UNDER_FIRST_RULES if uses_rules_v1 else _ONE_IN
-        count = min(len(train) // one_in, _MOST)
+        one_in = _HOLD_OUT_ONE_IN_V1 if uses_rules_v1 else _HOLD_OUT_ONE_IN
+        count = min(len(train) // one_in, _MAX_HELD_OUT)
     else:
         count = int(min(size, len(train))) if size >= 1 else math.ceil(size * len(train))
     require(
@@ -66,6 +45,30 @@ def choose_held_out(
         if not is_held_out[group] and sizes[group] <= room:
             is_held_out[group] = True
             room -= sizes[group]
-    if count and room == count and len(sizes) > 1:  # every record has more copies than that
+    if count and room == count and len(sizes) > 1:  # every group is too large, so take the smallest
         is_held_out[shuffled[sizes[shuffled].argmin()]] = True
     return is_held_out[groups]
+
+
+def hashes_of(train: Samples) -> np.ndarray:
+    """The hashes that `find` looks for: of all prompts, and of the inputs that are not common."""
+    return np.union1d(train.column("prompt_hash"), _identifying_hashes(train))
+
+
+def find(samples: Samples, hashes: np.ndarray) -> np.ndarray:
+    """For each record, whether its prompt or its input is among the training data's `hashes`."""
+    prompts, inputs = samples.column("prompt_hash"), samples.column("input_hash")
+    return np.isin(prompts, hashes) | np.isin(inputs, hashes)
+
+
+def _copy_groups(samples: Samples) -> np.ndarray:
+    """A number for each record, which it shares with its copies."""
+    return np.unique(_identifying_hashes(samples), return_inverse=True)[1]
+
+
+def _identifying_hashes(samples: Samples) -> np.ndarray:
+    """For each record, the hash of its input, or of its entire prompt if that input is common."""
+    inputs = samples.column("input_hash")
+    _, by_input, counts = np.unique(inputs, return_inverse=True, return_counts=True)
+    is_common = counts[by_input] > max(1, _COMMON_SHARE * len(samples))
+    return np.where(is_common, samples.column("prompt_hash"), inputs)

@@ -1,4 +1,4 @@
-"""From records to the rows of the token cache, on all cores if there are many."""
+"""Building a split: reading its records, encoding them on all cores, and caching the rows."""
 
 import multiprocessing
 from collections import Counter, deque
@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import TypeVar
 
 import loky
 import numpy as np
@@ -21,136 +20,27 @@ from lit_sft.data.records.record import BadRecord, Record
 from lit_sft.data.sample import IGNORE
 from lit_sft.data.sources import Source
 from lit_sft.data.tokenize.cache import Notes, Row, Samples, cached
-from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, SPLIT_DOCUMENTS, Encoded, Encoder
+from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, SPLIT_DOCUMENTS, Encode, Encoded, Encoder
 from lit_sft.errors import require
 
-EncodeAll = Callable[[Record], Iterable[Encoded]]
-Outcome = list[Row] | BadRecord  # a record that does not fit has no row
-Label = TypeVar("Label")
+_EncodeRows = Callable[[Record], Iterable[Encoded]]
+_Outcome = list[Row] | BadRecord  # an empty list for a record that does not fit
+_Tag = tuple[Position, str, bool]  # a record's position, location, and whether it looks prerendered
 
-# A process needs seconds to start, in which this one would do about as much.
+# A worker takes seconds to start, in which this process encodes about this many records.
 _RECORDS_BEFORE_WORKERS = 2000
 _BYTES_PER_WORKER = 8_000_000
 _CHUNK = 200  # records
-_IDLE_SECONDS = 30  # after which a worker ends, as it must if this process was killed
+_IDLE_SECONDS = 30  # an idle worker then exits, as it must if this process was killed
 
-_encode_in_worker: EncodeAll
+_encode_in_worker: _EncodeRows
 
-
-def rows(
-    encode: EncodeAll, records: Iterable[tuple[Label, Record]], size: int
-) -> Iterator[tuple[Label, Outcome]]:
-    """In the order given. `size` is that of the records' files, in bytes."""
-    records = iter(records)
-    workers = min(loky.cpu_count(), size // _BYTES_PER_WORKER)
-    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon has no children
-        yield from ((label, _outcome(encode, record)) for label, record in records)
-        return
-    for label, record in islice(records, _RECORDS_BEFORE_WORKERS):
-        yield label, _outcome(encode, record)
-    yield from _in_workers(encode, records, workers)
-
-
-def _in_workers(
-    encode: EncodeAll, records: Iterator[tuple[Label, Record]], workers: int
-) -> Iterator[tuple[Label, Outcome]]:
-    # Unlike multiprocessing's, loky's processes inherit no locks and run no user's script again.
-    with loky.ProcessPoolExecutor(
-        workers,
-        timeout=_IDLE_SECONDS,
-        initializer=_start_worker,
-        initargs=(encode,),
-        # Each loads the tokenizer again, and would repeat the warnings that this process has shown.
-        env={"TRANSFORMERS_VERBOSITY": "error"},
-    ) as pool:
-        pending: deque[tuple[tuple[Label, ...], Future[list[Outcome]]]] = deque()
-        while True:
-            if chunk := list(islice(records, _CHUNK)):
-                labels, own = zip(*chunk, strict=True)
-                pending.append((labels, pool.submit(_work, own)))
-            if not pending:
-                return
-            if not chunk or len(pending) > 2 * workers:
-                labels, outcomes = pending.popleft()
-                yield from zip(labels, outcomes.result(), strict=True)
-
-
-def _start_worker(encode: EncodeAll) -> None:
-    global _encode_in_worker
-    _encode_in_worker = encode
-
-
-def _work(records: Iterable[Record]) -> list[Outcome]:
-    return [_outcome(_encode_in_worker, record) for record in records]
-
-
-def _outcome(encode: EncodeAll, record: Record) -> Outcome:
-    try:
-        return [_row(record, encoded) for encoded in encode(record)]
-    except BadRecord as fault:
-        return fault
-
-
-def _row(record: Record, encoded: Encoded) -> Row:
-    sequences = encoded.sequences
-    labels = [np.array(sequence.labels, dtype="<i4") for sequence in sequences]
-    # A document's text would stand in each of its rows, and nothing reads it there.
-    text = jsonstream.dumps((Record.document("") if record.is_text else record).to_plain())
-    return {
-        "ids": [np.array(sequence.ids, dtype="<i4") for sequence in sequences],
-        "labels": labels,
-        "prompt_lengths": [sequence.prompt_length for sequence in sequences],
-        "prompt_length": sequences[-1].prompt_length,
-        "sequences": len(sequences),
-        "longest": max(map(len, labels)),
-        "tokens": sum(map(len, labels)),
-        "answer_tokens": sum(np.count_nonzero(row != IGNORE) for row in labels),
-        "longest_answer": 0 if record.is_text else max(map(_longest_answer, labels)),
-        "answers": encoded.answers,
-        "reasoned": encoded.reasoned,
-        "is_text": record.is_text,
-        "truncated": encoded.truncated,
-        "reference": encoded.reference,
-        "record": text.encode(errors="backslashreplace").decode(),  # UTF-8 has no lone surrogates
-        "remarks": encoded.remarks,
-        "looks_rendered": encoded.looks_rendered,
-        **_hashes(record, sequences[0].ids),
-    }
-
-
-def _longest_answer(labels: np.ndarray) -> int:
-    edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
-    return int((edges[1::2] - edges[::2]).max(initial=0))
-
-
-def _hashes(record: Record, ids: list[int]) -> Row:
-    """Copies may differ in their answers, and in case and spacing.
-
-    Runs store these hashes to count their overlap with later data, so the recipe must stay.
-    """
-
-    def hashed(*texts: str) -> int:
-        words = [text.casefold().split() for text in texts]
-        return xxhash.xxh3_64_intdigest(repr(words).encode()) >> 1  # to fit a signed column
-
-    if record.is_text:
-        return dict.fromkeys(("input_hash", "prompt_hash"), hashed(repr(ids)))
-    prompt = record.messages[:-1]
-    first = next((message for message in prompt if message.role == "user"), prompt[0])
-    return {
-        "input_hash": hashed(first.content[first.instruction_length :]),
-        "prompt_hash": hashed(*(message.content for message in prompt)),
-    }
-
-
-_SHOWN = 5
-
-Encode = Callable[[Record], Encoded | None]
+_EXAMPLES_SHOWN = 5
 
 
 @dataclass
 class SplitBuilder:
-    """Reads, cuts and tokenises records, or finds them in the cache."""
+    """Reads, truncates and tokenises a split's records, or finds them in the cache."""
 
     encoder: Encoder
     reader: RecordReader
@@ -163,14 +53,14 @@ class SplitBuilder:
         return self._split(name, sources, partial(self.encoder.to_score, thinks=thinks), thinks)
 
     def held_out(self, samples: Samples, thinks: bool) -> Samples:
-        """Training records made ready for scoring: their prompts must not depend on answers."""
+        """Encode training records again for scoring: a prompt must not depend on its answer."""
         encode = partial(self.encoder.to_score, thinks=thinks)
 
         def produce(notes: Notes) -> Iterator[Row]:
             reader = replace(self.reader, skip_bad=False, findings=notes)
             sources, indices = samples.column("source"), samples.column("index")
             is_text = samples.column("is_text")
-            # Raw text is scored just as it would have been learned.
+            # Raw text is scored on the same sequences that it would have been trained on.
             yield from map(samples.row, np.flatnonzero(is_text).tolist())
             if not is_text.all():
                 others = np.flatnonzero(~is_text).tolist()
@@ -187,12 +77,12 @@ class SplitBuilder:
         files = [file for source in sources for file in source.files]
 
         def produce(notes: Notes) -> Iterator[Row]:
-            own = replace(reader, findings=notes)
+            noting = replace(reader, findings=notes)
             size = sum(file.stat().st_size for file in files)
-            return self._rows(name, encode, own.read(sources), own, notes, size)
+            return self._rows(name, encode, noting.read(sources), noting, notes, size)
 
         digests = list(map(file_sha256, files))
-        settings = [  # with the files' names, as the cached warnings quote them
+        settings = [  # the file names are included because the cached warnings quote them
             (source.max_samples, source.columns, source.instruction, [f.name for f in source.files])
             for source in sources
         ]
@@ -209,34 +99,34 @@ class SplitBuilder:
         notes: Notes,
         size: int = 0,
     ) -> Iterator[Row]:
-        labelled = (((position, record.place), record) for position, record in records)
+        tagged = (((at, r.location, self._looks_prerendered(r)), r) for at, r in records)
+        outcomes = _encode_all(partial(self.encoder.encode_with, encode), tagged, size)
         good = 0
-        documents: Counter[tuple[int, bool]] = (
-            Counter()
-        )  # by source, and by whether they look rendered
-        for (position, place), outcome in rows(partial(self.encoder.each, encode), labelled, size):
+        # For each source: its documents that look prerendered, minus those that do not
+        prerendered_margin: Counter[int] = Counter()
+        for (position, location, looks_prerendered), outcome in outcomes:
             if isinstance(outcome, BadRecord):
-                reader.refuse(place, str(outcome))
+                reader.note_bad_record(location, outcome)
             elif not outcome:
                 notes.too_long += 1
-                if len(notes.first_too_long) < _SHOWN:
+                if len(notes.first_too_long) < _EXAMPLES_SHOWN:
                     notes.first_too_long.append(position.record + 1)
             else:
                 good += 1
                 where = f"Record {position.record + 1} of data.{name}"
-                documents[position.source, outcome[0]["looks_rendered"]] += outcome[0]["is_text"]
+                if outcome[0]["is_text"]:
+                    prerendered_margin[position.source] += 1 if looks_prerendered else -1
                 for row in outcome:
-                    del row["looks_rendered"]
                     notes.count(row.pop("remarks"))
                     self.encoder.check_ids(row["ids"], where)
                     yield row | {"source": position.source, "index": position.record}
-        reader.raise_faults(good)
+        reader.raise_errors(good)
         require(
             self.encoder.prerendered
             or self.encoder.uses_rules_v1
-            or all(documents[source, True] <= documents[source, False] for source, _ in documents),
+            or all(margin <= 0 for margin in prerendered_margin.values()),
             f"Most raw text of a source in data.{name} begins with a marker of the chat template, "
-            "and such markers would be learned as pieces of text. If it is already in the chat "
+            "and such markers would be learned as ordinary text. If it is already in the chat "
             "format, pass --data.prerendered true, which learns the questions too. To learn only "
             "the answers, give the records as messages.",
         )
@@ -246,9 +136,13 @@ class SplitBuilder:
             "with its input cut. Raise it.",
         )
 
+    def _looks_prerendered(self, record: Record) -> bool:
+        start = record.messages[0].content[:200]
+        return record.is_text and self.encoder.format.begins_with_marker(start)
+
 
 def report(name: str, samples: Samples, max_length: int) -> None:
-    """`max_length` is the limit on a training sequence, or in any other split on a prompt."""
+    """Log a split. `max_length` limits a training sequence, or in other splits a prompt."""
     notes, tokens = samples.notes, samples.column("tokens").sum()
     sequences = samples.column("sequences").sum()
     several = f" in {sequences:,} sequences" if sequences > len(samples) else ""
@@ -269,5 +163,113 @@ def report(name: str, samples: Samples, max_length: int) -> None:
             "Raise data.max_length to keep them."
         )
     if notes.skipped:
-        lines = [f"{name}: {notes.skipped:,} bad records were skipped", *notes.faults[:_SHOWN]]
+        lines = [
+            f"{name}: {notes.skipped:,} bad records were skipped",
+            *notes.errors[:_EXAMPLES_SHOWN],
+        ]
         log.warning(printable("\n  ".join(lines)))
+
+
+def _encode_all(
+    encode: _EncodeRows, records: Iterable[tuple[_Tag, Record]], size: int
+) -> Iterator[tuple[_Tag, _Outcome]]:
+    """Encode the records, keeping their order. `size` is the size of their files, in bytes."""
+    records = iter(records)
+    workers = min(loky.cpu_count(), size // _BYTES_PER_WORKER)
+    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon cannot have children
+        yield from ((tag, _encode_record(encode, record)) for tag, record in records)
+        return
+    for tag, record in islice(records, _RECORDS_BEFORE_WORKERS):
+        yield tag, _encode_record(encode, record)
+    yield from _in_workers(encode, records, workers)
+
+
+def _in_workers(
+    encode: _EncodeRows, records: Iterator[tuple[_Tag, Record]], workers: int
+) -> Iterator[tuple[_Tag, _Outcome]]:
+    # Unlike multiprocessing's workers, loky's inherit no locks and do not rerun the user's script.
+    with loky.ProcessPoolExecutor(
+        workers,
+        timeout=_IDLE_SECONDS,
+        initializer=_start_worker,
+        initargs=(encode,),
+        # Each worker loads the tokenizer, and would repeat the warnings of this process.
+        env={"TRANSFORMERS_VERBOSITY": "error"},
+    ) as pool:
+        pending: deque[tuple[tuple[_Tag, ...], Future[list[_Outcome]]]] = deque()
+        while True:
+            if chunk := list(islice(records, _CHUNK)):
+                tags, batch = zip(*chunk, strict=True)
+                pending.append((tags, pool.submit(_encode_chunk, batch)))
+            if not pending:
+                return
+            if not chunk or len(pending) > 2 * workers:
+                tags, outcomes = pending.popleft()
+                yield from zip(tags, outcomes.result(), strict=True)
+
+
+def _start_worker(encode: _EncodeRows) -> None:
+    global _encode_in_worker
+    _encode_in_worker = encode
+
+
+def _encode_chunk(records: Iterable[Record]) -> list[_Outcome]:
+    return [_encode_record(_encode_in_worker, record) for record in records]
+
+
+def _encode_record(encode: _EncodeRows, record: Record) -> _Outcome:
+    try:
+        return [_make_row(record, encoded) for encoded in encode(record)]
+    except BadRecord as error:
+        return error
+
+
+def _make_row(record: Record, encoded: Encoded) -> Row:
+    sequences = encoded.sequences
+    labels = [np.array(sequence.labels, dtype="<i4") for sequence in sequences]
+    # A document's text is not stored: it would be repeated in every row, and nothing reads it.
+    text = jsonstream.dumps((Record.document("") if record.is_text else record).to_plain())
+    return {
+        "ids": [np.array(sequence.ids, dtype="<i4") for sequence in sequences],
+        "labels": labels,
+        "prompt_lengths": [sequence.prompt_length for sequence in sequences],
+        "prompt_length": sequences[-1].prompt_length,
+        "sequences": len(sequences),
+        "longest": max(map(len, labels)),
+        "tokens": sum(map(len, labels)),
+        "answer_tokens": sum(np.count_nonzero(row != IGNORE) for row in labels),
+        "longest_answer": 0 if record.is_text else max(map(_longest_answer, labels)),
+        "answers": encoded.answers,
+        "reasoned": encoded.reasoned,
+        "is_text": record.is_text,
+        "truncated": encoded.truncated,
+        "reference": encoded.reference,
+        "record": text.encode(errors="backslashreplace").decode(),  # UTF-8 has no lone surrogates
+        "remarks": encoded.remarks,
+        **_copy_hashes(record, sequences[0].ids),
+    }
+
+
+def _longest_answer(labels: np.ndarray) -> int:
+    edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
+    return int((edges[1::2] - edges[::2]).max(initial=0))
+
+
+def _copy_hashes(record: Record, ids: list[int]) -> Row:
+    """Hashes that are equal for copies, which may differ in answers, case and spacing.
+
+    Runs store these hashes to count their overlap with later data, so they must not change.
+    """
+
+    def hashed(*texts: str) -> int:
+        words = [text.casefold().split() for text in texts]
+        return xxhash.xxh3_64_intdigest(repr(words).encode()) >> 1  # to fit a signed column
+
+    if record.is_text:
+        return dict.fromkeys(("input_hash", "prompt_hash"), hashed(repr(ids)))
+    prompt = record.messages[:-1]
+    first = next((message for message in prompt if message.role == "user"), prompt[0])
+    return {
+        "input_hash": hashed(first.content[first.instruction_length :]),
+        "prompt_hash": hashed(*(message.content for message in prompt)),
+    }
