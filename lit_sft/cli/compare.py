@@ -50,7 +50,7 @@ def compare(arguments: list[str]) -> None:
         _print_scores(columns)
         _print_differences(columns)
     if html:
-        from lit_sft.comparison import page  # imported late, as difference needs matplotlib
+        from lit_sft.comparison import page  # imported late, as it needs matplotlib
 
         files.write(html, page.render(columns, warnings))
         log.info(f"Open in a browser: {html.as_uri()}")

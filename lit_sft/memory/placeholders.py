@@ -160,7 +160,7 @@ def _meta(tensor: Tensor) -> Tensor:
 
 
 def _cache_key(value: Any) -> tuple[Any, ...]:
-    """What a meta function's result depends on, in a form that can be hashed."""
+    """A hashable summary of everything that a meta function's result depends on."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return (

@@ -80,11 +80,9 @@ class Responder(ABC):
 
 
 class ChatResponder(Responder):
-    id_prefix, response_object, chunk_object = (
-        "chatcmpl",
-        "chat.completion",
-        "chat.completion.chunk",
-    )
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def content(self, reply: Reply) -> Json:
         text = None if reply.calls and not reply.text else reply.text
