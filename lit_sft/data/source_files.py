@@ -45,8 +45,7 @@ class SplitSources:
     given: dict[str, Sources | None]  # by split
     defaults: dict[str, Any]  # values for the keys that a source omits
     wants_hold_out: bool  # whether `data.val_size` is set, which overrides a folder's val files
-    # true under `data.rules_version: 1`, which ignores a folder's splits
-    reads_entire_folders: bool
+    reads_entire_folders: bool  # whether to ignore a folder's splits, as `rules_version` 1 does
 
     def named(self, split: str) -> list[Source]:
         """The split's sources without their files, so this needs no network."""

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from lit_sft import SFTDataModule
-from lit_sft.data.tokenize import splits as tokenising
+from lit_sft.data.tokenize import rows as tokenising
 from lit_sft.errors import UserError
 from tests import tiny
 

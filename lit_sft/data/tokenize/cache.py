@@ -22,6 +22,7 @@ from lit_sft.data.formats import jsonstream
 from lit_sft.data.reader import Findings
 from lit_sft.data.records.record import Record
 from lit_sft.data.sample import Sample, input_length
+from lit_sft.data.tokenize.rows import Row
 from lit_sft.errors import UserError
 from lit_sft.files import CannotWrite, atomic, write_json
 
@@ -44,7 +45,6 @@ _FEATURES = Features(
     prompt_hash=Value("int64"),  # of all the messages before the last answer
 )
 
-Row = dict[str, Any]  # a value for each of _FEATURES
 Produce = Callable[["Notes"], Iterator[Row]]
 
 

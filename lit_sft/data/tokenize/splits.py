@@ -1,39 +1,21 @@
-"""Building a split: reading its records, encoding them on all cores, and caching the rows."""
+"""Building a split: reading its records, encoding them, and caching the rows."""
 
-import multiprocessing
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 
-import loky
 import numpy as np
-import xxhash
 
 from lit_sft.checksums import file_sha256
 from lit_sft.console import log, printable
-from lit_sft.data.formats import jsonstream
 from lit_sft.data.reader import Position, RecordReader
 from lit_sft.data.records.record import BadRecord, Record
-from lit_sft.data.sample import IGNORE
 from lit_sft.data.sources import Source
-from lit_sft.data.tokenize.cache import Notes, Row, Samples, cached
-from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, SPLIT_DOCUMENTS, Encode, Encoded, Encoder
+from lit_sft.data.tokenize.cache import Notes, Samples, cached
+from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, SPLIT_DOCUMENTS, Encode, Encoder
+from lit_sft.data.tokenize.rows import Row, encode_all
 from lit_sft.errors import require
-
-_EncodeRows = Callable[[Record], Iterable[Encoded]]
-_Outcome = list[Row] | BadRecord  # an empty list for a record that does not fit
-_Tag = tuple[Position, str, bool]  # a record's position, location, and whether it looks prerendered
-
-# A worker takes seconds to start, in which this process encodes about this many records.
-_RECORDS_BEFORE_WORKERS = 2000
-_BYTES_PER_WORKER = 8_000_000
-_CHUNK = 200  # records
-_IDLE_SECONDS = 30  # an idle worker then exits, as it must if this process was killed
-
-_encode_in_worker: _EncodeRows
 
 _EXAMPLES_SHOWN = 5
 
@@ -77,9 +59,9 @@ class SplitBuilder:
         files = [file for source in sources for file in source.files]
 
         def produce(notes: Notes) -> Iterator[Row]:
-            noting = replace(reader, findings=notes)
+            split_reader = replace(reader, findings=notes)
             size = sum(file.stat().st_size for file in files)
-            return self._rows(name, encode, noting.read(sources), noting, notes, size)
+            return self._rows(name, encode, split_reader.read(sources), split_reader, notes, size)
 
         digests = list(map(file_sha256, files))
         settings = [  # the file names are included because the cached warnings quote them
@@ -100,7 +82,7 @@ class SplitBuilder:
         size: int = 0,
     ) -> Iterator[Row]:
         tagged = (((at, r.location, self._looks_prerendered(r)), r) for at, r in records)
-        outcomes = _encode_all(partial(self.encoder.encode_with, encode), tagged, size)
+        outcomes = encode_all(partial(self.encoder.encode_with, encode), tagged, size)
         good = 0
         # For each source: its documents that look prerendered, minus those that do not
         prerendered_margin: Counter[int] = Counter()
@@ -168,108 +150,3 @@ def report(name: str, samples: Samples, max_length: int) -> None:
             *notes.errors[:_EXAMPLES_SHOWN],
         ]
         log.warning(printable("\n  ".join(lines)))
-
-
-def _encode_all(
-    encode: _EncodeRows, records: Iterable[tuple[_Tag, Record]], size: int
-) -> Iterator[tuple[_Tag, _Outcome]]:
-    """Encode the records, keeping their order. `size` is the size of their files, in bytes."""
-    records = iter(records)
-    workers = min(loky.cpu_count(), size // _BYTES_PER_WORKER)
-    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon cannot have children
-        yield from ((tag, _encode_record(encode, record)) for tag, record in records)
-        return
-    for tag, record in islice(records, _RECORDS_BEFORE_WORKERS):
-        yield tag, _encode_record(encode, record)
-    yield from _in_workers(encode, records, workers)
-
-
-def _in_workers(
-    encode: _EncodeRows, records: Iterator[tuple[_Tag, Record]], workers: int
-) -> Iterator[tuple[_Tag, _Outcome]]:
-    # Unlike multiprocessing's workers, loky's inherit no locks and do not rerun the user's script.
-    with loky.ProcessPoolExecutor(
-        workers,
-        timeout=_IDLE_SECONDS,
-        initializer=_start_worker,
-        initargs=(encode,),
-        # Each worker loads the tokenizer, and would repeat the warnings of this process.
-        env={"TRANSFORMERS_VERBOSITY": "error"},
-    ) as pool:
-        pending: deque[tuple[tuple[_Tag, ...], Future[list[_Outcome]]]] = deque()
-        while True:
-            if chunk := list(islice(records, _CHUNK)):
-                tags, batch = zip(*chunk, strict=True)
-                pending.append((tags, pool.submit(_encode_chunk, batch)))
-            if not pending:
-                return
-            if not chunk or len(pending) > 2 * workers:
-                tags, outcomes = pending.popleft()
-                yield from zip(tags, outcomes.result(), strict=True)
-
-
-def _start_worker(encode: _EncodeRows) -> None:
-    global _encode_in_worker
-    _encode_in_worker = encode
-
-
-def _encode_chunk(records: Iterable[Record]) -> list[_Outcome]:
-    return [_encode_record(_encode_in_worker, record) for record in records]
-
-
-def _encode_record(encode: _EncodeRows, record: Record) -> _Outcome:
-    try:
-        return [_make_row(record, encoded) for encoded in encode(record)]
-    except BadRecord as error:
-        return error
-
-
-def _make_row(record: Record, encoded: Encoded) -> Row:
-    sequences = encoded.sequences
-    labels = [np.array(sequence.labels, dtype="<i4") for sequence in sequences]
-    # A document's text is not stored: it would be repeated in every row, and nothing reads it.
-    text = jsonstream.dumps((Record.document("") if record.is_text else record).to_plain())
-    return {
-        "ids": [np.array(sequence.ids, dtype="<i4") for sequence in sequences],
-        "labels": labels,
-        "prompt_lengths": [sequence.prompt_length for sequence in sequences],
-        "prompt_length": sequences[-1].prompt_length,
-        "sequences": len(sequences),
-        "longest": max(map(len, labels)),
-        "tokens": sum(map(len, labels)),
-        "answer_tokens": sum(np.count_nonzero(row != IGNORE) for row in labels),
-        "longest_answer": 0 if record.is_text else max(map(_longest_answer, labels)),
-        "answers": encoded.answers,
-        "reasoned": encoded.reasoned,
-        "is_text": record.is_text,
-        "truncated": encoded.truncated,
-        "reference": encoded.reference,
-        "record": text.encode(errors="backslashreplace").decode(),  # UTF-8 has no lone surrogates
-        "remarks": encoded.remarks,
-        **_copy_hashes(record, sequences[0].ids),
-    }
-
-
-def _longest_answer(labels: np.ndarray) -> int:
-    edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
-    return int((edges[1::2] - edges[::2]).max(initial=0))
-
-
-def _copy_hashes(record: Record, ids: list[int]) -> Row:
-    """Hashes that are equal for copies, which may differ in answers, case and spacing.
-
-    Runs store these hashes to count their overlap with later data, so they must not change.
-    """
-
-    def hashed(*texts: str) -> int:
-        words = [text.casefold().split() for text in texts]
-        return xxhash.xxh3_64_intdigest(repr(words).encode()) >> 1  # to fit a signed column
-
-    if record.is_text:
-        return dict.fromkeys(("input_hash", "prompt_hash"), hashed(repr(ids)))
-    prompt = record.messages[:-1]
-    first = next((message for message in prompt if message.role == "user"), prompt[0])
-    return {
-        "input_hash": hashed(first.content[first.instruction_length :]),
-        "prompt_hash": hashed(*(message.content for message in prompt)),
-    }
