@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from lit_sft.models.generation import Generation
     from lit_sft.models.nn.head import Answers
     from lit_sft.models.tuning.lora import Lora
-    from lit_sft.training.callbacks.saving import RunCheckpoint
+    from lit_sft.training.callbacks.checkpoints import RunCheckpoint
     from lit_sft.training.datamodule import SFTDataModule
-    from lit_sft.training.evaluation import Prediction
+    from lit_sft.training.evaluator import Prediction
     from lit_sft.training.module import SFTModule
     from lit_sft.training.trainer import Trainer
 
@@ -30,9 +30,9 @@ _MODULES = {
     "CharacterRouge": "metrics.text",
     "Generation": "models.generation",
     "Lora": "models.tuning.lora",
-    "Prediction": "training.evaluation",
+    "Prediction": "training.evaluator",
     "ReferenceScores": "metrics.text",
-    "RunCheckpoint": "training.callbacks.saving",
+    "RunCheckpoint": "training.callbacks.checkpoints",
     "SFTDataModule": "training.datamodule",
     "SFTModule": "training.module",
     "Trainer": "training.trainer",

@@ -1,6 +1,7 @@
-"""Tensors that are too many to hold at once."""
+"""Mappings of tensors that are too many to hold in memory at once."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Self
 
 import torch
 import xxhash
@@ -11,12 +12,12 @@ NamedTensors = Iterable[tuple[str, Tensor]]  # one after another
 
 
 class LazyTensors(Mapping[str, Tensor]):
-    """Each is read, gathered or computed anew when it is asked for, and none is kept.
+    """Each tensor is read or computed anew when it is asked for, and none is kept.
 
     Args:
-        layout: Their names, shapes and dtypes, as tensors on the meta device.
+        layout: The names, shapes and dtypes, as tensors on the meta device.
         read: Returns the tensor of a name.
-        checksums: Of each tensor, if they are known without reading.
+        checksums: The tensors' checksums, if they are known without reading.
     """
 
     def __init__(
@@ -43,6 +44,36 @@ class LazyTensors(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.layout)
 
+    def checked(self, check: Callable[[str, Tensor], None]) -> Self:
+        """The same tensors, each of which is passed to `check` when it is read."""
+
+        def read(name: str) -> Tensor:
+            check(name, tensor := self._read(name))
+            return tensor
+
+        return type(self)(self.layout, read, self.checksums)
+
+
+class ShardedTensors(LazyTensors):
+    """Tensors whose parts are spread over the processes.
+
+    Putting one together is a collective. So that no process starts a collective by accident, a
+    lookup is refused: call `gather`, `gather_all` or `collectives.read_on_first_rank`.
+    """
+
+    def __getitem__(self, name: str) -> Tensor:
+        raise RuntimeError(f"{name} is sharded, so all processes must gather it together.")
+
+    def gather(self, name: str) -> Tensor:
+        """It is a collective."""
+        return self._read(name)
+
+
+def gather_all(tensors: Tensors) -> dict[str, Tensor]:
+    """All tensors, in this process's memory. It is a collective if they are sharded."""
+    read = tensors.gather if isinstance(tensors, ShardedTensors) else tensors.__getitem__
+    return {name: read(name) for name in tensors}
+
 
 def in_fp32(shapes: Mapping[str, Collection[int]]) -> dict[str, Tensor]:
     """The layout of fp32 tensors of these shapes."""
@@ -53,7 +84,7 @@ def in_fp32(shapes: Mapping[str, Collection[int]]) -> dict[str, Tensor]:
 
 
 def layout_of(tensors: Tensors) -> Tensors:
-    """For their shapes and dtypes, without reading lazy ones."""
+    """Gives the tensors' shapes and dtypes, and reads no lazy tensor."""
     return tensors.layout if isinstance(tensors, LazyTensors) else tensors
 
 
@@ -70,5 +101,5 @@ def checksum(tensor: Tensor) -> str:
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
-    """Without a copy, if the tensor is contiguous and on the host."""
+    """Makes no copy if the tensor is contiguous and on the host."""
     return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data

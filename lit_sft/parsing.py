@@ -4,9 +4,12 @@ Every error names the file. A repeated key is an error.
 """
 
 import json
+import os
 import pkgutil
 import sys
 from collections import Counter
+from dataclasses import asdict, is_dataclass
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -127,3 +130,22 @@ def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]
             f"{class_path} is not a subclass of {package}.{base.__name__}. Name one that is."
         )
     return found
+
+
+def plain(value: Any) -> Any:
+    """The value as YAML and JSON can hold it. Raises TypeError for any other object."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return plain(asdict(value))
+    raise TypeError(type(value).__name__)

@@ -13,7 +13,7 @@ from lit_sft.models.build import (
     build_model,
 )
 from lit_sft.models.tuning.lora import Lora
-from lit_sft.training.callbacks.utilization import peak_flops
+from lit_sft.training.callbacks.progress import peak_flops
 from lit_sft.training.trainer import Trainer
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]

@@ -219,6 +219,11 @@ def shown(form, sample):
     return "".join(parts)
 
 
+def empty_model(module, dtype=torch.float32):
+    """What the module would load, on the meta device."""
+    return build_model(module.spec, module.weights, dtype)
+
+
 def disturb(lm):
     """Move the adapter off its start, where half of it is zero and so has no effect."""
     generator = torch.Generator().manual_seed(0)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from rich.text import Text
 
@@ -19,25 +18,28 @@ from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.data.tokenize import overlap
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require
-from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.models.build import build_model
+from lit_sft.training.job_data import JobData
 
 _BINS = 10
 _SEQUENCES_SHOWN = 3
 _BAR = 40  # characters in the longest bar
-_ENDS = 60  # tokens shown of each end of a long stretch
+_ENDS = 60  # tokens shown of each end of a long sequence
 
 
 def check(cli: CLI) -> None:
-    data = cli.datamodule
-    chosen = cli.choose_as_fit_would()
-    cli.model.build(torch.float32, preview=True)
-    held_out = len(data.splits["train"].dataset) - len(data.splits["train"])
-    if data.split_sources.with_files("test"):
-        data.read_splits("test")
-    if data.sources["predict"]:
-        data.read_splits("predict")
-    # Whole files: what is held out for validation counts under `train`.
-    splits = {name: samples.with_held_out() for name, samples in data.splits.items()}
+    datamodule, weights = cli.datamodule, cli.model.weights
+    job, chosen = cli.describe_fit()
+    data = job.data
+    build_model(job.spec, weights, preview=not weights)  # which checks the model's settings
+    read = dict(data.splits)
+    if datamodule.split_sources.with_files("test"):
+        read |= datamodule.read_splits("test", data.settings.new_tokens, data.thinks).splits
+    if datamodule.sources["predict"]:
+        read |= datamodule.read_splits("predict", data.settings.new_tokens, data.thinks).splits
+    # The report is of entire files, so the records that are held out count under `train`.
+    splits = {name: samples.with_held_out() for name, samples in read.items()}
+    held_out = len(splits["train"]) - len(read["train"])
     if held_out:
         del splits["val"]
     texts = {name: _digests(samples) for name, samples in splits.items()}
@@ -48,7 +50,7 @@ def check(cli: CLI) -> None:
         report[name]["also_in_train"] = int(overlap.find(splits[name], trained_on).sum())
     sources = _sources(data)
     if cli.config.dump:
-        _dump(data, files.output_file("--dump", cli.config.dump))
+        _dump(read, files.output_file("--dump", cli.config.dump))
     if cli.config.json:
         report["train"]["sources"] = sources
         print(json.dumps(report | {"auto": chosen}, indent=2))
@@ -70,12 +72,11 @@ def check(cli: CLI) -> None:
         out.print(f"… and {len(sequences) - _SEQUENCES_SHOWN:,} more. --dump FILE writes all.")
 
 
-def _sources(data: SFTDataModule) -> list[dict[str, Any]]:
-    """Each one's records to train on, and its part in an epoch."""
-    train, sources = data.splits["train"], data.split_sources.named("train")
+def _sources(data: JobData) -> list[dict[str, Any]]:
+    """Each source's records to train on, and its part in an epoch."""
+    train, sources = data.splits["train"], data.settings.sources.named("train")
     records = np.bincount(train.column("source"), minlength=len(sources)).tolist()
-    shares = data.shares(train)
-    counts = [share.count for share in shares] if shares else records
+    counts = [share.count for share in data.shares] if data.shares else records
     return [
         {"path": source.path, "records": own, "in_an_epoch": count, "share": count / sum(counts)}
         for source, own, count in zip(sources, records, counts, strict=True)
@@ -90,14 +91,14 @@ def _show_sources(sources: list[dict[str, Any]]) -> None:
     print_table("The training sources", ["", "records", "in an epoch", "share"], rows)
 
 
-def _dump(data: SFTDataModule, path: Path) -> None:
-    inputs = {Path(file).resolve() for samples in data.splits.values() for file in samples.files}
+def _dump(splits: dict[str, Samples], path: Path) -> None:
+    inputs = {Path(file).resolve() for samples in splits.values() for file in samples.files}
     require(path.resolve() not in inputs, f"--dump would overwrite the data, {path}. Name another.")
-    train = data.splits["train"]
-    whole, trained = train.with_held_out(), set(train.rows.tolist())
+    train = splits["train"]
+    everything, trained = train.with_held_out(), set(train.rows.tolist())
     with files.atomic(path) as scratch, scratch.open("w") as file:
-        for row, index in enumerate(whole.column("index").tolist()):
-            for sequence in whole.sequences(row):
+        for row, index in enumerate(everything.column("index").tolist()):
+            for sequence in everything.sequences(row):
                 line = {"record": index, "ids": sequence.ids, "labels": sequence.labels}
                 if row not in trained:
                     line["held_out"] = True
@@ -105,7 +106,7 @@ def _dump(data: SFTDataModule, path: Path) -> None:
 
 
 def _digests(samples: Samples) -> np.ndarray:
-    """For each record, a hash of its whole prompt, and of that with its answer."""
+    """For each record, a hash of its entire prompt, and of that with its answer."""
 
     def hashes() -> Iterator[int]:
         for row in range(len(samples)):
@@ -155,15 +156,15 @@ def _show_histogram(bins: list[dict[str, int]]) -> None:
         out.print(f"{entry['from']:>6} to {entry['to']:<6}{entry['records']:>9,} {bar}")
 
 
-def _tokens(sample: Sample, form: ChatFormat) -> Text:
-    """A bar between tokens. Those that only together make a character stand together."""
+def _tokens(sample: Sample, chat_format: ChatFormat) -> Text:
+    """Puts a bar between tokens, except between those that only together make a character."""
     pieces, pending = [], []
     for token, label in zip(sample.ids, sample.labels, strict=True):
         pending.append(token)
-        text = form.tokenizer.decode(pending, clean_up_tokenization_spaces=False)
+        text = chat_format.tokenizer.decode(pending, clean_up_tokenization_spaces=False)
         if not text.endswith("\ufffd") or len(pending) > 8:
             if label not in (IGNORE, token):  # Baichuan2 learns EOS where the next turn begins
-                pieces.append((form.tokenizer.decode([label]), True))
+                pieces.append((chat_format.tokenizer.decode([label]), True))
             pieces.append((printable(text).replace("\n", "\\n"), label == token))
             pending = []
     if len(pieces) > 4 * _ENDS:

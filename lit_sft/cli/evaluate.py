@@ -6,26 +6,25 @@ from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table, printable
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, scored_files
-from lit_sft.training.callbacks.predictions import PredictionWriter
-from lit_sft.training.trainer_support import find
+from lit_sft.training.callbacks.results import ResultsWriter
 
 
 def evaluate(cli: CLI) -> None:
     trainer, model, ckpt_path = cli.trainer, cli.model, cli.checkpoint_file()
     if not (ckpt_path or cli.config.base or model.adapter):
         assert cli.runs.source is not None
-        model.start_from(cli.runs.source.read_weights(base=model.source))
+        model.start_from(cli.runs.source.read_weights(base=model.base.source))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # predictions are saved as they come
     if cli.command == "predict":
         trainer.predict(model, cli.datamodule, ckpt_path=ckpt_path, return_predictions=False)
     else:
         getattr(trainer, cli.command)(model, cli.datamodule, ckpt_path=ckpt_path, verbose=False)
-    writer = find(trainer.callbacks, PredictionWriter)
-    if writer and trainer.is_global_zero:
-        _report(writer, [*model.scores, "samples", CUT_OFF, ALSO_IN_TRAIN, "samples_per_second"])
+    if trainer.is_global_zero:
+        names = [*model.result.scores, "samples", CUT_OFF, ALSO_IN_TRAIN, "samples_per_second"]
+        _report(trainer.callback(ResultsWriter), names)
 
 
-def _report(writer: PredictionWriter, names: list[str]) -> None:
+def _report(writer: ResultsWriter, names: list[str]) -> None:
     columns = {"all": writer.results}
     sources = writer.results.get("by_source", {})
     if len(sources) > 1:

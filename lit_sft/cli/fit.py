@@ -8,13 +8,19 @@ from lit_sft.cli.evaluate import format_result, print_paths
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
-from lit_sft.training.callbacks.interrupts import how_to_resume
-from lit_sft.training.callbacks.run_folder import run_of
+from lit_sft.training.callbacks.checkpoints import RunCheckpoint
+from lit_sft.training.callbacks.run_folder import how_to_resume, run_of
 from lit_sft.training.callbacks.summary import PLOT
 
-_OF_TRAINING = (
-    *("steps", "epoch", "train_loss", "last_loss", "train_runtime"),
-    *("train_samples_per_second", "train_tokens_per_second", "memory_gb"),
+_TRAINING_RESULTS = (
+    "steps",
+    "epoch",
+    "train_loss",
+    "last_loss",
+    "train_runtime",
+    "train_samples_per_second",
+    "train_tokens_per_second",
+    "memory_gb",
 )
 
 
@@ -28,7 +34,7 @@ def fit(cli: CLI) -> None:
         return
     results = json.loads(run.results_file.read_bytes())
     stopped_by = results.get("stopped_by")
-    checkpoints = cli.trainer.run_checkpoint
+    checkpoints = cli.trainer.callback(RunCheckpoint)
     _print_training("stopped" if stopped_by else "finished", results)
     if checkpoints.scores:
         _print_validation(checkpoints.scores, results, checkpoints.monitor)
@@ -53,7 +59,7 @@ def fit(cli: CLI) -> None:
 
 
 def _print_training(state: str, results: dict[str, Any]) -> None:
-    rows = [(name, format_result(name, results[name])) for name in _OF_TRAINING]
+    rows = [(name, format_result(name, results[name])) for name in _TRAINING_RESULTS]
     print_table(f"Training has {state}", [], rows, dense=True)
 
 

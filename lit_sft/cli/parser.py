@@ -15,21 +15,25 @@ from lit_sft.parsing import PARSER_MODE, import_class
 from lit_sft.storage.adapter import base_revision
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
-from lit_sft.training.callbacks.run_folder import RunFolder
-from lit_sft.training.callbacks.saving import RunCheckpoint
-from lit_sft.training.choosing import RunLength, choose_for_training
-from lit_sft.training.datamodule import SPLITS, SFTDataModule
+from lit_sft.training.callbacks.checkpoints import RunCheckpoint
+from lit_sft.training.callbacks.run_folder import CommandLine, RunFolder
+from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.training.job import Job, TrainerSettings
+from lit_sft.training.job_data import SPLITS
 from lit_sft.training.module import SFTModule
 from lit_sft.training.trainer import Trainer
 
 _BASES = {"model": SFTModule, "data": SFTDataModule}
-# With these a `fit` was a trial, or was made quicker. They must not cut a later evaluation short.
+# `test` and `predict` ignore the options that made a `fit` short.
 _ONLY_FOR_FIT = (
     "fast_dev_run",
-    *(f"limit_{split}_batches" for split in ("train", "val", "test", "predict")),
+    "limit_train_batches",
+    "limit_val_batches",
+    "limit_test_batches",
+    "limit_predict_batches",
 )
-# These say what a run has trained, and so do not hold for the base or for another adapter.
-_OF_ITS_WEIGHTS = ("finetuning", "freeze", "new_tokens")
+# These describe the weights that a run has trained, and not the base model or another adapter.
+_ONLY_FOR_RUNS_WEIGHTS = ("finetuning", "freeze", "new_tokens")
 
 
 class Parser(LightningArgumentParser):
@@ -103,7 +107,7 @@ class CLI(LightningCLI):
         if self.command == "check":
             add("--dump", type=str | None, help="Write each training sequence to this file.")
         if self.command == "plan":
-            add("--device_memory", type=float | None, help="GB on a card. By default this one's.")
+            add("--device_memory", type=float | None, help="GB on a GPU. By default this one's.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(
@@ -151,17 +155,20 @@ class CLI(LightningCLI):
             log.info(f"Using the {what} {source.path}")
 
     def _saved_config(self, run: Run) -> dict[str, Any]:
-        """What of it still applies. The parser is rebuilt if it names a subclass."""
+        """The run's settings that apply to this command. If they name a subclass, the parser is
+        built again."""
         saved = config_file.read(run.config_file)  # a subclass may refuse run.config()'s added keys
         saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
-        saved["model"]["adapter"] = None  # the run's own has replaced it
+        saved["model"]["adapter"] = None  # the run's own adapter takes its place
         if self.command in runs.EVALUATING:
             saved["trainer"] = {k: v for k, v in saved["trainer"].items() if k not in _ONLY_FOR_FIT}
         if self.command in runs.EVALUATING and (self.given.base or self.given.model.get("adapter")):
-            saved["model"] = {k: v for k, v in saved["model"].items() if k not in _OF_ITS_WEIGHTS}
+            saved["model"] = {
+                k: v for k, v in saved["model"].items() if k not in _ONLY_FOR_RUNS_WEIGHTS
+            }
         if self.command == "predict":  # `test` and `validate` keep it, and warn
             saved["data"]["max_samples"] = None
-        # These were stored as they followed from the settings that are now given anew.
+        # These stored values followed from settings that the arguments replace.
         if self.given.data.get("max_length", "auto") != "auto":
             saved["data"].pop("max_prompt_length", None)
         if self.given.trainer.max_steps != -1:
@@ -181,7 +188,7 @@ class CLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         model, data = self.config.model, self.config.data
         # The revision is the argument's, or the adapter's, or the saved run's. It is written into
-        # the config, so that the new run's saved one has it.
+        # the config, so that a new run saves it.
         chosen = base_revision(model.name_or_path, self.given.model.revision, model.get("adapter"))
         data.revision = model.revision = chosen or model.revision
         if self.config.trainer.accelerator == "cpu":
@@ -204,13 +211,15 @@ class CLI(LightningCLI):
         options = dict(vars(self.config_init.trainer))
         given = options.pop("callbacks") or []
         callbacks = given if isinstance(given, list) else [given]
-        run_folder = RunFolder(options, self._config_to_save(), self.arguments.files)
-        callbacks += [self.config_init.checkpoint, run_folder]
+        callbacks.append(self.config_init.checkpoint)
         run = self.runs.target.path if self.runs.target else None
         try:
-            return Trainer(**options, callbacks=callbacks, run=run)
+            trainer = Trainer(**options, callbacks=callbacks, run=run)
         except (ValueError, TypeError, ImportError) as error:  # Lightning's checks raise all three
             raise UserError(f"{first_line(error)}\nCheck the trainer.* options.") from error
+        command_line = CommandLine(self._config_to_save(), self.arguments.files)
+        trainer.callback(RunFolder).command_line = command_line
+        return trainer
 
     def _config_to_save(self) -> dict[str, Any]:
         dumped = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
@@ -224,15 +233,18 @@ class CLI(LightningCLI):
             "trainer": {key: dumped["trainer"][key] for key in changed},
         }
 
-    def choose_as_fit_would(self) -> dict[str, float]:
-        """For `check` and `plan`: read the training data, and log and return each auto's value."""
+    def describe_fit(self) -> tuple[Job, dict[str, float]]:
+        """For `check` and `plan`: the job that `fit` would run, and the value of each auto."""
         model, data, options = self.model, self.datamodule, self.config.trainer
-        data.use_tokens(model.added_tokens)
-        data.prepare_data()
-        length = RunLength(options.max_epochs, options.max_steps, options.limit_train_batches)
-        choose_for_training(model, data, length)
-        made = data.choices.made | length.choices.made | model.choices.made
-        return {key: choice.value for key, choice in made.items() if choice.reason}
+        trainer = TrainerSettings(
+            max_epochs="auto" if options.max_epochs is None else options.max_epochs,
+            max_steps=options.max_steps,
+            limit_train_batches=options.limit_train_batches,
+        )
+        data.prepare_data()  # a subclass may make its files there
+        job = model.describe_job(data, trainer)
+        made = data.choices.made | trainer.choices.made | model.choices.made
+        return job, {key: choice.value for key, choice in made.items() if choice.reason}
 
     def checkpoint_file(self) -> str | None:
         """The file that `--ckpt_path` means."""

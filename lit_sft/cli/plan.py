@@ -19,15 +19,17 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
 from lit_sft.memory.estimate import Estimate, ModelShape
 from lit_sft.memory.tracing import Tracer
+from lit_sft.models.build import build_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import quantization
+from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.precision import default_device, dtype_for_model
-from lit_sft.models.trained import is_full
+from lit_sft.models.pretrained.source import context_length
+from lit_sft.models.trained import LORA, finetuning_of
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel.base import ParallelDims
 from lit_sft.parallel.model_parallel.strategy import why_cannot_split
-from lit_sft.training import auto, sizing
-from lit_sft.training.checks import warn_of_untraceable
+from lit_sft.training import auto, memory_plan
 
 _ZERO = partial(ParallelDims, deepspeed=True)
 _DATA_PARALLEL = {
@@ -40,7 +42,7 @@ _DATA_PARALLEL = {
     "fsdp": ParallelDims(stage=3),
 }
 CHOICES = (*_DATA_PARALLEL, "zero3_nvme", "tp", "pp", "qlora")
-# Only to rank the strategies that fit. A byte sent is taken to cost what it does on PCIe.
+# These costs only rank the strategies that fit. Sending a byte costs what it does on PCIe.
 _ARITHMETIC = {"none": 1, "selective": 1.22, "full": 1.5, "offload": 1.55}
 _OPERATIONS_PER_BYTE = 5000
 
@@ -90,7 +92,7 @@ class Planner:
         for name in ("tp", "pp"):
             if option := self._fewest_ways(name, shape):
                 yield option
-        if not is_full(lm.tuning) and (quantized := quantization.size(lm.layers)):
+        if finetuning_of(lm.tuning) == LORA and (quantized := quantization.size(lm.layers)):
             yield self.option("qlora", replace(shape, quantized=quantized), ParallelDims(devices))
 
     def _fewest_ways(self, name: str, shape: ModelShape) -> Option | None:
@@ -112,29 +114,31 @@ def plan(cli: CLI) -> None:
     trainer = cli.config.trainer  # only its settings, since the devices need not be here
     require(device_memory is None or device_memory > 0, "--device_memory must be above 0.")
     device = default_device() if trainer.accelerator == "auto" else trainer.accelerator
-    on_cards = device != "cpu" or (device_memory and trainer.accelerator == "auto")
+    on_gpus = device != "cpu" or (device_memory and trainer.accelerator == "auto")
     require(
         device_memory or device == "cpu" or torch.cuda.is_available(),
         "There is no GPU here to take the size from. Pass --device_memory GB.",
     )
-    local = _count(trainer.devices, bool(on_cards))
-    here = torch.device("cuda" if on_cards else "cpu")
+    local = _count(trainer.devices, bool(on_gpus))
+    here = torch.device("cuda" if on_gpus else "cpu")
     room = device_memory * 1e9 if device_memory else total_memory(here, local)
     # A GPU that only --device_memory describes is taken to have bf16.
-    precision = trainer.precision or ("bf16" if on_cards and device_memory else None)
-    dtype = dtype_for_model(module.source, precision, device)
-    lm = module.build(dtype, preview=True)
+    precision = trainer.precision or ("bf16" if on_gpus and device_memory else None)
+    dtype = dtype_for_model(module.base.source, precision, device)
+    weights = module.weights
+
+    def build(quantization: Quantization | None) -> CausalLM:
+        lm = build_model(module.spec, weights, dtype, preview=not weights)
+        lm.quantization = quantization
+        return lm
+
+    lm = build(module.quantization)
     shape = ModelShape.of(lm)
-    workload, basis, chosen = _workload(cli, shape, here)
-
-    def build(quantized: bool) -> CausalLM:
-        another = module.build(dtype, preview=True)
-        another.quantization = "nf4" if quantized else None
-        return another
-
-    plain, quantized = (sizing.tracer(module, partial(build, each), here) for each in (False, True))
+    workload, basis, chosen = _workload(cli, lm, here)
+    loss = module.loss_to_trace()
+    plain, quantized = (Tracer(partial(build, each), here, loss) for each in (None, "nf4"))
     planner = Planner(lm, workload, local * trainer.num_nodes, room, plain, quantized)
-    options = [o for o in planner.options() if on_cards or not o.dims.offload_optimizer]
+    options = [o for o in planner.options() if on_gpus or not o.dims.offload_optimizer]
     # Weights in host memory are slow, and four bits change the result: both are last resorts,
     # unless the user has asked for four bits.
     best = min(
@@ -146,7 +150,7 @@ def plan(cli: CLI) -> None:
         ),
         default=None,
     )
-    warn_of_untraceable(plain)
+    memory_plan.warn_if_untraceable(plain)
     report = {
         "parameters": shape.frozen + shape.trained - shape.added,
         "trainable": shape.trained,
@@ -166,22 +170,22 @@ def plan(cli: CLI) -> None:
 
 
 def _workload(
-    cli: CLI, shape: ModelShape, device: torch.device
+    cli: CLI, lm: CausalLM, device: torch.device
 ) -> tuple[Workload, str, dict[str, float]]:
-    """Also says what the records' lengths are taken from, and what each auto has come to."""
+    """Also returns what the records' lengths are taken from, and what each auto has come to."""
     module, data = cli.model, cli.datamodule
     try:
-        chosen = cli.choose_as_fit_would()
-        maker = data.step_maker_for(shape, device)
-        return sizing.workload(module, data, maker), "the training data", chosen
+        job, chosen = cli.describe_fit()
+        steps = memory_plan.step_maker(job, ModelShape.of(lm), device)
+        return memory_plan.workload_of(job, steps), "the training data", chosen
     except UserError as error:
-        if data.choices.is_auto("data.max_length", data.max_length):
-            data.max_length = min(auto.SHORTEST_MAX_LENGTH, data.context)
-        if data.choices.is_auto("data.global_batch_size", data.global_batch_size):
-            data.global_batch_size = auto.LARGEST_BATCH
         records, length = data.global_batch_size, data.max_length
-        steps = [SortedSequences.unshared(records, length)]
-        workload = replace(sizing.workload(module, data, None), steps=steps, longest=length)
+        if records == "auto":
+            records = auto.LARGEST_BATCH
+        if length == "auto":
+            length = min(auto.SHORTEST_MAX_LENGTH, context_length(lm.config))
+        settings = data.micro_batch_size, module.recompute, module.generation
+        workload = Workload([SortedSequences.unshared(records, length)], length, length, *settings)
         basis = f"steps of {records:,} records of {length:,} tokens (data.max_length)"
         return workload, f"{basis}, as the data was not read: {first_line(error)}", {}
 
@@ -203,9 +207,9 @@ def _for_fit(cli: CLI) -> list[str]:
     return words
 
 
-def _count(devices: int | list[int] | str, on_cards: bool) -> int:
+def _count(devices: int | list[int] | str, on_gpus: bool) -> int:
     if str(devices) in ("auto", "-1"):
-        return max(1, torch.cuda.device_count()) if on_cards else 1
+        return max(1, torch.cuda.device_count()) if on_gpus else 1
     if isinstance(devices, list):
         return len(devices)
     if "," in str(devices):

@@ -63,10 +63,6 @@ def finetuning_of(config: TuningConfig) -> Finetuning:
     return FULL if config.get("finetuning") == FULL.name else LORA
 
 
-def is_full(config: TuningConfig) -> bool:
-    return config.get("finetuning") == "full"
-
-
 @dataclass(frozen=True)
 class Provenance:
     """Where tuned weights came from."""
@@ -90,6 +86,7 @@ class TunedWeights:
     path: str | None = None  # the folder, checkpoint or hub name that holds them, if any does
     provenance: Provenance | None = None  # unknown for an adapter that another program wrote
     left_out: tuple[str, ...] = ()  # trained tensors that were dropped with a vision encoder
+    is_initial: bool = False  # whether these are a new run's first values, which are untrained
 
     @property
     def label(self) -> str:
@@ -99,10 +96,6 @@ class TunedWeights:
     @property
     def finetuning(self) -> Finetuning:
         return finetuning_of(self.config)
-
-    @property
-    def is_full(self) -> bool:
-        return is_full(self.config)
 
     @property
     def thinks(self) -> bool:

@@ -22,12 +22,11 @@ from torch.optim import Optimizer
 from lit_sft.data.batches.balance import DataShard
 from lit_sft.data.batches.packing import Pack
 from lit_sft.errors import at_least, require
-from lit_sft.lazy import LazyTensors, Tensors, in_fp32
+from lit_sft.lazy import LazyTensors, ShardedTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives, gradients, optimizer_state
 from lit_sft.parallel.parts import Parts, gather, take
-from lit_sft.storage import full_run
-from lit_sft.storage.checkpoint import OptimizerState, finetuning_of
+from lit_sft.storage.checkpoint import OptimizerState
 
 INITIAL_LOSS_SCALE = 2.0**16
 LOSS_SCALE_WINDOW = 1000  # the loss scale doubles after this many steps without an overflow
@@ -104,6 +103,10 @@ class Parallelism(ABC):
         return self.strategy.root_device
 
     @property
+    def processes_per_node(self) -> int:
+        return len(getattr(self.strategy, "parallel_devices", None) or [self.device])
+
+    @property
     def dims(self) -> ParallelDims:
         return ParallelDims(data=collectives.world_size(self.strategy))
 
@@ -166,10 +169,9 @@ class Parallelism(ABC):
             return nullcontext()
         return self.strategy.block_backward_sync()
 
-    def forward(self, pack: Pack) -> Tensor:
-        """Call the module, through the strategy's wrapper if the wrapper must see every pack."""
-        assert self.strategy.lightning_module is not None
-        return self.strategy.lightning_module(pack)
+    def forward(self, pack: Pack, loss_of: Callable[[Pack], Tensor]) -> Tensor:
+        """Compute a pack's loss, through the strategy's wrapper if that must see every pack."""
+        return loss_of(pack)
 
     def run_pipeline(
         self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
@@ -202,15 +204,15 @@ class Parallelism(ABC):
     def keep_gathered(self, lm: CausalLM, keep: bool) -> None:  # noqa: B027
         """While `keep` is true, gather each sharded weight once and keep it in memory."""
 
-    # Checkpoints hold unsharded fp32 tensors by name. These methods are collectives: every process
-    # must call them, and read the same tensors in the same order.
+    # Checkpoints hold unsharded fp32 tensors by name. Every process must call these methods. If
+    # the tensors are split, the two that read return `ShardedTensors`.
 
     def read_trainable(self, lm: CausalLM) -> Tensors:
         def read(name: str) -> Tensor:
             parameter = lm.trainable[name]
             return gather(parameter, self.parts.get(parameter))
 
-        return LazyTensors(in_fp32(lm.trainable_shapes), read)
+        return (ShardedTensors if self.parts else LazyTensors)(in_fp32(lm.trainable_shapes), read)
 
     @torch.no_grad()
     def write_trainable(self, lm: CausalLM, values: Tensors) -> None:
@@ -310,10 +312,10 @@ class SFTStrategy(Parallelism, Strategy):
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
         """A full run's tensors are gathered one at a time, while the first process writes them."""
-        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
-        is_lazy = not finetuning_of(checkpoint).fits_in_memory
-        if is_lazy and not self.is_global_zero and not self.is_unsharded:
-            full_run.read_every_tensor(checkpoint)
+        save = self.checkpoint_io.save_checkpoint
+        collectives.read_on_first_rank(
+            self, checkpoint, lambda content: save(content, filepath, storage_options)
+        )
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Empty, because the checkpoint's optimizer state comes from `read_optimizer`."""

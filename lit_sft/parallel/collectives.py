@@ -1,6 +1,8 @@
-"""Small exchanges between all processes. Every process must make the same call."""
+"""Collectives for small values. Every process must make the same call, in the same order."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -8,8 +10,10 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import Strategy
 
 from lit_sft.errors import UserError
+from lit_sft.lazy import LazyTensors, ShardedTensors
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 def world_size(strategy: Strategy) -> int:
@@ -27,21 +31,58 @@ def all_gather(strategy: Strategy, value: T) -> list[T]:
 
 
 def on_first_rank(strategy: Strategy, work: Callable[[], T]) -> T:
-    """The first process does the work. All get its result, or raise its error."""
+    """The first process does the work. All processes get its result, or raise its error."""
     outcome: Any = None
     if strategy.is_global_zero:
         try:
             outcome = work()
         except UserError as error:
-            outcome = error
+            strategy.broadcast(UserError(str(error)))  # a subclass may not survive pickling
+            raise
     outcome = strategy.broadcast(outcome)
     if isinstance(outcome, UserError):
         raise outcome
     return outcome
 
 
+def read_on_first_rank(strategy: Strategy, value: V, work: Callable[[V], T]) -> T | None:
+    """The first process calls `work(value)`, and may read the sharded tensors in `value` freely.
+
+    `value` is a mapping of tensors, or dictionaries with such mappings in them. The other
+    processes help to gather each tensor that the first one asks for, and return None.
+    """
+    sharded: list[ShardedTensors] = []
+
+    def request(index: int, name: str) -> torch.Tensor:
+        strategy.broadcast((index, name))
+        return sharded[index].gather(name)
+
+    def readable(part: Any) -> Any:
+        if isinstance(part, ShardedTensors):
+            sharded.append(part)
+            return LazyTensors(part.layout, partial(request, len(sharded) - 1))
+        return {key: readable(item) for key, item in part.items()} if type(part) is dict else part
+
+    value = readable(value)
+    if not sharded:
+        return work(value) if strategy.is_global_zero else None
+    if strategy.is_global_zero:
+        results: list[T] = []
+        on_first_rank(strategy, lambda: results.append(work(value)))  # its broadcast ends the loop
+        return results[0]
+    while isinstance(message := strategy.broadcast(None), tuple):
+        with suppress(UserError):  # the first process gets the same error, and will send it
+            sharded[message[0]].gather(message[1])
+    if isinstance(message, UserError):
+        raise message
+    return None
+
+
 def as_on_first_rank(strategy: Strategy, value: T, version: Hashable) -> T:
-    """For what each process has read from a file that a running `fit` may replace meanwhile."""
+    """Make the processes agree on a `value` that each has read from a file.
+
+    A running `fit` may have replaced that file between two reads.
+    """
     if len(set(all_gather(strategy, version))) == 1:
         return value
     return strategy.broadcast(value)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_sft.errors import UserError, require
-from lit_sft.lazy import LazyTensors
+from lit_sft.lazy import LazyTensors, ShardedTensors
 from lit_sft.parallel.parts import Parts, gather, take, unsharded_shape
 from lit_sft.storage.checkpoint import OptimizerState
 
@@ -66,7 +66,9 @@ def read(
                 shape = unsharded_shape(value, parts.get(parameter))
                 templates.setdefault(kind, {})[name] = value.new_empty(shape, device="meta")
     for kind, template in templates.items():
-        state.moments[kind] = LazyTensors(template, partial(moment, kind))
+        state.moments[kind] = (ShardedTensors if parts else LazyTensors)(
+            template, partial(moment, kind)
+        )
     if scaler:
         state.loss_scale = scaler.get_scale()
         state.clean_steps = scaler.state_dict()["_growth_tracker"]

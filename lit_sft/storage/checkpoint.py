@@ -93,7 +93,7 @@ class Checkpoint:
         """Read a file, and verify every byte of it."""
         content = read(path)
         if finetuning_of(content) == FULL:  # its tensors are verified only as they are read
-            full_run.read_every_tensor(content)
+            full_run.verify_tensors(content)
         return cls.of(content, str(path))
 
     def add_to(self, content: CheckpointDict) -> None:
@@ -107,11 +107,10 @@ class Checkpoint:
         if weights.finetuning == FULL:
             for name in weights.tensors:
                 content["state_dict"].pop(name, None)
-        elif self.optimizer:
-            moments = {kind: dict(tensors) for kind, tensors in self.optimizer.moments.items()}
-            content["optimizer"]["moments"] = moments
-            by_parameter = OptimizerState(**content["optimizer"]).by_parameter()
-            content["optimizer_states"] = [{"state": by_parameter}]
+            return
+        content["state_dict"].update(weights.tensors)
+        if self.optimizer:
+            content["optimizer_states"] = [{"state": self.optimizer.by_parameter()}]
 
     def check_resumable(self, identity: dict[str, Any]) -> None:
         """Refuse to resume in a job whose `identity` differs from this checkpoint's.

@@ -29,12 +29,11 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
     tensor_file.write(path, tensors, {_CONTENT: plain})
 
 
-def read_every_tensor(content: dict[str, Any]) -> None:
-    """Reading a tensor verifies it if it is in a file, and gathers it if it is sharded.
-
-    So while one process writes a checkpoint, all other processes must call this.
-    """
-    tensor_file.read_along(_encode(content)[1])
+def verify_tensors(content: dict[str, Any]) -> None:
+    """Read each tensor of a checkpoint once, which checks it against its checksum."""
+    tensors = _encode(content)[1]
+    for name in tensors:
+        tensors[name]
 
 
 def read_checkpoint(path: Path, advise: Callable[[], str]) -> dict[str, Any]:

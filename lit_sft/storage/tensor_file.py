@@ -97,12 +97,6 @@ def write(path: Path, tensors: lazy.Tensors, notes: dict[str, Any]) -> None:
         writer.replace_metadata(metadata)
 
 
-def read_along(tensors: lazy.Tensors) -> None:
-    """While one process writes sharded tensors, the other processes call this to gather them."""
-    for name in _in_file_order(tensors):
-        tensors[name]
-
-
 class TensorFile:
     """Opening the file checks its header and its length. A tensor is checked when it is read.
 

@@ -5,7 +5,7 @@ the same result anywhere. docs/defaults.md has the experiments behind the number
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,16 +29,34 @@ _NEW_TOKENS_TO_THINK = 4096
 @dataclass(frozen=True)
 class Choice:
     value: Any
-    reason: str = ""  # one that has none is not shown
+    reason: str = ""  # a choice without one is not logged
 
 
 class Choices:
-    """What `auto` has come to for some of one object's settings, by their config keys."""
+    """What `auto` has come to for one object's settings, by their config keys.
+
+    The object replaces each auto by its value. This remembers which settings were auto, so that
+    the next job chooses them again.
+    """
 
     def __init__(self) -> None:
         self.made: dict[str, Choice] = {}
-        self.stored: dict[str, Any] = {}  # a checkpoint's values, which go before the rules
+        self._earlier: dict[str, Choice] = {}  # these go before the rules
+        self._trains = False
         self._logged: dict[str, Any] = {}
+
+    def begin_job(self, stored: Mapping[str, Any], trains: bool) -> None:
+        """A job takes a checkpoint's `stored` values, and an evaluation those of the last `fit`."""
+        self._trains = trains
+        if stored or trains:
+            self._earlier = {k: Choice(v, "as in the checkpoint") for k, v in stored.items()}
+
+    def earlier_value(self, key: str) -> Any:
+        return self._earlier[key].value if key in self._earlier else None
+
+    def forget(self, key: str) -> None:
+        """Let the rule decide this setting, whatever a checkpoint or the last `fit` had."""
+        self._earlier.pop(key, None)
 
     def is_auto(self, key: str, current: Any) -> bool:
         """`current` is the setting as it stands: auto, the user's value, or an earlier choice."""
@@ -49,9 +67,10 @@ class Choices:
         if not self.is_auto(key, current):
             self.made.pop(key, None)
             return current
-        is_stored = key in self.stored
-        self.made[key] = Choice(self.stored[key], "as in the checkpoint") if is_stored else rule()
-        return self.made[key].value
+        self.made[key] = choice = self._earlier.get(key) or rule()
+        if self._trains:
+            self._earlier[key] = choice
+        return choice.value
 
     def log_new(self) -> None:
         for key, choice in self.made.items():
@@ -78,7 +97,7 @@ def full_learning_rate(width: int) -> Choice:
 
 
 def global_batch_size(records: int) -> Choice:
-    """Few records get their steps from a small batch, since more epochs would overfit them."""
+    """A small data set gets its steps from a small batch, since more epochs would overfit it."""
     for_enough_steps = records * _EPOCHS[1] / _ENOUGH_STEPS
     most = min(math.sqrt(records) / 2, for_enough_steps, LARGEST_BATCH)
     size = 2 ** math.floor(math.log2(max(1, most)))

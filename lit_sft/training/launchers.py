@@ -1,4 +1,4 @@
-"""What the launcher that started this process, if one did, has decided of devices and nodes."""
+"""The devices and nodes of a job, as set by the launcher that started this process, if any."""
 
 import os
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ def _check_enough_gpus(accelerator: str, processes: int, fix: str) -> None:
 
 
 def _one_device_each(devices: Any, processes: int) -> Any:
-    """The launcher's count wins: another may be from the saved config of a run elsewhere."""
+    """The launcher's count wins, since trainer.devices may come from another machine's config."""
     if isinstance(devices, list) and len(devices) == processes:
         return devices
     if str(devices) not in ("auto", "-1", str(processes)):

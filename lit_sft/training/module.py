@@ -1,68 +1,80 @@
-"""The LightningModule: getting ready, the training step, evaluation and checkpoints.
+"""The LightningModule. Its hooks drive the plain objects that do the work.
 
-A *step* is one optimizer step, and also one of Lightning's batches. A *pack* is one micro-batch:
-some records in one row without padding, where those that begin alike share their first tokens.
+    Job         what to do: the model, the data and the settings, with each `auto` resolved
+    Learner     the loaded model, and what it has learned
+    MemoryPlan  how large a micro-batch may be
+    Evaluator   generates for one split, and scores it
+
+A *step* is one optimizer step, and also one of Lightning's batches. A *pack* is one micro-batch.
+
+A job starts from the first of these weights that there are:
+
+1. those of the checkpoint that `ckpt_path` names, which `on_load_checkpoint` takes;
+2. those that the module has from an earlier job, `load_from_checkpoint` or `load_state_dict`;
+3. those of `adapter`;
+4. new ones, which follow from the seed.
+
+A resumed `fit` then gets its optimizer and its position in `restore_training_state`.
 """
 
+import gc
 import inspect
-import math
-from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, cast, get_args
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self, cast
 
-import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 
+from lit_sft.console import warn_once
 from lit_sft.data.batches.loaders import EvalBatch, Step
 from lit_sft.data.batches.packing import Pack
-from lit_sft.device_memory import total_memory
-from lit_sft.errors import UserError, one_of, require
-from lit_sft.memory.budget import Budget, BudgetPlanner
-from lit_sft.memory.estimate import ModelShape
+from lit_sft.errors import UserError, require
+from lit_sft.lazy import gather_all
+from lit_sft.memory.replica import MakeLoss
 from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
-from lit_sft.metrics.scoring import Scorer
+from lit_sft.models.build import ModelSpec
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.nn.quantization import Quantization
-from lit_sft.models.precision import dtype_of
-from lit_sft.models.pretrained.source import stop_tokens
-from lit_sft.models.pretrained.vocabulary import parse_new_tokens
-from lit_sft.models.tuning.full import Full
+from lit_sft.models.pretrained.fingerprint import Base
+from lit_sft.models.pretrained.source import at_revision, is_folder
+from lit_sft.models.trained import FULL, LORA, TunedWeights
 from lit_sft.models.tuning.lora import Lora
-from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
-from lit_sft.parallel.base import PRECISION_NAMES, Parallelism, TrainingSettings
-from lit_sft.storage.checkpoint import BASE, Checkpoint, CheckpointDict
-from lit_sft.training import (
-    auto,
-    checks,
-    choosing,
-    evaluation,
-    hyperparameters,
-    schedulers,
-    sizing,
-    trainer_support,
+from lit_sft.storage import adapter as adapter_files
+from lit_sft.storage.checkpoint import Checkpoint, CheckpointDict
+from lit_sft.storage.run.folder import Run, read_checkpoint
+from lit_sft.storage.run.settings import TrainingData
+from lit_sft.training import lightning_compat, optim, preflight, saving
+from lit_sft.training.auto import Auto, Choices
+from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.training.evaluator import EvaluationResult, Evaluator, Journal, Prediction
+from lit_sft.training.job import Job, TrainerSettings, describe_job
+from lit_sft.training.learner import Learner, StepStats
+from lit_sft.training.memory_plan import MemoryPlan, loss_of_copy
+from lit_sft.training.optim import OptimizerName, Schedule
+from lit_sft.training.settings import (
+    FinetuningName,
+    ModelSettings,
+    RecomputeChoice,
+    as_dataclass,
+    keep_hparams_plain,
 )
-from lit_sft.training.auto import Auto
-from lit_sft.training.datamodule import SPLITS
-from lit_sft.training.evaluation import Evaluation, Prediction
-from lit_sft.training.finetuning import Finetuning, choose_method
-from lit_sft.training.model_holder import IN_MEMORY
-from lit_sft.training.module_state import ModuleState
-from lit_sft.training.optimizers import OptimizerName, Schedule, make_optimizer, make_scheduler
-from lit_sft.training.recovery import Recovery
-from lit_sft.training.relay import Relay
-
-RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
 
 
-class SFTModule(ModuleState):
+class SFTModule(LightningModule):
     """The model, and how it learns.
 
     Args:
@@ -91,13 +103,6 @@ class SFTModule(ModuleState):
             MODULE.CLASS any torchmetrics class with update(predictions, references).
     """
 
-    # Set by `setup`.
-    recovery: Recovery  # it holds the budget
-    stop_tokens: list[int]
-    # Where these are auto, `choose_settings` makes them numbers.
-    learning_rate: float
-    warmup_steps: int | float
-
     def __init__(
         self,
         name_or_path: str = "baichuan-inc/Baichuan2-13B-Chat",
@@ -114,156 +119,168 @@ class SFTModule(ModuleState):
         generation: Generation = Generation(),  # noqa: B008
         kernels: KernelChoice = "auto",
         revision: str | None = None,
-        finetuning: Finetuning = "lora",
+        finetuning: FinetuningName = "lora",
         freeze: str | list[str] | None = None,
         new_tokens: list[str] | None = None,
         metrics: str | dict[str, Any] | list[MetricSpec] | None = None,
     ) -> None:
-        lora = hyperparameters.as_dataclass(Lora, lora)
-        method = choose_method(finetuning, lora, freeze, adapter, quantization)
-        tokens = parse_new_tokens(new_tokens)
-        super().__init__(name_or_path, revision, adapter, method, tokens, quantization, kernels)
+        super().__init__()
         self.save_hyperparameters()
         self.hparams["metrics"] = without_objects(metrics)
-        hyperparameters.keep_plain(self)
-        auto.check_at_least(0, "model", learning_rate=learning_rate, weight_decay=weight_decay)
-        auto.check_at_least(0, "model", warmup_steps=warmup_steps)
-        require(warmup_steps != math.inf, "model.warmup_steps is infinite. Give a number of steps.")
-        one_of(get_args(OptimizerName), "model", optimizer=optimizer)
-        one_of(get_args(Schedule), "model", lr_schedule=lr_schedule)
-        one_of(get_args(RecomputeChoice), "model", recompute=recompute)
-        self.lora = lora
+        keep_hparams_plain(self)
+        self.name_or_path = os.fspath(name_or_path)
+        self.revision = revision
+        self.adapter = os.fspath(adapter) if adapter else None
+        self.lora = as_dataclass(Lora, lora)
         self.optimizer = optimizer
-        self.choices = auto.Choices()
-        self.trained_new_tokens: auto.Choice | None = None  # what auto came to in the last `fit`
-        self.learning_rate = cast(float, learning_rate)
+        self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self.lr_schedule = lr_schedule
-        self.warmup_steps = cast(float, warmup_steps)
+        self.warmup_steps = warmup_steps
         self.recompute = recompute
-        self.generation = hyperparameters.as_dataclass(Generation, generation)
+        self.quantization = quantization
+        self.generation = as_dataclass(Generation, generation)
+        self.kernels = kernels
+        self.finetuning = finetuning
+        self.freeze_patterns = freeze  # LightningModule has a method `freeze`
+        self.new_tokens = new_tokens
+        ModelSettings.of(self)  # which refuses wrong values
+        self.choices = Choices()
 
-        # One of Lightning's batches is a whole optimizer step, which `training_step` carries out.
+        # One of Lightning's batches is an entire optimizer step, which `training_step` carries out.
         self.automatic_optimization = False
         self.train_loss = MeanMetric(nan_strategy="disable", sync_on_compute=False)
         self.metrics = make_metrics(metrics)  # of generated text
-        self.scores: dict[str, float] = {}  # of the latest evaluation
-        self.scoring: Scorer | None = None  # its records' own, on the first process
-        self.generated_before: dict[int, Prediction] = {}  # by a stopped job that this one resumes
-        self.relay: Relay | None = None  # to the callback that saves predictions, if there is one
-        self.evaluation: Evaluation | None = None  # the one that is under way
-        self._to_score: list[Prediction] = []
+        self.result = EvaluationResult()  # of the latest evaluation
 
-    # Getting ready
+        self.lm: Any = None  # the learner's model, as a submodule for torch and Lightning to see
+        self.evaluator: Evaluator | None = None  # while an evaluation runs
+        self._job: Job | None = None  # the latest
+        self._training_job: Job | None = None  # the latest `fit`
+        self._learner: Learner | None = None
+        self._plan: MemoryPlan | None = None
+        self._stored_weights: TunedWeights | None = None  # while there is no learner
+        self._training_data: TrainingData | None = None  # what the weights were trained on
+        self._state_dict_has_weights = True
+
+    @property
+    def job(self) -> Job:
+        assert self._job is not None
+        return self._job
+
+    @property
+    def learner(self) -> Learner:
+        assert self._learner is not None
+        return self._learner
+
+    @property
+    def plan(self) -> MemoryPlan:
+        assert self._plan is not None
+        return self._plan
+
+    @cached_property
+    def base(self) -> Base:
+        """The base model. Finding its revision may read the adapter's config."""
+        revision = adapter_files.base_revision(self.name_or_path, self.revision, self.adapter)
+        if revision and is_folder(self.name_or_path):
+            warn_once(f"{self.name_or_path} is a folder. Check that it holds {revision}.")
+        return Base(at_revision(self.name_or_path, revision))
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSettings.of(self).spec(self.base.source)
+
+    # Setting a job up
 
     def configure_callbacks(self) -> list[Callback]:
         """Lightning's own Trainer gets the callbacks that lit_sft's has from the start."""
-        trainer_support.check_trainer(self.trainer)
-        callbacks = trainer_support.missing_callbacks(self.trainer)
-        trainer_support.hide_clip_value(self.trainer, callbacks)
-        return callbacks
+        return lightning_compat.missing_callbacks(self.trainer)
 
     def prepare_data(self) -> None:
-        """On one process of each machine: find faults, and only then download the weights."""
-        if self.is_loaded:
-            return
-        parallelism = trainer_support.parallelism_of(self.trainer)
-        checks.check_data(self.source, self.data)
-        self.choose_settings()
-        lm = self.build(self._trainer_dtype, trains=self._is_fitting, preview=True)
-        checks.check_no_other_trainable(self)
-        checks.try_metrics(self.metrics, self.data)
-        if self._is_fitting and not is_overridden("configure_optimizers", self, SFTModule):
-            checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
-        parallelism.check(lm, self._recipe())
-        room = total_memory(parallelism.device, self.trainer.num_devices)
-        checks.warn_of_memory(self._planner(parallelism, ModelShape.of(lm), room))
-        lm.loader.check_files()  # which downloads them
-        self.check_base()
+        """On one process of each machine: find mistakes, and only then download the weights."""
+        job = self._describe_trainers_job()
+        preflight.check_tokenizer(job)
+        preflight.check_no_other_trainable(self)
+        preflight.try_metrics(self.metrics, job.data)
+        if job.training and not is_overridden("configure_optimizers", self, SFTModule):
+            optim.check_schedule(job.training, job.total_steps)
+        if self._learner is None:
+            preflight.check_model(job, self.weights, lightning_compat.parallelism_of(self.trainer))
+        preflight.check_checkpoint(job)
+
+    def before_callbacks_setup(self) -> None:
+        """Lightning sets the callbacks up before the module, and they read the job."""
+        self._job, self._plan = self._describe_trainers_job(), None
 
     def setup(self, stage: str) -> None:
-        """On every process: make the empty model, and size the packs for the free memory."""
-        trainer_support.complete(self.trainer, self.is_full)
-        checks.check_data(self.source, self.data)
-        self.choose_settings()
-        checks.check_no_other_trainable(self)
+        lightning_compat.finish_trainer(self.trainer, self.spec.method.finetuning)
+        self._set_up(self._describe_trainers_job())
+
+    def _set_up(self, job: Job) -> None:
+        """Get ready to run a job. It is a collective."""
+        parallelism = lightning_compat.parallelism_of(self.trainer)
+        # A subclass may have replaced `prepare_data`, and these mistakes would raise no error.
+        preflight.check_no_other_trainable(self)
+        preflight.check_tokenizer(job)
+        if self._learner is None and self.weights:
+            self.base.check_matches(self.weights)
+        self._job, self._plan, self.evaluator = job, None, None
         self.train_loss.reset()
-        self._to_score.clear()
-        self.generated_before, self.relay = {}, None
-        self.evaluation = None
-        self.stop_tokens = stop_tokens(self.source, self.data.format.eos_id)
-        self._plan()
+        if job.trains:
+            self._training_job, self._training_data = job, job.data.settings.training_data
+            if weights := self.weights:
+                weights.check_complete()
 
-    def choose_settings(self) -> None:
-        """Replace each auto that changes the result, here and in the Trainer, by its value."""
-        trainer, data = self.trainer, self.data
-        data.read_splits()
-        if self._is_fitting:
-            length = choosing.RunLength.of(trainer)
-            trainer.fit_loop.max_epochs = length.choose_epochs(data)
-            choosing.choose_for_training(self, data, length)
-        else:
-            choosing.choose_for_generation(self, data, [SPLITS[cast(str, trainer.state.fn)]])
-        for owner in (self, data):  # a subclass may also have saved them again
-            hyperparameters.keep_plain(owner)
+        if not (self._learner and self._learner.take_over(job, parallelism)):
+            self.unload()
+            self._hold(Learner(job.spec, self.weights, parallelism, job))
+        self.learner.log_model()
+        self._plan = MemoryPlan(job, self.learner, self.loss_to_trace())
+        loaders = self._plan.loaders(lambda: self.plan.budget, lambda: self.global_step)
+        lightning_compat.datamodule_of(self.trainer).use_loaders(loaders)
 
-    def use_stored(self, settings: dict[str, Any]) -> None:
-        """Let a checkpoint's settings take the place of auto."""
-        self.choices.stored = settings
-        self.data.use_stored(settings)
-        choosing.RunLength.of(self.trainer).choices.stored = settings
+    def describe_job(self, datamodule: SFTDataModule, trainer: TrainerSettings) -> Job:
+        """Also puts the values that were chosen for `auto` into the attributes and `hparams`."""
+        given = ModelSettings.of(self)
+        job = describe_job(self.base, given, self.choices, self.weights, datamodule, trainer)
+        chosen = job.settings
+        self.learning_rate, self.warmup_steps = chosen.learning_rate, chosen.warmup_steps
+        self.lora, self.generation = chosen.lora, chosen.generation
+        self.hparams.update(learning_rate=self.learning_rate, warmup_steps=self.warmup_steps)
+        self.hparams.update(lora=asdict(self.lora), generation=asdict(self.generation))
+        keep_hparams_plain(self)  # a subclass may have saved its arguments again
+        return job
 
-    def chosen_settings(self) -> dict[str, Any]:
-        """The values of all settings that can be auto, by their config keys."""
-        data = self.data
-        return {
-            "model.learning_rate": self.learning_rate,
-            "model.warmup_steps": self.warmup_steps,
-            "model.lora.dropout": self.lora.dropout,
-            "model.generation.max_new_tokens": self.generation.max_new_tokens,
-            "data.max_length": data.max_length,
-            "data.max_prompt_length": data.max_prompt_length,
-            "data.global_batch_size": data.global_batch_size,
-            "data.rules_version": data.rules_version,
-            "trainer.max_epochs": self.trainer.max_epochs,
-        }
+    def _describe_trainers_job(self, checkpoint: Checkpoint | None = None) -> Job:
+        trainer = self.trainer
+        settings = lightning_compat.settings_of(trainer, checkpoint)
+        job = self.describe_job(lightning_compat.datamodule_of(trainer), settings)
+        if job.trains:
+            trainer.fit_loop.max_epochs = int(job.max_epochs)
+        return job
 
-    def _plan(self) -> None:
-        """The workload is what the job asks of memory; the budget is how it is cut to fit."""
-        parallelism = trainer_support.parallelism_of(self.trainer)
-        processes = self.trainer.num_devices
-        self.prepare_model(parallelism, self._trainer_dtype, self._recipe(), processes)
-        planner = self._planner(parallelism, self.shape, self._room, self.lm.kernels.versions)
-        self.recovery = Recovery(planner, self.lm, parallelism)
-        checks.log_model(self.source, self.lm, parallelism, self.trainer.world_size)
-        if self._is_fitting:
-            self.origin = IN_MEMORY  # from now on, no file holds the trainable values
-            checks.warn_of_untraceable(planner.tracer)
-            checks.log_budget(self.budget, planner.workload)
-
-    @property
-    def budget(self) -> Budget:
-        """The size of packs and of the engine. The datamodule reads it."""
-        return self.recovery.budget
+    def loss_to_trace(self) -> MakeLoss | None:
+        """A subclass's `compute_loss`, whose memory is traced before the first step."""
+        if getattr(self.compute_loss, "__func__", None) is SFTModule.compute_loss:
+            return None
+        shared = [self._trainer, self._job, self._training_job, self._learner, self._stored_weights]
+        return lambda *replica: loss_of_copy(self, [*shared, self._plan, self.evaluator], *replica)
 
     def configure_model(self) -> None:
-        """Load the weights, unless they are loaded. With no Trainer, all go to `self.device`."""
-        if not self.is_run_by_trainer:
-            self.load_without_trainer()
-            return
-        require(
-            hasattr(self, "recovery"),
-            "Your setup leaves out SFTModule's. Add super().setup(stage).",
-        )
-        self.load(self.data.seed, self.budget.recompute, self.budget.tiles)
-        if self._is_fitting:
-            self.recovery.try_largest_pack()
+        """Without a Trainer, this loads the model on `self.device`. With one, `setup` has."""
+        if self._is_run_by_trainer:
+            require(self._plan, "Your setup leaves out SFTModule's. Add super().setup(stage).")
+        elif self._learner is None:
+            if weights := self.weights:
+                self.base.check_matches(weights)
+            self._hold(Learner.on_device(self.spec, weights, self.device))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = make_optimizer(self.optimizer, self.lm, self.learning_rate, self.weight_decay)
-        checks.check_schedule(self.trainer, self.lr_schedule, self.warmup_steps)
-        total_steps = self.trainer.estimated_stepping_batches
-        scheduler = make_scheduler(self.lr_schedule, optimizer, self.warmup_steps, total_steps)
+        settings, total_steps = self.job.training, self.trainer.estimated_stepping_batches
+        assert settings is not None
+        optim.check_schedule(settings, total_steps)
+        optimizer = optim.make_optimizer(self.lm, settings)
+        scheduler = optim.make_scheduler(optimizer, settings, total_steps)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
@@ -272,45 +289,25 @@ class SFTModule(ModuleState):
     # Training
 
     def training_step(self, step: Step, batch_idx: int = 0) -> dict[str, Any]:
-        """One optimizer step. `step.packs` are this process's; every process has as many."""
-        parallelism = self.parallelism
-        # The step's loss is the mean over the answer tokens of all data-parallel ranks. Their
-        # gradients get averaged, not summed, so the weight also has the number of those ranks.
-        weight = parallelism.dims.data / step.answer_tokens
+        """One optimizer step. `step.packs` are this process's, and every process has as many."""
+        learner, tokens = self.learner, step.answer_tokens
 
-        # If memory runs out, the passes are repeated with smaller packs.
-        total = self.recovery.run(step, partial(self._forward_and_backward, weight=weight))
+        # Run each pack through `self.forward`, and then backward. If memory runs out, the plan
+        # repeats that with smaller packs.
+        passes = partial(
+            learner.compute_gradients,
+            answer_tokens=tokens,
+            loss_of=self,
+            backward=self.manual_backward,
+        )
+        total_loss = self.plan.run(step, passes)
 
-        optimizer = cast(Optimizer, self.optimizers())
-        learning_rate = optimizer.param_groups[0]["lr"]
-        # Averages the ranks' gradients, unless the backward passes have; clips; steps; clears.
-        grad_norm = parallelism.update(optimizer, self.trainer.gradient_clip_val)
-        schedulers.step(self.trainer, self.global_step)
-
-        mean_loss = self.trainer.strategy.reduce(total, reduce_op="mean") * weight
-        self._log_step(mean_loss, learning_rate, grad_norm)
-        return {
-            "loss": mean_loss,
-            "mean_loss": float(mean_loss),  # read from the device once, for all callbacks
-            "learning_rate": learning_rate,
-            "grad_norm": grad_norm,
-        }
-
-    def _forward_and_backward(self, packs: list[Pack], weight: float) -> Tensor:
-        """Add `weight` times each pack's gradient to the parameters'. Returns the losses' sum."""
-        parallelism, lm = self.parallelism, self.lm
-        with cpu_matmul.at_full_speed(parallelism.device, lm.dtype), parallelism.step_context(lm):
-            if parallelism.dims.pipeline > 1:
-                # A pipeline interleaves the forward and backward passes in a loop of its own.
-                return parallelism.run_pipeline(lm, packs, loss_of=self, weight=weight)
-            total = torch.zeros((), device=self.device)
-            for pack in packs:
-                with self.recovery.running(pack), parallelism.accumulate(pack is packs[-1]):
-                    loss = parallelism.forward(pack)  # calls `self.forward`
-                    self.manual_backward(loss * weight)
-                total += loss.detach()
-                del loss  # its graph would hold on to memory during the next pack
-            return total
+        # Average the ranks' gradients, clip them, and step the optimizer.
+        optimizer, clip = cast(Optimizer, self.optimizers()), self.trainer.gradient_clip_val
+        provenance = self.job.provenance(self.global_step + 1)
+        stats = learner.update(optimizer, clip, total_loss, tokens, provenance)
+        optim.step_schedulers(self.trainer, self.global_step)
+        return self._log_step(stats)
 
     def forward(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
         """The sum of a pack's losses. A pipeline passes hidden states in as `inputs_embeds`."""
@@ -326,25 +323,24 @@ class SFTModule(ModuleState):
     def compute_loss(self, answers: Answers) -> Tensor:
         """The training loss of each answer token of one pack. Override this to change it.
 
-        Let a token's loss depend on its own sequence only: which ones share a pack changes with
-        the devices. A process that has run out of records gets a dummy pack, with no answers.
+        Let a token's loss depend on its own sequence only, since which sequences share a pack
+        changes with the devices. A process that has run out of records gets a dummy pack, which
+        has no answers.
         """
         return answers.cross_entropy()
 
-    @property
-    def overrides_loss(self) -> bool:
-        return getattr(self.compute_loss, "__func__", None) is not SFTModule.compute_loss
-
-    def _log_step(self, loss: Tensor, learning_rate: float, grad_norm: float) -> None:
+    def _log_step(self, stats: StepStats) -> dict[str, Any]:
+        """Returns the step's outputs, which callbacks get."""
+        loss = self.train_loss.mean_value.new_full((), stats.loss)
         self.train_loss.update(loss)
         self.log("loss", loss, prog_bar=True, logger=False)
         self.log("train/loss", self.train_loss.compute())  # the mean since the loggers' last entry
-        self.log("train/learning_rate", learning_rate)
-        self.log("train/grad_norm", grad_norm)
+        self.log("train/learning_rate", stats.learning_rate)
+        self.log("train/grad_norm", stats.grad_norm)
         self._log_step_number()
-        interval = getattr(self.trainer, "log_every_n_steps", 0) or 1
-        if self.global_step % interval == 0:
+        if self.global_step % (getattr(self.trainer, "log_every_n_steps", 0) or 1) == 0:
             self.train_loss.reset()
+        return {"loss": loss, "stats": stats}
 
     def _log_step_number(self) -> None:
         """Loggers take this as the x of the entry. Their own count would start from 0."""
@@ -353,15 +349,13 @@ class SFTModule(ModuleState):
     # Evaluation
 
     def predict_step(self, batch: EvalBatch, batch_idx: int = 0) -> list[Prediction]:
-        """Hand a batch to the engine. Returns the predictions that have finished meanwhile.
-
-        The last step also returns those of the other processes, so that each gets all.
-        """
-        if batch.number == 0 or self.evaluation is None:
-            self.evaluation = Evaluation(self)
-        predictions = self.evaluation.step(batch)
-        self._to_score += [p for p in predictions if p.reference or p.is_text]
-        return predictions
+        """Returns the predictions that have finished since the step before."""
+        if batch.number == 0 or self.evaluator is None:
+            batches = lightning_compat.number_of_batches(self.trainer)
+            callbacks = lightning_compat.callbacks_of(self.trainer)
+            journal = next((each for each in callbacks if isinstance(each, Journal)), None)
+            self.evaluator = Evaluator(self.job, self.learner, self.plan, batches, journal)
+        return self.evaluator.step(batch)
 
     def validation_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
         return self.predict_step(batch, batch_idx)
@@ -370,152 +364,229 @@ class SFTModule(ModuleState):
         return self.predict_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._score()
-        self.log_dict({f"val/{name}": value for name, value in self.scores.items()})
-        if self._is_fitting:
+        self.log_dict({f"val/{name}": value for name, value in self._score().items()})
+        if self.job.trains:
             self._log_step_number()
 
     def on_test_epoch_end(self) -> None:
-        self._score()
-        self.log_dict({f"test/{name}": value for name, value in self.scores.items()})
+        self.log_dict({f"test/{name}": value for name, value in self._score().items()})
 
     def on_predict_epoch_end(self) -> None:
         self._score()  # Lightning allows no `self.log` here
 
-    def _score(self) -> None:
+    def _score(self) -> dict[str, float]:
+        evaluator, self.evaluator = self.evaluator, None  # which frees the KV cache on return
         require(
-            self.evaluation is None or self.evaluation.is_gathered,
+            evaluator is None or evaluator.has_exchanged,
             "Your evaluation step has left out a batch, so some predictions are unfinished. Call "
             "super() for each, and use trainer.limit_*_batches to evaluate fewer.",
         )
-        if self.evaluation:
-            self.evaluation.close()
-        self.evaluation = None  # which frees its KV cache
-        self.scoring, self.scores = evaluation.score(
-            self.metrics, self._to_score, self.trainer.strategy
-        )
-        self._to_score.clear()
+        self.result = evaluator.finish(self.metrics) if evaluator else EvaluationResult()
+        return self.result.scores
 
-    # Checkpoints. They hold the trainable parameters only: see ModuleState.
+    # The weights, from job to job
+
+    @property
+    def weights(self) -> TunedWeights | None:
+        """The values of the trainable parameters. None if the next job will make new ones."""
+        if self._learner:
+            return self._learner.weights
+        if self._stored_weights is None and self.adapter:
+            self._stored_weights = adapter_files.read_adapter(self.adapter, self.base.source)
+        return self._stored_weights
+
+    @property
+    def is_tuned(self) -> bool:
+        weights = self.weights
+        return weights is not None and not weights.is_initial
+
+    def start_from(self, weights: TunedWeights) -> None:
+        """Replace the weights. The model is dropped if they are for other parameters."""
+        kind = weights.finetuning.name
+        require(
+            kind == self.finetuning,
+            f"{weights.label} is of a run whose model.finetuning is {kind}. Set that here too.",
+        )
+        if not (self._learner and self._learner.replace_weights(weights)):
+            self._drop_learner()
+            self._stored_weights = weights
+
+    def runs_on(self, trainer: Trainer) -> bool:
+        return self._learner is not None and self._learner.parallelism is trainer.strategy
+
+    def unload(self) -> None:
+        """Free the model, and keep its weights for the next job. It is a collective."""
+        if self._learner:
+            self._stored_weights = self._learner.weights_to_keep()
+            self._drop_learner()
+
+    def _hold(self, learner: Learner) -> None:
+        self._learner, self.lm, self._stored_weights = learner, learner.lm, None
+
+    def _drop_learner(self) -> None:
+        if self._learner:
+            self._learner.parallelism.release()
+            self._learner = self.lm = self._plan = self.evaluator = None
+            gc.collect()  # hooks tie the model up in cycles, and the next one needs its memory
+
+    @property
+    def _is_run_by_trainer(self) -> bool:
+        return self._trainer is not None and self._trainer.state.status == "running"
+
+    # Checkpoints. They hold the trainable parameters, and no frozen weight.
 
     def on_save_checkpoint(self, checkpoint: CheckpointDict) -> None:
-        trained = self.current()
-        if not self.is_full:  # the same tensors under both keys, so that they are stored once
-            checkpoint["state_dict"].update(trained.tensors)
-        optimizer, schedule, settings, identity = None, {}, {}, self.identity()
-        if "optimizer_states" in checkpoint:  # not when only the weights are asked for
-            optimizer = self.parallelism.read_optimizer(self.lm)
-        if optimizer:
-            schedule, settings = self.schedule_settings(), self.training_settings()
-            identity |= self.data.identity()
-        ours = Checkpoint(
-            self.global_step,
-            trained,
-            optimizer,
-            schedule,
-            settings,
-            identity,
-            chosen={k: v for k, v in self.chosen_settings().items() if v not in ("auto", -1)},
+        has_optimizer = "optimizer_states" in checkpoint  # not if only the weights are asked for
+        job = self._training_job or self.job
+        ours = saving.make_checkpoint(
+            job, self.learner, self.global_step, has_optimizer, self._subclass_settings()
         )
         ours.add_to(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: CheckpointDict) -> None:
-        """The optimizer and the position in the data are restored by callbacks/resuming.py."""
-        if not self.is_run_by_trainer:  # `load_from_checkpoint` has taken the values already
+        """Take the checkpoint's weights, and its values for the settings that are auto."""
+        if not self._is_run_by_trainer:  # `load_from_checkpoint` has taken the weights already
             return
-        strategy = self.trainer.strategy
+        strategy, path = self.trainer.strategy, str(self.trainer.ckpt_path)
         checkpoint.update(collectives.as_on_first_rank(strategy, checkpoint, checkpoint["step"]))
-        ours = Checkpoint.of(checkpoint, str(self.trainer.ckpt_path))
-        # Lightning's own Trainer reads a checkpoint only now, after `setup` has chosen anew.
-        before = self.chosen_settings()
-        self.use_stored(ours.chosen)
-        self.choose_settings()
-        if self.chosen_settings() != before:
-            self._drop_model()
-        self.check_checkpoint(ours)
-        self.provenance = ours.weights.provenance
-        start = self.start if self.is_full and self.is_loaded else None
-        if start and start.digest() == ours.weights.digest():
-            self.origin = ours.weights.label
-            return  # the model was loaded from this very file
-        # Under Lightning's own Trainer, the model was built before the checkpoint was read.
-        self.start_from(ours.weights)
-        if not self.is_loaded:
-            self.data.read_splits()  # it may have brought new tokens
-            self._plan()
-            self.configure_model()
+        ours = Checkpoint.of(checkpoint, path, self.base.source)
+        self.base.check_matches(ours.weights)
+        # lit_sft's Trainer has set the job up from this checkpoint. Lightning's own Trainer reads
+        # the file only now, so its job may have to be set up again.
+        if not self.learner.was_loaded_from(ours.weights):
+            self.start_from(ours.weights)
+        job = self._describe_trainers_job(ours)
+        preflight.check_checkpoint(job)
+        if self._learner is None or job != self.job:
+            self._set_up(job)
+        self._job = job
+        if not job.trains:
+            self._training_data = TrainingData.of_checkpoint(checkpoint)
 
-    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.base.check_matches(checkpoint.weights)
-        if self._is_fitting:
-            checkpoint.check_resumable(self.identity() | self.data.identity())
+    def restore_training_state(self) -> None:
+        """At the start of `fit`, once the strategy has its optimizer."""
+        checkpoint = self.job.checkpoint
+        if checkpoint and checkpoint.optimizer:
+            self.learner.parallelism.write_optimizer(self.lm, checkpoint.optimizer)
+            lightning_compat.seek(self.trainer, checkpoint.step)
+            saving.log_resume(checkpoint, self.job, self._subclass_settings())
+        optim.replay_schedulers(self.trainer)  # a second `fit` of one Trainer needs this too
 
-    def identity(self) -> dict[str, Any]:
-        """The settings that a resumed run must share with its checkpoint."""
-        identity: dict[str, Any] = {
-            BASE: self.base.fingerprint,
-            "model.quantization": self.quantization,
-            "model.optimizer": self.optimizer,
-        }
-        if isinstance(self.method, Full):
-            identity["model.freeze"] = list(self.method.freeze)
-        return identity
-
-    def schedule_settings(self) -> dict[str, Any]:
-        return {
-            "lr_schedule": self.lr_schedule,
-            "learning_rate": self.learning_rate,
-            "warmup_steps": self.warmup_steps,
-            "total_steps": self.trainer.estimated_stepping_batches,
-        }
-
-    def training_settings(self) -> dict[str, Any]:
-        """What else decides the result, a subclass's own arguments too. A resume may change it."""
+    def _subclass_settings(self) -> dict[str, Any]:
         ours = inspect.signature(SFTModule).parameters
-        return {
-            "model.lora.dropout": self.lora.dropout,
-            "model.weight_decay": self.weight_decay,
-            "trainer.gradient_clip_val": trainer_support.max_grad_norm(self.trainer),
-            "trainer.precision": PRECISION_NAMES[self._trainer_dtype],
-            **{f"model.{name}": value for name, value in self.hparams.items() if name not in ours},
-        }
+        return {f"model.{name}": value for name, value in self.hparams.items() if name not in ours}
 
-    # What the hooks above take from the Trainer
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str],
+        map_location: Any = None,
+        hparams_file: str | os.PathLike[str] | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Rebuild the module from a checkpoint of any version. `kwargs` replace saved settings.
 
-    @property
-    def _is_fitting(self) -> bool:
-        return self.trainer.state.fn == "fit"
+        Lightning's own method would load all frozen weights at once, in every process. Here they
+        wait for a Trainer, which knows where they go, so `map_location` has no effect. The file
+        is always read with `weights_only=True`.
+        """
+        path = os.fspath(checkpoint_path)
+        content = read_checkpoint(path)
+        settings = content["hyper_parameters"]
+        if hparams_file:
+            settings = load_hparams_from_yaml(Path(hparams_file))
+        revision = Checkpoint.of(content, path).weights.config.get("revision")
+        settings = settings | {"adapter": None, "revision": revision}
+        parameters = inspect.signature(cls.__init__).parameters
+        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+            settings = {name: value for name, value in settings.items() if name in parameters}
 
-    @property
-    def _trainer_dtype(self) -> torch.dtype:
-        return dtype_of(self.trainer.precision, self.trainer.strategy.root_device.type)
+        module = cls(**settings | kwargs)
+        module.start_from(Checkpoint.of(content, path, module.base.source).weights)
+        module._training_data = TrainingData.of_checkpoint(content)
+        module.on_load_checkpoint(content)
+        _, others = saving.split_state_dict(content["state_dict"], module.spec)
+        module._load_own_state(others, strict=strict is not False)
+        return module
 
-    def _recipe(self) -> TrainingSettings | None:
-        if not self._is_fitting:
-            return None
-        return TrainingSettings(
-            global_batch_size=self.data.global_batch_size,
-            micro_batch_size=self.data.micro_batch_size,
-            optimizer=self.optimizer,
-            learning_rate=self.learning_rate,
-            weight_decay=self.weight_decay,
-            lr_schedule=self.lr_schedule,
-            warmup_steps=self.warmup_steps,
-            max_grad_norm=trainer_support.max_grad_norm(self.trainer),
+    # State dicts. torch would walk all of the model, but only what trains is state here.
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The trainable parameters, unsharded and in fp32, and whatever a subclass has added."""
+        with self._hiding_model():
+            state = super().state_dict(*args, **kwargs)
+        if self._state_dict_has_weights and (weights := self.weights):
+            state.update(gather_all(weights.tensors))
+        return state
+
+    def state_for_checkpoint(self) -> dict[str, Any]:
+        """`state_dict` without weights that are too large, which `on_save_checkpoint` adds."""
+        self._state_dict_has_weights = self.spec.method.finetuning.fits_in_memory
+        try:
+            return self.state_dict()  # which a subclass may override
+        finally:
+            self._state_dict_has_weights = True
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        tensors, others = saving.split_state_dict(state_dict, self.spec, self.lm)
+        present = self.weights
+        # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
+        if tensors or (strict and not self._is_run_by_trainer):
+            weights = saving.weights_of_state_dict(
+                tensors, self.spec, present, self._describe_use()
+            )
+            if self._is_run_by_trainer and present:  # the tensors are those of the checkpoint
+                weights = replace(weights, path=present.path, provenance=present.provenance)
+            self.start_from(weights)
+        return self._load_own_state(others, strict, assign)
+
+    def _load_own_state(self, state: Mapping[str, Any], strict: bool, assign: bool = False) -> Any:
+        """What a subclass has added."""
+        with self._hiding_model():
+            return super().load_state_dict(state, strict, assign)
+
+    @contextmanager
+    def _hiding_model(self) -> Iterator[None]:
+        lm, self.lm = self.lm, None
+        try:
+            yield
+        finally:
+            self.lm = lm
+
+    # Folders for other tools. Every process calls these, and the first one writes.
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapter in PEFT's layout."""
+        require(self.finetuning == LORA.name, "A full run has no adapter. Call save_model.")
+        self._save(Path(folder))
+
+    def save_model(self, folder: str | os.PathLike[str]) -> None:
+        """Write a full run's model, for transformers to load."""
+        require(
+            self.finetuning == FULL.name,
+            "This is a LoRA run. Call save_adapter, or use `lit_sft export`.",
         )
+        self._save(Path(folder))
 
-    def _planner(
-        self,
-        parallelism: Parallelism,
-        shape: ModelShape,
-        room: int,
-        kernel_versions: dict[str, str] | None = None,
-    ) -> BudgetPlanner:
-        data, recipe, device = self.data, self._recipe(), parallelism.device
-        steps = data.step_maker_for(shape, device) if recipe else None
-        workload = sizing.workload(self, data, steps)
-        if recipe:
-            workload = replace(workload, micro_batch_size=parallelism.micro_batch_size(recipe))
-        build = partial(self.build, self._trainer_dtype, self._is_fitting, preview=True)
-        tracer = sizing.tracer(self, build, device, kernel_versions)
-        return BudgetPlanner(shape, tracer, parallelism.dims, workload, room)
+    def save_to_run(self, run: Run) -> None:
+        """Write the run's adapter/ or model/, by the method that a subclass may have extended."""
+        product = self.job.spec.method.finetuning.product
+        getattr(self, f"save_{product}")(run.path / product)
+        self.learner.note_saved(run.path / product)
+
+    def _save(self, folder: Path) -> None:
+        weights = saving.require_weights(self.weights)
+        weights.check_complete()
+        write = partial(saving.write, self.spec, self.lm, self._describe_use(), folder)
+        if self._learner:
+            self._learner.read_on_first_rank(write)
+        elif self.global_rank == 0:
+            write(weights)
+
+    def _describe_use(self) -> saving.Usage:
+        datamodule = lightning_compat.datamodule_of(self._trainer) if self._trainer else None
+        return saving.Usage(self._training_data, self.adapter, datamodule, self.generation)

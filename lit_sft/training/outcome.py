@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from lit_sft.console import log
+from lit_sft.models.trained import FULL, LORA, Finetuning
 
 Verdict = Literal["helped", "helped a little", "learned nothing", "got worse"]
 
@@ -20,7 +21,7 @@ _FIRST_STEPS = 5  # the loss can fall so quickly that later steps no longer show
 _FEW_STEPS = 50
 _RATE_FACTOR = 5
 # Below these learning rates, more steps do little.
-_LOW_LORA_RATE, _LOW_FULL_RATE = 2e-4, 1e-5
+_LOW_RATES = {LORA: 2e-4, FULL: 1e-5}
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ class History:
     validation: dict[int, float]  # the loss by step; step 0 is before training
     best_step: int | None
     learning_rate: float
-    is_full: bool
+    finetuning: Finetuning
     limit: tuple[str, int]  # the option that has ended the run, and its value
 
     @property
     def low_rate(self) -> float:
-        return _LOW_FULL_RATE if self.is_full else _LOW_LORA_RATE
+        return _LOW_RATES[self.finetuning]
 
     @property
     def has_low_rate(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning import pytorch as pl
@@ -18,22 +18,22 @@ from lit_sft.console import log, show_log
 from lit_sft.device_memory import NeedsSmallerBudget
 from lit_sft.errors import UserError, require
 from lit_sft.models.precision import dtype_for_model, dtype_of
+from lit_sft.models.trained import FULL
 from lit_sft.parallel.base import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run.folder import Run, read_checkpoint
-from lit_sft.training import trainer_options, trainer_support
-from lit_sft.training.auto import Auto
+from lit_sft.training import lightning_compat, trainer_options
+from lit_sft.training.auto import Auto, Choices
 from lit_sft.training.callbacks import monitors
-from lit_sft.training.callbacks.ending import EndAllRanks
-from lit_sft.training.callbacks.interrupts import how_to_go_on
-from lit_sft.training.callbacks.run_folder import RunFolder
-from lit_sft.training.callbacks.saving import RunCheckpoint
-from lit_sft.training.choosing import RunLength
+from lit_sft.training.callbacks.checkpoints import RunCheckpoint
+from lit_sft.training.callbacks.run_folder import RunFolder, how_to_retry
+from lit_sft.training.callbacks.stopping import EndAllRanks
 from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.training.job import NO_LIMIT
 from lit_sft.training.launchers import as_launched
 from lit_sft.training.module import SFTModule
-from lit_sft.training.trainer_support import find
 
+T = TypeVar("T")
 CheckpointPath = str | Path | None
 # A count of batches, or a share of them. Lightning's own annotation can come out as `float | int`,
 # depending on what was imported before it, and the command line would then read 1 as "all".
@@ -107,11 +107,8 @@ class Trainer(pl.Trainer):
         trainer_options.check_options(given)
         if not log.hasHandlers():  # the program has not set logging up in its own way
             show_log()
-        self.root = Path(kwargs.get("default_root_dir") or "")
-        self.run = Run(Path(run).expanduser()) if run else None
-        self.resumed: Checkpoint | None = None  # what the present `fit` goes on from
-        self._trained: SFTModule | None = None
-        self.saves_checkpoints = kwargs.get("enable_checkpointing") is not False
+        self.extras = lightning_compat.TrainerExtras(not isinstance(max_epochs, int), Choices())
+        self._trained_module: SFTModule | None = None
         self._given_precision = precision
 
         accelerator = trainer_options.choose_accelerator(accelerator)
@@ -120,8 +117,7 @@ class Trainer(pl.Trainer):
         precision_plugin = chosen.make_precision_plugin(
             dtype_of(precision, accelerator), accelerator
         )
-        callbacks = trainer_options.with_our_callbacks(callbacks, given)
-        self.run_length = RunLength(max_epochs)
+        callbacks = trainer_options.with_our_callbacks(callbacks, given, run)
         counts_steps = isinstance(val_check_interval, int)
         if counts_steps and kwargs.get("check_val_every_n_epoch", 1) == 1:
             kwargs["check_val_every_n_epoch"] = None  # count on across epochs, as for checkpoints
@@ -131,9 +127,9 @@ class Trainer(pl.Trainer):
             "plugins": trainer_options.with_our_plugins(
                 kwargs.get("plugins"), precision_plugin, launch
             ),
-            "enable_progress_bar": find(callbacks, pl.callbacks.ProgressBar) is not None,
+            "enable_progress_bar": any(isinstance(c, pl.callbacks.ProgressBar) for c in callbacks),
             "enable_checkpointing": True,  # RunCheckpoint always runs, to write adapter/ or model/
-            "max_time": None,  # one of the callbacks has it
+            "max_time": None,  # the callback TimeLimit has it
             "enable_model_summary": False,
             "inference_mode": False,  # sharded weights are gathered in place
         }
@@ -142,7 +138,7 @@ class Trainer(pl.Trainer):
             strategy=chosen,
             devices=launch.devices,
             num_nodes=launch.num_nodes,
-            max_epochs=max_epochs if isinstance(max_epochs, int) else -1,  # until the data is read
+            max_epochs=max_epochs if isinstance(max_epochs, int) else NO_LIMIT,  # for now
             max_steps=max_steps,
             gradient_clip_val=gradient_clip_val,
             log_every_n_steps=log_every_n_steps,
@@ -154,16 +150,15 @@ class Trainer(pl.Trainer):
             gpus.check_architectures(torch.device("cuda", index) for index in self.device_ids)
 
     @property
-    def run_checkpoint(self) -> RunCheckpoint:
-        callback = find(self.callbacks, RunCheckpoint)
-        assert callback is not None
-        return callback
+    def run(self) -> Run | None:
+        """The run folder. If it was not named, the first job makes one."""
+        return self.callback(RunFolder).run
 
-    @property
-    def run_folder(self) -> RunFolder:
-        callback = find(self.callbacks, RunFolder)
-        assert callback is not None
-        return callback
+    def callback(self, kind: type[T]) -> T:
+        """One of the callbacks that this Trainer always has."""
+        found = lightning_compat.find_callback(self, kind)
+        assert found is not None
+        return found
 
     # Each of the four loops is Lightning's own, inside `_job`.
 
@@ -220,84 +215,75 @@ class Trainer(pl.Trainer):
     def _job(
         self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
     ) -> Iterator[dict[str, Any]]:
-        ending = find(self.callbacks, EndAllRanks)
-        assert ending is not None
+        ending = self.callback(EndAllRanks)
         try:
             yield self._begin(stage, model, data, ckpt_path)
         except NeedsSmallerBudget as error:
-            message = f"{error.reason} {how_to_go_on(self, stage, error.options)}".strip()
+            message = f"{error.reason} {how_to_retry(self, stage, error.options)}".strip()
             ending.announce(message)
             raise UserError(message) from error.__cause__
         finally:
             ending.stop_watching()
-            self.run_folder.unlock()
+            self.callback(RunFolder).unlock()
 
     def _begin(
         self, stage: str, model: Any, data: Any, ckpt_path: CheckpointPath
     ) -> dict[str, Any]:
-        """Read the checkpoint and look for faults, before any other process is started."""
+        """Read the checkpoint and look for mistakes, before any other process is started."""
         if model is None:  # as in Lightning, use the previous model with its best checkpoint
             model, ckpt_path = self.lightning_module, ckpt_path or "best"
         if not isinstance(model, SFTModule):
             raise UserError(f"lit_sft's Trainer runs an SFTModule, not a {type(model).__name__}.")
         self.datamodule = data or self.datamodule
-        data = trainer_support.datamodule_of(self)
-        self._hand_over_to(model)
+        data = lightning_compat.datamodule_of(self)
+        data.forget_splits()  # a job that was refused here has left them behind
+        # The strategy serves one module at a time, and may hold the previous module's weights.
+        previous = self.lightning_module
+        if previous is not model and isinstance(previous, SFTModule) and previous.runs_on(self):
+            previous.unload()
         # A folder that does not exist yet is locked in `setup`, so a refused job leaves none.
         if self.run and self.run.path.exists() and self.is_global_zero:
-            self.run_folder.lock(self.run, stage, is_tuned=bool(ckpt_path or model.origin))
-        path = self._find_checkpoint(ckpt_path) if ckpt_path else None
-        checkpoint = Checkpoint.of(read_checkpoint(path), path) if path else None
-        if checkpoint:  # it decides which parameters train, so it must come first
-            model.start_from(checkpoint.weights)
-        model.trainer = self
-        if checkpoint or stage == "fit":
-            model.use_stored(checkpoint.chosen if checkpoint else {})
-        if stage == "fit":
-            monitors.check_before_training(self, model)
-            self.resumed = checkpoint
-            self._refuse_overwriting(model, path)
+            self.callback(RunFolder).lock(self.run, stage, bool(ckpt_path) or model.is_tuned)
 
+        path = self._find_checkpoint(ckpt_path) if ckpt_path else None
+        self.extras.checkpoint = None
+        if path:  # it decides which parameters train, so it is read before the model is built
+            self.extras.checkpoint = Checkpoint.of(read_checkpoint(path), path, model.base.source)
+            model.start_from(self.extras.checkpoint.weights)
+        if stage == "fit":
+            monitors.check_names(self, model, self.callback(RunCheckpoint).monitor)
+            self._refuse_overwriting(model, path)
         self._choose_precision(model)
+
+        model.trainer = data.trainer = self
         self.state.fn = TrainerFn(stage)
         if self._starts_other_processes:
-            # Lightning calls these again, but only once all have started and joined.
-            data.trainer = self
+            # Lightning calls these again, but only once all processes have started and joined.
             self.strategy.connect(model)
             data.prepare_data()
             model.prepare_data()
-        # `configure_callbacks` does these too, but a subclass may have replaced it.
-        trainer_support.check_trainer(self)
-        trainer_support.hide_clip_value(self)
+        lightning_compat.missing_callbacks(self)  # a subclass may have replaced the hook that does
         return {"model": model, "datamodule": data, "ckpt_path": path}
-
-    def _hand_over_to(self, model: SFTModule) -> None:
-        """The strategy serves one module at a time, and may hold the previous one's values."""
-        previous = self.lightning_module
-        if previous is model or not isinstance(previous, SFTModule):
-            return
-        if getattr(previous, "parallelism", None) is self.strategy:
-            previous.unload()
 
     def _choose_precision(self, model: SFTModule) -> None:
         """The default depends on the model, which was not known when the plugin was made."""
         device = self.strategy.root_device.type
-        dtype = dtype_for_model(model.source, self._given_precision, device)
-        if dtype != dtype_of(self.precision, device):  # else keep fp16's loss scale
+        dtype = dtype_for_model(model.base.source, self._given_precision, device)
+        if dtype != dtype_of(self.precision, device):  # or else fp16's loss scale is kept
             self.strategy.precision_plugin = self.strategy.make_precision_plugin(dtype, device)
 
     def _refuse_overwriting(self, model: SFTModule, checkpoint: str | None) -> None:
         if self.global_step > 0 and checkpoint is None:  # a second `fit` goes on in the same run
             require(
-                model is self._trained,
-                "This Trainer has trained another module, and would go on with that one's run and "
-                "step count. Make a new Trainer.",
+                model is self._trained_module,
+                "This Trainer has trained another module, and would go on with that module's run "
+                "and step count. Make a new Trainer.",
             )
         elif self.run:
             self.run.refuse_overwriting(checkpoint)
-            if model.is_full:
+            if model.finetuning == FULL.name:
                 self.run.refuse_replacing_model()
-        self._trained = model
+        self._trained_module = model
 
     def _find_checkpoint(self, ckpt_path: str | Path) -> str:
         best = getattr(self.checkpoint_callback, "best_model_path", "")

@@ -2,10 +2,11 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 from lightning import pytorch as pl
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint, ProgressBar
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
@@ -17,26 +18,20 @@ from lit_sft.models.precision import default_device
 from lit_sft.parallel import DDP, SingleDevice
 from lit_sft.parallel.base import SFTStrategy
 from lit_sft.parallel.from_lightning import convert
-from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.baseline import Baseline
-from lit_sft.training.callbacks.compatibility import ManualOptimization
-from lit_sft.training.callbacks.display import Display
-from lit_sft.training.callbacks.ending import EndAllRanks
-from lit_sft.training.callbacks.guards import FiniteGuard
-from lit_sft.training.callbacks.interrupts import Interrupts
-from lit_sft.training.callbacks.predictions import PredictionWriter
+from lit_sft.training.callbacks.checkpoints import RunCheckpoint
+from lit_sft.training.callbacks.display import Display, Status
+from lit_sft.training.callbacks.monitors import EarlyStoppingSetup
 from lit_sft.training.callbacks.progress import Progress
-from lit_sft.training.callbacks.provenance import TrackProvenance
-from lit_sft.training.callbacks.registration import RegisterRun
-from lit_sft.training.callbacks.resuming import Resume
+from lit_sft.training.callbacks.results import ResultsWriter
 from lit_sft.training.callbacks.run_folder import RunFolder
-from lit_sft.training.callbacks.saving import RunCheckpoint
+from lit_sft.training.callbacks.stopping import EndAllRanks, Interrupts
 from lit_sft.training.callbacks.summary import Summary
-from lit_sft.training.callbacks.time_limit import TimeLimit
 from lit_sft.training.launchers import Launch
-from lit_sft.training.trainer_support import find
+from lit_sft.training.lightning_compat import ExtraHooks, TimedCheckpoints, TimeLimit
 
-# Lightning's options that would do nothing here, or harm: the value they keep, and what to use.
+# Lightning's options that would do nothing here, or do harm. Each has the value that it must
+# keep, and the advice for a user who sets it.
 _FIXED = {
     "accumulate_grad_batches": (
         1,
@@ -95,7 +90,7 @@ def choose_strategy(strategy: str | Strategy, accelerator: str, launch: Launch) 
 
 
 def _as_list(given: Any) -> list[Any]:
-    """Lightning takes one, several or none."""
+    """Lightning takes one callback or plugin, several, or none."""
     if isinstance(given, list | tuple):
         return list(given)
     return [] if given is None else [given]
@@ -114,28 +109,37 @@ def with_our_plugins(given: Any, precision: Precision, launch: Launch) -> list[A
 
 
 def with_our_callbacks(
-    given: list[Callback] | Callback | None, options: dict[str, Any]
+    given: list[Callback] | Callback | None,
+    options: dict[str, Any],
+    run: str | os.PathLike[str] | None,
 ) -> list[Callback]:
     theirs = _as_list(given)
+
+    def of_kind(kind: type) -> list[Any]:
+        return [callback for callback in theirs if isinstance(callback, kind)]
+
     require(
-        options.get("enable_checkpointing") is not False or not find(theirs, ModelCheckpoint),
+        options.get("enable_checkpointing") is not False or not of_kind(ModelCheckpoint),
         "There is a ModelCheckpoint, but trainer.enable_checkpointing is false. Drop one of them.",
     )
-    run_folder = find(theirs, RunFolder) or RunFolder(options)
-    run_checkpoint = find(theirs, RunCheckpoint) or RunCheckpoint()
-    theirs = [callback for callback in theirs if callback not in (run_folder, run_checkpoint)]
-    wants_bar = options.get("enable_progress_bar") is not False and out.is_interactive
-    if wants_bar and not find(theirs, pl.callbacks.ProgressBar):
-        theirs.append(Display())
+    checkpoints = next(iter(of_kind(RunCheckpoint)), None) or RunCheckpoint()
+    theirs = [callback for callback in theirs if callback is not checkpoints]
+    run_folder = RunFolder(Path(run).expanduser() if run else None, options, checkpoints.settings)
     time_limit = TimeLimit(options["max_time"]) if options.get("max_time") is not None else None
+    baseline, progress, results = Baseline(), Progress(time_limit), ResultsWriter()
+
+    def read_status() -> Status:
+        return progress.position, progress.stats, baseline.progress or results.progress
+
+    wants_bar = options.get("enable_progress_bar") is not False and out.is_interactive
+    if wants_bar and not of_kind(ProgressBar):
+        theirs.append(Display(read_status))
     if time_limit:
         theirs.append(time_limit)
-    baseline, progress = Baseline(), Progress(time_limit)
-    # The guard comes before all that could save a bad step. Lightning moves the callbacks that
-    # write checkpoints to the end, so those see every other callback's latest state.
-    first = [monitors.EarlyStoppingSetup(), run_folder, Resume(), FiniteGuard(), TrackProvenance()]
     # The baseline comes before `progress`, so that its time is no part of the first step's.
-    reporting = [RegisterRun(), baseline, progress, PredictionWriter()]
-    summary = Summary(progress, baseline)
-    last = [ManualOptimization(), EndAllRanks(), summary, run_checkpoint, Interrupts()]
-    return [*first, *reporting, *theirs, *last]
+    first = [ExtraHooks(), EarlyStoppingSetup(), run_folder, baseline, progress, results]
+    # Lightning moves the callbacks that write checkpoints to the end, so they see every other
+    # callback's latest state.
+    summary = Summary(progress, baseline, checkpoints)
+    last = [TimedCheckpoints(), EndAllRanks(), summary, checkpoints, Interrupts(checkpoints)]
+    return [*first, *theirs, *last]

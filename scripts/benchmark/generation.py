@@ -55,8 +55,8 @@ def _ours(work: Workload, arguments: list[str]) -> Result:
 def _theirs(work: Workload, arguments: list[str]) -> Result:
     """transformers' `generate`, in batches of 8 in file order."""
     cli = work.cli("test", "--base", *arguments)
-    cli.datamodule.read_splits("test")
-    samples, chat_format = cli.datamodule.splits["test"], cli.datamodule.format
+    data = cli.datamodule.read_splits("test")
+    samples, chat_format = data.splits["test"], data.format
     sequences = (samples.sequence(index, -1) for index in range(len(samples)))
     prompts = [torch.tensor(s.ids[: s.prompt_length]) for s in sequences]
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype, device_map=DEVICE)

@@ -24,6 +24,7 @@ from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models import build
+from lit_sft.models.build import build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.parallel.base import ParallelDims
@@ -61,8 +62,8 @@ class Probe(Callback):
             self.training = self._peak()
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        shape = module.shape
-        estimate = replace(module.recovery.planner.needs(module.budget), generation=0).memory
+        shape = module.learner.shape
+        estimate = replace(module.plan.planner.needs(module.plan.budget), generation=0).memory
         paper = _by_the_zero_paper(shape.trained, trainer.strategy.dims)
         size = shape.frozen + shape.trained
         self.figures = [self.loading, self.training, self._peak(), estimate, paper, size]
@@ -82,7 +83,7 @@ def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str
     torch.set_num_threads(1)
     cli, probe = work.cli("fit", *arguments), Probe()
     cli.trainer.strategy.connect(cli.model)  # as `fit` does before it builds a model
-    cli.model.build(torch.float32)  # an empty model, so that its imports count as idle
+    build_model(cli.model.spec)  # an empty model, so that its imports count as idle
     cli.trainer.callbacks.append(probe)
     cli.trainer.fit(cli.model, cli.datamodule)
     return probe.figures

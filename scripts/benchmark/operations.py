@@ -76,8 +76,7 @@ def _count(work: Workload, records: int, gathers: bool) -> tuple[dict[str, int],
             return result
 
     cli = work.cli("fit", f"--data.global_batch_size={records}", "--data.max_samples=64")
-    data = cli.datamodule
-    data.read_splits("fit")
+    data = cli.datamodule.read_splits()
     maker = data.step_maker(packed=True, gather_cost=0 if gathers else _COST_ON_THE_13B)
     (pack,) = maker.step(0, PackLimit(), DataShard()).packs
     lm = build_model(

@@ -35,8 +35,7 @@ def _tokenise(work: Workload, file: str) -> tuple[float, int]:
     os.environ["LIT_SFT_CACHE"] = str(work.folder / "cache")
     data = work.cli("fit", "--data.train", file).datamodule
     start = time.perf_counter()
-    data.read_splits("fit")
-    data.step_maker(packed=True).step(0, PackLimit(records=8), DataShard())
+    data.read_splits().step_maker().step(0, PackLimit(records=8), DataShard())
     return time.perf_counter() - start, peak_memory()
 
 

@@ -15,7 +15,7 @@ from lit_sft.console import print_table
 from lit_sft.data.batches.loaders import Step
 from lit_sft.data.batches.order import Order
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models.build import initial_values
+from lit_sft.models.build import build_model, initial_values
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import moe
 from lit_sft.models.nn.recompute import MODES
@@ -109,14 +109,20 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM
     from trl import SFTConfig, SFTTrainer
 
-    job.datamodule.prepare_data()
-    samples = job.datamodule.splits["train"]
+    data = job.datamodule.read_splits()
+    samples = data.splits["train"]
     steps = map(Order(len(samples), BATCH, seed=42).records, range(len(samples) // BATCH))
     order = [sample for step in steps for i in step for sample in samples.sequences(i)]
     rows = [{"input_ids": sample.ids, "labels": sample.labels} for sample in order]
-    stored = torch.float32 if job.model.is_full else work.dtype  # fp32 master weights, like ours
+    stored = (
+        torch.float32 if work.finetuning == "full" else work.dtype
+    )  # fp32 master weights, like ours
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=stored, device_map=DEVICE)
-    lora = None if job.model.is_full else LoraConfig(**job.model.build(work.dtype).tuning)
+    lora = (
+        None
+        if work.finetuning == "full"
+        else LoraConfig(**build_model(job.model.spec, dtype=work.dtype).tuning)
+    )
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
     settings |= {"use_cpu": DEVICE == "cpu"}
     settings |= {"bf16": work.dtype == torch.bfloat16, "fp16": work.dtype == torch.float16}
@@ -126,7 +132,7 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
             str(job.trainer.run.path), report_to=[], save_strategy="no", **settings | options
         ),
         train_dataset=Dataset.from_list(rows),
-        processing_class=job.datamodule.format.tokenizer,
+        processing_class=data.format.tokenizer,
         peft_config=lora,
     )
 
@@ -166,12 +172,11 @@ def _weights_per_token(lm: CausalLM) -> tuple[float, float]:
 def _limit(work: Workload, steps: int) -> tuple[float, float]:
     """The best matmul rate at the model's sizes, and the operations that one token needs."""
     job = _job(work, steps)
-    job.datamodule.prepare_data()
-    lm = job.model.build(work.dtype)
-    shape, samples = ModelShape.of(lm), job.datamodule.splits["train"]
+    lm = build_model(job.model.spec, dtype=work.dtype)
+    shape, samples = ModelShape.of(lm), job.datamodule.read_splits().splits["train"]
     lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
     # A weight is used in the forward pass, for its input's gradient, and if it trains for its own.
-    uses = 3 if job.model.is_full else 2
+    uses = 3 if work.finetuning == "full" else 2
     own, added = _weights_per_token(lm)
     needed = 2 * uses * (own + shape.embedding * answers.sum() / lengths.sum())
     needed += 6 * (added + shape.layers * shape.query_width * (lengths**2).sum() / lengths.sum())
@@ -278,7 +283,9 @@ def _curves(work: Workload, steps: int) -> list[list[float]]:
     options = {"learning_rate": 2e-3, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
     job = _job(work, steps, *settings)
     trainer = _trl_trainer(work, job, _PLAIN | options | {"logging_steps": 1})
-    set_peft_model_state_dict(trainer.model, initial_values(job.model.build(work.dtype), 42))
+    set_peft_model_state_dict(
+        trainer.model, initial_values(build_model(job.model.spec, dtype=work.dtype), 42)
+    )
     trainer.train()
     job.trainer.fit(job.model, job.datamodule)
     theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

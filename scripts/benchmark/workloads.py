@@ -154,7 +154,8 @@ class Workload:
         cli = CLI(command, [*usual, *arguments])
         if self.model != SMOLLM:
             vocabulary = config_of(self.name)["vocab_size"]
-            cli.datamodule.format = _Folded(load_tokenizer(self.model), vocabulary)
+            folded = _Folded(load_tokenizer(self.model), vocabulary)
+            cli.datamodule.chat_format = lambda *_: folded
         return cli
 
     def remove_runs(self) -> None:

@@ -26,8 +26,7 @@ def forest_of(sequences):
 def step_maker(model, train, **options):
     options = {"val_size": 0, "global_batch_size": 256} | options
     data = SFTDataModule(model, train=str(train), **options)
-    data.read_splits("fit")
-    return data.step_maker(packed=True)
+    return data.read_splits().step_maker()
 
 
 @given(size=st.integers(1, 200), batch=st.integers(1, 64), seed=SMALL, epoch=SMALL)

@@ -277,7 +277,7 @@ def test_what_cannot_be_migrated(cli, text, words):
 def test_a_full_or_frozen_run_trains_the_same_weights(migrated, models, options, trained):
     config, said = migrated("run.yaml", f"model_name_or_path: {models['llama']}\n{options}")
     assert "Not carried over" not in said
-    lm = SFTModule(**config["model"]).build(torch.float32)
+    lm = tiny.empty_model(SFTModule(**config["model"]))
     assert list(lm.trainable) == [name for name in lm.loader.shapes if re.search(trained, name)]
 
 

@@ -162,7 +162,7 @@ def test_deepspeed_accepts_the_nvme_config(models):
 
     arguments = ["--config=zero3_nvme", f"--model.name_or_path={models['13b']}"]
     cli = CLI("fit", [*arguments, "--trainer.devices=1"])
-    cli.trainer.strategy.check(cli.model.build(torch.float32), None)
+    cli.trainer.strategy.check(tiny.empty_model(cli.model), None)
     zero = DeepSpeedZeroConfig(**cli.trainer.strategy.config["zero_optimization"])
     assert (zero.stage, zero.offload_param.device) == (3, "nvme")
 

@@ -17,7 +17,6 @@ from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul
 from lit_sft.parallel.base import ParallelDims
-from lit_sft.training import sizing
 from tests import families, tiny
 from tests.extensions import Smoothed
 
@@ -115,10 +114,13 @@ def test_the_same_for_a_record_of_many_blocks_and_tiles(model, kind, mode):
 def test_a_loss_that_calls_logits_is_counted(tmp_path):
     path = tiny.other("llama", tmp_path, **SIZES | {"vocab_size": 16000})
     module, build = Smoothed(path), partial(build_model, ModelSpec(path, LORA))
-    traced = sizing.tracer(module, build, CPU).trace(ONE, PACK, "none").peak
+    traced = Tracer(build, CPU, module.loss_to_trace()).trace(ONE, PACK, "none").peak
     real = real_peak(tiny.load(path, LORA), PACK, module.compute_loss)
     assert traced == pytest.approx(real, rel=0.1)
-    assert traced > 1.2 * sizing.tracer(SFTModule(path), build, CPU).trace(ONE, PACK, "none").peak
+    assert (
+        traced
+        > 1.2 * Tracer(build, CPU, SFTModule(path).loss_to_trace()).trace(ONE, PACK, "none").peak
+    )
 
 
 class Stateful(SFTModule):
@@ -141,14 +143,14 @@ class Stateful(SFTModule):
 
 def test_tracing_leaves_the_users_module_as_it_was(model):
     module = Stateful(model("llama"))
-    tracer = sizing.tracer(module, partial(module.build, torch.float32), CPU)
+    tracer = Tracer(partial(tiny.empty_model, module), CPU, module.loss_to_trace())
     before = torch.get_rng_state(), random.getstate()
     assert tracer.trace(ONE, PACK, "none").peak
     assert (tracer.loss_problem, tracer.model_problem) == (None, None)
     assert (module.calls, module.seen, module.total.item(), module.counts.item()) == (0, [], 0, 0)
     assert torch.equal(before[0], torch.get_rng_state())
     assert before[1] == random.getstate()
-    assert not hasattr(module, "lm")
+    assert module.lm is None
 
 
 class ReadsValues(SFTModule):
@@ -159,7 +161,9 @@ class ReadsValues(SFTModule):
 
 def test_a_loss_that_reads_values_is_sized_as_one_that_calls_logits(tmp_path):
     path = tiny.other("llama", tmp_path, **SIZES | {"vocab_size": 16000})
-    tracer = sizing.tracer(ReadsValues(path), partial(build_model, ModelSpec(path, LORA)), CPU)
+    tracer = Tracer(
+        partial(build_model, ModelSpec(path, LORA)), CPU, ReadsValues(path).loss_to_trace()
+    )
 
     def from_logits(answers):
         return torch.nn.functional.cross_entropy(answers.logits(), answers.targets)

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import (
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 from lit_sft import SFTModule, Trainer, UserError, parallel
+from tests import tiny
 
 
 def converted(strategy):
@@ -23,7 +24,7 @@ def converted(strategy):
 
 def deepspeed_config(strategy, model):
     ours = converted(strategy)
-    ours.check(SFTModule(model).build(torch.float16), None)
+    ours.check(tiny.empty_model(SFTModule(model), torch.float16), None)
     return ours.config
 
 

@@ -27,7 +27,7 @@ def roomy(tmp_path_factory):
 
 def chosen(model, train, *arguments):
     words = [*arguments, f"--model.name_or_path={model}", f"--data.train={train}"]
-    return CLI("check", words).choose_as_fit_would()
+    return CLI("check", words).describe_fit()[1]
 
 
 def written(name, rows):
@@ -72,8 +72,7 @@ def test_the_rate_follows_the_width_and_what_trains(python, files):
 
 def test_the_lengths_hold_the_longest_record_and_answer(python, roomy):
     data = SFTDataModule(roomy, train=written("a.json", [tiny.dialogue("a", "x" * 1500)]))
-    data.read_splits()
-    assert data.splits["train"].column("longest_answer").tolist() == [1501]
+    assert data.read_splits().splits["train"].column("longest_answer").tolist() == [1501]
     values = chosen(roomy, "a.json")
     assert (values["data.max_length"], values["model.generation.max_new_tokens"]) == (2048, 4096)
     past = written("b.json", [tiny.dialogue(*["x" * 900] * 12)])
@@ -84,11 +83,10 @@ def test_the_lengths_hold_the_longest_record_and_answer(python, roomy):
 def test_the_stored_length_gives_the_tokens_that_auto_gave(python, roomy, answer):
     file = written("a.json", [{"text": "x" * 5000}, tiny.dialogue("a", "x" * answer)])
     first = SFTDataModule(roomy, train=file)
-    first.read_splits()
+    identity = first.read_splits().identity()
     again = SFTDataModule(roomy, train=file, max_length=first.max_length)
-    again.read_splits()
     assert first.max_length == (1024 if answer == 1 else 2048)
-    assert again.identity() == first.identity()
+    assert again.read_splits().identity() == identity
 
 
 def test_a_run_stores_the_numbers_and_later_prompts_are_not_cut_to_them(python, roomy, logged):
@@ -112,8 +110,7 @@ def test_a_run_stores_the_numbers_and_later_prompts_are_not_cut_to_them(python, 
 
     def cut(*arguments):
         later = CLI("test", ["--run=run", *arguments]).datamodule
-        later.read_splits("test")
-        return later.splits["test"].column("truncated").tolist()
+        return later.read_splits("test").splits["test"].column("truncated").tolist()
 
     assert (cut(), cut("--data.max_length=1024")) == ([False], [True])
     trainer.test(model, data)

@@ -64,8 +64,9 @@ def test_a_dialogues_loss_is_that_of_its_answers_each_alone(python, kind, templa
 def test_what_a_dialogues_sequences_share_is_computed_once(python, models):
     job = job_on(models["llama"], [tiny.dialogue(*["rain", "noon"] * 3)])
     data = job.data(chat_template=tiny.template("thinking"), max_length=256)
-    job.ours(max_epochs=1).fit(job.module(), data)
-    sequences = data.splits["train"].sequences(0)
+    module = job.module()
+    job.ours(max_epochs=1).fit(module, data)
+    sequences = module.job.data.splits["train"].sequences(0)
     prefixes = {tuple(s.inputs[:end]) for s in sequences for end in range(1, len(s.inputs) + 1)}
     assert len(sequences) == 3
     assert next(iter(data.train_dataloader())).computed_tokens == len(prefixes)
@@ -116,9 +117,8 @@ def test_generation_thinks_as_most_of_an_epochs_answers_do(
     other = tiny.write(Path("other.json"), [tiny.dialogue("rain", REPLIES["rain"])] * reasoned)
     train = [{"path": "rows.json", "weight": 0.5}, {"path": other, "weight": weight}]
     data = job.data(train=train, chat_template=tiny.template("thinking"), thinking=thinking)
-    data.read_splits("test")
-    sample = data.splits["test"].sequence(0, -1)
-    prompt = data.format.tokenizer.decode(sample.ids[: sample.prompt_length])
+    sample = data.read_splits("test").splits["test"].sequence(0, -1)
+    prompt = data.chat_format().tokenizer.decode(sample.ids[: sample.prompt_length])
     assert prompt.endswith("assistant\n" if thinks else "</think>\n\n")
 
 

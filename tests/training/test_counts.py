@@ -60,17 +60,15 @@ def test_overlap_counts_the_inputs_that_the_weights_were_trained_on(python, cli,
 def test_the_hashes_that_runs_have_stored_stay_valid(python):
     rows = [{"instruction": "title", "input": "雨 stops", "output": "a"}, tiny.dialogue(*"abcd")]
     data = python.data(test=tiny.write(Path("a.json"), rows))
-    data.read_splits("test")
     stored = [341965155604583133, 1201087300252504709, 5330298953647369683, 6533178538450921279]
-    assert overlap.hashes_of(data.splits["test"]).tolist() == stored
+    assert overlap.hashes_of(data.read_splits("test").splits["test"]).tolist() == stored
 
 
 def test_an_input_that_many_records_share_makes_no_copies(python):
     def split(*questions):
         rows = [{"instruction": question, "input": "none", "output": "a"} for question in questions]
         data = python.data(test=tiny.write(Path("a.json"), rows))
-        data.read_splits("test")
-        return data.splits["test"]
+        return data.read_splits("test").splits["test"]
 
     hashes = overlap.hashes_of(split("rain", "town"))
     assert overlap.find(split("Rain", "noon"), hashes).tolist() == [True, False]

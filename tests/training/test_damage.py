@@ -179,8 +179,7 @@ def test_the_token_cache(python, monkeypatch, suffix, logged):
     data = python.data()
 
     def samples():
-        data.read_splits("test")
-        test = data.splits.pop("test")
+        test = data.read_splits("test").splits["test"]
         data.teardown()
         return test.notes, [(test.sequences(n), test.record(n).fields) for n in range(len(test))]
 

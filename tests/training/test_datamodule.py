@@ -12,8 +12,7 @@ from tests import tiny
 
 def prepared(model, stage="fit", **options):
     data = SFTDataModule(model, **{"max_length": 96} | options)
-    data.read_splits(stage)
-    return data.splits
+    return data.read_splits(stage).splits
 
 
 def test_the_cache_follows_content_tokenizer_template_and_limit(models, tmp_path):

@@ -141,7 +141,7 @@ def test_a_model_that_overflows_in_fp16_is_never_exported_so_by_default(
 def test_a_better_step_is_shown_beside_the_exported_one(python, capsys):
     worst_is_best = RunCheckpoint(monitor="val/loss", mode="max")
     trainer, _ = python.fit(run="run", callbacks=[worst_is_best], val_check_interval=3, **QUICK)
-    losses = [f"{trainer.run_checkpoint.scores[step]['val/loss']:.4g}" for step in (3, 6)]
+    losses = [f"{trainer.callback(RunCheckpoint).scores[step]['val/loss']:.4g}" for step in (3, 6)]
 
     def said(out, **options):
         capsys.readouterr()

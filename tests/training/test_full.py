@@ -92,7 +92,7 @@ def test_the_head_learns_from_a_loss_that_weighs_tokens_and_from_several_chunks(
     ],
 )
 def test_freeze_patterns(models, patterns, frozen):
-    lm = SFTModule(models["tied"], finetuning="full", freeze=patterns).build(torch.float32)
+    lm = tiny.empty_model(SFTModule(models["tied"], finetuning="full", freeze=patterns))
     names = lm.loader.shapes.keys() - lm.trainable.keys()
     assert {name.removeprefix("model.layers.") for name in names} == frozen
 
@@ -123,7 +123,7 @@ def test_a_z_loss_is_refused_and_lora_says_that_it_leaves_it_out(python, logged)
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"z_loss_weight": 2e-4}))
     with pytest.raises(UserError, match=r"z_loss_weight to 0\.0002"):
         python.fit(module=full(python))
-    python.module().build(torch.float32)
+    tiny.empty_model(python.module())
     assert "z_loss_weight" in logged.text
 
 
@@ -282,7 +282,7 @@ def test_a_resume_keeps_the_scores_and_the_best_checkpoint(python):
     unbroken = fit()
     stopped = fit(Stop(6), run="run")
     for trainer in (fit(ckpt_path=stopped.run.last_checkpoint), fit(run="run", ckpt_path="last")):
-        assert trainer.run_checkpoint.scores == unbroken.run_checkpoint.scores
+        assert trainer.callback(RunCheckpoint).scores == unbroken.callback(RunCheckpoint).scores
         assert Checkpoint.load(trainer.run.best_checkpoint).step == 3
 
 
@@ -293,7 +293,7 @@ def test_a_resume_keeps_a_best_step_that_was_validated_off_the_schedule(python):
 
     fit(max_steps=2)
     trainer = fit(ckpt_path="last")
-    assert list(trainer.run_checkpoint.scores) == [2, 3, 6]
+    assert list(trainer.callback(RunCheckpoint).scores) == [2, 3, 6]
     assert Checkpoint.load(trainer.run.best_checkpoint).step == 2
     assert {path.stem for path in trainer.run.checkpoints.iterdir()} == {"best", "last"}
 

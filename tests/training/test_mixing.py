@@ -51,8 +51,8 @@ def test_each_epoch_has_the_shares_and_no_record_is_favoured(sizes, weights):
 
 def test_each_source_has_its_own_keys(python, sources):
     data = python.data(train=sources)
-    data.read_splits("fit")
-    train, steps = data.splits["train"], data.step_maker(packed=True).order
+    data = data.read_splits()
+    train, steps = data.splits["train"], data.step_maker().order
     assert train.record(8) == tiny.record(tiny.records(12)[8])
     assert train.record(9) == tiny.record(tiny.dialogue("1", "a"))
     epoch = np.concatenate([steps.records(step) for step in range(steps.steps_per_epoch)])

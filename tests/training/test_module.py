@@ -16,7 +16,6 @@ from lit_sft import Assistant, Lora, SFTDataModule, SFTModule, UserError
 from lit_sft.cli.parser import CLI
 from lit_sft.metrics.collection import NAMES
 from lit_sft.parallel import FSDP
-from lit_sft.training.trainer_support import find
 from tests import tiny
 from tests.e2e.faults import Strike
 from tests.extensions import GRADIENT_HOOKS, Hooks, Smoothed, WithMomentum
@@ -168,7 +167,7 @@ def test_a_subclass_trains_on_its_own_loss(python):
     plain = {"optimizer": "sgd", "learning_rate": 0.5, "lora": Lora(dropout=0)}
     module = python.module(Smoothed, smoothing=0.3, **plain)
     module.configure_model()
-    lm = tiny.load(python.name, start=module.current())
+    lm = tiny.load(python.name, start=module.learner.snapshot())
     python.ours(max_steps=1, gradient_clip_val=0).fit(module, python.data(global_batch_size=19))
 
     form = tiny.form(python.name)
@@ -383,4 +382,4 @@ def test_lightnings_trainer_with_another_strategy_says_to_use_ours(python, strat
 def test_a_time_limit_from_python_holds_for_a_resume_by_the_command(python):
     python.fit(run="run", max_epochs=1, max_time=timedelta(hours=2))
     trainer = CLI("fit", ["--run=run", "--ckpt_path=last"]).trainer
-    assert find(trainer.callbacks, Timer).time_remaining() == 7200
+    assert trainer.callback(Timer).time_remaining() == 7200

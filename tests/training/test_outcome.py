@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lit_sft import Lora
+from lit_sft.models.trained import LORA
 from lit_sft.training.callbacks.baseline import Baseline
 from lit_sft.training.outcome import History, judge
 from tests import tiny
@@ -15,7 +16,7 @@ from tests.e2e.faults import Stop
 
 
 def outcome(training, validation=(), best=None, rate=1e-3):
-    return judge(History(training, dict(validation), best, rate, False, ("trainer.max_epochs", 2)))
+    return judge(History(training, dict(validation), best, rate, LORA, ("trainer.max_epochs", 2)))
 
 
 FLAT, FALLING = [2.0] * 100, np.linspace(2, 0.1, 100)

@@ -14,7 +14,7 @@ from lit_sft.errors import UserError
 from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.loaded import LoadedModel, ModelSource
 from lit_sft.models import precision
-from lit_sft.training.callbacks.guards import FiniteGuard
+from lit_sft.training.optim import FiniteGuard
 from tests import tiny
 from tests.python_job import PythonJob
 
@@ -93,10 +93,7 @@ def test_plan_counts_with_the_dtype_that_fit_would_take(gpu, models, gemma, tmp_
 
 @pytest.mark.parametrize(("has_bf16", "advice"), [(True, "bf16-mixed"), (False, "32-true")])
 def test_advice_after_an_overflow_suits_the_gpu(gpu, has_bf16, advice):
-    gpu.has_bf16 = has_bf16
-    device = torch.device("cuda")
-    trainer = SimpleNamespace(global_step=2, strategy=SimpleNamespace(root_device=device))
-    module = SimpleNamespace(lm=SimpleNamespace(dtype=torch.float16))
+    gpu.has_bf16, device = has_bf16, torch.device("cuda")
     with pytest.raises(UserError, match=f"precision {advice}"):
-        FiniteGuard().on_train_batch_end(trainer, module, {"grad_norm": 1, "mean_loss": math.nan})
+        FiniteGuard(torch.float16, device).check(step=2, loss=math.nan, grad_norm=1)
     assert f"precision {advice}" in str(non_finite_output_error(device))

@@ -19,8 +19,7 @@ LONG = "\n".join(TEXTS * 3)
 
 def sequences(python, train, **options):
     data = python.data(train=train, val=None, val_size=0, **options)
-    data.read_splits()
-    samples = data.splits["train"]
+    samples = data.read_splits().splits["train"]
     return [sample for row in range(len(samples)) for sample in samples.sequences(row)]
 
 
@@ -146,7 +145,9 @@ def test_validation_gives_loss_and_perplexity_and_picks_the_best_by_loss(
     results = json.loads(trainer.run.results_file.read_bytes())
     assert {key for key in results if key.startswith("val/")} == {"val/loss", "val/perplexity"}
     assert results["val/perplexity"] == pytest.approx(math.exp(results["val/loss"]), rel=1e-5)
-    losses = {step: scores["val/loss"] for step, scores in trainer.run_checkpoint.scores.items()}
+    losses = {
+        step: scores["val/loss"] for step, scores in trainer.callback(RunCheckpoint).scores.items()
+    }
     assert Checkpoint.load(trainer.run.best_checkpoint).step == min(losses, key=losses.get) > 3
 
     # Each sequence alone, so that none can have seen another

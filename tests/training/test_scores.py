@@ -84,7 +84,7 @@ def test_a_mistyped_monitor_is_refused_before_training_with_an_own_metric_too(py
     module = python.module(metrics={"class_path": "tests.extensions.Length", "name": None})
     with pytest.raises(UserError, match=r"val/Lenght, which is not logged.*val/Length"):
         python.fit(module=module, callbacks=[RunCheckpoint(monitor="val/Lenght")], run="run")
-    assert not module.is_loaded
+    assert module.lm is None
 
 
 def test_a_metric_as_an_object_and_with_no_value(python, cli, logged):

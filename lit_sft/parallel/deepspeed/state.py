@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_sft.data.batches.packing import pack
-from lit_sft.lazy import LazyTensors, Tensors, in_fp32
+from lit_sft.lazy import ShardedTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.optimizer_state import check_works_on_shards, unsplittable_state_error
 from lit_sft.storage.checkpoint import OptimizerState
@@ -21,7 +21,7 @@ def read_masters(lm: CausalLM) -> Tensors:
     def master(name: str) -> Tensor:
         return safe_get_full_fp32_param(lm.trainable[name]).cpu()
 
-    return LazyTensors(in_fp32(lm.trainable_shapes), master)
+    return ShardedTensors(in_fp32(lm.trainable_shapes), master)
 
 
 def write_masters(
@@ -57,7 +57,7 @@ def read_optimizer(engine: DeepSpeedEngine, lm: CausalLM) -> OptimizerState:
     entries = list(engine.basic_optimizer.state.values())
     state = OptimizerState(max((int(entry.get("step", 0)) for entry in entries), default=0))
     for kind in sorted({kind for entry in entries for kind in entry} - {"step"}):
-        state.moments[kind] = LazyTensors(in_fp32(lm.trainable_shapes), partial(moment, kind))
+        state.moments[kind] = ShardedTensors(in_fp32(lm.trainable_shapes), partial(moment, kind))
     if scaler := _dynamic_scaler(engine):
         state.loss_scale = float(scaler.cur_scale)
         since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1

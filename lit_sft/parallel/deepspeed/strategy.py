@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -24,6 +25,7 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.loader import materialize
+from lit_sft.models.trained import FULL
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel.base import (
     PRECISION_NAMES,
@@ -117,7 +119,9 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
     def connect(self, model: Any) -> None:
         super().connect(model)
-        if self.stage == 3 or model.is_full:  # stages 1 and 2 copy the trainable weights
+        if (
+            self.stage == 3 or model.finetuning == FULL.name
+        ):  # stages 1 and 2 copy the trainable weights
             free_gathered_layers(self.device)
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
@@ -258,7 +262,8 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         self._zero.set_gradient_accumulation_boundary(is_last)
         return nullcontext()
 
-    def forward(self, pack: Pack) -> Tensor:
+    def forward(self, pack: Pack, loss_of: Callable[[Pack], Tensor]) -> Tensor:
+        """The engine wraps the module, whose `forward` is the same function as `loss_of`."""
         return self._zero(pack)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:

@@ -1,1 +1,4 @@
-"""What happens around the training loop: saving, scoring, reporting, stopping."""
+"""What happens around the loops: the run folder, checkpoints, results, reports and signals.
+
+These callbacks read the module and each other, and write only files and logs.
+"""

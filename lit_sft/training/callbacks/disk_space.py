@@ -1,31 +1,40 @@
-"""Saying before a full run begins that its disk will fill up."""
+"""Checking, before a full run begins, that its disk can hold what it will save."""
 
 import math
 import shutil
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import Protocol
+
+from lightning import pytorch as pl
 
 from lit_sft.console import log
 from lit_sft.errors import require
 from lit_sft.parallel import collectives
-from lit_sft.training.callbacks.run_folder import run_of
+from lit_sft.training.callbacks.run_folder import run_folder_of, run_of
 from lit_sft.training.module import SFTModule
-
-if TYPE_CHECKING:
-    from lit_sft.training.trainer import Trainer
 
 _FP32 = 4  # bytes
 _ENDLESS = 10**9  # steps
 
 
-def check(trainer: "Trainer", module: SFTModule) -> None:
+class SavingSchedule(Protocol):
+    """The settings of RunCheckpoint that decide how many files are kept."""
+
+    every_n_train_steps: int
+    every_n_epochs: int | None
+    train_time_interval: timedelta | None
+    save_top_k: int
+
+
+def check(trainer: pl.Trainer, module: SFTModule, settings: SavingSchedule) -> None:
     trainer.fit_loop.setup_data()  # which counts an epoch's steps. Every process must call it.
-    collectives.on_first_rank(trainer.strategy, lambda: _check_room(trainer, module))
+    collectives.on_first_rank(trainer.strategy, lambda: _check_room(trainer, module, settings))
 
 
-def _check_room(trainer: "Trainer", module: SFTModule) -> None:
+def _check_room(trainer: pl.Trainer, module: SFTModule, settings: SavingSchedule) -> None:
     """A disk that fills up later loses only the steps since a save, so that gets a warning."""
     run, lm = run_of(trainer), module.lm
-    checkpoints = _most_checkpoints(trainer)
+    checkpoints = _most_checkpoints(trainer, settings)
     moments = 2 if module.optimizer == "adamw" else 0
     checkpoint = lm.trainable_size * _FP32 * (1 + moments)
     model = (lm.trainable_size + lm.frozen_size) * _FP32
@@ -51,11 +60,10 @@ def _check_room(trainer: "Trainer", module: SFTModule) -> None:
         )
 
 
-def _most_checkpoints(trainer: "Trainer") -> int:
-    """How many steps have one at the same time, with the one that is being written."""
-    if not trainer.saves_checkpoints:
+def _most_checkpoints(trainer: pl.Trainer, settings: SavingSchedule) -> int:
+    """How many steps have a checkpoint at the same time, counting one that is being written."""
+    if not run_folder_of(trainer).saves_checkpoints:
         return 0
-    settings = trainer.run_checkpoint
     steps = int(min(trainer.estimated_stepping_batches, _ENDLESS))
     epoch = int(min(trainer.num_training_batches, _ENDLESS)) or 1
     validations = 0

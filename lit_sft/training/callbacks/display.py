@@ -1,7 +1,11 @@
-"""The lines at the foot of a terminal that show how a job is going, and the log's lines above."""
+"""Showing how a job is going: the bars at the foot of a terminal, and the log's lines above."""
 
 import math
 import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from lightning import pytorch as pl
@@ -12,20 +16,82 @@ from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
 
 from lit_sft.console import log, out, printable
-from lit_sft.training.status import Figures, Position, Tally, with_clock
 
 _BAR_WIDTH = 24
 _SHOWN_ANYWAY = ("loss", "mfu")
 
 
-class Display(ProgressBar):
-    """One bar for the whole run, and one for an evaluation. Other callbacks say what they show."""
+@dataclass(frozen=True)
+class Position:
+    """Where a run stands. A number that has no end, or is not known yet, is infinite."""
 
-    def __init__(self) -> None:
+    step: int  # taken so far
+    steps: float
+    steps_per_epoch: int
+    seconds_left: float = math.inf
+
+    def step_text(self) -> str:
+        return _out_of("step", self.step, self.steps)
+
+    def outlook(self) -> list[str]:
+        epoch = max(1, math.ceil(self.step / self.steps_per_epoch))
+        epochs = self.steps / self.steps_per_epoch
+        return [_out_of("epoch", epoch, epochs), *_time_left(self.seconds_left)]
+
+
+@dataclass(frozen=True)
+class RecentStats:
+    """The statistics of the steps since the log's last entry."""
+
+    loss: float
+    learning_rate: float
+    tokens_per_second: float
+    computed_tokens_per_second: float
+    mfu: float | None
+    memory_gb: float
+
+    def words(self, brief: bool = False) -> list[str]:
+        speed = f"{self.tokens_per_second:,.0f} tokens/s"
+        if not brief:
+            speed += f" ({self.computed_tokens_per_second:,.0f} computed)"
+        words = [f"loss {self.loss:.4f}", f"lr {self.learning_rate:.2e}", speed]
+        if self.mfu is not None:
+            words.append(f"MFU {self.mfu:.0%}")
+        return [*words, f"{self.memory_gb:.1f} GB"]
+
+
+class EvaluationProgress:
+    """Counts the records of an evaluation that are finished, on any process."""
+
+    def __init__(self, name: str, total: int, resumed: Iterable[int] = ()) -> None:
+        self.name, self.total = name, total
+        self.finished = set(resumed)
+        self._resumed = len(self.finished)
+        self._started = self._latest = time.monotonic()
+
+    def add(self, indices: Iterable[int]) -> None:
+        count = len(self.finished)
+        self.finished.update(indices)
+        if len(self.finished) > count:
+            self._latest = time.monotonic()
+
+    def count_text(self) -> str:
+        return _out_of(self.name, len(self.finished), self.total)
+
+    def outlook(self) -> list[str]:
+        new, left = len(self.finished) - self._resumed, self.total - len(self.finished)
+        return _time_left((self._latest - self._started) / new * left) if new else []
+
+
+Status = tuple[Position | None, RecentStats | None, EvaluationProgress | None]
+
+
+class Display(ProgressBar):
+    """One bar for the entire run, and one for an evaluation. `read_status` says what to show."""
+
+    def __init__(self, read_status: Callable[[], Status]) -> None:
         super().__init__()
-        self.position: Position | None = None
-        self.figures: Figures | None = None
-        self.tally: Tally | None = None
+        self._read_status = read_status
         self._logged_for_bar: list[str] = []  # by the user, with `prog_bar=True`
         self._is_enabled = True
         self._live: Live | None = None
@@ -46,19 +112,17 @@ class Display(ProgressBar):
             redirect_stderr=sys.stderr.isatty(),  # a log that goes to a file stays there
         )
         self._live.start()
-        out.show_cursor(True)  # a killed job could not bring it back
+        out.show_cursor(True)  # a killed job could not bring the cursor back
 
     def _stop(self, *_: Any, **__: Any) -> None:
         if self._live:
             self._live.stop()
-        self._live = self.position = self.figures = self.tally = None
-        self._logged_for_bar = []
+        self._live, self._logged_for_bar = None, []
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _start  # type: ignore[assignment]
     on_exception = teardown = on_test_end = on_predict_end = _stop
 
     def on_validation_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        self.tally = None
         if trainer.state.fn != "fit":
             self._stop()
 
@@ -69,34 +133,28 @@ class Display(ProgressBar):
         ]
 
     def _render(self) -> RenderableType:
-        """Runs in rich's thread, so it reads each attribute once."""
-        position, figures, tally = self.position, self.figures, self.tally
+        """Runs in rich's thread."""
+        run, stats, evaluation = self._read_status()
         lines: list[RenderableType] = []
-        if position:
-            lines.append(
-                _bar(position.step_text(), position.step, position.steps, position.outlook())
-            )
-        if figures:
-            lines.append("  ".join([*figures.words(brief=True), *self._logged_for_bar]))
-        if tally:
-            lines.append(
-                _bar(tally.count_text(), len(tally.finished), tally.total, tally.outlook())
-            )
+        if run:
+            lines.append(_bar(run.step_text(), run.step, run.steps, run.outlook()))
+        if stats:
+            lines.append("  ".join([*stats.words(brief=True), *self._logged_for_bar]))
+        if evaluation:
+            done, total = len(evaluation.finished), evaluation.total
+            lines.append(_bar(evaluation.count_text(), done, total, evaluation.outlook()))
         return Group(*lines)
 
 
-def display_of(trainer: pl.Trainer) -> Display | None:
-    bar = trainer.progress_bar_callback
-    return bar if isinstance(bar, Display) else None
-
-
-def is_watched(trainer: pl.Trainer) -> bool:
+def has_visible_bar(trainer: pl.Trainer) -> bool:
     """Whether the log's lines appear above a bar, and not in a pipe or a file."""
     return trainer.progress_bar_callback is not None and sys.stderr.isatty()
 
 
 def log_line(trainer: pl.Trainer, words: list[str]) -> None:
-    log.info("  ".join(words) if is_watched(trainer) else with_clock(words))
+    """A log that will be read later gets the time too."""
+    clock = [] if has_visible_bar(trainer) else [time.strftime("%Y-%m-%d %H:%M:%S")]
+    log.info("  ".join([*clock, *words]))
 
 
 def _bar(count: str, done: int, total: float, outlook: list[str]) -> Table:
@@ -104,3 +162,11 @@ def _bar(count: str, done: int, total: float, outlook: list[str]) -> Table:
     line = Table.grid(padding=(0, 2))
     line.add_row(count, bar, "  ".join(outlook))
     return line
+
+
+def _out_of(name: str, count: int, total: float) -> str:
+    return f"{name} {count}/{math.ceil(total)}" if math.isfinite(total) else f"{name} {count}"
+
+
+def _time_left(seconds: float) -> list[str]:
+    return [f"{timedelta(seconds=round(seconds))} left"] if math.isfinite(seconds) else []

@@ -1,8 +1,9 @@
 """Choosing and checking the names that checkpoints and early stopping go by."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
+from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from lit_sft.data.tokenize.cache import Samples
@@ -10,15 +11,12 @@ from lit_sft.errors import require, suggest
 from lit_sft.metrics.collection import is_built_in
 from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scorer, Scores, is_loss
 from lit_sft.metrics.text import main_rouge
-from lit_sft.training.callbacks.compatibility import count_before_saving
-from lit_sft.training.datamodule import SFTDataModule
+from lit_sft.training.job_data import JobData
+from lit_sft.training.lightning_compat import callbacks_of, count_before_saving
 from lit_sft.training.module import SFTModule
 
-if TYPE_CHECKING:
-    from lit_sft.training.trainer import Trainer
-
 AUTO = "auto"
-_FORMER_DEFAULT = "val/rouge-l"  # which the configs of earlier runs name
+_DEFAULT_OF_OLD_RUNS = "val/rouge-l"  # as their stored configs have it
 _OF_A_STEP = ("loss", "learning_rate", "grad_norm", "memory_gb", "mfu")
 _BESIDE_METRICS = [
     *(f"val/{name}" for name in LOSSES),
@@ -33,12 +31,12 @@ def rouge_for(samples: Samples) -> str:
     return main_rouge(map(samples.reference, range(len(samples))))
 
 
-def choose(given: str, mode: str | None, data: SFTDataModule) -> str:
+def choose(given: str, mode: str | None, data: JobData) -> str:
     """The logged value that `checkpoint.monitor` means for this validation data."""
-    if given in (AUTO, _FORMER_DEFAULT) and data.only_text("val"):
+    if given in (AUTO, _DEFAULT_OF_OLD_RUNS) and data.only_text("val"):
         # A mode that was meant for ROUGE would make the highest loss the best. ROUGE is not
         # logged for raw text, so that case is refused.
-        return "val/loss" if mode is None else _FORMER_DEFAULT
+        return "val/loss" if mode is None else _DEFAULT_OF_OLD_RUNS
     if given != AUTO:
         return given
     return f"val/{rouge_for(data.splits['val'])}" if "val" in data.splits else "val/loss"
@@ -46,8 +44,8 @@ def choose(given: str, mode: str | None, data: SFTDataModule) -> str:
 
 def after_resume(chosen: str, earlier: Iterable[Scores]) -> str:
     """What `auto` means for a run that was validated before the score it would choose existed."""
-    is_older = any(chosen not in scores and _FORMER_DEFAULT in scores for scores in earlier)
-    return _FORMER_DEFAULT if is_older else chosen
+    is_older = any(chosen not in scores and _DEFAULT_OF_OLD_RUNS in scores for scores in earlier)
+    return _DEFAULT_OF_OLD_RUNS if is_older else chosen
 
 
 def natural_mode(monitor: str, trial: Scorer | None) -> str:
@@ -67,22 +65,24 @@ def require_logged(key: str, monitor: str, logged: list[str]) -> None:
     )
 
 
-def check_before_training(trainer: "Trainer", module: SFTModule) -> None:
+def check_names(trainer: pl.Trainer, module: SFTModule, monitor: str) -> None:
     """A wrong name would otherwise show only at the first validation."""
     if _only_metrics_are_logged(trainer, module) and all(map(is_built_in, module.metrics.values())):
-        _check_monitors(trainer, logged_names(module))
+        _check_monitors(trainer, monitor, logged_names(module))
 
 
-def check_against_data(trainer: "Trainer", module: SFTModule, trial: Scorer | None) -> None:
+def check_against_data(
+    trainer: pl.Trainer, module: SFTModule, monitor: str, trial: Scorer | None
+) -> None:
     """Only raw text has a perplexity, and only records with answers have the other scores."""
-    if "val" not in module.data.splits or not _only_metrics_are_logged(trainer, module):
+    if "val" not in module.job.data.splits or not _only_metrics_are_logged(trainer, module):
         return
     if trial and list(trial.total) != _score_names(module):
         return  # a metric gives a dictionary, whose keys may depend on the records
-    logged = list(_BESIDE_METRICS) if module.data.only_text("val") else logged_names(module)
-    if not module.data.splits["val"].column("is_text").any():
+    logged = list(_BESIDE_METRICS) if module.job.data.only_text("val") else logged_names(module)
+    if not module.job.data.splits["val"].column("is_text").any():
         logged.remove("val/perplexity")
-    _check_monitors(trainer, logged)
+    _check_monitors(trainer, monitor, logged)
 
 
 def logged_names(module: SFTModule) -> list[str]:
@@ -90,33 +90,35 @@ def logged_names(module: SFTModule) -> list[str]:
 
 
 def _score_names(module: SFTModule) -> list[str]:
-    """If each metric of the user's gives one number."""
+    """This takes each of the user's metrics to give one number, and not a dictionary."""
     names: list[str] = []
     for key, metric in module.metrics.items():
         names += cast(Any, metric).names if is_built_in(metric) else [key]
     return names
 
 
-def _check_monitors(trainer: "Trainer", logged: list[str]) -> None:
-    if (monitor := trainer.run_checkpoint.monitor) != AUTO:  # which waits for the data
+def _check_monitors(trainer: pl.Trainer, monitor: str, logged: list[str]) -> None:
+    if monitor != AUTO:  # auto is resolved once the data is read
         require_logged("checkpoint.monitor", monitor, logged)
     for stopper in trainer.early_stopping_callbacks:
         require_logged("Early stopping's monitor", stopper.monitor, logged)
 
 
-def _only_metrics_are_logged(trainer: "Trainer", module: SFTModule) -> bool:
+def _only_metrics_are_logged(trainer: pl.Trainer, module: SFTModule) -> bool:
     def logs_no_other(callback: Callback) -> bool:
         return type(callback) is EarlyStopping or type(callback).__module__.startswith("lit_sft.")
 
-    return type(module) is SFTModule and all(map(logs_no_other, trainer.callbacks))
+    return type(module) is SFTModule and all(map(logs_no_other, callbacks_of(trainer)))
 
 
 class EarlyStoppingSetup(Callback):
-    def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
+    """It comes before the run folder is made, so that a refused job leaves none."""
+
+    def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         for stopper in trainer.early_stopping_callbacks:
             if stage == "fit" and stopper.monitor.startswith("val/"):
                 require(
-                    "val" in module.data.splits,
+                    "val" in module.job.data.splits,
                     "Early stopping needs validation data. Set data.val or data.val_size.",
                 )
                 count_before_saving(stopper)

@@ -1,10 +1,11 @@
 """Measuring how training is going: the losses, the speed and the time that is left."""
 
 import math
+import re
 import statistics
 import time
 from collections import defaultdict, deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
@@ -12,17 +13,38 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.data.batches.loaders import Step
+from lit_sft.memory.estimate import ModelShape
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.nn import moe
 from lit_sft.storage.run.best import LOSSES_KEY
-from lit_sft.training.callbacks.display import display_of, is_watched, log_line
-from lit_sft.training.callbacks.time_limit import TimeLimit
-from lit_sft.training.callbacks.utilization import peak_flops, step_flops
+from lit_sft.training.callbacks.display import (
+    Display,
+    Position,
+    RecentStats,
+    has_visible_bar,
+    log_line,
+)
+from lit_sft.training.lightning_compat import TimeLimit
 from lit_sft.training.module import SFTModule
-from lit_sft.training.status import Figures, Position
 
-if TYPE_CHECKING:
-    from lit_sft.training.trainer import Trainer
+_TIMED_STEPS = 50  # the time left is estimated from the latest so many
 
-_TIMED_STEPS = 50  # the latest ones, by which the time left is told
+# Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
+# table lacks the A800 and the H200.
+_PEAKS = {
+    "B200": 2250,
+    "H[128]00 NVL": 835,
+    "H[18]00 PCIe": 756,
+    "G?H[128]00": 989,
+    "A[18]00": 312,
+    "L40S": 362,
+    "RTX 4090$": 165,
+    "A10": 125,
+    "L4": 121,
+    "V100-PCIE": 112,
+    "V100": 125,
+    "T4": 65,
+}
 
 
 def memory_gb(device: torch.device) -> float:
@@ -44,6 +66,9 @@ class Progress(Callback):
         self.records = 0
         self.seconds = 0.0
         self.memory = 0.0
+        self.position: Position | None = None  # while a run trains
+        self.stats: RecentStats | None = None
+        self._is_fitting = False
         self._recent: defaultdict[str, float] = defaultdict(float)  # sums since the last entry
         self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._validation_seconds = 0.0
@@ -57,12 +82,12 @@ class Progress(Callback):
 
     def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         self._is_fitting = stage == "fit"
+        self.position = self.stats = None
         self._recent.clear()
 
     def on_train_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         self._peak = peak_flops(module.lm, module.device, trainer.world_size)
-        if display := display_of(trainer):
-            display.position = self._position(trainer)
+        self.position = self._position(trainer)
 
     def on_train_epoch_start(self, *_: Any) -> None:
         self._clock = time.perf_counter()
@@ -81,15 +106,14 @@ class Progress(Callback):
         return seconds
 
     def on_train_batch_end(
-        self, trainer: "Trainer", module: SFTModule, outputs: dict[str, Any], step: Step, *_: Any
+        self, trainer: pl.Trainer, module: SFTModule, outputs: dict[str, Any], step: Step, *_: Any
     ) -> None:
-        self._count(module, step, outputs["mean_loss"])
-        figures, position = self._figures(module, outputs["learning_rate"]), self._position(trainer)
-        _log_speed(module, figures)
-        if display := display_of(trainer):
-            display.position, display.figures = position, figures
+        self._count(module, step, outputs["stats"].loss)
+        self.stats = stats = self._recent_stats(module, outputs["stats"].learning_rate)
+        self.position = position = self._position(trainer)
+        _log_speed(module, stats)
 
-        is_logged = trainer.global_step % trainer.log_every_n_steps == 0
+        is_logged = trainer.global_step % trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
         if not (is_logged or position.step == position.steps):
             return
         if not is_logged and not trainer.should_stop:  # Lightning would leave the last steps out
@@ -97,10 +121,10 @@ class Progress(Callback):
             entry = {name: float(v) for name, v in logged.items() if name.startswith("train/")}
             for logger in trainer.loggers:
                 logger.log_metrics(entry, trainer.global_step)
-        if not is_watched(trainer):
-            log_line(trainer, [position.step_text(), *figures.words(), *position.outlook()])
-        elif display:  # lines would break a bar of the user's
-            log_line(trainer, [position.step_text(), *figures.words(brief=True)])
+        if not has_visible_bar(trainer):
+            log_line(trainer, [position.step_text(), *stats.words(), *position.outlook()])
+        elif isinstance(trainer.progress_bar_callback, Display):  # lines would break another bar
+            log_line(trainer, [position.step_text(), *stats.words(brief=True)])
         self._recent.clear()
 
     def _count(self, module: SFTModule, step: Step, loss: float) -> None:
@@ -115,12 +139,12 @@ class Progress(Callback):
         self._recent["seconds"] += seconds
         self._recent["tokens"] += step.tokens
         self._recent["computed_tokens"] += step.computed_tokens
-        self._recent["flops"] += step_flops(module.shape, step)
+        self._recent["flops"] += step_flops(module.learner.shape, step)
 
-    def _figures(self, module: SFTModule, learning_rate: float) -> Figures:
+    def _recent_stats(self, module: SFTModule, learning_rate: float) -> RecentStats:
         recent, memory = self._recent, memory_gb(module.device)
         self.memory = max(self.memory, memory)
-        return Figures(
+        return RecentStats(
             loss=recent["loss"] / recent["steps"],
             learning_rate=learning_rate,
             tokens_per_second=recent["tokens"] / recent["seconds"],
@@ -142,7 +166,7 @@ class Progress(Callback):
 
 
 def _validations_left(trainer: pl.Trainer) -> float:
-    """With one that is due after this step, and the one after the last step."""
+    """This includes a validation that is due now, and the one after the last step."""
     if not (trainer.enable_validation and trainer.val_check_batch):
         return 0
     interval = trainer.val_check_batch * (trainer.check_val_every_n_epoch or 1)
@@ -150,10 +174,43 @@ def _validations_left(trainer: pl.Trainer) -> float:
     return in_all - (trainer.global_step - 1) // interval
 
 
-def _log_speed(module: SFTModule, figures: Figures) -> None:
-    module.log("train/memory_gb", figures.memory_gb)
-    module.log("train/tokens_per_second", figures.tokens_per_second)
-    module.log("train/computed_tokens_per_second", figures.computed_tokens_per_second)
-    if figures.mfu is not None:
-        module.log("train/mfu", figures.mfu)
-        module.log("mfu", figures.mfu, prog_bar=True, logger=False)
+def _log_speed(module: SFTModule, stats: RecentStats) -> None:
+    module.log("train/memory_gb", stats.memory_gb)
+    module.log("train/tokens_per_second", stats.tokens_per_second)
+    module.log("train/computed_tokens_per_second", stats.computed_tokens_per_second)
+    if stats.mfu is not None:
+        module.log("train/mfu", stats.mfu)
+        module.log("mfu", stats.mfu, prog_bar=True, logger=False)
+
+
+# Model FLOPs utilisation (MFU) is the arithmetic that a step needs, as a share of the peak.
+
+
+def peak_flops(lm: CausalLM, device: torch.device, devices: int) -> float | None:
+    """The operations a second of all devices together, or None if MFU cannot be computed."""
+    is_counted = not lm.why_unpacked and not moe.find(lm)  # `step_flops` can count only such models
+    if device.type != "cuda" or lm.dtype == torch.float32 or not is_counted:
+        return None
+    gpu = torch.cuda.get_device_name(device)
+    peaks = (peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", gpu))
+    return next((devices * peak * 1e12 for peak in peaks), None)
+
+
+def step_flops(shape: ModelShape, step: Step) -> int:
+    """A shared token counts once, and nothing that is recomputed or padded counts at all."""
+    # A frozen weight takes a multiplication and an addition forward, and again for the gradient
+    # of its input. A trained one takes two more for its own gradient.
+    forward_only = shape.forward_only_layers
+    with_backward = shape.layers - forward_only
+    layer = 4 * shape.layer + 2 * shape.trained_in_layers // max(1, with_backward)
+    before_the_last_layer = (with_backward - 1) * layer + 2 * forward_only * shape.layer
+    before_the_last_layer += 6 * shape.added
+    # The last layer, like the head, is counted at the answers only.
+    at_answers = layer + (6 if shape.trains_head else 4) * shape.embedding
+    # Attention is two products forward and four backward.
+    per_score = 12 * (shape.layers - 1) * shape.query_width
+    return (
+        before_the_last_layer * step.computed_tokens
+        + at_answers * step.answer_tokens
+        + per_score * step.attention_scores
+    )

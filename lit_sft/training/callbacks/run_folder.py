@@ -1,41 +1,42 @@
 """Opening the run folder: the folder itself, its locks, its config and its TensorBoard log."""
 
 import math
-from collections.abc import Collection, Mapping
+import shlex
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from lit_sft.console import log
+from lit_sft.errors import UserError
 from lit_sft.models.pretrained.source import split_revision
+from lit_sft.models.trained import LORA
 from lit_sft.parallel import collectives
+from lit_sft.parsing import plain
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.datamodule import SFTDataModule
-from lit_sft.training.hyperparameters import plain
+from lit_sft.training.lightning_compat import datamodule_of, find_callback
 from lit_sft.training.module import SFTModule
-
-if TYPE_CHECKING:
-    from lit_sft.training.trainer import Trainer
 
 
 def results_name(stage: str, is_tuned: bool) -> str:
     """The folder of a stage's predictions, such as `test`, or `test-base` for an untuned model."""
     if stage == "fit":
         return "validate"
-    name = TrainerFn(stage).value
-    return name if is_tuned else f"{name}-base"
+    return stage if is_tuned else f"{stage}-base"
 
 
 class RunLogger(TensorBoardLogger):
-    """The run's own. All stages share it, so each but `fit` logs under its folder's name."""
+    """The run's own log. All stages share it, so each but `fit` logs under its folder's name."""
 
     def __init__(self, run: Run, section: str | None, purge_step: int | None) -> None:
         super().__init__(
@@ -51,8 +52,8 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def log_settings(self, run: Run) -> None:
-        """For the HParams tab. Lightning's way also fixes the tab's columns, to those of whichever
-        run is read first. Left open, they are all runs' settings and scores."""
+        """For the HParams tab. Lightning's method would also fix the tab's columns, to those of
+        whichever run is read first. Left open, the columns are all runs' settings and scores."""
         settings = config_file.flatten(run.config())
         shown = {
             key: value if isinstance(value, int | float) else config_file.as_typed(value)
@@ -65,67 +66,85 @@ class RunLogger(TensorBoardLogger):
         super().log_metrics({self.tag(name): value for name, value in metrics.items()}, step)
 
 
+@dataclass(frozen=True)
+class CommandLine:
+    """The config that a command has parsed, and the files that it came from."""
+
+    config: dict[str, Any]
+    files: Collection[Path]
+
+
 class RunFolder(Callback):
-    """Its `setup` comes after the checks of `prepare_data`, so a refused job leaves no folder."""
+    """Its `setup` comes after the checks of `prepare_data`, so a refused job leaves no folder.
+
+    Args:
+        path: By default, `setup` makes a new folder.
+        options: The Trainer's.
+        checkpoint_settings: Gives the config's section `checkpoint`.
+    """
 
     def __init__(
         self,
+        path: Path | None,
         options: dict[str, Any],
-        config: dict[str, Any] | None = None,
-        config_files: Collection[Path] = (),
+        checkpoint_settings: Callable[[], dict[str, Any]],
     ) -> None:
-        """`options` are the Trainer's. The command line also gives its `config`, and the files that
-        it came from. Without one, a config is made from the objects' settings."""
+        self.run = Run(path) if path else None
         self.options = options
-        self.config = config
-        self.config_files = config_files
+        # A command sets this. Otherwise the run's config is made from the objects' settings.
+        self.command_line: CommandLine | None = None
+        self.saves_checkpoints = options.get("enable_checkpointing") is not False
+        self._checkpoint_settings = checkpoint_settings
         self._locks: ExitStack | None = None  # only the first process writes, so only it has any
 
     def lock(self, run: Run, stage: str, is_tuned: bool) -> None:
         """Until `unlock`. `fit` writes the run itself, and any other stage its own folder."""
         self._locks = ExitStack()
         part = None if stage == "fit" else results_name(stage, is_tuned)
-        self._locks.enter_context(run.writing(part, TrainerFn(stage).value))
+        self._locks.enter_context(run.writing(part, stage))
 
     def unlock(self) -> None:
         if self._locks:
             self._locks.close()
         self._locks = None
 
-    def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
-        module.choose_settings()  # its own `setup` comes later, and the config needs the numbers
-        if stage == "fit" and trainer.resumed:  # before its config is overwritten
-            module.check_checkpoint(trainer.resumed)
-        trainer.run = collectives.on_first_rank(
-            trainer.strategy, lambda: self._open(trainer, module, stage)
-        )
+    def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
+        job = module.job
+        self.run = collectives.on_first_rank(trainer.strategy, lambda: self._open(trainer, module))
         if self.options.get("logger") in (None, True):
-            trainer.loggers = [_logger(trainer, module, stage)]
+            section = None if job.trains else results_name(job.stage, module.is_tuned)
+            # After a resume, TensorBoard hides the old entries of the steps that are taken again.
+            purge_step = job.checkpoint.step + 1 if job.checkpoint else None
+            trainer.loggers = [RunLogger(self.run, section, purge_step)]
 
-    def on_train_start(self, trainer: "Trainer", *_: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
         if isinstance(trainer.logger, RunLogger):
             trainer.logger.log_settings(run_of(trainer))
 
-    def _open(self, trainer: "Trainer", module: SFTModule, stage: str) -> Run:
-        run = trainer.run or Run.new(module.name_or_path, trainer.root)
+    def _open(self, trainer: pl.Trainer, module: SFTModule) -> Run:
+        job, root = module.job, Path(self.options.get("default_root_dir") or "")
+        run = self.run or Run.new(module.name_or_path, root)
         if self._locks is None:
-            self.lock(run, stage, bool(module.origin))
-            if stage == "fit":  # another job may have come and gone while this one read its data
+            self.lock(run, job.stage, module.is_tuned)
+            if job.trains:  # another job may have come and gone while this one read its data
                 run.refuse_overwriting(None)
-        if stage != "fit":
+        if not job.trains:
             return run
-        if self._locks and "val" in module.data.splits:
-            self._locks.enter_context(run.writing(results_name(stage, is_tuned=True), "fit"))
-        config = self.config or self._config(trainer, module)
-        run.write_config(config_file.updated(config, module.chosen_settings()), self.config_files)
+        if self._locks and "val" in job.data.splits:
+            self._locks.enter_context(run.writing(results_name("fit", is_tuned=True), "fit"))
+        given = self.command_line or CommandLine(self._config_of_objects(trainer, module), ())
+        run.write_config(config_file.updated(given.config, job.chosen()), given.files)
         run.results_file.unlink(missing_ok=True)  # it marks a run as finished
+        run.write_train_inputs(job.data.splits["train"])
+        run.make_latest()  # the run that commands take without `--run`
         log.info(f"Run: {run.path}")
         return run
 
-    def _config(self, trainer: "Trainer", module: SFTModule) -> dict[str, Any]:
+    def _config_of_objects(self, trainer: pl.Trainer, module: SFTModule) -> dict[str, Any]:
         """What the command line needs to test, export or resume a run that Python has made."""
-        model, data = plain(dict(module.hparams)), plain(dict(module.data.hparams))
-        model["name_or_path"], model["revision"] = split_revision(module.source)
+        datamodule = datamodule_of(trainer)
+        model, data = plain(dict(module.hparams)), plain(dict(datamodule.hparams))
+        model["name_or_path"], model["revision"] = split_revision(module.base.source)
         del data["model"]
         options = {}
         for name, value in self.options.items():
@@ -136,25 +155,59 @@ class RunFolder(Callback):
         return {
             "seed_everything": data.pop("seed"),
             **_class_key("model_class", type(module), SFTModule),
-            **_class_key("data_class", type(module.data), SFTDataModule),
+            **_class_key("data_class", type(datamodule), SFTDataModule),
             "model": model,
             "data": data,
-            "checkpoint": trainer.run_checkpoint.settings(),
+            "checkpoint": self._checkpoint_settings(),
             "trainer": options,
         }
 
 
-def run_of(trainer: "Trainer") -> Run:
-    assert trainer.run is not None
-    return trainer.run
-
-
-def _logger(trainer: "Trainer", module: SFTModule, stage: str) -> RunLogger:
-    if stage != "fit":
-        return RunLogger(run_of(trainer), results_name(stage, bool(module.origin)), None)
-    # After a resume, TensorBoard hides the old entries of the steps that are taken again.
-    return RunLogger(run_of(trainer), None, trainer.resumed.step + 1 if trainer.resumed else None)
-
-
 def _class_key(key: str, kind: type, base: type) -> dict[str, str]:
     return {} if kind is base else {key: f"{kind.__module__}.{kind.__qualname__}"}
+
+
+def run_folder_of(trainer: pl.Trainer) -> RunFolder:
+    if folder := find_callback(trainer, RunFolder):
+        return folder
+    raise UserError("Lightning's own Trainer has no run folder to write to. Use lit_sft.Trainer.")
+
+
+def run_of(trainer: pl.Trainer) -> Run:
+    run = run_folder_of(trainer).run
+    assert run is not None
+    return run
+
+
+def how_to_resume(trainer: pl.Trainer) -> str:
+    folder, run = run_folder_of(trainer), run_of(trainer)
+    if not folder.saves_checkpoints:
+        saved = str(run.weights_dir)
+        arguments = f"..., adapter={saved!r}" if run.finetuning == LORA else f"{saved!r}, ..."
+        way = (
+            run.how_to_reuse() if folder.command_line else f"Train on from SFTModule({arguments})."
+        )
+        kept = run.finetuning.product
+        return f"Checkpoints are off, so there is only the {kept}, and no exact resume. {way}"
+    if not folder.command_line:
+        call = f'Trainer(run={str(run.path)!r}, ...).fit(model, data, ckpt_path="last")'
+        return f"To resume:\n  {call}"
+    command = f"lit_sft fit --run {shlex.quote(str(run.path))} --ckpt_path last"
+    if trainer.num_nodes > 1:
+        command += f" --trainer.num_nodes {trainer.num_nodes}"
+    return f"To resume:\n  {command}"
+
+
+def how_to_retry(trainer: pl.Trainer, stage: str, options: dict[str, Any]) -> str:
+    """How to go on with a job that needs other `options`, which are by config key."""
+    if not options:
+        return ""
+    can_resume = stage == "fit" and run_of(trainer).last_checkpoint.exists()
+    if not run_folder_of(trainer).command_line:
+        settings = " and ".join(f"{k.partition('.')[2]}={v!r}" for k, v in options.items())
+        then = how_to_resume(trainer) if can_resume else "Then run it again."
+        return f"Set {settings}, which changes no result. {then}"
+    flags = " ".join(f"--{key} {value}" for key, value in options.items())
+    if can_resume:
+        return f"A smaller budget changes no result. {how_to_resume(trainer)} {flags}"
+    return f"Run the same command again with {flags}, which changes no result."

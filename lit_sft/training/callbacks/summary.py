@@ -1,40 +1,39 @@
-"""What a finished `fit` leaves in its folder: the figures, the verdict and the loss plot."""
+"""What a finished `fit` leaves in its folder: its statistics, the verdict and the loss plot."""
 
 import io
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN
 from lit_sft.storage.results import finite
-from lit_sft.training.callbacks import provenance
 from lit_sft.training.callbacks.baseline import Baseline
+from lit_sft.training.callbacks.checkpoints import RunCheckpoint
 from lit_sft.training.callbacks.progress import Progress
-from lit_sft.training.callbacks.run_folder import run_of
+from lit_sft.training.callbacks.results import describe_provenance, describe_weights
+from lit_sft.training.callbacks.run_folder import run_folder_of, run_of
 from lit_sft.training.module import SFTModule
 from lit_sft.training.outcome import History, Outcome, judge
-
-if TYPE_CHECKING:
-    from lit_sft.training.trainer import Trainer
 
 PLOT = "training_loss.png"
 
 
 class Summary(Callback):
-    def __init__(self, progress: Progress, baseline: Baseline) -> None:
-        self.progress, self.baseline = progress, baseline
+    def __init__(self, progress: Progress, baseline: Baseline, checkpoints: RunCheckpoint) -> None:
+        self.progress, self.baseline, self.checkpoints = progress, baseline, checkpoints
 
-    def on_fit_end(self, trainer: "Trainer", module: SFTModule) -> None:
-        progress, checkpoints = self.progress, trainer.run_checkpoint
+    def on_fit_end(self, trainer: pl.Trainer, module: SFTModule) -> None:
+        progress, checkpoints = self.progress, self.checkpoints
         losses, scores = progress.losses, checkpoints.scores
         if not losses or not trainer.is_global_zero:
             return
         results: dict[str, Any] = {
             "steps": len(losses),
-            "epoch": round(progress.records / len(module.data.splits["train"]), 2),
+            "epoch": round(progress.records / len(module.job.data.splits["train"]), 2),
             "train_loss": float(np.mean(losses)),
             "last_loss": losses[-1],
             "train_runtime": round(progress.seconds, 2),
@@ -56,34 +55,36 @@ class Summary(Callback):
             results[f"val_{ALSO_IN_TRAIN}"] = _count_overlap(trainer, module)
         if progress.time_limit and progress.time_limit.has_cut_short(trainer):
             results["stopped_by"] = "trainer.max_time"
-        elif outcome := _judge(trainer, module, losses, validation):
+        elif outcome := self._judge(trainer, module, validation):
             results["outcome"] = asdict(outcome)
-            if trainer.run_folder.config is None:  # the command line says it below its tables
+            if not run_folder_of(trainer).command_line:  # which prints it below its tables
                 outcome.log()
         run = run_of(trainer)
         # From the file, since the module's own copy may be spread over the processes.
-        results["provenance"] = provenance.describe(module, run.read_weights_dir(), "train")
+        weights = describe_weights(run.read_weights_dir(module.base.source))
+        results["provenance"] = describe_provenance(module.job, weights, "train")
         files.write(run.path / PLOT, _plot(losses, validation))
         files.write_json(run.results_file, results)
 
+    def _judge(
+        self, trainer: pl.Trainer, module: SFTModule, validation: dict[int, float]
+    ) -> Outcome | None:
+        folder, job = run_folder_of(trainer), module.job
+        if folder.options.get("fast_dev_run"):  # such a run is not meant to learn
+            return None
+        limit = ("trainer.max_epochs", trainer.current_epoch)
+        if trainer.global_step == trainer.max_steps:
+            limit = ("trainer.max_steps", trainer.max_steps)
+        best = next(iter(self.checkpoints.ranking()), None) if folder.saves_checkpoints else None
+        rate, finetuning = float(job.settings.learning_rate), job.spec.method.finetuning
+        return judge(History(self.progress.losses, validation, best, rate, finetuning, limit))
 
-def _count_overlap(trainer: "Trainer", module: SFTModule) -> int | None:
-    val = module.data.splits.get("val")  # a resumed run may have scores, but no such data now
-    found = run_of(trainer).find_train_inputs(module.provenance, val) if val else None
+
+def _count_overlap(trainer: pl.Trainer, module: SFTModule) -> int | None:
+    val = module.job.data.splits.get("val")  # a resumed run may have scores, but no such data now
+    provenance = module.job.provenance(trainer.global_step)
+    found = run_of(trainer).find_train_inputs(provenance, val) if val else None
     return None if found is None else int(found.sum())
-
-
-def _judge(
-    trainer: "Trainer", module: SFTModule, losses: list[float], validation: dict[int, float]
-) -> Outcome | None:
-    if trainer.run_folder.options.get("fast_dev_run"):  # which is not meant to learn
-        return None
-    limit = ("trainer.max_epochs", trainer.current_epoch)
-    if trainer.global_step == trainer.max_steps:
-        limit = ("trainer.max_steps", trainer.max_steps)
-    best = next(iter(trainer.run_checkpoint.ranking()), None) if trainer.saves_checkpoints else None
-    rate = module.schedule_settings()["learning_rate"]
-    return judge(History(losses, validation, best, rate, module.is_full, limit))
 
 
 def _plot(losses: list[float], validation: dict[int, float]) -> bytes:

@@ -4,9 +4,10 @@ import math
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
+from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
@@ -18,14 +19,10 @@ from lit_sft.storage.run import best
 from lit_sft.storage.run.folder import Run, step_file
 from lit_sft.training.callbacks import disk_space, monitors
 from lit_sft.training.callbacks.progress import Progress
-from lit_sft.training.callbacks.resuming import validate_now, validation_is_due
-from lit_sft.training.callbacks.run_folder import run_of
-from lit_sft.training.checks import try_metrics
+from lit_sft.training.callbacks.run_folder import run_folder_of, run_of
+from lit_sft.training.lightning_compat import find_callback, validate_now, validation_is_due
 from lit_sft.training.module import SFTModule
-from lit_sft.training.trainer_support import find
-
-if TYPE_CHECKING:
-    from lit_sft.training.trainer import Trainer
+from lit_sft.training.preflight import try_metrics
 
 
 class RunCheckpoint(Checkpoint):
@@ -75,6 +72,9 @@ class RunCheckpoint(Checkpoint):
         self._lost: list[int] = []  # steps that cannot be the best, since no file holds them
         self._natural_mode = "max"
         self._is_fitting = False
+        # A full run's step is large, so it is written once, before its validation. A resume
+        # validates that step again.
+        self._saves_once = False
         self._saved_step = -1
         self._written = Path()  # the checkpoint of that step, of which the others are duplicates
         self._saved_at = time.monotonic()
@@ -130,38 +130,41 @@ class RunCheckpoint(Checkpoint):
 
     # When to save
 
-    def setup(self, trainer: "Trainer", module: SFTModule, stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         self._run = run_of(trainer)
         self._is_fitting = stage == "fit"
+        self._saves_once = not module.job.spec.method.finetuning.fits_in_memory
         if self._is_fitting:
-            self.monitor = monitors.choose(self._given_monitor, self.mode, module.data)
-            trial = try_metrics(module.metrics, module.data)  # shows the names of a user's scores
+            self.monitor = monitors.choose(self._given_monitor, self.mode, module.job.data)
+            trial = try_metrics(
+                module.metrics, module.job.data
+            )  # shows the names of a user's scores
             self._natural_mode = monitors.natural_mode(self.monitor, trial)
-            monitors.check_against_data(trainer, module, trial)
+            monitors.check_against_data(trainer, module, self.monitor, trial)
 
-    def on_fit_start(self, trainer: "Trainer", module: SFTModule) -> None:
-        if module.is_full:
-            disk_space.check(trainer, module)
-        if trainer.resumed is None:
+    def on_fit_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
+        if self._saves_once:
+            disk_space.check(trainer, module, self)
+        if module.job.checkpoint is None:
             return
-        self._resumed_from = Path(trainer.resumed.weights.label)
+        self._resumed_from = Path(module.job.checkpoint.weights.label)
         self._lost, self._saved_step = [], -1
         no_step_is_left = trainer.fit_loop.skip  # if so, Lightning calls none of the other hooks
-        # It was stopped in this validation, or is a full run, which saves before each.
+        # The run may have been stopped in this step's validation, or have saved just before it.
         was_validating = validation_is_due(trainer) or self._resumes_from_best(trainer)
         if trainer.global_step not in self.scores and was_validating:
             validate_now(trainer)
         if no_step_is_left:
             self.on_train_end(trainer, module)
 
-    def _resumes_from_best(self, trainer: "Trainer") -> bool:
+    def _resumes_from_best(self, trainer: pl.Trainer) -> bool:
         """Such a step has been validated, even if off the schedule."""
         assert self._resumed_from is not None
         best_file = self._resumed_from.with_name("best.ckpt")
         is_best = best_file.exists() and best_file.samefile(self._resumed_from)
         return trainer.enable_validation and trainer.strategy.broadcast(is_best)
 
-    def on_train_batch_end(self, trainer: "Trainer", module: SFTModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, module: SFTModule, *_: Any) -> None:
         due = bool(self.every_n_train_steps) and trainer.global_step % self.every_n_train_steps == 0
         if self.train_time_interval:
             elapsed = timedelta(seconds=time.monotonic() - self._saved_at)
@@ -169,15 +172,15 @@ class RunCheckpoint(Checkpoint):
         if due:
             self.save(trainer, module)
 
-    def on_validation_start(self, trainer: "Trainer", module: SFTModule) -> None:
+    def on_validation_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         """Generation needs memory that training did not. If it fails, the steps are not lost."""
-        is_as_resumed = trainer.resumed and trainer.resumed.step == trainer.global_step
-        if module.is_full and is_as_resumed:
+        resumed = module.job.checkpoint
+        if self._saves_once and resumed and resumed.step == trainer.global_step:
             return  # a file holds this step already
         if self._is_fitting and not trainer.sanity_checking:
             self._save_if_unsaved(trainer, module)
 
-    def on_validation_end(self, trainer: "Trainer", module: SFTModule) -> None:
+    def on_validation_end(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if not self._is_fitting or trainer.sanity_checking:
             return
         logged = trainer.callback_metrics
@@ -188,32 +191,27 @@ class RunCheckpoint(Checkpoint):
         self.scores[trainer.global_step] = scores
         self.save(trainer, module)
 
-    def on_train_epoch_end(self, trainer: "Trainer", module: SFTModule) -> None:
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
             self.save(trainer, module)
 
-    def on_train_end(self, trainer: "Trainer", module: SFTModule) -> None:
+    def on_train_end(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if trainer.global_step not in self.scores and trainer.enable_validation:
             validate_now(trainer)  # the run has ended between two validations
         self._save_if_unsaved(trainer, module)
-        run = run_of(trainer)
-        module.origin = str(run.model_dir if module.is_full else run.adapter_dir)
 
     # How to save
 
-    def _save_if_unsaved(self, trainer: "Trainer", module: SFTModule) -> None:
+    def _save_if_unsaved(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if trainer.global_step != self._saved_step:
             self.save(trainer, module)
 
-    def save(self, trainer: "Trainer", module: SFTModule) -> None:
+    def save(self, trainer: pl.Trainer, module: SFTModule) -> None:
         run, step = run_of(trainer), trainer.global_step
-        # A full run's step is written once, before its validation. A resume validates it again.
-        is_written = module.is_full and step == self._saved_step
-        if not module.is_full:
-            module.save_adapter(run.adapter_dir)
-        elif not is_written:
-            module.save_model(run.model_dir)
-        if trainer.saves_checkpoints:
+        is_written = self._saves_once and step == self._saved_step
+        if not is_written:
+            module.save_to_run(run)
+        if run_folder_of(trainer).saves_checkpoints:
             if self._resumed_from:
                 self._restore_best(trainer, self._resumed_from)
             paths = [run.checkpoints / name for name in self._names(step)]
@@ -231,9 +229,9 @@ class RunCheckpoint(Checkpoint):
         self._saved_step = step
         self._saved_at = time.monotonic()
 
-    def _restore_best(self, trainer: "Trainer", resumed_from: Path) -> None:
+    def _restore_best(self, trainer: pl.Trainer, resumed_from: Path) -> None:
         """After a resume, best.ckpt may be in another run, or be the best by another monitor."""
-        ranking, progress = self.ranking(), find(trainer.callbacks, Progress)
+        ranking, progress = self.ranking(), find_callback(trainer, Progress)
         assert progress is not None
 
         def restore() -> list[int]:
@@ -247,7 +245,7 @@ class RunCheckpoint(Checkpoint):
         if self._lost:
             log.warning(
                 f"By {self.monitor}, step {self._lost[0]} was the best so far, but no checkpoint "
-                "of it is left. best.ckpt and best_step are the best of those that are."
+                "of it is left. best.ckpt and best_step are the best of the steps that are left."
             )
 
     def _names(self, step: int) -> list[str]:

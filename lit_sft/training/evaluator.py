@@ -1,0 +1,274 @@
+"""Evaluating one split: generating for its records, saving each as it ends, and scoring all."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor
+from torchmetrics import MetricCollection
+
+from lit_sft.data.batches.loaders import EvalBatch
+from lit_sft.data.chat.replies import Reply
+from lit_sft.data.sample import IGNORE
+from lit_sft.inference.engine import Engine, engine_class
+from lit_sft.inference.engine.sampling import non_finite_output_error
+from lit_sft.inference.request import Request, record_seed
+from lit_sft.inference.transcript import Transcript
+from lit_sft.metrics.scoring import Scorer, Scores
+from lit_sft.models.pretrained.source import stop_tokens
+from lit_sft.parallel import collectives
+from lit_sft.parallel.message_queue import MessageQueue
+from lit_sft.training.job import Job
+from lit_sft.training.learner import Learner
+from lit_sft.training.memory_plan import MemoryPlan
+
+_LARGEST_EXPONENT = 88  # whose power of e fits in fp32, in which Lightning logs
+_PAUSE_SECONDS = 0.02
+_MOST_SILENT_SECONDS = 120
+
+
+@dataclass
+class Prediction:
+    """What the model made of one record.
+
+    Attributes:
+        index: The record's position in its split.
+        text: The generated answer, without its reasoning.
+        reference: The record's own answer, or "" if it has none.
+        loss: The sum of the cross-entropies of the tokens of the record's own answers.
+        tokens: The number of those tokens.
+        reasoning: What the model wrote in its think block.
+        is_text: Whether the record is raw text, for which nothing is generated.
+        is_cut_off: Whether max_new_tokens or the model's context ended the answer.
+    """
+
+    index: int
+    text: str
+    reference: str
+    loss: float
+    tokens: int
+    reasoning: str = ""
+    is_text: bool = False
+    is_cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    scores: Scores = field(default_factory=dict)
+    scorer: Scorer | None = None  # can score any of the records. Only the first process has it.
+
+
+@runtime_checkable
+class Journal(Protocol):
+    """Saves predictions as they are finished, so that a stopped job need not generate them again.
+
+    Only the first process calls these methods.
+    """
+
+    def open_journal(self) -> list[Prediction]:
+        """Returns what a stopped job has saved."""
+
+    def append_to_journal(self, predictions: list[Prediction]) -> None: ...
+
+
+class Evaluator:
+    """One pass over a split. Making one is a collective, and so is each of its methods.
+
+    Its inference engine lives from batch to batch, so that the records of the next batch join
+    while long answers are still being written.
+
+    Args:
+        batches: How many times `step` will be called.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        learner: Learner,
+        plan: MemoryPlan,
+        batches: float,
+        journal: Journal | None = None,
+    ) -> None:
+        self._job, self._learner, self._plan, self._batches = job, learner, plan, batches
+        strategy = learner.parallelism.strategy
+        saved = collectives.on_first_rank(strategy, journal.open_journal) if journal else []
+        self._saved = {prediction.index: prediction for prediction in saved}
+        self._relay = _Relay(job, strategy, journal) if journal else None
+        self._engine = _make_engine(job, learner, plan)
+        if plan.budget.gathers_to_generate:
+            learner.parallelism.keep_gathered(learner.lm, True)
+        self.predictions: list[Prediction] = []  # this rank's, until `exchange` adds the others'
+        self.has_exchanged = False
+        # Of the records that are not finished
+        self._indices: dict[Request, int] = {}
+        self._references: dict[int, str] = {}
+        self._losses: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    @torch.inference_mode(False)  # what the ops cache here is used in training too
+    def step(self, batch: EvalBatch) -> list[Prediction]:
+        """Hand a batch to the engine. Returns the predictions that have finished meanwhile.
+
+        The last step also returns those of the other ranks, so that each rank gets all.
+        """
+        engine, job = self._engine, self._job
+        finished = [self._saved[index] for index in batch.references if index in self._saved]
+        new = {index: text for index, text in batch.references.items() if index not in self._saved}
+        self._references |= new
+        self._add_other_losses(batch)
+        finished += self._save(self._prediction(i, None) for i in new if i not in batch.prompts)
+        for index, sample in batch.prompts.items():
+            if index in new:
+                seed = record_seed(job.data.seed, index)
+                request = Request(sample, job.settings.generation, seed)
+                self._indices[request] = index
+                engine.add(request)
+
+        is_last = batch.number + 1 == self._batches
+        must_step = engine.is_busy if is_last else engine.is_full
+        while must_step():
+            finished += self._save(map(self._answered, engine.step()))
+        self.predictions += finished
+        return finished + (self.exchange() if is_last else [])
+
+    def exchange(self) -> list[Prediction]:
+        """Returns the other ranks' predictions. Under DDP, ranks wait for each other only here."""
+        if self._relay:
+            self._relay.wait_for_other_ranks()
+        parallelism = self._learner.parallelism
+        rank = parallelism.shard.rank
+        # Processes that split one model have the same predictions, so one list is kept for them.
+        by_rank = dict(collectives.all_gather(parallelism.strategy, (rank, self.predictions)))
+        del by_rank[rank]
+        others = [prediction for predictions in by_rank.values() for prediction in predictions]
+        self.predictions += others
+        self.has_exchanged = True
+        return others
+
+    def finish(self, metrics: MetricCollection) -> EvaluationResult:
+        """The first process scores in input order, so the ranks' shares cannot change a score."""
+        parallelism = self._learner.parallelism
+        if self._plan.budget.gathers_to_generate:
+            parallelism.keep_gathered(self._learner.lm, False)
+        self._plan.capacity = self._engine.capacity
+
+        scorer = None
+        scores: Scores = {}
+        scored = [p for p in self.predictions if p.reference or p.is_text]
+        if scored and parallelism.strategy.is_global_zero:
+            scored.sort(key=lambda prediction: prediction.index)
+            if pairs := {p.index: (p.text, p.reference) for p in scored if not p.is_text}:
+                scorer = Scorer(metrics, pairs)
+                scores |= scorer.total
+            scores["loss"] = _mean_loss(scored)
+            if raw_text := [p for p in scored if p.is_text]:
+                scores["perplexity"] = math.exp(min(_mean_loss(raw_text), _LARGEST_EXPONENT))
+        return EvaluationResult(parallelism.strategy.broadcast(scores), scorer)
+
+    def _save(self, finished: Iterable[Prediction]) -> list[Prediction]:
+        predictions = list(finished)
+        if self._relay:
+            self._relay.send(predictions)
+        return predictions
+
+    def _add_other_losses(self, batch: EvalBatch) -> None:
+        """Of the sequences that nothing is generated from, such as a dialogue's earlier turns."""
+        for samples, indices in zip(batch.other_groups, batch.other_indices, strict=True):
+            if not self._engine.any_rank(any(index in self._references for index in indices)):
+                continue  # a stopped job has done all of these
+            for index, losses in zip(indices, self._engine.losses(samples), strict=False):
+                if index in self._references:
+                    self._losses[index].append(losses)
+
+    def _answered(self, request: Request) -> Prediction:
+        index = self._indices.pop(request)
+        self._losses[index].append(request.losses)
+        reply = Transcript(self._job.data.format, request).finish()
+        return replace(self._prediction(index, reply), is_cut_off=request.finish_reason == "length")
+
+    def _prediction(self, index: int, reply: Reply | None) -> Prediction:
+        """Raw text has no reply."""
+        losses = torch.cat(self._losses.pop(index))
+        loss = float(losses.double().sum())
+        if not math.isfinite(loss):
+            raise non_finite_output_error(self._learner.parallelism.device)
+        text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
+        reference = self._references.pop(index)
+        return Prediction(index, text, reference, loss, len(losses), reasoning, reply is None)
+
+
+class _Relay:
+    """Brings each rank's predictions to the first process's journal, and lets no rank wait."""
+
+    def __init__(self, job: Job, strategy: Strategy, journal: Journal) -> None:
+        self._samples = job.data.splits[job.evaluated_split]
+        self._strategy, self._journal = strategy, journal
+        self._predictions = MessageQueue(strategy)
+        self._done = MessageQueue(strategy)  # a message from each process that has finished
+
+    def send(self, predictions: Sequence[Prediction]) -> None:
+        """The first process posts its own too, so that the others can see that it is at work."""
+        for prediction in predictions:
+            # A reference may be too large to post, and the first process can look it up.
+            self._predictions.post(vars(prediction) | {"reference": None})
+        if self._strategy.is_global_zero and (posted := list(self._predictions.take())):
+            for fields in posted:
+                fields["reference"] = self._samples.reference(fields["index"])
+            self._journal.append_to_journal([Prediction(**fields) for fields in posted])
+
+    def wait_for_other_ranks(self) -> None:
+        """A collective would time out if a rank is far behind, and would save nothing meanwhile.
+
+        But only a collective notices a dead process, so this returns after a long silence.
+        """
+        self._done.post(None)
+        posts, heard_at = len(self._predictions), time.monotonic()
+        while len(self._done) < collectives.world_size(self._strategy):
+            time.sleep(_PAUSE_SECONDS)
+            self.send([])  # on the first process, this saves what the others have posted
+            if len(self._predictions) > posts:
+                posts, heard_at = len(self._predictions), time.monotonic()
+            elif time.monotonic() - heard_at > _MOST_SILENT_SECONDS:
+                return
+
+
+def loss_without_generating(
+    job: Job, learner: Learner, plan: MemoryPlan, batches: Iterable[EvalBatch]
+) -> float:
+    """The loss that an Evaluator would report, for batches without prompts. It is a collective."""
+    engine, parallelism = _make_engine(job, learner, plan), learner.parallelism
+    total, tokens = 0.0, 0
+    with learner.evaluating():
+        for batch in batches:
+            for group in batch.other_groups:
+                samples = [sample for sample in group if set(sample.labels) != {IGNORE}]
+                if engine.any_rank(bool(samples)):
+                    for losses in engine.losses(samples):
+                        total += float(losses.double().sum())
+                        tokens += len(losses)
+    # Processes that split one model have the same sums, so one pair is kept for them.
+    own = (parallelism.shard.rank, (total, tokens))
+    sums = dict(collectives.all_gather(parallelism.strategy, own)).values()
+    return sum(total for total, _ in sums) / sum(tokens for _, tokens in sums)
+
+
+def _make_engine(job: Job, learner: Learner, plan: MemoryPlan) -> Engine:
+    lm, parallelism = learner.lm, learner.parallelism
+    any_rank = partial(collectives.any_rank, parallelism.strategy)
+    return engine_class(lm, job.settings.generation)(
+        lm,
+        parallelism.device,
+        stop_tokens(job.spec.source, job.data.format.eos_id),
+        plan.capacity,
+        any_rank if parallelism.in_lockstep else None,
+        parallelism.generates_alone,
+    )
+
+
+def _mean_loss(predictions: list[Prediction]) -> float:
+    return sum(p.loss for p in predictions) / sum(p.tokens for p in predictions)

@@ -1,0 +1,273 @@
+"""Fitting a job into memory: the size of its packs, and smaller ones after memory has run out.
+
+The size of a pack never changes the result, so a step that has run out of memory is repeated.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_sft.console import log, warn_once
+from lit_sft.data.batches.loaders import EvalBatches, Step, StepMaker, TrainSteps
+from lit_sft.data.batches.packing import Pack
+from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
+from lit_sft.errors import UserError, is_out_of_memory
+from lit_sft.memory import trial
+from lit_sft.memory.budget import Budget, BudgetPlanner, Workload, gather_cost, smallest
+from lit_sft.memory.estimate import ModelShape
+from lit_sft.memory.replica import Convert, Loss, MakeLoss
+from lit_sft.memory.tracing import Tracer
+from lit_sft.models import build
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.parallel import collectives
+from lit_sft.training import preflight
+from lit_sft.training.job import Job
+from lit_sft.training.learner import Learner
+
+# Runs some packs forward and backward, and returns the sum of their losses
+Passes = Callable[[list[Pack]], Tensor]
+
+
+class MemoryPlan:
+    """Owns a job's budget, and lowers it when memory runs out. Making one is a collective.
+
+    Args:
+        job: Its records show how large a pack can get.
+        learner: The plan sets how much its model recomputes.
+        make_loss: Gives the loss to trace. None means plain cross-entropy.
+    """
+
+    def __init__(self, job: Job, learner: Learner, make_loss: MakeLoss | None = None) -> None:
+        self._job, self._learner = job, learner
+        parallelism, device = learner.parallelism, learner.parallelism.device
+        self.steps = step_maker(job, learner.shape, device) if job.trains else None
+        workload = workload_of(job, self.steps)
+        if job.training:
+            size = parallelism.micro_batch_size(job.training)
+            workload = replace(workload, micro_batch_size=size)
+        replica = partial(
+            build.build_model, job.spec, learner.weights, job.dtype, trains=job.trains
+        )
+        tracer = Tracer(replica, device, make_loss, learner.lm.kernels.versions)
+        self.planner = BudgetPlanner(
+            learner.shape, tracer, parallelism.dims, workload, learner.free_bytes
+        )
+        # Ranks that split a step differently would lose records, and a loss may trace differently
+        # on each rank.
+        self._take(smallest(collectives.all_gather(parallelism.strategy, self.planner.budget())))
+        # The inference engine's capacity is this rank's own. If an engine has to lower it, the
+        # next validation starts from the lower one.
+        self.capacity = self.budget.generation
+        if not self.planner.fits(self.budget):
+            preflight.warn_of_memory(self.planner.needs(self.budget).memory, learner.free_bytes)
+        if job.trains:
+            self._log_budget()
+            self._try_largest_pack()
+
+    def _log_budget(self) -> None:
+        budget, workload = self.budget, self.planner.workload
+        warn_if_untraceable(self.planner.tracer)
+        log.info(f"A micro-batch has up to {budget.tokens:,} tokens.")
+        if workload.recompute != "auto" or budget.recompute == "none":
+            return
+        message = f"Memory is short, so model.recompute is {budget.recompute}."
+        if workload.micro_batch_size != "auto":
+            message += " --data.micro_batch_size auto may avoid that work, with the same result."
+        log.info(message)
+
+    def _try_largest_pack(self) -> None:
+        """A strategy that cannot repeat a step must know beforehand that its packs fit."""
+        parallelism = self._learner.parallelism
+        if parallelism.can_repeat_passes:
+            return
+        any_rank = partial(collectives.any_rank, parallelism.strategy)
+        kernels, device = self._learner.lm.kernels, parallelism.device
+        budget = trial.verify_budget(self.budget, self.planner, kernels, device, any_rank)
+        if budget != self.budget:
+            log.warning(f"A trial of the largest pack ran out of memory. The run takes {budget}.")
+            self._take(budget)
+
+    def _take(self, budget: Budget) -> None:
+        self.budget = budget
+        build.set_recompute(self._learner.lm, budget.recompute, budget.tiles)
+
+    def loaders(
+        self, budget: Callable[[], Budget], steps_taken: Callable[[], int]
+    ) -> dict[str, TrainSteps | EvalBatches]:
+        """By split. They outlive the job, so they get the budget by a call that holds no model."""
+        data, shard = self._job.data, self._learner.parallelism.shard
+        loaders: dict[str, TrainSteps | EvalBatches] = {}
+        if self.steps:
+            loaders["train"] = TrainSteps(self.steps, lambda: budget().limit, shard, steps_taken)
+        if (split := self._job.evaluated_split) in data.splits:
+            # With a limit of 0 tokens, each sequence gets a pack of its own.
+            tokens = self.capacity.pass_tokens if self._learner.lm.can_be_padded else 0
+            loaders[split] = EvalBatches(data.splits[split], data.eval_batch_size, tokens, shard)
+        return loaders
+
+    # Recovering when memory runs out
+
+    def run(self, step: Step, passes: Passes) -> Tensor:
+        """Call `passes` on this rank's part of a step, until that fits. It is a collective."""
+        parallelism = self._learner.parallelism
+        if not parallelism.can_repeat_passes:
+            try:
+                return passes(step.packs)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise self._needs_smaller_budget(step.packs) from error
+                raise
+        before = self.budget
+        outcome = self._repeat_until_it_fits(step, passes)
+        too_long = outcome if isinstance(outcome, int) else 0
+        # If a rank has recovered, all take its budget, since they must split later steps alike.
+        if collectives.any_rank(parallelism.strategy, bool(too_long) or self.budget != before):
+            reports = collectives.all_gather(parallelism.strategy, (self.budget, too_long))
+            budgets, lengths = zip(*reports, strict=True)
+            if any(lengths):
+                raise self._too_long(min(filter(None, lengths)))
+            self._take(smallest(budgets))
+            log.warning(
+                f"Memory ran out, so the step was repeated. The run goes on with {self.budget}, "
+                "which changes no result."
+            )
+        assert isinstance(outcome, Tensor)
+        return outcome
+
+    def _repeat_until_it_fits(self, step: Step, passes: Passes) -> Tensor | int:
+        """The sum of the losses, or else the length of a sequence that cannot fit."""
+        packs, device = step.packs, self._learner.parallelism.device
+        restore_random_state = _random_state(device)
+        while True:
+            try:
+                return passes(packs)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Inside the handler, the traceback would still hold the failed pass's tensors.
+            for parameter in self._learner.lm.trainable.values():
+                parameter.grad = None
+            release_cached_memory(device)
+            restore_random_state()
+            smaller = self._after_failure(packs)
+            if smaller is None:
+                return len(self._failed(packs).ids)
+            self._take(smaller)
+            packs = [pack.to(device) for pack in step.repack(smaller.limit)]
+
+    def _failed(self, packs: list[Pack]) -> Pack:
+        """A pipeline runs several packs at once, so there the largest is blamed."""
+        return self._learner.running_pack or max(packs, key=lambda pack: len(pack.ids))
+
+    def _after_failure(self, packs: list[Pack]) -> Budget | None:
+        failed, longest = self._failed(packs), max(pack.paths.size(1) for pack in packs)
+        # No option makes a pack smaller than one record, though that may have several sequences.
+        can_repeat = self._learner.parallelism.can_repeat_passes
+        is_one_record = self.budget.limit.records == 1 and not can_repeat
+        is_one_sequence = len(failed.paths) == 1 or is_one_record
+        return self.planner.after_failure(self.budget, len(failed.ids), is_one_sequence, longest)
+
+    def _needs_smaller_budget(self, packs: list[Pack]) -> UserError:
+        failed, smaller = self._failed(packs), self._after_failure(packs)
+        if smaller is None:
+            return NeedsSmallerBudget(str(self._too_long(failed.paths.size(1))), {})
+        # Even if all records are of the longest kind, this many have half the failed pack's tokens.
+        records = max(1, len(failed.ids) // 2 // self.planner.workload.longest)
+        options: dict[str, Any] = {"data.micro_batch_size": records}
+        if smaller.recompute != "none":
+            options["model.recompute"] = smaller.recompute
+        return NeedsSmallerBudget(
+            f"A micro-batch of {len(failed.ids):,} tokens ran out of memory, and "
+            f"{self._learner.parallelism.label} cannot repeat a step.",
+            options,
+        )
+
+    def _too_long(self, length: int) -> UserError:
+        traced = 0 if self.planner.tracer.model_problem else self.planner.longest_that_fits(length)
+        advice = f"By a trace of the model, {traced:,} tokens fit: pass --data.max_length {traced}"
+        if not 0 < traced < length:  # the trace knows nothing of what else takes memory
+            advice = f"Free the device of other programs, or try --data.max_length {length // 2}"
+        return UserError(
+            f"One sequence of {length:,} tokens does not fit in memory, even with model.recompute "
+            f"{self.budget.recompute}. {advice}, in a new run. To keep the length, leave more room "
+            "with --config fsdp or tp on several devices, or with --config qlora. `lit_sft plan` "
+            "shows which of them fit."
+        )
+
+
+def step_maker(job: Job, shape: ModelShape, device: torch.device) -> StepMaker:
+    """It lets records share tokens only where that pays for this model on this device."""
+    cost = gather_cost(shape, on_gpu=device.type == "cuda")
+    return job.data.step_maker(not shape.unpacked, cost)
+
+
+def workload_of(job: Job, steps: StepMaker | None) -> Workload:
+    """A sample of the training `steps`, if there are any, shows how long the records are."""
+    data = job.data
+    prompts = (split.column("prompt_length").max() for split in data.splits.values())
+    max_length = int(max(data.max_length, *prompts))  # a prompt has a limit of its own
+    micro_batch_size = data.settings.micro_batch_size
+    settings = max_length, micro_batch_size, job.settings.recompute, job.settings.generation
+    if steps is None:
+        return Workload([], 0, *settings)
+    surveyed = Workload(steps.survey(), steps.longest, *settings)
+    return replace(surveyed, answer_share=steps.answer_share(surveyed.prefix))
+
+
+def warn_if_untraceable(tracer: Tracer) -> None:
+    if tracer.model_problem:
+        warn_once(
+            f"This model's memory cannot be traced ({tracer.model_problem}). So its activations "
+            "are not counted, a micro-batch is one sequence, and a run recomputes more if memory "
+            "runs out."
+        )
+    elif tracer.loss_problem:
+        warn_once(
+            f"The memory of compute_loss cannot be traced ({tracer.loss_problem}). Micro-batches "
+            "are sized for a loss that calls logits()."
+        )
+
+
+def loss_of_copy(
+    module: Any, shared: list[Any], lm: CausalLM, device: torch.device, convert: Convert
+) -> Loss:
+    """`compute_loss` of a copy of the module, so that tracing leaves the user's own unchanged.
+
+    The copy has `lm` as its model, `convert`ed parameters and buffers, and the same `shared`
+    objects, which are large or cannot be copied. It logs nothing.
+    """
+    replaced: dict[int, Any] = {id(each): each for each in shared}
+    if module.lm is not None:
+        replaced[id(module.lm)] = lm
+    others = (child for child in module.children() if not isinstance(child, CausalLM))
+    for tensor in chain(
+        module.parameters(recurse=False),
+        module.buffers(recurse=False),
+        *(chain(child.parameters(), child.buffers()) for child in others),
+    ):
+        converted = convert(tensor)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        replaced[id(tensor)] = nn.Parameter(converted, False) if is_parameter else converted
+    copied: Any = copy.deepcopy(module, replaced)
+    copied.lm, copied._trainer, copied._device = lm, module._trainer, device
+    copied.log = copied.log_dict = lambda *_, **__: None
+    return copied.compute_loss
+
+
+def _random_state(device: torch.device) -> Callable[[], None]:
+    """Returns a function that puts torch's generators back, for a loss that draws from them."""
+    of_host = torch.get_rng_state()
+    of_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def restore() -> None:
+        torch.set_rng_state(of_host)
+        if of_gpu is not None:
+            torch.cuda.set_rng_state(of_gpu, device)
+
+    return restore

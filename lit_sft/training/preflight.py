@@ -1,0 +1,87 @@
+"""The checks of a job before its weights are downloaded, and before a run folder is made."""
+
+from lightning.pytorch import LightningModule
+from torchmetrics import MetricCollection
+
+from lit_sft.console import warn_once
+from lit_sft.device_memory import total_memory
+from lit_sft.errors import require
+from lit_sft.memory.budget import USABLE
+from lit_sft.memory.estimate import ModelShape, estimate
+from lit_sft.metrics.collection import is_built_in
+from lit_sft.metrics.scoring import Scorer
+from lit_sft.models import build
+from lit_sft.models.chat_format import load_chat_format
+from lit_sft.models.trained import TunedWeights
+from lit_sft.parallel.base import Parallelism
+from lit_sft.training.job import Job
+from lit_sft.training.job_data import JobData
+
+_TRIAL_RECORDS = 8
+
+
+def check_tokenizer(job: Job) -> None:
+    """Token ids from another model's tokenizer would train without any error."""
+    data, source = job.data.settings, job.spec.source
+    if data.model == source:
+        return
+    own = load_chat_format(source, data.training_data.chat_template, data.new_tokens)
+    require(
+        own.fingerprint() == data.format.fingerprint(),
+        f"The data is tokenised for {data.model}, but the model is {source}, whose tokenizer or "
+        "chat template differs. Give SFTDataModule and SFTModule the same name and revision.",
+    )
+
+
+def check_model(job: Job, weights: TunedWeights | None, parallelism: Parallelism) -> None:
+    """Check the settings on a model without weights, and only then download those."""
+    lm = build.build_model(job.spec, weights, job.dtype, trains=job.trains, preview=not weights)
+    parallelism.check(lm, job.training)
+    needed = estimate(ModelShape.of(lm), parallelism.dims).memory  # without any activations
+    available = total_memory(parallelism.device, parallelism.processes_per_node)
+    if needed > USABLE * available:
+        warn_of_memory(needed, available)
+    lm.loader.check_files()  # which downloads them
+    if weights:
+        job.base.check_matches(weights)
+
+
+def check_checkpoint(job: Job) -> None:
+    """Refuse to resume the checkpoint of another job."""
+    if job.checkpoint:
+        job.base.check_matches(job.checkpoint.weights)
+        job.checkpoint.check_resumable(job.identity())
+
+
+def check_no_other_trainable(module: LightningModule) -> None:
+    named = module.named_parameters()
+    others = [name for name, p in named if p.requires_grad and not name.startswith("lm.")]
+    require(
+        not others,
+        f"{type(module).__name__} has trainable parameters outside the language model, which "
+        f"would not be trained: {', '.join(others[:3])}. Freeze them with requires_grad_(False).",
+    )
+
+
+def try_metrics(metrics: MetricCollection, data: JobData) -> Scorer | None:
+    """Score a few references against themselves, if the user has added a metric of their own.
+
+    A metric that cannot score text would otherwise fail only after an epoch.
+    """
+    if all(map(is_built_in, metrics.values())):
+        return None
+    references = [
+        samples.reference(index)
+        for name, samples in data.splits.items()
+        if name != "train"
+        for index in range(min(len(samples), _TRIAL_RECORDS))
+    ]
+    pairs = {index: (text, text) for index, text in enumerate(references) if text}
+    return Scorer(metrics, pairs) if pairs else None
+
+
+def warn_of_memory(needed: float, available: float) -> None:
+    warn_once(
+        f"This job is unlikely to fit: it needs at least {needed / 1e9:.1f} GB on a device that "
+        f"has {available / 1e9:.1f} GB. `lit_sft plan` shows what does fit."
+    )
