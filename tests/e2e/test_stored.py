@@ -8,13 +8,15 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
+from lit_sft.__main__ import dispatch
 from lit_sft.storage.checkpoint import SHARES, VERSION
 from lit_sft.storage.run.folder import Run, read_checkpoint
-from tests import families, tiny
+from tests import families, tiny, version_1
 from tests.e2e.faults import callback
 from tests.plain_loop import mean_loss
 
 STORED = sorted((tiny.ASSETS / "stored").glob("v*"))
+RESUME = ["fit", "--ckpt_path=run/checkpoints/step-00000002.ckpt", "--run=again"]
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
@@ -22,6 +24,14 @@ def stored(request, cli):
     shutil.copytree(tiny.ASSETS / "small-13b/model", cli.folder / "model")
     shutil.copytree(request.param, cli.folder, dirs_exist_ok=True)
     return request.param
+
+
+@pytest.fixture
+def as_it_ran(cli, stored, monkeypatch):
+    """For jobs in this process: the run's working folder, and its kind of dropout."""
+    monkeypatch.chdir(cli.folder)
+    if stored.name == "v1":
+        version_1.use_its_dropout(monkeypatch)
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
@@ -45,14 +55,13 @@ def test_a_run_gives_the_predictions_that_it_gave(cli, stored):
         assert cli.predictions("run/test") == then
 
 
-def test_a_checkpoint_resumes_to_the_adapter_that_it_led_to(cli, stored):
-    cli("fit", "--ckpt_path", "run/checkpoints/step-00000002.ckpt", "--run", "again")
+def test_a_checkpoint_resumes_to_the_adapter_that_it_led_to(cli, stored, as_it_ran):
+    dispatch(RESUME)
     then = load_file(stored / "run/adapter/adapter_model.safetensors")
     assert tiny.distance(cli.adapter("again"), then) < 1e-5
 
 
-def test_python_opens_a_checkpoint_and_lightnings_trainer_resumes_one(cli, stored, monkeypatch):
-    monkeypatch.chdir(cli.folder)
+def test_python_opens_a_checkpoint_and_lightnings_trainer_resumes_one(cli, stored, as_it_ran):
     sizes = {"max_length": 96, "global_batch_size": 6, "val_size": 3, "seed": 42}
     data = SFTDataModule("model", train="train.json", test="train.json", **sizes)
     then = load_file(stored / "run/adapter/adapter_model.safetensors")
@@ -67,14 +76,13 @@ def test_python_opens_a_checkpoint_and_lightnings_trainer_resumes_one(cli, store
     assert tiny.distance(module.state_dict(), then) < 1e-5
 
 
-def test_it_does_so_through_a_second_resume_too(cli, stored):
-    resume = ("fit", "--ckpt_path", "run/checkpoints/step-00000002.ckpt", "--run", "again")
+def test_a_second_resume_changes_nothing(cli, stored):
+    cli(*RESUME, "--run=unbroken")
     kill = callback("Strike", hook="on_train_batch_start", step=3)
-    cli.launch(*resume, "--checkpoint.every_n_train_steps=1", *kill)
+    cli.launch(*RESUME, "--checkpoint.every_n_train_steps=1", *kill)
     said = cli("fit", "--run=again", "--ckpt_path=last", "--trainer.callbacks=null", ranks=2).text
     assert "Resuming at step 3" in said
-    then = load_file(stored / "run/adapter/adapter_model.safetensors")
-    assert tiny.distance(cli.adapter("again"), then) < 1e-5
+    assert tiny.distance(cli.adapter("again"), cli.adapter("unbroken")) < 1e-5
 
 
 def test_its_results_are_kept_and_its_base_is_checked(cli, stored):
@@ -106,7 +114,7 @@ def test_a_full_run_and_an_adapter_with_new_tokens(cli, run):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen2_moe", "qwen3_moe"])
-def test_first_runs_on_wrappers_and_mixtures(cli, family):
+def test_first_runs_on_wrappers_and_mixtures(cli, family, monkeypatch):
     """With `targets: all`, these had LoRA on a tower, the names of another class, a config that
     peft refuses, and no LoRA on the experts."""
     shutil.copytree(tiny.ASSETS / "stored/families-v1" / family, cli.folder, dirs_exist_ok=True)
@@ -114,7 +122,9 @@ def test_first_runs_on_wrappers_and_mixtures(cli, family):
     cli("test", "--run=run")
     assert cli.predictions("run/test") == texts
     cli("export", "--run=run", "--out=out")
-    cli("fit", "--ckpt_path=run/checkpoints/step-00000002.ckpt", "--run=again")
+    monkeypatch.chdir(cli.folder)
+    version_1.use_its_dropout(monkeypatch)
+    dispatch(RESUME)
 
     form = tiny.form(cli.folder / "model")
     samples = [tiny.encode(form, row) for row in cli.json("train.json")]

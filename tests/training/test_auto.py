@@ -15,7 +15,7 @@ from lit_sft.cli.parser import CLI
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
 from lit_sft.training import auto
-from tests import families, tiny
+from tests import families, tiny, version_1
 
 STORED = tiny.ASSETS / "stored"
 
@@ -120,6 +120,14 @@ def test_a_run_stores_the_numbers_and_later_prompts_are_not_cut_to_them(python, 
     assert untuned.generation.max_new_tokens in (256, 512)  # by the reference at hand
 
 
+def test_a_new_max_length_also_limits_prompts_when_a_checkpoint_stores_another(python):
+    path = python.fit(max_steps=1)[0].run.last_checkpoint
+    for length, prompts in ((96, 96), (48, 48), ("auto", 96)):
+        data = python.data(max_length=length)
+        python.ours(limit_test_batches=0).test(python.module(), data, ckpt_path=path)
+        assert data.max_prompt_length == prompts
+
+
 def test_check_and_plan_show_the_same_values(python, files, capsys):
     shown = []
     for command in ("check", "plan"):
@@ -155,7 +163,9 @@ def test_lora_goes_on_all_linear_layers_but_the_routed_experts(models, tmp_path,
 
 
 @pytest.fixture(params=["v1", "v2"])
-def stored(request, python):
+def stored(request, python, monkeypatch):
+    if request.param == "v1":
+        version_1.use_its_dropout(monkeypatch)
     shutil.copytree(tiny.ASSETS / "small-13b/model", "model")
     shutil.copytree(STORED / request.param, ".", dirs_exist_ok=True)
     return load_file("run/adapter/adapter_model.safetensors")
