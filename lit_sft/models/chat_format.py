@@ -98,12 +98,12 @@ _ADD_INSTRUCTION = """\
 """
 
 
-def for_export(form: ChatFormat, thinks: bool, instruction: str | None) -> str:
+def for_export(chat_format: ChatFormat, thinks: bool, instruction: str | None) -> str:
     """The chat template that other tools get, which also adds the run's `data.instruction`.
 
     Without the instruction, a tuned model would get prompts that it was never trained on.
     """
-    template = form.template.for_export(thinks)
+    template = chat_format.template.for_export(thinks)
     if not instruction:
         return template
     definition = f"{{%- set instruction = {json.dumps(instruction, ensure_ascii=False)} -%}}\n"

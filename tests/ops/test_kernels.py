@@ -163,7 +163,7 @@ def test_a_newer_flash_attention_is_taken_if_it_passes_the_check(broken, wanted,
         return error * stand_ins.varlen_attn(*arguments, **options)
 
     stand_ins.use_for_flash(monkeypatch, kernel)
-    monkeypatch.setattr(flash, "_generation", lambda _: 9)
+    monkeypatch.setattr(flash, "_capability", lambda _: 9)
     monkeypatch.setattr(flash, "_is_installed", lambda _: True)
     versions = {"FA3": "flash3", "FA4": "flash4", None: "flash"}
     assert chosen(torch.bfloat16).versions["attention"] == versions[wanted]

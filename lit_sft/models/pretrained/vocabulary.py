@@ -119,10 +119,11 @@ class Vocabulary:
         stored_size = size = vocabulary_size(load_config(name_or_path))
         if start:
             stored = new_tokens_of(start.config)
-            ours, theirs = ([token.content for token in some] for some in (tokens, stored))
+            wanted = [token.content for token in tokens]
+            found = [token.content for token in stored]
             require(
-                not ours or ours == theirs,
-                f"model.new_tokens is {ours}, but {start.label} has {theirs or 'none'}. Leave the "
+                not wanted or wanted == found,
+                f"model.new_tokens is {wanted}, but {start.label} has {found or 'none'}. Leave the "
                 "setting out, or export that run and add tokens to the export.",
             )
             tokens = stored

@@ -26,18 +26,19 @@ _ROWS_AT_ONCE = 4096
 _SAME_DIRECTION = 0.999
 
 
-def find(lm: CausalLM, form: ChatFormat) -> list[int]:
+def find(lm: CausalLM, chat_format: ChatFormat) -> list[int]:
     """The tokens that answers need, that the model has never seen, and whose rows are frozen."""
     head = lm.loader.token_modules[-1]
     if _trains_entirely(lm, head):
         return []
     trainable = (lm.tuning.get("trainable_token_indices") or {}).get(head, ())
     weight = lm.loader.read(f"{head}.weight")
-    ids = sorted(index for index in _answer_markers(form) - set(trainable) if index < len(weight))
+    markers = _answer_markers(chat_format) - set(trainable)
+    ids = sorted(index for index in markers if index < len(weight))
     return [index for index, is_unseen in zip(ids, _unseen(weight, ids), strict=True) if is_unseen]
 
 
-def _answer_markers(form: ChatFormat) -> set[int]:
+def _answer_markers(chat_format: ChatFormat) -> set[int]:
     """The end token, and the tokens that the template puts around reasoning and tool calls."""
     question = Message("user", "?")
     reasoned = Message("assistant", "!", learned=True, reasoning="So")
@@ -45,8 +46,9 @@ def _answer_markers(form: ChatFormat) -> set[int]:
     labels: set[int] = set()
     for record in (Record((question, reasoned)), Record((question, call), (TRIAL_TOOL,))):
         with suppress(BadRecord):  # then no training record has this shape either
-            labels.update(label for sample in form.answers(record) for label in sample.labels)
-    return {form.eos_id} | (labels & form.tokenizer.added_tokens_decoder.keys())
+            for sample in chat_format.answers(record):
+                labels.update(sample.labels)
+    return {chat_format.eos_id} | (labels & chat_format.tokenizer.added_tokens_decoder.keys())
 
 
 def _unseen(head: Tensor, ids: list[int]) -> list[bool]:
