@@ -221,7 +221,7 @@ def shown(form, sample):
 
 def empty_model(module, dtype=torch.float32):
     """What the module would load, on the meta device."""
-    return build_model(module.spec, module.weights, dtype)
+    return build_model(module.model_spec, module.tuned_weights, dtype)
 
 
 def disturb(lm):

@@ -28,7 +28,7 @@ _ENDS = 60  # tokens shown of each end of a long sequence
 
 
 def check(cli: CLI) -> None:
-    datamodule, weights = cli.datamodule, cli.model.weights
+    datamodule, weights = cli.datamodule, cli.model.tuned_weights
     job, chosen = cli.describe_fit()
     data = job.data
     build_model(job.spec, weights, preview=not weights)  # which checks the model's settings

@@ -20,7 +20,13 @@ def evaluate(cli: CLI) -> None:
     else:
         getattr(trainer, cli.command)(model, cli.datamodule, ckpt_path=ckpt_path, verbose=False)
     if trainer.is_global_zero:
-        names = [*model.result.scores, "samples", CUT_OFF, ALSO_IN_TRAIN, "samples_per_second"]
+        names = [
+            *model.evaluation_result.scores,
+            "samples",
+            CUT_OFF,
+            ALSO_IN_TRAIN,
+            "samples_per_second",
+        ]
         _report(trainer.callback(ResultsWriter), names)
 
 

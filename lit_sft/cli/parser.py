@@ -243,7 +243,7 @@ class CLI(LightningCLI):
         )
         data.prepare_data()  # a subclass may make its files there
         job = model.describe_job(data, trainer)
-        made = data.choices.made | trainer.choices.made | model.choices.made
+        made = data.auto_choices.made | trainer.choices.made | model.auto_choices.made
         return job, {key: choice.value for key, choice in made.items() if choice.reason}
 
     def checkpoint_file(self) -> str | None:

@@ -125,10 +125,10 @@ def plan(cli: CLI) -> None:
     # A GPU that only --device_memory describes is taken to have bf16.
     precision = trainer.precision or ("bf16" if on_gpus and device_memory else None)
     dtype = dtype_for_model(module.base.source, precision, device)
-    weights = module.weights
+    weights = module.tuned_weights
 
     def build(quantization: Quantization | None) -> CausalLM:
-        lm = build_model(module.spec, weights, dtype, preview=not weights)
+        lm = build_model(module.model_spec, weights, dtype, preview=not weights)
         lm.quantization = quantization
         return lm
 

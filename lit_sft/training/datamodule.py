@@ -143,7 +143,7 @@ class SFTDataModule(pl.LightningDataModule):
         self.rules_version = rules_version
         self.reader = RecordReader(encoding, learn, max_samples, skip_bad_records)
 
-        self.choices = auto.Choices()
+        self.auto_choices = auto.Choices()
         self._formats: dict[object, ChatFormat] = {}  # a tokenizer is slow to load
         self._latest: tuple[object, JobData] | None = None  # a call of read_splits, and its result
         self._loaders: Loaders = {}
@@ -182,8 +182,8 @@ class SFTDataModule(pl.LightningDataModule):
         if self._latest and self._latest[0] == call:
             return self._latest[1]
 
-        self.choices.begin_job(stored, trains=stage == "fit")
-        self.rules_version = rules_version = self.choices.resolve(
+        self.auto_choices.begin_job(stored, trains=stage == "fit")
+        self.rules_version = rules_version = self.auto_choices.resolve(
             "data.rules_version", self.rules_version, lambda: Choice(LATEST_RULES)
         )
         # The data's files are looked for first, since the model's may need the network.
@@ -207,8 +207,8 @@ class SFTDataModule(pl.LightningDataModule):
             seed=self.seed,
             rules_version=rules_version,
         )
-        data = SplitReader(settings, self.choices).read(stage, sources, model_thinks)
-        self.choices.log_new()
+        data = SplitReader(settings, self.auto_choices).read(stage, sources, model_thinks)
+        self.auto_choices.log_new()
 
         self.max_length, self.max_prompt_length = data.max_length, data.max_prompt_length
         self.global_batch_size = data.global_batch_size or self.global_batch_size

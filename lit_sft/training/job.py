@@ -93,7 +93,7 @@ class Job:
         }
         if isinstance(self.spec.method, Full):
             identity["model.freeze"] = list(self.spec.method.freeze)
-        return identity | (self.data.identity() if self.trains else {})
+        return identity | self.data.identity()
 
     def schedule(self) -> dict[str, Any]:
         names = ("lr_schedule", "learning_rate", "warmup_steps")

@@ -43,7 +43,7 @@ from lit_sft.errors import UserError, require
 from lit_sft.lazy import gather_all
 from lit_sft.memory.replica import MakeLoss
 from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
-from lit_sft.models.build import ModelSpec
+from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.nn.quantization import Quantization
@@ -145,16 +145,16 @@ class SFTModule(LightningModule):
         self.freeze_patterns = freeze  # LightningModule has a method `freeze`
         self.new_tokens = new_tokens
         ModelSettings.of(self)  # which refuses wrong values
-        self.choices = Choices()
+        self.auto_choices = Choices()
 
         # One of Lightning's batches is an entire optimizer step, which `training_step` carries out.
         self.automatic_optimization = False
         self.train_loss = MeanMetric(nan_strategy="disable", sync_on_compute=False)
         self.metrics = make_metrics(metrics)  # of generated text
-        self.result = EvaluationResult()  # of the latest evaluation
+        self.evaluation_result = EvaluationResult()  # of the latest evaluation
 
         self.lm: Any = None  # the learner's model, as a submodule for torch and Lightning to see
-        self.evaluator: Evaluator | None = None  # while an evaluation runs
+        self.active_evaluator: Evaluator | None = None  # while an evaluation runs
         self._job: Job | None = None  # the latest
         self._training_job: Job | None = None  # the latest `fit`
         self._learner: Learner | None = None
@@ -174,7 +174,7 @@ class SFTModule(LightningModule):
         return self._learner
 
     @property
-    def plan(self) -> MemoryPlan:
+    def memory_plan(self) -> MemoryPlan:
         assert self._plan is not None
         return self._plan
 
@@ -187,7 +187,7 @@ class SFTModule(LightningModule):
         return Base(at_revision(self.name_or_path, revision))
 
     @property
-    def spec(self) -> ModelSpec:
+    def model_spec(self) -> ModelSpec:
         return ModelSettings.of(self).spec(self.base.source)
 
     # Setting a job up
@@ -205,7 +205,9 @@ class SFTModule(LightningModule):
         if job.training and not is_overridden("configure_optimizers", self, SFTModule):
             optim.check_schedule(job.training, job.total_steps)
         if self._learner is None:
-            preflight.check_model(job, self.weights, lightning_compat.parallelism_of(self.trainer))
+            preflight.check_model(
+                job, self.tuned_weights, lightning_compat.parallelism_of(self.trainer)
+            )
         preflight.check_checkpoint(job)
 
     def before_callbacks_setup(self) -> None:
@@ -213,7 +215,7 @@ class SFTModule(LightningModule):
         self._job, self._plan = self._describe_trainers_job(), None
 
     def setup(self, stage: str) -> None:
-        lightning_compat.finish_trainer(self.trainer, self.spec.method.finetuning)
+        lightning_compat.finish_trainer(self.trainer, self.model_spec.method.finetuning)
         self._set_up(self._describe_trainers_job())
 
     def _set_up(self, job: Job) -> None:
@@ -222,27 +224,29 @@ class SFTModule(LightningModule):
         # A subclass may have replaced `prepare_data`, and these mistakes would raise no error.
         preflight.check_no_other_trainable(self)
         preflight.check_tokenizer(job)
-        if self._learner is None and self.weights:
-            self.base.check_matches(self.weights)
-        self._job, self._plan, self.evaluator = job, None, None
+        if self._learner is None and self.tuned_weights:
+            self.base.check_matches(self.tuned_weights)
+        self._job, self._plan, self.active_evaluator = job, None, None
         self.train_loss.reset()
         if job.trains:
             self._training_job, self._training_data = job, job.data.settings.training_data
-            if weights := self.weights:
-                weights.check_complete()
+            if self.tuned_weights:
+                self.tuned_weights.check_complete()
 
         if not (self._learner and self._learner.take_over(job, parallelism)):
             self.unload()
-            self._hold(Learner(job.spec, self.weights, parallelism, job))
+            self._hold(Learner(job.spec, self.tuned_weights, parallelism, job))
         self.learner.log_model()
         self._plan = MemoryPlan(job, self.learner, self.loss_to_trace())
-        loaders = self._plan.loaders(lambda: self.plan.budget, lambda: self.global_step)
+        loaders = self._plan.loaders(lambda: self.memory_plan.budget, lambda: self.global_step)
         lightning_compat.datamodule_of(self.trainer).use_loaders(loaders)
 
     def describe_job(self, datamodule: SFTDataModule, trainer: TrainerSettings) -> Job:
         """Also puts the values that were chosen for `auto` into the attributes and `hparams`."""
         given = ModelSettings.of(self)
-        job = describe_job(self.base, given, self.choices, self.weights, datamodule, trainer)
+        job = describe_job(
+            self.base, given, self.auto_choices, self.tuned_weights, datamodule, trainer
+        )
         chosen = job.settings
         self.learning_rate, self.warmup_steps = chosen.learning_rate, chosen.warmup_steps
         self.lora, self.generation = chosen.lora, chosen.generation
@@ -264,16 +268,18 @@ class SFTModule(LightningModule):
         if getattr(self.compute_loss, "__func__", None) is SFTModule.compute_loss:
             return None
         shared = [self._trainer, self._job, self._training_job, self._learner, self._stored_weights]
-        return lambda *replica: loss_of_copy(self, [*shared, self._plan, self.evaluator], *replica)
+        return lambda *replica: loss_of_copy(
+            self, [*shared, self._plan, self.active_evaluator], *replica
+        )
 
     def configure_model(self) -> None:
         """Without a Trainer, this loads the model on `self.device`. With one, `setup` has."""
         if self._is_run_by_trainer:
             require(self._plan, "Your setup leaves out SFTModule's. Add super().setup(stage).")
         elif self._learner is None:
-            if weights := self.weights:
+            if weights := self.tuned_weights:
                 self.base.check_matches(weights)
-            self._hold(Learner.on_device(self.spec, weights, self.device))
+            self._hold(Learner.on_device(self.model_spec, weights, self.device))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, total_steps = self.job.training, self.trainer.estimated_stepping_batches
@@ -300,7 +306,7 @@ class SFTModule(LightningModule):
             loss_of=self,
             backward=self.manual_backward,
         )
-        total_loss = self.plan.run(step, passes)
+        total_loss = self.memory_plan.run(step, passes)
 
         # Average the ranks' gradients, clip them, and step the optimizer.
         optimizer, clip = cast(Optimizer, self.optimizers()), self.trainer.gradient_clip_val
@@ -350,12 +356,14 @@ class SFTModule(LightningModule):
 
     def predict_step(self, batch: EvalBatch, batch_idx: int = 0) -> list[Prediction]:
         """Returns the predictions that have finished since the step before."""
-        if batch.number == 0 or self.evaluator is None:
+        if batch.number == 0 or self.active_evaluator is None:
             batches = lightning_compat.number_of_batches(self.trainer)
             callbacks = lightning_compat.callbacks_of(self.trainer)
             journal = next((each for each in callbacks if isinstance(each, Journal)), None)
-            self.evaluator = Evaluator(self.job, self.learner, self.plan, batches, journal)
-        return self.evaluator.step(batch)
+            self.active_evaluator = Evaluator(
+                self.job, self.learner, self.memory_plan, batches, journal
+            )
+        return self.active_evaluator.step(batch)
 
     def validation_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
         return self.predict_step(batch, batch_idx)
@@ -375,19 +383,22 @@ class SFTModule(LightningModule):
         self._score()  # Lightning allows no `self.log` here
 
     def _score(self) -> dict[str, float]:
-        evaluator, self.evaluator = self.evaluator, None  # which frees the KV cache on return
+        evaluator, self.active_evaluator = (
+            self.active_evaluator,
+            None,
+        )  # which frees the KV cache on return
         require(
             evaluator is None or evaluator.has_exchanged,
             "Your evaluation step has left out a batch, so some predictions are unfinished. Call "
             "super() for each, and use trainer.limit_*_batches to evaluate fewer.",
         )
-        self.result = evaluator.finish(self.metrics) if evaluator else EvaluationResult()
-        return self.result.scores
+        self.evaluation_result = evaluator.finish(self.metrics) if evaluator else EvaluationResult()
+        return self.evaluation_result.scores
 
     # The weights, from job to job
 
     @property
-    def weights(self) -> TunedWeights | None:
+    def tuned_weights(self) -> TunedWeights | None:
         """The values of the trainable parameters. None if the next job will make new ones."""
         if self._learner:
             return self._learner.weights
@@ -397,7 +408,7 @@ class SFTModule(LightningModule):
 
     @property
     def is_tuned(self) -> bool:
-        weights = self.weights
+        weights = self.tuned_weights
         return weights is not None and not weights.is_initial
 
     def start_from(self, weights: TunedWeights) -> None:
@@ -426,7 +437,7 @@ class SFTModule(LightningModule):
     def _drop_learner(self) -> None:
         if self._learner:
             self._learner.parallelism.release()
-            self._learner = self.lm = self._plan = self.evaluator = None
+            self._learner = self.lm = self._plan = self.active_evaluator = None
             gc.collect()  # hooks tie the model up in cycles, and the next one needs its memory
 
     @property
@@ -437,9 +448,12 @@ class SFTModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: CheckpointDict) -> None:
         has_optimizer = "optimizer_states" in checkpoint  # not if only the weights are asked for
-        job = self._training_job or self.job
+        optimizer = None
+        if has_optimizer and self._learner and self._training_job:
+            optimizer = self._learner.parallelism.read_optimizer(self.lm)
+        job, weights = self._training_job or self._job, saving.require_weights(self.tuned_weights)
         ours = saving.make_checkpoint(
-            job, self.learner, self.global_step, has_optimizer, self._subclass_settings()
+            self.global_step, weights, optimizer, self.base, job, self._subclass_settings()
         )
         ours.add_to(checkpoint)
 
@@ -507,7 +521,7 @@ class SFTModule(LightningModule):
         module.start_from(Checkpoint.of(content, path, module.base.source).weights)
         module._training_data = TrainingData.of_checkpoint(content)
         module.on_load_checkpoint(content)
-        _, others = saving.split_state_dict(content["state_dict"], module.spec)
+        _, others = saving.split_state_dict(content["state_dict"], module.model_spec)
         module._load_own_state(others, strict=strict is not False)
         return module
 
@@ -517,13 +531,13 @@ class SFTModule(LightningModule):
         """The trainable parameters, unsharded and in fp32, and whatever a subclass has added."""
         with self._hiding_model():
             state = super().state_dict(*args, **kwargs)
-        if self._state_dict_has_weights and (weights := self.weights):
+        if self._state_dict_has_weights and (weights := self.tuned_weights):
             state.update(gather_all(weights.tensors))
         return state
 
     def state_for_checkpoint(self) -> dict[str, Any]:
         """`state_dict` without weights that are too large, which `on_save_checkpoint` adds."""
-        self._state_dict_has_weights = self.spec.method.finetuning.fits_in_memory
+        self._state_dict_has_weights = self.model_spec.method.finetuning.fits_in_memory
         try:
             return self.state_dict()  # which a subclass may override
         finally:
@@ -532,13 +546,12 @@ class SFTModule(LightningModule):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        tensors, others = saving.split_state_dict(state_dict, self.spec, self.lm)
-        present = self.weights
+        tensors, others = saving.split_state_dict(state_dict, self.model_spec, self.lm)
         # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
         if tensors or (strict and not self._is_run_by_trainer):
-            weights = saving.weights_of_state_dict(
-                tensors, self.spec, present, self._describe_use()
-            )
+            present, usage = self.tuned_weights, self._describe_use()
+            lm = self.lm if self.lm and self.lm.trainable else build_model(self.model_spec, present)
+            weights = saving.weights_of_state_dict(tensors, self.model_spec, lm, usage)
             if self._is_run_by_trainer and present:  # the tensors are those of the checkpoint
                 weights = replace(weights, path=present.path, provenance=present.provenance)
             self.start_from(weights)
@@ -579,9 +592,9 @@ class SFTModule(LightningModule):
         self.learner.note_saved(run.path / product)
 
     def _save(self, folder: Path) -> None:
-        weights = saving.require_weights(self.weights)
+        weights = saving.require_weights(self.tuned_weights)
         weights.check_complete()
-        write = partial(saving.write, self.spec, self.lm, self._describe_use(), folder)
+        write = partial(saving.write, self.model_spec, self.lm, self._describe_use(), folder)
         if self._learner:
             self._learner.read_on_first_rank(write)
         elif self.global_rank == 0:

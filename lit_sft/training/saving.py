@@ -1,4 +1,4 @@
-"""Between a learner and what is stored of it: checkpoints, state dicts and folders."""
+"""Between a module's weights and what is stored of them: checkpoints, state dicts and folders."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,15 +18,15 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import ROWS
+from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.vocabulary import NewToken, new_tokens_of
 from lit_sft.models.trained import LORA, TunedWeights
 from lit_sft.models.tuning import adapter_names, untrained_tokens
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage.checkpoint import BASE, Checkpoint
+from lit_sft.storage.checkpoint import BASE, Checkpoint, OptimizerState
 from lit_sft.storage.run.settings import RunSettings, TrainingData
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job import NO_LIMIT, Job
-from lit_sft.training.learner import Learner
 
 
 def require_weights(weights: TunedWeights | None) -> TunedWeights:
@@ -39,19 +39,22 @@ def require_weights(weights: TunedWeights | None) -> TunedWeights:
 
 
 def make_checkpoint(
-    job: Job, learner: Learner, step: int, with_optimizer: bool, subclass_settings: dict[str, Any]
+    step: int,
+    weights: TunedWeights,
+    optimizer: OptimizerState | None,
+    base: Base,
+    job: Job | None,
+    subclass_settings: dict[str, Any],
 ) -> Checkpoint:
     """It is a collective. A full run's tensors stay sharded until the strategy writes them."""
-    fits_in_memory = job.spec.method.finetuning.fits_in_memory
-    weights = require_weights(learner.snapshot() if fits_in_memory else learner.weights)
-    chosen = {key: value for key, value in job.chosen().items() if value not in ("auto", NO_LIMIT)}
-    optimizer = None
-    if with_optimizer and job.trains:
-        optimizer = learner.parallelism.read_optimizer(learner.lm)
-    if optimizer is None:
-        return Checkpoint(step, weights, None, {}, {}, {BASE: job.base.fingerprint}, chosen)
-    if fits_in_memory:
-        optimizer.moments = {kind: gather_all(each) for kind, each in optimizer.moments.items()}
+    if weights.finetuning.fits_in_memory:
+        weights = replace(weights, tensors=gather_all(weights.tensors))
+        if optimizer:
+            optimizer.moments = {kind: gather_all(each) for kind, each in optimizer.moments.items()}
+    values = job.chosen() if job else {}
+    chosen = {key: value for key, value in values.items() if value not in ("auto", NO_LIMIT)}
+    if optimizer is None or job is None:
+        return Checkpoint(step, weights, None, {}, {}, {BASE: base.fingerprint}, chosen)
     settings = job.changeable_settings() | subclass_settings
     return Checkpoint(step, weights, optimizer, job.schedule(), settings, job.identity(), chosen)
 
@@ -128,10 +131,9 @@ def split_state_dict(
 
 
 def weights_of_state_dict(
-    tensors: dict[str, Tensor], spec: ModelSpec, present: TunedWeights | None, usage: Usage
+    tensors: dict[str, Tensor], spec: ModelSpec, lm: CausalLM, usage: Usage
 ) -> TunedWeights:
-    """A state dict has no config, so it must fit the module's `present` weights or its settings."""
-    lm = build.build_model(spec, present)
+    """A state dict has no config, so it must fit the module's model, `lm`."""
     weights = adapter_names.convert_adapter(TunedWeights(lm.tuning, tensors), spec.source)
     shapes = lm.trainable_shapes
     rows = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(ROWS)}

@@ -63,7 +63,9 @@ class Probe(Callback):
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         shape = module.learner.shape
-        estimate = replace(module.plan.planner.needs(module.plan.budget), generation=0).memory
+        estimate = replace(
+            module.memory_plan.planner.needs(module.memory_plan.budget), generation=0
+        ).memory
         paper = _by_the_zero_paper(shape.trained, trainer.strategy.dims)
         size = shape.frozen + shape.trained
         self.figures = [self.loading, self.training, self._peak(), estimate, paper, size]
@@ -83,7 +85,7 @@ def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str
     torch.set_num_threads(1)
     cli, probe = work.cli("fit", *arguments), Probe()
     cli.trainer.strategy.connect(cli.model)  # as `fit` does before it builds a model
-    build_model(cli.model.spec)  # an empty model, so that its imports count as idle
+    build_model(cli.model.model_spec)  # an empty model, so that its imports count as idle
     cli.trainer.callbacks.append(probe)
     cli.trainer.fit(cli.model, cli.datamodule)
     return probe.figures

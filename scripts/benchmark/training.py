@@ -121,7 +121,7 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     lora = (
         None
         if work.finetuning == "full"
-        else LoraConfig(**build_model(job.model.spec, dtype=work.dtype).tuning)
+        else LoraConfig(**build_model(job.model.model_spec, dtype=work.dtype).tuning)
     )
     settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
     settings |= {"use_cpu": DEVICE == "cpu"}
@@ -172,7 +172,7 @@ def _weights_per_token(lm: CausalLM) -> tuple[float, float]:
 def _limit(work: Workload, steps: int) -> tuple[float, float]:
     """The best matmul rate at the model's sizes, and the operations that one token needs."""
     job = _job(work, steps)
-    lm = build_model(job.model.spec, dtype=work.dtype)
+    lm = build_model(job.model.model_spec, dtype=work.dtype)
     shape, samples = ModelShape.of(lm), job.datamodule.read_splits().splits["train"]
     lengths, answers = samples.column("tokens").astype(float), samples.column("answer_tokens")
     # A weight is used in the forward pass, for its input's gradient, and if it trains for its own.
@@ -284,7 +284,7 @@ def _curves(work: Workload, steps: int) -> list[list[float]]:
     job = _job(work, steps, *settings)
     trainer = _trl_trainer(work, job, _PLAIN | options | {"logging_steps": 1})
     set_peft_model_state_dict(
-        trainer.model, initial_values(build_model(job.model.spec, dtype=work.dtype), 42)
+        trainer.model, initial_values(build_model(job.model.model_spec, dtype=work.dtype), 42)
     )
     trainer.train()
     job.trainer.fit(job.model, job.datamodule)

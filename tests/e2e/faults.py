@@ -227,7 +227,8 @@ class Scarce(Callback):
         def strike(norm, inputs, _output):
             is_due = trainer.global_step >= self.step and self.rank in (-1, trainer.global_rank)
             is_large = (
-                inputs[0].size(1) > self.tokens and module.plan.budget.recompute != self.enough
+                inputs[0].size(1) > self.tokens
+                and module.memory_plan.budget.recompute != self.enough
             )
             if not (norm.training and is_due and is_large):
                 return

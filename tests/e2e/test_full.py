@@ -139,7 +139,7 @@ def fit_test_and_fit(job, strategy):
     trainer.fit(module, data)
     trainer.save_checkpoint("between.ckpt")
     scores = trainer.test(module, data)[0]
-    assert isinstance(module.weights.tensors, LazyTensors)  # no process has held them all
+    assert isinstance(module.tuned_weights.tensors, LazyTensors)  # no process has held them all
     trainer.fit_loop.max_epochs = 2
     trainer.fit(module, data)
     assert trainer.test(module, data, ckpt_path="between.ckpt")[0] == pytest.approx(scores)

@@ -35,15 +35,15 @@ def test_a_step_is_repeated_with_smaller_packs_and_the_run_keeps_them(
     module = fit(python, callbacks=[scarce])
     assert tiny.distance(module.state_dict(), undisturbed) < 1e-6
     assert scarce.failures > 0
-    assert module.plan.budget.limit.tokens <= 50
-    assert module.plan.budget.recompute == "none"
+    assert module.memory_plan.budget.limit.tokens <= 50
+    assert module.memory_plan.budget.recompute == "none"
     assert logged.text.count("Memory ran out, so the step was repeated") == 1
 
 
 def test_recomputation_comes_once_a_pack_of_one_sequence_fails(python, undisturbed):
     module = fit(python, callbacks=[Scarce(tokens=0, backward=True, enough="full")])
-    assert module.plan.budget.tokens == module.plan.planner.workload.longest
-    assert module.plan.budget.recompute == "full"
+    assert module.memory_plan.budget.tokens == module.memory_plan.planner.workload.longest
+    assert module.memory_plan.budget.recompute == "full"
     assert tiny.distance(module.state_dict(), undisturbed) < 1e-6
 
 
@@ -70,7 +70,7 @@ def test_one_sequence_that_cannot_fit_says_what_would(python):
 
 def test_a_users_loss_is_traced_under_a_trainer(python, logged):
     module = fit(python, Smoothed)
-    assert module.plan.planner.tracer.make_loss
+    assert module.memory_plan.planner.tracer.make_loss
     assert "cannot be traced" not in logged.text
 
 
@@ -79,7 +79,7 @@ def test_validation_recovers_too_with_the_same_scores(python):
     (wanted,) = python.ours().validate(module, data)
     run_out_of_memory(module.lm.layers[1], lambda hidden: hidden.shape[:2].numel() > 30)
     (scores,) = python.ours().validate(module, data)
-    assert module.plan.capacity != module.plan.budget.generation
+    assert module.memory_plan.capacity != module.memory_plan.budget.generation
     assert scores == pytest.approx(wanted, abs=1e-5)
 
 
@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_traced_trains_a_sequence_at_a_time(
     monkeypatch.setattr(CausalLM, "hidden_where_read", reads_values)
     module = fit(python)
     assert "This model's memory cannot be traced" in logged.text
-    assert module.plan.budget.limit.sequences == 1
+    assert module.memory_plan.budget.limit.sequences == 1
     assert tiny.distance(module.state_dict(), undisturbed) < 1e-6
 
 

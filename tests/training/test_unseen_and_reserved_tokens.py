@@ -63,7 +63,7 @@ def test_a_base_model_learns_to_stop_also_in_peft_and_as_an_export(python, logge
 
     other = job.module(lora=Lora(targets="all"))
     other.load_state_dict(module.state_dict())
-    assert other.weights.digest() == module.learner.snapshot().digest()
+    assert other.tuned_weights.digest() == module.learner.snapshot().digest()
 
 
 def test_markers_of_reasoning_count_too_but_not_those_that_only_prompts_have(python):
@@ -94,7 +94,7 @@ def test_an_adapter_without_the_rows_gets_them_in_a_new_run_but_not_in_a_resume(
 
     module = job.module(new_tokens=["<a>"])
     job.fit(trainer, module, "old/checkpoints/last.ckpt", max_epochs=2, **QUICK)
-    assert module.weights.provenance.step == 2
+    assert module.tuned_weights.provenance.step == 2
     assert module.learner.snapshot().config_digest() == old.config_digest()
 
     module = job.module(adapter="old/adapter", learning_rate=0)

@@ -49,7 +49,7 @@ class Baseline(Callback):
         if trainer.global_step > 0 or not self._records:
             return
         batches = self._counted(*validation_batches(trainer))
-        loss = loss_without_generating(module.job, module.learner, module.plan, batches)
+        loss = loss_without_generating(module.job, module.learner, module.memory_plan, batches)
         if not math.isfinite(loss):
             return  # the first step will say what is wrong
         self.loss = loss

@@ -146,7 +146,7 @@ class ResultsWriter(Callback):
             return
         self._write(trainer, module, predictions)
         self._journal.path.unlink()
-        if module.result.scores and not trainer.sanity_checking:
+        if module.evaluation_result.scores and not trainer.sanity_checking:
             self._tell_loggers(trainer, module, predictions)
         if not module.job.trains:
             self._explain_counts(len(predictions))
@@ -158,7 +158,7 @@ class ResultsWriter(Callback):
     # The files
 
     def _write(self, trainer: pl.Trainer, module: SFTModule, predictions: list[Prediction]) -> None:
-        scorer, weights = module.result.scorer, module.weights
+        scorer, weights = module.evaluation_result.scorer, module.tuned_weights
         path = weights.path if weights else None
         if path:  # it may be another run's adapter or checkpoint
             is_of_this_run = Path(path).resolve().is_relative_to(run_of(trainer).path.resolve())
@@ -177,7 +177,9 @@ class ResultsWriter(Callback):
             "samples_per_second": round(len(predictions) / self._seconds, 3),
             "steps_per_second": round(self._batches / self._seconds, 3),
         }
-        self.results = prefixed(module.result.scores | speed) | self._counts(predictions, in_train)
+        self.results = prefixed(module.evaluation_result.scores | speed) | self._counts(
+            predictions, in_train
+        )
         if scorer and 0 < len(by_source) <= _MOST_SOURCES:
             self.results["by_source"] = {
                 source: prefixed(scorer.of([p.index for p in own]) | {"samples": len(own)})
@@ -242,7 +244,7 @@ class ResultsWriter(Callback):
     def _tell_loggers(
         self, trainer: pl.Trainer, module: SFTModule, predictions: list[Prediction]
     ) -> None:
-        step, scores = trainer.global_step, module.result.scores
+        step, scores = trainer.global_step, module.evaluation_result.scores
         shown = [prediction for prediction in predictions if not prediction.is_text][:_EXAMPLES]
         examples = "\n\n".join(
             f"reference:  {line['label']}\nprediction: {line['predict']}"

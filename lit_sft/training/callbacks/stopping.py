@@ -73,7 +73,7 @@ class Interrupts(Checkpoint):
         So a rank that gets a signal tells the others through a queue."""
         if not module.job.trains:
             return
-        evaluator = module.evaluator
+        evaluator = module.active_evaluator
         if evaluator and not evaluator.has_exchanged and module.learner.parallelism.generates_alone:
             if self._received:
                 self._signals.post(self._received)
