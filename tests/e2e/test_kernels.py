@@ -62,6 +62,11 @@ def rank_with_broken_strategies(*arguments):
     os.environ.update(LOOPBACK)
     replace(FSDP, "reduce_gradients", lambda *_: None)
     replace(ModelParallel, "parallelize", lambda *_: 1 / 0)
+    command, rank = arguments[:2]
+    if "--config=ddp" in command and rank == 1:
+        break_swiglu()
+    if "--config=pp" in command:
+        command.append("--trainer.strategy.pipeline=3")
     processes._rank(*arguments)
 
 
@@ -81,11 +86,15 @@ def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(
     monkeypatch.setattr(processes, "_rank", rank_with_broken_strategies)
     monkeypatch.setattr(doctor_module, "tempfile", SimpleNamespace(mkdtemp=lambda **_: tmp_path))
     monkeypatch.setattr(console.out, "width", 120)
-    with pytest.raises(UserError, match=r"checks failed: fsdp on 2; tp on 2\. The logs are in"):
-        doctor_module.doctor(accelerator="cpu", strategies="fsdp,tp")
+    with pytest.raises(
+        UserError, match=r"failed: fsdp on 2; tp on 2; ddp on 2; pp on 2\. The logs"
+    ):
+        doctor_module.doctor(accelerator="cpu", strategies="fsdp,tp,ddp,pp")
     table = capsys.readouterr().out
     assert re.search("^fsdp on 2 +FAILED +differs from CPU fp32", table, re.MULTILINE)
     assert re.search("^tp on 2 +FAILED .*ZeroDivisionError", table, re.MULTILINE)
+    assert re.search("^ddp on 2 +FAILED +Using the plain swiglu", table, re.MULTILINE)
+    assert re.search("^pp on 2 +FAILED +Error: .*cannot fill 3 stages", table, re.MULTILINE)
 
 
 def test_doctor_refuses_what_it_does_not_know(cli):
