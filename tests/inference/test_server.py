@@ -173,6 +173,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("run").id]
 
 
+def test_an_unknown_role_is_refused_without_advice_for_fit(server):
+    status, reply = send(server, b'{"messages": [{"role": "robot", "content": "a"}]}')
+    assert status == 400
+    assert "'robot'" in reply["error"]["message"]
+    assert reply["error"]["message"].endswith("Rename it.")
+
+
 def test_bad_requests_leave_it_serving(server, client):
     half = b'{"messages": [{"role": "user", "content": "\\ud800"}]}'
     for body in (b"{", b"[]", b"\xff", b"[" * 100_000, half, b'{"messages": [{}]}'):

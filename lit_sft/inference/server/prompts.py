@@ -38,8 +38,7 @@ class Prompter:
             request = self._request(body, self._raw_text(body.text), field)
             return RawTranscript(chat_format, request, on_piece, body.stop_texts)
         except (BadRecord, UserError) as error:
-            # Some faults also offer an option of `fit`, which a client cannot pass.
-            reason = str(error).partition(", or pass ")[0].removesuffix(".")
+            reason = str(error).removesuffix(".")
             raise ApiError(400, f"The prompt cannot be made: {reason}.", field) from error
 
     def _dialogue(self, body: ChatBody) -> tuple[list[int], Tools]:
