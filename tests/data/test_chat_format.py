@@ -233,3 +233,10 @@ def test_a_format_can_be_sent_to_another_process(form):
     record = tiny.record(tiny.fault_rows("tools_openai")[0])
     assert merge_sequences(theirs.answers(record)) == merge_sequences(form.answers(record))
     assert theirs.fingerprint() == form.fingerprint()
+
+
+@pytest.mark.parametrize(("model", "key"), [("13b", "baichuan"), ("llama", "own")])
+def test_records_are_learned_as_in_the_first_release(models, model, key):
+    form = tiny.form(models[model])
+    for case in json.loads((tiny.ASSETS / "released-0.1-records.json").read_bytes()):
+        assert tiny.shown(form, tiny.encode(form, case["row"])) == case[key]

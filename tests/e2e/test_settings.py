@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from lit_sft.__main__ import COMMANDS, dispatch
 from lit_sft.cli.parser import CLI
 from tests import tiny
 from tests.e2e.faults import callback
@@ -110,3 +111,12 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "my.yaml").write_bytes(text.encode(encoding))
     cli = CLI("check", ["--config", str(tmp_path / "my.yaml")])
     assert (cli.model.learning_rate, cli.datamodule.instruction) == (1e-4, "写标题")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_lists_its_options(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        dispatch([command, "--help"])
+    shown = capsys.readouterr().out
+    assert f"usage: lit_sft {command}" in shown
+    assert "\n  --" in shown
