@@ -6,8 +6,11 @@ source "$(dirname "$0")/setup.sh" dev
 ruff check .
 ruff format --check .
 lint-imports
+# Many tests start the program anew, and PYTHONDONTWRITEBYTECODE would make each compile it.
+python -m compileall -q lit_sft
 mypy &  # it needs one core for a minute, and the tests can have the other
 types=$!
-# Few workers, as each one imports the libraries and trains the runs that tests compare with.
-OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadgroup "$@"
+# Few workers, as each one imports the libraries. A file stays with one worker, which then trains
+# the runs that its tests compare with only once.
+OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder "$@"
 wait "$types"

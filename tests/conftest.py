@@ -4,7 +4,7 @@ import logging
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,8 @@ import torch
 from hypothesis import settings
 
 from lit_sft.console import warn_once
-from tests import tiny
-from tests.launching import Launcher
+from tests import memo, tiny
+from tests.launching import GC_THRESHOLD, Group, Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,6 +27,8 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
+    # The slowest folders go first, so that the workers finish at about the same time.
+    items.sort(key=lambda item: {"e2e": 0, "training": 1}.get(item.path.parent.name, 2))
     for item in items:
         if "e2e" in item.path.parts:
             item.add_marker("e2e")
@@ -36,11 +38,38 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # so that a collection need not walk all that the tests have imported
+    gc.set_threshold(GC_THRESHOLD)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_caches(tmp_path_factory):
     os.environ["LIT_SFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()
+    shared = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "memo"
+    shared.mkdir(exist_ok=True)
+    os.environ[memo.FOLDER] = str(shared)
+
+
+@pytest.fixture(autouse=True)
+def _memo_where_safe(request):
+    patches = "monkeypatch" in request.fixturenames
+    memo.enabled = not patches and request.path.parent.name not in ("memory", "ops")
+    yield
+    memo.enabled = True
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_idle_ranks(request):
+    """Ranks poll while they wait, so they are ended before the files that do not need them."""
+    if "e2e" not in request.path.parts:
+        Group.end(2, 3, 4)
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path):
+    """Makes `tmp_path` the working folder. Unlike `monkeypatch.chdir`, it leaves `memo` on."""
+    with chdir(tmp_path):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -27,19 +27,28 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 from unittest.mock import patch
 
+import psutil
 import pytest
+from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
+from lightning.pytorch.strategies.launchers import subprocess_script
 from safetensors.torch import load_file
 
 from lit_sft.__main__ import dispatch, explain, main
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import set_up_logging, warn_once
 from lit_sft.models.pretrained.source import small_files
+from tests import memo
 
 LIMIT = 240  # seconds
+GC_THRESHOLD = 50_000  # Python's 700 allocations between collections cost a twentieth of the time
 _LARGEST_GROUP = 4
+# Each job leaves its process groups behind, and each of those has three threads, one of which polls
+# even while no job runs. Hundreds of them would take a third of a core.
+_MOST_THREADS = 50
 ROOT = Path(__file__).parents[1]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _forks = multiprocessing.get_context("forkserver")
@@ -55,6 +64,7 @@ def call_apart(function, *arguments):
 def replace(owner, name, value):
     """For the rest of this process. Unlike an assignment, it fails once that name has moved."""
     patch.object(owner, name, value).start()
+    memo.disable()
 
 
 def _enter(folder, output):
@@ -69,10 +79,41 @@ def _rank(environment, arguments, folder, output, before):
     _enter(folder, output)
     if before:
         before()
+    _run_program(arguments)
+
+
+def _run_program(arguments):
     # Lightning starts a job's other processes from these two.
     sys.argv = ["lit_sft", *arguments]
-    replace(sys.modules["__main__"], "__spec__", find_spec("lit_sft.__main__"))
+    sys.modules["__main__"].__spec__ = find_spec("lit_sft.__main__")
     main()
+
+
+def fork_the_worker():
+    """For `before`, in a job that starts its second process itself.
+
+    Lightning would start a new interpreter, which imports for many seconds. This forks the child
+    ahead of time, and hands it the command and the environment that Lightning asks for.
+    """
+    ours, theirs = multiprocessing.Pipe()
+    if not (pid := os.fork()):
+        ours.close()
+        command, environment = theirs.recv()
+        os.environ.update(environment)
+        rank_zero_only.rank = _get_rank()  # which Lightning reads from the environment at import
+        assert command[1:3] == ["-m", "lit_sft.__main__"], command
+        _run_program(command[3:])
+        os._exit(0)
+
+    class Worker(subprocess.Popen):
+        def _execute_child(self, *_):
+            self.pid, self._child_created = pid, True
+
+    def start(command, env, cwd):
+        ours.send((command, env))
+        return Worker(command)
+
+    patch.object(subprocess_script, "subprocess", SimpleNamespace(Popen=start)).start()
 
 
 def _serve(environment, pipes):
@@ -104,7 +145,7 @@ def _as_torchrun_would(ranks, port):
 
 
 def _shared_environment(port):
-    own = {"LIT_SFT_CACHE": os.environ["LIT_SFT_CACHE"], "COLUMNS": "120"}
+    own = {name: os.environ[name] for name in ("LIT_SFT_CACHE", memo.FOLDER)} | {"COLUMNS": "120"}
     return LOOPBACK | own | {"PYTHONPATH": str(ROOT), "MASTER_PORT": port}
 
 
@@ -147,9 +188,17 @@ class Group:
         with suppress(EOFError):  # a dying rank's pipe can close before its end is reported
             if all(wait([pipe, *ends], LIMIT) == [pipe] and pipe.recv() for pipe in group.pipes):
                 cls.living[ranks] = group
+                if psutil.Process(group.processes[0].pid).num_threads() > _MOST_THREADS:
+                    cls.end(ranks)
                 return True
         _end(group.processes)
         return False
+
+    @classmethod
+    def end(cls, *sizes):
+        for ranks in sizes:
+            if group := cls.living.pop(ranks, None):
+                _end(group.processes)
 
 
 @dataclass
@@ -230,13 +279,13 @@ class Launcher:
         return result
 
     @contextmanager
-    def background(self, *arguments, env=None):
+    def background(self, *arguments, env=None, before=None):
         """A forked process that runs on while the test does. Gives it, and the file of its log."""
         output = self._next_output()
         log = Path(f"{output}.err")
         log.touch()
         words = list(map(str, arguments))
-        (process,) = _start(_rank, (words, self.folder, output, None), [env or {}], self.port)
+        (process,) = _start(_rank, (words, self.folder, output, before), [env or {}], self.port)
         try:
             yield process, log
         finally:

@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import io
 import logging
 import os
+from contextlib import redirect_stdout, suppress
 
 from lit_sft.console import set_up_logging
 
@@ -20,12 +22,16 @@ NAMES = (
     *("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"),
     *("peft.tuners.lora.bnb", "nltk.translate.bleu_score", "torch.utils.tensorboard"),
     *("lit_sft.cli.serve", "lit_sft.inference.server.app", "uvicorn"),
+    "lit_sft.cli.export",
 )
 with offline():
     for name in NAMES:
         importlib.import_module(name)
 # The first parser and the first plot fill their libraries' caches.
 importlib.import_module("lit_sft.cli.parser").CLI("plan", [])
+for command in ("fit", "test", "predict"):  # `memo` keeps these parsers
+    with redirect_stdout(io.StringIO()), suppress(SystemExit):
+        importlib.import_module("lit_sft.__main__").dispatch([command, "--help"])
 importlib.import_module("lit_sft.training.callbacks.summary")._plot([1.0], {})
 importlib.import_module("jieba").initialize()
 # DeepSpeed makes this table on first use, and spends a second on asking the CPU what it can do.
@@ -36,4 +42,5 @@ importlib.import_module("transformers.conversion_mapping").get_checkpoint_conver
 )
 importlib.import_module("torch").set_num_threads(1)
 gc.freeze()  # or each fork would spend a second on collecting, and so copying, all of this
+gc.set_threshold(importlib.import_module("tests.launching").GC_THRESHOLD)
 gc.enable()

@@ -8,6 +8,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lit_sft.console import as_code, out, print_table
+from tests import memo
 
 MARKUP = "# a *b* <b>c</b> [red]d[/e] :smile:\n```\n![f](g)"
 
@@ -51,7 +52,8 @@ def test_library_warnings_are_shown_once_and_without_the_noise(cli):
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_a_healthy_run_shows_no_library_warning(cli, job, strategy):
     fit = ("fit", "--config", strategy, *job("llama"), "--trainer.max_steps=1")
-    result = cli(*fit, ranks=2, fresh=True)  # new processes, which have shown nothing yet
+    # In new processes, which have shown nothing yet, and which compute everything
+    result = cli(*fit, ranks=2, before=memo.disable)
     assert not re.findall(
         r"(?m)^(?:\w*Warning|torch|DeepSpeed|lightning|transformers): .*", result.text
     )

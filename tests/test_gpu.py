@@ -16,7 +16,7 @@ from tests.e2e.test_strategies import SGD
 from tests.models.test_sharing import loss_and_gradients
 from tests.ops.test_flash import MIXED, MODELS
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]  # one at a time
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("size", ["7b", "13b"])

@@ -8,9 +8,8 @@ from lit_sft.metrics.scoring import Scorer
 
 
 @pytest.fixture
-def write_results(tmp_path, monkeypatch):
+def write_results(tmp_path, in_tmp_path):
     """Writes a folder of results in the working folder, from pairs and their losses."""
-    monkeypatch.chdir(tmp_path)
 
     def write(name, pairs, losses=None, metrics="exact-match"):
         scoring = Scorer(make_metrics(metrics), dict(enumerate(pairs)))

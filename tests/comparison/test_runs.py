@@ -11,8 +11,6 @@ from tests import tiny
 from tests.launching import Launcher
 from tests.python_job import PythonJob
 
-pytestmark = pytest.mark.xdist_group("compared runs")
-
 
 @pytest.fixture(scope="module")
 def runs(job, models, files, tmp_path_factory):

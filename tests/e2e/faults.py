@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files, lazy
 from lit_sft.ops import fused
+from tests.launching import replace
 
 
 class Strike(Callback):
@@ -176,7 +177,7 @@ def break_swiglu(rank=None):
     """Make its fast gradient 1% too large, on one rank or in every process."""
     right = fused._swiglu_backward
     if rank is None or os.environ["RANK"] == str(rank):
-        fused._swiglu_backward = lambda *arguments: tuple(1.01 * x for x in right(*arguments))
+        replace(fused, "_swiglu_backward", lambda *args: tuple(1.01 * x for x in right(*args)))
 
 
 class Kernels(Callback):

@@ -11,6 +11,7 @@ from tests.e2e.faults import callback
 from tests.e2e.test_resume import RESUME
 from tests.e2e.test_strategies import SGD, assert_same_run, assert_same_scores
 from tests.extensions import GRADIENT_HOOKS
+from tests.launching import fork_the_worker
 
 SMOOTHED = (*SGD, "--model", "tests.extensions.Smoothed", "--model.smoothing=0.3")
 
@@ -90,5 +91,6 @@ def test_a_callbacks_value_decides_best_and_a_branch_from_it_starts_its_own_work
     cli("fit", *job(), *peak, "--checkpoint.monitor=val/em")
     first, branch = "logs/13b/version_0", "logs/13b/version_1"
     assert torch.load(cli.folder / first / "checkpoints/best.ckpt", weights_only=True)["step"] == 3
-    assert "on 2 × cpu" in cli("fit", "--ckpt_path=best", "--trainer.devices=2", fresh=True).text
+    said = cli("fit", "--ckpt_path=best", "--trainer.devices=2", before=fork_the_worker).text
+    assert "on 2 × cpu" in said
     assert tiny.distance(cli.adapter(branch), cli.adapter(first)) < 1e-5

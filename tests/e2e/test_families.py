@@ -47,12 +47,7 @@ def by_one_process(job, tmp_path_factory):
     return run
 
 
-def grouped(cases):
-    """So that one worker trains each model's run for comparison."""
-    return [pytest.param(*case, marks=pytest.mark.xdist_group(case[0])) for case in cases]
-
-
-@pytest.mark.parametrize(("name", "strategy"), grouped(CASES))
+@pytest.mark.parametrize(("name", "strategy"), CASES)
 def test_the_same_adapter_and_scores(cli, by_one_process, name, strategy):
     """With dropout and recomputation. One expert of each mixture never gets a token."""
     targets = "in_proj,dt_proj" if name == "mamba" else "all"
@@ -65,7 +60,7 @@ def test_the_same_adapter_and_scores(cli, by_one_process, name, strategy):
 
 
 @pytest.mark.parametrize(
-    ("name", "strategy"), grouped([("mixtral", "zero3"), ("mixtral", "fsdp"), ("gemma4", "fsdp")])
+    ("name", "strategy"), [("mixtral", "zero3"), ("mixtral", "fsdp"), ("gemma4", "fsdp")]
 )
 def test_the_same_weights_in_a_full_run(cli, by_one_process, name, strategy):
     arguments, one = by_one_process(name, *SGD[:-1], "--model.finetuning=full")

@@ -12,6 +12,7 @@ from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import Run
 from tests import tiny
 from tests.e2e.faults import callback
+from tests.launching import fork_the_worker
 
 
 def test_zero2_then_a_bare_test(cli, job):
@@ -32,7 +33,7 @@ def test_zero2_then_a_bare_test(cli, job):
         assert (run / name).stat().st_size
     assert cli.json(run / "train_results.json")["steps"] == 6
 
-    tested = cli("test", fresh=True)  # which starts its second process itself
+    tested = cli("test", before=fork_the_worker)  # which starts its second process itself
     assert "logs/13b/version_0" in tested.text
     results = cli.json(run / "test/predict_results.json")
     speeds = ("runtime", "samples_per_second", "steps_per_second")

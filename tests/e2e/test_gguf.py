@@ -26,11 +26,7 @@ SERVER = shutil.which("llama-server")
 needs_llama_cpp = pytest.mark.skipif(
     not SERVER, reason="needs llama-server on PATH, such as that of conda-forge's llama.cpp"
 )
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 @contextmanager

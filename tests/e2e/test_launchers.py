@@ -12,7 +12,7 @@ from lit_sft.cli.doctor.processes import reserved_port
 from tests.cases import spare
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
-from tests.launching import ROOT, until
+from tests.launching import ROOT, fork_the_worker, until
 
 LAUNCHERS = {
     "torchrun": "torchrun --nproc-per-node 2 --master-port {} -m -- lit_sft",
@@ -36,7 +36,7 @@ def test_a_launcher(cli, job, alone, launcher, strategy):
 def on_two_nodes(cli, command, environment, processes=2):
     """Each node has a token cache of its own."""
     nodes = [environment(node) | {"LIT_SFT_CACHE": f"cache-{node}"} for node in "01"]
-    result = cli.launch_in(nodes, *command)
+    result = cli.launch_in(nodes, *command, before=fork_the_worker if processes > 2 else None)
     assert result.codes == [0, 0], result.text
     assert all(any((cli.folder / f"cache-{node}").glob("*.arrow")) for node in "01")
     assert f"on {processes} × cpu" in result.text
@@ -123,7 +123,7 @@ def has_ended(process):
 def test_its_own_processes_all_end(cli, job, victim, name):
     endless = ("--trainer.devices=2", "--trainer.max_epochs=9999", "--run=run")
     checkpoint = cli.folder / "run/checkpoints/last.ckpt"
-    with cli.background("fit", *job(), *endless) as (first, log):
+    with cli.background("fit", *job(), *endless, before=fork_the_worker) as (first, log):
         until(lambda: checkpoint.exists() or not first.is_alive(), seconds=200)
         ranks = [psutil.Process(first.pid), *psutil.Process(first.pid).children()]
         ranks[victim].send_signal(signal.Signals[name])

@@ -27,12 +27,6 @@ LEARNED = [
 QUESTIONS = ["rain", "town", *(row["input"] for row in tiny.records(14))]
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "learned" in item.fixturenames:  # so that one worker trains it
-            item.add_marker(pytest.mark.xdist_group("learned"))
-
-
 @pytest.fixture(scope="session")
 def learned(tmp_path_factory):
     """Its folder has `run`, and in `predicted` the answers to QUESTIONS."""

@@ -1,11 +1,12 @@
+import os
+
 import pytest
 
 from tests.python_job import PythonJob
 
 
 @pytest.fixture
-def python(models, files, tmp_path, monkeypatch):
+def python(models, files, in_tmp_path):
     """Runs in this process, in an empty working folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    os.environ.pop("PL_GLOBAL_SEED", None)
     return PythonJob(models["13b"], files)
