@@ -115,7 +115,7 @@ class Assistant:
                 record = self._model.record(earlier + _messages(prompt, input), list(tools))
                 sample = self._fit_to_context(record, settings, name)
             except BadRecord as error:
-                raise UserError(f"{name} cannot be made: {error}.") from error
+                raise UserError(f"{name} cannot be made: {error.message}.") from error
             request = Request(sample, settings, record_seed(seed, index))
             transcripts.append(
                 Transcript(self._model.format, request, on_piece if streams else None)

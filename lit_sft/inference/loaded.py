@@ -11,7 +11,7 @@ import torch
 
 from lit_sft import gpus
 from lit_sft.console import log
-from lit_sft.data.records.dialogues import DialogueParser, UnknownRole
+from lit_sft.data.records.dialogues import DialogueParser
 from lit_sft.data.records.record import BadRecord, Message, Record
 from lit_sft.data.records.row_parser import with_instruction
 from lit_sft.data.records.tools import read_tools, without_null_arguments
@@ -167,10 +167,7 @@ class LoadedModel:
 def read_messages(items: Sequence[Any]) -> list[Message]:
     """Parse messages in OpenAI's format, or in any other format that a record may use."""
     ignored: Counter[str] = Counter()
-    try:
-        messages = DialogueParser({}, ignored).parse(list(items), "messages")
-    except UnknownRole as error:  # its advice is an option of `fit`, which does not apply here
-        raise BadRecord(f"{error.problem}. Rename it") from error
+    messages = DialogueParser({}, ignored).parse(list(items), "messages")
     if ignored:
         raise BadRecord(f"some {next(iter(ignored))}. Remove it")
     if not any(message.role == "user" for message in messages):

@@ -16,7 +16,7 @@ from lit_sft.data.reader import RecordReader
 from lit_sft.data.source_files import SplitSources
 from lit_sft.data.tokenize import overlap
 from lit_sft.data.tokenize.cache import Samples
-from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, Encoder, Thinking
+from lit_sft.data.tokenize.encoder import Encoder, Thinking
 from lit_sft.data.tokenize.splits import SplitBuilder, report
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.pretrained.source import context_length, load_config, vocabulary_size
@@ -191,7 +191,7 @@ class SplitReader:
         def rule() -> Choice:
             measured.append(samples := read(self._builder(context, piece_length)))
             longest = int(samples.column("longest")[~samples.column("is_text")].max(initial=0))
-            is_cut = samples.column("truncated").any() or SPLIT_DIALOGUES in samples.notes.counts
+            is_cut = samples.column("truncated").any() or samples.notes.split_dialogues > 0
             return auto.max_length(context if is_cut else longest, context)
 
         length = self._choices.resolve("data.max_length", self._settings.max_length, rule)

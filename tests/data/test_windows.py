@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lit_sft.data.records.record import BadRecord
 from lit_sft.data.records.row_parser import RowParser
-from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, Encoder
+from lit_sft.data.tokenize.encoder import Encoder
 from tests import tiny
 from tests.data.test_chat_format import (
     WORDY,
@@ -83,7 +83,8 @@ def test_a_long_dialogue_becomes_windows_in_which_each_answer_has_history(form):
     encoded = encoder(form, 200).to_train(tiny.record(row))
     assert answers_of(form, row, limit=200) == answers_of(form, row, limit=8192)
     assert (encoded.answers, encoded.truncated) == (200, False)
-    assert encoded.remarks == {SPLIT_DIALOGUES: 1}
+    assert encoded.is_split
+    assert not encoded.remarks
     for window in encoded.sequences[1:]:
         context = shown(form, window).partition("⟦")[0]
         assert "title" in context

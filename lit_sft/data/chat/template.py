@@ -55,11 +55,8 @@ class UnsupportedByTemplate(BadRecord):
     """The record is valid, but this chat template cannot render all of it."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(reason)
+        super().__init__(f"{reason}. Change the record to suit it", USE_OTHER_TEMPLATE)
         self.reason = reason
-
-    def __str__(self) -> str:
-        return f"{self.reason}. Change the record to suit it, or {USE_OTHER_TEMPLATE}"
 
 
 class Turn(NamedTuple):

@@ -83,19 +83,6 @@ _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _TEXT_PART_KEYS = {"text", "thought", "thoughtSignature", "thought_signature"}  # Gemini's
 
 
-class UnknownRole(FixableByColumns):
-    """Its arguments are the message's name and its role."""
-
-    @property
-    def problem(self) -> str:
-        name, role = self.args
-        return f"{name} has the role {role!r}, which is not system, user, assistant or tool"
-
-    def __str__(self) -> str:
-        mapping = f"""'{{"user_tag": "{self.args[1]}"}}'"""
-        return f"{self.problem}. Rename it, or map it, as in --data.columns {mapping}"
-
-
 class DialogueParser:
     def __init__(self, tags: Mapping[str, str], remarks: Counter[str]) -> None:
         """`remarks` counts the records that are accepted, but that the user should know about."""
@@ -141,7 +128,11 @@ class DialogueParser:
         if self.is_message(item):
             return self._parse_message(item, name)
         if isinstance(item, dict) and (role := self._role_name(item)) and role not in self.roles:
-            raise UnknownRole(name, role)
+            raise FixableByColumns(
+                f"{name} has the role {role!r}, which is not system, user, assistant or tool. "
+                "Rename it",
+                option_advice=f"""map it, as in --data.columns '{{"user_tag": "{role}"}}'""",
+            )
         for question, answer in _PAIRS:
             if isinstance(item, dict) and question in item and answer in item:
                 return self._pair(item, question, answer, name)

@@ -22,7 +22,17 @@ _THINK_END = re.compile(r"()(.*?\n)(</think>\n\s*)", re.DOTALL)
 
 
 class BadRecord(Exception):
-    """What is wrong with one record, and how to fix it. The caller adds the record's location."""
+    """What is wrong with one record, and how to fix it. The caller adds the record's location.
+
+    `option_advice` is a second fix, by an option of `fit`. It is no use to a user at inference.
+    """
+
+    def __init__(self, message: str, option_advice: str = "") -> None:
+        super().__init__(message)
+        self.message, self.option_advice = message, option_advice
+
+    def __str__(self) -> str:
+        return f"{self.message}, or {self.option_advice}" if self.option_advice else self.message
 
 
 class FixableByColumns(BadRecord):

@@ -53,6 +53,8 @@ class Notes(Findings):
     """What is stored beside a cache file, so that a cache hit can repeat the report."""
 
     digest: str = ""  # of the ids and labels only, so it does not depend on the data's format
+    split_dialogues: int = 0  # how many became several windows
+    split_documents: int = 0  # how many became several pieces
     too_long: int = 0
     first_too_long: list[int] = field(default_factory=list)
 

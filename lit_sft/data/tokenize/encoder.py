@@ -21,10 +21,7 @@ from lit_sft.errors import UserError, require
 
 Thinking = bool | Literal["auto"]
 THINKING_CHOICES = ("auto", True, False)
-# These two remarks are not warnings, since nothing of the records is lost.
-SPLIT_DIALOGUES = "dialogues are split into windows, to fit data.max_length"
-SPLIT_DOCUMENTS = "documents are split, to fit data.max_length"
-# the share of a window's answers that only repeat the previous window, as context
+# The share of a window's answers that only repeat the previous window, as context
 _OVERLAP = 0.25
 
 # A tokenizer needs a hundred times the memory of its text, so long text is tokenised in blocks.
@@ -39,6 +36,7 @@ _SEAMS = tuple(map(re.compile, (r"(?<=\S\n)(?=\S)", r"(?<=\S)(?= \S)", r"(?<=[ã€
 class Encoded:
     sequences: list[Sample]  # generation starts from the prompt of the last
     truncated: bool = False
+    is_split: bool = False  # whether a dialogue became several windows
     reference: str = ""  # the text that a prediction is scored against
     answers: int = 0  # how many answers are learned
     reasoned: int = 0  # how many of those answers have reasoning
@@ -76,15 +74,11 @@ class Encoder:
         """The cache rows of a record. `encode` is `to_train` or `to_score`. Raw text needs neither,
         and gets a row for each piece."""
         if record.is_text:
-            return self._encode_document(record)
+            text, length = record.answers[0].content, self.piece_length or self.max_length
+            pieces = _document_sequences(text, self.format, length, self.prerendered)
+            return (Encoded([piece]) for piece in pieces)
         encoded = encode(record)
         return [encoded] if encoded else []
-
-    def _encode_document(self, document: Record) -> Iterator[Encoded]:
-        text, length = document.answers[0].content, self.piece_length or self.max_length
-        pieces = _document_sequences(text, self.format, length, self.prerendered)
-        for index, piece in enumerate(pieces):
-            yield Encoded([piece], remarks=Counter([SPLIT_DOCUMENTS] if index == 1 else []))
 
     def to_train(self, record: Record) -> Encoded | None:
         """The sequences that learn each answer once. A dialogue beyond the limit becomes several
@@ -108,8 +102,7 @@ class Encoder:
             encoded.reasoned += sum(bool(given.messages[i].reasoning) for i in window.learned)
             pending = [index for index in pending if index not in window.learned]
         encoded.sequences = [sequence for window in reversed(windows) for sequence in window]
-        if len(windows) > 1:
-            encoded.remarks[SPLIT_DIALOGUES] = 1
+        encoded.is_split = len(windows) > 1
         if pending:
             encoded.truncated = True
             encoded.remarks["answers of truncated dialogues are not learned"] = len(pending)

@@ -22,7 +22,7 @@ from lit_sft.data.tokenize.encoder import Encoded
 Row = dict[str, Any]  # a value for each column of the token cache
 _EncodeRows = Callable[[Record], Iterable[Encoded]]
 _Outcome = list[Row] | BadRecord  # an empty list for a record that does not fit
-_Tag = TypeVar("_Tag")  # whatever the caller wants back with a record's outcome
+_Tag = TypeVar("_Tag")  # whatever the caller wants back with a record and its outcome
 
 # A worker takes seconds to start, in which this process encodes about this many records.
 _RECORDS_BEFORE_WORKERS = 2000
@@ -35,21 +35,21 @@ _encode_in_worker: _EncodeRows
 
 def encode_all(
     encode: _EncodeRows, records: Iterable[tuple[_Tag, Record]], size: int
-) -> Iterator[tuple[_Tag, _Outcome]]:
+) -> Iterator[tuple[_Tag, Record, _Outcome]]:
     """Encode the records, keeping their order. `size` is the size of their files, in bytes."""
     records = iter(records)
     workers = min(loky.cpu_count(), size // _BYTES_PER_WORKER)
     if workers < 2 or multiprocessing.current_process().daemon:  # a daemon cannot have children
-        yield from ((tag, _encode_record(encode, record)) for tag, record in records)
+        yield from ((tag, record, _encode_record(encode, record)) for tag, record in records)
         return
     for tag, record in islice(records, _RECORDS_BEFORE_WORKERS):
-        yield tag, _encode_record(encode, record)
+        yield tag, record, _encode_record(encode, record)
     yield from _in_workers(encode, records, workers)
 
 
 def _in_workers(
     encode: _EncodeRows, records: Iterator[tuple[_Tag, Record]], workers: int
-) -> Iterator[tuple[_Tag, _Outcome]]:
+) -> Iterator[tuple[_Tag, Record, _Outcome]]:
     # Unlike multiprocessing's workers, loky's inherit no locks and do not rerun the user's script.
     with loky.ProcessPoolExecutor(
         workers,
@@ -59,16 +59,18 @@ def _in_workers(
         # Each worker loads the tokenizer, and would repeat the warnings of this process.
         env={"TRANSFORMERS_VERBOSITY": "error"},
     ) as pool:
-        pending: deque[tuple[tuple[_Tag, ...], Future[list[_Outcome]]]] = deque()
+        pending: deque[tuple[tuple[_Tag, ...], tuple[Record, ...], Future[list[_Outcome]]]] = (
+            deque()
+        )
         while True:
             if chunk := list(islice(records, _CHUNK)):
                 tags, batch = zip(*chunk, strict=True)
-                pending.append((tags, pool.submit(_encode_chunk, batch)))
+                pending.append((tags, batch, pool.submit(_encode_chunk, batch)))
             if not pending:
                 return
             if not chunk or len(pending) > 2 * workers:
-                tags, outcomes = pending.popleft()
-                yield from zip(tags, outcomes.result(), strict=True)
+                tags, batch, outcomes = pending.popleft()
+                yield from zip(tags, batch, outcomes.result(), strict=True)
 
 
 def _start_worker(encode: _EncodeRows) -> None:
@@ -108,8 +110,10 @@ def _make_row(record: Record, encoded: Encoded) -> Row:
         "truncated": encoded.truncated,
         "reference": encoded.reference,
         "record": text.encode(errors="backslashreplace").decode(),  # UTF-8 has no lone surrogates
-        "remarks": encoded.remarks,
         **_copy_hashes(record, sequences[0].ids),
+        # These two go into the cache's notes, and are not columns.
+        "remarks": encoded.remarks,
+        "is_split": encoded.is_split,
     }
 
 

@@ -13,7 +13,7 @@ from lit_sft.data.reader import Position, RecordReader
 from lit_sft.data.records.record import BadRecord, Record
 from lit_sft.data.sources import Source
 from lit_sft.data.tokenize.cache import Notes, Samples, cached
-from lit_sft.data.tokenize.encoder import SPLIT_DIALOGUES, SPLIT_DOCUMENTS, Encode, Encoder
+from lit_sft.data.tokenize.encoder import Encode, Encoder
 from lit_sft.data.tokenize.rows import Row, encode_all
 from lit_sft.errors import require
 
@@ -81,14 +81,13 @@ class SplitBuilder:
         notes: Notes,
         size: int = 0,
     ) -> Iterator[Row]:
-        tagged = (((at, r.location, self._looks_prerendered(r)), r) for at, r in records)
-        outcomes = encode_all(partial(self.encoder.encode_with, encode), tagged, size)
+        outcomes = encode_all(partial(self.encoder.encode_with, encode), records, size)
         good = 0
         # For each source: its documents that look prerendered, minus those that do not
         prerendered_margin: Counter[int] = Counter()
-        for (position, location, looks_prerendered), outcome in outcomes:
+        for position, record, outcome in outcomes:
             if isinstance(outcome, BadRecord):
-                reader.note_bad_record(location, outcome)
+                reader.note_bad_record(record.location, outcome)
             elif not outcome:
                 notes.too_long += 1
                 if len(notes.first_too_long) < _EXAMPLES_SHOWN:
@@ -96,10 +95,14 @@ class SplitBuilder:
             else:
                 good += 1
                 where = f"Record {position.record + 1} of data.{name}"
-                if outcome[0]["is_text"]:
+                if record.is_text:
+                    notes.split_documents += len(outcome) > 1
+                    start = record.messages[0].content[:200]
+                    looks_prerendered = self.encoder.format.begins_with_marker(start)
                     prerendered_margin[position.source] += 1 if looks_prerendered else -1
                 for row in outcome:
                     notes.count(row.pop("remarks"))
+                    notes.split_dialogues += row.pop("is_split")
                     self.encoder.check_ids(row["ids"], where)
                     yield row | {"source": position.source, "index": position.record}
         reader.raise_errors(good)
@@ -118,10 +121,6 @@ class SplitBuilder:
             "with its input cut. Raise it.",
         )
 
-    def _looks_prerendered(self, record: Record) -> bool:
-        start = record.messages[0].content[:200]
-        return record.is_text and self.encoder.format.begins_with_marker(start)
-
 
 def report(name: str, samples: Samples, max_length: int) -> None:
     """Log a split. `max_length` limits a training sequence, or in other splits a prompt."""
@@ -135,9 +134,13 @@ def report(name: str, samples: Samples, max_length: int) -> None:
         log.warning(printable(f"{name}: {warning}"))
     if truncated := samples.column("truncated").sum():
         log.warning(f"{name}: {truncated:,} records were truncated to fit in {max_length:,} tokens")
+    # Splitting is no reason for a warning, since nothing of the records is lost.
+    if count := notes.split_dialogues:
+        log.info(f"{name}: {count:,} dialogues are split into windows, to fit data.max_length")
+    if count := notes.split_documents:
+        log.info(f"{name}: {count:,} documents are split, to fit data.max_length")
     for remark, count in notes.counts.items():
-        say = log.info if remark in (SPLIT_DIALOGUES, SPLIT_DOCUMENTS) else log.warning
-        say(printable(f"{name}: {count:,} {remark}"))
+        log.warning(printable(f"{name}: {count:,} {remark}"))
     if notes.too_long:
         log.warning(
             f"{name}: {notes.too_long:,} records are left out: they exceed {max_length} tokens "

@@ -37,9 +37,10 @@ class Prompter:
             assert isinstance(body, CompletionBody)
             request = self._request(body, self._raw_text(body.text), field)
             return RawTranscript(chat_format, request, on_piece, body.stop_texts)
-        except (BadRecord, UserError) as error:
-            reason = str(error).removesuffix(".")
-            raise ApiError(400, f"The prompt cannot be made: {reason}.", field) from error
+        except BadRecord as error:  # without its `option_advice`, which a client cannot follow
+            raise ApiError(400, f"The prompt cannot be made: {error.message}.", field) from error
+        except UserError as error:
+            raise ApiError(400, f"The prompt cannot be made: {error}", field) from error
 
     def _dialogue(self, body: ChatBody) -> tuple[list[int], Tools]:
         chat_format = self.model.format
