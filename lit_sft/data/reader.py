@@ -20,8 +20,9 @@ from lit_sft.data.records.columns import (
     WrongColumns,
     as_option,
 )
-from lit_sft.data.records.record import BadRecord, FixableByColumns, Record, lowered
+from lit_sft.data.records.record import BadRecord, FixableByColumns, Record
 from lit_sft.data.records.row_parser import Learn, RowParser
+from lit_sft.data.records.values import lowered
 from lit_sft.data.sources import Source
 from lit_sft.errors import UserError, list_some, require, suggest
 

@@ -9,7 +9,8 @@ import torch
 
 from lit_sft.console import log
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.records.record import BadRecord, Message, Record, as_text
+from lit_sft.data.records.record import BadRecord, Message, Record
+from lit_sft.data.records.values import as_text
 from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError, require
 from lit_sft.inference.engine import Engine, engine_class

@@ -15,16 +15,9 @@ from string import ascii_lowercase
 from typing import Any
 
 from lit_sft.data.records.columns import LIKE_INPUT, Columns, Reference, is_metadata, is_template
-from lit_sft.data.records.record import (
-    BadRecord,
-    Record,
-    as_json,
-    first_value,
-    has_value,
-    is_blank,
-    lowered,
-)
+from lit_sft.data.records.record import BadRecord, Record
 from lit_sft.data.records.row_parser import RowParser
+from lit_sft.data.records.values import as_json, first_value, has_value, is_blank, lowered
 
 _OPTION_WORDS = "options?|opts?|choices?|endings?|candidates?|alternatives?|选项"
 _NAMED_AS_OPTIONS = re.compile(rf"(.*[ _-])?({_OPTION_WORDS})([ _-]list)?")

@@ -15,14 +15,8 @@ from typing import Any
 from lit_sft.data.formats import jsonstream
 from lit_sft.data.formats.jsonstream import BadRow
 from lit_sft.data.records.dialogues import TAGS
-from lit_sft.data.records.record import (
-    BadRecord,
-    FixableByColumns,
-    as_json,
-    as_text,
-    is_blank,
-    lowered,
-)
+from lit_sft.data.records.record import BadRecord, FixableByColumns
+from lit_sft.data.records.values import as_json, as_text, is_blank, lowered
 from lit_sft.errors import UserError, require, suggest
 
 _NAME = r'[^{}\[\]"\n]+'

@@ -19,14 +19,10 @@ from lit_sft.data.records.record import (
     FixableByColumns,
     Message,
     ToolCall,
-    as_text,
-    as_text_or_json,
     call_id,
-    first_value,
-    has_value,
-    is_blank,
 )
 from lit_sft.data.records.tools import read_calls, strip_result_tags
+from lit_sft.data.records.values import as_text, as_text_or_json, first_value, has_value, is_blank
 
 _CALL = "function_call"  # a ShareGPT role: the message's text is a tool call by the assistant
 _ROLES = {

@@ -18,6 +18,9 @@ from lit_sft.data.records.record import (
     Message,
     Record,
     Tools,
+)
+from lit_sft.data.records.tools import merge_tools, read_tools, without_null_arguments
+from lit_sft.data.records.values import (
     as_json,
     as_list,
     as_text,
@@ -27,7 +30,6 @@ from lit_sft.data.records.record import (
     is_blank,
     lowered,
 )
-from lit_sft.data.records.tools import merge_tools, read_tools, without_null_arguments
 
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # the row's key for each field that has a value

@@ -5,17 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lit_sft.data.records.record import (
-    BadRecord,
-    Message,
-    ToolCall,
-    Tools,
-    as_json,
-    as_text,
-    describe_type,
-    first_value,
-    has_value,
-)
+from lit_sft.data.records.record import BadRecord, Message, ToolCall, Tools
+from lit_sft.data.records.values import as_json, as_text, describe_type, first_value, has_value
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
