@@ -45,7 +45,7 @@ class CallSyntax:
         self._after_value = self._endings(_ONE_ARGUMENT)
         if not self._is_json:
             _, _, after_key, next_key, *_ = self._delimiters({f"{_KEY}{n}": _VALUE for n in (1, 2)})
-            self._after_key, self._next_key = (_pattern(after_key), _pattern(next_key))
+            self._after_key, self._next_key = _pattern(after_key), _pattern(next_key)
             self._after_bare_name = self._endings({})
 
     @classmethod
@@ -93,9 +93,8 @@ class CallSyntax:
 
     def before_any_call(self, text: str) -> str:
         """The prefix of an unfinished text that cannot become part of a call."""
-        word = self._first_word
-        text = text.partition(word)[0]
-        return strip_partial_suffix(text, word).rstrip()
+        before_call = text.partition(self._first_word)[0]
+        return strip_partial_suffix(before_call, self._first_word).rstrip()
 
     def split(self, text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
         """The text around the calls, and the calls. If any call is malformed, all stay text."""

@@ -17,7 +17,6 @@ from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.errors import UserError
 
 _PROMPT_END = 16  # tokens; enough to see whether a prompt has opened a think block
-
 _FEW_ANSWERS = 16  # up to this many answers, rendering each prompt in full is just as fast
 
 
@@ -159,9 +158,8 @@ def _prompts(template: ChatTemplate, record: Record, targets: list[_Target]) -> 
 
 
 def _render_prompt(template: ChatTemplate, record: Record, target: _Target) -> str:
-    return template.render(
-        record.messages[: target.message], record.tools, thinking=target.thinking
-    )
+    before = record.messages[: target.message]
+    return template.render(before, record.tools, thinking=target.thinking)
 
 
 def _leading_system(record: Record) -> list[Message]:

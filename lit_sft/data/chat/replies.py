@@ -173,10 +173,7 @@ class Replies:
         """How the template writes tool calls. None if such calls cannot be parsed."""
 
         def write(calls: tuple[ToolCall, ...]) -> str:
-            answer, context = (
-                Message("assistant", "", calls=calls),
-                Context(False, has_tools=True),
-            )
+            answer, context = Message("assistant", "", calls=calls), Context(False, has_tools=True)
             return self._frame(answer, context)[0].rpartition(self._think_close)[2]
 
         return CallSyntax.of(write)
@@ -213,14 +210,11 @@ class Replies:
 
     def _split_reasoning(self, text: str, prompt_end: list[int], finished: bool) -> tuple[str, str]:
         """The answer and the reasoning, both still guarded."""
-        reasoning = ""
         is_open = self._tokens.decode(prompt_end).rstrip().endswith(self._think_open)
-        if is_open or text.lstrip().startswith(self._think_open):
-            inside = text.lstrip().removeprefix(self._think_open)
-            reasoning, closed, text = inside.partition(self._think_close)
-            text = self._without_lead(text).lstrip()
-            if finished and not closed:  # the model was tuned to answer without reasoning
-                reasoning, text = "", inside
-        else:
-            text = self._without_lead(text)
-        return text, reasoning
+        if not (is_open or text.lstrip().startswith(self._think_open)):
+            return self._without_lead(text), ""
+        inside = text.lstrip().removeprefix(self._think_open)
+        reasoning, closed, text = inside.partition(self._think_close)
+        if finished and not closed:  # the model was tuned to answer without reasoning
+            return inside, ""
+        return self._without_lead(text).lstrip(), reasoning

@@ -7,9 +7,9 @@ prompts that were trained on.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import date
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ PLAIN_TEMPLATE = (
 )
 EXPORT_MARK = "{#- As tuned with lit_sft. -#}\n"
 _PLAIN_RENDERING = Path(__file__).with_name("plain_rendering.jinja").read_text("utf-8")
-_MAX_SHAPES = 10_000
+_MAX_CACHED_TRIALS = 10_000
 
 # Some templates print today's date, which would change the data every day. transformers cannot pass
 # a function to a template, so this macro overrides strftime_now, and fills in a fixed date.
@@ -73,21 +73,6 @@ CALL = Turn("assistant", has_text=False, call_ids=(call_id(1),))
 RESULT = Turn("tool", answers_call=call_id(1))
 
 
-class _Shape(NamedTuple):
-    """A record without its texts. Whether a template supports a record depends only on this."""
-
-    turns: tuple[Turn, ...]
-    has_tools: bool = False
-
-    @classmethod
-    def of(cls, record: Record) -> "_Shape":
-        turns = (
-            Turn(m.role, bool(m.content.strip()), tuple(call.id for call in m.calls), m.call_id)
-            for m in record.messages
-        )
-        return cls(tuple(turns), bool(record.tools))
-
-
 def trial_message(turn: Turn, index: int) -> Message:
     """A message for a trial, with a unique mark in place of each text."""
     calls = (ToolCall("tool", {"key": f"Mark{name}End"}, name) for name in turn.call_ids)
@@ -100,40 +85,6 @@ def trial_message(turn: Turn, index: int) -> Message:
     )
 
 
-def _why_dropped(shape: _Shape, render: Callable[..., str]) -> str | None:
-    """Why the template cannot render all of a record of this shape, or None if it can."""
-    try:
-        return _first_dropped(shape, render)
-    except UnsupportedByTemplate as error:
-        return error.reason
-
-
-def _first_dropped(shape: _Shape, render: Callable[..., str]) -> str | None:
-    """Describe the first part that the template drops. A template may omit old turns, but must show
-    an answer when it is the last message, and any other message in the next answer's prompt."""
-    messages = [trial_message(turn, index) for index, turn in enumerate(shape.turns)]
-    tools = [TRIAL_TOOL] if shape.has_tools else []
-    seen = set(_MARK.findall(render(messages[:-1], tools)))
-    if tools and _TOOL_MARK not in seen:
-        return "the chat template drops its tools"
-    for index, message in enumerate(messages):
-        parts = {call.arguments["key"]: "a tool call" for call in message.calls}
-        if message.content:
-            parts[message.content] = "the text"
-        if parts.keys() <= seen:
-            continue
-        if message.role == "assistant":
-            text = render(messages[: index + 1], tools, prompt=False)
-        else:
-            answer = next(i for i in range(index, len(messages)) if messages[i].role == "assistant")
-            text = render(messages[:answer], tools)
-        seen.update(_MARK.findall(text))
-        for mark, part in parts.items():
-            if mark not in seen:
-                return f"the chat template drops {part} of message {index + 1} ({message.role})"
-    return None
-
-
 class ChatTemplate:
     """`source` is the model's template. `lacks` names the features that it does not support, and
     `text` is the source with the plain rendering of those features."""
@@ -144,10 +95,10 @@ class ChatTemplate:
         self._dated_source = with_fixed_date(source)
         self._thinking_variable = "enable_thinking" if "enable_thinking" in source else "thinking"
         self._set_lacks([])
-        if reason := _why_dropped(_Shape((QUESTION, ANSWER)), self.render):
+        if reason := self._why_unsupported(QUESTION, ANSWER):
             raise UnsupportedByTemplate(reason)
         self._find_unsupported_features()
-        self._why_unsupported = lru_cache(_MAX_SHAPES)(partial(_why_dropped, render=self.render))
+        self._cached_why_unsupported = lru_cache(_MAX_CACHED_TRIALS)(self._why_unsupported)
         question = [Message("user", "?")]
         self.has_switch = self.render(question, thinking=True) != self.render(question)
 
@@ -161,7 +112,7 @@ class ChatTemplate:
         """Each trial includes the plain renderings that the earlier trials found necessary."""
 
         def fails(*turns: Turn, has_tools: bool = False) -> bool:
-            return bool(_why_dropped(_Shape(turns, has_tools), self.render))
+            return bool(self._why_unsupported(*turns, has_tools=has_tools))
 
         def add_if(name: str, is_lacking: bool) -> None:
             if is_lacking:
@@ -186,6 +137,37 @@ class ChatTemplate:
         # A template that shows reasoning only before a tool call still counts as supporting it.
         calls = () if "calls" in self.lacks else trial_message(CALL, 0).calls
         add_if("reasoning", not (self.shows_reasoning() or self.shows_reasoning(calls)))
+
+    def _why_unsupported(self, *turns: Turn, has_tools: bool = False) -> str | None:
+        """Why the template cannot render all of a record with these turns, or None if it can."""
+        messages = [trial_message(turn, index) for index, turn in enumerate(turns)]
+        try:
+            return self._first_dropped(messages, [TRIAL_TOOL] if has_tools else [])
+        except UnsupportedByTemplate as error:
+            return error.reason
+
+    def _first_dropped(self, messages: list[Message], tools: list[dict[str, Any]]) -> str | None:
+        """Describe the first part that the template drops. It may omit old turns, but must show an
+        answer when that is the last message, and any other message in the next answer's prompt."""
+        seen = set(_MARK.findall(self.render(messages[:-1], tools)))
+        if tools and _TOOL_MARK not in seen:
+            return "the chat template drops its tools"
+        roles = [message.role for message in messages]
+        for index, message in enumerate(messages):
+            parts = {call.arguments["key"]: "a tool call" for call in message.calls}
+            if message.content:
+                parts[message.content] = "the text"
+            if parts.keys() <= seen:
+                continue
+            if message.role == "assistant":
+                text = self.render(messages[: index + 1], tools, prompt=False)
+            else:
+                text = self.render(messages[: roles.index("assistant", index)], tools)
+            seen.update(_MARK.findall(text))
+            for mark, part in parts.items():
+                if mark not in seen:
+                    return f"the chat template drops {part} of message {index + 1} ({message.role})"
+        return None
 
     def _prompts_after_an_answer(self) -> bool:
         question, answer = Message("user", "?"), Message("assistant", "!")
@@ -250,8 +232,12 @@ class ChatTemplate:
         return result
 
     def check(self, record: Record) -> None:
-        """Refuse a record of which the template would drop a part."""
-        if reason := self._why_unsupported(_Shape.of(record)):
+        """Refuse a record of which the template would drop a part. Its texts do not matter."""
+        turns = (
+            Turn(m.role, bool(m.content.strip()), tuple(call.id for call in m.calls), m.call_id)
+            for m in record.messages
+        )
+        if reason := self._cached_why_unsupported(*turns, has_tools=bool(record.tools)):
             raise UnsupportedByTemplate(reason)
 
     def for_export(self, thinks: bool) -> str:
