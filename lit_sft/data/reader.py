@@ -268,9 +268,9 @@ class _MappedColumnCheck:
         self, records: Iterator[Record], file: Path, columns: Columns, must_have_all: bool
     ) -> Iterator[Record]:
         """Unless `must_have_all`, an absent column is an error only if its name looks misspelt."""
-        key_sets: dict[tuple[str, ...], None] = {}  # each record may have its own keys
+        key_sets: set[tuple[str, ...]] = set()  # each record may have its own keys
         for record in records:
-            key_sets[tuple(record.fields)] = None
+            key_sets.add(tuple(record.fields))
             yield record
         keys = sorted({key for key_set in key_sets for key in key_set})
         if not keys:
@@ -279,8 +279,7 @@ class _MappedColumnCheck:
             return
         present = set(map(lowered, keys))
         self._present |= present
-        unused = sorted({key for key_set in key_sets for key in columns.other_keys(key_set)})
-        unused = [key for key in unused if not columns.is_in_template(key)]
+        unused = sorted({key for key_set in key_sets for key in columns.unused_keys(key_set)})
         has_dialogues = any("messages" in columns.fields_in(key_set) for key_set in key_sets)
         for name in columns.mapped:
             if name in ANSWER_FIELDS and not self.needs_answer:

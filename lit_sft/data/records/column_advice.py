@@ -258,9 +258,8 @@ def guess_columns(
     if guess is None:
         return None
     parser = RowParser(guess)
-    found = parser.columns.fields_in(keys)
-    unused = [key for key in parser.columns.other_keys(keys) if not is_metadata(key)]
-    unused = [key for key in unused if not parser.columns.is_in_template(key)]
+    found = parser.columns.fields_in(keys).keys()
+    unused = [key for key in parser.columns.unused_keys(keys) if not is_metadata(key)]
 
     def take(names: tuple[str, ...]) -> str | None:
         key = next((key for name in names for key in unused if lowered(key) == name), None)
@@ -305,7 +304,7 @@ def with_options(
     if "messages" in found or name not in found:
         return None
     template = matcher.templates.get(name)
-    question = template.source if template else Reference(matcher.key_of(name, keys))
+    question = template.source if template else Reference(found[name])
     return {**columns, name: f"{question}\n{hidden.lines}"}
 
 

@@ -7,7 +7,7 @@ Templates do not use `str.format`, which would let a config read any attribute o
 import json
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -46,7 +46,6 @@ ANSWER_FIELDS = ("output", "reasoning")
 _TEXT_FIELDS = ("instruction", "input", "system", "text", *ANSWER_FIELDS)
 _IGNORE = "ignore"  # a key of `data.columns`, whose value lists columns to ignore, with commas
 LIKE_INPUT = ("inputs", "imput", "inptu", "context", "query")
-_EXAMPLE = """'{"input": "text"}'"""
 _METADATA = re.compile(
     r"(^|[_ ])(id|uuid|index|url|source|meta|metadata|date|time|timestamp|lang|language|license"
     r"|path|file|filename|dump|subset|split|count|length)$"
@@ -71,7 +70,7 @@ def check_columns(columns: Mapping[str, str], where: str) -> None:
         require(
             key in known,
             f"{where} maps {key!r}, which is not one of {', '.join(known)}. Write lit_sft's field "
-            f"first and your column second: {_EXAMPLE}.",
+            """first and your column second: '{"input": "text"}'.""",
         )
         require(isinstance(column, str), f"{where} maps {key!r} to {column!r}. Put that in quotes.")
         if key not in _NAMES or not is_template(column):
@@ -209,18 +208,16 @@ class Columns:
             if column not in self._mapped_columns
             and not (name in ANSWER_FIELDS and column in questions)
         }
+        self._dropped = self._ignored | self._template_only
         # The rows of a file mostly have the same keys.
         self.match = lru_cache(self._match)
-        self._other_keys = lru_cache(self.other_keys)
+        self._cached_other_keys = lru_cache(self._other_keys)
 
     def columns_of(self, name: str) -> list[str]:
         """The columns that `data.columns` names for a field."""
         if name in self.templates:
             return [reference.column for reference in self.templates[name].references]
         return [self.mapped[name]] if name in self.mapped else []
-
-    def is_in_template(self, key: str) -> bool:
-        return lowered(key) in self._template_only
 
     def is_header(self, names: Sequence[str]) -> bool:
         """Whether a line of a table names enough known columns to be its header."""
@@ -243,8 +240,7 @@ class Columns:
         That text's key is the template itself, so `match` finds it like any mapped column."""
         if not (self.templates or self._ignored):
             return row
-        dropped = self._ignored | self._template_only
-        filled = {key: value for key, value in row.items() if lowered(key) not in dropped}
+        filled = {key: value for key, value in row.items() if lowered(key) not in self._dropped}
         for name, template in self.templates.items():
             try:
                 filled[self.mapped[name]] = template.fill(row)
@@ -253,25 +249,24 @@ class Columns:
                     raise
         return filled
 
-    def fields_in(self, keys: Sequence[str]) -> set[str]:
-        """The fields of a row with these keys. Raw text counts only if it is mapped."""
-        return {*self._find_all(self._keys_after_filling(keys)), *self.templates}
+    def fields_in(self, keys: Sequence[str]) -> dict[str, str]:
+        """The key of each field, for a row before `fill_templates`. Raw text counts only if it is
+        mapped."""
+        kept = (key for key in keys if lowered(key) not in self._dropped)
+        templates = dict.fromkeys(self.mapped[name] for name in self.templates)
+        return self._find_all((*kept, *templates))
 
-    def key_of(self, name: str, keys: Sequence[str]) -> str:
-        return self._find_all(self._keys_after_filling(keys))[name]
-
-    def other_keys(self, keys: Sequence[str]) -> list[str]:
-        """The keys that are neither a field nor ignored, including those that a template uses."""
-        found = self._find_all(self._keys_after_filling(keys)).values()
-        return [key for key in keys if key not in found and lowered(key) not in self._ignored]
+    def unused_keys(self, keys: Sequence[str]) -> list[str]:
+        """The keys that are neither a field, nor ignored, nor in a template."""
+        return [key for key in self._other_keys(keys) if lowered(key) not in self._template_only]
 
     def other_fields(self, row: dict[str, Any]) -> dict[str, Any]:
-        return {key: row[key] for key in self._other_keys(tuple(row))}
+        """The row without its fields and ignored columns, but with those that a template uses."""
+        return {key: row[key] for key in self._cached_other_keys(tuple(row))}
 
-    def _keys_after_filling(self, keys: Sequence[str]) -> tuple[str, ...]:
-        dropped = self._ignored | self._template_only
-        templates = dict.fromkeys(self.mapped[name] for name in self.templates)
-        return (*(key for key in keys if lowered(key) not in dropped), *templates)
+    def _other_keys(self, keys: Sequence[str]) -> list[str]:
+        found = self.fields_in(keys).values()
+        return [key for key in keys if key not in found and lowered(key) not in self._ignored]
 
     def _find_all(self, keys: tuple[str, ...]) -> dict[str, str]:
         found = {}
@@ -290,7 +285,13 @@ class Columns:
         if not found and "text" not in self.mapped and (key := self._find(keys, "text", ["text"])):
             found["text"] = key
         if not found.keys() & {"input", "text"}:
-            self._check_input_not_misnamed(key for key in keys if key not in found.values())
+            # `input` is optional, so with a misspelt one a run would train on instructions alone.
+            for key in keys:
+                if lowered(key) in LIKE_INPUT and key not in found.values():
+                    raise MissingField(
+                        f"it has no 'input', but has {key!r}. Rename that field, or pass "
+                        f"{as_option(self.given | {'input': key})}. {self.ignore_advice(key)}"
+                    )
         return found
 
     def _find(self, keys: tuple[str, ...], field: str, names: Sequence[str]) -> str | None:
@@ -305,15 +306,6 @@ class Columns:
             if spellings:
                 return spellings[0]
         return None
-
-    def _check_input_not_misnamed(self, unused: Iterable[str]) -> None:
-        """`input` is optional, so with a misspelt one a run would train on instructions alone."""
-        for key in unused:
-            if lowered(key) in LIKE_INPUT:
-                raise MissingField(
-                    f"it has no 'input', but has {key!r}. Rename that field, or pass "
-                    f"{as_option(self.given | {'input': key})}. {self.ignore_advice(key)}"
-                )
 
     def ignore_advice(self, *keys: str) -> str:
         ignored = ",".join(filter(None, (self.given.get(_IGNORE), *keys)))

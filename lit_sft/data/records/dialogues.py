@@ -377,9 +377,7 @@ def _is_media(label: str) -> bool:
 
 
 def _part_text(body: Any, name: str) -> str:
-    if not isinstance(body, dict):
-        return as_text(body, name)
-    return as_text(first_value(body, _TEXT_KEYS), name)
+    return as_text(first_value(body, _TEXT_KEYS) if isinstance(body, dict) else body, name)
 
 
 def _part_calls(body: dict[str, Any], name: str) -> tuple[ToolCall, ...]:

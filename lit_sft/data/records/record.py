@@ -1,6 +1,7 @@
 """`Record`, the list of messages that every row becomes."""
 
 import re
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -100,10 +101,8 @@ class Record:
     location: str = field(default="", compare=False)  # the file and line
 
     @classmethod
-    def document(
-        cls, text: str, fields: dict[str, Any] | None = None, location: str = ""
-    ) -> "Record":
-        return cls((Message("assistant", text, learned=True),), (), fields or {}, location)
+    def document(cls, text: str, fields: dict[str, Any], location: str) -> "Record":
+        return cls((Message("assistant", text, learned=True),), (), fields, location)
 
     @property
     def is_text(self) -> bool:
@@ -128,10 +127,17 @@ class Record:
         for values in plain["messages"]:
             calls = tuple(ToolCall(**call) for call in values.get("calls", ()))
             tags = tuple(values.get("think_tags", ())) or None
-            messages.append(
-                Message(**{"content": "", **values, "calls": calls, "think_tags": tags})
-            )
+            values = {"content": "", **values, "calls": calls, "think_tags": tags}
+            messages.append(Message(**values))
         return cls(tuple(messages), tuple(plain["tools"]), plain["fields"], plain["location"])
+
+
+def learning_only(messages: Iterable[Message], indices: Container[int]) -> tuple[Message, ...]:
+    """The messages, with every answer that is not at one of the `indices` turned into context."""
+    return tuple(
+        replace(message, learned=False) if message.learned and index not in indices else message
+        for index, message in enumerate(messages)
+    )
 
 
 def call_id(number: int) -> str:

@@ -18,6 +18,7 @@ from lit_sft.data.records.record import (
     Message,
     Record,
     Tools,
+    learning_only,
 )
 from lit_sft.data.records.tools import merge_tools, read_tools, without_null_arguments
 from lit_sft.data.records.values import (
@@ -34,6 +35,7 @@ from lit_sft.data.records.values import (
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # the row's key for each field that has a value
 
+_QUESTION = ("instruction", "input")  # the fields that make up a question
 _MEDIA = ("image", "video", "audio")
 # In a column `reasoning` or `thinking`, these values are a model's setting, not its reasoning.
 _SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
@@ -92,13 +94,12 @@ class RowParser:
                 raise BadRecord("its text is empty. Fill it in")
             return self._document(text, fields, location)
 
-        tools = (
-            self._tools(row[keys["tools"]], keys["tools"], is_dialogue) if "tools" in keys else ()
-        )
+        tools = self._tools(row, keys["tools"], is_dialogue) if "tools" in keys else ()
         if items is None:
             history = as_list(row[keys["history"]], "history") if "history" in keys else []
             tools, history = _take_tools_from_messages(tools, history)
-            messages = [*self._history(history), *self._question_and_output(row, keys)]
+            texts = (as_text(row[keys[n]], keys[n]) if n in keys else "" for n in _QUESTION)
+            messages = [*self._history(history), Message.question(*texts), *self._output(row, keys)]
         else:
             tools, items = _take_tools_from_messages(tools, items)
             messages = self._dialogue(items, row, keys)
@@ -134,7 +135,7 @@ class RowParser:
                 f"map them: {as_option({'input': key, 'output': others[0]})}. "
                 f"To learn it as raw text, pass {as_option({'text': key})}"
             )
-        text = "" if is_blank(row[key]) else as_text(row[key], key)
+        text = as_text(row[key], key)
         if not text.strip():
             raise self.columns.missing_error("text", tuple(row))
         return text
@@ -145,12 +146,6 @@ class RowParser:
         if self.instruction is not None:
             self.remarks["records are raw text, and so are not given the instruction"] += 1
         return Record.document(text, fields, location)
-
-    def _question_and_output(self, row: dict[str, Any], keys: Keys) -> list[Message]:
-        parts = [
-            as_text(row[keys[n]], keys[n]) if n in keys else "" for n in ("instruction", "input")
-        ]
-        return [Message.question(*parts), *self._output(row, keys)]
 
     def _history(self, turns: list[Any]) -> list[Message]:
         if any(map(self.dialogues.is_message, turns)):
@@ -220,10 +215,11 @@ class RowParser:
         """Fields such as `input` often repeat a message. One that does not would be lost."""
         for name in sorted(keys.keys() & {"instruction", "input", "output", "history"}):
             key, value = keys[name], row[keys[name]]
-            if name == "history" or not isinstance(value, str):
-                is_used = name != "history" or not has_value(value)
+            if name == "history":
+                is_used = not has_value(value)
             else:
-                is_used = any(Message.answer(value).content.strip() in m.content for m in messages)
+                text = Message.answer(value).content.strip() if isinstance(value, str) else None
+                is_used = text is None or any(text in message.content for message in messages)
             if is_used:
                 continue
             # Many data sets keep, beside a dialogue, the prompt or draft that it was made from.
@@ -236,11 +232,11 @@ class RowParser:
                 key,
             )
 
-    def _tools(self, value: Any, key: str, is_dialogue: bool) -> Tools:
+    def _tools(self, row: dict[str, Any], key: str, is_dialogue: bool) -> Tools:
         try:
-            return read_tools(value, key)
+            return read_tools(row[key], key)
         except BadRecord:
-            is_meant_as_tools = re.search(r"""["']name["']\s*:""", str(value))
+            is_meant_as_tools = re.search(r"""["']name["']\s*:""", str(row[key]))
             if is_dialogue or "tools" in self.columns.mapped or is_meant_as_tools:
                 raise
         self.remarks[f"records have a field {key!r} that defines no tool, and is not shown"] += 1
@@ -276,10 +272,7 @@ class RowParser:
         first_question = next(i for i, message in enumerate(messages) if message.role == "user")
         indices = [i for i, m in enumerate(messages) if m.learned and i > first_question]
         chosen = set(indices[-1:] if self.learn == "last" else indices)
-        return [
-            replace(message, learned=False) if message.learned and index not in chosen else message
-            for index, message in enumerate(messages)
-        ]
+        return list(learning_only(messages, chosen))
 
     def _end_on_answer(self, messages: list[Message]) -> list[Message]:
         if not self.needs_answer:

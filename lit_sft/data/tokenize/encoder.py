@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from lit_sft.data.chat.format import ChatFormat, merge_sequences
 from lit_sft.data.chat.tokens import Tokens
-from lit_sft.data.records.record import BadRecord, Record
+from lit_sft.data.records.record import BadRecord, Record, learning_only
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.data.tokenize.truncation import Truncation, clip
 from lit_sft.errors import UserError, require
@@ -120,9 +120,7 @@ class Encoder:
         cut, last = fitted
         self.format.template.check(cut)
         indices = pending[-len(cut.answers) :]  # turns are only ever dropped from the front
-        answers = (
-            iter([last]) if len(indices) == 1 else self.format.answers(cut, self.thinking is True)
-        )
+        answers = [last] if len(indices) == 1 else self._answers(cut)
         # The window's first answers have lost the turns that led to them. Here they only serve as
         # context, and they are learned at the end of an earlier window.
         is_partial = len(cut.messages) < len(prefix.messages) and not self.uses_rules_v1
@@ -170,7 +168,7 @@ class Encoder:
         encoded = Encoded([prompt], truncated=cut is not given)
         if record.messages[-1].learned:
             with_answer = self._with_answer_clipped(cut, self.context)
-            answers = merge_sequences(self.format.answers(with_answer, self.thinking is True))
+            answers = merge_sequences(self._answers(with_answer))
             encoded.reference = self._reference(record, answers[-1])
             encoded.sequences = [s for s in map(self._within_context, answers) if s]
             # The prompt to generate from may differ from the reference's in its thinking switch.
@@ -215,10 +213,11 @@ class Encoder:
         return record if clipped is answer else replace(record, messages=(*earlier, clipped))
 
     def _last_answer(self, record: Record) -> Sample:
-        *earlier, answer = record.messages
-        context = [replace(m, learned=False) if m.learned else m for m in earlier]
-        only_last = replace(record, messages=(*context, answer))
-        return next(self.format.answers(only_last, self.thinking is True))
+        only_last = _up_to_answers(record, [len(record.messages) - 1])
+        return next(self._answers(only_last))
+
+    def _answers(self, record: Record) -> Iterator[Sample]:
+        return self.format.answers(record, always_thinks=self.thinking is True)
 
     def _within_context(self, sample: Sample) -> Sample | None:
         if sample.prompt_length >= self.context:
@@ -235,14 +234,7 @@ class Encoder:
 
 def _up_to_answers(record: Record, answers: list[int]) -> Record:
     """The record up to the last of these answers, with only these answers marked as learned."""
-    if len(answers) == len(record.answers):
-        return record
-    wanted = set(answers)
-    messages = (
-        replace(message, learned=False) if message.learned and index not in wanted else message
-        for index, message in enumerate(record.messages[: answers[-1] + 1])
-    )
-    return replace(record, messages=tuple(messages))
+    return replace(record, messages=learning_only(record.messages[: answers[-1] + 1], set(answers)))
 
 
 def _document_sequences(
@@ -294,9 +286,8 @@ def _tokenize_in_blocks(guarded: str, tokens: Tokens) -> Iterator[list[int]]:
         # Some tokenizers prepend a space to any text, so tokenise a block after some context.
         context = guarded[max(0, start - _BLOCK_CONTEXT) : start]
         before, ids = tokens.ids(context), tokens.ids(context + guarded[start:stop])
-        yield (
-            ids[len(before) :] if ids[: len(before)] == before else tokens.ids(guarded[start:stop])
-        )
+        is_separable = ids[: len(before)] == before
+        yield ids[len(before) :] if is_separable else tokens.ids(guarded[start:stop])
         start = stop
 
 

@@ -35,8 +35,9 @@ def choose_held_out(
         count < len(train),
         f"data.val_size is {size}, which holds out all {len(train)} records. Lower it.",
     )
-    groups = np.arange(len(train)) if uses_rules_v1 else _copy_groups(train)
-    sizes = np.bincount(groups)
+    keys = np.arange(len(train)) if uses_rules_v1 else _identifying_hashes(train)
+    # For each record, a number that it shares with its copies; and how many records have each
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     shuffled = groups[np.random.RandomState(seed).permutation(len(train))]
     is_held_out, room = np.zeros(len(sizes), bool), count
     for group in shuffled.tolist():
@@ -59,11 +60,6 @@ def find(samples: Samples, hashes: np.ndarray) -> np.ndarray:
     """For each record, whether its prompt or its input is among the training data's `hashes`."""
     prompts, inputs = samples.column("prompt_hash"), samples.column("input_hash")
     return np.isin(prompts, hashes) | np.isin(inputs, hashes)
-
-
-def _copy_groups(samples: Samples) -> np.ndarray:
-    """A number for each record, which it shares with its copies."""
-    return np.unique(_identifying_hashes(samples), return_inverse=True)[1]
 
 
 def _identifying_hashes(samples: Samples) -> np.ndarray:

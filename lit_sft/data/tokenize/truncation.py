@@ -111,13 +111,11 @@ class Truncation:
             return None
         else:
             is_short_enough = self._fits_with_inputs_cut
-        first = bisect_left(
-            starts,
-            True,
-            1,
-            len(starts) - 1,
-            key=lambda start: is_short_enough(from_start(record, start)),
-        )
+
+        def is_late_enough(start: int) -> bool:
+            return is_short_enough(from_start(record, start))
+
+        first = bisect_left(starts, True, 1, len(starts) - 1, key=is_late_enough)
         return from_start(record, starts[first])
 
     def _inputs(self, record: Record) -> list[_Text]:
