@@ -71,9 +71,8 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
     try:
         commit = repo_info(repository, repo_type=kind, revision=revision, timeout=timeout).sha
         # A mirror may know a repository, and still be unable to list its files.
-        next(
-            iter(list_repo_tree(repository, repo_type=kind, revision=commit, recursive=True)), None
-        )
+        tree = list_repo_tree(repository, repo_type=kind, revision=commit, recursive=True)
+        next(iter(tree), None)
     except RevisionNotFoundError:
         return Server()  # the download reports this error
     except HfHubHTTPError as error:

@@ -133,7 +133,7 @@ class HubDataSet:
         network even with a full cache, and would contact hosts other than the mirror.
         """
         with TemporaryDirectory() as scratch:
-            skeleton = Path(scratch).resolve() / "outline"
+            skeleton = Path(scratch).resolve() / "skeleton"
             self._write_skeleton(skeleton)
             try:
                 self._check_subset(skeleton, subset)
@@ -193,7 +193,9 @@ def with_files(sources: list[Source], split: str) -> list[Source]:
     for source in sources:
         listing = _listing(source, split)
         names = _files_of_split(listing, source, split)
-        _log_files_left_out(listing, names, source, split)
+        if others := sorted(set().union(*listing.splits.values()) - set(names)):
+            chosen = f"{split}: {len(names):,} file(s) of {source.path}"
+            _log_once(f"{chosen}. Of other splits: {list_some(others, 3)}")
         found.append(replace(source, files=tuple(listing.fetch(names))))
     return found
 
@@ -326,19 +328,13 @@ def _check_no_ambiguous_files(splits: dict[str, list[str]], source: Source, spli
 
 
 def _sorted_union(*groups: list[str]) -> list[str]:
-    return sorted({name for group in groups for name in group}, key=Path)
+    return sorted(set().union(*groups), key=Path)
 
 
 def _source_option(source: Source, split: str, source_split: str) -> str:
     keys = {"path": source.path, "subset": source.subset, "split": source_split}
     entry = json.dumps({key: value for key, value in keys.items() if value}, ensure_ascii=False)
     return f"--data.{split} '{entry}'"
-
-
-def _log_files_left_out(listing: _Listing, names: list[str], source: Source, split: str) -> None:
-    if others := sorted(set(_sorted_union(*listing.splits.values())) - set(names)):
-        chosen = f"{split}: {len(names):,} file(s) of {source.path}"
-        _log_once(f"{chosen}. Of other splits: {list_some(others, 3)}")
 
 
 @cache

@@ -97,8 +97,7 @@ class StepMaker:
         packs = []
         for group in groups:
             samples = [self.samples.sequence(*ids[sequences.sequences[at]]) for at in group]
-            seed = self.order.seed
-            keys = [dropout_keys(np.array(s.inputs), seed, number) for s in samples]
+            keys = [dropout_keys(np.array(s.inputs), self.order.seed, number) for s in samples]
             packs.append(pack(samples, keys, shares=any(sequences.shared)))
         return packs
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Order:
     ) -> None:
         self.size = sum(share.count for share in shares) if shares else size
         self.batch_size, self.seed, self.shares = batch_size, seed, shares
-        self._cached_epoch = (-1, np.arange(0))
+        self._cached_epoch = lru_cache(maxsize=1)(self._epoch)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,16 +40,10 @@ class Order:
 
     def records(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
-        # one atomic read, as the packing thread also calls this
-        cached, records = self._cached_epoch
-        if cached != epoch:
-            records = self._epoch(epoch)
-            self._cached_epoch = (epoch, records)
-        return records[index * self.batch_size : (index + 1) * self.batch_size]
+        return self._cached_epoch(epoch)[index * self.batch_size : (index + 1) * self.batch_size]
 
     def _epoch(self, epoch: int) -> np.ndarray:
-        # RandomState's stream is the same in all NumPy releases, so old checkpoints keep their
-        # order.
+        # RandomState's stream is the same in all NumPy releases, so checkpoints keep their order.
         order = np.random.RandomState([self.seed, epoch]).permutation(self.size)
         if not self.shares:
             return order

@@ -3,8 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TextIO
@@ -71,7 +70,9 @@ def read_rows(
     array that starts with one is a single row. `warn` is told of guesses, such as the encoding.
     """
     try:
-        with _open(path) as file:
+        # xopen would trust a file's name over its content, so it gets a stream that has no name.
+        stream = os.fdopen(os.open(path, os.O_RDONLY), "rb")
+        with stream, xopen(stream, "rb", threads=0) as file:
             magic = file.read(4)
             file.seek(0)
             require(
@@ -93,13 +94,6 @@ def read_rows(
         raise
     except Exception as error:  # each decompressor has an error class of its own
         raise UserError(f"Could not read {path}: {error}. Check that it is intact.") from error
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[BinaryIO]:
-    # xopen would trust a file's name over its content, so it gets a stream that has no name.
-    with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
-        yield file
 
 
 def _detect_encoding(file: BinaryIO) -> str:
@@ -188,7 +182,7 @@ def _read_parquet(file: BinaryIO) -> Rows:
     batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         size = sum(len(value) for value in row.values() if isinstance(value, str))
-        yield (f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else _drop_nulls(row))
+        yield f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else _drop_nulls(row)
 
 
 def _drop_nulls(value: Any, in_tools: bool = False) -> Any:

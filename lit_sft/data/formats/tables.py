@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, time
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -118,7 +118,7 @@ def read_table(text: TextIO, path: Path, is_header: IsHeader) -> Rows:
             continue
         if len(cells) < len(names) or any(cells[len(header) :]):
             problem = f"{len(cells)} cells under a header of {len(names)}"
-            yield (where, BadRow(f"{problem}. Quote cells that hold {separator!r} or a line break"))
+            yield where, BadRow(f"{problem}. Quote cells that hold {separator!r} or a line break")
         else:
             yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
@@ -167,8 +167,7 @@ def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str
         if header:
             _check_column_names(header, f"{path}, sheet {sheet.title!r},")
             tables.append((sheet.title, header, chain(below, lines)))
-        # a smaller sheet is only a note
-        elif sum(_count_filled(cells) > 1 for _, cells in top) > 1:
+        elif sum(_count_filled(cells) > 1 for _, cells in top) > 1:  # a smaller sheet is a note
             unknown.append(sheet.title)
     if not tables:
         raise UnknownColumns(
@@ -193,7 +192,9 @@ def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str
     for title, header, rows in tables:
         for number, cells in rows:
             if cells != header:
-                yield f"sheet {title!r}, row {number}", _row(header, cells)
+                # A bad cell stays in the row as a BadRow: it matters only if its column is used.
+                pairs = zip_longest(header, cells, fillvalue="")
+                yield f"sheet {title!r}, row {number}", {name: cell for name, cell in pairs if name}
 
 
 def _count_filled(cells: _Cells) -> int:
@@ -217,12 +218,6 @@ def _find_sheet_header(top: _NumberedRows, is_header: IsHeader) -> tuple[list[st
         if is_header([name for name in names if name]):
             return names, top[index + 1 :]
     return [], []
-
-
-def _row(header: list[str], cells: _Cells) -> dict[str, str | BadRow]:
-    """A bad cell stays in the row as a BadRow, since it matters only if its column is used."""
-    cells = cells + [""] * (len(header) - len(cells))
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _cell_text(cell: Any, has_formula: bool) -> str | BadRow:
