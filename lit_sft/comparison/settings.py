@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import asdict, is_dataclass
 from functools import cache
 from typing import Any
 
 from lit_sft.comparison.result import Result
 from lit_sft.metrics.collection import as_list, name_of
+from lit_sft.parsing import plain
 from lit_sft.storage.results import SPEC, ResultsFolder
 from lit_sft.storage.run.config_file import as_typed, flatten
 
@@ -83,10 +83,6 @@ def _with_defaults(each: list[Settings]) -> list[Settings]:
     ]
 
 
-def _plain(default: Any) -> Any:
-    return asdict(default) if is_dataclass(default) and not isinstance(default, type) else default
-
-
 @cache
 def _defaults() -> Settings:
     # Imported late: Lightning takes seconds, and most configs that are compared have the same keys.
@@ -96,7 +92,7 @@ def _defaults() -> Settings:
 
     def of(kind: type) -> Settings:
         parameters = inspect.signature(kind).parameters.values()
-        return {p.name: _plain(p.default) for p in parameters if p.default is not p.empty}
+        return {p.name: plain(p.default) for p in parameters if p.default is not p.empty}
 
     sections = {"model": of(SFTModule), "data": of(SFTDataModule), "checkpoint": of(RunCheckpoint)}
     return flatten(sections | {"trainer": of(lightning.Trainer) | of(Trainer)})
