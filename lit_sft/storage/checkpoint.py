@@ -175,11 +175,7 @@ def _to_bytes(content: CheckpointDict) -> bytes:
     return buffer.getvalue()
 
 
-def read(
-    path: str | Path,
-    advise: Callable[[], str] = str,
-    read_run_config: Callable[[], dict[str, Any]] | None = None,
-) -> CheckpointDict:
+def read(path: str | Path, advise: Callable[[], str] = str) -> CheckpointDict:
     """Read a file of any released version into the current format. No pickled code runs.
 
     A full run's tensors are checked only when they are used. `advise` then returns the fix.
@@ -194,7 +190,7 @@ def read(
     )
     version = content["version"]
     require(version <= VERSION, f"{path} has format version {version}. Upgrade lit_sft.")
-    return old_formats.upgrade_checkpoint(content, read_run_config)
+    return old_formats.upgrade_checkpoint(content)
 
 
 def _load_with_torch(path: str | Path) -> Any:

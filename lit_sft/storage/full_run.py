@@ -19,7 +19,7 @@ from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.storage import tensor_file
 from lit_sft.storage.tensor_file import Damaged, TensorFile
 
-WEIGHTS = "model.safetensors"  # not in shards, so that a save resources all weights or none
+WEIGHTS = "model.safetensors"  # not in shards, so that a save replaces all weights or none
 _KIND = "__kind__"
 _CONTENT = "checkpoint"  # the key in the file's notes
 

@@ -3,7 +3,6 @@
 Each file is converted as it is read, so no other code needs to know which release wrote it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 # Settings that older files lack, with the values that reproduce the old behaviour
@@ -27,14 +26,9 @@ _DATA_KEYS = {
 }
 
 
-def upgrade_checkpoint(
-    content: dict[str, Any], read_run_config: Callable[[], dict[str, Any]] | None = None
-) -> dict[str, Any]:
-    """`read_run_config` returns the config of the run that holds the file, if a run does."""
+def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     if content["version"] == 1:
-        content = _from_version_2(_from_version_1(content))
-        if read_run_config:  # version 1 stored only a few of the model's settings
-            content["hyper_parameters"] = read_run_config()["model"]
+        content = _from_version_1(content)
     return _from_version_2(content) if content["version"] == 2 else content
 
 
@@ -43,9 +37,11 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     config, identity = content["adapter"]["config"], content["identity"]
     schedule = {key: value for key, value in content["schedule"].items() if key != "total_steps"}
     return content | {
+        "version": 2,
         "pytorch-lightning_version": "2.6.6",
         "global_step": content["step"],
         "state_dict": content["adapter"]["tensors"],
+        "lacks_settings": True,  # only the run's config has the rest of `hyper_parameters`
         "hyper_parameters": {
             "name_or_path": config["base_model_name_or_path"],
             "lora": {"dropout": config["lora_dropout"]},
@@ -59,8 +55,8 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
 def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
     """Version 2 gained keys over time, so a file may lack any key that is added here."""
     config = (content.get("adapter") or content["model"])["config"]
-    settings = {"model.lora.dropout": config.get("lora_dropout")}
-    content = {"thinks": False, "settings": settings} | content
+    defaults = {"thinks": False, "settings": {"model.lora.dropout": config.get("lora_dropout")}}
+    content = {**defaults, **content}
     content.pop("key_scheme", None)  # it chose between two ways of making dropout masks
     if data := content.get("datamodule_hyper_parameters"):
         content["datamodule_hyper_parameters"] = _ADDED_TO_DATA | data

@@ -509,6 +509,8 @@ class SFTModule(LightningModule):
         path = os.fspath(checkpoint_path)
         content = read_checkpoint(path)
         settings = content["hyper_parameters"]
+        if content.get("lacks_settings") and (run := Run.holding(path)):
+            settings = run.config()["model"]
         if hparams_file:
             settings = load_hparams_from_yaml(Path(hparams_file))
         revision = Checkpoint.of(content, path).weights.config.get("revision")

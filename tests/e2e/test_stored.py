@@ -42,9 +42,13 @@ def test_old_files_are_converted_as_they_are_read(stored):
     assert content["identity"][SHARES] is None
     assert content["settings"] == {"model.lora.dropout": 0.1}
     assert content["chosen"]["model.learning_rate"] == 0.002
-    assert content["hyper_parameters"]["generation"]["max_new_tokens"] == 5
     config = Run(stored / "run").config()
     assert (config["model"]["kernels"], config["data"]["thinking"]) == ("auto", "auto")
+
+
+def test_a_checkpoint_can_be_read_though_its_runs_config_is_damaged(cli, stored):
+    (cli.folder / "run/config.yaml").write_text("model:")
+    assert read_checkpoint(cli.folder / "run/checkpoints/step-00000002.ckpt")["step"] == 2
 
 
 def test_a_run_gives_the_predictions_that_it_gave(cli, stored):
@@ -66,6 +70,7 @@ def test_python_opens_a_checkpoint_and_lightnings_trainer_resumes_one(cli, store
     data = SFTDataModule("model", train="train.json", test="train.json", **sizes)
     then = load_file(stored / "run/adapter/adapter_model.safetensors")
     module = SFTModule.load_from_checkpoint("run/checkpoints/last.ckpt")
+    assert module.generation.max_new_tokens == 5
     Trainer("cpu", run="scored").test(module, data)
     assert cli.predictions("scored/test") == cli.predictions(stored / "run/test")
 

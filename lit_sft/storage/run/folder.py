@@ -310,7 +310,7 @@ def read_checkpoint(path: str | Path) -> CheckpointDict:
     run = Run.holding(path)
     advise = run.how_to_recover if run else partial(str, _COPY_AGAIN)
     try:
-        return checkpoint_files.read(path, advise, run.config if run else None)
+        return checkpoint_files.read(path, advise)
     except Damaged as error:
         raise UserError(f"{error} {advise()}") from error
 
