@@ -46,21 +46,21 @@ def read_checkpoint(path: Path, advise: Callable[[], str]) -> dict[str, Any]:
 
 def _encode(content: dict[str, Any]) -> tuple[Any, LazyTensors]:
     """Split a checkpoint into JSON and tensors."""
-    sources: dict[str, tuple[Tensors, str]] = {}  # for each stored name, a mapping and its key
     layout: dict[str, Tensor] = {}
+    readers: dict[str, Callable[[], Tensor]] = {}
 
     def encode(value: Any, path: str) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Tensor):
-            while path in sources:  # different keys, such as 1 and "1", can give one path
+            while path in layout:  # different keys, such as 1 and "1", can give one path
                 path += "'"
-            sources[path], layout[path] = ({path: value}, path), value
+            layout[path], readers[path] = value, lambda: value
             return {_KIND: "tensor", "name": path}
         if isinstance(value, LazyTensors):
             for name in value:
-                sources[f"{path}/{name}"] = (value, name)
                 layout[f"{path}/{name}"] = value.layout[name]
+                readers[f"{path}/{name}"] = partial(value.__getitem__, name)
             return {_KIND: "tensors", "prefix": f"{path}/", "names": list(value)}
         if isinstance(value, list | tuple | set):
             items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
@@ -68,22 +68,16 @@ def _encode(content: dict[str, Any]) -> tuple[Any, LazyTensors]:
                 return items
             return {_KIND: "set" if isinstance(value, set) else "tuple", "items": items}
         if isinstance(value, Mapping):
-            values = [
-                encode(item, f"{path}/{key}".removeprefix("/")) for key, item in value.items()
-            ]
+            items = [encode(item, f"{path}/{key}".removeprefix("/")) for key, item in value.items()]
             if all(isinstance(key, str) and key != _KIND for key in value):
-                return dict(zip(value, values, strict=True))
-            return {_KIND: "dict", "keys": encode(list(value), f"{path}/keys"), "items": values}
+                return dict(zip(value, items, strict=True))
+            return {_KIND: "dict", "keys": encode(list(value), f"{path}/keys"), "items": items}
         raise UserError(
             f"The checkpoint would hold a {type(value).__name__}, at {path}. A state_dict or "
             "on_save_checkpoint may add only tensors, numbers, strings, lists and dicts."
         )
 
-    def tensor(stored_name: str) -> Tensor:
-        tensors, name = sources[stored_name]
-        return tensors[name]
-
-    return encode(content, ""), LazyTensors(layout, tensor)
+    return encode(content, ""), LazyTensors(layout, lambda name: readers[name]())
 
 
 def _decode(value: Any, file: TensorFile) -> Any:

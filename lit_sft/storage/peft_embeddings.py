@@ -16,15 +16,9 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import ROWS
+from lit_sft.models.pretrained import source
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.multimodal import embedding_and_head
-from lit_sft.models.pretrained.source import (
-    TOKENIZER_FILES,
-    folder,
-    load_config,
-    load_tokenizer,
-    vocabulary_size,
-)
 from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.tuning import adapter_names
@@ -62,7 +56,7 @@ def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[
 def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
     """Convert another tool's adapter to lit_sft's format, without changing what it computes."""
     adapter = adapter_names.convert_adapter(adapter, base)
-    base_config = load_config(base)
+    base_config = source.load_config(base)
     model = build_empty(base_config, torch.float32, packed=False)
     ends = embedding_and_head(model)
     embedding, head = ends
@@ -77,7 +71,7 @@ def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
             "which are tied. Merge it with peft, and give the result as the model.",
         )
 
-    weights = _fold_rows_into_weights(tensors, indices, embedding, head, is_tied)
+    weights = _fold_rows_into_weights(tensors, indices, list(ends), is_tied)
     saved = list(adapter.config.get("modules_to_save") or ())
     known = modules_named(model, saved)
     saved += [name for name in ends if weights[name] is not None and name not in known]
@@ -97,17 +91,13 @@ def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
 
 
 def _fold_rows_into_weights(
-    tensors: dict[str, Tensor],
-    indices: dict[str, list[int]],
-    embedding: str,
-    head: str,
-    is_tied: bool,
+    tensors: dict[str, Tensor], indices: dict[str, list[int]], ends: list[str], is_tied: bool
 ) -> dict[str, Tensor | None]:
     """Where both a module's entire weight and its trained rows are stored, combine the two.
 
     Changes `tensors` and `indices`. Returns each module's entire weight, or None if not stored.
     """
-    ends = (embedding, head)
+    embedding, head = ends
     weights, rows = {}, {}
     for name in ends:
         found = [tensors.pop(f"{PREFIX}{name}.{suffix}", None) for suffix in _WEIGHT_SUFFIXES]
@@ -145,11 +135,11 @@ def _drop_tied_copy(tensors: dict[str, Tensor], embedding: str, head: str, suffi
 
 def _vocabulary(adapter: str, base: str, base_config: Any, rows: int) -> dict[str, Any]:
     """The config keys for an adapter's new tokens, which only the tokenizer beside it records."""
-    path = folder(adapter, *TOKENIZER_FILES, config="adapter_config.json")
-    stored_size = vocabulary_size(base_config)
+    path = source.folder(adapter, *source.TOKENIZER_FILES, config="adapter_config.json")
+    stored_size = source.vocabulary_size(base_config)
     tokens = []
     if (path / "tokenizer_config.json").exists():
-        tokens = _tokens_beyond(len(load_tokenizer(base)), path, base_config)
+        tokens = _tokens_beyond(len(source.load_tokenizer(base)), path, base_config)
     else:
         require(
             rows <= stored_size,

@@ -101,10 +101,8 @@ class ResultsFolder:
 
     def _folder_for(self, spec: EvaluationSpec) -> Path:
         step = (spec["provenance"]["adapter"] or {}).get("step")
-        words = [self.path.name, spec_key(spec)]
-        if step is not None:
-            words.insert(1, f"step-{step}")
-        return self.path.with_name("-".join(words))
+        name = self.path.name if step is None else f"{self.path.name}-step-{step}"
+        return self.path.with_name(f"{name}-{spec_key(spec)}")
 
     def _unused_folder(self) -> Path:
         folders = (self.path.with_name(f"{self.path.name}-earlier-{n}") for n in itertools.count(1))
@@ -136,9 +134,6 @@ class PartialFile:
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key = path, key
         self._offsets: dict[int, int] = {}  # of each record's latest line
-
-    def __len__(self) -> int:
-        return len(self._offsets)
 
     def __contains__(self, index: int) -> bool:
         return index in self._offsets

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from lit_sft.console import log
 from lit_sft.errors import UserError
+from lit_sft.metrics.scoring import Scores
 from lit_sft.models.trained import FULL
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint
 from lit_sft.storage.run.folder import Run, step_file
 
-Scores = dict[str, float]
 # Keys of a checkpoint's `callbacks`
 SCORES_KEY = "saver"  # the scores of each validated step
 LOSSES_KEY = "progress"  # the training loss of each step

@@ -35,16 +35,15 @@ def portable(name_or_path: str) -> str:
 
 
 def write(path: Path, config: dict[str, Any]) -> None:
-    settings = yaml.safe_dump(
-        _without_secrets(_self_contained(config)), allow_unicode=True, sort_keys=False
-    )
+    config = _without_secrets(_self_contained(config))
+    settings = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
     files.write(path, f"{_FIRST_LINE}\n{settings}{_LAST_LINE} {_checksum(settings)}.\n")
 
 
 def read(path: Path) -> dict[str, Any]:
     """Has only the keys that the run's classes took, so the command line's parser accepts it."""
     config = read_yaml(path)
-    text = _text(path)
+    text = path.read_text("utf-8", "replace")
     if text.startswith(_FIRST_LINE):
         require(
             _LAST_LINE in text,
@@ -99,12 +98,9 @@ def as_typed(value: Any) -> str:
 
 
 def is_as_written(path: Path) -> bool:
-    parts = re.fullmatch(rf"{_FIRST_LINE}\n(.*){_LAST_LINE} (\w+)\.\n", _text(path), re.DOTALL)
+    text = path.read_text("utf-8", "replace")
+    parts = re.fullmatch(rf"{_FIRST_LINE}\n(.*){_LAST_LINE} (\w+)\.\n", text, re.DOTALL)
     return parts is not None and _checksum(parts[1]) == parts[2]
-
-
-def _text(path: Path) -> str:
-    return path.read_text("utf-8", "replace")
 
 
 def _checksum(settings: str) -> str:

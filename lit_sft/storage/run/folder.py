@@ -1,14 +1,12 @@
 """The run folder: finding it, the files in it, and the checks that protect a run's results."""
 
 import base64
-import itertools
 import os
 import re
 import shlex
 from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +32,6 @@ _HISTORY = LOGS / ".runs"  # the run's path for each `fit` started in the workin
 _CONFIG = "config.yaml"
 _CONFIG_BESIDE = "config.run.yaml"  # used instead if config.yaml is the user's own file
 _TRAIN_INPUTS = "train_inputs.json"
-_COPY_AGAIN = "Copy it again, or give another checkpoint with --ckpt_path."
 _USE_CHECKPOINT = "Or use the run's checkpoint: --ckpt_path last"
 
 
@@ -50,12 +47,10 @@ class Run:
         found = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.iterdir())
         number = max((int(match[1]) + 1 for match in found if match), default=0)
         while True:
-            try:
+            with suppress(FileExistsError):
                 (parent / f"version_{number}").mkdir()
-            except FileExistsError:
-                number += 1
-            else:
                 return cls(parent / f"version_{number}")
+            number += 1
 
     @classmethod
     def latest(cls) -> "Run | None":
@@ -65,7 +60,7 @@ class Run:
             if run.config_file.exists():
                 return run
         # The history lacks runs that were copied here, and runs of older releases.
-        folders = itertools.chain(LOGS.glob("*/"), LOGS.glob("*/*/"))
+        folders = [*LOGS.glob("*/"), *LOGS.glob("*/*/")]
         runs = [run for run in map(cls, folders) if run.config_file.exists()]
         return max(runs, key=lambda run: run.config_file.stat().st_mtime_ns, default=None)
 
@@ -308,7 +303,8 @@ def step_file(step: int) -> str:
 def read_checkpoint(path: str | Path) -> CheckpointDict:
     """Read a checkpoint into the current format. If it is damaged, the error says what to use."""
     run = Run.holding(path)
-    advise = run.how_to_recover if run else partial(str, _COPY_AGAIN)
+    copy_again = "Copy it again, or give another checkpoint with --ckpt_path."
+    advise = run.how_to_recover if run else lambda: copy_again
     try:
         return checkpoint_files.read(path, advise)
     except Damaged as error:
