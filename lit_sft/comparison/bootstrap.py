@@ -10,7 +10,6 @@ from lit_sft.metrics.scoring import Pair
 from lit_sft.metrics.text import CorpusBleu
 
 RESAMPLES = 10_000
-_CONFIDENCE = 95
 _COUNTS_AT_ONCE = 2_000_000  # limits the memory
 _ORDERS = range(1, 5)  # of BLEU's n-grams
 
@@ -49,9 +48,8 @@ def resample(statistics: Sequence[Statistic]) -> list[np.ndarray]:
 
 
 def interval(differences: np.ndarray) -> tuple[float, float]:
-    """The confidence interval, from the percentiles of the resampled differences."""
-    tail = (100 - _CONFIDENCE) / 2
-    low, high = np.percentile(differences, [tail, 100 - tail])
+    """The 95% confidence interval, from the percentiles of the resampled differences."""
+    low, high = np.percentile(differences, [2.5, 97.5])
     return float(low), float(high)
 
 
@@ -61,9 +59,7 @@ def corpus_bleu(pairs: Sequence[Pair]) -> Statistic:
     torchmetrics is too slow for this: it takes a millisecond for each record of each resample.
     """
     tokenize = CorpusBleu().tokenizer
-    counts = [
-        _ngram_counts(tokenize(prediction), tokenize(reference)) for prediction, reference in pairs
-    ]
+    counts = [_ngram_counts(*map(tokenize, pair)) for pair in pairs]
     return Statistic(np.array(counts, dtype=float), _bleu_of_sums)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lit_sft.comparison import bootstrap
-from lit_sft.comparison.bootstrap import corpus_bleu
 from lit_sft.comparison.result import Answer, Result
 from lit_sft.console import log
 from lit_sft.metrics.collection import NAMES, ON_REQUEST
@@ -42,8 +41,7 @@ def against_the_first(results: Sequence[Result]) -> list[dict[str, Difference]]:
     for result, own in others:
         for name in _comparable_scores(first, result):
             own[name] = Difference(round(result.scores[name] - first.scores[name], DECIMALS))
-    paired = [(result, own) for result, own in others if own]
-    if paired:
+    if paired := [(result, own) for result, own in others if own]:
         _add_intervals(first, paired)
     return differences
 
@@ -59,10 +57,9 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
             "scores cannot be compared, so no differences are given. Test both on the same data."
         )
         return []
-    tokens = [
-        [result.answers[key].scores.get("tokens") for key in keys] for result in (first, other)
-    ]
-    if all(map(any, tokens)) and tokens[0] != tokens[1]:
+    tokens = [first.answers[key].scores.get("tokens") for key in keys]
+    other_tokens = [other.answers[key].scores.get("tokens") for key in keys]
+    if any(tokens) and any(other_tokens) and tokens != other_tokens:
         log.warning(
             f"{first.name} and {other.name} tokenize the answers differently, so their losses are "
             "on different scales, and are not compared."
@@ -108,7 +105,7 @@ def _statistic(name: str, answers: list[Answer], reported: float) -> bootstrap.S
     """None if the per-record values do not reproduce the reported score, as with a ratio."""
     values = [answer.scores.get(name, math.nan) for answer in answers]
     if name == "sacrebleu":
-        statistic = corpus_bleu([answer.pair for answer in answers])
+        statistic = bootstrap.corpus_bleu([answer.pair for answer in answers])
     elif name == "loss":
         statistic = bootstrap.mean(values, [a.scores.get("tokens", math.nan) for a in answers])
     else:

@@ -9,9 +9,8 @@ import hashlib
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -116,8 +115,7 @@ def _answer(answer: Answer | None, names: list[str]) -> dict[str, Any] | None:
     }
 
 
-@dataclass
-class Losses:
+class Losses(NamedTuple):
     training: Curve
     validation: Curve
 

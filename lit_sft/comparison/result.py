@@ -16,23 +16,12 @@ from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, Pair, Scorer, Scores
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores, WordRouge
 from lit_sft.parsing import read_json
-from lit_sft.storage.results import (
-    PREDICTIONS,
-    PREFIX,
-    RESULTS,
-    Line,
-    ResultsFolder,
-    added_scores,
-    read_lines,
-    reference_of,
-    warn_if_changed,
-)
+from lit_sft.storage import results
+from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, Line, ResultsFolder
 from lit_sft.storage.run.folder import Run
 
 RecordKey = tuple[str, int]  # a record's fields as JSON, and the number of its earlier copies
-_GENERATED = [
-    prefix + name for prefix in ("", "record_") for name in ("predict", "reasoning", CUT_OFF)
-]
+_GENERATED = ("predict", "reasoning", CUT_OFF)
 
 
 @dataclass
@@ -44,7 +33,7 @@ class Answer:
 
     @property
     def pair(self) -> Pair:
-        return self.text, reference_of(self.fields)
+        return self.text, results.reference_of(self.fields)
 
 
 @dataclass
@@ -119,7 +108,7 @@ def _read_stored(predictions: Path) -> dict[str, Any]:
     stored = read_json(path, "Run the job again")
     if "checksum" in stored and ResultsFolder(path.parent).read(RESULTS) is None:
         log.warning(f"{path} has changed since it was written. Its scores are used as they are.")
-    warn_if_changed(predictions)
+    results.warn_if_changed(predictions)
     return stored
 
 
@@ -136,8 +125,9 @@ def _numbers(values: Any) -> Scores:
 def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answer]:
     answers = {}
     seen: Counter[str] = Counter()
-    for line in read_lines(path, needs_labels=scores_field is None):
-        added = (*_GENERATED, scores_field or added_scores(line))
+    renamed = [f"record_{name}" for name in _GENERATED]  # see `make_line`
+    for line in results.read_lines(path, needs_labels=scores_field is None):
+        added = (*_GENERATED, *renamed, scores_field or results.added_scores(line))
         fields = {name: v for name, v in line.items() if name not in added}
         content = jsonstream.dumps(sorted(fields.items()))
         scores = _numbers(line.get(scores_field)) if scores_field else {}

@@ -13,12 +13,7 @@ from lit_sft.export import llama
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import for_export
 from lit_sft.models.generation import Generation
-from lit_sft.models.pretrained.source import (
-    PROCESSOR_TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    folder,
-    stop_tokens,
-)
+from lit_sft.models.pretrained import source
 from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.storage.run.settings import RunSettings
 
@@ -37,15 +32,15 @@ _PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def read_json(name_or_path: str, name: str) -> dict[str, Any]:
-    path = folder(name_or_path, name) / name
+    path = source.folder(name_or_path, name) / name
     return parsing.read_json(path) if path.exists() else {}
 
 
 def _copy(name_or_path: str, names: tuple[str, ...], out: Path) -> None:
-    source = folder(name_or_path, *names)
+    folder = source.folder(name_or_path, *names)
     for name in names:
-        if (source / name).exists():
-            shutil.copyfile(source / name, out / name)
+        if (folder / name).exists():
+            shutil.copyfile(folder / name, out / name)
 
 
 def write_config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) -> None:
@@ -70,18 +65,18 @@ def write_tokenizer(
 
     `save_pretrained` would write files that transformers 4 cannot read, and no tokenizer.model.
     """
-    name_or_path = lm.loader.name_or_path
     template = for_export(chat_format, settings.thinks, settings.instruction)
     if as_llama:
         llama.tokenizer(chat_format.tokenizer, template).save_pretrained(out)
         return
     own_files = chat_format.tokenizer.vocab_files_names.values()
     own_code = _BAICHUAN_CODE if hasattr(chat_format.tokenizer, "role_tokens") else ()
-    _copy(name_or_path, (*TOKENIZER_FILES, *own_files, *PROCESSOR_TEMPLATE_FILES, *own_code), out)
+    names = (*source.TOKENIZER_FILES, *own_files, *source.PROCESSOR_TEMPLATE_FILES, *own_code)
+    _copy(lm.loader.name_or_path, names, out)
     # Tools differ in where they look first, so no file may keep the base's template.
     files.write(out / "chat_template.jinja", template)
     _update(out / _TOKENIZER_CONFIG, {"chat_template": template})
-    for name in PROCESSOR_TEMPLATE_FILES:
+    for name in source.PROCESSOR_TEMPLATE_FILES:
         if "chat_template" in read_json(str(out), name):
             _update(out / name, {"chat_template": template})
     if tokens := lm.loader.vocabulary.tokens:
@@ -126,7 +121,7 @@ def write_generation_config(
     config |= {"max_new_tokens": settings.token_limit, "do_sample": settings.do_sample}
     if settings.do_sample:
         config["top_k"] = settings.top_k  # transformers' default is 50
-    stop = stop_tokens(name_or_path, chat_format.eos_id)
+    stop = source.stop_tokens(name_or_path, chat_format.eos_id)
     config["eos_token_id"] = stop if len(stop) > 1 else stop[0]
     files.write_json(out / "generation_config.json", config)
 

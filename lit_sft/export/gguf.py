@@ -121,12 +121,8 @@ def _type_for(tensor: Tensor, wanted: GGMLQuantizationType) -> GGMLQuantizationT
 
 
 def _encoded(name: str, tensor: Tensor, kind: GGMLQuantizationType) -> np.ndarray:
-    dtype = (
-        torch.float16
-        if kind in (GGMLQuantizationType.F16, GGMLQuantizationType.Q8_0)
-        else torch.float32
-    )
-    require_finite(name, tensor, dtype)
+    has_fp16_range = kind in (GGMLQuantizationType.F16, GGMLQuantizationType.Q8_0)
+    require_finite(name, tensor, torch.float16 if has_fp16_range else torch.float32)
     return gguf.quantize(tensor.detach().contiguous().numpy(), kind)
 
 
@@ -222,10 +218,9 @@ def _go_template(chat_format: ChatFormat, thinks: bool) -> str:
     """Translate the chat template into a Go template, which is what Ollama uses."""
 
     def around(*roles: Role) -> list[str]:
-        messages = [Message(role, _MARK) for role in roles]
-        return list(
-            map(_literal, chat_format.template.render(messages, thinking=thinks).split(_MARK))
-        )
+        """The template's text before, between and after messages of these roles."""
+        text = chat_format.template.render([Message(r, _MARK) for r in roles], thinking=thinks)
+        return [_literal(part) for part in text.split(_MARK)]
 
     before_system, after_system, _ = around("system", "user")
     start, after_question, after_answer, end = around("user", "assistant", "user")

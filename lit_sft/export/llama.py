@@ -72,13 +72,11 @@ def tokenizer(source: Any, chat_template: str) -> Any:
     symbols = source.user_defined_symbols()
     backend.add_tokens([AddedToken(symbol, normalized=True) for symbol in symbols])
     backend.add_tokens([token for _, token in sorted(source.tokens_beyond_sentencepiece().items())])
+    special = ("bos_token", "eos_token", "unk_token", "pad_token")
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=chat_template,
         model_max_length=source.model_max_length,
         clean_up_tokenization_spaces=False,
-        **{
-            f"{name}_token": str(getattr(source, f"{name}_token"))
-            for name in ("bos", "eos", "unk", "pad")
-        },
+        **{name: str(getattr(source, name)) for name in special},
     )

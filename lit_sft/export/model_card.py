@@ -12,24 +12,13 @@ from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.metrics.text import ReferenceScores, WordRouge
 from lit_sft.models.pretrained.source import is_folder, split_revision
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
-from lit_sft.models.trained import FULL, LORA, TunedWeights
+from lit_sft.models.trained import FULL, TunedWeights
 from lit_sft.storage.results import PREFIX, RESULTS, ResultsFolder
 from lit_sft.storage.run.model import RunModel
 from lit_sft.storage.run.settings import RunSettings
 
-_SCORES = (
-    "samples",
-    CUT_OFF,
-    ALSO_IN_TRAIN,
-    *ReferenceScores.names,
-    *WordRouge.names,
-    "perplexity",
-    *ON_REQUEST,
-)
-_HOW_MADE = {
-    LORA: "A LoRA adapter was merged into the base model in fp32",
-    FULL: "The base model's own weights were trained",
-}
+_COUNTS = ("samples", CUT_OFF, ALSO_IN_TRAIN)
+_SCORES = (*ReferenceScores.names, *WordRouge.names, "perplexity", *ON_REQUEST)
 _REWRITTEN = "<!-- lit_sft rewrites this file at each save, unless you remove this line. -->"
 
 
@@ -37,7 +26,9 @@ def write_for_export(tuned: RunModel, figures: dict[str, Any], library: str, out
     source, weights = tuned.base.source, tuned.weights
     facts = _provenance(source, tuned.base.fingerprint, weights, tuned.train_sources)
     facts |= _scores(tuned) | {"against the run": figures} | _instruction(tuned.settings)
-    how = _HOW_MADE[weights.finetuning]
+    how = "A LoRA adapter was merged into the base model in fp32"
+    if weights.finetuning == FULL:
+        how = "The base model's own weights were trained"
     files.write(out / "README.md", _render("A model", how, library, source, facts))
 
 
@@ -121,7 +112,7 @@ def _scores(tuned: RunModel) -> dict[str, Any]:
         base, adapter, data = (results["provenance"][part] for part in ("base", "adapter", "data"))
         if adapter and (adapter["digest"], base["fingerprint"], base["quantization"]) == wanted:
             names = [_public_name(file["source"]) for file in data["files"]]
-            scores = {n: results[PREFIX + n] for n in _SCORES if PREFIX + n in results}
+            scores = {n: results[PREFIX + n] for n in _COUNTS + _SCORES if PREFIX + n in results}
             return {"test": {"data": names, **scores}}
     log.info("The model card has no scores: `lit_sft test` has not scored these weights.")
     return {}

@@ -36,9 +36,7 @@ def merged(lm: CausalLM, trained: lazy.Tensors) -> lazy.LazyTensors:
     load_added(lm, torch.device("cpu"), trained)
     loader = lm.loader
     parameters = {name: parameter for parameter, name in loader.names.items()}
-    new_rows = {
-        module.weight: token_rows_of(module) for module in embedding_and_head(lm.model).values()
-    }
+    new_rows = {m.weight: token_rows_of(m) for m in embedding_and_head(lm.model).values()}
     adapted = {_base_weight(m): m for m in lm.modules() if isinstance(m, LoraLayer)}
     linear = quantization.linear_layers(lm.layers).values() if lm.quantization else ()
     quantized = {layer.weight for layer in linear}

@@ -25,18 +25,15 @@ def make_metrics(
     specs: MetricSpecs = None, usual: Sequence[type[Metric]] = _ALWAYS
 ) -> MetricCollection:
     """The `usual` metrics, followed by those that the user has asked for."""
-    metrics: dict[str, Metric] = {kind.__name__: kind() for kind in usual}
-    for spec in as_list(specs):
+    collection = MetricCollection({}, compute_groups=False)
+    for spec in [*(kind() for kind in usual), *as_list(specs)]:
         name, metric = _make(spec)
         require(
-            name not in metrics,
+            name not in collection,
             f"model.metrics would give {name} twice. Remove one, or give it another `name`.",
         )
-        metrics[name] = metric
-    collection = MetricCollection({}, compute_groups=False)
-    for name, metric in metrics.items():  # one at a time, or torchmetrics would sort them
         try:
-            collection.add_metrics({name: metric})
+            collection.add_metrics({name: metric})  # one at a time, or torchmetrics would sort them
         except KeyError as error:
             raise UserError(f"A metric cannot be called {name!r}. Give another `name`.") from error
     return collection
@@ -73,9 +70,9 @@ def as_list(specs: MetricSpecs) -> list[MetricSpec]:
 def _make(spec: MetricSpec) -> tuple[str, Metric]:
     if isinstance(spec, Metric):
         return type(spec).__name__, spec
-    if isinstance(spec, str) and spec in ON_REQUEST:
-        return spec, ON_REQUEST[spec]()
     if isinstance(spec, str):
+        if spec in ON_REQUEST:
+            return spec, ON_REQUEST[spec]()
         require(spec not in NAMES, f"{spec} is always scored. Remove it from model.metrics.")
         require(
             "." in spec,

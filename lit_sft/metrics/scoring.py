@@ -21,15 +21,8 @@ DECIMALS = 4
 # Entries of the results that are not scores of a metric
 CUT_OFF = "cut_off"  # answers that the model did not end itself
 ALSO_IN_TRAIN = "also_in_train"  # records whose input is among the training records
-COUNTS_AND_TIMES = (
-    "samples",
-    "tokens",
-    CUT_OFF,
-    ALSO_IN_TRAIN,
-    "runtime",
-    "samples_per_second",
-    "steps_per_second",
-)
+_TIMES = ("runtime", "samples_per_second", "steps_per_second")
+COUNTS_AND_TIMES = ("samples", "tokens", CUT_OFF, ALSO_IN_TRAIN, *_TIMES)
 LOSSES = ("loss", "perplexity")
 
 

@@ -1,7 +1,6 @@
 """Scores for answers that are right or wrong, such as a class or an extracted record."""
 
 import json
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -48,13 +47,6 @@ class JsonMatch(MeanOverRecords):
             return [False]
 
 
-@dataclass
-class _Number:
-    """An exact number. Unlike Python's 1 and 0, it never equals true or false."""
-
-    value: Decimal
-
-
 def _parse(text: str) -> Any:
     return json.loads(
         text.strip(),
@@ -65,8 +57,9 @@ def _parse(text: str) -> Any:
     )
 
 
-def _number(spelling: str) -> _Number:
-    return _Number(Decimal(spelling))
+def _number(spelling: str) -> tuple[str, Decimal]:
+    """An exact number. The tag keeps 1 and 0 from equalling true and false, as Python's do."""
+    return "number", Decimal(spelling)
 
 
 def _refuse(constant: str) -> NoReturn:

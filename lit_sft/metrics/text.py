@@ -100,14 +100,10 @@ class WordRouge(MeanOverRecords):
 
 def _rouge(prediction: str, reference: str, split: Callable[[str], list[str]]) -> list[float]:
     """ROUGE-1, ROUGE-2 and ROUGE-L of the units that `split` finds."""
-    scores = rouge_score(
-        prediction,
-        reference,
-        normalizer=str,  # the default deletes everything except a-z and digits
-        tokenizer=split,
-        rouge_keys=("rouge1", "rouge2"),
-    )
-    rouge_n = [float(scores[f"rouge{n}_fmeasure"]) for n in (1, 2)]
+    keys = ("rouge1", "rouge2")
+    # The default normalizer would delete everything except a-z and digits.
+    scores = rouge_score(prediction, reference, normalizer=str, tokenizer=split, rouge_keys=keys)
+    rouge_n = [float(scores[f"{key}_fmeasure"]) for key in keys]
     return [*rouge_n, _rouge_l(split(prediction), split(reference))]
 
 
