@@ -47,7 +47,7 @@ def step_and_generate(path, files, options, device, waits=()):
     assert {tensor.device for tensor in (*lm.parameters(), *lm.buffers())} == {device}
     samples, stop = next(iter(SAMPLES.values())), [*range(0, 320, 16)]
     texts, losses = tiny.generate(lm.eval(), samples, Generation(40), stop, rows=2)
-    return (module.outputs["stats"].loss, gradients, texts, losses.cpu()), marks, lm.kernels
+    return (module.outputs["mean_loss"], gradients, texts, losses.cpu()), marks, lm.kernels
 
 
 def attend_by_offsets(query, key, value, cu_seq_q, cu_seq_k, *_, scale, window_size, **__):

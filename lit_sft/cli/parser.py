@@ -242,7 +242,7 @@ class CLI(LightningCLI):
             limit_train_batches=options.limit_train_batches,
         )
         data.prepare_data()  # a subclass may make its files there
-        job = model.describe_job(data, trainer)
+        job = model.resolve_job(data, trainer)
         made = data.auto_choices.made | trainer.choices.made | model.auto_choices.made
         return job, {key: choice.value for key, choice in made.items() if choice.reason}
 

@@ -169,12 +169,12 @@ class Parallelism(ABC):
             return nullcontext()
         return self.strategy.block_backward_sync()
 
-    def forward(self, pack: Pack, loss_of: Callable[[Pack], Tensor]) -> Tensor:
+    def forward(self, pack: Pack, pack_loss: Callable[[Pack], Tensor]) -> Tensor:
         """Compute a pack's loss, through the strategy's wrapper if that must see every pack."""
-        return loss_of(pack)
+        return pack_loss(pack)
 
     def run_pipeline(
-        self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
+        self, lm: CausalLM, packs: list[Pack], pack_loss: Callable[..., Tensor], weight: float
     ) -> Tensor:
         """Run all of a step's packs. It replaces `accumulate` and `forward` in a pipeline."""
         raise NotImplementedError

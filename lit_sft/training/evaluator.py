@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, runtime_checkable
 
 import torch
 from lightning.pytorch.strategies import Strategy
@@ -64,8 +63,7 @@ class EvaluationResult:
     scorer: Scorer | None = None  # can score any of the records. Only the first process has it.
 
 
-@runtime_checkable
-class Journal(Protocol):
+class Journal:
     """Saves predictions as they are finished, so that a stopped job need not generate them again.
 
     Only the first process calls these methods.
@@ -73,8 +71,10 @@ class Journal(Protocol):
 
     def open_journal(self) -> list[Prediction]:
         """Returns what a stopped job has saved."""
+        raise NotImplementedError
 
-    def append_to_journal(self, predictions: list[Prediction]) -> None: ...
+    def append_to_journal(self, predictions: list[Prediction]) -> None:
+        raise NotImplementedError
 
 
 class Evaluator:

@@ -9,6 +9,7 @@ import torch
 
 from lit_sft.errors import require
 from lit_sft.models.build import ModelSpec
+from lit_sft.models.generation import Generation
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import load_config
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
@@ -62,6 +63,10 @@ class Job:
     def evaluated_split(self) -> str:
         return "val" if self.trains else SPLITS[self.stage]
 
+    def with_generation(self, generation: Generation) -> "Job":
+        """A program may change `SFTModule.generation` while a job runs."""
+        return replace(self, settings=replace(self.settings, generation=generation))
+
     def provenance(self, step: int) -> Provenance:
         """Of the weights after that many steps."""
         train_tokens = self.data.splits["train"].notes.digest
@@ -111,7 +116,7 @@ class Job:
         }
 
 
-def describe_job(
+def resolve_job(
     base: Base,
     settings: ModelSettings,
     choices: Choices,

@@ -42,14 +42,14 @@ from lit_sft.training.optim import FiniteGuard
 
 T = TypeVar("T")
 
-# The sum of a pack's losses, which is all that a step knows of the objective. A new loss is a new
-# function of this type. A pipeline also passes the previous stage's output, as `inputs_embeds`.
+# The sum of a pack's losses, which is all that a step knows of the objective. Under a Trainer it is
+# `SFTModule.forward`, which calls `compute_loss`. A new loss goes there, and changes nothing here.
 PackLoss = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class StepStats:
-    loss: float  # the mean over the step's answer tokens, on all ranks
+    mean_loss: float  # over the step's answer tokens, on all ranks
     learning_rate: float
     grad_norm: float  # before clipping
 
@@ -64,8 +64,8 @@ class Learner:
         job: Gives the precision and the seed. With None, the model is trainable and in fp32.
     """
 
-    # Where the present values of the trainable parameters are from. See `_note_source`.
-    _loaded: TunedWeights | None  # what the model was given, until a step changes it
+    # Where the present values of the trainable parameters are from
+    _source: TunedWeights | None  # what the model was given, until a step changes it
     _path: str | None  # of a file or folder that holds the present values
     _provenance: Provenance | None
 
@@ -84,7 +84,7 @@ class Learner:
         # Build the model on the meta device, where it takes no memory.
         lm = build.build_model(spec, weights, dtype, trains=job is None or job.trains)
         if job and (markers := _unseen_markers(lm, job)):
-            weights = _with_rows(markers, weights, lm, job)
+            weights = _add_marker_rows(markers, weights, lm, job)
             lm = build.build_model(spec, weights, dtype)
         parallelism.check(lm, job.training if job else None)
         all_gather = partial(collectives.all_gather, strategy)
@@ -93,8 +93,8 @@ class Learner:
         # All ranks must size their packs alike, so all go by the device with the least memory.
         self.free_bytes = min(all_gather(free_memory(device, parallelism.processes_per_node)))
 
-        # Split the model, and load this process's share. Lightning may have made the GPU the
-        # default device, but files are read on the host.
+        # Split the model, and load this process's share. Files are read on the host, even if
+        # the caller has made a GPU the default device.
         with torch.device("cpu"):
             values = weights.tensors if weights else build.initial_values(lm, seed)
             parallelism.parallelize(lm, values)
@@ -111,7 +111,7 @@ class Learner:
         """An unsharded model in one process."""
         return cls(spec, weights, LightningStrategyAdapter(SingleDeviceStrategy(device)))
 
-    def take_over(self, job: Job, parallelism: Parallelism) -> bool:
+    def try_reuse_for(self, job: Job, parallelism: Parallelism) -> bool:
         """Serve another job without loading the model again. Returns whether that is possible."""
         is_possible = (
             job.spec == self.spec
@@ -150,7 +150,7 @@ class Learner:
         self,
         packs: list[Pack],
         answer_tokens: int,
-        loss_of: PackLoss,
+        pack_loss: PackLoss,
         backward: Callable[[Tensor], None] = Tensor.backward,
     ) -> Tensor:
         """Run this rank's packs forward and backward. Returns the sum of their losses.
@@ -162,12 +162,12 @@ class Learner:
         with cpu_matmul.at_full_speed(parallelism.device, lm.dtype), parallelism.step_context(lm):
             if parallelism.dims.pipeline > 1:
                 # A pipeline interleaves the forward and backward passes in a loop of its own.
-                return parallelism.run_pipeline(lm, packs, loss_of, weight)
+                return parallelism.run_pipeline(lm, packs, pack_loss, weight)
             total = torch.zeros((), device=parallelism.device)
             for pack in packs:
                 self.running_pack = pack
                 with parallelism.accumulate(is_last=pack is packs[-1]):
-                    loss = parallelism.forward(pack, loss_of)
+                    loss = parallelism.forward(pack, pack_loss)
                     backward(loss * weight)
                 total += loss.detach()
                 del loss  # or its graph would hold on to memory during the next pack
@@ -188,7 +188,7 @@ class Learner:
         """
         learning_rate = optimizer.param_groups[0]["lr"]
         grad_norm = self.parallelism.update(optimizer, max_grad_norm)
-        self._loaded, self._path = None, None
+        self._source, self._path = None, None
         self._provenance, self._is_initial = provenance, False
 
         mean_of_ranks = self.parallelism.strategy.reduce(total_loss, reduce_op="mean")
@@ -202,7 +202,7 @@ class Learner:
         return StepStats(loss, learning_rate, grad_norm)
 
     def _weight(self, answer_tokens: int) -> float:
-        """Of one token's loss. The ranks' gradients are averaged, not summed, hence the factor."""
+        """The factor on each token's loss. It undoes the averaging of the ranks' gradients."""
         return self.parallelism.dims.data / answer_tokens
 
     @contextmanager
@@ -225,7 +225,7 @@ class Learner:
         Sharded tensors cannot be read from here. Use `snapshot` or `read_on_first_rank`.
         """
         if not self.lm.trainable:
-            return self._loaded
+            return self._source
         tensors = self.parallelism.read_trainable(self.lm)
         if isinstance(tensors, LazyTensors):
             tensors = tensors.checked(self._check_finite)
@@ -259,7 +259,7 @@ class Learner:
 
     def was_loaded_from(self, weights: TunedWeights) -> bool:
         """Whether the model got these very values, and has taken no step since."""
-        return self._loaded is not None and self._loaded.digest() == weights.digest()
+        return self._source is not None and self._source.digest() == weights.digest()
 
     def note_saved(self, folder: Path) -> None:
         """The run's adapter/ or model/ holds the present weights, until the next step."""
@@ -271,16 +271,16 @@ class Learner:
         No process could hold a sharded full run's weights, so those are read from their file.
         """
         if not self.lm.trainable:
-            return self._loaded
+            return self._source
         if not (self.spec.method.finetuning.fits_in_memory or self.parallelism.is_unsharded):
-            if self._loaded or self._is_initial:
-                return self._loaded
+            if self._source or self._is_initial:
+                return self._source
             if self._path:
                 return full_run.read_weights(Path(self._path))
         return self.snapshot()
 
     def _note_source(self, weights: TunedWeights | None) -> None:
-        self._loaded = weights
+        self._source = weights
         self._path = weights.path if weights else None
         self._provenance = weights.provenance if weights else None
         self._left_out = weights.left_out if weights else ()
@@ -303,7 +303,7 @@ def _unseen_markers(lm: CausalLM, job: Job) -> list[int]:
     return untrained_tokens.find(lm, job.data.format)
 
 
-def _with_rows(
+def _add_marker_rows(
     markers: list[int], weights: TunedWeights | None, lm: CausalLM, job: Job
 ) -> TunedWeights:
     tokens = ", ".join(job.data.format.tokenizer.convert_ids_to_tokens(markers))

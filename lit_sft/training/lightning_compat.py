@@ -113,12 +113,9 @@ def missing_callbacks(trainer: pl.Trainer) -> list[Callback]:
         trainer.gradient_clip_algorithm in (None, "norm"),
         "trainer.gradient_clip_algorithm cannot be set. Gradients are clipped by their norm.",
     )
-    if hooks := find_callback(trainer, ExtraHooks):
-        hooks.hide_clip_value(trainer)
-        return []
-    hooks = ExtraHooks()
+    hooks = find_callback(trainer, ExtraHooks) or ExtraHooks()
     hooks.hide_clip_value(trainer)
-    return [hooks, TimedCheckpoints()]
+    return [] if hooks in callbacks_of(trainer) else [hooks, TimedCheckpoints()]
 
 
 def finish_trainer(trainer: pl.Trainer, finetuning: Finetuning) -> None:

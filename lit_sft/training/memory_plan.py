@@ -18,6 +18,7 @@ from lit_sft.data.batches.loaders import EvalBatches, Step, StepMaker, TrainStep
 from lit_sft.data.batches.packing import Pack
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
+from lit_sft.lazy import in_fp32
 from lit_sft.memory import trial
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload, gather_cost, smallest
 from lit_sft.memory.estimate import ModelShape
@@ -51,9 +52,11 @@ class MemoryPlan:
         if job.training:
             size = parallelism.micro_batch_size(job.training)
             workload = replace(workload, micro_batch_size=size)
-        replica = partial(
-            build.build_model, job.spec, learner.weights, job.dtype, trains=job.trains
-        )
+        # The traced replica needs only the weights' config and shapes, and must not keep values.
+        weights = learner.weights
+        if weights and learner.lm.trainable:
+            weights = replace(weights, tensors=in_fp32(learner.lm.trainable_shapes))
+        replica = partial(build.build_model, job.spec, weights, job.dtype, trains=job.trains)
         tracer = Tracer(replica, device, make_loss, learner.lm.kernels.versions)
         self.planner = BudgetPlanner(
             learner.shape, tracer, parallelism.dims, workload, learner.free_bytes

@@ -6,15 +6,19 @@
     Evaluator   generates for one split, and scores it
 
 A *step* is one optimizer step, and also one of Lightning's batches. A *pack* is one micro-batch.
+A *collective* is a call that every process must make.
 
-A job starts from the first of these weights that there are:
+A job takes its weights from the first source that exists:
 
-1. those of the checkpoint that `ckpt_path` names, which `on_load_checkpoint` takes;
-2. those that the module has from an earlier job, `load_from_checkpoint` or `load_state_dict`;
-3. those of `adapter`;
-4. new ones, which follow from the seed.
+1. the checkpoint that `ckpt_path` names. lit_sft's Trainer passes its weights to `start_from`
+   before `setup`. Lightning's own Trainer reads it only afterwards, in `on_load_checkpoint`;
+2. what the module has from an earlier job, `load_from_checkpoint` or `load_state_dict`;
+3. `adapter`;
+4. the seed, from which a new run's first values follow.
 
 A resumed `fit` then gets its optimizer and its position in `restore_training_state`.
+
+A new loss overrides `compute_loss`. A new strategy implements `Parallelism`, in lit_sft/parallel/.
 """
 
 import gc
@@ -61,14 +65,15 @@ from lit_sft.training import lightning_compat, optim, preflight, saving
 from lit_sft.training.auto import Auto, Choices
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.evaluator import EvaluationResult, Evaluator, Journal, Prediction
-from lit_sft.training.job import Job, TrainerSettings, describe_job
+from lit_sft.training.job import Job, TrainerSettings, resolve_job
 from lit_sft.training.learner import Learner, StepStats
 from lit_sft.training.memory_plan import MemoryPlan, loss_of_copy
-from lit_sft.training.optim import OptimizerName, Schedule
 from lit_sft.training.settings import (
     FinetuningName,
     ModelSettings,
+    OptimizerName,
     RecomputeChoice,
+    Schedule,
     as_dataclass,
     keep_hparams_plain,
 )
@@ -193,17 +198,17 @@ class SFTModule(LightningModule):
     # Setting a job up
 
     def configure_callbacks(self) -> list[Callback]:
-        """Lightning's own Trainer gets the callbacks that lit_sft's has from the start."""
+        """Add the callbacks that this module needs to Lightning's own Trainer."""
         return lightning_compat.missing_callbacks(self.trainer)
 
     def prepare_data(self) -> None:
         """On one process of each machine: find mistakes, and only then download the weights."""
-        job = self._describe_trainers_job()
+        job = self._job_from_trainer()
         preflight.check_tokenizer(job)
         preflight.check_no_other_trainable(self)
         preflight.try_metrics(self.metrics, job.data)
-        if job.training and not is_overridden("configure_optimizers", self, SFTModule):
-            optim.check_schedule(job.training, job.total_steps)
+        if job.trains and not is_overridden("configure_optimizers", self, SFTModule):
+            optim.check_schedule(job.settings, job.total_steps)
         if self._learner is None:
             preflight.check_model(
                 job, self.tuned_weights, lightning_compat.parallelism_of(self.trainer)
@@ -212,20 +217,24 @@ class SFTModule(LightningModule):
 
     def before_callbacks_setup(self) -> None:
         """Lightning sets the callbacks up before the module, and they read the job."""
-        self._job, self._plan = self._describe_trainers_job(), None
+        self._job, self._plan = self._job_from_trainer(), None
+        # A subclass may have replaced `prepare_data`. So these checks are made again, before a
+        # callback writes to the run folder.
+        preflight.check_tokenizer(self.job)
+        preflight.check_checkpoint(self.job)
+        if self._learner is None and self.tuned_weights:
+            self.base.check_matches(self.tuned_weights)
 
     def setup(self, stage: str) -> None:
         lightning_compat.finish_trainer(self.trainer, self.model_spec.method.finetuning)
-        self._set_up(self._describe_trainers_job())
+        self._load_and_plan(self._job_from_trainer())
 
-    def _set_up(self, job: Job) -> None:
-        """Get ready to run a job. It is a collective."""
+    def _load_and_plan(self, job: Job) -> None:
+        """Load the model for a job, and size its batches. It is a collective."""
         parallelism = lightning_compat.parallelism_of(self.trainer)
-        # A subclass may have replaced `prepare_data`, and these mistakes would raise no error.
+        datamodule = lightning_compat.datamodule_of(self.trainer)
+        datamodule.use_loaders({})  # the previous ones may keep another module's model in memory
         preflight.check_no_other_trainable(self)
-        preflight.check_tokenizer(job)
-        if self._learner is None and self.tuned_weights:
-            self.base.check_matches(self.tuned_weights)
         self._job, self._plan, self.active_evaluator = job, None, None
         self.train_loss.reset()
         if job.trains:
@@ -233,18 +242,18 @@ class SFTModule(LightningModule):
             if self.tuned_weights:
                 self.tuned_weights.check_complete()
 
-        if not (self._learner and self._learner.take_over(job, parallelism)):
+        if not (self._learner and self._learner.try_reuse_for(job, parallelism)):
             self.unload()
-            self._hold(Learner(job.spec, self.tuned_weights, parallelism, job))
+            self._set_learner(Learner(job.spec, self.tuned_weights, parallelism, job))
         self.learner.log_model()
         self._plan = MemoryPlan(job, self.learner, self.loss_to_trace())
         loaders = self._plan.loaders(lambda: self.memory_plan.budget, lambda: self.global_step)
-        lightning_compat.datamodule_of(self.trainer).use_loaders(loaders)
+        datamodule.use_loaders(loaders)
 
-    def describe_job(self, datamodule: SFTDataModule, trainer: TrainerSettings) -> Job:
+    def resolve_job(self, datamodule: SFTDataModule, trainer: TrainerSettings) -> Job:
         """Also puts the values that were chosen for `auto` into the attributes and `hparams`."""
         given = ModelSettings.of(self)
-        job = describe_job(
+        job = resolve_job(
             self.base, given, self.auto_choices, self.tuned_weights, datamodule, trainer
         )
         chosen = job.settings
@@ -255,10 +264,10 @@ class SFTModule(LightningModule):
         keep_hparams_plain(self)  # a subclass may have saved its arguments again
         return job
 
-    def _describe_trainers_job(self, checkpoint: Checkpoint | None = None) -> Job:
+    def _job_from_trainer(self, checkpoint: Checkpoint | None = None) -> Job:
         trainer = self.trainer
         settings = lightning_compat.settings_of(trainer, checkpoint)
-        job = self.describe_job(lightning_compat.datamodule_of(trainer), settings)
+        job = self.resolve_job(lightning_compat.datamodule_of(trainer), settings)
         if job.trains:
             trainer.fit_loop.max_epochs = int(job.max_epochs)
         return job
@@ -273,18 +282,17 @@ class SFTModule(LightningModule):
         )
 
     def configure_model(self) -> None:
-        """Without a Trainer, this loads the model on `self.device`. With one, `setup` has."""
+        """Load the model on `self.device`. Under a Trainer, `setup` has already loaded it."""
         if self._is_run_by_trainer:
             require(self._plan, "Your setup leaves out SFTModule's. Add super().setup(stage).")
         elif self._learner is None:
             if weights := self.tuned_weights:
                 self.base.check_matches(weights)
-            self._hold(Learner.on_device(self.model_spec, weights, self.device))
+            self._set_learner(Learner.on_device(self.model_spec, weights, self.device))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        settings, total_steps = self.job.training, self.trainer.estimated_stepping_batches
-        assert settings is not None
-        optim.check_schedule(settings, total_steps)
+        # The attributes count here, and not the job, since a subclass may have just changed one.
+        settings, total_steps = ModelSettings.of(self), self.trainer.estimated_stepping_batches
         optimizer = optim.make_optimizer(self.lm, settings)
         scheduler = optim.make_scheduler(optimizer, settings, total_steps)
         return {
@@ -303,7 +311,7 @@ class SFTModule(LightningModule):
         passes = partial(
             learner.compute_gradients,
             answer_tokens=tokens,
-            loss_of=self,
+            pack_loss=self,
             backward=self.manual_backward,
         )
         total_loss = self.memory_plan.run(step, passes)
@@ -337,7 +345,7 @@ class SFTModule(LightningModule):
 
     def _log_step(self, stats: StepStats) -> dict[str, Any]:
         """Returns the step's outputs, which callbacks get."""
-        loss = self.train_loss.mean_value.new_full((), stats.loss)
+        loss = self.train_loss.mean_value.new_full((), stats.mean_loss)
         self.train_loss.update(loss)
         self.log("loss", loss, prog_bar=True, logger=False)
         self.log("train/loss", self.train_loss.compute())  # the mean since the loggers' last entry
@@ -346,7 +354,7 @@ class SFTModule(LightningModule):
         self._log_step_number()
         if self.global_step % (getattr(self.trainer, "log_every_n_steps", 0) or 1) == 0:
             self.train_loss.reset()
-        return {"loss": loss, "stats": stats}
+        return {"loss": loss} | asdict(stats)
 
     def _log_step_number(self) -> None:
         """Loggers take this as the x of the entry. Their own count would start from 0."""
@@ -358,11 +366,9 @@ class SFTModule(LightningModule):
         """Returns the predictions that have finished since the step before."""
         if batch.number == 0 or self.active_evaluator is None:
             batches = lightning_compat.number_of_batches(self.trainer)
-            callbacks = lightning_compat.callbacks_of(self.trainer)
-            journal = next((each for each in callbacks if isinstance(each, Journal)), None)
-            self.active_evaluator = Evaluator(
-                self.job, self.learner, self.memory_plan, batches, journal
-            )
+            journal = lightning_compat.find_callback(self.trainer, Journal)
+            job = self.job.with_generation(self.generation)
+            self.active_evaluator = Evaluator(job, self.learner, self.memory_plan, batches, journal)
         return self.active_evaluator.step(batch)
 
     def validation_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
@@ -383,16 +389,14 @@ class SFTModule(LightningModule):
         self._score()  # Lightning allows no `self.log` here
 
     def _score(self) -> dict[str, float]:
-        evaluator, self.active_evaluator = (
-            self.active_evaluator,
-            None,
-        )  # which frees the KV cache on return
-        require(
-            evaluator is None or evaluator.has_exchanged,
-            "Your evaluation step has left out a batch, so some predictions are unfinished. Call "
-            "super() for each, and use trainer.limit_*_batches to evaluate fewer.",
-        )
-        self.evaluation_result = evaluator.finish(self.metrics) if evaluator else EvaluationResult()
+        evaluator = self.active_evaluator
+        if evaluator is None or not evaluator.has_exchanged:
+            raise UserError(
+                "Your evaluation step has left out a batch, so some predictions are unfinished. "
+                "Call super() for each, and use trainer.limit_*_batches to evaluate fewer."
+            )
+        self.active_evaluator = None  # which frees its KV cache
+        self.evaluation_result = evaluator.finish(self.metrics)
         return self.evaluation_result.scores
 
     # The weights, from job to job
@@ -431,7 +435,7 @@ class SFTModule(LightningModule):
             self._stored_weights = self._learner.weights_to_keep()
             self._drop_learner()
 
-    def _hold(self, learner: Learner) -> None:
+    def _set_learner(self, learner: Learner) -> None:
         self._learner, self.lm, self._stored_weights = learner, learner.lm, None
 
     def _drop_learner(self) -> None:
@@ -465,14 +469,16 @@ class SFTModule(LightningModule):
         checkpoint.update(collectives.as_on_first_rank(strategy, checkpoint, checkpoint["step"]))
         ours = Checkpoint.of(checkpoint, path, self.base.source)
         self.base.check_matches(ours.weights)
-        # lit_sft's Trainer has set the job up from this checkpoint. Lightning's own Trainer reads
-        # the file only now, so its job may have to be set up again.
+        # Under lit_sft's Trainer, the job and the model come from this checkpoint already.
         if not self.learner.was_loaded_from(ours.weights):
             self.start_from(ours.weights)
-        job = self._describe_trainers_job(ours)
+        job = self._job_from_trainer(ours)
         preflight.check_checkpoint(job)
-        if self._learner is None or job != self.job:
-            self._set_up(job)
+        previous = self._learner
+        if previous is None or job != self.job:
+            self._load_and_plan(job)
+        if self._learner is not previous:
+            self.configure_model()  # a subclass may change the new model there
         self._job = job
         if not job.trains:
             self._training_data = TrainingData.of_checkpoint(checkpoint)
@@ -551,9 +557,9 @@ class SFTModule(LightningModule):
         tensors, others = saving.split_state_dict(state_dict, self.model_spec, self.lm)
         # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
         if tensors or (strict and not self._is_run_by_trainer):
-            present, usage = self.tuned_weights, self._describe_use()
+            present, prompts = self.tuned_weights, self._prompt_settings()
             lm = self.lm if self.lm and self.lm.trainable else build_model(self.model_spec, present)
-            weights = saving.weights_of_state_dict(tensors, self.model_spec, lm, usage)
+            weights = saving.weights_of_state_dict(tensors, self.model_spec, lm, prompts)
             if self._is_run_by_trainer and present:  # the tensors are those of the checkpoint
                 weights = replace(weights, path=present.path, provenance=present.provenance)
             self.start_from(weights)
@@ -596,12 +602,12 @@ class SFTModule(LightningModule):
     def _save(self, folder: Path) -> None:
         weights = saving.require_weights(self.tuned_weights)
         weights.check_complete()
-        write = partial(saving.write, self.model_spec, self.lm, self._describe_use(), folder)
+        write = partial(saving.write, self.model_spec, self.lm, self._prompt_settings(), folder)
         if self._learner:
             self._learner.read_on_first_rank(write)
         elif self.global_rank == 0:
             write(weights)
 
-    def _describe_use(self) -> saving.Usage:
+    def _prompt_settings(self) -> saving.PromptSettings:
         datamodule = lightning_compat.datamodule_of(self._trainer) if self._trainer else None
-        return saving.Usage(self._training_data, self.adapter, datamodule, self.generation)
+        return saving.PromptSettings(self._training_data, self.adapter, datamodule, self.generation)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning import pytorch as pl
@@ -15,15 +15,12 @@ from lit_sft.console import log
 from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.precision import precision_without_overflow
-from lit_sft.parallel.base import TrainingSettings
-
-OptimizerName = Literal["adamw", "sgd"]
-Schedule = Literal["cosine", "linear", "constant"]
+from lit_sft.training.settings import ModelSettings
 
 MAX_OVERFLOWS = 12  # in a row. That many halvings take fp16's loss scale from 65536 to 16.
 
 
-def make_optimizer(lm: CausalLM, settings: TrainingSettings) -> Optimizer:
+def make_optimizer(lm: CausalLM, settings: ModelSettings) -> Optimizer:
     decayed: list[nn.Parameter] = []
     exempt: list[nn.Parameter] = []
     for name, parameter in lm.trainable.items():
@@ -31,7 +28,7 @@ def make_optimizer(lm: CausalLM, settings: TrainingSettings) -> Optimizer:
         (exempt if is_norm_or_bias and name not in lm.added else decayed).append(parameter)
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": exempt, "weight_decay": 0.0}]
     groups = [group for group in groups if group["params"]]
-    rate, decay = settings.learning_rate, settings.weight_decay
+    rate, decay = float(settings.learning_rate), settings.weight_decay
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, rate, weight_decay=decay)
     # The unfused step takes a copy of the moments. But in fp16, the fused step would unscale the
@@ -40,8 +37,8 @@ def make_optimizer(lm: CausalLM, settings: TrainingSettings) -> Optimizer:
     return torch.optim.AdamW(groups, rate, weight_decay=decay, fused=fused)
 
 
-def check_schedule(settings: TrainingSettings, total_steps: float) -> None:
-    needs_total = settings.lr_schedule != "constant" or 0 < settings.warmup_steps < 1
+def check_schedule(settings: ModelSettings, total_steps: float) -> None:
+    needs_total = settings.lr_schedule != "constant" or 0 < float(settings.warmup_steps) < 1
     require(
         math.isfinite(total_steps) or not needs_total,
         "The learning rate's schedule needs an end. Set trainer.max_epochs or max_steps, or "
@@ -50,9 +47,10 @@ def check_schedule(settings: TrainingSettings, total_steps: float) -> None:
 
 
 def make_scheduler(
-    optimizer: Optimizer, settings: TrainingSettings, total_steps: float
+    optimizer: Optimizer, settings: ModelSettings, total_steps: float
 ) -> LRScheduler:
-    schedule, warmup = settings.lr_schedule, settings.warmup_steps
+    check_schedule(settings, total_steps)
+    schedule, warmup = settings.lr_schedule, float(settings.warmup_steps)
     if 0 < warmup < 1:  # a share of all steps
         warmup *= total_steps
     name = "constant_with_warmup" if schedule == "constant" else schedule

@@ -79,7 +79,7 @@ def log_resume(checkpoint: Checkpoint, job: Job, subclass_settings: dict[str, An
 
 
 @dataclass(frozen=True)
-class Usage:
+class PromptSettings:
     """All that a module knows of how its model is to be prompted."""
 
     training_data: TrainingData | None  # None if the module has not trained
@@ -103,14 +103,18 @@ class Usage:
 
 
 def write(
-    spec: ModelSpec, lm: CausalLM | None, usage: Usage, folder: Path, weights: TunedWeights
+    spec: ModelSpec,
+    lm: CausalLM | None,
+    prompts: PromptSettings,
+    folder: Path,
+    weights: TunedWeights,
 ) -> None:
     """Write an adapter's or a model's folder. `lm` is None while no model is loaded."""
     new_tokens = new_tokens_of(weights.config)
-    data, chat_format = usage.data(new_tokens), usage.chat_format(spec.source, new_tokens)
+    data, chat_format = prompts.data(new_tokens), prompts.chat_format(spec.source, new_tokens)
     settings = None
     if data:
-        settings = data.run_settings(weights.thinks, usage.generation, spec.quantization)
+        settings = data.run_settings(weights.thinks, prompts.generation, spec.quantization)
     lm = lm or build.build_model(spec, weights)
     weights = replace(weights, config=lm.tuning)
     write_folder(weights, lm, chat_format, settings, data.sources if data else [], folder)
@@ -131,7 +135,7 @@ def split_state_dict(
 
 
 def weights_of_state_dict(
-    tensors: dict[str, Tensor], spec: ModelSpec, lm: CausalLM, usage: Usage
+    tensors: dict[str, Tensor], spec: ModelSpec, lm: CausalLM, prompts: PromptSettings
 ) -> TunedWeights:
     """A state dict has no config, so it must fit the module's model, `lm`."""
     weights = adapter_names.convert_adapter(TunedWeights(lm.tuning, tensors), spec.source)
@@ -139,7 +143,7 @@ def weights_of_state_dict(
     rows = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(ROWS)}
     # A run may also have trained the rows of template markers that the base model had never seen.
     if any(shapes.get(name) != shape for name, shape in rows.items()):
-        chat_format = usage.chat_format(spec.source, new_tokens_of(lm.tuning))
+        chat_format = prompts.chat_format(spec.source, new_tokens_of(lm.tuning))
         if markers := untrained_tokens.find(lm, chat_format):
             weights.config = untrained_tokens.config_with_rows(lm, markers)
             shapes = build.build_model(spec, weights).trainable_shapes

@@ -19,10 +19,11 @@ from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parsing import plain
 from lit_sft.training import auto
 from lit_sft.training.auto import Auto
-from lit_sft.training.optim import OptimizerName, Schedule
 
 T = TypeVar("T")
 
+OptimizerName = Literal["adamw", "sgd"]
+Schedule = Literal["cosine", "linear", "constant"]
 FinetuningName = Literal["lora", "full"]
 RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
 

@@ -39,7 +39,7 @@ def learner_of(size):
 def test_steps_give_the_losses_and_the_adapter_of_baichuans_own_code(size, per_pack):
     (learner, optimizer), (expected, samples) = learner_of(size), tiny.expected(size)
     packs = [pack(samples[start : start + per_pack]) for start in range(0, 4, per_pack)]
-    losses = [take_step(learner, optimizer, packs, number).loss for number in range(1, 6)]
+    losses = [take_step(learner, optimizer, packs, number).mean_loss for number in range(1, 6)]
     assert losses == pytest.approx(expected["sgd_losses"], abs=1e-5)
     after = read_adapter(str(tiny.ASSETS / f"small-{size}/adapter-after-5-steps"))
     assert tiny.distance(learner.snapshot().tensors, after.tensors) < 1e-6
@@ -93,7 +93,7 @@ class ListJournal:
 
 def test_an_evaluator_scores_saves_and_resumes(python):
     module = python.module(generation=Generation(max_new_tokens=4))
-    job = module.describe_job(python.data(), TrainerSettings("test"))
+    job = module.resolve_job(python.data(), TrainerSettings("test"))
     learner = Learner.on_device(job.spec, None, CPU)
     plan = MemoryPlan(job, learner)
     batches = plan.loaders(lambda: plan.budget, int)["test"]

@@ -1,5 +1,6 @@
 """SFTModule from Python, under lit_sft's Trainer and Lightning's own."""
 
+import gc
 import json
 import shutil
 import signal
@@ -12,9 +13,10 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, Timer
 from safetensors.torch import load_file
 
-from lit_sft import Assistant, Lora, SFTDataModule, SFTModule, UserError
+from lit_sft import Assistant, Generation, Lora, SFTDataModule, SFTModule, UserError
 from lit_sft.cli.parser import CLI
 from lit_sft.metrics.collection import NAMES
+from lit_sft.models import build
 from lit_sft.parallel import FSDP
 from tests import tiny
 from tests.e2e.faults import Strike
@@ -383,3 +385,60 @@ def test_a_time_limit_from_python_holds_for_a_resume_by_the_command(python):
     python.fit(run="run", max_epochs=1, max_time=timedelta(hours=2))
     trainer = CLI("fit", ["--run=run", "--ckpt_path=last"]).trainer
     assert trainer.callback(Timer).time_remaining() == 7200
+
+
+def test_a_subclass_may_change_a_setting_in_a_hook_and_use_common_attribute_names(python):
+    class Late(SFTModule):
+        def configure_optimizers(self):
+            self.learning_rate = 0.125
+            self.weights = self.choices = self.plan = self.result = self.evaluator = "mine"
+            return super().configure_optimizers()
+
+        def on_test_start(self):
+            self.generation = Generation(max_new_tokens=1)
+
+    trainer, module = python.fit(module=python.module(Late), max_steps=1)
+    assert trainer.callback_metrics["train/learning_rate"] == 0.125
+    trainer.test(module, python.data())
+    results = json.loads((trainer.run.path / "test/predict_results.json").read_bytes())
+    assert (results["generation"]["max_new_tokens"], results["predict_cut_off"]) == (1, 7)
+
+
+def test_configure_model_sees_the_model_that_a_checkpoint_has_made_necessary(python):
+    class Patching(SFTModule):
+        def configure_model(self):
+            super().configure_model()
+            self.lm.is_patched = True
+
+    path = python.fit(module=python.module(lora=Lora(rank=2)), max_steps=1)[0].run.last_checkpoint
+    assert python.fit("stock", python.module(Patching), path, max_steps=2)[1].lm.is_patched
+
+
+def test_a_refused_resume_leaves_the_run_alone_even_without_prepare_data(python):
+    class Unchecked(SFTModule):
+        def prepare_data(self):
+            pass
+
+    run = python.fit(run="run", max_steps=1)[0].run
+    config = run.config_file.read_bytes()
+    with pytest.raises(UserError, match="belongs to another job"):
+        data = python.data(global_batch_size=4)
+        python.ours(run="run").fit(python.module(Unchecked), data, ckpt_path="last")
+    assert run.config_file.read_bytes() == config
+    assert run.results_file.exists()
+
+
+def test_a_datamodule_keeps_no_earlier_model_alive_while_the_next_one_loads(python, monkeypatch):
+    data, first, alive = python.data(), python.module(), []
+    python.ours(max_steps=1).fit(first, data)
+    earlier, load_model = weakref.ref(first.lm), build.load_model
+    del first
+
+    def looking(*arguments):
+        gc.collect()
+        alive.append(earlier() is not None)
+        load_model(*arguments)
+
+    monkeypatch.setattr(build, "load_model", looking)
+    python.ours(max_steps=1).fit(python.module(), data)
+    assert alive == [False]

@@ -262,8 +262,8 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         self._zero.set_gradient_accumulation_boundary(is_last)
         return nullcontext()
 
-    def forward(self, pack: Pack, loss_of: Callable[[Pack], Tensor]) -> Tensor:
-        """The engine wraps the module, whose `forward` is the same function as `loss_of`."""
+    def forward(self, pack: Pack, pack_loss: Callable[[Pack], Tensor]) -> Tensor:
+        """The engine wraps the module, whose `forward` is the same function as `pack_loss`."""
         return self._zero(pack)
 
     def update(self, optimizer: Optimizer, max_norm: float | None) -> float:

@@ -89,17 +89,17 @@ class _StageModule(nn.Module):
     """One stage of the model. The schedule passes only tensors, so packs go by their index."""
 
     def __init__(
-        self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], mesh: DeviceMesh
+        self, lm: CausalLM, packs: list[Pack], pack_loss: Callable[..., Tensor], mesh: DeviceMesh
     ) -> None:
         super().__init__()
-        self.lm, self.packs, self.loss_of = lm, packs, loss_of
+        self.lm, self.packs, self.pack_loss = lm, packs, pack_loss
         self.is_first = mesh.get_local_rank() == 0
         self.is_last = mesh.get_local_rank() == mesh.size() - 1
 
     def forward(self, received: Tensor, index: Tensor) -> Tensor:
         pack = self.packs[int(index)]
         if self.is_last:
-            return self.loss_of(pack, received)[None]
+            return self.pack_loss(pack, received)[None]
         hidden = self.lm.hidden(pack, None if self.is_first else received)
         return hidden[None].requires_grad_()  # even if this stage has nothing trainable
 
@@ -128,12 +128,12 @@ def run(
     lm: CausalLM,
     packs: list[Pack],
     mesh: DeviceMesh,
-    loss_of: Callable[..., Tensor],
+    pack_loss: Callable[..., Tensor],
     weight: float,
 ) -> Tensor:
     """Backpropagate `weight` times each pack's loss. Return the losses' sum on every stage."""
     device = strategy.root_device
-    layers = _StageModule(lm, packs, loss_of, mesh)
+    layers = _StageModule(lm, packs, pack_loss, mesh)
     ids = torch.stack([pack.ids for pack in packs])
     shape = (1, ids.size(1), lm.decoder.config.hidden_size)
     hidden_example = torch.empty(shape, dtype=lm.dtype, device="meta", requires_grad=True)

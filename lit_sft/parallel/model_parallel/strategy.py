@@ -184,6 +184,6 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         self._summed_over = {}
 
     def run_pipeline(
-        self, lm: CausalLM, packs: list[Pack], loss_of: Callable[..., Tensor], weight: float
+        self, lm: CausalLM, packs: list[Pack], pack_loss: Callable[..., Tensor], weight: float
     ) -> Tensor:
-        return pipeline.run(self, lm, packs, self.device_mesh["pipeline"], loss_of, weight)
+        return pipeline.run(self, lm, packs, self.device_mesh["pipeline"], pack_loss, weight)

@@ -136,9 +136,8 @@ class RunCheckpoint(Checkpoint):
         self._saves_once = not module.job.spec.method.finetuning.fits_in_memory
         if self._is_fitting:
             self.monitor = monitors.choose(self._given_monitor, self.mode, module.job.data)
-            trial = try_metrics(
-                module.metrics, module.job.data
-            )  # shows the names of a user's scores
+            # A trial shows the names of the scores that a user's metrics give.
+            trial = try_metrics(module.metrics, module.job.data)
             self._natural_mode = monitors.natural_mode(self.monitor, trial)
             monitors.check_against_data(trainer, module, self.monitor, trial)
 

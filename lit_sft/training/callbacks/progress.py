@@ -108,8 +108,8 @@ class Progress(Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: SFTModule, outputs: dict[str, Any], step: Step, *_: Any
     ) -> None:
-        self._count(module, step, outputs["stats"].loss)
-        self.stats = stats = self._recent_stats(module, outputs["stats"].learning_rate)
+        self._count(module, step, outputs["mean_loss"])
+        self.stats = stats = self._recent_stats(module, outputs["learning_rate"])
         self.position = position = self._position(trainer)
         _log_speed(module, stats)
 

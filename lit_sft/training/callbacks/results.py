@@ -24,7 +24,7 @@ from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.display import EvaluationProgress, has_visible_bar, log_line
 from lit_sft.training.callbacks.monitors import rouge_for
 from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_of
-from lit_sft.training.evaluator import Prediction
+from lit_sft.training.evaluator import Journal, Prediction
 from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import number_of_batches
 from lit_sft.training.module import SFTModule
@@ -36,7 +36,7 @@ _EXAMPLES = 5  # for TensorBoard
 _STEPS = ("validation_step", "test_step", "predict_step")
 
 
-class ResultsWriter(Callback):
+class ResultsWriter(Callback, Journal):
     """Writes the results from the predictions that the module's steps return.
 
     It is also the Evaluator's `Journal`. That partial file serves only to resume a stopped job.
@@ -53,7 +53,7 @@ class ResultsWriter(Callback):
 
     def _start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         job, split = module.job, module.job.evaluated_split
-        self._trainer, self._samples = trainer, job.data.splits[split]
+        self._trainer, self._split, self._samples = trainer, split, job.data.splits[split]
         self._predictions: dict[int, Prediction] = {}
         self._batches, self._seconds = 0, 0.0
         self._started = self._logged_at = time.perf_counter()
@@ -70,7 +70,7 @@ class ResultsWriter(Callback):
         self._spec: results.EvaluationSpec = {
             "stage": job.stage,
             "provenance": describe_provenance(job, weights, split),
-            "generation": asdict(job.settings.generation),
+            "generation": asdict(module.generation),
             "seed": job.data.seed,
             "module": type(module).__qualname__,
             "metrics": sorted(map(str, module.metrics)),
@@ -80,7 +80,6 @@ class ResultsWriter(Callback):
         if not job.trains:
             names = results.scored_files(self._spec["provenance"])
             log.info(printable(f"Evaluating {len(self._samples):,} records of {names}"))
-        self._split = split
 
     def open_journal(self) -> list[Prediction]:
         self.folder.make_room_for(self._spec)
