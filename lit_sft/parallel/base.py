@@ -195,8 +195,8 @@ class Parallelism(ABC):
         norm = gradients.clip(parameters, self.parts, max_norm, self._scaler)
         optimizer.step()
         optimizer.zero_grad()
-        # `optimizer` is Lightning's wrapper, and an error should name the real optimizer's class.
-        optimizer_state.check_storable(self.strategy.optimizers[0], self.parts)
+        # Lightning wraps the optimizer, and an error should name the real optimizer's class.
+        optimizer_state.check_storable(getattr(optimizer, "optimizer", optimizer), self.parts)
         return float(norm)
 
     # Generation
