@@ -39,6 +39,7 @@ def sizes_of(model: Any) -> Sizes:
     head_width = getattr(config, "head_dim", None) or hidden // heads
     specs = [m.spec for m in model.modules() if isinstance(m, SelfAttention)]
     usual = AttentionSpec(head_width**-0.5, window=getattr(config, "sliding_window", None))
+    blocks = (module for module in model.modules() if isinstance(module, MLP | SelfAttention))
     return Sizes(
         hidden=hidden,
         intermediate=_intermediate(model, config),
@@ -47,15 +48,8 @@ def sizes_of(model: Any) -> Sizes:
         head_width=head_width,
         vocabulary=config.vocab_size,
         specs=tuple(dict.fromkeys(specs or [usual])),
-        lora_groups=_lora_groups(model),
+        lora_group=max([1, *(len(fusable(block.inputs)) for block in blocks)]),
     )
-
-
-def _lora_groups(model: Any) -> tuple[int, ...]:
-    """Every size up to the largest group's, since in the last layer k and v run without q."""
-    blocks = (module for module in model.modules() if isinstance(module, MLP | SelfAttention))
-    largest = max((len(fusable(block.inputs)) for block in blocks), default=1)
-    return tuple(range(1, max(largest, 1) + 1))
 
 
 def _intermediate(model: Any, config: Any) -> int:

@@ -1,5 +1,6 @@
 """Inputs on which a fast op is compared with its plain version, at the model's own widths."""
 
+import operator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,9 @@ from lit_sft.spans import Spans
 _TOKENS = 509
 _ANSWERS = 61
 
+# A function that calls a version of the op in each way that a model does, and then the inputs
+Example = tuple[Any, ...]
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -30,14 +34,11 @@ class Sizes:
     head_width: int
     vocabulary: int
     specs: tuple[AttentionSpec, ...]  # each distinct spec among the attention layers
-    lora_groups: tuple[int, ...] = (
-        1,
-        2,
-    )  # the sizes of the groups of LoRA layers that share an input
+    lora_group: int = 2  # the most LoRA layers that share an input
 
 
 class Examples:
-    """Each method returns the inputs for the op of the same name. They are deterministic."""
+    """Each method returns the example for the op of the same name. They are deterministic."""
 
     def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
         self.sizes, self.device, self.dtype = sizes, device, dtype
@@ -53,103 +54,74 @@ class Examples:
     def _integers(self, low: int, high: int, count: int) -> Tensor:
         return torch.randint(low, high, (count,), generator=self._generator).to(self.device)
 
-    def rms_norm(self) -> tuple[Any, ...]:
-        return self._input(1, _TOKENS, self.sizes.hidden), self._input(self.sizes.hidden), 1e-6
+    def rms_norm(self) -> Example:
+        def call(norm: Function, x: Tensor, weight: Tensor) -> Tensor:
+            """With the residual connection, and without."""
+            return torch.stack([*norm(x, weight, 1e-6), norm(x, weight, 1e-6)[0]])
 
-    def swiglu(self) -> tuple[Any, ...]:
+        return call, self._input(1, _TOKENS, self.sizes.hidden), self._input(self.sizes.hidden)
+
+    def swiglu(self) -> Example:
         shape = (1, _TOKENS, self.sizes.intermediate)
-        return self._input(*shape), self._input(*shape)
+        return operator.call, self._input(*shape), self._input(*shape)
 
-    def rotation(self) -> tuple[Any, ...]:
+    def rotation(self) -> Example:
         angles = self._random(1, _TOKENS, self.sizes.head_width // 2, deviation=3).repeat(1, 1, 2)
         x = self._input(1, _TOKENS, self.sizes.heads, self.sizes.head_width)
-        return x, angles.cos(), angles.sin()
+        return operator.call, x, angles.cos(), angles.sin()
 
-    def lora(self) -> tuple[Any, ...]:
-        width, outputs, rank = self.sizes.hidden, 56, 8
-        count = max(self.sizes.lora_groups)
+    def lora(self) -> Example:
+        width, outputs, rank, count = self.sizes.hidden, 56, 8, self.sizes.lora_group
         weights = self._random(count, outputs, width, deviation=width**-0.5)
         a = self._input(count, rank, width, deviation=width**-0.5)
         b = self._input(count, outputs, rank, deviation=rank**-0.5)
         token_keys = self._integers(-(2**31), 2**31, _TOKENS).int()
         feature_keys = [self._integers(-(2**31), 2**31, width).int() | 1 for _ in range(count)]
         masks = [Mask(token_keys, keys, 0.1) for keys in feature_keys]
-        return self._input(_TOKENS, width), weights, a, b, masks, self.sizes.lora_groups
 
-    def widening(self) -> tuple[Any, ...]:
+        def call(lora: Function, x: Tensor, weights: Tensor, a: Tensor, b: Tensor) -> Tensor:
+            """With a group of every size, since in the last layer k and v run without q."""
+            projections = [
+                Projection(partial(F.linear, weight=weights[n]), b[n], 2.0, mask)
+                for n, mask in enumerate(masks)
+            ]
+            groups = (lora(x, a[:size], projections[:size]) for size in range(1, count + 1))
+            return torch.stack([output for group in groups for output in group])
+
+        return call, self._input(_TOKENS, width), weights, a, b
+
+    def widening(self) -> Example:
+        def call(widen: Function, qkv: Tensor, *columns: Tensor) -> Tensor:
+            return torch.stack(widen(*qkv.unbind(1), columns))
+
         heads = self.sizes.heads
         shapes = ((heads, COLUMNS), (_TOKENS, 1, COLUMNS), (COLUMNS,))
         qkv = self._input(_TOKENS, 3, heads, self.sizes.head_width)
-        return qkv, *(self._random(*shape) for shape in shapes)
+        return call, qkv, *(self._random(*shape) for shape in shapes)
 
-    def cross_entropy(self) -> tuple[Any, ...]:
+    def cross_entropy(self) -> Example:
         logits = self._random(_ANSWERS, self.sizes.vocabulary, deviation=3)
-        return logits, self._integers(0, self.sizes.vocabulary, _ANSWERS)
+        return operator.call, logits, self._integers(0, self.sizes.vocabulary, _ANSWERS)
 
-    def grouped_linear(self) -> tuple[Any, ...]:
+    def grouped_linear(self) -> Example:
         """Four experts, of which the second gets no token. They are small, for a quick check."""
         width = self.sizes.hidden
         ends = torch.tensor([100, 100, 101, _TOKENS], dtype=torch.int32).to(self.device)
         weights = self._input(4, 64, width, deviation=width**-0.5)
-        return self._input(_TOKENS, width), weights, Groups(ends, _TOKENS)
+        return operator.call, self._input(_TOKENS, width), weights, Groups(ends, _TOKENS)
 
-    def attention(self) -> tuple[Any, ...]:
+    def attention(self) -> Example:
         """Three sequences. The second shares 280 tokens with the first, and the third has 1."""
         sizes, tokens = self.sizes, torch.arange(_TOKENS)
         paths = [tokens[:320], torch.cat([tokens[:280], tokens[320:-1]]), tokens[-1:]]
         spans = Spans.of(paths, [320, _TOKENS - 321, 1], _TOKENS).to(self.device)
+        # A model's own window is too wide to hide any key of the example.
+        specs = [replace(spec, window=100 if spec.window else None) for spec in sizes.specs]
+
+        def call(attention: Function, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return torch.stack([attention(spans)(query, key, value, spec) for spec in specs])
+
         query = self._input(_TOKENS, sizes.heads, sizes.head_width)
         key = self._input(_TOKENS, sizes.key_heads, sizes.head_width)
         value = self._input(_TOKENS, sizes.key_heads, sizes.head_width)
-        return spans, query, key, value, sizes.specs
-
-
-def call(op: str, function: Function, inputs: list[Any]) -> Tensor:
-    """Call a version of an op on its example, in each way that a model does."""
-    return _CALLS[op](function, *inputs) if op in _CALLS else function(*inputs)
-
-
-def _call_attention(
-    kind: Function,
-    spans: Spans,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    specs: tuple[AttentionSpec, ...],
-) -> Tensor:
-    # A model's own window is too wide to hide any key of the example.
-    narrowed = (replace(spec, window=100 if spec.window else None) for spec in specs)
-    return torch.stack([kind(spans)(query, key, value, spec) for spec in narrowed])
-
-
-def _call_rms_norm(function: Function, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """With the residual connection, and without."""
-    return torch.stack([*function(x, weight, eps), function(x, weight, eps)[0]])
-
-
-def _call_lora(
-    function: Function,
-    x: Tensor,
-    weights: Tensor,
-    a: Tensor,
-    b: Tensor,
-    masks: list[Mask],
-    groups: tuple[int, ...],
-) -> Tensor:
-    projections = [
-        Projection(partial(F.linear, weight=weights[n]), b[n], 2.0, mask)
-        for n, mask in enumerate(masks)
-    ]
-    return torch.stack([y for n in groups for y in function(x, a[:n], projections[:n])])
-
-
-def _call_widening(function: Function, qkv: Tensor, *columns: Tensor) -> Tensor:
-    return torch.stack(function(*qkv.unbind(1), columns))
-
-
-_CALLS: dict[str, Function] = {
-    "attention": _call_attention,
-    "rms_norm": _call_rms_norm,
-    "lora": _call_lora,
-    "widening": _call_widening,
-}
+        return call, query, key, value

@@ -86,8 +86,8 @@ def widening(query: Tensor, key: Tensor, value: Tensor, columns: Sequence[Tensor
 
 class FastWidening(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compiler: Compiler, query: Tensor, *others: Any) -> tuple[Tensor, ...]:
-        key, value, columns = others
+    def forward(ctx: Any, compiler: Compiler, *inputs: Any) -> tuple[Tensor, ...]:
+        query, key, value, columns = inputs
         ctx.width = query.size(-1)
         return tuple(compiler(widening)(query, key, value, list(columns)))
 

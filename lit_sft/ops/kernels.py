@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.errors import first_line
-from lit_sft.ops import cpu_matmul, examples, flash, fused, grouped_linear, lora
+from lit_sft.ops import cpu_matmul, flash, fused, grouped_linear, lora
 from lit_sft.ops.attention import Attention
 from lit_sft.ops.examples import Examples, Sizes
 from lit_sft.ops.fused import Compiler, Function, compiled, eager
@@ -55,9 +55,7 @@ class Kernels:
 
     def __init__(self, choice: KernelChoice = "auto") -> None:
         self.choice = choice
-        self.failures: dict[
-            str, str
-        ] = {}  # for each op that fell back, why its best version failed
+        self.failures: dict[str, str] = {}  # by op, why its best version is not used
         self.use({}, on_gpu=False)
 
     def use(self, versions: dict[str, str], on_gpu: bool, compiler: Compiler | None = None) -> None:
@@ -138,13 +136,13 @@ def _failure(op: str, version: str, given: Examples) -> str | None:
         return None
     # The check needs gradients and a true fp32, whatever modes its caller is in.
     with torch.inference_mode(False), torch.autocast(given.device.type, enabled=False):
-        inputs = getattr(given, op)()
-        expected = _results(op, "plain", [_copy(x, torch.float32) for x in inputs])
+        call, *inputs = getattr(given, op)()
+        expected = _results(op, "plain", call, [_copy(x, torch.float32) for x in inputs])
         try:
             if op == "attention":
                 flash.activate(version)
             with cpu_matmul.at_full_speed(given.device, given.dtype):
-                results = _results(op, version, [_copy(x, given.dtype) for x in inputs])
+                results = _results(op, version, call, [_copy(x, given.dtype) for x in inputs])
         except Exception as error:  # a compiler or a driver can raise anything
             reason = f"failed: {type(error).__name__}: {first_line(error).rstrip('.')}"
             return f"{reason}. {_TO_COMPILE}" if version == "compiled" else reason
@@ -163,16 +161,16 @@ def _copy(x: Any, dtype: torch.dtype) -> Any:
     return x
 
 
-def _results(op: str, version: str, inputs: list[Any]) -> dict[str, Tensor]:
+def _results(op: str, version: str, call: Function, inputs: list[Any]) -> dict[str, Tensor]:
     """The op's output, and the gradient of each input for a fixed upstream gradient."""
     function = _function(op, version)
     if op == "cross_entropy":
         with torch.no_grad():  # as in the head
-            loss, gradient = function(*inputs)
+            loss, gradient = call(function, *inputs)
         return {"output": loss, "gradient": gradient}
     leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
     with torch.enable_grad():
-        output = examples.call(op, function, inputs)
+        output = call(function, *inputs)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
     gradients = torch.autograd.grad(output, leaves, upstream.to(output))
     named = {f"gradient of input {n}": gradient for n, gradient in enumerate(gradients, 1)}
