@@ -10,7 +10,7 @@ import mmap
 import pickle
 import zipfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -19,32 +19,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
+from transformers.modeling_utils import str_to_torch_dtype
 
 from lit_sft.errors import UserError, raise_if_out_of_memory, require
 from lit_sft.models.pretrained.source import folder, small_files
 from lit_sft.parsing import read_json
 
 # By their names in a safetensors header
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
+DTYPES: dict[str, torch.dtype] = str_to_torch_dtype | {
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
 }
 
 
@@ -88,10 +74,8 @@ class WeightsFile:
 
     def _index_bin(self) -> None:
         is_zip = zipfile.is_zipfile(self.path)  # as it has been since torch 1.6
-        if is_zip:
-            with FakeTensorMode():  # torch then reads no values, and notes where they lie
-                tensors = _load_bin(self.path)
-        else:
+        # Under FakeTensorMode, torch reads no values, and notes where they lie.
+        with FakeTensorMode() if is_zip else nullcontext():
             tensors = _load_bin(self.path)
         self.layout = {
             name: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")

@@ -57,20 +57,15 @@ class Base:
         """The same weights are a different model with ALiBi than with RoPE."""
         return b"alibi" if getattr(load_config(self.source), "uses_alibi", False) else b""
 
-    def may_match(self, trained: TunedWeights) -> bool:
-        """False only if `trained` is known to come from another base model."""
-        if trained.provenance is None:
-            return True
-        stored = trained.provenance.base
-        return stored == self.fingerprint or stored == self._fingerprint_of_version_1
-
     def check_matches(self, trained: TunedWeights) -> None:
         """Raise if `trained` comes from another base model. If its config names none, only warn."""
         if trained.provenance is None:
             self._check_revision(trained)
-        elif self.may_match(trained):
             return
-        elif not trained.config.get("base_model_name_or_path"):
+        stored = trained.provenance.base
+        if stored == self.fingerprint or stored == self._fingerprint_of_version_1:
+            return
+        if not trained.config.get("base_model_name_or_path"):
             warn_once(f"{trained.label} was trained on other weights than those of {self.source}.")
         else:
             raise UserError(

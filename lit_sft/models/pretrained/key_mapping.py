@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -127,6 +127,7 @@ class _Group:
     """Stored tensors that are converted together, into one weight or more."""
 
     converter: WeightConverter
+    first: str  # the name of the first weight
     patterns: dict[str, str] = field(default_factory=dict)  # the pattern that each has matched
     weights: list[str] = field(default_factory=list)
 
@@ -136,7 +137,7 @@ class WeightMap:
 
     def __init__(self, files: Weights, rules: Rules, build: Callable[[], Any]) -> None:
         """`build` creates the empty model, which some converters inspect."""
-        self.files, self._rules, self._build = files, rules, build
+        self.files, self._rules, self._build = files, rules, cache(build)
         self._renamed: dict[str, str] = {}  # stored name to weight, if it needs no converter
         self._groups: dict[str, _Group] = {}  # by the first weight of each
         self.others: list[str] = []  # stored tensors that the language model does not use
@@ -147,28 +148,22 @@ class WeightMap:
             elif pattern is None:
                 self._renamed[stored] = name
             else:
-                group = self._groups.setdefault(name, _Group(rules.converter(pattern)))
+                group = self._groups.setdefault(name, _Group(rules.converter(pattern), name))
                 group.patterns[stored] = pattern
         self._sources = {name: stored for stored, name in self._renamed.items()}
-        self._firsts: dict[str, str] = {}  # for each converted weight, the key of its group
-        for first, group in self._groups.items():
-            group.weights = list(self._from_stored(first, files.layout))
-            self._firsts |= dict.fromkeys(group.weights, first)
-
-    @cached_property
-    def _model(self) -> Any:
-        return self._build()
+        self._group_of: dict[str, _Group] = {}  # by the name of each converted weight
+        for group in self._groups.values():
+            group.weights = list(self._from_stored(group, files.layout))
+            self._group_of |= dict.fromkeys(group.weights, group)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._sources or name in self._firsts
+        return name in self._sources or name in self._group_of
 
     def read(self, name: str) -> Tensor:
         if name in self._sources:
             return self.files.read(self._sources[name])
-        first = self._firsts[name]
-        return self._from_stored(first, self.files.read_together(self._groups[first].patterns))[
-            name
-        ]
+        group = self._group_of[name]
+        return self._from_stored(group, self.files.read_together(group.patterns))[name]
 
     def as_stored(self, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
         """The weights under the names and shapes that the files use. Leaves out `others`."""
@@ -178,14 +173,13 @@ class WeightMap:
         for group in self._groups.values():
             yield from self._to_stored(group, weights)
 
-    def _from_stored(self, first: str, stored: Tensors) -> dict[str, Tensor]:
-        group = self._groups[first]
+    def _from_stored(self, group: _Group, stored: Tensors) -> dict[str, Tensor]:
         try:
-            return self._convert(deepcopy(group.converter), first, group.patterns, stored)
+            return self._convert(deepcopy(group.converter), group.first, group.patterns, stored)
         except (RuntimeError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise UserError(
-                f"The tensors for {first} in {self.files.folder} do not go together "
+                f"The tensors for {group.first} in {self.files.folder} do not go together "
                 f"({first_line(error)}). Download or copy the model again."
             ) from error
 
@@ -205,5 +199,6 @@ class WeightMap:
     ) -> dict[str, Tensor]:
         for name, pattern in patterns.items():
             converter.add_tensor(first, name, pattern, tensors[name])
-        results = converter.convert(first, model=self._model, config=self._model.config)
+        model = self._build()
+        results = converter.convert(first, model=model, config=model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lit_sft.errors import require
 from lit_sft.lazy import Tensors, in_fp32
@@ -39,8 +40,9 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
         implementation = attention.IMPLEMENTATION
     elif getattr(config.get_text_config(), "attn_logit_softcapping", None):
         implementation = "eager"
+    auto = AutoModelForImageTextToText if multimodal.is_multimodal(config) else AutoModelForCausalLM
     with init_empty_weights(include_buffers=False):
-        model = multimodal.auto_class(config).from_config(
+        model = auto.from_config(
             config, dtype=dtype, attn_implementation=implementation, trust_remote_code=False
         )
     model.tie_weights()

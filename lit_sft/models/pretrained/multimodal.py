@@ -13,7 +13,6 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
 )
 
 from lit_sft.models.families import family_of
@@ -28,10 +27,6 @@ def is_multimodal(config: Any) -> bool:
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), multimodal)
     return causal is multimodal or config.architectures != [causal.__name__]
-
-
-def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def decoder_of(model: Any) -> Any:

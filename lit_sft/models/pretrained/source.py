@@ -40,9 +40,8 @@ def is_folder(name_or_path: str) -> bool:
 
 
 def at_revision(name_or_path: str, revision: str | None) -> str:
-    return (
-        f"{name_or_path}@{revision}" if revision and not is_folder(name_or_path) else name_or_path
-    )
+    has_revision = revision and not is_folder(name_or_path)
+    return f"{name_or_path}@{revision}" if has_revision else name_or_path
 
 
 def split_revision(name_or_path: str) -> tuple[str, str | None]:
