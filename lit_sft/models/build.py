@@ -144,7 +144,7 @@ def _build_frozen(
     model = build_empty(config, dtype, packed)
     encoders = multimodal.drop_encoders(model)
     moe.install(model, kernels)
-    _check_second_embedding(model, vocabulary)
+    _check_second_embedding(model.config.get_text_config(), vocabulary)
     if packed and family and family.own_layers:
         decoder.install(multimodal.decoder_of(model), family, kernels, context)
     return ModelParts(model, Loader(spec.source, model, vocabulary), kernels, context, encoders)
@@ -163,9 +163,8 @@ def _check_auxiliary_losses(config: Any, method: Method) -> None:
         )
 
 
-def _check_second_embedding(model: Any, vocabulary: Vocabulary) -> None:
+def _check_second_embedding(config: Any, vocabulary: Vocabulary) -> None:
     """Gemma 4 also looks each token up in a second embedding, which feeds its layers."""
-    config = model.config.get_text_config()
     if getattr(config, "hidden_size_per_layer_input", None):
         require(
             max(vocabulary.ids, default=0) < config.vocab_size_per_layer_input,
@@ -230,7 +229,6 @@ def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
         quantization.load(lm.layers, lm.loader.value, device)
     lm.loader.finish(lm, device)
     skip_unread_tokens(lm)
-    lm.is_loaded = True
 
 
 def skip_unread_tokens(lm: CausalLM) -> None:
@@ -246,8 +244,7 @@ def set_recompute(
     lm: CausalLM, mode: Recompute, tiles: int = 1, offload: Offload = recompute.to_host
 ) -> None:
     """Choose which activations are recomputed, and into how many `tiles` an MLP splits a pack."""
-    tiling = recompute.Tiling()
-    if lm.can_tile_mlp:
-        # A prefill's tiles depend on its length, so ranks would make different numbers of calls.
-        tiling = recompute.Tiling(tiles, in_prefill=not lm.calls_are_collective)
-    recompute.apply(lm.layers, mode, lm.context, tiling, offload)
+    tiles = tiles if lm.can_tile_mlp else 1
+    # A prefill's tiles depend on its length, so ranks would make different numbers of calls.
+    tiles_prefill = lm.can_tile_mlp and not lm.calls_are_collective
+    recompute.apply(lm.layers, mode, lm.context, offload, tiles, tiles_prefill)

@@ -47,7 +47,7 @@ class CausalLM(nn.Module):
         self.model = model = parts.model
         self.loader, self.kernels, self.context = parts.loader, parts.kernels, parts.context
         self.adapter_copies = parts.adapter_copies
-        # The entire pretrained model's. `model.config` may cover only its text, or one stage.
+        # Describes the entire model. `model.config` may cover only its text part, or one stage.
         self.config = config
         self.tuning, self.finetuning = tuning, finetuning_of(tuning)
         self.quantization = quantization
@@ -56,7 +56,6 @@ class CausalLM(nn.Module):
         self.can_be_padded = can_be_padded(model)
         self.has_own_layers = isinstance(self.layers[0], DecoderLayer)
         self.can_tile_mlp = family_of(config) is not None  # known MLPs treat each token separately
-        self.is_loaded = False
         # A strategy may change these two before the model is loaded.
         self.skips_unread = not self.why_unpacked  # see `build.skip_unread_tokens`
         self.calls_are_collective = False  # whether calling a module gathers its weights

@@ -158,9 +158,8 @@ class Head(nn.Module):
     def _logits(self, features: Tensor, weight: Tensor) -> Tensor:
         if not (excess := self._excess_rows(weight)):
             return F.linear(features, weight)
-        return torch.cat(
-            [F.linear(features, weight[:-excess]), F.linear(features, weight[-excess:])], -1
-        )
+        parts = (weight[:-excess], weight[-excess:])
+        return torch.cat([F.linear(features, part) for part in parts], -1)
 
     def _logits_back(self, gradient: Tensor, weight: Tensor) -> Tensor:
         if not (excess := self._excess_rows(weight)):

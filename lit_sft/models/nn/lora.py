@@ -98,7 +98,7 @@ class KeyedDropout(nn.Module):
         keys, tokens = self.context.dropout_keys, x.shape[:-1].numel()
         if keys is None:
             return None
-        if keys.numel() != tokens:  # an expert gets some of the tokens, and we cannot tell which
+        if keys.numel() != tokens:  # an expert gets an unknown subset of the tokens
             keys = torch.randint(-(2**31), 2**31, (tokens,), dtype=torch.int32, device=x.device)
         return Mask(keys.flatten(), self.feature_keys, self.rate)
 

@@ -12,9 +12,8 @@ from lit_sft.errors import require
 from lit_sft.models.nn import moe
 
 Quantization = Literal["nf4"]
-BYTES_PER_WEIGHT = (
-    0.5 + 1 / 64 + 4 / 64 / 256
-)  # 4 bits, a scale per block, and a second-level scale
+# 4 bits, a scale per block, and a second-level scale
+BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / 64 / 256
 
 
 def linear_layers(layers: nn.Module) -> dict[str, nn.Linear]:

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from lit_sft.models.nn.decoder import LastMLP
 from lit_sft.models.nn.token_context import TokenContext
 
-Recompute = Literal["none", "selective", "full", "offload"]
-MODES: tuple[Recompute, ...] = ("none", "selective", "full", "offload")  # most memory first
+Recompute = Literal["none", "selective", "full", "offload"]  # most memory first
+MODES: tuple[Recompute, ...] = get_args(Recompute)
 TILE = 4096  # the most tokens in a tile
 # Given a layer's input, the context in which that input is saved for the backward pass
 Offload = Callable[[Tensor], AbstractContextManager[Any]]
@@ -29,36 +28,32 @@ def to_host(hidden: Tensor) -> AbstractContextManager[Any]:
     return torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda)
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """Each MLP runs on a part of the tokens at a time. `build.set_recompute` chooses the values."""
-
-    # The number of tiles in training, where each tile is recomputed. It does not depend on the
-    # pack's size, because under ZeRO-3 all ranks must call a layer equally often.
-    tiles: int = 1
-    in_prefill: bool = False  # whether a pass without gradients uses tiles of up to `TILE` tokens
-
-
 def apply(
     layers: nn.ModuleList,
     mode: Recompute,
     context: TokenContext,
-    tiling: Tiling,
-    offload: Offload = to_host,
+    offload: Offload,
+    tiles: int,
+    tiles_prefill: bool,
 ) -> None:
     """`selective` recomputes each MLP, and `full` each layer. `offload` is `full` with the layers'
-    inputs kept in host memory."""
+    inputs kept in host memory.
+
+    In training, each MLP runs on one of `tiles` parts of the tokens at a time, and each tile is
+    recomputed. That number is fixed, because under ZeRO-3 all ranks must call a layer equally
+    often. With `tiles_prefill`, a pass without gradients uses tiles of up to `TILE` tokens.
+    """
     _remove(layers)
     if mode == "none":
-        tiling = replace(tiling, tiles=1)
+        tiles = 1
     run = partial(_recomputed, context, offload if mode == "offload" else None)
     for index, layer in enumerate(layers):
-        if tiling != Tiling():
+        if tiles > 1 or tiles_prefill:
             # Replacing `forward` keeps the hooks of tensor parallelism outside the tiles.
             mlp = _unwrapped_mlp(layer)
-            mlp.forward = partial(_in_tiles, context, tiling, mlp.forward)
+            mlp.forward = partial(_in_tiles, context, tiles, tiles_prefill, mlp.forward)
         if mode == "selective" and isinstance(getattr(layer, "mlp", None), nn.Module):
-            if tiling.tiles == 1:  # otherwise each tile is recomputed already
+            if tiles == 1:  # otherwise each tile is recomputed already
                 layer.mlp = checkpoint_wrapper(layer.get_submodule("mlp"), checkpoint_fn=run)
         elif mode != "none":
             layers[index] = checkpoint_wrapper(layer, checkpoint_fn=run)
@@ -98,12 +93,12 @@ def _recomputed(
 
 
 def _in_tiles(
-    context: TokenContext, tiling: Tiling, mlp: Callable[[Tensor], Tensor], hidden: Tensor
+    context: TokenContext, tiles: int, tiles_prefill: bool, mlp: Callable[..., Any], hidden: Tensor
 ) -> Tensor:
     """`hidden` is [rows, tokens, features]."""
-    tokens, keys, tiles = hidden.size(1), context.dropout_keys, tiling.tiles
+    tokens, keys = hidden.size(1), context.dropout_keys
     if not torch.is_grad_enabled():
-        tiles = math.ceil(tokens / TILE) if tiling.in_prefill else 1
+        tiles = math.ceil(tokens / TILE) if tiles_prefill else 1
     if tiles <= 1 or len(hidden) > 1:
         return mlp(hidden)
     sizes = [(tokens + tile) // tiles for tile in range(tiles)]
@@ -111,8 +106,7 @@ def _in_tiles(
     for size, part in zip(sizes, hidden.split(sizes, 1), strict=True):
         own = slice(start, start + max(size, 1))  # an empty tile runs a token, and drops it
         with context.using(None if keys is None else keys[..., own]):
-            outputs.append(
-                _recomputed(context, None, mlp, part if size else hidden[:, own])[:, :size]
-            )
+            output = _recomputed(context, None, mlp, part if size else hidden[:, own])
+        outputs.append(output[:, :size])
         start += size
     return torch.cat(outputs, 1)

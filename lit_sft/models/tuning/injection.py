@@ -93,13 +93,11 @@ def unfreeze_modules_to_save(model: Any, config: TuningConfig, loader: Loader) -
 
 def token_rows_config(model: Any, new_ids: tuple[int, ...]) -> TuningConfig:
     """peft's setting that makes the new tokens' rows train in each frozen embedding or head."""
-    indices: dict[str, list[int]] = {}
-    seen = set()  # a tied weight is listed once
+    names: dict[nn.Parameter, str] = {}
     for name, module in embedding_and_head(model).items():
-        if new_ids and not module.weight.requires_grad and module.weight not in seen:
-            indices[name] = list(new_ids)
-        seen.add(module.weight)
-    return {"trainable_token_indices": indices} if indices else {}
+        names.setdefault(module.weight, name)  # a tied weight is listed once
+    indices = {name: list(new_ids) for weight, name in names.items() if not weight.requires_grad}
+    return {"trainable_token_indices": indices} if new_ids and indices else {}
 
 
 def add_token_rows(model: Any, config: TuningConfig) -> None:
