@@ -203,6 +203,7 @@ def main() -> None:
             # error and end this one.
             time.sleep(10)
         sys.stdout.flush()
+        log.disabled = False  # a user's `logging.config.dictConfig` disables existing loggers
         log.error(printable(message if interrupted else f"Error: {message}"))
         # sys.exit would run clean-up code that can wait for processes which have already died.
         os._exit(error.exit_code if isinstance(error, UserError) else 1)

@@ -24,7 +24,7 @@ from lit_sft.parallel.parts import Part
 class FSDP(SFTStrategy, FSDPStrategy):
     """Fully sharded data parallelism.
 
-    This uses torch's FSDP2. Lightning's local strategy uses FSDP1, in which a layer cannot mix
+    This uses torch's FSDP2. Lightning's own strategy uses FSDP1, in which a layer cannot mix
     trainable parameters in fp32 with frozen ones in bf16.
 
     Args:

@@ -8,6 +8,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import openai
 import pytest
@@ -17,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lit_sft import Assistant, Generation
 from lit_sft.inference.loaded import LoadedModel, ModelSource
 from lit_sft.inference.request import Request
-from lit_sft.inference.server.protocol import ApiError
+from lit_sft.inference.server.prompts import Prompter
+from lit_sft.inference.server.protocol import ApiError, ChatBody
 from lit_sft.inference.server.worker import Job, Worker
 from lit_sft.inference.transcript import Transcript
 from tests import tiny
@@ -178,6 +180,15 @@ def test_an_unknown_role_is_refused_without_advice_for_fit(server):
     assert status == 400
     assert "'robot'" in reply["error"]["message"]
     assert reply["error"]["message"].endswith("Rename it.")
+
+
+def test_what_the_template_drops_is_refused_without_advice_for_fit(models):
+    source = ModelSource.resolve(None, None, models["llama"], None)
+    forgetful = tiny.CHATML.replace("in messages", "in messages[:6] + messages[7:]")
+    source.settings = replace(source.settings, chat_template=forgetful)
+    body = ChatBody(messages=tiny.say(*[("user", "rain"), ("assistant", "stops")] * 5)[:-1])
+    with pytest.raises(ApiError, match=r"drops .* Change the record to suit it\.$"):
+        Prompter(LoadedModel(source, "cpu")).transcript(body, None)
 
 
 def test_bad_requests_leave_it_serving(server, client):
