@@ -53,10 +53,9 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if not isinstance(error, RuntimeError | OSError):
         return False
-    cause = error.__cause__
-    return bool(_OUT_OF_MEMORY.search(str(error))) or (
-        cause is not None and is_out_of_memory(cause)
-    )
+    if _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def raise_if_out_of_memory(error: Exception) -> None:

@@ -14,8 +14,6 @@ import torch
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
 
-_MIN_DRIVER_FOR_CUDA_13 = 580
-
 
 def query_driver(field: str) -> list[str]:
     """Return one of nvidia-smi's fields for each GPU, or an empty list if there is no driver."""
@@ -50,20 +48,15 @@ def warn_about_unused_gpus() -> None:
 
 def check_driver() -> None:
     if not torch.cuda.is_available():
-        reason = (
-            unused_gpus_message()
-            or "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-        )
-        raise UserError(f"{reason}\nOr pass --trainer.accelerator cpu.")
+        no_gpu = "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        raise UserError(f"{unused_gpus_message() or no_gpu}\nOr pass --trainer.accelerator cpu.")
     try:
         torch.cuda.init()
     except RuntimeError as error:
         reason = str(error).partition(". ")[0]
-        too_old = "too old" in reason or "insufficient" in reason
         fix = "Check the driver with nvidia-smi."
-        if too_old:
-            fix = f"Update the driver (CUDA 13 needs {_MIN_DRIVER_FOR_CUDA_13}), or keep it. "
-            fix += _install_advice("auto")
+        if "too old" in reason or "insufficient" in reason:
+            fix = f"Update the driver (CUDA 13 needs 580), or keep it. {_install_advice('auto')}"
         raise UserError(
             f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on the driver "
             f"{driver_version() or 'of this machine'}: {reason}.\n{fix}"

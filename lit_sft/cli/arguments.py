@@ -10,7 +10,6 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,23 +32,18 @@ _CLASS_FLAGS = {
 }
 
 
-@dataclass
 class Arguments:
-    words: list[str] = field(default_factory=list)
-    classes: dict[str, str] = field(default_factory=dict)  # the last value of each class key
-    files: list[Path] = field(default_factory=list)  # the config files among the arguments
-
-    @classmethod
-    def of(cls, given: list[str]) -> "Arguments":
-        arguments = cls()
+    def __init__(self, given: list[str]) -> None:
+        self.words: list[str] = []
+        self.classes: dict[str, str] = {}  # the last value of each class key
+        self.files: list[Path] = []  # the config files among the arguments
         for flag, value in _options(given):
             if value is None:
-                arguments.words.append(re.sub(r"^--(model|data)\.init_args\.", r"--\1.", flag))
+                self.words.append(re.sub(r"^--(model|data)\.init_args\.", r"--\1.", flag))
             elif flag in CONFIG_FLAGS:
-                arguments._add_config(flag, _config_path(value))
+                self._add_config(flag, _config_path(value))
             else:
-                arguments._add_class(flag, value)
-        return arguments
+                self._add_class(flag, value)
 
     def _add_class(self, flag: str, value: str) -> None:
         """Handle `--model` or `--data`, whose value is a class or an entire config section."""
@@ -64,25 +58,24 @@ class Arguments:
 
     def _add_config(self, flag: str, value: str) -> None:
         """Pass on a config. If it needs rewriting, the parser gets its content, not its path."""
-        config = _load(value)
+        config = original = _load(value)
         if _is_file(value):
             require(isinstance(config, dict), f"{value} holds no settings. Write `key: value`.")
             self.files.append(Path(value))
             content = Path(value).read_bytes()
-            _warn_if_instruction_is_comment(value, content)
+            if re.search(rb"(?m)^ *(data\.)?instruction: +#", content):
+                warn_once(
+                    f"{value}: there is no instruction, since YAML reads what follows # as a "
+                    "comment. Put the text in quotes, or write null."
+                )
             if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as from PowerShell
                 value = _inline(config)
-            if (upgraded := old_formats.upgrade_config(config)) != config:
-                config = upgraded
-                value = _inline(config)
+            config = old_formats.upgrade_config(config)
         if isinstance(config, dict):
-            if _drop_empty_sections(config):
+            config = _normalized(config)
+            self.classes |= {key: config[key] for key in CLASS_KEYS.values() if config.get(key)}
+            if config != original:
                 value = _inline(config)
-            for section, key in CLASS_KEYS.items():
-                if _flatten_class(config, section, key):
-                    value = _inline(config)
-                if config.get(key):
-                    self.classes[key] = config[key]
         self.words += [flag, value]
 
 
@@ -126,31 +119,17 @@ def _load(file_or_text: str) -> Any:
         return None
 
 
-def _warn_if_instruction_is_comment(name: str, content: bytes) -> None:
-    if re.search(rb"(?m)^ *(data\.)?instruction: +#", content):
-        warn_once(
-            f"{name}: there is no instruction, since YAML reads what follows # as a comment. Put "
-            "the text in quotes, or write null."
-        )
-
-
-def _drop_empty_sections(config: dict[str, Any]) -> bool:
-    """Drop sections with no keys, as when all are commented out. Return whether there were any."""
-    empty = [section for section in _SECTIONS if config.get(section, {}) is None]
-    for section in empty:
-        del config[section]
-    return bool(empty)
-
-
-def _flatten_class(config: dict[str, Any], section: str, key: str) -> bool:
-    """Rewrite `{class_path: ..., init_args: {...}}` in place. Return whether it was found."""
-    options = config.get(section)
-    if not isinstance(options, dict) or not {"class_path", "init_args"} & options.keys():
-        return False
-    if "class_path" in options:
-        config[key] = options.pop("class_path")
-    options.update(options.pop("init_args", None) or {})
-    return True
+def _normalized(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy with no empty section, and with `{class_path: ..., init_args: {...}}` flattened."""
+    # A section is None if all its keys are commented out.
+    config = {k: v for k, v in config.items() if v is not None or k not in _SECTIONS}
+    for section, key in CLASS_KEYS.items():
+        if isinstance(config.get(section), dict):
+            options = config[section] = dict(config[section])
+            if "class_path" in options:
+                config[key] = options.pop("class_path")
+            options.update(options.pop("init_args", None) or {})
+    return config
 
 
 def _inline(config: dict[str, Any]) -> str:

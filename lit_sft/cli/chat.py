@@ -1,5 +1,3 @@
-"""`lit_sft chat`."""
-
 import sys
 from collections.abc import Iterator
 from contextlib import suppress

@@ -42,8 +42,7 @@ def check(cli: CLI) -> None:
     held_out = len(splits["train"]) - len(read["train"])
     if held_out:
         del splits["val"]
-    texts = {name: _digests(samples) for name, samples in splits.items()}
-    report = {name: _describe(splits[name], texts[name]) for name in splits}
+    report = {name: _describe(samples) for name, samples in splits.items()}
     report["train"]["held_out"] = held_out
     trained_on = overlap.hashes_of(data.splits["train"])  # without what is held out
     for name in splits.keys() - {"train"}:
@@ -106,7 +105,7 @@ def _dump(splits: dict[str, Samples], path: Path) -> None:
 
 
 def _digests(samples: Samples) -> np.ndarray:
-    """For each record, a hash of its entire prompt, and of that with its answer."""
+    """For each record, a hash of its entire prompt, and a hash of the prompt with its answer."""
 
     def hashes() -> Iterator[int]:
         for row in range(len(samples)):
@@ -125,9 +124,9 @@ def _hash(value: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(value).encode())
 
 
-def _describe(samples: Samples, digests: np.ndarray) -> dict[str, Any]:
+def _describe(samples: Samples) -> dict[str, Any]:
     lengths = samples.column("longest")
-    prompts, records = (len(np.unique(digests[:, column])) for column in (0, 1))
+    prompts, records = (len(np.unique(column)) for column in _digests(samples).T)
     width = math.ceil(lengths.max() / _BINS)
     return {
         "records": len(samples),
@@ -157,7 +156,7 @@ def _show_histogram(bins: list[dict[str, int]]) -> None:
 
 
 def _tokens(sample: Sample, chat_format: ChatFormat) -> Text:
-    """Puts a bar between tokens, except between those that only together make a character."""
+    """Put a bar between tokens, except between tokens that together make one character."""
     pieces, pending = [], []
     for token, label in zip(sample.ids, sample.labels, strict=True):
         pending.append(token)

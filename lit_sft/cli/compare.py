@@ -1,5 +1,3 @@
-"""`lit_sft compare`."""
-
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """`lit_sft validate`, `test` and `predict`."""
 
 import signal
+from collections.abc import Iterable
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table, printable
@@ -20,24 +21,17 @@ def evaluate(cli: CLI) -> None:
     else:
         getattr(trainer, cli.command)(model, cli.datamodule, ckpt_path=ckpt_path, verbose=False)
     if trainer.is_global_zero:
-        names = [
-            *model.evaluation_result.scores,
-            "samples",
-            CUT_OFF,
-            ALSO_IN_TRAIN,
-            "samples_per_second",
-        ]
-        _report(trainer.callback(ResultsWriter), names)
+        _report(trainer.callback(ResultsWriter), model.evaluation_result.scores)
 
 
-def _report(writer: ResultsWriter, names: list[str]) -> None:
+def _report(writer: ResultsWriter, score_names: Iterable[str]) -> None:
     columns = {"all": writer.results}
     sources = writer.results.get("by_source", {})
     if len(sources) > 1:
         columns |= sources
     rows = [
         [name, *(format_result(name, column.get(PREFIX + name, "")) for column in columns.values())]
-        for name in names
+        for name in [*score_names, "samples", CUT_OFF, ALSO_IN_TRAIN, "samples_per_second"]
         if PREFIX + name in writer.results
     ]
     folder = writer.folder.path

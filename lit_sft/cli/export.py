@@ -1,5 +1,3 @@
-"""`lit_sft export`."""
-
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,9 +57,10 @@ def export(
     tuned.weights.check_complete()
     chat_format = tuned.chat_format()
     requested_dtype = _FULL_NAMES.get(dtype or "", dtype)
+    as_llama = format == "llama"
     if format == "gguf":
         gguf.check_supported(load_config(tuned.base.source))
-    elif format == "llama":
+    elif as_llama:
         llama.config(load_config(tuned.base.source))  # refuses other models
 
     with _signals_as_errors(), folder.staged(target) as scratch:
@@ -72,10 +71,8 @@ def export(
             gguf.write_modelfile(chat_format, tuned.settings, context, scratch)
             write = partial(_write_gguf, tuned, chat_format, scratch)
         else:
-            _write_companions(tuned, chat_format, scratch, as_llama=format == "llama")
-            write = partial(
-                _write_safetensors, tuned, scratch, format == "llama", not requested_dtype
-            )
+            _write_companions(tuned, chat_format, scratch, as_llama)
+            write = partial(_write_safetensors, tuned, scratch, as_llama, not requested_dtype)
         reference = ReferenceLogits(tuned, checks.probe_ids(chat_format))
         if requested_dtype:
             result = reference.compare(write(requested_dtype), requested_dtype)
@@ -91,9 +88,8 @@ def export(
             precision = None if requested_dtype else _PRECISIONS.get(result.dtype)
             replace(tuned.settings.for_standalone_model(), precision=precision).write(scratch)
         library = "gguf" if format == "gguf" else "transformers"
-        model_card.write_for_export(
-            tuned, {"dtype": result.dtype} | result.figures(), library, scratch
-        )
+        figures = {"dtype": result.dtype} | result.figures()
+        model_card.write_for_export(tuned, figures, library, scratch)
 
     print_table("Drift from the run", ["", result.dtype], result.figures().items())
     if requested_dtype:
@@ -131,7 +127,7 @@ def _warn_about_requested_dtype(result: Fidelity, reference: ReferenceLogits) ->
 
 
 def _show_better_step(tuned: RunModel) -> None:
-    """Tell the user if another step than the exported one validated best."""
+    """Tell the user if a step other than the exported one validated best."""
     step = tuned.weights.provenance.step if tuned.weights.provenance else None
     best, scores = read_validations(tuned.run)
     if step is None or best == step or best not in scores:

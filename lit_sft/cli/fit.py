@@ -1,5 +1,3 @@
-"""`lit_sft fit`."""
-
 import json
 import shlex
 from typing import Any
@@ -35,7 +33,8 @@ def fit(cli: CLI) -> None:
     results = json.loads(run.results_file.read_bytes())
     stopped_by = results.get("stopped_by")
     checkpoints = cli.trainer.callback(RunCheckpoint)
-    _print_training("stopped" if stopped_by else "finished", results)
+    rows = [(name, format_result(name, results[name])) for name in _TRAINING_RESULTS]
+    print_table(f"Training has {'stopped' if stopped_by else 'finished'}", [], rows, dense=True)
     if checkpoints.scores:
         _print_validation(checkpoints.scores, results, checkpoints.monitor)
 
@@ -56,11 +55,6 @@ def fit(cli: CLI) -> None:
         out.print(f"\n{results['outcome']['message']}", soft_wrap=True)
     if stopped_by:
         out.print(f"{stopped_by} has stopped it. {how_to_resume(cli.trainer)}", soft_wrap=True)
-
-
-def _print_training(state: str, results: dict[str, Any]) -> None:
-    rows = [(name, format_result(name, results[name])) for name in _TRAINING_RESULTS]
-    print_table(f"Training has {state}", [], rows, dense=True)
 
 
 def _print_validation(

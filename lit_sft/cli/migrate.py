@@ -25,9 +25,7 @@ def migrate(file: str, devices: int | None = None) -> None:
     """
     path = Path(file).expanduser()
     require(devices is None or devices > 0, f"--devices is {devices}. Give 1 or more.")
-    script = Script.read(path)
-    script.devices = devices or script.devices
-    translation = Translation(script, path.parent)
+    translation = Translation(Script.read(path), path.parent, devices)
     print(yaml.safe_dump(translation.config(), allow_unicode=True, sort_keys=False), end="")
     for note in translation.notes:
         log.warning(printable(note))
@@ -69,12 +67,12 @@ _WHY_DROPPED = {
 
 
 class Translation(Options):
-    def __init__(self, script: Script, folder: Path) -> None:
+    def __init__(self, script: Script, folder: Path, devices: int | None) -> None:
         super().__init__(script.options, folder)
         # LLaMA-Factory's defaults have changed over time, and only these hint at the release.
         self.is_early = any(key in script.options for key in _EARLY_OPTIONS)
         self.is_old = self.is_early or script.uses_train_bash
-        self.devices = script.devices
+        self.devices = devices or script.devices
         self.flat: dict[str, Any] = {}
 
     def config(self) -> dict[str, Any]:

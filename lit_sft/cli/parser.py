@@ -59,15 +59,15 @@ class Parser(LightningArgumentParser):
 
 
 class CLI(LightningCLI):
-    """Making one parses the arguments and makes the objects. A command then runs them."""
+    """Parses the arguments and builds the objects, which a command then runs."""
 
     model: SFTModule
     datamodule: SFTDataModule
-    trainer: Trainer  # None for `check` and `plan`, which may speak of devices that are not here
+    trainer: Trainer  # None for `check` and `plan`, which may name devices that are not here
 
     def __init__(self, command: str, arguments: list[str], description: str = "") -> None:
         self.command = command
-        self.arguments = Arguments.of(arguments)
+        self.arguments = Arguments(arguments)
         self.classes = self.arguments.classes
         super().__init__(
             save_config_callback=None,
@@ -155,17 +155,16 @@ class CLI(LightningCLI):
             log.info(f"Using the {what} {source.path}")
 
     def _saved_config(self, run: Run) -> dict[str, Any]:
-        """The run's settings that apply to this command. If they name a subclass, the parser is
-        built again."""
+        """The run's settings that apply to this command. Rebuild the parser for their classes."""
         saved = config_file.read(run.config_file)  # a subclass may refuse run.config()'s added keys
         saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
         saved["model"]["adapter"] = None  # the run's own adapter takes its place
         if self.command in runs.EVALUATING:
-            saved["trainer"] = {k: v for k, v in saved["trainer"].items() if k not in _ONLY_FOR_FIT}
-        if self.command in runs.EVALUATING and (self.given.base or self.given.model.get("adapter")):
-            saved["model"] = {
-                k: v for k, v in saved["model"].items() if k not in _ONLY_FOR_RUNS_WEIGHTS
-            }
+            for key in _ONLY_FOR_FIT:
+                saved["trainer"].pop(key, None)
+            if self.given.base or self.given.model.get("adapter"):
+                for key in _ONLY_FOR_RUNS_WEIGHTS:
+                    saved["model"].pop(key, None)
         if self.command == "predict":  # `test` and `validate` keep it, and warn
             saved["data"]["max_samples"] = None
         # These stored values followed from settings that the arguments replace.

@@ -96,7 +96,7 @@ class Planner:
             yield self.option("qlora", replace(shape, quantized=quantized), ParallelDims(devices))
 
     def _fewest_ways(self, name: str, shape: ModelShape) -> Option | None:
-        """The smallest split that fits, or else the largest that there is."""
+        """The smallest split that fits, or else the largest possible one."""
         option = None
         for ways in range(2, self.devices + 1):
             tensor, pipeline = (ways, 1) if name == "tp" else (1, ways)
@@ -139,8 +139,8 @@ def plan(cli: CLI) -> None:
     plain, quantized = (Tracer(partial(build, each), here, loss) for each in (None, "nf4"))
     planner = Planner(lm, workload, local * trainer.num_nodes, room, plain, quantized)
     options = [o for o in planner.options() if on_gpus or not o.dims.offload_optimizer]
-    # Weights in host memory are slow, and four bits change the result: both are last resorts,
-    # unless the user has asked for four bits.
+    # Weights in host memory are slow, and QLoRA changes the result: both are last resorts, unless
+    # the user has asked for QLoRA.
     best = min(
         (option for option in options if option.fits),
         key=lambda o: (
@@ -172,7 +172,7 @@ def plan(cli: CLI) -> None:
 def _workload(
     cli: CLI, lm: CausalLM, device: torch.device
 ) -> tuple[Workload, str, dict[str, float]]:
-    """Also returns what the records' lengths are taken from, and what each auto has come to."""
+    """Return the workload, the source of its records' lengths, and the value of each auto."""
     module, data = cli.model, cli.datamodule
     try:
         job, chosen = cli.describe_fit()
@@ -191,7 +191,7 @@ def _workload(
 
 
 def _for_fit(cli: CLI) -> list[str]:
-    """`plan`'s arguments without its own, and without the choices that it makes."""
+    """The arguments for `fit`: all but `plan`'s own options and any choice of strategy."""
     options: list[list[str]] = []  # each flag with its value
     for word in cli.arguments.words:
         if word.startswith("-"):

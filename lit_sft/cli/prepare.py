@@ -8,14 +8,15 @@ import random
 import tarfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from lit_sft import files, hub
-from lit_sft.console import log, out, print_table
+from lit_sft import console, files, hub
+from lit_sft.console import log, print_table
 from lit_sft.data.formats.files import read_rows
 from lit_sft.data.formats.jsonstream import BadRow, read_json
 from lit_sft.errors import UserError, require, suggest
@@ -98,7 +99,12 @@ def prepare(
         random.Random(seed).shuffle(records)
         lines = ",\n".join(json.dumps(record, ensure_ascii=False) for record in records)
         files.write(target, f"[\n{lines}\n]\n".encode(errors="replace"))
-    _report(sorted(found), splits, targets)
+    rows = [
+        [n, *(f"{sum(r['source'] == n for r in split):,}" for split in splits), CORPORA[n].licence]
+        for n in sorted(found)
+    ]
+    print_table("Records drawn", ["corpus", "train", "test", "licence"], rows)
+    console.out.print(f"Wrote {targets[0]} and {targets[1]}.", soft_wrap=True)
 
 
 def _check_absent(targets: list[Path]) -> None:
@@ -106,22 +112,11 @@ def _check_absent(targets: list[Path]) -> None:
         require(not target.exists(), f"{target} exists. Remove it, or choose another --out.")
 
 
-def _report(names: list[str], splits: list[list[dict[str, str]]], targets: list[Path]) -> None:
-    rows = [
-        [n, *(f"{sum(r['source'] == n for r in split):,}" for split in splits), CORPORA[n].licence]
-        for n in names
-    ]
-    print_table("Records drawn", ["corpus", "train", "test", "licence"], rows)
-    out.print(f"Wrote {targets[0]} and {targets[1]}.", soft_wrap=True)
-
-
 def _find(corpus: Corpus, local: str | None) -> list[Path]:
     if local is None:
         with hub.connection(corpus.repository, "dataset"):
-            fetched = [
-                hf_hub_download(corpus.repository, f, repo_type="dataset") for f in corpus.files
-            ]
-        return list(map(Path, fetched))
+            download = partial(hf_hub_download, corpus.repository, repo_type="dataset")
+            return [Path(download(file)) for file in corpus.files]
     path, names = Path(local).expanduser(), [Path(file).name for file in corpus.files]
     if path.is_file():
         return [path]

@@ -30,29 +30,28 @@ def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> 
             "--base, --model.adapter and --ckpt_path each choose the weights. Give one.",
         )
         if given.base or given.model.get("adapter"):
-            return _with_other_weights(named, given.base, model_name)
+            # These weights need no run, but a run's settings make the scores comparable.
+            return _named_run(named) if named else _latest_run(given.base, model_name)
     elif not given.ckpt_path:
         return Runs(None, named)
 
     if given.ckpt_path not in (None, "last", "best"):
-        return _with_checkpoint_file(named, Run.holding(given.ckpt_path), evaluating)
+        if (owner := Run.holding(given.ckpt_path)) is None:
+            return _named_run(named)
+        # Training on from an earlier step needs a new folder.
+        return Runs(owner, (named or owner) if evaluating else named)
     run = Run.find(given.run)
     branches_off = command == "fit" and given.ckpt_path == "best"
     return Runs(run, None if branches_off else run)
 
 
-def _with_checkpoint_file(named: Run | None, owner: Run | None, evaluating: bool) -> Runs:
-    if owner is None:
-        return Runs(named if named and named.config_file.exists() else None, named)
-    if evaluating:
-        return Runs(owner, named or owner)
-    return Runs(owner, named)  # continuing from an earlier step needs a new folder
+def _named_run(run: Run | None) -> Runs:
+    """Write to the run that `--run` names, and use its settings if it has any yet."""
+    return Runs(run if run and run.config_file.exists() else None, run)
 
 
-def _with_other_weights(named: Run | None, base: bool, model_name: Callable[[str], str]) -> Runs:
-    """These weights need no run, but a run's settings make the scores comparable with its own."""
-    if named:
-        return Runs(named if named.config_file.exists() else None, named)
+def _latest_run(base: bool, model_name: Callable[[str], str]) -> Runs:
+    """Use the latest run's settings, unless the arguments name another model."""
     latest = Run.latest()
     if latest is None:
         return Runs(None, None)

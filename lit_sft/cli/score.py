@@ -1,5 +1,3 @@
-"""`lit_sft score`."""
-
 import json
 from pathlib import Path
 from typing import Any

@@ -100,7 +100,11 @@ def _examine(
         present = torch.cuda.device_count()
         devices = devices or present
         require(devices <= present, f"--devices is {devices}, but torch finds {present}. Lower it.")
-        yield from _gpus(devices)
+        gpus.check_architectures(torch.device("cuda", index) for index in range(devices))
+        for index in range(devices):
+            gpu = torch.cuda.get_device_properties(index)
+            facts = f"{gpu.total_memory / 1e9:.0f} GB, compute capability {gpu.major}.{gpu.minor}"
+            yield Finding(f"GPU {index}", "ok", f"{gpu.name}, {facts}")
     else:
         devices = devices or _CPU_PROCESSES
     dtype = dtype_of(precision, accelerator)
@@ -124,24 +128,14 @@ def _version(package: str) -> str:
         return "missing"
 
 
-def _gpus(count: int) -> Iterator[Finding]:
-    """Describe each GPU. Raise UserError if torch cannot use one of them."""
-    gpus.check_architectures(torch.device("cuda", index) for index in range(count))
-    for index in range(count):
-        gpu = torch.cuda.get_device_properties(index)
-        facts = f"{gpu.total_memory / 1e9:.0f} GB, compute capability {gpu.major}.{gpu.minor}"
-        yield Finding(f"GPU {index}", "ok", f"{gpu.name}, {facts}")
-
-
 def _kernels(
     requested: KernelChoice, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Finding]:
     """Run the kernel check that every run starts with, at the sizes of Baichuan2-13B."""
     chosen, grouped = Kernels(requested), Kernels(requested)
     chosen.choose(OPS, _BAICHUAN2_13B, device, dtype)
-    grouped.choose(
-        ["attention"], replace(_BAICHUAN2_13B, key_heads=8, specs=_GROUPED_SPECS), device, dtype
-    )
+    grouped_sizes = replace(_BAICHUAN2_13B, key_heads=8, specs=_GROUPED_SPECS)
+    grouped.choose(["attention"], grouped_sizes, device, dtype)
     for op, taken in chosen.versions.items():
         if failed := next((each for each in (chosen, grouped) if op in each.failures), None):
             instead = f"Runs would use the slower {failed.versions[op]} version."

@@ -41,8 +41,8 @@ def run(arguments: list[str], ranks: int, log: Path) -> str | None:
     if problems.exists():
         return problems.read_text("utf-8", "replace").partition("\n")[0]
     if any(codes):
-        return f"Its processes ended with the exit codes {codes}."
-    return f"It did not end in {_TIME_LIMIT} seconds." if None in codes else None
+        return f"The job's processes ended with the exit codes {codes}."
+    return f"The job did not end in {_TIME_LIMIT} seconds." if None in codes else None
 
 
 def _exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:

@@ -60,8 +60,7 @@ class DataSets:
         require(not _MEDIA & columns.keys(), f"The data set {name}: {NOT_TEXT}. Leave it out.")
         if hub := entry.pop("hf_hub_url", None):
             path = "/".join(filter(None, [f"hf://datasets/{hub}", entry.pop("folder", None)]))
-            # LLaMA-Factory uses the split `train` for every purpose, unless the entry names
-            # another.
+            # Unless the entry names a split, LLaMA-Factory uses `train` for every purpose.
             hub_split = entry.pop("split", None) or "train"
             part = {"subset": entry.pop("subset", None), "split": hub_split != split and hub_split}
         else:

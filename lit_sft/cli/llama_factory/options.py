@@ -1,7 +1,6 @@
 """Reading a run's options and its number of GPUs from a shell script, or a YAML or JSON file."""
 
 import json
-import math
 import re
 import shlex
 from collections.abc import Callable
@@ -172,12 +171,11 @@ def _value(word: str) -> str:
 def _devices(text: str) -> int | None:
     if total := re.search(r"--num[_-]processes[ =](\d+)", text):
         return int(total[1])
-    counts = [
-        int(found[1]) for pattern in (_DEVICES, _NODES) if (found := re.search(pattern, text))
-    ]
-    listed = re.search(r"(?:CUDA_VISIBLE_DEVICES=|localhost:)(\d[\d,]*)", text)
-    if not re.search(_DEVICES, text):
-        if not listed:
-            return None
-        counts.append(len(listed[1].split(",")))
-    return math.prod(counts)
+    if given := re.search(_DEVICES, text):
+        per_node = int(given[1])
+    elif listed := re.search(r"(?:CUDA_VISIBLE_DEVICES=|localhost:)(\d[\d,]*)", text):
+        per_node = len(listed[1].split(","))
+    else:
+        return None
+    nodes = re.search(_NODES, text)
+    return per_node * int(nodes[1]) if nodes else per_node
