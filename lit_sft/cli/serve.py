@@ -1,5 +1,3 @@
-"""`lit_sft serve`."""
-
 import ipaddress
 import os
 import signal
@@ -50,7 +48,7 @@ def serve(
     )
     import uvicorn
 
-    from lit_sft.inference.server.app import Api, Options
+    from lit_sft.inference.server.app import Api
     from lit_sft.inference.server.worker import Worker
 
     require(max_batch_size is None or max_batch_size > 0, "--max_batch_size must be 1 or more.")
@@ -70,16 +68,15 @@ def serve(
             )
         source = ModelSource.resolve(run, ckpt_path, model, adapter)
         loaded = LoadedModel(source, precision=precision, rows=max_batch_size)
-        options = Options(name or source.name, api_key, max_queue, max_body_bytes)
         with closing(Worker(loaded)) as worker:
-            api = Api(loaded, worker, options)
+            api = Api(loaded, worker, name or source.name, api_key, max_queue, max_body_bytes)
             server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off"))
             # uvicorn finishes the open requests, and then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, server.handle_exit)
             listener.listen()
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
             log.info(
-                f"Serving the model {options.name} at {url}/v1, for up to {loaded.capacity.rows} "
+                f"Serving the model {api.name} at {url}/v1, for up to {loaded.capacity.rows} "
                 f"requests together, of up to {api.prompter.context:,} tokens each."
             )
             server.run([listener])
@@ -89,9 +86,8 @@ def _bind(host: str, port: int) -> socket.socket:
     """Bind but do not listen yet, so that clients are refused, not kept waiting, while loading."""
     require(0 <= port < 1 << 16, f"--port is {port}. Give one from 0 to 65535.")
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

@@ -45,9 +45,8 @@ class Assistant:
         model: OptionalPath = None,
         adapter: OptionalPath = None,
     ) -> None:
-        self._model = LoadedModel(
-            ModelSource.resolve(run, ckpt_path, model, adapter), device, precision
-        )
+        source = ModelSource.resolve(run, ckpt_path, model, adapter)
+        self._model = LoadedModel(source, device, precision)
         self._engine: Engine | None = None  # kept, so that a dialogue's next turn reuses its cache
         self._lock = threading.RLock()
 

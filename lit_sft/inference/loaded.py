@@ -159,9 +159,8 @@ class LoadedModel:
         if self.settings.instruction is not None:
             kept = with_instruction(kept, self.settings.instruction)
         definitions = read_tools(tools, "tools")
-        return Record(
-            (*without_null_arguments(kept, definitions), Message("assistant", "")), definitions
-        )
+        dialogue = (*without_null_arguments(kept, definitions), Message("assistant", ""))
+        return Record(dialogue, definitions)
 
 
 def read_messages(items: Sequence[Any]) -> list[Message]:

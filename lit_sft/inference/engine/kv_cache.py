@@ -50,9 +50,8 @@ class KVCache:
         ids = np.zeros((rows, max_length), dtype=np.int64)
         ids[kept_rows, kept_tokens] = self.ids[kept_rows, kept_tokens]
         self.ids = ids
-        self.lengths = [min(old, max_length) for old in self.lengths[:rows]] + [0] * (
-            rows - old_rows
-        )
+        kept_lengths = [min(old, max_length) for old in self.lengths[:rows]]
+        self.lengths = kept_lengths + [0] * (rows - old_rows)
         for layer in self._layers:  # a layer at a time, to avoid a copy of the entire cache
             old = self._layers[layer]
             new = self._layers[layer] = old.new_zeros(2, rows, old.size(2), max_length, old.size(4))

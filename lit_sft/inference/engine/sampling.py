@@ -56,8 +56,7 @@ class Sampler:
         for warping, rows in drawing.items():
             index = _tensor_on(scores.device, rows)
             probabilities = _warpers(*warping)(None, scores[index]).softmax(-1)
-            # This is torch.multinomial's method. On a GPU, that function kills the process at a
-            # NaN.
+            # This samples as torch.multinomial does, which on a GPU kills the process at a NaN.
             noise = torch.stack([self._noise(requests[row], scores[row]) for row in rows])
             scores[index] = probabilities / noise
         chosen = scores.argmax(-1).masked_fill(~is_finite, _NO_TOKEN).tolist()

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -22,19 +22,18 @@ from lit_sft.inference.server.worker import Job, Worker
 _BODY_TIMEOUT = 30  # seconds
 
 
-@dataclass(frozen=True)
-class Options:
-    name: str
-    api_key: str | None
+@dataclass(eq=False)
+class Api:
+    model: LoadedModel
+    worker: Worker
+    name: str  # what clients call the model
+    api_key: str | None = field(repr=False)
     max_queue: int
     max_body_bytes: int
 
-
-class Api:
-    def __init__(self, model: LoadedModel, worker: Worker, options: Options) -> None:
-        self.prompter = Prompter(model)
-        self._worker, self._options = worker, options
-        self._max_clients = model.capacity.rows + options.max_queue
+    def __post_init__(self) -> None:
+        self.prompter = Prompter(self.model)
+        self._max_clients = self.model.capacity.rows + self.max_queue
         self._clients: set[asyncio.Task[None]] = set()  # one watcher task per waiting client
         self._started = int(time.time())
 
@@ -54,10 +53,10 @@ class Api:
     # Routes
 
     async def _health(self) -> dict[str, Any]:
-        return {"status": "ok"} | self._worker.counts()
+        return {"status": "ok"} | self.worker.counts()
 
     async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self._model(self._options.name)]}
+        return {"object": "list", "data": [await self._model(self.name)]}
 
     async def _model(self, name: str) -> dict[str, Any]:
         self._check_name(name)
@@ -74,15 +73,15 @@ class Api:
         self, request: Request, body_class: type[Body], responder_class: type[Responder]
     ) -> Response:
         body = body_class.parse(await self._read_body(request))
-        self._check_name(body.model or self._options.name)
+        self._check_name(body.model or self.name)
         job = Job()
         watcher = self._admit(request)
         on_piece = job.send if body.stream else None
         job.transcript = await run_in_threadpool(self.prompter.transcript, body, on_piece)
         watcher.add_done_callback(lambda _: job.transcript.request.cancel())
-        self._worker.submit(job)
+        self.worker.submit(job)
 
-        responder = responder_class(job, self._options.name)
+        responder = responder_class(job, self.name)
         if not body.stream:
             return _json_response(await responder.response())
         events = responder.events(body.stream_options.include_usage)
@@ -92,21 +91,21 @@ class Api:
     # Limits
 
     async def _check_key(self, request: Request) -> None:
-        if not self._options.api_key:
+        if not self.api_key:
             return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(given.encode(), self._options.api_key.encode())
+        is_right = secrets.compare_digest(given.encode(), self.api_key.encode())
         if scheme.lower() != "bearer" or not is_right:
             message = "The API key is wrong or missing. Send it as Authorization: Bearer KEY."
             raise ApiError(401, message, code="invalid_api_key")
 
     def _check_name(self, name: str) -> None:
-        if name != self._options.name:
-            message = f"There is no model {name[:200]!r}. This server has {self._options.name!r}."
+        if name != self.name:
+            message = f"There is no model {name[:200]!r}. This server has {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
     async def _read_body(self, request: Request) -> bytes:
-        limit = self._options.max_body_bytes
+        limit = self.max_body_bytes
         too_large = f"The body is over {limit:,} bytes. Shorten it, or raise --max_body_bytes."
         if int(request.headers.get("content-length", 0)) > limit:
             raise ApiError(413, too_large)

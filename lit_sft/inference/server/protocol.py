@@ -14,23 +14,12 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.message, self.param, self.code = status, message, param, code
+        self.status, self.param, self.code = status, param, code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        details = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        details = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": details}
-
-    @classmethod
-    def from_validation_error(cls, error: ValidationError) -> "ApiError":
-        """Report the first problem in a request's body."""
-        problem = error.errors()[0]
-        if not problem["loc"]:
-            return cls(400, f"The body must be a JSON object. {problem['msg']}.")
-        name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            return unsupported(".".join(map(str, problem["loc"])))
-        return cls(400, f"{name}: {problem['msg']}.", name)
 
 
 def unsupported(name: str, fix: str = "Leave it out") -> ApiError:
@@ -92,7 +81,13 @@ class Body(_Strict):
         try:
             return cls.model_validate_json(content)
         except ValidationError as error:
-            raise ApiError.from_validation_error(error) from error
+            problem = error.errors()[0]
+        location = list(map(str, problem["loc"]))
+        if not location:
+            raise ApiError(400, f"The body must be a JSON object. {problem['msg']}.")
+        if problem["type"] == "extra_forbidden":
+            raise unsupported(".".join(location))
+        raise ApiError(400, f"{location[0]}: {problem['msg']}.", location[0])
 
     @model_validator(mode="before")
     @classmethod
@@ -127,9 +122,8 @@ class Body(_Strict):
             changes |= {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
             if self.temperature or self.top_k or self.top_p not in (None, 1):
                 changes["do_sample"] = True
-        return replace(
-            defaults, **{key: value for key, value in changes.items() if value is not None}
-        )
+        given = {key: value for key, value in changes.items() if value is not None}
+        return replace(defaults, **given)
 
 
 class ChatBody(Body):
