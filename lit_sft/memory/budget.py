@@ -20,9 +20,8 @@ from lit_sft.parallel.base import ParallelDims
 
 _MARGIN = 1.25  # allows for fragmentation when activations are sized to fill the memory
 
-# Bounds on the tokens in a pack. On a CPU, a larger pack costs much memory for little speed. The
-# GPU's bounds are estimates: below the minimum, Python's overhead should cost more than
-# recomputing.
+# Bounds on a pack's tokens. On a CPU, a larger pack costs much memory for little speed. The GPU's
+# bounds are estimates: below the minimum, Python's overhead should cost more than recomputing.
 _MAX_TOKENS_ON_CPU = 640
 _MAX_TOKENS_ON_GPU = 16384
 _MIN_TOKENS_ON_GPU = 1024
@@ -211,10 +210,8 @@ class BudgetPlanner:
         if self.shape.unpacked:  # a second sequence in a micro-batch would need padding
             sizes, last_resort = [one_sequence], one_sequence
         elif micro == "auto":
-            sizes, last_resort = (
-                list(self._candidate_budgets()),
-                self._budget_for_tokens(self.workload.longest),
-            )
+            sizes = list(self._candidate_budgets())
+            last_resort = self._budget_for_tokens(self.workload.longest)
         else:
             last_resort = self._budget_for_count(PackLimit(records=micro))
             sizes = [last_resort]
@@ -240,27 +237,23 @@ class BudgetPlanner:
         tokens = keys = self.workload.longest
         shard = DataShard(0, self.dims.data, min_packs=self.dims.pipeline)
         if limit.sequences == 1:
-            most = max(len(forest.sequences) for forest in self.workload.steps)
+            most = max(len(step.sequences) for step in self.workload.steps)
             packs = shard.packs(most, 1)
             return Budget(limit, tokens=tokens, keys=keys, packs=packs, tiles=self._tiles)
         packs = 1
-        for forest in self.workload.steps:
-            for groups in balance_step(forest, limit, shard):
-                tokens = max(tokens, *map(forest.tokens, groups))
-                keys = max(keys, *map(forest.keys, groups))
+        for step in self.workload.steps:
+            for groups in balance_step(step, limit, shard):
+                tokens = max(tokens, *map(step.tokens, groups))
+                keys = max(keys, *map(step.keys, groups))
                 packs = max(packs, len(groups))
         return Budget(limit, tokens=tokens, keys=keys, packs=packs, tiles=self._tiles)
 
     def _candidate_budgets(self) -> Iterator[Budget]:
         """Budgets from the fastest pack size down to the smallest that is worth running."""
+        tokens = _MAX_TOKENS_ON_GPU
         # If every pack gathers the weights, fewer packs are faster on a CPU too.
-        if self.on_gpu or self.dims.stage == 3:
-            tokens = _MAX_TOKENS_ON_GPU
-        else:
-            tokens = min(
-                _MAX_TOKENS_ON_GPU,
-                max(_MAX_TOKENS_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix),
-            )
+        if not self.on_gpu and self.dims.stage < 3:
+            tokens = min(tokens, max(_MAX_TOKENS_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix))
         enough_for_most_steps = math.ceil(_MARGIN * self._rank_tokens)
         tokens = min(tokens, enough_for_most_steps)
         least = _MIN_TOKENS_ON_GPU if self.on_gpu else 1

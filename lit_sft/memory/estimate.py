@@ -87,9 +87,8 @@ class Estimate:
 
     @property
     def memory(self) -> int:
-        return (
-            self.weights + self.gradients + self.optimizer + max(self.activations, self.generation)
-        )
+        model_state = self.weights + self.gradients + self.optimizer
+        return model_state + max(self.activations, self.generation)
 
 
 def estimate(
@@ -155,8 +154,7 @@ def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
 def _weights(shape: ModelShape, dims: ParallelDims) -> float:
     if dims.stage == 3:
         own = 0 if dims.offload_parameters else (shape.frozen + shape.trained) / dims.data
-        # Add the weights that are gathered at one time (the head, or two layers), and a gather
-        # buffer.
+        # Add the weights that are gathered at once (the head, or two layers), and a gather buffer.
         return (own + max(2 * shape.embedding, 3 * shape.layer)) * shape.width
     saved = shape.quantized * (shape.width - quantization.BYTES_PER_WEIGHT)
     return (_local_base_parameters(shape, dims) + shape.added) * shape.width - saved

@@ -163,9 +163,9 @@ def _cache_key(value: Any) -> tuple[Any, ...]:
     """A hashable summary of everything that a meta function's result depends on."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    return (
-        tuple(map(_cache_key, value)) if isinstance(value, list | tuple) else (type(value), value)
-    )
+    if isinstance(value, list | tuple):
+        return tuple(map(_cache_key, value))
+    return type(value), value
 
 
 def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:

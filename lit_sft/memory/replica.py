@@ -48,10 +48,9 @@ class PackShape:
         for number, start in enumerate(range(prefix, self.tokens, length - prefix)):
             own = min(length - prefix, self.tokens - start)
             answers = math.ceil(self.answer_share * own)
-            # The last token is only a target. Distinct dropout keys keep the sequences from
-            # merging.
-            ids = [0] * (prefix + own + 1)
+            ids = [0] * (prefix + own + 1)  # the last token is only a target
             labels = [IGNORE] * (len(ids) - answers) + [0] * answers
+            # Distinct dropout keys keep the sequences from merging.
             keys = torch.tensor([0] * prefix + [number + 1] * own, dtype=torch.int32).numpy()
             samples.append((Sample(ids, labels, len(ids) - answers), keys))
         result = pack(*zip(*samples, strict=True))

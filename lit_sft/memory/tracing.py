@@ -5,7 +5,7 @@ bytes as the second. Only attention's last two blocks run in full. So a trace ta
 for a deep model or a long record.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -120,9 +120,8 @@ class _TracedModel:
         self._rest_of_output: tuple[None, ...] | None = None  # if a layer returns a tuple
 
         skipped: set[nn.Parameter] = set()
-        for index, (layer, representative) in enumerate(
-            zip(lm.layers, _representatives(lm), strict=True)
-        ):
+        for index, representative in enumerate(_representatives(lm)):
+            layer = lm.layers[index]
             layer.register_forward_pre_hook(partial(self._record_start, index))
             if representative is None:
                 layer.register_forward_hook(self._record_output)
@@ -225,16 +224,14 @@ def _representatives(lm: CausalLM) -> list[int | None]:
     This is the second layer of a kind, because the first also creates tables that the others share.
     """
     types = getattr(lm.config.get_text_config(), "layer_types", None) or []
-    seen: Counter[Hashable] = Counter()
-    second: dict[Hashable, int] = {}
+    earlier: defaultdict[Hashable, list[int]] = defaultdict(list)  # the layers of each kind
     layers, representatives, has_gradient = lm.layers, [], False
     for index, layer in enumerate(layers):
         has_gradient |= any(parameter.requires_grad for parameter in layer.parameters())
         kind = _signature(layer), has_gradient, tuple(types[index : index + 1])
-        representatives.append(second.get(kind) if layer is not layers[-1] else None)
-        seen[kind] += 1
-        if seen[kind] == 2:
-            second[kind] = index
+        can_skip = len(earlier[kind]) >= 2 and layer is not layers[-1]
+        representatives.append(earlier[kind][1] if can_skip else None)
+        earlier[kind].append(index)
     return representatives
 
 

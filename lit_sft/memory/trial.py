@@ -34,8 +34,7 @@ def verify_budget(
 ) -> Budget:
     """Return `budget`, or the first smaller one that runs on every rank. This is a collective.
 
-    If none runs, return the smallest, because the trial takes a little more memory than a real
-    step.
+    If none runs, return the smallest, because a real step takes a little less memory than a trial.
     """
     longest = planner.workload.longest
     while any_rank(_runs_out_of_memory(budget, planner, kernels, device)):

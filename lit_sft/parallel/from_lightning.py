@@ -109,10 +109,9 @@ def _from_ddp(theirs: DDPStrategy) -> SFTStrategy:
 
 
 def _from_fsdp(theirs: FSDPStrategy) -> SFTStrategy:
-    # FSDP2 always does this
-    options = [name for name in theirs.kwargs if name != "use_orig_params"]
-    if options:
-        raise _unsupported_option(theirs, options[0])
+    for name in theirs.kwargs:
+        if name != "use_orig_params":  # FSDP2 always uses the original parameters
+            raise _unsupported_option(theirs, name)
     if theirs._activation_checkpointing_kwargs:
         raise _unsupported_option(theirs, "activation_checkpointing_policy")
     return _copy_options(FSDP(), theirs, ["kwargs"])

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lit_sft.errors import UserError, require
 from lit_sft.lazy import LazyTensors, ShardedTensors
-from lit_sft.parallel.parts import Parts, gather, take, unsharded_shape
+from lit_sft.parallel.parts import Parts, gather, take
 from lit_sft.storage.checkpoint import OptimizerState
 
 
@@ -63,12 +63,11 @@ def read(
             if kind == "step":
                 state.updates = max(state.updates, int(value))
             elif value is not None:
-                shape = unsharded_shape(value, parts.get(parameter))
+                shape = parts[parameter].unsharded_shape if parameter in parts else value.shape
                 templates.setdefault(kind, {})[name] = value.new_empty(shape, device="meta")
+    tensors_class = ShardedTensors if parts else LazyTensors
     for kind, template in templates.items():
-        state.moments[kind] = (ShardedTensors if parts else LazyTensors)(
-            template, partial(moment, kind)
-        )
+        state.moments[kind] = tensors_class(template, partial(moment, kind))
     if scaler:
         state.loss_scale = scaler.get_scale()
         state.clean_steps = scaler.state_dict()["_growth_tracker"]

@@ -23,10 +23,6 @@ class Part:
 Parts = dict[nn.Parameter, Part]  # parameters that are not listed are unsharded in every process
 
 
-def unsharded_shape(local: Tensor, part: Part | None) -> torch.Size:
-    return part.unsharded_shape if part else local.shape
-
-
 def gather(local: Tensor, part: Part | None) -> Tensor:
     """Return a copy of the unsharded tensor on the host. This is a collective."""
     if part is None:

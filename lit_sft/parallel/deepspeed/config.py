@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from jsonargparse import Namespace
@@ -66,21 +66,6 @@ def check_supported(given: FlatConfig, device: torch.device) -> None:
             raise UserError(
                 f"The DeepSpeed config sets {key} to {given[key]}, but {reason}. Remove that key."
             )
-
-
-def micro_batch_size(
-    user: FlatConfig, settings: TrainingSettings, ranks: int
-) -> int | Literal["auto"]:
-    """If lit_sft's size is `auto`, use the size that the user's DeepSpeed config implies."""
-    if settings.micro_batch_size != "auto":
-        return settings.micro_batch_size
-    records = user.get("train_micro_batch_size_per_gpu")
-    packs = user.get("gradient_accumulation_steps")
-    if isinstance(records, int) and records > 0:
-        return records
-    if isinstance(packs, int) and packs > 0:
-        return math.ceil(settings.global_batch_size / (ranks * packs))
-    return "auto"
 
 
 def check_matches_settings(

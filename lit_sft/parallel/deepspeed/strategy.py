@@ -27,12 +27,7 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.trained import FULL
 from lit_sft.models.tuning import trainable
-from lit_sft.parallel.base import (
-    PRECISION_NAMES,
-    ParallelDims,
-    SFTStrategy,
-    TrainingSettings,
-)
+from lit_sft.parallel.base import PRECISION_NAMES, ParallelDims, SFTStrategy, TrainingSettings
 from lit_sft.parallel.deepspeed import config as deepspeed_config
 from lit_sft.parallel.deepspeed import state as deepspeed_state
 from lit_sft.parallel.deepspeed.config import ZERO
@@ -119,9 +114,8 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
     def connect(self, model: Any) -> None:
         super().connect(model)
-        if (
-            self.stage == 3 or model.finetuning == FULL.name
-        ):  # stages 1 and 2 copy the trainable weights
+        # Stages 1 and 2 gather nothing, but they copy the trainable weights.
+        if self.stage == 3 or model.finetuning == FULL.name:
             free_gathered_layers(self.device)
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
@@ -170,7 +164,16 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
     def micro_batch_size(self, settings: TrainingSettings) -> int | Literal["auto"]:
-        return deepspeed_config.micro_batch_size(self._user_config, settings, self.world_size)
+        """If lit_sft's size is `auto`, use the size that the user's DeepSpeed config implies."""
+        if settings.micro_batch_size != "auto":
+            return settings.micro_batch_size
+        records = self._user_config.get("train_micro_batch_size_per_gpu")
+        packs = self._user_config.get("gradient_accumulation_steps")
+        if isinstance(records, int) and records > 0:
+            return records
+        if isinstance(packs, int) and packs > 0:
+            return math.ceil(settings.global_batch_size / (self.world_size * packs))
+        return "auto"
 
     def setup_environment(self) -> None:
         DDPStrategy.setup_environment(self)  # DeepSpeedStrategy's version refuses a CPU
@@ -180,12 +183,9 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 
         self._adapt_to_cpu()
         DDPStrategy.setup_distributed(self)
-        ranks = {
-            "RANK": self.global_rank,
-            "LOCAL_RANK": self.local_rank,
-            "WORLD_SIZE": self.world_size,
-        }
-        os.environ.update({name: str(value) for name, value in ranks.items()})
+        os.environ["RANK"] = str(self.global_rank)
+        os.environ["LOCAL_RANK"] = str(self.local_rank)
+        os.environ["WORLD_SIZE"] = str(self.world_size)
         deepspeed.init_distributed(self.process_group_backend, dist_init_required=False)
 
     def parallelize(self, lm: CausalLM, values: Tensors) -> None:
@@ -223,12 +223,20 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             layer.register_forward_hook(partial(_gather_on_access, False), always_call=True)
 
     def setup(self, trainer: pl.Trainer) -> None:
+        import deepspeed
+
         super().setup(trainer)
         self._trains = trainer.training
         if not self._trains and self.stage < 3:
             return  # stages 1 and 2 shard nothing that evaluation uses
         try:
-            self._zero = self._initialize_deepspeed()
+            self._zero, *_ = deepspeed.initialize(
+                args=argparse.Namespace(device_rank=self.local_rank),
+                model=self.model,
+                optimizer=self.optimizers[0] if self._trains else None,
+                config=self.config,
+                dist_init_required=False,
+            )
         except (ValueError, AssertionError, TypeError) as error:  # raised for a bad config
             if not self._user_config:
                 raise
@@ -240,18 +248,6 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         if self._trains:  # DeepSpeed made its master weights from half-precision copies
             deepspeed_state.write_masters(self._zero, self._parameters, self._values)
             self._values = {}
-
-    def _initialize_deepspeed(self) -> deepspeed_state.DeepSpeedEngine:
-        import deepspeed
-
-        engine, *_ = deepspeed.initialize(
-            args=argparse.Namespace(device_rank=self.local_rank),
-            model=self.model,
-            optimizer=self.optimizers[0] if self._trains else None,
-            config=self.config,
-            dist_init_required=False,
-        )
-        return engine
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Bypass DeepSpeed's wrapper, which must be called for each pack, not for the step."""

@@ -164,9 +164,8 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
                 continue
             is_copy = data_rank > 0 or (tensor_rank > 0 and weight not in slices.views)
             is_copy |= weight is shared and stage > 0
-            self.parts[weight] = Part(
-                shape, slices.views.get(weight, uncut), is_primary=not is_copy
-            )
+            view = slices.views.get(weight, uncut)
+            self.parts[weight] = Part(shape, view, is_primary=not is_copy)
             if weight in slices.summed:
                 self._summed_over[slices.group.mesh.get_group()].append(weight)
             if end_stages and weight is shared:
