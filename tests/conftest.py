@@ -65,6 +65,13 @@ def _no_idle_ranks(request):
         Group.end(2, 3, 4)
 
 
+@pytest.fixture(autouse=True)
+def _freeze_what_earlier_tests_left():
+    """lit_sft collects garbage whenever it drops a model, which would walk all of that again."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def in_tmp_path(tmp_path):
     """Makes `tmp_path` the working folder. Unlike `monkeypatch.chdir`, it leaves `memo` on."""

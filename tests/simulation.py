@@ -7,7 +7,6 @@ Importing this changes the process for good, so only a forked one does.
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("sim")
@@ -48,13 +47,24 @@ class Simulation(TorchDispatchMode):
         return _execute(op, args, kwargs or {})
 
 
-def is_on_device(values):
-    return any(isinstance(x, OnDevice) for x in tree_leaves(values))
+def _tensors_in(value):
+    """This and `_map` do the job of torch's pytree, which would take most of a test's time."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _map(kind, function, value):
+    if isinstance(value, dict):
+        return {key: _map(kind, function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)([_map(kind, function, item) for item in value])
+    return function(value) if isinstance(value, kind) else value
 
 
 def _execute(op, args, kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-    reads_device = is_on_device(tensors)
+    tensors = _tensors_in([*args, *kwargs.values()])
+    reads_device = any(isinstance(x, OnDevice) for x in tensors)
     target = kwargs.get("device")
     writes_device = reads_device if target is None else torch.device(target).type == DEVICE.type
     if not (reads_device or writes_device):
@@ -69,11 +79,11 @@ def _execute(op, args, kwargs):
     if mixes or by_mask or kind in _READING or (crosses and not kwargs.get("non_blocking")):
         waits.append(op)
 
-    host_args, host_kwargs = tree_map_only(OnDevice, lambda x: x.contents, (args, kwargs))
+    host_args, host_kwargs = _map(OnDevice, lambda x: x.contents, (args, kwargs))
     result = op(*host_args, **host_kwargs | ({} if target is None else {"device": "cpu"}))
     if op._schema.is_mutable and torch.is_tensor(result):
         return kwargs.get("out", args[0])
-    return tree_map_only(torch.Tensor, OnDevice, result) if writes_device else result
+    return _map(torch.Tensor, OnDevice, result) if writes_device else result
 
 
 def _empty(size, stride=None, dtype=None, **_):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -42,6 +43,12 @@ def test_a_sample_shows_what_is_learned_and_stays_text(cli, check):
     assert "<reserved_106>[red]a[/b] :smile: \\x1b[2J<reserved_107>⟦标题</s>⟧" in joined
 
 
+def use_ascii():
+    """As PYTHONIOENCODING=ascii would."""
+    sys.stdout.reconfigure(encoding="ascii")
+    sys.stderr.reconfigure(encoding="ascii")
+
+
 def test_an_ascii_locale(cli, models, files):
     arguments = ("--model.name_or_path", models["13b"], "--data.train", files["train"])
-    assert "⟦" in cli.shell("lit_sft", "check", *arguments, env={"PYTHONIOENCODING": "ascii"}).out
+    assert "⟦" in cli("check", *arguments, before=use_ascii).out

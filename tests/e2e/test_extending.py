@@ -9,7 +9,7 @@ import yaml
 from tests import tiny
 from tests.e2e.faults import callback
 from tests.e2e.test_resume import RESUME
-from tests.e2e.test_strategies import SGD, assert_same_run, assert_same_scores
+from tests.e2e.test_strategies import ADAMW, SGD, assert_same_run, assert_same_scores
 from tests.extensions import GRADIENT_HOOKS
 from tests.launching import fork_the_worker
 
@@ -27,11 +27,11 @@ SMOOTHED = (*SGD, "--model", "tests.extensions.Smoothed", "--model.smoothing=0.3
 def test_lightnings_strategy_class_in_a_config(cli, job, alone, name, options, label):
     strategy = {"class_path": f"lightning.pytorch.strategies.{name}", "init_args": options}
     (cli.folder / "stock.yaml").write_text(json.dumps({"trainer": {"strategy": strategy}}))
-    said = cli("fit", "--config", "stock.yaml", *job(), "--run=run", ranks=2).text
+    said = cli("fit", "--config", "stock.yaml", *job(), *ADAMW, "--run=run", ranks=2).text
     assert f"{label} on 2 × cpu" in said
-    assert_same_run(cli, alone("13b"))
+    assert_same_run(cli, alone("13b", *ADAMW))
     assert f"{label} on 2" in cli("test", "--run=run", "--data.micro_batch_size=1", ranks=2).text
-    assert_same_scores(cli, alone("13b"), "test")
+    assert_same_scores(cli, alone("13b", *ADAMW), "test")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp", "tp", "pp"])
@@ -42,7 +42,7 @@ def test_a_subclasss_loss_and_the_hooks_hold_under_a_strategy(cli, job, alone, s
     assert tiny.distance(cli.adapter("run"), alone("13b", *SGD).adapter("run")) > 1e-4
     for rank in (0, 1):
         calls = cli.json(f"hooks-{rank}.json")
-        assert [calls[hook] for hook in GRADIENT_HOOKS] == [calls["packs"], calls["packs"], 6]
+        assert [calls[hook] for hook in GRADIENT_HOOKS] == [calls["packs"], calls["packs"], 3]
         assert calls["on_save_checkpoint"] > 0
 
 
@@ -82,7 +82,7 @@ def test_an_optimizer_that_zero_cannot_split_is_refused(cli, job, optimizer, cau
 
 def test_a_datamodule_that_makes_its_file_in_prepare_data(cli, job):
     data = ("--data", "tests.extensions.Generated", "--data.init_args.count=5")
-    said = cli("fit", *job(), *data, "--data.train=made.json", "--run=run", ranks=2).text
+    said = cli("fit", *job(), *data, "--data.train=made.json", *SGD, ranks=2).text
     assert "train: 5 records" in said
 
 

@@ -40,7 +40,6 @@ def by_one_process(job, tmp_path_factory):
         if name.endswith(UNSEEN_END):
             tiny.make_unseen(model, [1])
         arguments = ("fit", *job(), *recipe, "--model.name_or_path", model, "--run=run")
-        arguments += ("--trainer.max_epochs=1",)
         one(*arguments, "--data.micro_batch_size=3")
         return arguments, one
 

@@ -14,7 +14,7 @@ from lit_sft.parallel import ModelParallel
 from lit_sft.parallel.base import SFTStrategy
 from tests import tiny
 from tests.cases import RUNS_ALL, spare
-from tests.e2e.test_strategies import SGD
+from tests.e2e.test_strategies import SGD, TWO_EPOCHS
 from tests.launching import LIMIT, ROOT
 from tests.python_job import PythonJob
 
@@ -134,5 +134,6 @@ def fit_test_and_fit(job, strategy):
 )
 def test_fit_test_and_fit_again_under_a_strategy(cli, alone, models, files, strategy):
     cli.call(fit_test_and_fit, PythonJob(models["13b"], files), strategy, ranks=2)
-    unbroken = alone("13b", *SGD, "--model.lora.dropout=0.1", "--model.lr_schedule=constant")
+    settings = (*SGD, TWO_EPOCHS, "--model.lora.dropout=0.1", "--model.lr_schedule=constant")
+    unbroken = alone("13b", *settings)
     assert tiny.distance(cli.adapter("run"), unbroken.adapter("run")) < 1e-5

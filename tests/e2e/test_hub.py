@@ -81,13 +81,12 @@ def test_a_revision_is_loaded_stored_and_taken_from_an_adapter(cli, job, alone, 
 
 
 def test_a_local_model_needs_no_network(cli, job, models):
-    """The folder is as ModelScope leaves it."""
+    """The folder is as ModelScope leaves it. test_wheel.py shows that no import asks either."""
     model = shutil.copytree(models["13b"], cli.folder / "baichuan-inc/Baichuan2-13B-Chat")
     for name in (".msc", ".mdl", ".mv", "configuration.json"):
         (model / name).write_text('{"framework": "pytorch", "task": "text-generation"}')
     local = ("--model.name_or_path=baichuan-inc/Baichuan2-13B-Chat", "--config=qlora")
     with hub.serve(cli.folder) as (address, asked):
-        env = hub.environment(address, cli.folder / "home")
-        cli.shell("lit_sft", "fit", *job(), *local, env=env)
+        cli("fit", *job(), *local, "--trainer.max_steps=1", **at(address, cli))
         cli("export", "--out=merged", **at(address, cli))
     assert asked == []

@@ -83,6 +83,7 @@ def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(
     monkeypatch, tmp_path, capsys
 ):
     monkeypatch.setattr(processes, "_PRELOADED", ["tests.preload"])  # the fork server is shared
+    monkeypatch.setattr(processes, "_GRACE", 0)  # or it waits for a rank with the same error
     monkeypatch.setattr(processes, "_rank", rank_with_broken_strategies)
     monkeypatch.setattr(doctor_module, "tempfile", SimpleNamespace(mkdtemp=lambda **_: tmp_path))
     monkeypatch.setattr(console.out, "width", 120)

@@ -16,7 +16,6 @@ from tests.launching import ROOT, fork_the_worker, until
 
 LAUNCHERS = {
     "torchrun": "torchrun --nproc-per-node 2 --master-port {} -m -- lit_sft",
-    "deepspeed": "deepspeed --num_gpus 2 --master_port {} --module lit_sft",
     "accelerate": "accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 "
     "--main_process_port {} -m lit_sft",
 }
@@ -24,12 +23,34 @@ LAUNCHERS = {
 
 @pytest.mark.parametrize(
     ("launcher", "strategy"),
-    [("torchrun", "fsdp"), ("deepspeed", "zero3"), spare("accelerate", "ddp")],
+    [("torchrun", "fsdp"), spare("accelerate", "ddp")],
 )
 def test_a_launcher(cli, job, alone, launcher, strategy):
     command = LAUNCHERS[launcher].format(cli.port).split()
     said = cli.shell(*command, "fit", "--config", strategy, *job(), *SGD, "--run", "run").text
     assert "on 2 × cpu" in said
+    assert_same_run(cli, alone("13b", *SGD))
+
+
+RECORDER = """
+import json, os, sys
+with open(f"rank-{os.environ['RANK']}.json", "w") as file:
+    json.dump({"environment": dict(os.environ), "arguments": sys.argv[1:]}, file)
+"""
+
+
+def test_deepspeeds_launcher(cli, job, alone):
+    """It starts a module that records what it is given. Forked ranks, which need not import
+    anything, then run the program with that."""
+    (cli.folder / "recorder.py").write_text(RECORDER)
+    launcher = ("deepspeed", "--num_gpus", 2, "--master_port", cli.port, "--module", "recorder")
+    cli.shell(*launcher, "fit", "--config=zero3", *job(), *SGD, "--run=run")
+    first, second = (cli.json(f"rank-{rank}.json") for rank in (0, 1))
+    assert first["arguments"][0] == "--local_rank=0"
+    assert second["arguments"] == ["--local_rank=1", *first["arguments"][1:]]
+    result = cli.launch_in([first["environment"], second["environment"]], *first["arguments"])
+    assert result.codes == [0, 0], result.text
+    assert "on 2 × cpu" in result.text
     assert_same_run(cli, alone("13b", *SGD))
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.e2e.test_strategies import ADAMW, SGD, assert_same_run, assert_same_scores
+from tests.e2e.test_strategies import ADAMW, SGD, TWO_EPOCHS, assert_same_run, assert_same_scores
 
 TP, PP = ("--config", "tp"), ("--config", "pp")
 SEQUENCE = (*TP, "--trainer.strategy.sequence", "true")
@@ -15,11 +15,12 @@ ALL = (*SGD, "--model.lora.targets=all", "--model.lora.dropout=0.1")
 @pytest.mark.parametrize(("model", "ranks"), [("13b", 2), ("13b", 4), ("7b", 2)])
 @pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])
 def test_the_same_adapter_and_scores(cli, job, alone, layout, ranks, model):
-    cli("fit", *layout, *job(model), *ALL, "--run", "run", ranks=ranks)
-    assert_same_run(cli, alone(model, *ALL))
+    recipe = (*ALL, TWO_EPOCHS) if model == "13b" else ALL
+    cli("fit", *layout, *job(model), *recipe, "--run", "run", ranks=ranks)
+    assert_same_run(cli, alone(model, *recipe))
     if ranks == 2:
         cli("test", "--run", "run", "--data.micro_batch_size", 1, ranks=ranks)
-        assert_same_scores(cli, alone(model, *ALL), "test")
+        assert_same_scores(cli, alone(model, *recipe), "test")
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_the_llama_family_with_biases_ties_and_beams(cli, job, kind, changes):
     for name in filter(lambda name: name.endswith(".bias"), weights):
         weights[name] = 0.1 * torch.randn(weights[name].shape, generator=generator)
     save_file({name: tensor.clone() for name, tensor in weights.items()}, file)
-    fit = ("fit", *job(), *ALL, "--model.name_or_path", model, "--trainer.max_epochs=1")
+    fit = ("fit", *job(), *ALL, "--model.name_or_path", model)
     cli(*fit, "--model.generation.num_beams=2", "--run", "one")
     cli(*fit, "--model.generation.num_beams=2", *TP, *PP, "--run", "four", ranks=4)
     assert tiny.distance(cli.adapter("one"), cli.adapter("four")) < 1e-5

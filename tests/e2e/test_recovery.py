@@ -8,7 +8,7 @@ from lit_sft.memory import budget
 from lit_sft.models.nn import recompute
 from tests.cases import spare
 from tests.e2e.faults import callback
-from tests.e2e.test_strategies import ADAMW, assert_same_run
+from tests.e2e.test_strategies import ADAMW, TWO_EPOCHS, assert_same_run
 from tests.launching import replace
 
 
@@ -38,13 +38,13 @@ def test_a_later_failure_ends_all_ranks_with_a_command_that_resumes(
     cli, job, alone, strategy, rank
 ):
     scarce = callback("Scarce", tokens=40 if strategy != "pp" else 0, step=3, rank=rank)
-    fit = ("fit", f"--config={strategy}", *job(), *ADAMW, *scarce, "--run=run")
+    fit = ("fit", f"--config={strategy}", *job(), *ADAMW, TWO_EPOCHS, *scarce, "--run=run")
     said = cli.fails(*fit, ranks=2)
     assert "cannot repeat a step" in said
     _, *command = shlex.split(said.splitlines()[-1])
     assert "--data.micro_batch_size" in command
     cli(*command, *["--trainer.callbacks=[]"] * (strategy == "pp"), ranks=2)
-    assert_same_run(cli, alone("13b", *ADAMW))
+    assert_same_run(cli, alone("13b", *ADAMW, TWO_EPOCHS))
 
 
 def test_a_loss_with_a_collective_is_not_traced(cli, job, alone):

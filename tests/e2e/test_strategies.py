@@ -13,15 +13,17 @@ from tests import tiny
 from tests.cases import spare
 from tests.e2e.faults import callback
 
+# Both recipes take three steps. Each strategy also has a test in which a second epoch follows.
+ONE_EPOCH, TWO_EPOCHS = "--trainer.max_epochs=1", "--trainer.max_epochs=2"
 # AdamW and clipping would each hide a gradient of the wrong scale.
 SGD = (
-    *("--model.optimizer=sgd", "--model.learning_rate=0.05"),
+    *(ONE_EPOCH, "--model.optimizer=sgd", "--model.learning_rate=0.05"),
     *("--trainer.gradient_clip_val=0", "--model.lora.dropout=0"),
 )
 # With dropout on, and with packs that share other prefixes than those of `alone` do.
 ADAMW = (
     *("--trainer.gradient_clip_val=0.1", "--model.weight_decay=0.1", "--model.lora.targets=all"),
-    *("--model.lora.dropout=0.1", "--data.micro_batch_size=auto"),
+    *(ONE_EPOCH, "--model.lora.dropout=0.1", "--data.micro_batch_size=auto"),
 )
 ZERO = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 STRATEGIES = ["ddp", *ZERO, "fsdp"]
@@ -45,7 +47,7 @@ def assert_same_run(cli, one):
     assert ours == pytest.approx(theirs, abs=1e-5)
 
 
-@pytest.mark.parametrize("recipe", [SGD, ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("recipe", [SGD, (*ADAMW, TWO_EPOCHS)], ids=["sgd", "adamw"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
     """test_families.py has other models."""
@@ -73,7 +75,7 @@ def conversations(tmp_path_factory):
     train = json.dumps([{"path": one, "weight": 1}, {"path": two, "weight": 1}])
     return (
         *("--data.train", train, "--data.val", val, "--data.max_length=200"),
-        *("--data.chat_template", tiny.template("thinking"), "--trainer.max_epochs=1"),
+        *("--data.chat_template", tiny.template("thinking")),
     )
 
 
@@ -121,11 +123,12 @@ def test_half_precision_is_close(cli, job, alone, strategy, precision):
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", spare("zero3"), "fsdp"])
 def test_fp16_may_skip_a_step_but_not_all(cli, job, strategy):
     arguments = ("fit", "--config", strategy, *job(), "--trainer.precision", "16-mixed")
-    once = callback("Poison", step=1, steps=1, gradient=True)
+    once = (*callback("Poison", step=1, steps=1, gradient=True), ONE_EPOCH)
     assert "Step 2 overflowed" in cli(*arguments, *once, "--run", "run", ranks=2).text
     saved = torch.load(cli.folder / "run/checkpoints/last.ckpt", weights_only=True)["optimizer"]
-    assert (saved["updates"], saved["loss_scale"]) == (5, 2**15)
+    assert (saved["updates"], saved["loss_scale"]) == (2, 2**15)
     always = (*callback("Poison", step=0, gradient=True), "--trainer.max_epochs", 9)
+    always += ("--trainer.check_val_every_n_epoch=9", "--data.micro_batch_size=4")
     assert "12 steps in a row" in cli.fails(*arguments, *always, ranks=2)
 
 
@@ -194,7 +197,8 @@ def test_no_rank_holds_the_whole_model(cli, job, strategy):
         "--config",
         strategy,
     )
-    cli("fit", *job(), *arguments, *callback("Census"), "--trainer.max_epochs=1", ranks=2)
+    brief = ("--trainer.max_steps=1", "--model.generation.max_new_tokens=2")
+    cli("fit", *job(), *arguments, *callback("Census"), *brief, ranks=2)
     whole = 2 * sum(t.numel() for t in load_file(f"{model}/model.safetensors").values())
     for rank in (0, 1):
         before, after = cli.json(f"census-{rank}.json")

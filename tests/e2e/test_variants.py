@@ -5,22 +5,20 @@ import pytest
 from tests import tiny
 from tests.e2e.faults import callback
 from tests.e2e.test_resume import RESUME
-from tests.e2e.test_strategies import ADAMW, assert_same_run, assert_same_scores
+from tests.e2e.test_strategies import ADAMW, ONE_EPOCH, assert_same_run, assert_same_scores
 
 # On the MLP a few gradients are close to AdamW's epsilon, where it magnifies their rounding.
 QKV = "--model.lora.targets=qkv"
 QLORA = ("--config", "qlora", QKV)
-DORA = ("--model.lora.use_dora=true", "--model.lora.use_rslora=true")
+DORA = ("--model.lora.use_dora=true", "--model.lora.use_rslora=true", ONE_EPOCH)
 
 
 @pytest.mark.parametrize(
     ("strategy", "mode"),
-    [
-        *(("ddp", "selective"), ("zero2", "offload"), ("zero3", "full"), ("zero3", "selective")),
-        *(("fsdp", "full"), ("fsdp", "selective")),
-    ],
+    [("ddp", "selective"), ("zero2", "offload"), ("zero3", "selective"), ("fsdp", "selective")],
 )
 def test_recomputation(cli, job, alone, strategy, mode):
+    """test_families.py has full recomputation under each of these strategies."""
     arguments = ("--config", strategy, *job(), *ADAMW, "--model.recompute", mode)
     cli("fit", *arguments, "--run", "run", ranks=2)
     assert_same_run(cli, alone("13b", *ADAMW))

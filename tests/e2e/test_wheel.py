@@ -1,9 +1,12 @@
 """The package as it is installed, away from the checkout."""
 
+from tests import hub
 from tests.launching import ROOT
 
 
-def test_the_wheel_runs_the_demo_from_an_empty_folder(cli, models, tmp_path_factory):
+def test_the_wheel_runs_the_demo_from_an_empty_folder_with_no_network(
+    cli, models, tmp_path_factory
+):
     site = tmp_path_factory.mktemp("site")
     pip = ("python", "-m", "pip", "--disable-pip-version-check")
     offline = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -13,8 +16,12 @@ def test_the_wheel_runs_the_demo_from_an_empty_folder(cli, models, tmp_path_fact
     where = cli.shell("python", "-c", "import lit_sft; print(lit_sft.__file__)", env=env).out
     assert where.startswith(str(site))
     small = ("--model.name_or_path", models["13b"], "--trainer.max_steps=2", "--run=run")
-    demo = ("fit", "--config", "zero2", "--config", "demo", "--trainer.devices", 1)
-    cli.shell(site / "bin/lit_sft", *demo, *small, "--trainer.accelerator=cpu", env=env)
+    demo = ("fit", "--config", "qlora", "--config", "demo", "--trainer.devices", 1)
+    # QLoRA imports bitsandbytes, which would ask the hub for a kernel.
+    with hub.serve(cli.folder) as (address, asked):
+        env |= hub.environment(address, tmp_path_factory.mktemp("home"))
+        cli.shell(site / "bin/lit_sft", *demo, *small, "--trainer.accelerator=cpu", env=env)
+    assert asked == []
     assert cli.json("run/train_results.json")["steps"] == 2
 
 
