@@ -118,11 +118,11 @@ class OneOverflow(Callback):
 
 
 class Gathered(Callback):
-    """No fault: notes the bytes of this process's moments, and of the lazy tensors that it has
+    """No fault: notes the bytes of this process's moments, and of the gathered tensors that it has
     held at once."""
 
     def on_train_end(self, trainer, module):
-        living, most, read = weakref.WeakValueDictionary(), [0], lazy.LazyTensors.__getitem__
+        living, most, read = weakref.WeakValueDictionary(), [0], lazy.ShardedTensors.gather
 
         def watched(tensors, name):
             tensor = read(tensors, name)
@@ -130,7 +130,7 @@ class Gathered(Callback):
             most.append(sum(held.nbytes for held in living.values()))
             return tensor
 
-        with patch.object(lazy.LazyTensors, "__getitem__", watched):
+        with patch.object(lazy.ShardedTensors, "gather", watched):
             trainer.save_checkpoint("again.ckpt")
             module.save_model("again")
         states = trainer.optimizers[0].state.values()

@@ -77,7 +77,7 @@ def test_a_models_file_that_is_cut_short(cli, job, models, name):
     if "index" in name:  # which is read only if there is no single file
         (model / "model.safetensors").unlink()
     message = cli.refuses("fit", *job(), "--model.name_or_path", model)
-    assert f"{model / name} is cut short" in message
+    assert f"{model / name} is truncated" in message
     assert not (cli.folder / "logs").exists()
 
 

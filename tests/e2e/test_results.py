@@ -151,14 +151,14 @@ def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, opti
 
 
 class OneAfterTheOther(Callback):
-    """Rank 1 starts only when rank 0 has finished its 10 records, and goes on only as each of its
-    own is saved."""
+    """After its first record, rank 1 waits until rank 0 has finished its 10, and goes on only as
+    each of its own is saved."""
 
     def on_predict_batch_start(self, trainer, module, batch, number):
         def saved():
             return (Path("run/predict-base") / PARTIAL).read_bytes().count(b"\n")
 
-        if trainer.global_rank == 1:
+        if trainer.global_rank == 1 and number > 0:
             until(lambda: saved() == 10 + number)
 
 

@@ -12,12 +12,12 @@ from tests import tiny
 
 
 def test_the_answers_that_were_cut_off_are_counted_and_marked(python, cli, logged, monkeypatch):
-    take = Request.take
+    add_token = Request.add_token
 
     def stop_after_long_prompts(request, token, stop):
-        take(request, stop[0] if request.sample.prompt_length > 20 else 50, stop)
+        add_token(request, stop[0] if request.sample.prompt_length > 20 else 50, stop)
 
-    monkeypatch.setattr(Request, "take", stop_after_long_prompts)
+    monkeypatch.setattr(Request, "add_token", stop_after_long_prompts)
     inputs = ["rain", "rain in town " * 9, "noon"]
     rows = [{"input": text, "output": "ships", "source": text[:6]} for text in inputs]
     data = python.data(test=tiny.write(Path("a.json"), rows))

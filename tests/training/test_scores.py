@@ -91,7 +91,7 @@ def test_a_metric_as_an_object_and_with_no_value(python, cli, logged):
     module = python.module(metrics=["exact-match", Undefined()])
     assert module.hparams.metrics == ["exact-match"]
     python.ours(run="run").test(module, python.data(), verbose=False)
-    assert "cannot remember Undefined" in logged.text
+    assert "cannot store Undefined" in logged.text
     assert "Undefined is nan" in logged.text
     assert "NaN" not in Path("run/test-base/predict_results.json").read_text()
 
