@@ -35,7 +35,7 @@ class WithMomentum(SFTModule):
 
 
 class WithNAdam(SFTModule):
-    """Its optimizer keeps one number for a whole parameter, which ZeRO cannot split."""
+    """Its optimizer keeps one number for an entire parameter, which ZeRO cannot split."""
 
     def configure_optimizers(self):
         return torch.optim.NAdam(self.lm.trainable.values(), 0.002)

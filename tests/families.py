@@ -77,15 +77,15 @@ UNPACKED = {
     "mamba": {"state_size": 4},
 }
 
-_TOWER = {"hidden_size": 16, "intermediate_size": 32}
+_ENCODER = {"hidden_size": 16, "intermediate_size": 32}
 _LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
-_TOWERS = {
+_QWEN_ENCODER = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
+_ENCODERS = {
     "gemma3": _LAYER | {"image_size": 28, "patch_size": 14},
     "gemma4": _LAYER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
-    "qwen3_5": _QWEN_TOWER | {"patch_size": 2},
-    "qwen3_5_moe": _QWEN_TOWER | {"patch_size": 2},
+    "qwen3_5": _QWEN_ENCODER | {"patch_size": 2},
+    "qwen3_5_moe": _QWEN_ENCODER | {"patch_size": 2},
 }
 
 
@@ -93,14 +93,16 @@ def make(name, folder):
     kind = name.partition("-")[0]
     text = tiny.sizes(kind) | (PACKED | UNPACKED)[name]
     torch.manual_seed(0)
-    if kind in _TOWERS:
-        config = AutoConfig.for_model(kind, text_config=text, vision_config=_TOWER | _TOWERS[kind])
+    if kind in _ENCODERS:
+        config = AutoConfig.for_model(
+            kind, text_config=text, vision_config=_ENCODER | _ENCODERS[kind]
+        )
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **text))
     with torch.no_grad():
         for key, weight in model.state_dict().items():
-            if weight.dim() == 1:  # norms and biases start at values that would hide a fault
+            if weight.dim() == 1:  # norms and biases start at values that would hide a bug
                 weight += 0.1 * torch.randn_like(weight)
             elif key.endswith(("mlp.gate.weight", "router.proj.weight")):
                 # Two of the first four always score above 0, so the fifth never gets a token.

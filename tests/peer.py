@@ -14,5 +14,5 @@ for line in sys.stdin:
         folder, attn_implementation="eager", output_loading_info=True
     )
     assert not any(module.startswith("lit_sft") for module in sys.modules)
-    faults = sorted(str(fault) for kind in report.values() for fault in kind)
-    print(json.dumps([faults, model(torch.tensor([ids])).logits[0].tolist()]), flush=True)
+    problems = sorted(str(problem) for kind in report.values() for problem in kind)
+    print(json.dumps([problems, model(torch.tensor([ids])).logits[0].tolist()]), flush=True)

@@ -26,7 +26,7 @@ class PythonJob:
     def ours(self, **options):
         return Trainer(**{"accelerator": "cpu", "max_epochs": 2} | options)
 
-    def stock(self, **options):
+    def lightnings(self, **options):
         usual = {"accelerator": "cpu", "max_epochs": 2, "gradient_clip_val": 1.0}
         return lightning.Trainer(**usual | {"enable_progress_bar": False} | options)
 

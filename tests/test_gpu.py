@@ -77,8 +77,8 @@ def test_other_families_learn_what_they_do_on_a_cpu(name, tmp_path):
     torch.testing.assert_close(results, wanted, atol=1e-3, rtol=1e-3, check_device=False)
 
 
-def test_doctor_finds_no_fault(cli):
-    """It runs each strategy on all cards in half precision, and so on the flash path."""
+def test_doctor_finds_no_problem(cli):
+    """It runs each strategy on all GPUs in half precision, and so on the flash path."""
     result = cli.finish(cli.start("lit_sft", "doctor"), limit=580)
     assert result.codes == [0], result.text
 
@@ -102,7 +102,7 @@ def test_a_strategy_on_the_gpus_that_there_are(cli, job, strategy, finetuning):
 @pytest.mark.parametrize(("recipe", "gigabytes"), [("qlora", 24), ("baichuan2_13b", 40)])
 def test_the_13b_shape_trains_within_memory(cli, models, recipe, gigabytes):
     if torch.cuda.get_device_properties(0).total_memory < gigabytes * 1e9:
-        pytest.skip(f"needs a card of {gigabytes} GB")
+        pytest.skip(f"needs a GPU of {gigabytes} GB")
     model = random_model("13b", cli.folder / "model", f"{models['13b']}/tokenizer.model")
     longest = [{"instruction": "title", "input": "rain in town " * 999, "output": "rain"}] * 24
     cli.shell(

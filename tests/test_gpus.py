@@ -1,4 +1,4 @@
-"""Cards and drivers that this build of torch cannot use. Here torch is told what it would find."""
+"""GPUs and drivers that this build of torch cannot use. Here torch is told what it would find."""
 
 import logging
 import os
@@ -45,12 +45,12 @@ def pretend(monkeypatch, tmp_path):
         ((12, 0), ["sm_90a", "compute_90"], None),
     ],
 )
-def test_a_card_that_the_build_has_no_code_for(pretend, capability, build, advice):
-    pretend(get_device_capability=capability, get_arch_list=build, get_device_name="card")
+def test_a_gpu_that_the_build_has_no_code_for(pretend, capability, build, advice):
+    pretend(get_device_capability=capability, get_arch_list=build, get_device_name="GPU")
     if advice is None:
         assert gpus.check_architectures([GPU]) is None
     else:
-        with pytest.raises(UserError, match=f"no code for the card(.|\n)*{advice}"):
+        with pytest.raises(UserError, match=f"no code for the GPU(.|\n)*{advice}"):
             gpus.check_architectures([GPU])
 
 
@@ -66,7 +66,7 @@ def test_a_driver_that_is_too_old_is_named_as_the_trainer_is_made(pretend, monke
         Trainer()
 
 
-def test_a_cpu_build_beside_a_card(pretend, caplog):
+def test_a_cpu_build_beside_a_gpu(pretend, caplog):
     pretend(built_for=None, is_available=False)
     with caplog.at_level(logging.WARNING, "lit_sft"):
         Trainer()
@@ -75,7 +75,7 @@ def test_a_cpu_build_beside_a_card(pretend, caplog):
         Trainer(accelerator="cuda")
 
 
-def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypatch):
+def test_a_gpu_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypatch):
     pretend(is_available=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert "cannot start CUDA 13.0 on the driver 535.54" in gpus.unused_gpus_message()
@@ -84,7 +84,7 @@ def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("card", "teraflops"),
+    ("gpu", "teraflops"),
     [
         ("NVIDIA H100 80GB HBM3", 989),
         ("NVIDIA H100 PCIe", 756),
@@ -99,7 +99,7 @@ def test_a_card_that_cuda_does_not_find_unless_the_user_hid_it(pretend, monkeypa
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
-def test_a_peak_is_known_or_not_guessed(pretend, models, card, teraflops):
-    pretend(built_for=None, get_device_name=card)
+def test_a_peak_is_known_or_not_guessed(pretend, models, gpu, teraflops):
+    pretend(built_for=None, get_device_name=gpu)
     lm = build_model(ModelSpec(models["13b"], Lora()), dtype=torch.bfloat16)
     assert peak_flops(lm, GPU, devices=8) == (teraflops and 8 * teraflops * 1e12)

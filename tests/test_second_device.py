@@ -113,7 +113,7 @@ def train_on_the_simulated_device():
     replace(trainer_options, "choose_strategy", lambda *_: SingleDevice(simulation.DEVICE))
 
 
-def test_the_whole_command_with_validation_and_a_resume(cli, job):
+def test_the_entire_command_with_validation_and_a_resume(cli, job):
     fit = ("fit", *job(), "--data.micro_batch_size=auto", "--model.lr_schedule=constant")
     cli(*fit, "--run=cpu")
     there = {"before": train_on_the_simulated_device}

@@ -34,7 +34,7 @@ from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.tuning.lora import Lora
 
 ASSETS = Path(__file__).parent / "assets"
-FAULTS = ASSETS / "faults"
+INPUTS = ASSETS / "inputs"
 VOCABULARY = 320
 WORDS = ["the", "rain", "in", "town", "stops", "trains", "and", "ships", "at", "noon", "雨", "停"]
 NEW_TOKENS = ["<正午>", "[SHIPS]"]
@@ -163,20 +163,20 @@ def generate(lm, samples, settings, stop, **capacity):
     return [r.tokens for r in requests], torch.cat([r.losses for r in requests])
 
 
-def form(path, template=None):
+def chat_format(path, template=None):
     return load_chat_format(str(path), template)
 
 
 def template(name):
-    return str(FAULTS / f"{name}.jinja")
+    return str(INPUTS / f"{name}.jinja")
 
 
-def fault_rows(name):
-    return list(map(json.loads, (FAULTS / f"{name}.jsonl").read_bytes().splitlines()))
+def input_rows(name):
+    return list(map(json.loads, (INPUTS / f"{name}.jsonl").read_bytes().splitlines()))
 
 
 def say(*turns):
-    """Messages in OpenAI's form, each from its role and its text."""
+    """Messages in OpenAI's format, each from its role and its text."""
     return [{"role": role, "content": text} for role, text in turns]
 
 
@@ -202,19 +202,19 @@ def record(row):
     return RowParser().parse(row)
 
 
-def encode(form, row):
+def encode(chat_format, row):
     """The one sequence of a record."""
-    (sample,) = merge_sequences(form.answers(record(row)))
+    (sample,) = merge_sequences(chat_format.answers(record(row)))
     return sample
 
 
-def shown(form, sample):
+def shown(chat_format, sample):
     """Its text, with what is learned in ⟦brackets⟧."""
     parts = []
     pairs = zip(sample.ids, sample.labels, strict=True)
     for is_learned, run in groupby(pairs, key=lambda pair: pair[1] != IGNORE):
         ids = [label if is_learned else token for token, label in run]
-        text = form.tokens.decode(ids).replace(BREAK, "")
+        text = chat_format.tokens.decode(ids).replace(BREAK, "")
         parts.append(f"⟦{text}⟧" if is_learned else text)
     return "".join(parts)
 

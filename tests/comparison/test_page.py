@@ -28,10 +28,10 @@ def test_it_sorts_needs_no_network_and_keeps_text_as_text(
     write_results(NAME, after, [1.0] * 57 + [0.5, 3.0, 4.0])
     compare("base", NAME, "--html", "page.html")
 
-    page, asked, faults = browser.new_page(offline=True), [], []
+    page, asked, errors = browser.new_page(offline=True), [], []
     page.on("request", lambda request: asked.append(request.url))
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("pageerror", faults.append)
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", errors.append)
     page.goto((tmp_path / "page.html").as_uri())
 
     def column(number):
@@ -54,4 +54,4 @@ def test_it_sorts_needs_no_network_and_keeps_text_as_text(
     assert page.title() == f"lit_sft: base, {NAME}"
     assert page.locator("#summary thead th").all_text_contents() == ["base", NAME]
     assert (page.locator("script").count(), page.locator("img, b").count()) == (2, 0)
-    assert (asked, faults) == ([page.url], [])
+    assert (asked, errors) == ([page.url], [])

@@ -72,13 +72,13 @@ def test_a_copy_of_the_predictions_is_paired_with_them(runs, compare, tmp_path):
 
 
 def test_the_curves_come_from_the_log_once_the_checkpoints_are_gone(runs, tmp_path):
-    whole = read_losses(Run(runs.folder / "logs/2e-3"))
-    assert (list(whole.training), list(whole.validation)) == ([1, 2, 3, 4, 5, 6], [0, 3, 6])
+    unbroken = read_losses(Run(runs.folder / "logs/2e-3"))
+    assert (list(unbroken.training), list(unbroken.validation)) == ([1, 2, 3, 4, 5, 6], [0, 3, 6])
     copy = tmp_path / "run"
     shutil.copytree(runs.folder / "logs/2e-3", copy, ignore=shutil.ignore_patterns("*.ckpt"))
     logged = read_losses(Run(copy))
-    assert logged.training[6] == pytest.approx(whole.training[6])
-    assert logged.validation == pytest.approx(whole.validation)
+    assert logged.training[6] == pytest.approx(unbroken.training[6])
+    assert logged.validation == pytest.approx(unbroken.validation)
 
 
 def test_the_results_of_release_0_1(compare, tmp_path):

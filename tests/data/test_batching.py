@@ -19,7 +19,7 @@ SMALL = st.integers(1, 9)
 SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=30), min_size=1, max_size=40)
 
 
-def forest_of(sequences):
+def sort(sequences):
     return SortedSequences.of([np.array(ids) for ids in sequences], sharing=True)
 
 
@@ -37,48 +37,52 @@ def test_an_epoch_holds_each_record_once(size, batch, seed, epoch):
 
 
 @given(sequences=SEQUENCES, micro=SMALL, ranks=SMALL, least=SMALL)
-def test_a_step_is_dealt_whole_and_in_lockstep(sequences, micro, ranks, least):
+def test_a_step_is_balanced_with_every_record_and_in_lockstep(sequences, micro, ranks, least):
     size = len(sequences)
-    dealt = balance_step(forest_of(sequences), PackLimit(records=micro), DataShard(0, ranks, least))
-    assert sorted(place for packs in dealt for group in packs for place in group) == [*range(size)]
-    assert [len(packs) for packs in dealt] == [max(least, math.ceil(size / ranks / micro))] * ranks
-    assert max(len(group) for packs in dealt for group in packs) <= micro
+    by_rank = balance_step(sort(sequences), PackLimit(records=micro), DataShard(0, ranks, least))
+    assert sorted(place for packs in by_rank for group in packs for place in group) == [
+        *range(size)
+    ]
+    assert [len(packs) for packs in by_rank] == [
+        max(least, math.ceil(size / ranks / micro))
+    ] * ranks
+    assert max(len(group) for packs in by_rank for group in packs) <= micro
 
 
 @given(sequences=SEQUENCES, tokens=st.integers(1, 99), ranks=SMALL)
 def test_no_pack_passes_a_limit_of_tokens(sequences, tokens, ranks):
-    forest = forest_of(sequences)
-    dealt = balance_step(forest, PackLimit(tokens=tokens), DataShard(0, ranks))
-    groups = [group for packs in dealt for group in packs]
-    assert sorted(place for group in groups for place in group) == forest.everything
-    assert len({len(packs) for packs in dealt}) == 1
+    in_order = sort(sequences)
+    by_rank = balance_step(in_order, PackLimit(tokens=tokens), DataShard(0, ranks))
+    groups = [group for packs in by_rank for group in packs]
+    assert sorted(place for group in groups for place in group) == in_order.everything
+    assert len({len(packs) for packs in by_rank}) == 1
     for group in groups:
-        own = [sequences[forest.sequences[place]] for place in group]
+        own = [sequences[in_order.sequences[place]] for place in group]
         prefixes = {tuple(ids[:end]) for ids in own for end in range(1, len(ids) + 1)}
-        assert forest.tokens(group) == len(prefixes) <= max(tokens, *forest.lengths)
-        assert forest.scores(group) == sum(map(len, prefixes))
+        assert in_order.tokens(group) == len(prefixes) <= max(tokens, *in_order.lengths)
+        assert in_order.scores(group) == sum(map(len, prefixes))
 
 
 def test_records_with_one_long_prefix_go_to_one_rank():
     sequences = [[n % 4] * 400 + [9 + n] * (20 + n % 7) for n in range(64)]
-    forest = forest_of(sequences)
-    dealt = balance_step(forest, PackLimit(tokens=4096), DataShard(0, 4))
-    prompts = [{sequences[forest.sequences[place]][0] for place in group} for (group,) in dealt]
+    in_order = sort(sequences)
+    by_rank = balance_step(in_order, PackLimit(tokens=4096), DataShard(0, 4))
+    prompts = [{sequences[in_order.sequences[place]][0] for place in group} for (group,) in by_rank]
     assert prompts == [{0}, {1}, {2}, {3}]
 
 
 def test_but_not_at_the_price_of_uneven_ranks():
-    forest = forest_of([[0] * 400 + [1 + n] * 50 for n in range(64)])
-    dealt = balance_step(forest, PackLimit(tokens=4096), DataShard(0, 4))
-    assert [len(group) for (group,) in dealt] == [16] * 4
+    in_order = sort([[0] * 400 + [1 + n] * 50 for n in range(64)])
+    by_rank = balance_step(in_order, PackLimit(tokens=4096), DataShard(0, 4))
+    assert [len(group) for (group,) in by_rank] == [16] * 4
 
 
 def test_ranks_get_as_many_tokens_on_csl(reference, real_tokenizer_models):
     maker = step_maker(real_tokenizer_models["13b"], reference / "csl/train.json")
-    for forest in maker.survey():
+    for in_order in maker.survey():
         for limit in (PackLimit(records=8), PackLimit(tokens=2048)):
-            dealt = balance_step(forest, limit, DataShard(0, 8))
-            loads = [sum(map(forest.tokens, packs)) for packs in dealt]
+            by_rank = balance_step(in_order, limit, DataShard(0, 8))
+            loads = [sum(map(in_order.tokens, packs)) for packs in by_rank]
             assert max(loads) < 1.05 * min(loads)
 
 
@@ -129,7 +133,7 @@ def test_an_unfinished_epoch_may_be_collected_on_the_packing_thread(models, file
 @pytest.mark.parametrize(("prefix", "shares"), [(12, False), (40, True)])
 def test_a_prefix_is_shared_only_where_that_saves_more_than_gathering_costs(prefix, shares):
     samples = [tiny.sample([7] * prefix + [10 + n] * (220 - prefix), [2]) for n in range(8)]
-    forest = SortedSequences.of([np.array(s.inputs) for s in samples], True, gather_cost=1 / 16)
-    packed = pack(samples, shares=any(forest.shared))
+    in_order = SortedSequences.of([np.array(s.inputs) for s in samples], True, gather_cost=1 / 16)
+    packed = pack(samples, shares=any(in_order.shared))
     assert packed.spans.gathers == packed.read_spans.gathers == shares
-    assert len(packed.ids) == forest.tokens(forest.everything) == 8 * 220 - 7 * prefix * shares
+    assert len(packed.ids) == in_order.tokens(in_order.everything) == 8 * 220 - 7 * prefix * shares

@@ -127,7 +127,7 @@ def test_raw_text_from_several_columns_of_a_table(tmp_path):
 
 
 def test_letters_of_columns_that_no_prompt_shows():
-    assert after_advice(tiny.FAULTS / "choices.csv", "'B' point at the options in A, B, C, D") == [
+    assert after_advice(tiny.INPUTS / "choices.csv", "'B' point at the options in A, B, C, D") == [
         ["Which of these is a prime?\nA. nine\nB. seven\nC. eight\nD. six", "B"],
         ["Which of these is a metal?\nA. wood\nB. glass\nC. wool\nD. tin", "D"],
     ]
@@ -202,28 +202,28 @@ def test_other_fields_stay_harmless(tmp_path, fields, answers):
 @pytest.mark.parametrize("name", ["system", "history", "reasoning", "tools", "input"])
 def test_a_mapped_column_that_no_source_has_is_an_error(name):
     with pytest.raises(UserError, match=f"maps {name} to 'presona'.*Did you mean persona"):
-        read_files([tiny.FAULTS / "persona.jsonl"], columns={name: "presona"})
+        read_files([tiny.INPUTS / "persona.jsonl"], columns={name: "presona"})
 
 
 def test_an_optional_field_of_a_template_must_be_in_some_record():
     with pytest.raises(UserError, match="maps system to 'presona'"):
-        read_files([tiny.FAULTS / "persona.jsonl"], columns={"system": "{?presona}"})
+        read_files([tiny.INPUTS / "persona.jsonl"], columns={"system": "{?presona}"})
 
 
 def test_one_source_of_several_or_the_test_data_may_lack_a_mapped_column(tmp_path):
     plain = saved(tmp_path, lines([{"instruction": "a", "output": "b"}]))
     mapped = {"columns": {"system": "persona"}}
-    records = read_files([plain, tiny.FAULTS / "persona.jsonl"], **mapped)
+    records = read_files([plain, tiny.INPUTS / "persona.jsonl"], **mapped)
     assert [texts(record)[0] for record in records] == ["a", "You are a night porter."]
     assert read_files([plain], is_for_training=False, **mapped) == records[:1]
     with pytest.raises(UserError, match="no record of"):
         read_files([plain], **mapped)
     with pytest.raises(UserError, match="Did you mean persona"):
         typo = {"system": "presona"}
-        read_files([tiny.FAULTS / "persona.jsonl"], is_for_training=False, columns=typo)
+        read_files([tiny.INPUTS / "persona.jsonl"], is_for_training=False, columns=typo)
 
 
-TICKETS = tiny.fault_rows("unknown-columns")
+TICKETS = tiny.input_rows("unknown-columns")
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_a_guess_for_predict_needs_no_answer(tmp_path):
 
 
 def test_with_several_sources_the_mapping_is_for_one_of_them():
-    sources = [Source("", files=(tiny.FAULTS / "unknown-columns.jsonl",))] * 2
+    sources = [Source("", files=(tiny.INPUTS / "unknown-columns.jsonl",))] * 2
     with pytest.raises(WrongColumns, match="`columns` of its own") as caught:
         list(RecordReader().read(sources))
     assert caught.value.options == ()

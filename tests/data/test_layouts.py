@@ -24,8 +24,8 @@ DIALOGUE = Record(
 )
 
 
-def fault_file(name, **source):
-    return read_files([tiny.FAULTS / name], **source)
+def input_file(name, **source):
+    return read_files([tiny.INPUTS / name], **source)
 
 
 def learned(record):
@@ -65,7 +65,7 @@ def test_each_layout_of_a_dialogue(tmp_path, row):
     ],
 )
 def test_other_layouts(name, texts):
-    assert fault_file(f"{name}.jsonl") == [tiny.record(tiny.dialogue(*own)) for own in texts]
+    assert input_file(f"{name}.jsonl") == [tiny.record(tiny.dialogue(*own)) for own in texts]
 
 
 def test_tags_of_ones_own():
@@ -87,8 +87,8 @@ def test_a_flagged_answer_is_only_context(flag):
 
 def test_which_answers_are_learned():
     for name in ("loss_false.jsonl", "empty_earlier_answer.jsonl"):
-        assert list(map(learned, fault_file(name))) == [["town"]]
-    assert list(map(learned, fault_file("real_chat_shapes.jsonl"))) == [["noon"]] * 4
+        assert list(map(learned, input_file(name))) == [["town"]]
+    assert list(map(learned, input_file("real_chat_shapes.jsonl"))) == [["noon"]] * 4
     assert learned(RowParser(learn="last").parse({"messages": OPENAI})) == ["A2"]
 
 
@@ -101,11 +101,11 @@ def test_a_closing_question_is_counted_in_training_and_answered_in_predict():
 
 
 def test_tools_are_the_same_in_each_spelling_and_kind_of_file(tmp_path):
-    (record,) = fault_file("tools_openai.jsonl")
-    assert fault_file("tools_sharegpt.jsonl") == [record]
+    (record,) = input_file("tools_openai.jsonl")
+    assert input_file("tools_sharegpt.jsonl") == [record]
     assert [message.learned for message in record.messages] == [False, True, False, True]
     assert record.messages[1].calls[0].arguments == {"town": "Port"}
-    (row,) = tiny.fault_rows("tools_openai")
+    (row,) = tiny.input_rows("tools_openai")
     assert read(tmp_path, parquet([row])) == [record]
     cells = {key: json.dumps(value) for key, value in row.items()}
     assert read(tmp_path, table([cells])) == [record]
@@ -141,14 +141,14 @@ HITS = [{"type": "article", "text": "rain"}, {"id": 2, "text": "noon"}]
     ],
 )
 def test_other_spellings_of_a_message_among_tools(place, message):
-    (row,) = tiny.fault_rows("tools_openai")
+    (row,) = tiny.input_rows("tools_openai")
     clean = tiny.record(row)
     row["messages"][place] = message
     assert tiny.record(row) == clean
 
 
 def test_other_spellings_of_the_tools():
-    (row,) = tiny.fault_rows("tools_openai")
+    (row,) = tiny.input_rows("tools_openai")
     clean = tiny.record(copy.deepcopy(row))
     system = {"role": "system", "content": "", "tools": row["tools"]}
     assert tiny.record({"messages": [system, *row["messages"]]}) == clean
@@ -157,7 +157,7 @@ def test_other_spellings_of_the_tools():
 
 
 def test_tools_on_the_first_message_of_a_prompt_are_read():
-    (row,) = tiny.fault_rows("tools_openai")
+    (row,) = tiny.input_rows("tools_openai")
     *prompt, answer = row["messages"]
     system = {"role": "system", "content": "", "tools": row["tools"]}
     parser = RowParser()
@@ -183,31 +183,31 @@ def test_tools_on_any_message_are_read(place):
 
 
 def test_a_null_stays_where_the_tool_has_such_an_argument():
-    (row,) = tiny.fault_rows("tools_openai")
+    (row,) = tiny.input_rows("tools_openai")
     row["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"town": None}
     assert tiny.record(row).messages[1].calls[0].arguments == {"town": None}
 
 
 @pytest.mark.parametrize("value", [HITS, [], True, {"text": "rain"}])
-def test_a_result_that_is_data_stays_whole(value):
-    (row,) = tiny.fault_rows("tools_openai")
+def test_a_result_that_is_data_stays_intact(value):
+    (row,) = tiny.input_rows("tools_openai")
     row["messages"][2]["content"] = value
     assert tiny.record(row).messages[2].content == json.dumps(value)
 
 
-def test_an_answer_that_is_data_stays_whole():
+def test_an_answer_that_is_data_stays_intact():
     assert learned(tiny.record(tiny.dialogue("rain", HITS))) == [json.dumps(HITS)]
 
 
 def test_reasoning_before_a_call_of_sharegpts():
-    (row,) = tiny.fault_rows("tools_sharegpt")
+    (row,) = tiny.input_rows("tools_sharegpt")
     row["conversations"][1]["value"] = f"<think>trains</think>\n{CALL}"
     call = tiny.record(row).messages[1]
     assert (call.reasoning, call.calls[0].arguments) == ("trains", {"town": "Port"})
 
 
 def test_reasoning_is_the_same_in_a_block_and_in_a_field():
-    (in_block,), (in_field,) = fault_file("think.jsonl"), fault_file("reasoning_field.jsonl")
+    (in_block,), (in_field,) = input_file("think.jsonl"), input_file("reasoning_field.jsonl")
     assert replace(in_block.messages[-1], think_tags=None) == in_field.messages[-1]
     row = {"instruction": "rain", "why": "trains", "output": "noon"}
     assert RowParser({"reasoning": "why"}).parse(row) == in_field
@@ -243,11 +243,11 @@ def calling(call):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        (tiny.fault_rows("rejected_label")[0], "preference data"),
+        (tiny.input_rows("rejected_label")[0], "preference data"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, 'preference data.*"output": "chosen"'),
         ({"messages": OPENAI[:2], "chosen": OPENAI[2], "rejected": OPENAI[4]}, "preference data"),
         ({"chosen": OPENAI, "rejected": OPENAI}, 'preference data.*"messages": "chosen"'),
-        (tiny.fault_rows("with_image")[0], "image, audio or video data"),
+        (tiny.input_rows("with_image")[0], "image, audio or video data"),
         (tiny.dialogue([{"type": "image_url", "image_url": {}}], "b"), "image, audio or video"),
         ({"messages": tiny.say(("customer", "a"))}, "role 'customer'.*user_tag"),
         ({"messages": [OPENAI[1], OPENAI[2] | {"weight": 0.5}]}, "entirely or not at all"),
@@ -280,12 +280,12 @@ def test_what_is_refused(row, words):
 
 def test_a_mapped_column_that_no_record_has_is_an_error():
     with pytest.raises(UserError, match=r"maps input to 'txet'.*Did you mean text"):
-        fault_file("colmiss.json", columns={"input": "txet"})
+        input_file("colmiss.json", columns={"input": "txet"})
 
 
 def test_a_rejected_answer_can_be_skipped():
     reader = RecordReader(skip_bad=True)
-    assert list(map(learned, fault_file("rejected_label.jsonl", reader=reader))) == [["noon"]]
+    assert list(map(learned, input_file("rejected_label.jsonl", reader=reader))) == [["noon"]]
     assert reader.findings.skipped == 1
 
 

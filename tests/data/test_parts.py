@@ -1,4 +1,4 @@
-"""One dialogue with reasoning and a tool, as each API writes it, against OpenAI's form."""
+"""One dialogue with reasoning and a tool, as each API writes it, against OpenAI's format."""
 
 import json
 import re
@@ -110,7 +110,7 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_file_gives_its_plain_twin(name):
-    assert read_files([tiny.FAULTS / f"{name}.jsonl"]) == list(map(tiny.record, SAMPLES[name]))
+    assert read_files([tiny.INPUTS / f"{name}.jsonl"]) == list(map(tiny.record, SAMPLES[name]))
 
 
 def test_results_come_in_the_order_of_their_calls_and_before_the_text_beside_them():

@@ -1,4 +1,4 @@
-"""Each kind of file against its clean twin, and each fault's message."""
+"""Each kind of file against its clean twin, and each error's message."""
 
 import bz2
 import csv
@@ -154,7 +154,7 @@ def test_a_name_does_not_decide_the_compression(tmp_path):
 )
 def test_another_encoding_is_read_and_named(name, answer, encoding):
     reader = RecordReader()
-    assert read_files([tiny.FAULTS / name], reader)[0].answers[0].content == answer
+    assert read_files([tiny.INPUTS / name], reader)[0].answers[0].content == answer
     assert reader.findings.warnings == [f"{name} is read as {encoding}."]
 
 
@@ -168,9 +168,9 @@ def test_another_encoding_is_read_and_named(name, answer, encoding):
     ],
 )
 def test_excels_own_encodings_are_told_apart(name, encoding):
-    with (tiny.FAULTS / name).open(encoding=encoding, newline="") as file:
+    with (tiny.INPUTS / name).open(encoding=encoding, newline="") as file:
         wanted = [single(input="", **row) for row in csv.DictReader(file)]
-    assert read_files([tiny.FAULTS / name]) == wanted
+    assert read_files([tiny.INPUTS / name]) == wanted
 
 
 def test_a_few_chinese_words_in_a_long_english_line(tmp_path):
@@ -208,12 +208,12 @@ SAVED_AGAIN = {
 @pytest.mark.parametrize("way", SAVED_AGAIN)
 def test_the_samples_saved_again_on_windows_give_the_same_tokens(tmp_path, models, way):
     encoding, write = SAVED_AGAIN[way]
-    rows, form = samples(encoding), tiny.form(models["llama"])
+    rows, chat_format = samples(encoding), tiny.chat_format(models["llama"])
     content = write(rows)
     content = content if isinstance(content, bytes) else windows(content).encode(encoding)
-    tokens = [next(form.answers(record)) for record in read(tmp_path, content, "saved")]
+    tokens = [next(chat_format.answers(record)) for record in read(tmp_path, content, "saved")]
     assert len(rows) > 10
-    assert tokens == [tiny.encode(form, row) for row in rows]
+    assert tokens == [tiny.encode(chat_format, row) for row in rows]
 
 
 def test_a_spreadsheets_cells_are_read_as_they_are_shown(tmp_path):
@@ -248,7 +248,7 @@ def test_text_that_a_script_has_saved_as_a_formula(tmp_path):
 
 
 GOOD = lines(ROWS[1:2])
-FAULTS = {
+BROKEN = {
     "null": (GOOD + '{"instruction": "a", "output": null}', "line 2", "'output' is empty"),
     "list": (GOOD + '{"instruction": ["a"], "output": {}}', "line 2", "instruction[0]"),
     "object": (GOOD + '{"instruction": {}, "output": "a"}', "line 2", "'instruction' is an object"),
@@ -279,16 +279,16 @@ FAULTS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", FAULTS)
-def test_a_fault_is_named_with_its_place(tmp_path, kind):
-    content, *wanted = FAULTS[kind]
+@pytest.mark.parametrize("kind", BROKEN)
+def test_an_error_is_named_with_its_place(tmp_path, kind):
+    content, *wanted = BROKEN[kind]
     with pytest.raises(UserError) as caught:
         read(tmp_path, content)
     for words in ("data.txt", *wanted):
         assert words in str(caught.value)
 
 
-def test_several_faults_come_at_once_and_skipping_is_counted(tmp_path):
+def test_several_errors_come_at_once_and_skipping_is_counted(tmp_path):
     content = (GOOD + '{"instruction": "a"}\n') * 12
     with pytest.raises(UserError, match="skip_bad_records") as caught:
         read(tmp_path, content)

@@ -43,7 +43,7 @@ CASES = {
     },
     "an answer that ends in a line break": tiny.dialogue("Rain?", "At noon.\n", "Ships?", "No."),
     "a tool call": {
-        "tools": tiny.fault_rows("tools_openai")[0]["tools"],
+        "tools": tiny.input_rows("tools_openai")[0]["tools"],
         "messages": [
             {"role": "user", "content": "Rain?"},
             {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -126,12 +126,12 @@ def learned_spans(sequences):
                 yield sequence.ids[: places[0]], list(labels)
 
 
-def check_the_rule(form, row):
+def check_the_rule(chat_format, row):
     """Where the template has no place for the row, the one that an export gets is the measure."""
-    tokenizer = form.tokenizer
+    tokenizer = chat_format.tokenizer
     is_own = has_a_place_for(tokenizer, row)
-    template = tokenizer.chat_template if is_own else form.template.for_export(thinks=False)
-    encoded = Encoder(form, 10_000, 10_000, len(tokenizer)).to_train(tiny.record(row))
+    template = tokenizer.chat_template if is_own else chat_format.template.for_export(thinks=False)
+    encoded = Encoder(chat_format, 10_000, 10_000, len(tokenizer)).to_train(tiny.record(row))
     places = [n for n, message in enumerate(row["messages"]) if message["role"] == "assistant"]
     for place, (prompt, reply) in zip(places, learned_spans(encoded.sequences), strict=True):
         answer = row["messages"][place]
@@ -143,19 +143,19 @@ def check_the_rule(form, row):
         assert places_of_parts == sorted(places_of_parts)
         assert reply[-1] in tokenizer.added_tokens_decoder
         assert reply[-1] not in reply[:-1]
-        whole = rendered(tokenizer, row, place + 1, chat_template=template, tokenize=False)
-        assert end == "</s>" or end in whole.rpartition(texts_of(answer)[-1].strip())[2]
+        entire = rendered(tokenizer, row, place + 1, chat_template=template, tokenize=False)
+        assert end == "</s>" or end in entire.rpartition(texts_of(answer)[-1].strip())[2]
         if "tool_calls" not in answer:
-            read = form.read(reply[:-1], prompt)
+            read = chat_format.read(reply[:-1], prompt)
             assert read.text == answer["content"]
             assert read.reasoning == answer.get("reasoning_content", "")
     kinds = ["its own rendering" if is_own else "the plain rendering"]
     return kinds + ["several sequences"] * (len(encoded.sequences) > 1)
 
 
-def check_reading_calls(form, name):
-    """As the server does: whole, and token by token, when no part of a call may show as text."""
-    if not form.replies.call_syntax:
+def check_reading_calls(chat_format, name):
+    """As the server does: at once, and token by token, when no part of a call may show as text."""
+    if not chat_format.replies.call_syntax:
         assert name.startswith(UNREADABLE_CALLS)
         return
     schema = {"type": "object", "properties": {"code": {"type": "string"}}}
@@ -165,12 +165,12 @@ def check_reading_calls(form, name):
     if name in ("llama3_1", "llama3_2", "gptoss"):  # which take one call at a time
         calls = calls[:1]
     answer = Message("assistant", "", learned=True, calls=calls)
-    sample = next(form.answers(Record((Message("user", "Rain?"), answer), tools)))
+    sample = next(chat_format.answers(Record((Message("user", "Rain?"), answer), tools)))
     prompt, reply = sample.ids[: sample.prompt_length], sample.ids[sample.prompt_length : -1]
-    assert form.read(reply, prompt, tools=tools) == Reply("", calls=calls)
-    assert not any(form.read_so_far(reply[:n], prompt, tools).text for n in range(1, 40))
+    assert chat_format.read(reply, prompt, tools=tools) == Reply("", calls=calls)
+    assert not any(chat_format.read_so_far(reply[:n], prompt, tools).text for n in range(1, 40))
     cut = reply[: len(reply) // 6]
-    assert form.read(cut, prompt, False, tools) == form.read(cut, prompt, False)
+    assert chat_format.read(cut, prompt, False, tools) == chat_format.read(cut, prompt, False)
 
 
 def outcomes(name):
@@ -181,9 +181,9 @@ def outcomes(name):
             ChatFormat(tokenizer, tokenizer.chat_template)
         return {case: ["refused"] for case in CASES}
     stops = [index for token, index in tokenizer.get_vocab().items() if token in AFTER_A_CALL]
-    form = ChatFormat(tokenizer, tokenizer.chat_template, stops)
-    check_reading_calls(form, name)
-    return {case: check_the_rule(form, row) for case, row in CASES.items()}
+    chat_format = ChatFormat(tokenizer, tokenizer.chat_template, stops)
+    check_reading_calls(chat_format, name)
+    return {case: check_the_rule(chat_format, row) for case, row in CASES.items()}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -14,8 +14,8 @@ from tests import tiny
 from tests.data.test_chat_format import (
     WORDY,
     answers_of,
+    chat_format,  # noqa: F401
     encoder,
-    form,  # noqa: F401
     learned,
     sequences,
 )
@@ -53,53 +53,57 @@ def numbered_dialogue(exchanges):
 
 
 @pytest.fixture(scope="module", params=["baichuan", None, "thinking", "system_last"])
-def any_form(request, models):
+def any_chat_format(request, models):
     if request.param == "baichuan":
-        return tiny.form(models["13b"])
-    return tiny.form(models["llama"], request.param and tiny.template(request.param))
+        return tiny.chat_format(models["13b"])
+    return tiny.chat_format(models["llama"], request.param and tiny.template(request.param))
 
 
 @settings(max_examples=40)
 @given(exchanges=EXCHANGES, limit=st.integers(1, 700))
-def test_each_answer_is_learned_exactly_once_or_the_record_is_refused(any_form, exchanges, limit):
-    form = any_form
+def test_each_answer_is_learned_exactly_once_or_the_record_is_refused(
+    any_chat_format, exchanges, limit
+):
+    chat_format = any_chat_format
     messages, marks = numbered_dialogue(exchanges)
     row = {"messages": messages}
     with suppress(BadRecord):
-        windows = sequences(form, row, limit=limit)
+        windows = sequences(chat_format, row, limit=limit)
         assert max(len(window.ids) for window in windows) <= limit
         # Each is intact too, with its reasoning and its end token.
-        answers = answers_of(form, row, limit=limit)
-        assert sorted(answers) == sorted(answers_of(form, row, limit=8192))
+        answers = answers_of(chat_format, row, limit=limit)
+        assert sorted(answers) == sorted(answers_of(chat_format, row, limit=8192))
         assert sorted(re.findall(r"#\d+#", "".join(answers))) == sorted(marks)
         return
-    longest = max(map(len, answers_of(form, row, limit=8192)))
+    longest = max(map(len, answers_of(chat_format, row, limit=8192)))
     assert limit < 2 * longest + 100, "It is refused, though each answer would fit."
 
 
-def test_a_long_dialogue_becomes_windows_in_which_each_answer_has_history(form):
+def test_a_long_dialogue_becomes_windows_in_which_each_answer_has_history(chat_format):
     messages = tiny.dialogue(*(f"{n} rain" for n in range(400)))["messages"]
     row = {"messages": tiny.say(("system", "title")) + messages}
-    encoded = encoder(form, 200).to_train(tiny.record(row))
-    assert answers_of(form, row, limit=200) == answers_of(form, row, limit=8192)
+    encoded = encoder(chat_format, 200).to_train(tiny.record(row))
+    assert answers_of(chat_format, row, limit=200) == answers_of(chat_format, row, limit=8192)
     assert (encoded.answers, encoded.truncated) == (200, False)
     assert encoded.is_split
     assert not encoded.remarks
     for window in encoded.sequences[1:]:
-        context = shown(form, window).partition("⟦")[0]
+        context = shown(chat_format, window).partition("⟦")[0]
         assert "title" in context
         assert context.count("rain") >= 3  # an earlier question and its answer, and its own
 
 
-def test_old_turns_go_before_any_of_the_last_question(form):
+def test_old_turns_go_before_any_of_the_last_question(chat_format):
     row = tiny.dialogue(*["town " * 8, "noon"] * 6, "rain " * 30, "ships")
-    limit = len(tiny.encode(form, tiny.dialogue("rain " * 30, "ships")).ids) + 5
-    assert "rain " * 30 in shown(form, sequences(form, row, limit=limit)[-1])
+    limit = len(tiny.encode(chat_format, tiny.dialogue("rain " * 30, "ships")).ids) + 5
+    assert "rain " * 30 in shown(chat_format, sequences(chat_format, row, limit=limit)[-1])
 
 
-def test_many_rounds_of_tool_calls_keep_their_question_and_their_results(form):
+def test_many_rounds_of_tool_calls_keep_their_question_and_their_results(chat_format):
     messages, marks = numbered_dialogue([(1, [2] * 30, 0, 1, True)])
-    texts = [shown(form, s) for s in sequences(form, {"messages": messages}, limit=500)]
+    texts = [
+        shown(chat_format, s) for s in sequences(chat_format, {"messages": messages}, limit=500)
+    ]
     assert len(texts) > 2
     assert all("why rain" in text for text in texts)
     assert all(text.count("so town town") == text.count("<tool_response>") for text in texts)
@@ -107,104 +111,107 @@ def test_many_rounds_of_tool_calls_keep_their_question_and_their_results(form):
 
 
 @given(text=WORDY, answer=WORDY, limit=st.integers(1, 150))
-def test_a_separate_input_loses_its_end_alone(form, text, answer, limit):
+def test_a_separate_input_loses_its_end_alone(chat_format, text, answer, limit):
     def row(length):
         return {"instruction": "a", "input": text[:length], "output": answer}
 
-    intact = tiny.encode(form, row(None))
+    intact = tiny.encode(chat_format, row(None))
     try:
-        encoded = encoder(form, limit).to_train(tiny.record(row(None)))
+        encoded = encoder(chat_format, limit).to_train(tiny.record(row(None)))
     except BadRecord:
-        assert len(tiny.encode(form, row(1)).ids) > limit - 4
+        assert len(tiny.encode(chat_format, row(1)).ids) > limit - 4
         return
     (sample,) = encoded.sequences
     assert len(sample.ids) <= limit
     assert learned(sample) == learned(intact)
-    assert sample.labels[-1] == form.eos_id
+    assert sample.labels[-1] == chat_format.eos_id
     assert encoded.truncated == (len(intact.ids) > limit)
-    assert any(tiny.encode(form, row(n)) == sample for n in range(len(text), 0, -1))
+    assert any(tiny.encode(chat_format, row(n)) == sample for n in range(len(text), 0, -1))
 
 
 @pytest.mark.parametrize("times", [1, 100])
-def test_a_question_without_a_separate_input_loses_its_middle(form, times):
-    row = tiny.fault_rows("question-last")[0]
+def test_a_question_without_a_separate_input_loses_its_middle(chat_format, times):
+    row = tiny.input_rows("question-last")[0]
     row["instruction"] = row["instruction"].replace("ran. ", "ran. " * times)
     record = tiny.record(row)
-    (trained,) = encoder(form, 150).to_train(record).sequences
-    scored = encoder(form, 150).to_score(record, thinks=False).sequences[0]
+    (trained,) = encoder(chat_format, 150).to_train(record).sequences
+    scored = encoder(chat_format, 150).to_score(record, thinks=False).sequences[0]
     for sample in (trained, scored):
         assert 135 < sample.prompt_length <= 150
         assert re.search(
-            r"Report: The.* \.\.\. .*\nQuestion: What colour was the flag\?", shown(form, sample)
+            r"Report: The.* \.\.\. .*\nQuestion: What colour was the flag\?",
+            shown(chat_format, sample),
         )
 
 
-def test_a_long_instruction_is_cut_before_a_short_input(form):
+def test_a_long_instruction_is_cut_before_a_short_input(chat_format):
     row = {"instruction": "first " + "rain " * 300 + "last", "input": "which town?", "output": "a"}
-    (sample,) = sequences(form, row, limit=120)
-    assert re.search(r"first rain.* \.\.\. .*rain last\nwhich town\?", shown(form, sample))
+    (sample,) = sequences(chat_format, row, limit=120)
+    assert re.search(r"first rain.* \.\.\. .*rain last\nwhich town\?", shown(chat_format, sample))
 
 
-def test_an_answer_that_cannot_fit_is_a_bad_record(form):
+def test_an_answer_that_cannot_fit_is_a_bad_record(chat_format):
     row = tiny.dialogue("a", "rain " * 200, "b", "noon")
     with pytest.raises(BadRecord, match=r"answer in message 2 does not fit.*max_length auto"):
-        sequences(form, row, limit=100)
+        sequences(chat_format, row, limit=100)
 
 
-def test_the_first_rules_keep_only_the_last_window_and_the_start_of_a_question(form):
-    first = Encoder(form, 200, 8192, tiny.VOCABULARY, uses_rules_v1=True)
+def test_the_first_rules_keep_only_the_last_window_and_the_start_of_a_question(chat_format):
+    first = Encoder(chat_format, 200, 8192, tiny.VOCABULARY, uses_rules_v1=True)
     messages = tiny.dialogue(*(f"{n} rain" for n in range(400)))["messages"]
     system = tiny.say(("system", "title"))
     encoded = first.to_train(tiny.record({"messages": system + messages}))
     kept = 2 * encoded.answers
-    assert encoded.sequences == [tiny.encode(form, {"messages": system + messages[-kept:]})]
-    assert len(tiny.encode(form, {"messages": system + messages[-kept - 2 :]}).ids) > 200
+    assert encoded.sequences == [tiny.encode(chat_format, {"messages": system + messages[-kept:]})]
+    assert len(tiny.encode(chat_format, {"messages": system + messages[-kept - 2 :]}).ids) > 200
     assert encoded.remarks == {"answers of truncated dialogues are not learned": 200 - kept // 2}
-    (sample,) = first.to_train(tiny.record(tiny.fault_rows("question-last")[0])).sequences
-    assert "flag" not in shown(form, sample)
+    (sample,) = first.to_train(tiny.record(tiny.input_rows("question-last")[0])).sequences
+    assert "flag" not in shown(chat_format, sample)
     assert first.to_train(tiny.record(tiny.dialogue("a", "rain " * 200))) is None
 
 
-def test_the_longest_results_are_cut_to_one_length(form):
+def test_the_longest_results_are_cut_to_one_length(chat_format):
     def row(*results):
         calls = [{"name": "a", "arguments": {}}] * len(results)
         messages = tiny.say(("user", "rain"), *(("tool", text) for text in results))
         messages.insert(1, {"role": "assistant", "tool_calls": calls})
         return {"messages": messages + tiny.say(("assistant", "noon"))}
 
-    wanted = tiny.encode(form, row("x" * 20, "x" * 20, "xx"))
-    assert sequences(form, row("x" * 900, "x" * 90, "xx"), limit=len(wanted.ids)) == [wanted]
+    wanted = tiny.encode(chat_format, row("x" * 20, "x" * 20, "xx"))
+    assert sequences(chat_format, row("x" * 900, "x" * 90, "xx"), limit=len(wanted.ids)) == [wanted]
 
 
 @pytest.mark.parametrize("shape", ["turns", "characters"])
-def test_what_is_far_past_the_limit_is_never_tokenised(form, monkeypatch, shape):
+def test_what_is_far_past_the_limit_is_never_tokenised(chat_format, monkeypatch, shape):
     def characters_tokenised(size):
         texts = ["rain"] * size if shape == "turns" else ["rain " * size * 50, "noon"]
-        lengths, tokenize = [], form.tokens._tokenize
+        lengths, tokenize = [], chat_format.tokens._tokenize
         with monkeypatch.context() as patch:
-            patch.setattr(form.tokens, "_tokenize", lambda t: lengths.append(len(t)) or tokenize(t))
-            encoder(form, 100).prompt(tiny.record(tiny.dialogue(*texts)), 100, thinks=False)
+            patch.setattr(
+                chat_format.tokens, "_tokenize", lambda t: lengths.append(len(t)) or tokenize(t)
+            )
+            encoder(chat_format, 100).prompt(tiny.record(tiny.dialogue(*texts)), 100, thinks=False)
         return sum(lengths)
 
     assert characters_tokenised(4000) == characters_tokenised(400)
 
 
-def test_a_test_prompt_does_not_depend_on_its_reference(form):
+def test_a_test_prompt_does_not_depend_on_its_reference(chat_format):
     row = {"instruction": "title", "input": "rain " * 99}
     short, long = (
-        encoder(form, 60).to_score(tiny.record(row | {"output": answer}), thinks=False)
+        encoder(chat_format, 60).to_score(tiny.record(row | {"output": answer}), thinks=False)
         for answer in ("noon", "noon " * 99)
     )
     prompts = [s.ids[: s.prompt_length] for s in (*short.sequences, *long.sequences)]
     assert prompts[0] == prompts[1]
-    assert long.reference == form.read(learned(long.sequences[0])[:-1], prompts[1]).text
+    assert long.reference == chat_format.read(learned(long.sequences[0])[:-1], prompts[1]).text
     assert long.reference == "noon " * 99
 
 
-def test_an_instruction_for_all_records_does_not_make_a_question_a_separate_input(form):
+def test_an_instruction_for_all_records_does_not_make_a_question_a_separate_input(chat_format):
     text = "first " + "rain " * 300 + "last"
     for field, keeps_end in (("prompt", True), ("input", False)):
         record = RowParser(instruction="title").parse({field: text, "output": "a"})
-        (sample,) = encoder(form, 120).to_train(record).sequences
-        assert "title\nfirst" in shown(form, sample)
-        assert ("last" in shown(form, sample)) == keeps_end
+        (sample,) = encoder(chat_format, 120).to_train(record).sequences
+        assert "title\nfirst" in shown(chat_format, sample)
+        assert ("last" in shown(chat_format, sample)) == keeps_end

@@ -1,4 +1,4 @@
-"""Faults to strike a running job with, as callbacks that a config can name."""
+"""Callbacks that inject a fault into a running job, or note its state. A config can name them."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class Strike(Callback):
 
 
 class Stop(Callback):
-    """No fault: ends training after a step. Unlike a kill, that needs no new processes."""
+    """Ends training after a step. Unlike a kill, that needs no new processes."""
 
     def __init__(self, step: int):
         self.step = step
@@ -75,7 +75,7 @@ def callback(name, /, **options):
 
 
 def kill_while_writing(name, skip):
-    """Die with a file of that name half written, after `skip` whole ones."""
+    """Die with a file of that name half written, after `skip` complete ones."""
     write, seen = Path.write_bytes, []
 
     def write_bytes(path, content):
@@ -118,7 +118,7 @@ class OneOverflow(Callback):
 
 
 class Gathered(Callback):
-    """No fault: notes the bytes of this process's moments, and of the gathered tensors that it has
+    """Notes the bytes of this process's moments, and of the gathered tensors that it has
     held at once."""
 
     def on_train_end(self, trainer, module):
@@ -163,7 +163,7 @@ class Greed(Callback):
 
 
 class Timeouts(Callback):
-    """No fault: notes the seconds that each of this job's process groups would wait."""
+    """Notes the seconds that each of this job's process groups would wait."""
 
     def on_train_end(self, trainer, _):
         groups = torch.distributed.distributed_c10d._world.pg_map
@@ -181,7 +181,7 @@ def break_swiglu(rank=None):
 
 
 class Kernels(Callback):
-    """No fault: notes the version of each op that this process runs, and bans compiling."""
+    """Notes the version of each op that this process runs, and bans compiling."""
 
     def on_train_start(self, trainer, module):
         torch.compiler.set_stance("fail_on_recompile")
@@ -193,7 +193,7 @@ class Kernels(Callback):
 
 
 class Census(Callback):
-    """No fault: notes the frozen weights that this process holds, before training and after."""
+    """Notes the frozen weights that this process holds, before training and after."""
 
     def __init__(self):
         self.counts = []
@@ -242,7 +242,7 @@ class Scarce(Callback):
 
 
 class Gathers(Callback):
-    """No fault: notes how many layers hold unsharded weights at a validation's end, and after."""
+    """Notes how many layers hold unsharded weights at a validation's end, and after."""
 
     def __init__(self):
         self.counts = []

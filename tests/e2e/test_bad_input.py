@@ -56,7 +56,7 @@ CASES = {
 @pytest.mark.parametrize("arguments", CASES)
 def test_fit(cli, job, models, arguments):
     shutil.copytree(models["13b"], cli.folder / "model", ignore=shutil.ignore_patterns("*.bin*"))
-    shutil.copytree(tiny.ASSETS / "faults", cli.folder, dirs_exist_ok=True)
+    shutil.copytree(tiny.ASSETS / "inputs", cli.folder, dirs_exist_ok=True)
     tiny.write(cli.folder / "bad.json", [*tiny.records(1), {"instruction": "a", "output": None}])
     (cli.folder / "typo.yaml").write_text("model: {lora: {rnak: 4}}")
     adapter = read_adapter(str(tiny.ASSETS / "small-13b/adapter-start"))
@@ -88,7 +88,7 @@ def test_a_token_that_the_model_has_no_row_for(cli, job, command, split):
     tokenizer.add_tokens([f"[T{n}]" for n in range(40)])
     tokenizer.save_pretrained(model)
     (cli.folder / "model/model.safetensors").unlink()
-    records = (f"--data.{split}", tiny.ASSETS / "faults/added_token.jsonl")
+    records = (f"--data.{split}", tiny.ASSETS / "inputs/added_token.jsonl")
     message = cli.refuses(*command, *job(), "--model.name_or_path", model, *records)
     assert f"Record 1 of data.{split} has the token '[T39]'" in message
 
@@ -124,7 +124,7 @@ def test_advice_names_no_option_that_the_command_lacks(cli, command, content, fi
     ],
 )
 def test_wrong_columns_end_on_a_command_that_works(cli, models, capsys, name, given, records):
-    job = ("--model.name_or_path", models["13b"], "--data.train", tiny.FAULTS / name)
+    job = ("--model.name_or_path", models["13b"], "--data.train", tiny.INPUTS / name)
     message = cli.refuses("check", *job, "--json", *given)
     program, *arguments = shlex.split(message.splitlines()[-1])
     assert (program, len(message.splitlines())) == ("lit_sft", 2)

@@ -21,7 +21,7 @@ def test_the_counts(cli, check, models):
     test = tiny.write(cli.folder / "test.json", [rows[4] | {"input": " rain  4"}, *tiny.records(2)])
     sizes = ("--data.max_length=40", "--data.val_size=2", "--data.skip_bad_records=true")
     report = json.loads(check("--data.train", train, "--data.test", test, *sizes, "--json"))
-    encoder = Encoder(tiny.form(models["13b"]), 40, 256, tiny.VOCABULARY)
+    encoder = Encoder(tiny.chat_format(models["13b"]), 40, 256, tiny.VOCABULARY)
     samples = [encoder.to_train(tiny.record(row)).sequences[0] for row in rows]
     assert report["train"].items() > {
         ("records", 9),

@@ -43,9 +43,9 @@ def assert_llama_equals(cli, model, records):
     cli("export", "--run=run", "--out=out", "--format=llama", "--dtype=float32")
     cli.shell("python", "-c", WITHOUT_US, stdin=json.dumps(list(map(as_chat, records))))
     ids, theirs, texts = torch.load(cli.folder / "theirs.pt")
-    form = tiny.form(model)
-    assert ids == [tiny.encode(form, record).ids for record in records]
-    assert texts == [form.tokenizer.sp_model.decode(row) for row in ids]
+    chat_format = tiny.chat_format(model)
+    assert ids == [tiny.encode(chat_format, record).ids for record in records]
+    assert texts == [chat_format.tokenizer.sp_model.decode(row) for row in ids]
     ours = logits(model, cli.folder / "run/adapter", ids[0])
     torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
 
@@ -158,7 +158,7 @@ def test_an_export_holds_its_stop_ids_and_template(cli, job, template):
     record = {"instruction": "rain", "input": "town", "output": "noon", "system": "ships"}
     theirs = AutoTokenizer.from_pretrained(cli.folder / "out")
     ids = theirs.apply_chat_template(as_chat(record), return_dict=False)
-    learned = tiny.encode(tiny.form(model), record).ids
+    learned = tiny.encode(tiny.chat_format(model), record).ids
     assert ids[: len(learned)] == learned
 
 

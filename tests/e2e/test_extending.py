@@ -26,8 +26,8 @@ SMOOTHED = (*SGD, "--model", "tests.extensions.Smoothed", "--model.smoothing=0.3
 )
 def test_lightnings_strategy_class_in_a_config(cli, job, alone, name, options, label):
     strategy = {"class_path": f"lightning.pytorch.strategies.{name}", "init_args": options}
-    (cli.folder / "stock.yaml").write_text(json.dumps({"trainer": {"strategy": strategy}}))
-    said = cli("fit", "--config", "stock.yaml", *job(), *ADAMW, "--run=run", ranks=2).text
+    (cli.folder / "strategy.yaml").write_text(json.dumps({"trainer": {"strategy": strategy}}))
+    said = cli("fit", "--config", "strategy.yaml", *job(), *ADAMW, "--run=run", ranks=2).text
     assert f"{label} on 2 × cpu" in said
     assert_same_run(cli, alone("13b", *ADAMW))
     assert f"{label} on 2" in cli("test", "--run=run", "--data.micro_batch_size=1", ranks=2).text

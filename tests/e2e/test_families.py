@@ -1,4 +1,4 @@
-"""Windows, experts, wrappers and recurrent layers under each kind of strategy."""
+"""Windows, experts, multimodal models and recurrent layers under each kind of strategy."""
 
 from functools import cache
 
@@ -48,7 +48,7 @@ def by_one_process(job, tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "strategy"), CASES)
 def test_the_same_adapter_and_scores(cli, by_one_process, name, strategy):
-    """With dropout and recomputation. One expert of each mixture never gets a token."""
+    """With dropout and recomputation. One expert of each MoE never gets a token."""
     targets = "in_proj,dt_proj" if name == "mamba" else "all"
     recipe = (*SGD, "--model.lora.dropout=0.1", "--model.weight_decay=0.1")
     arguments, one = by_one_process(name, *recipe, f"--model.lora.targets={targets}")

@@ -75,8 +75,8 @@ def test_a_step_of_fit_is_the_step_that_torch_would_take(cli, job, models, size)
         *("--trainer.gradient_clip_val", 0.1, "--model.optimizer=sgd", "--model.learning_rate=1"),
     )
     lm = tiny.load(models[size], start=read_adapter(str(start)))
-    form = tiny.form(models[size])
-    everything = tiny.training_pack([tiny.encode(form, row) for row in tiny.records(19)])
+    chat_format = tiny.chat_format(models[size])
+    everything = tiny.training_pack([tiny.encode(chat_format, row) for row in tiny.records(19)])
     for rate in (0, 1, 0.5):
         lm.zero_grad()
         lm(everything).mean().backward()

@@ -57,7 +57,7 @@ def test_a_notebook_forks_processes_and_runs_the_documented_examples(
     forking = (
         "from tests.python_job import PythonJob\n"
         f"job = PythonJob({str(models['13b'])!r}, {files!r})\n"
-        "_, module = job.fit('stock', strategy='ddp_notebook', devices=2)\n"
+        "_, module = job.fit('lightnings', strategy='ddp_notebook', devices=2)\n"
         "module.save_adapter('forked/adapter')"
     )
     examples = [code for code in EXAMPLES if "strategy=" not in code]
@@ -78,11 +78,11 @@ def fit_once(job, trainer, options):
 @pytest.mark.parametrize(
     ("trainer", "options", "ranks"),
     [
-        ("stock", {}, 1),
-        ("stock", {"strategy": "ddp", "devices": 2}, 2),
+        ("lightnings", {}, 1),
+        ("lightnings", {"strategy": "ddp", "devices": 2}, 2),
         ("ours", {"strategy": "deepspeed_stage_2_offload"}, 2),
     ],
-    ids=["stock", "stock-ddp", "ours-offload"],
+    ids=["lightnings", "lightnings-ddp", "ours-offload"],
 )
 def test_python_gives_the_command_lines_adapter(cli, alone, models, files, trainer, options, ranks):
     cli.call(fit_once, PythonJob(models["13b"], files), trainer, options, ranks=ranks)

@@ -164,7 +164,7 @@ def test_from_one_strategy_to_the_next(cli, job, alone):
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", "pp"])
-def test_no_rank_holds_the_whole_state_not_even_while_it_saves(cli, job, strategy):
+def test_no_rank_holds_the_unsharded_state_not_even_while_it_saves(cli, job, strategy):
     model = tiny.other("llama", cli.folder / "deep", num_hidden_layers=8)
     fit = ("fit", *job(), *FULL, "--model.name_or_path", model, "--trainer.max_steps=1")
     cli(*fit, "--config", strategy, *callback("Gathered"), ranks=2)
@@ -176,17 +176,17 @@ def test_no_rank_holds_the_whole_state_not_even_while_it_saves(cli, job, strateg
 
 
 @pytest.mark.parametrize(
-    ("strategy", "model", "whole"),
+    ("strategy", "model", "modules"),
     [
         *((name, "13b", "embed_tokens,layers.1.mlp") for name in ("zero3", "fsdp", "tp")),
         *((name, "tied", "norm") for name in ("tp", "pp")),
     ],
 )
-def test_whole_modules_and_new_tokens_beside_lora(
-    cli, job, alone, new_records, strategy, model, whole
+def test_modules_to_save_and_new_tokens_beside_lora(
+    cli, job, alone, new_records, strategy, model, modules
 ):
     recipe = (
-        *(*SGD, "--model.finetuning=lora", f"--model.lora.modules_to_save={whole}"),
+        *(*SGD, "--model.finetuning=lora", f"--model.lora.modules_to_save={modules}"),
         *(f"--model.new_tokens={json.dumps(tiny.NEW_TOKENS)}", f"--data.train={new_records}"),
         *("--trainer.gradient_clip_val=3", "--trainer.max_steps=2"),
     )

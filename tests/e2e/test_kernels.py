@@ -1,4 +1,4 @@
-"""The choice of kernels in whole runs, and `doctor`."""
+"""The choice of kernels in real runs, and `doctor`."""
 
 import os
 import re

@@ -85,7 +85,7 @@ neftune_noise_alpha: 5
 @pytest.fixture
 def migrated(cli):
     """The config for a file among LLaMA-Factory's data, and what is said of it."""
-    shutil.copytree(tiny.FAULTS / "lf", cli.folder, dirs_exist_ok=True)
+    shutil.copytree(tiny.INPUTS / "lf", cli.folder, dirs_exist_ok=True)
 
     def migrate(name, text=None):
         if text:
@@ -155,7 +155,7 @@ def test_the_same_part_of_a_hub_data_set_or_a_folder_is_read(cli, migrated):
 @pytest.mark.parametrize(
     "text",
     [
-        (tiny.FAULTS / "secrets.yaml").read_text(),
+        (tiny.INPUTS / "secrets.yaml").read_text(),
         "KEY=not-a-real-key\nHF_TOKEN=not-a-real-token lmf train --model_name_or_path m "
         "--hf_hub_token=$KEY --swanlab_lark_webhook_url https://localhost/not-a-real-hook",
     ],
@@ -201,7 +201,7 @@ def test_data_sets_of_two_layouts(cli, migrated, models):
 
 
 def test_mixing_history_tools_and_tags(cli, migrated, models):
-    (row,) = tiny.fault_rows("tools_sharegpt")
+    (row,) = tiny.input_rows("tools_sharegpt")
     roles = {"human": "client", "gpt": "agent", "function_call": "act", "observation": "seen"}
     log = [{"who": roles[m["from"]], "said": m["value"]} for m in row["conversations"]]
     tiny.write(cli.folder / "data/calls.json", [{"log": log, "kit": row["tools"]}] * 3)
@@ -224,7 +224,7 @@ def test_mixing_history_tools_and_tags(cli, migrated, models):
     sources = json.loads(cli("check", *arguments).out)["train"]["sources"]
     assert [(s["records"], s["share"]) for s in sources] == [(2, 0.75), (2, 0.25)]
     last = json.loads((cli.folder / "all.jsonl").read_text().splitlines()[-1])
-    wanted = list(tiny.form(model).answers(tiny.record(row)))[-1]
+    wanted = list(tiny.chat_format(model).answers(tiny.record(row)))[-1]
     assert (last["ids"], last["labels"]) == (wanted.ids, wanted.labels)
 
 
@@ -306,7 +306,9 @@ def test_pretraining_learns_the_prompts_column_as_text(cli, migrated, models):
     migrated("run.yaml", options)
     cli("check", "--config=ours.yaml", "--dump=dump.jsonl")
     lines = map(json.loads, (cli.folder / "dump.jsonl").read_text().splitlines())
-    learned = [tiny.form(models["llama"]).tokenizer.decode(line["labels"][1:-1]) for line in lines]
+    learned = [
+        tiny.chat_format(models["llama"]).tokenizer.decode(line["labels"][1:-1]) for line in lines
+    ]
     assert learned == ["rain at noon", "The town\n\nstops ships."]
 
 

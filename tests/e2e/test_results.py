@@ -126,21 +126,21 @@ def test_a_killed_job_goes_on_to_the_same_files(cli, alone, files, command, opti
     for run in ("run", "unbroken"):
         shutil.copytree(alone("llama").folder / "run", cli.folder / run)
     job = (command, f"--data.{command}", files["train"], "--data.micro_batch_size=1", *options)
-    whole = cli(*job, "--run=unbroken", COUNT, ranks=ranks[1])
+    unbroken = cli(*job, "--run=unbroken", COUNT, ranks=ranks[1])
     cli.launch(*job, "--run=run", *kill(f"on_{command}_batch_end", 0), ranks=ranks[0])
     partial_file = cli.folder / "run" / command / PARTIAL
     done = list(map(json.loads, partial_file.read_bytes().splitlines()))
     expected = cli.lines(f"unbroken/{command}")
     for line in done:
-        whole_line = expected[line["index"]]
-        assert line["prediction"] | {"scores": whole_line["scores"]} == whole_line
+        unbroken_line = expected[line["index"]]
+        assert line["prediction"] | {"scores": unbroken_line["scores"]} == unbroken_line
     with partial_file.open("ab") as file:
         file.write(b'{"index": 3, "predi')
 
     cli(*job, "--run=run", "--model.generation.max_new_tokens=1")  # another job, in between
     rest = cli(*job, "--run=run", COUNT, ranks=ranks[1])
     assert f"Going on: {len(done)} of 19 records" in rest.text
-    assert rest.out.count("generating") == whole.out.count("generating") - len(done) < 19
+    assert rest.out.count("generating") == unbroken.out.count("generating") - len(done) < 19
     ours, theirs = (cli.folder / run / command / PREDICTIONS for run in ("run", "unbroken"))
     cli.assert_same_lines(ours.parent, cli.lines(theirs.parent))
     got, wanted = (results(cli, path.parent) for path in (ours, theirs))
@@ -162,7 +162,7 @@ class OneAfterTheOther(Callback):
             until(lambda: saved() == 10 + number)
 
 
-def test_ranks_with_whole_models_do_not_wait_and_the_first_saves_for_all(cli, job, files):
+def test_ranks_with_unsharded_models_do_not_wait_and_the_first_saves_for_all(cli, job, files):
     predict = ("predict", "--base", *job(), "--data.predict", files["train"], "--run=run")
     in_turn = f"--trainer.callbacks+={__name__}.OneAfterTheOther"
     cli(*predict, "--data.micro_batch_size=1", in_turn, ranks=2)

@@ -129,7 +129,7 @@ def test_a_signal_with_checkpoints_off_says_how_to_train_on_from_the_adapter(cli
 
 
 @pytest.mark.parametrize("damaged", [["last"], ["last", "step-00000006"]])
-def test_a_damaged_checkpoint_names_the_last_whole_one_which_resumes_in_place(cli, job, damaged):
+def test_a_damaged_checkpoint_names_the_last_intact_one_which_resumes_in_place(cli, job, damaged):
     cli("fit", *job(), *EVERY_STEP)
     unbroken = {name: tensor.clone() for name, tensor in cli.adapter("run").items()}
     for name in damaged:
@@ -138,8 +138,8 @@ def test_a_damaged_checkpoint_names_the_last_whole_one_which_resumes_in_place(cl
     message = cli.refuses(*RESUME)
     assert "run/checkpoints/last.ckpt is damaged" in message
     options = message.splitlines()[-1].split()
-    whole = f"run/checkpoints/step-{7 - len(damaged):08d}.ckpt"
-    assert options == ["--run", "run", "--ckpt_path", whole]
+    intact = f"run/checkpoints/step-{7 - len(damaged):08d}.ckpt"
+    assert options == ["--run", "run", "--ckpt_path", intact]
     cli("fit", *options)
     assert tiny.distance(last(cli).weights.tensors, unbroken) == 0
 

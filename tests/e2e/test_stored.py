@@ -119,9 +119,9 @@ def test_a_full_run_and_an_adapter_with_new_tokens(cli, run):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen2_moe", "qwen3_moe"])
-def test_first_runs_on_wrappers_and_mixtures(cli, family, monkeypatch):
-    """With `targets: all`, these had LoRA on a tower, the names of another class, a config that
-    peft refuses, and no LoRA on the experts."""
+def test_first_runs_on_multimodal_and_moe_models(cli, family, monkeypatch):
+    """With `targets: all`, these had LoRA on a vision encoder, the names of another class, a
+    config that peft refuses, and no LoRA on the experts."""
     shutil.copytree(tiny.ASSETS / "stored/families-v1" / family, cli.folder, dirs_exist_ok=True)
     then, texts = cli.json("run/test/predict_results.json"), cli.predictions("run/test")
     cli("test", "--run=run")
@@ -131,8 +131,8 @@ def test_first_runs_on_wrappers_and_mixtures(cli, family, monkeypatch):
     version_1.use_its_dropout(monkeypatch)
     dispatch(RESUME)
 
-    form = tiny.form(cli.folder / "model")
-    samples = [tiny.encode(form, row) for row in cli.json("train.json")]
+    chat_format = tiny.chat_format(cli.folder / "model")
+    samples = [tiny.encode(chat_format, row) for row in cli.json("train.json")]
     base = families.pretrained(cli.folder / "model")
     resumed = PeftModel.from_pretrained(base, cli.folder / "again/adapter")
     for model in (families.pretrained(cli.folder / "out"), resumed):

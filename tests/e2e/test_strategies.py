@@ -187,7 +187,7 @@ def test_weights_on_disk(cli, job):
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", "pp"])
-def test_no_rank_holds_the_whole_model(cli, job, strategy):
+def test_no_rank_holds_the_unsharded_model(cli, job, strategy):
     model = tiny.other("llama", cli.folder / "deep", num_hidden_layers=8)
     arguments = (
         "--model.name_or_path",
@@ -199,8 +199,8 @@ def test_no_rank_holds_the_whole_model(cli, job, strategy):
     )
     brief = ("--trainer.max_steps=1", "--model.generation.max_new_tokens=2")
     cli("fit", *job(), *arguments, *callback("Census"), *brief, ranks=2)
-    whole = 2 * sum(t.numel() for t in load_file(f"{model}/model.safetensors").values())
+    unsharded = 2 * sum(t.numel() for t in load_file(f"{model}/model.safetensors").values())
     for rank in (0, 1):
         before, after = cli.json(f"census-{rank}.json")
         assert before == after  # training and generating have left the frozen weights alone
-        assert 0.45 * whole < before["bytes"] < 0.55 * whole
+        assert 0.45 * unsharded < before["bytes"] < 0.55 * unsharded

@@ -80,7 +80,7 @@ def load(server):
     return health["running"], health["waiting"]
 
 
-def test_whole_and_streamed_answers_are_those_of_predict(learned, client):
+def test_complete_and_streamed_answers_are_those_of_predict(learned, client):
     lines = learned.predictions("predicted")
     assert (lines[0]["reasoning"], lines[0]["predict"]) == ("trains", "at noon 雨 stops")
     for line in lines[:6]:
@@ -260,7 +260,7 @@ def test_a_queue_fills_clients_leave_and_sigterm_finishes_the_rest(cli, endless)
         assert "Traceback" not in server.log.read_text()
 
 
-def test_faults_at_the_start(cli, logged):
+def test_errors_at_the_start(cli, logged):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in cli.refuses("serve", "--port", taken.getsockname()[1])
     assert "no run" in cli.refuses("serve", "--port=0")

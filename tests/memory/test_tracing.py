@@ -188,10 +188,12 @@ def test_each_family_can_be_traced_for_a_gpu(name, tmp_path):
 def test_tensor_parallelism_splits_the_blocks_and_with_sequence_all_else(model):
     tracer = tracer_of(model("baichuan"))
     splits = (ONE, ParallelDims(tensor=4), ParallelDims(tensor=4, sequence=True))
-    whole, by_tensor, by_sequence = (tracer.trace(dims, PACK, "full").kept[3] for dims in splits)
-    assert whole == by_tensor == 4 * by_sequence == 4 * PACK.tokens * SIZES["hidden_size"]
-    whole, by_tensor = (tracer.trace(dims, PACK, "none").kept[3] for dims in splits[:2])
-    assert whole / 4 < by_tensor < whole / 2
+    unsharded, by_tensor, by_sequence = (
+        tracer.trace(dims, PACK, "full").kept[3] for dims in splits
+    )
+    assert unsharded == by_tensor == 4 * by_sequence == 4 * PACK.tokens * SIZES["hidden_size"]
+    unsharded, by_tensor = (tracer.trace(dims, PACK, "none").kept[3] for dims in splits[:2])
+    assert unsharded / 4 < by_tensor < unsharded / 2
 
 
 @pytest.mark.parametrize("kind", ["baichuan", "gemma2", "llama"])

@@ -87,10 +87,10 @@ def test_tensors_that_have_no_part_in_the_logits_are_allowed(tmp_path, kind, nam
 def test_a_processors_template_is_used_and_the_log_names_the_plain_one(llama, logged, file):
     (llama / "chat_template.jinja").unlink()
     (llama / file).write_text(json.dumps({"chat_template": tiny.CHATML}))
-    assert tiny.form(llama).template.source == tiny.CHATML
+    assert tiny.chat_format(llama).template.source == tiny.CHATML
     assert "plain" not in logged.text
     (llama / file).unlink()
-    assert tiny.form(llama).template.source == PLAIN_TEMPLATE
+    assert tiny.chat_format(llama).template.source == PLAIN_TEMPLATE
     assert f"is the plain one (### Instruction:), as {llama} has none" in logged.text
 
 

@@ -1,4 +1,4 @@
-"""Whole modules and new tokens beside LoRA, against peft."""
+"""modules_to_save and new tokens beside LoRA, against peft."""
 
 import json
 import warnings
@@ -52,8 +52,8 @@ def in_peft(name, adapter):
 
 
 def samples(name, new_tokens):
-    form = load_chat_format(name, new_tokens=parse_new_tokens(new_tokens))
-    return [tiny.encode(form, row) for row in ROWS]
+    chat_format = load_chat_format(name, new_tokens=parse_new_tokens(new_tokens))
+    return [tiny.encode(chat_format, row) for row in ROWS]
 
 
 def loss_of(python, module):
@@ -61,7 +61,7 @@ def loss_of(python, module):
 
 
 @pytest.mark.parametrize(
-    ("model", "whole", "new_tokens"),
+    ("model", "modules", "new_tokens"),
     [
         ("7b", None, NEW_TOKENS),
         ("13b", "lm_head,input_layernorm", None),
@@ -73,9 +73,9 @@ def loss_of(python, module):
         ("phi", None, NEW_TOKENS),  # which is not packed, and with a bias in its head
     ],
 )
-def test_peft_and_the_export_give_the_runs_loss(job, model, whole, new_tokens):
+def test_peft_and_the_export_give_the_runs_loss(job, model, modules, new_tokens):
     python = job(model)
-    lora = Lora(targets="all", modules_to_save=whole)
+    lora = Lora(targets="all", modules_to_save=modules)
     module = python.module(lora=lora, new_tokens=new_tokens, learning_rate=0.01)
     trainer, _ = python.fit(module=module, run="run", max_epochs=1)
     loss, wanted = loss_of(python, module), samples(python.name, new_tokens)
@@ -84,7 +84,7 @@ def test_peft_and_the_export_give_the_runs_loss(job, model, whole, new_tokens):
 
     export(out="out", run="run", dtype="float32")
     exported = pretrained("out")
-    assert [tiny.encode(tiny.form("out"), row) for row in ROWS] == wanted
+    assert [tiny.encode(tiny.chat_format("out"), row) for row in ROWS] == wanted
     assert exported.config.tie_word_embeddings == pretrained(python.name).config.tie_word_embeddings
     for theirs in (in_peft(python.name, trainer.run.adapter_dir), exported):
         assert plain_loop.mean_loss(theirs, wanted).item() == pytest.approx(loss, abs=2e-5)
@@ -101,7 +101,7 @@ def test_new_rows_start_from_the_mean_and_only_they_learn(job, model):
     export(out="out", run="run", dtype="float32")
 
     # The same steps in plain torch, with the gradient of the old rows zeroed
-    old = len(tiny.form(python.name).tokenizer)
+    old = len(tiny.chat_format(python.name).tokenizer)
     theirs = in_peft(python.name, Path("start")).merge_and_unload().requires_grad_(False)
     base = pretrained(python.name)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):

@@ -24,7 +24,7 @@ from lit_sft.training.callbacks import monitors, progress
 from tests import tiny
 from tests.extensions import Length, PeakAt
 
-BOTH = pytest.mark.parametrize("trainer", ["ours", "stock"])
+BOTH = pytest.mark.parametrize("trainer", ["ours", "lightnings"])
 
 
 def column(logger, name):
@@ -59,16 +59,16 @@ def test_a_csv_logger_gets_the_settings_and_each_entry_at_once(python, trainer):
 @BOTH
 def test_steps_go_on_after_a_resume(python, trainer):
     every_step = ModelCheckpoint("all", "{step}", every_n_train_steps=1, save_top_k=-1)
-    whole, rest = CSVLogger("csv", "whole"), CSVLogger("csv", "rest")
+    unbroken, rest = CSVLogger("csv", "unbroken"), CSVLogger("csv", "rest")
     options = {"log_every_n_steps": 1, "val_check_interval": 2}
-    python.fit(trainer, logger=whole, callbacks=[every_step, LearningRateMonitor()], **options)
+    python.fit(trainer, logger=unbroken, callbacks=[every_step, LearningRateMonitor()], **options)
     resumed = {"ckpt_path": "all/step=2.ckpt", "callbacks": LearningRateMonitor()}
     python.fit(trainer, logger=rest, **resumed, **options)
     for name, first in (("train/loss", 3), ("lr-AdamW", 2)):  # the monitor logs before a step
-        later = {step: value for step, value in column(whole, name).items() if step >= first}
+        later = {step: value for step, value in column(unbroken, name).items() if step >= first}
         assert column(rest, name) == later
-    rates = list(column(whole, "train/learning_rate").values())
-    assert list(column(whole, "lr-AdamW").values()) == pytest.approx(rates)
+    rates = list(column(unbroken, "train/learning_rate").values())
+    assert list(column(unbroken, "lr-AdamW").values()) == pytest.approx(rates)
 
 
 def test_mlflow_gets_the_settings_the_curves_and_the_scores(python, monkeypatch, tmp_path):

@@ -126,17 +126,17 @@ def test_an_export_carries_the_plain_rendering(python, cli, models):
     job = PythonJob(models["7b"], python.files)
     job.fit(max_epochs=1, run="run")
     cli("export", "--run=run", "--out=out", "--format=llama")
-    (row,) = tiny.fault_rows("tools_openai")
+    (row,) = tiny.input_rows("tools_openai")
     row["messages"][1]["reasoning_content"] = "trains"
     theirs = AutoTokenizer.from_pretrained("out").apply_chat_template(
         row["messages"][:-1], row["tools"], add_generation_prompt=True, return_dict=False
     )
-    assert theirs == tiny.form(models["7b"]).prompt(tiny.record(row)).ids
+    assert theirs == tiny.chat_format(models["7b"]).prompt(tiny.record(row)).ids
 
 
 def test_predict_keeps_a_records_own_label(python, cli):
     python.fit(max_epochs=1, run="run")
-    cli("predict", "--run=run", "--data.predict", tiny.FAULTS / "own.jsonl")
+    cli("predict", "--run=run", "--data.predict", tiny.INPUTS / "own.jsonl")
     line = Path("run/predict/generated_predictions.jsonl").read_text()
     assert json.loads(line)["label"] == "sports"
     assert '"id": 1.50, "big": 1e999, "x": NaN' in line

@@ -1,6 +1,6 @@
 """Flip a bit in each kind of file that we store, or cut it short, and then use it.
 
-The outcome must be that of the whole file, if need be by a rebuild, or a refusal that names it.
+The outcome must be that of the intact file, if need be by a rebuild, or a refusal that names it.
 """
 
 import io
@@ -45,7 +45,7 @@ def refusals(path, use, count, warned=None, before=lambda: None):
     """How many of the damages are refused. With `warned`, a warning may stand for a refusal."""
     before()
     content, refused = path.read_bytes(), 0
-    whole = use()
+    intact = use()
     for damaged in damages(content, count):
         before()
         path.write_bytes(damaged)
@@ -57,7 +57,7 @@ def refusals(path, use, count, warned=None, before=lambda: None):
             assert str(path) in str(error) + (warned.text if warned else "")
             refused += 1
         else:
-            assert result == whole or (warned and str(path) in warned.text)
+            assert result == intact or (warned and str(path) in warned.text)
     return refused
 
 
@@ -147,12 +147,12 @@ def test_the_scores(python, run, logged):
         model_card.write_for_export(tuned, {}, "transformers", Path())
         return Path("README.md").read_text().partition("test:")[2]
 
-    whole, content = scores(), path.read_bytes()
-    assert "rouge-l" in whole
+    intact, content = scores(), path.read_bytes()
+    assert "rouge-l" in intact
     for damaged in damages(content, 100):
         path.write_bytes(damaged)
         logged.clear()
-        assert scores() in (whole, "")
+        assert scores() in (intact, "")
         assert scores() or f"{path} has changed" in logged.text
 
 

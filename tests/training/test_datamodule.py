@@ -63,7 +63,7 @@ def test_a_tenth_is_held_out(models, tmp_path, logged, records, held_out, words)
 
 
 COPIES = {
-    "the same": lambda n, copy: tiny.fault_rows("thrice")[n],
+    "the same": lambda n, copy: tiny.input_rows("thrice")[n],
     "case and spaces": lambda n, copy: tiny.dialogue([f"a {n}", f"A  {n}", f"a {n}\n"][copy], "b"),
     "other answers": lambda n, copy: tiny.dialogue(f"a {n}", "abc"[copy]),
     "other instructions": lambda n, copy: {"instruction": "abc"[copy], "input": n, "output": "d"},
@@ -113,7 +113,7 @@ def test_held_out_records_are_not_trained_on(models, files):
 
 def test_several_processes_tokenise_as_one_does(models, tmp_path, monkeypatch):
     content = tiny.dialogues(60)
-    content[50] = tiny.dialogue("a", "\U0010fffe")  # a fault that only the encoder finds
+    content[50] = tiny.dialogue("a", "\U0010fffe")  # an error that only the encoder finds
     file = tiny.write(tmp_path / "a.json", content)
 
     def read(cache):

@@ -31,7 +31,7 @@ def screens(monkeypatch):
     return LambdaCallback(on_train_batch_start=look, on_validation_epoch_end=look), seen
 
 
-def test_the_bar_counts_the_whole_run(python, screens, monkeypatch):
+def test_the_bar_counts_the_entire_run(python, screens, monkeypatch):
     """Each step and each validation takes a minute."""
     monkeypatch.setattr(progress.Progress, "_lap", lambda _: 60)
     look, seen = screens

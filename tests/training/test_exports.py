@@ -18,7 +18,7 @@ from lit_sft.cli.export import export
 from lit_sft.data.chat.template import ChatTemplate
 from lit_sft.export import checks
 from lit_sft.export.checks import share_kept
-from lit_sft.models import chat_format
+from lit_sft.models.chat_format import for_export, without_instruction
 from lit_sft.models.precision import dtype_of
 from lit_sft.storage.run.settings import RunSettings
 from tests import families, tiny
@@ -29,8 +29,8 @@ QUICK = {"logger": False, "enable_progress_bar": False}
 
 
 @pytest.fixture(scope="module")
-def form(models):
-    return tiny.form(models["llama"])
+def chat_format(models):
+    return tiny.chat_format(models["llama"])
 
 
 def job_on(model):
@@ -69,7 +69,7 @@ def reported(folder):
 
 
 def kept_in_transformers(folder, tuned):
-    ids = torch.tensor([checks.probe_ids(tiny.form("base"))])
+    ids = torch.tensor([checks.probe_ids(tiny.chat_format("base"))])
     base, run, exported = (
         model(ids).logits[0].detach().double().log_softmax(-1)
         for model in (pretrained("base"), tuned, pretrained(folder))
@@ -212,7 +212,7 @@ def test_a_saved_adapter_has_the_prompts_that_it_was_trained_with(python, models
     last = "run/checkpoints/last.ckpt"
     cases = [(module, None), (job.module(), last), (job.module(adapter="run/adapter"), None)]
     for number, (each, ckpt_path) in enumerate(cases):
-        job.stock(**QUICK).test(each, job.data(), ckpt_path=ckpt_path, verbose=False)
+        job.lightnings(**QUICK).test(each, job.data(), ckpt_path=ckpt_path, verbose=False)
         each.save_adapter(f"saved{number}")
         assert RunSettings.read(f"saved{number}", "adapter_config.json") == trained
     SFTModule.load_from_checkpoint(last).save_adapter("loaded")
@@ -231,14 +231,16 @@ def test_a_run_of_an_earlier_release_keeps_the_plain_template_that_it_got(python
 
 @given(instruction=st.text(min_size=1) | st.sampled_from(['"\\ %} {{', "a\r\n{#- End -#}"]))
 def test_an_exports_template_adds_the_instruction_once_and_lit_sft_reads_it_without(
-    form, instruction
+    chat_format, instruction
 ):
-    template = chat_format.for_export(form, False, instruction)
-    assert chat_format.without_instruction(template) == form.template.for_export(False)
+    template = for_export(chat_format, False, instruction)
+    assert without_instruction(template) == chat_format.template.for_export(False)
 
     def prompt(last, template):
         chat = tiny.say(("user", "rain"), ("assistant", "town"), ("user", last))
-        return form.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        return chat_format.tokenizer.apply_chat_template(
+            chat, chat_template=template, tokenize=False
+        )
 
     question = "?" if instruction[0] != "?" else "!"
     trained = prompt(f"{instruction}\n{question}", tiny.CHATML)

@@ -31,8 +31,8 @@ def without_us():
 
         def load(folder, ids):
             print(json.dumps([str(Path(folder).resolve()), ids]), file=peer.stdin, flush=True)
-            faults, logits = json.loads(peer.stdout.readline())
-            return faults, torch.tensor(logits)
+            problems, logits = json.loads(peer.stdout.readline())
+            return problems, torch.tensor(logits)
 
         yield load
 
@@ -73,8 +73,8 @@ def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without
 
     plain = families.pretrained(base)
     theirs = PeftModel.from_pretrained(plain, "run/adapter", is_trainable=True).eval()
-    form = tiny.form(base)
-    samples = [tiny.encode(form, row) for row in ROWS]
+    chat_format = tiny.chat_format(base)
+    samples = [tiny.encode(chat_format, row) for row in ROWS]
     wanted, texts = zip(*(alone(theirs, sample) for sample in samples), strict=True)
     packs = [pack(samples)] if lm.can_be_padded else [pack([sample]) for sample in samples]
     losses = torch.cat([lm(each) for each in packs])
@@ -92,7 +92,7 @@ def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without
     export(out="out", run="run")
     stored, written = (load_file(f"{folder}/model.safetensors") for folder in (base, "out"))
     assert {n: t.shape for n, t in written.items()} == {n: t.shape for n, t in stored.items()}
-    faults, logits = without_us("out", samples[0].ids[:-1])
-    assert not faults
+    problems, logits = without_us("out", samples[0].ids[:-1])
+    assert not problems
     ours = lm.answers(pack(samples[:1])).logits()
     torch.testing.assert_close(logits[-len(ours) :], ours, atol=1e-4, rtol=0)

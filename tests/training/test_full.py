@@ -34,8 +34,10 @@ def fit_on_all_records(python, module, steps, clip=0):
     """Returns the run's weights, and the samples that each step had."""
     trainer = python.ours(max_epochs=steps, gradient_clip_val=clip, limit_val_batches=0)
     trainer.fit(module, python.data(global_batch_size=19))
-    form = tiny.form(python.name)
-    return weights(trainer.run.model_dir), [tiny.encode(form, row) for row in tiny.records(19)]
+    chat_format = tiny.chat_format(python.name)
+    return weights(trainer.run.model_dir), [
+        tiny.encode(chat_format, row) for row in tiny.records(19)
+    ]
 
 
 @pytest.mark.parametrize("model", ["7b", "13b", "tied", "qwen3", "gpt2", "gemma2"])
@@ -162,8 +164,8 @@ def test_transformers_test_assistant_and_export_open_a_run(python, models, cli, 
     loaded = pretrained("run/model")
     assert loaded.state_dict().keys() == pretrained(python.name).state_dict().keys()
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (model == "tied")
-    form = tiny.form("run/model")
-    loss = plain_loop.mean_loss(loaded, [tiny.encode(form, row) for row in predictions])
+    chat_format = tiny.chat_format("run/model")
+    loss = plain_loop.mean_loss(loaded, [tiny.encode(chat_format, row) for row in predictions])
     assert loss.item() == pytest.approx(scores["test/loss"], abs=1e-5)
 
     for choice in ((), ("--ckpt_path=last",)):
@@ -191,7 +193,7 @@ def test_a_model_that_is_only_evaluated_holds_no_fp32_masters(python):
     assert tiny.distance(loaded.state_dict(), module.state_dict()) == 0
 
 
-@pytest.mark.parametrize(("first", "second"), [("ours", "stock"), ("stock", "ours")])
+@pytest.mark.parametrize(("first", "second"), [("ours", "lightnings"), ("lightnings", "ours")])
 def test_either_trainer_resumes_the_others_checkpoint(python, first, second):
     every_step = ModelCheckpoint("all", "{step}", every_n_train_steps=2, save_top_k=-1)
     _, unbroken = python.fit(first, full(python, Smoothed), callbacks=every_step)
@@ -320,7 +322,7 @@ def test_damage_is_refused(python, name):
     assert refusals(run.path / name, opened, 60) > 30
 
 
-def test_a_damaged_moment_names_the_last_whole_checkpoint(python):
+def test_a_damaged_moment_names_the_last_intact_checkpoint(python):
     run = python.fit(module=full(python), run="run")[0].run
     content = run.last_checkpoint.read_bytes()
     run.last_checkpoint.write_bytes(flipped(content, 8 * len(content) - 1))
@@ -350,7 +352,7 @@ def test_new_tokens_in_a_full_run(python, models, model):
     assert loaded.config.vocab_size == max(len(tokenizer), tiny.VOCABULARY)
     for weight in (loaded.lm_head.weight, loaded.model.embed_tokens.weight):
         assert (weight[ids[0]] - weight[ids[1]]).abs().max() > 1e-3
-    samples = [tiny.encode(tiny.form("run/model"), row) for row in tiny.with_new_tokens(19)]
+    samples = [tiny.encode(tiny.chat_format("run/model"), row) for row in tiny.with_new_tokens(19)]
     loss = python.ours(run="run").test(
         full(python), python.data(test="new.json"), ckpt_path="last"
     )[0]["test/loss"]

@@ -38,8 +38,8 @@ def sources(python):
 def test_each_epoch_has_the_shares_and_no_record_is_favoured(sizes, weights):
     weights, total = weights[: len(sizes)], sum(sizes)
     groups = np.split(np.arange(total), np.cumsum(sizes)[:-1])
-    whole = order.Order(total, 7, 0, order.shares(groups, weights))
-    steps = [whole.records(step) for step in range(3 * whole.steps_per_epoch)]
+    unbroken = order.Order(total, 7, 0, order.shares(groups, weights))
+    steps = [unbroken.records(step) for step in range(3 * unbroken.steps_per_epoch)]
     for epoch in np.concatenate(steps).reshape(3, -1):
         for group, weight in zip(groups, weights, strict=True):
             assert abs(np.isin(epoch, group).sum() - total * weight / sum(weights)) <= 1
@@ -64,13 +64,13 @@ def test_a_mixed_run_resumes_from_the_command_line_but_not_with_other_weights(py
         module = python.module(lr_schedule="constant")
         python.ours(run=run, **options).fit(module, python.data(train=sources))
 
-    fit("whole", max_epochs=3)
+    fit("unbroken", max_epochs=3)
     fit("run", max_epochs=3, max_steps=3)
     other = json.dumps([sources[0], sources[1] | {"weight": 1}])
     resume = ("fit", "--run=run", "--ckpt_path=last", "--trainer.max_steps=-1")
     assert "weights (in records of an epoch)" in cli.refuses(*resume, f"--data.train={other}")
     cli(*resume)
-    assert tiny.distance(cli.adapter("run"), cli.adapter("whole")) == 0
+    assert tiny.distance(cli.adapter("run"), cli.adapter("unbroken")) == 0
 
 
 def test_check_shows_the_shares_and_dumps_each_sequence(python, sources, cli, models):
@@ -83,8 +83,8 @@ def test_check_shows_the_shares_and_dumps_each_sequence(python, sources, cli, mo
     assert "66.7%" in shown
     lines = list(map(json.loads, Path("all.jsonl").read_text().splitlines()))
     assert [line["record"] for line in lines] == [*range(9), 9, 9, 10, 10, 11, 11]
-    form = tiny.form(models["llama"], template)
-    wanted = form.answers(tiny.record(tiny.dialogue("rain", "noon", "3", "town")))
+    chat_format = tiny.chat_format(models["llama"], template)
+    wanted = chat_format.answers(tiny.record(tiny.dialogue("rain", "noon", "3", "town")))
     assert [(n["ids"], n["labels"]) for n in lines[-2:]] == [(s.ids, s.labels) for s in wanted]
     assert "would overwrite the data" in cli.refuses("check", *arguments, "--dump=news.json")
     assert "a folder, a pipe or a device" in cli.refuses("check", *arguments, "--dump=.")

@@ -22,7 +22,7 @@ from tests import tiny
 from tests.e2e.faults import Strike
 from tests.extensions import GRADIENT_HOOKS, Hooks, Smoothed, WithMomentum
 
-BOTH = pytest.mark.parametrize("trainer", ["ours", "stock"])
+BOTH = pytest.mark.parametrize("trainer", ["ours", "lightnings"])
 
 
 def distance(one, other):
@@ -33,7 +33,7 @@ def distance(one, other):
 @pytest.mark.parametrize("clip", [0, 0.1])
 def test_both_trainers_give_the_same_adapter_and_scores(python, precision, clip):
     results = []
-    for name in ("ours", "stock"):
+    for name in ("ours", "lightnings"):
         module = python.module(optimizer="sgd", learning_rate=0.05)
         trainer, _ = python.fit(name, module, precision=precision, gradient_clip_val=clip)
         assert trainer.gradient_clip_val == clip
@@ -65,7 +65,7 @@ def test_fit_test_and_fit_again_on_the_same_objects(python, trainer):
 def test_what_was_learned_survives_another_trainer_and_precision(python):
     first, module = python.fit()
     learned, loss = module.state_dict(), first.test(module, python.data())[0]["test/loss"]
-    half = python.stock(precision="bf16-mixed").test(module, python.data())[0]["test/loss"]
+    half = python.lightnings(precision="bf16-mixed").test(module, python.data())[0]["test/loss"]
     assert module.lm.dtype == torch.bfloat16
     assert half == pytest.approx(loss, rel=0.01)
     assert tiny.distance(module.state_dict(), learned) == 0
@@ -128,7 +128,7 @@ def test_a_checkpoint_has_lightnings_keys_and_those_of_version_1(python):
 
 
 @pytest.mark.parametrize("kind", [SFTModule, WithMomentum])
-@pytest.mark.parametrize(("first", "second"), [("ours", "stock"), ("stock", "ours")])
+@pytest.mark.parametrize(("first", "second"), [("ours", "lightnings"), ("lightnings", "ours")])
 def test_either_trainer_resumes_the_others_checkpoint_at_any_step(python, first, second, kind):
     every_step = ModelCheckpoint("all", "{step}", every_n_train_steps=1, save_top_k=-1)
     _, unbroken = python.fit(first, python.module(kind, lora=Lora(rank=4)), callbacks=every_step)
@@ -172,8 +172,8 @@ def test_a_subclass_trains_on_its_own_loss(python):
     lm = tiny.load(python.name, start=module.learner.snapshot())
     python.ours(max_steps=1, gradient_clip_val=0).fit(module, python.data(global_batch_size=19))
 
-    form = tiny.form(python.name)
-    samples = [tiny.encode(form, row) for row in tiny.records(19)]
+    chat_format = tiny.chat_format(python.name)
+    samples = [tiny.encode(chat_format, row) for row in tiny.records(19)]
     logits = torch.cat([lm.model(torch.tensor([s.ids[:-1]])).logits[0] for s in samples])
     labels = torch.tensor([label for s in samples for label in s.labels[1:]])
     torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.3).backward()
@@ -220,7 +220,7 @@ def test_the_model_is_in_train_mode_in_fit_also_after_validation(python, trainer
 
 def test_save_adapter_writes_what_a_run_does(python):
     trainer, _ = python.fit()
-    python.fit("stock")[1].save_adapter("adapter")
+    python.fit("lightnings")[1].save_adapter("adapter")
     folders = (Path("adapter"), trainer.run.adapter_dir)
     assert tiny.distance(*(load_file(f / "adapter_model.safetensors") for f in folders)) == 0
     ours, theirs = (json.loads((f / "adapter_config.json").read_bytes()) for f in folders)
@@ -246,7 +246,7 @@ def test_paths_and_lightnings_seed_are_taken(python, monkeypatch):
         ({}, {"train": "nowhere.json"}, "does not exist"),
     ],
 )
-def test_faults_are_found_before_the_weights_are_missed(python, trainer, model, data, words):
+def test_mistakes_are_found_before_the_weights_are_missed(python, trainer, model, data, words):
     python.name = shutil.copytree(python.name, "bare", ignore=shutil.ignore_patterns("*.bin*"))
     own = getattr(python, trainer)()
     with pytest.raises(UserError, match=words):
@@ -294,7 +294,7 @@ class WithoutCallbacks(SFTModule):
 )
 def test_a_subclass_that_would_train_wrongly_is_refused(python, kind, words):
     with pytest.raises(UserError, match=words):
-        python.fit("stock", python.module(kind), gradient_clip_val=None)
+        python.fit("lightnings", python.module(kind), gradient_clip_val=None)
 
 
 def test_a_packs_graph_is_freed_before_the_next_pack_runs(python):
@@ -370,7 +370,7 @@ def test_other_mistakes_in_python_are_named(python, models):
     with pytest.raises(UserError, match="tokenizer or chat template differs"):
         python.ours().fit(python.module(), other)
     with pytest.raises(UserError, match="bf16-mixed"):
-        python.fit("stock", precision="bf16-true")
+        python.fit("lightnings", precision="bf16-true")
 
 
 @pytest.mark.parametrize("strategy", ["deepspeed_stage_2", FSDP], ids=["deepspeed", "our-fsdp"])
@@ -378,7 +378,7 @@ def test_lightnings_trainer_with_another_strategy_says_to_use_ours(python, strat
     monkeypatch.setenv("LOCAL_RANK", "0")  # so that Lightning leaves the environment alone
     strategy = strategy if isinstance(strategy, str) else strategy()
     with pytest.raises(UserError, match=r"Use lit_sft\.Trainer"):
-        python.fit("stock", strategy=strategy, devices=1)
+        python.fit("lightnings", strategy=strategy, devices=1)
 
 
 def test_a_time_limit_from_python_holds_for_a_resume_by_the_command(python):
@@ -411,7 +411,7 @@ def test_configure_model_sees_the_model_that_a_checkpoint_has_made_necessary(pyt
             self.lm.is_patched = True
 
     path = python.fit(module=python.module(lora=Lora(rank=2)), max_steps=1)[0].run.last_checkpoint
-    assert python.fit("stock", python.module(Patching), path, max_steps=2)[1].lm.is_patched
+    assert python.fit("lightnings", python.module(Patching), path, max_steps=2)[1].lm.is_patched
 
 
 def test_a_refused_resume_leaves_the_run_alone_even_without_prepare_data(python):

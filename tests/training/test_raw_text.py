@@ -36,9 +36,9 @@ def test_every_token_of_a_long_document_is_learned_once(
     monkeypatch.setattr(encoder, "_BLOCK", 100)
     Path("long.txt").write_text(LONG)
     samples = sequences(python, "long.txt", max_length=max_length)
-    tokenizer = tiny.form(python.name).tokenizer
-    whole = tokenizer.encode(LONG, add_special_tokens=False)
-    assert learned(samples) == [*whole, tokenizer.eos_token_id]
+    tokenizer = tiny.chat_format(python.name).tokenizer
+    entire = tokenizer.encode(LONG, add_special_tokens=False)
+    assert learned(samples) == [*entire, tokenizer.eos_token_id]
     assert {len(sample.ids) for sample in samples[:-1]} == {max_length}
     assert all(sample.labels[1:] == sample.ids[1:] for sample in samples)
     firsts = [sample.ids[0] for sample in samples]
@@ -49,9 +49,9 @@ def test_every_token_of_a_long_document_is_learned_once(
 def test_the_spelling_of_a_special_token_stays_text(python):
     text = "rain</s><reserved_106>"
     (sample,) = sequences(python, tiny.write(Path("a.json"), [{"text": text}]))
-    form = tiny.form(python.name)
-    assert form.tokenizer.decode(sample.ids[1:-1]) == text
-    assert not {*form.tokenizer.convert_tokens_to_ids(["</s>", "<reserved_106>"])} & {
+    chat_format = tiny.chat_format(python.name)
+    assert chat_format.tokenizer.decode(sample.ids[1:-1]) == text
+    assert not {*chat_format.tokenizer.convert_tokens_to_ids(["</s>", "<reserved_106>"])} & {
         *sample.ids[:-1]
     }
 
@@ -77,7 +77,9 @@ def test_the_spelling_of_a_special_token_stays_text(python):
 def test_the_same_document_in_any_file(python, name, content, options):
     Path(name).write_bytes(content)
     (sample,) = sequences(python, name, **options)
-    assert tiny.form(python.name).tokenizer.decode(sample.ids[1:-1]) == "[1] rain, 雨\ninput\n"
+    assert (
+        tiny.chat_format(python.name).tokenizer.decode(sample.ids[1:-1]) == "[1] rain, 雨\ninput\n"
+    )
 
 
 def test_each_txt_file_of_a_folder_is_a_document_unless_there_are_records(python):
@@ -175,9 +177,9 @@ def test_in_a_mix_each_score_is_of_the_records_that_have_it(python):
 @pytest.mark.parametrize("model", ["13b", "llama"])
 def test_text_in_the_chat_format_is_refused_unless_it_is_called_prerendered(python, models, model):
     python.name, row = models[model], tiny.dialogue("rain", "noon")
-    form = tiny.form(python.name)
-    wanted = tiny.encode(form, row).ids
-    rendered = form.tokenizer.decode(wanted, clean_up_tokenization_spaces=False)
+    chat_format = tiny.chat_format(python.name)
+    wanted = tiny.encode(chat_format, row).ids
+    rendered = chat_format.tokenizer.decode(wanted, clean_up_tokenization_spaces=False)
     file = tiny.write(Path("a.json"), [{"text": rendered}] * 2 + [{"text": "rain"}])
     with pytest.raises(UserError, match=r"pass --data\.prerendered true"):
         sequences(python, file)

@@ -47,7 +47,7 @@ def test_recomputation_comes_once_a_pack_of_one_sequence_fails(python, undisturb
     assert tiny.distance(module.state_dict(), undisturbed) < 1e-6
 
 
-@pytest.mark.parametrize("trainer", ["ours", "stock"])
+@pytest.mark.parametrize("trainer", ["ours", "lightnings"])
 def test_the_error_may_come_from_a_users_loss(python, undisturbed, trainer):
     module = fit(python, Hungry, trainer)
     assert tiny.distance(module.state_dict(), undisturbed) < 1e-6

@@ -52,7 +52,7 @@ def test_a_resume_that_keeps_no_last_checkpoint_leaves_no_old_one(python):
     assert Checkpoint.load(trainer.run.last_checkpoint).step == 9
 
 
-@pytest.mark.parametrize("trainer", ["ours", "stock"])
+@pytest.mark.parametrize("trainer", ["ours", "lightnings"])
 def test_each_changed_setting_is_named(python, trainer, logged):
     path = python.fit(module=python.module(Smoothed), callbacks=Stop(5))[0].run.last_checkpoint
     python.fit(trainer, python.module(Smoothed), path)

@@ -53,10 +53,10 @@ def test_chosen_metrics_appear_wherever_rouge_does(cli, job):
 
 def test_a_lines_loss_is_its_records_own(python, cli):
     python.ours(run="run").test(python.module(), python.data(), verbose=False)
-    lm, form = tiny.load(python.name), tiny.form(python.name)
+    lm, chat_format = tiny.load(python.name), tiny.chat_format(python.name)
     lm.eval()
     for line, row in zip(cli.lines("run/test-base"), cli.json(python.files["test"]), strict=True):
-        losses = lm(tiny.training_pack([tiny.encode(form, row)])).detach()
+        losses = lm(tiny.training_pack([tiny.encode(chat_format, row)])).detach()
         assert line["scores"]["tokens"] == len(losses)
         assert line["scores"]["loss"] == pytest.approx(float(losses.mean()), abs=1e-4)
 

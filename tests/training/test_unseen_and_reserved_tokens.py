@@ -53,7 +53,7 @@ def test_a_base_model_learns_to_stop_also_in_peft_and_as_an_export(python, logge
     assert Assistant("run").generate("rain") == "town"
 
     export(out="out", run="run")
-    sample = tiny.encode(tiny.form(job.name), ROW)
+    sample = tiny.encode(tiny.chat_format(job.name), ROW)
     for model in (
         PeftModel.from_pretrained(pretrained(job.name), "run/adapter"),
         pretrained("out"),
@@ -70,19 +70,21 @@ def test_markers_of_reasoning_count_too_but_not_those_that_only_prompts_have(pyt
     added = ("<think>", "</think>", "<spare>")
     first = len(tiny.tokenizer())
     model = base_model(unseen=(0, first + 1, first + 2), added=added)
-    form = tiny.form(model, tiny.template("thinking"))
-    assert untrained_tokens.find(tiny.load(model), form) == [first + 1]
+    chat_format = tiny.chat_format(model, tiny.template("thinking"))
+    assert untrained_tokens.find(tiny.load(model), chat_format) == [first + 1]
 
 
 def test_a_trained_end_token_a_trained_head_and_raw_text_need_no_rows(python, models):
-    assert not untrained_tokens.find(tiny.load(models["llama"]), tiny.form(models["llama"]))
+    assert not untrained_tokens.find(tiny.load(models["llama"]), tiny.chat_format(models["llama"]))
     model = base_model()
-    assert not untrained_tokens.find(tiny.load(model, Lora(modules_to_save=HEAD)), tiny.form(model))
+    assert not untrained_tokens.find(
+        tiny.load(model, Lora(modules_to_save=HEAD)), tiny.chat_format(model)
+    )
     job_on(model, [{"text": "the rain"}] * 2).fit(run="text", max_epochs=1, **QUICK)
     assert rows_of("text/adapter") is None
 
 
-@pytest.mark.parametrize("trainer", ["ours", "stock"])
+@pytest.mark.parametrize("trainer", ["ours", "lightnings"])
 def test_an_adapter_without_the_rows_gets_them_in_a_new_run_but_not_in_a_resume(
     python, monkeypatch, trainer
 ):
@@ -101,7 +103,7 @@ def test_an_adapter_without_the_rows_gets_them_in_a_new_run_but_not_in_a_resume(
     job.fit(trainer, module, max_epochs=1, **QUICK)
     module.save_adapter("new")
     assert rows_of("new")[HEAD] == [*rows_of("old/adapter")[HEAD], END]
-    samples = [tiny.encode(tiny.form(job.name), ROW)]
+    samples = [tiny.encode(tiny.chat_format(job.name), ROW)]
     peers = (PeftModel.from_pretrained(pretrained(job.name), f) for f in ("old/adapter", "new"))
     then, now = (mean_loss(peer, samples).item() for peer in peers)
     assert now == pytest.approx(then, abs=1e-6)
@@ -114,7 +116,7 @@ def test_a_full_run_that_freezes_such_a_head_is_refused(python):
 
 
 def test_a_reserved_token_is_learned_as_one_token_and_shows_in_answers(python):
-    (row,) = tiny.fault_rows("reserved_token")
+    (row,) = tiny.input_rows("reserved_token")
     job = job_on(base_model(unseen=(), added=["<repo_name>"]), [row, row])
     reserved = len(tiny.tokenizer())
     module = job.module(lora=Lora(targets="all", dropout=0), new_tokens=["<repo_name>"], **LEARNS)
@@ -139,8 +141,11 @@ def test_a_reserved_token_is_learned_as_one_token_and_shows_in_answers(python):
 def test_baichuans_reserved_symbols_can_be_named(reference, models, tmp_path):
     shutil.copy(f"{models['7b']}/config.json", tmp_path)
     shutil.copy(reference / "baichuan2/published/tokenizer.model", tmp_path)
-    form = load_chat_format(str(tmp_path), None, parse_new_tokens(["<reserved_108>"]))
-    assert tiny.encode(form, {"instruction": "a", "output": "<reserved_108>"}).ids[-2:] == [197, 2]
+    chat_format = load_chat_format(str(tmp_path), None, parse_new_tokens(["<reserved_108>"]))
+    assert tiny.encode(chat_format, {"instruction": "a", "output": "<reserved_108>"}).ids[-2:] == [
+        197,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(

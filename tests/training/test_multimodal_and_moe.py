@@ -1,4 +1,4 @@
-"""What is particular to wrappers, mixtures of experts, and models that cannot be packed."""
+"""What is particular to multimodal models, MoE models, and models that cannot be packed."""
 
 import json
 from pathlib import Path
@@ -47,7 +47,7 @@ def loss_of(python, module):
 
 
 def assert_loss(model, tokenizer, wanted):
-    samples = [tiny.encode(tiny.form(tokenizer), row) for row in ROWS]
+    samples = [tiny.encode(tiny.chat_format(tokenizer), row) for row in ROWS]
     assert mean_loss(model.eval(), samples).item() == pytest.approx(wanted, abs=2e-5)
 
 
@@ -66,7 +66,7 @@ def test_a_head_in_the_files_is_used_though_the_config_ties_it(job, logged):
     assert_loss(PeftModel.from_pretrained(families.pretrained("base"), "run/adapter"), "base", loss)
 
 
-def test_a_tower_is_never_read_to_train_and_is_exported_as_it_is(job, monkeypatch):
+def test_a_vision_encoder_is_never_read_to_train_and_is_exported_as_it_is(job, monkeypatch):
     python, read = job("gemma3"), []
     Path("base/preprocessor_config.json").write_text("{}")
     with monkeypatch.context() as patch:
@@ -95,7 +95,7 @@ def test_a_tower_is_never_read_to_train_and_is_exported_as_it_is(job, monkeypatc
         ("qwen3_5_moe", {"finetuning": "full", "freeze": ["visual"]}),
     ],
 )
-def test_a_wrapper_may_train_more_than_lora(job, name, options):
+def test_a_multimodal_model_may_train_more_than_lora(job, name, options):
     loss = fit(job(name), **options)
     export(out="out", run="run")
     assert weights(Path("out")).keys() == weights(Path("base")).keys()
@@ -144,7 +144,7 @@ def test_an_adapter_that_peft_has_made(job, name, config):
         (None, "k_proj, q_proj, v_proj. The experts stay as they are."),
     ],
 )
-def test_the_log_says_what_a_mixture_adapts(job, logged, targets, said):
+def test_the_log_says_what_is_adapted_in_an_moe(job, logged, targets, said):
     loss = fit(job("mixtral"), lora=Lora(targets=targets))
     assert said in logged.text
     assert_loss(PeftModel.from_pretrained(families.pretrained("base"), "run/adapter"), "base", loss)
@@ -190,7 +190,7 @@ def test_what_peft_could_not_load_on_experts_is_refused(job, lora, said):
         build_model(ModelSpec("base", lora))
 
 
-def test_a_wrappers_config_may_name_the_class_of_its_language_model(job):
+def test_a_multimodal_config_may_name_the_class_of_its_language_model(job):
     python = job("qwen3_5")
     change_config("base", architectures=["Qwen3_5ForCausalLM"])
     loss = fit(python)
@@ -214,7 +214,7 @@ def test_without_packing_no_padding_is_computed_and_the_head_only_at_answers(job
     embedding.register_forward_hook(lambda _, given, __: tokens.append(given[0].numel()))
     module.lm.head.register_forward_hook(lambda _, given, __: answers.append(given[0].size(-2)))
     python.fit(module=module, max_epochs=1, logger=False)
-    packs = [pack([tiny.encode(tiny.form("base"), row)]) for row in ROWS]
+    packs = [pack([tiny.encode(tiny.chat_format("base"), row)]) for row in ROWS]
     assert sorted(tokens) == sorted(len(each.ids) for each in packs)
     assert sorted(answers) == sorted(len(each.targets) for each in packs)
 
