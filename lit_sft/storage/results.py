@@ -133,47 +133,31 @@ class PartialFile:
 
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key = path, key
-        self._offsets: dict[int, int] = {}  # of each record's latest line
 
-    def __contains__(self, index: int) -> bool:
-        return index in self._offsets
+    def start(self, keep: bool) -> list[Entry]:
+        """Empty the file. With `keep`, the intact lines of an earlier job stay. Returns those."""
+        entries = self._intact_entries() if keep and self.path.exists() else []
+        files.write(self.path, self._lines(entries))
+        return entries
 
-    def start(self, keep: bool) -> None:
-        """Empty the file. With `keep`, the intact lines of an earlier job stay."""
-        with files.atomic(self.path) as scratch:
-            scratch.write_bytes(b"")
-            if keep and self.path.exists():
-                self._append(scratch, self._intact_entries())
-
-    def _intact_entries(self) -> Iterator[Entry]:
-        lost = 0
+    def _intact_entries(self) -> list[Entry]:
         with self.path.open("rb") as file:
-            for entry in map(checksums.verified, file):
-                if entry and entry.get("subject") == self.key:
-                    yield entry
-                else:
-                    lost += 1
-        if lost:
+            read = list(map(checksums.verified, file))
+        intact = [entry for entry in read if entry and entry.get("subject") == self.key]
+        if lost := len(read) - len(intact):
             log.warning(f"{self.path}: {lost:,} damaged line(s) will be generated again.")
+        return intact
 
     def add(self, entries: Iterable[Entry]) -> None:
         try:
-            self._append(self.path, entries)
+            with self.path.open("ab") as file:
+                file.write(self._lines(entries))
         except OSError as error:
             raise files.CannotWrite(self.path, error) from error
 
-    def _append(self, path: Path, entries: Iterable[Entry]) -> None:
-        with path.open("ab") as file:
-            for entry in entries:
-                self._offsets[entry["index"]] = file.tell()
-                file.write(json_line(checksums.with_checksum(entry | {"subject": self.key})))
-
-    def entries(self) -> Iterator[Entry]:
-        """In the order of the records in their split."""
-        with self.path.open("rb") as file:
-            for index in sorted(self._offsets):
-                file.seek(self._offsets[index])
-                yield jsonstream.loads_own(file.readline().decode())
+    def _lines(self, entries: Iterable[Entry]) -> bytes:
+        keyed = (entry | {"subject": self.key} for entry in entries)
+        return b"".join(json_line(checksums.with_checksum(entry)) for entry in keyed)
 
 
 def json_line(value: dict[str, Any]) -> bytes:

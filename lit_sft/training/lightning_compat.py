@@ -256,6 +256,10 @@ def seek(trainer: pl.Trainer, step: int) -> None:
     epoch_loop.restarting = bool(batch)
 
 
+def steps_between_validations(trainer: pl.Trainer) -> float:
+    return (trainer.val_check_batch or 1) * (trainer.check_val_every_n_epoch or 1)
+
+
 def validation_is_due(trainer: pl.Trainer) -> bool:
     """Whether a validation is due after this step. After a restart, Lightning would skip it."""
     step, every_n_epochs = trainer.global_step, trainer.check_val_every_n_epoch

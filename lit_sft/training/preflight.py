@@ -1,9 +1,11 @@
-"""The checks of a job before its weights are downloaded, and before a run folder is made."""
+"""The checks of a job before its first step. Most come before its weights are downloaded."""
+
+import shutil
 
 from lightning.pytorch import LightningModule
 from torchmetrics import MetricCollection
 
-from lit_sft.console import warn_once
+from lit_sft.console import log, warn_once
 from lit_sft.device_memory import total_memory
 from lit_sft.errors import require
 from lit_sft.memory.budget import USABLE
@@ -11,13 +13,16 @@ from lit_sft.memory.estimate import ModelShape, estimate
 from lit_sft.metrics.collection import is_built_in
 from lit_sft.metrics.scoring import Scorer
 from lit_sft.models import build
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import TunedWeights
 from lit_sft.parallel.base import Parallelism
+from lit_sft.storage.run.folder import Run
 from lit_sft.training.job import Job
 from lit_sft.training.job_data import JobData
 
 _TRIAL_RECORDS = 8
+_FP32 = 4  # bytes
 
 
 def check_tokenizer(job: Job) -> None:
@@ -51,6 +56,36 @@ def check_checkpoint(job: Job) -> None:
     if job.checkpoint:
         job.base.check_matches(job.checkpoint.weights)
         job.checkpoint.check_resumable(job.identity())
+
+
+def check_disk_space(job: Job, lm: CausalLM, run: Run, checkpoints: int) -> None:
+    """For a full run that keeps up to so many `checkpoints`.
+
+    A disk that fills up later loses only the steps since a save, so that gets a warning.
+    """
+    moments = 2 if job.settings.optimizer == "adamw" else 0
+    checkpoint = lm.trainable_size * _FP32 * (1 + moments)
+    model = (lm.trainable_size + lm.frozen_size) * _FP32
+    # The next model is written beside the old one, but not while the next checkpoint is.
+    next_model = max(0, model - checkpoint) if checkpoints else model
+    needed = checkpoints * checkpoint + model + next_model
+    # A resumed run replaces what it has. Some of that may be one file under several names.
+    saved = (*run.checkpoints.glob("*.ckpt"), *run.model_dir.glob("*.safetensors"))
+    sizes = {stat.st_ino: stat.st_size for stat in (path.stat() for path in saved)}
+    room = shutil.disk_usage(run.path).free + sum(sizes.values())
+    one_save = model + (checkpoint if checkpoints else 0)
+    require(
+        one_save <= room,
+        f"The disk of {run.path} has room for {room / 1e9:.3g} GB, but one save of this run takes "
+        f"{one_save / 1e9:.3g} GB, so all of its training would be lost. Free some space, or "
+        "choose another --run.",
+    )
+    if needed > room:
+        log.warning(
+            f"The disk of {run.path} has room for {room / 1e9:.3g} GB, but this run will keep up "
+            f"to {needed / 1e9:.3g} GB: {checkpoints} checkpoint(s) of {checkpoint / 1e9:.3g} "
+            "GB, and model/. Free some space, lower checkpoint.save_top_k, or choose another --run."
+        )
 
 
 def check_no_other_trainable(module: LightningModule) -> None:

@@ -17,12 +17,19 @@ from lit_sft.parallel import collectives
 from lit_sft.storage import checkpoint
 from lit_sft.storage.run import best
 from lit_sft.storage.run.folder import Run, step_file
-from lit_sft.training.callbacks import disk_space, monitors
+from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.run_folder import run_folder_of, run_of
-from lit_sft.training.lightning_compat import find_callback, validate_now, validation_is_due
+from lit_sft.training.lightning_compat import (
+    find_callback,
+    steps_between_validations,
+    validate_now,
+    validation_is_due,
+)
 from lit_sft.training.module import SFTModule
-from lit_sft.training.preflight import try_metrics
+from lit_sft.training.preflight import check_disk_space, try_metrics
+
+_ENDLESS = 10**9  # steps
 
 
 class RunCheckpoint(Checkpoint):
@@ -143,7 +150,9 @@ class RunCheckpoint(Checkpoint):
 
     def on_fit_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if self._saves_once:
-            disk_space.check(trainer, module, self)
+            trainer.fit_loop.setup_data()  # which counts an epoch's steps
+            needs = (module.job, module.lm, run_of(trainer), self._most_checkpoints(trainer))
+            collectives.on_first_rank(trainer.strategy, lambda: check_disk_space(*needs))
         if module.job.checkpoint is None:
             return
         self._resumed_from = Path(module.job.checkpoint.weights.label)
@@ -198,6 +207,26 @@ class RunCheckpoint(Checkpoint):
         if trainer.global_step not in self.scores and trainer.enable_validation:
             validate_now(trainer)  # the run has ended between two validations
         self._save_if_unsaved(trainer, module)
+
+    def _most_checkpoints(self, trainer: pl.Trainer) -> int:
+        """How many steps have a checkpoint at the same time, counting one that is being written."""
+        if not run_folder_of(trainer).saves_checkpoints:
+            return 0
+        steps = int(min(trainer.estimated_stepping_batches, _ENDLESS))
+        epoch = int(min(trainer.num_training_batches, _ENDLESS)) or 1
+        validations = 0
+        if trainer.enable_validation:
+            validations = math.ceil(steps / min(steps_between_validations(trainer), _ENDLESS))
+        saves = validations or 1  # there is one at the end
+        if self.every_n_train_steps:
+            saves += steps // self.every_n_train_steps
+        if self.every_n_epochs:
+            saves += steps // (epoch * self.every_n_epochs)
+        saves = steps if self.train_time_interval else min(saves, steps)
+        if self.save_top_k < 0:
+            return saves
+        latest = max(1, self.save_top_k)
+        return min(saves, latest + min(validations, latest) + 1)
 
     # How to save
 

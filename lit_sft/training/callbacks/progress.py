@@ -24,7 +24,7 @@ from lit_sft.training.callbacks.display import (
     has_visible_bar,
     log_line,
 )
-from lit_sft.training.lightning_compat import TimeLimit
+from lit_sft.training.lightning_compat import TimeLimit, steps_between_validations
 from lit_sft.training.module import SFTModule
 
 _TIMED_STEPS = 50  # the time left is estimated from the latest so many
@@ -169,7 +169,7 @@ def _validations_left(trainer: pl.Trainer) -> float:
     """This includes a validation that is due now, and the one after the last step."""
     if not (trainer.enable_validation and trainer.val_check_batch):
         return 0
-    interval = trainer.val_check_batch * (trainer.check_val_every_n_epoch or 1)
+    interval = steps_between_validations(trainer)
     in_all = math.ceil(trainer.estimated_stepping_batches / interval)
     return in_all - (trainer.global_step - 1) // interval
 

@@ -86,8 +86,7 @@ class ResultsWriter(Callback, Journal):
         self._journal = PartialFile(
             self.folder.path / results.PARTIAL, results.spec_key(self._spec)
         )
-        self._journal.start(keep=self._can_resume)
-        entries = list(self._journal.entries())
+        entries = self._journal.start(keep=self._can_resume)
         self._started -= max((entry["seconds"] for entry in entries), default=0)
         self.progress = EvaluationProgress(self._split, self._total, (e["index"] for e in entries))
         if entries:
@@ -107,7 +106,10 @@ class ResultsWriter(Callback, Journal):
         ]
 
     def append_to_journal(self, predictions: list[Prediction]) -> None:
+        assert self.progress is not None
         now = time.perf_counter()
+        # The processes that split one model all send its predictions.
+        new = {p.index: p for p in predictions if p.index not in self.progress.finished}
         self._journal.add(
             {
                 "index": prediction.index,
@@ -119,11 +121,9 @@ class ResultsWriter(Callback, Journal):
                 "tokens": prediction.tokens,
                 "seconds": round(now - self._started, 4),
             }
-            for prediction in predictions
-            if prediction.index not in self._journal  # processes that split a model all send it
+            for prediction in new.values()
         )
-        assert self.progress is not None
-        self.progress.add(prediction.index for prediction in predictions)
+        self.progress.add(new)
         if not has_visible_bar(self._trainer) and now - self._logged_at > _SECONDS_BETWEEN_LINES:
             log_line(self._trainer, [self.progress.count_text(), *self.progress.outlook()])
             self._logged_at = now
