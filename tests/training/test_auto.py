@@ -70,6 +70,23 @@ def test_the_rate_follows_the_width_and_what_trains(python, files):
         rate("--model.optimizer=sgd")
 
 
+def test_the_rate_follows_the_alpha_of_an_adapter_that_a_run_starts_from(python, files):
+    run = python.fit(module=python.module(lora=Lora(alpha=128)), max_steps=1)[0].run
+
+    def rate(*arguments):
+        return chosen(python.name, files["train"], *arguments)["model.learning_rate"]
+
+    assert rate(f"--model.adapter={run.adapter_dir}") == rate("--model.lora.alpha=128") != rate()
+
+
+def test_a_datamodule_resolves_its_settings_without_a_trainer(python, files):
+    data = SFTDataModule(python.name, train=files["train"], val_size=0)
+    data.setup("fit")
+    assert data.global_batch_size == data.hparams["global_batch_size"] == 1
+    with pytest.raises(UserError, match="Give this datamodule to a Trainer"):
+        data.train_dataloader()
+
+
 def test_the_lengths_hold_the_longest_record_and_answer(python, roomy):
     data = SFTDataModule(roomy, train=written("a.json", [tiny.dialogue("a", "x" * 1500)]))
     assert data.read_splits().splits["train"].column("longest_answer").tolist() == [1501]

@@ -237,6 +237,20 @@ def test_a_run_from_before_word_rouge_keeps_its_monitor():
     assert saver.ranking()
 
 
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"every_n_train_steps": 4}, [4, 8, 9]),
+        ({"every_n_epochs": 2}, [6, 9]),
+        ({"train_time_interval": timedelta(microseconds=1)}, [*range(1, 10)]),
+    ],
+)
+def test_a_checkpoint_is_written_at_each_interval_and_at_the_end(python, options, steps):
+    checkpoints = RunCheckpoint(save_top_k=-1, **options)
+    run = python.fit(callbacks=checkpoints, max_epochs=3, limit_val_batches=0)[0].run
+    assert [Checkpoint.load(path).step for path in sorted(run.checkpoints.glob("step-*"))] == steps
+
+
 def test_a_disk_that_cannot_hold_one_save_is_refused_before_training(python, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     trainer = python.ours()

@@ -371,6 +371,10 @@ def test_other_mistakes_in_python_are_named(python, models):
         python.ours().fit(python.module(), other)
     with pytest.raises(UserError, match="bf16-mixed"):
         python.fit("lightnings", precision="bf16-true")
+    with pytest.raises(UserError, match="runs an SFTModule, not a Linear"):
+        python.ours().fit(torch.nn.Linear(1, 1), python.data())
+    with pytest.raises(UserError, match="has learned nothing yet"):
+        python.module().save_adapter("adapter")
 
 
 @pytest.mark.parametrize("strategy", ["deepspeed_stage_2", FSDP], ids=["deepspeed", "our-fsdp"])

@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import Callback
 
 from lit_sft import Lora, SFTModule, UserError
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.training import learner
 from tests import tiny
 from tests.e2e.faults import Scarce
 from tests.extensions import Hungry, Smoothed
@@ -44,6 +45,17 @@ def test_recomputation_comes_once_a_pack_of_one_sequence_fails(python, undisturb
     module = fit(python, callbacks=[Scarce(tokens=0, backward=True, enough="full")])
     assert module.memory_plan.budget.tokens == module.memory_plan.planner.workload.longest
     assert module.memory_plan.budget.recompute == "full"
+    assert tiny.distance(module.state_dict(), undisturbed) < 1e-6
+
+
+def test_a_device_without_room_recomputes_from_the_start_and_says_so(
+    python, undisturbed, logged, monkeypatch
+):
+    monkeypatch.setattr(learner, "free_memory", lambda *_: 1)
+    module = fit(python)
+    assert "This job is unlikely to fit" in logged.text
+    recompute = module.memory_plan.budget.recompute
+    assert f"Memory is short, so model.recompute is {recompute}." in logged.text
     assert tiny.distance(module.state_dict(), undisturbed) < 1e-6
 
 
