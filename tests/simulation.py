@@ -62,9 +62,13 @@ def _map(kind, function, value):
     return function(value) if isinstance(value, kind) else value
 
 
+def is_on_device(values):
+    return any(isinstance(x, OnDevice) for x in _tensors_in(values))
+
+
 def _execute(op, args, kwargs):
     tensors = _tensors_in([*args, *kwargs.values()])
-    reads_device = any(isinstance(x, OnDevice) for x in tensors)
+    reads_device = is_on_device(tensors)
     target = kwargs.get("device")
     writes_device = reads_device if target is None else torch.device(target).type == DEVICE.type
     if not (reads_device or writes_device):

@@ -100,7 +100,8 @@ def _write_results(folder: Path, size: int, kept: float) -> None:
     pairs = [("".join(c for c in r["output"] if draw() < kept), r["output"]) for r in records]
     scoring = Scorer(make_metrics("exact-match"), dict(enumerate(pairs)))
     lines = [
-        make_line(record, *pairs[index], reasoning="") | {SCORES: scoring.of([index])}
+        make_line(record, *pairs[index], reasoning="", is_cut_off=False)
+        | {SCORES: scoring.of([index])}
         for index, record in enumerate(records)
     ]
     files.write(folder / PREDICTIONS, b"".join(map(json_line, lines)))

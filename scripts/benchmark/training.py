@@ -283,9 +283,8 @@ def _curves(work: Workload, steps: int) -> list[list[float]]:
     options = {"learning_rate": 2e-3, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
     job = _job(work, steps, *settings)
     trainer = _trl_trainer(work, job, _PLAIN | options | {"logging_steps": 1})
-    set_peft_model_state_dict(
-        trainer.model, initial_values(build_model(job.model.model_spec, dtype=work.dtype), 42)
-    )
+    start = initial_values(build_model(job.model.model_spec, dtype=work.dtype), 42)
+    set_peft_model_state_dict(trainer.model, dict(start))
     trainer.train()
     job.trainer.fit(job.model, job.datamodule)
     theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
