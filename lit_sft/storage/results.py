@@ -135,7 +135,7 @@ class PartialFile:
         self.path, self.key = path, key
 
     def start(self, keep: bool) -> list[Entry]:
-        """Empty the file. With `keep`, the intact lines of an earlier job stay. Returns those."""
+        """Empty the file, or with `keep`, keep and return an earlier job's intact entries."""
         entries = self._intact_entries() if keep and self.path.exists() else []
         files.write(self.path, self._lines(entries))
         return entries

@@ -59,9 +59,10 @@ def check_checkpoint(job: Job) -> None:
 
 
 def check_disk_space(job: Job, lm: CausalLM, run: Run, checkpoints: int) -> None:
-    """For a full run that keeps up to so many `checkpoints`.
+    """Refuse a full run whose disk cannot hold one save.
 
-    A disk that fills up later loses only the steps since a save, so that gets a warning.
+    `checkpoints` is the most that the run keeps at once. A disk that cannot hold them all loses
+    only the steps since a save, so that gets a warning.
     """
     moments = 2 if job.settings.optimizer == "adamw" else 0
     checkpoint = lm.trainable_size * _FP32 * (1 + moments)

@@ -150,9 +150,11 @@ class RunCheckpoint(Checkpoint):
 
     def on_fit_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if self._saves_once:
-            trainer.fit_loop.setup_data()  # which counts an epoch's steps
-            needs = (module.job, module.lm, run_of(trainer), self._most_checkpoints(trainer))
-            collectives.on_first_rank(trainer.strategy, lambda: check_disk_space(*needs))
+            trainer.fit_loop.setup_data()  # a collective, which counts an epoch's steps
+            run, kept = run_of(trainer), self._most_checkpoints(trainer)
+            collectives.on_first_rank(
+                trainer.strategy, lambda: check_disk_space(module.job, module.lm, run, kept)
+            )
         if module.job.checkpoint is None:
             return
         self._resumed_from = Path(module.job.checkpoint.weights.label)
