@@ -1,7 +1,7 @@
 """LoRA and full fine-tuning of Baichuan2 and other causal language models.
 
-The public Python API is `__all__`, and the strategies in `lit_sft.parallel` that configs name.
-Every other module is private, and may change.
+The public Python API is `__all__`, the classes of `lit_sft.objectives`, and the strategies in
+`lit_sft.parallel` that configs name. Every other module is private, and may change.
 """
 
 import importlib

@@ -39,6 +39,12 @@ def at_least(minimum: float, section: str, **values: float | None) -> None:
         )
 
 
+def positive(section: str, **values: float) -> None:
+    """Refuse any of a config section's values that is not above 0."""
+    for key, value in values.items():
+        require(value > 0, f"{section}.{key} is {value}. Set it above 0.")
+
+
 def one_of(choices: Collection[object], section: str, **values: object) -> None:
     """Refuse any of a config section's values that is not among `choices`."""
     listed = ", ".join(map(str, choices))

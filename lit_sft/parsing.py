@@ -114,10 +114,15 @@ set_loader(PARSER_MODE, _load_option, (yaml.YAMLError,))
 T = TypeVar("T")
 
 
+def search_working_folder() -> None:
+    """Let imports find a user's modules there, as `python -m lit_sft` does."""
+    if "" not in sys.path:
+        sys.path.append("")
+
+
 def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]:
     """Import a user's class. In an error, `what` names the class's role and `fix` is the advice."""
-    if "" not in sys.path:  # search the working folder, as `python -m lit_sft` does
-        sys.path.append("")
+    search_working_folder()
     try:
         found = pkgutil.resolve_name(class_path)
     except (ImportError, AttributeError, ValueError) as error:

@@ -33,10 +33,11 @@ def check(cli: CLI) -> None:
     data = job.data
     build_model(job.spec, weights, preview=not weights)  # which checks the model's settings
     read = dict(data.splits)
+    kind, new_tokens = job.objective.learns_from, data.settings.new_tokens
     if datamodule.split_sources.with_files("test"):
-        read |= datamodule.read_splits("test", data.settings.new_tokens, data.thinks).splits
+        read |= datamodule.read_splits("test", new_tokens, data.thinks, kind=kind).splits
     if datamodule.sources["predict"]:
-        read |= datamodule.read_splits("predict", data.settings.new_tokens, data.thinks).splits
+        read |= datamodule.read_splits("predict", new_tokens, data.thinks, kind=kind).splits
     # The report is of entire files, so the records that are held out count under `train`.
     splits = {name: samples.with_held_out() for name, samples in read.items()}
     held_out = len(splits["train"]) - len(read["train"])
@@ -44,12 +45,15 @@ def check(cli: CLI) -> None:
         del splits["val"]
     report = {name: _describe(samples) for name, samples in splits.items()}
     report["train"]["held_out"] = held_out
+    if kind != "answers":
+        for name in splits.keys() - {"predict"}:
+            report[name] |= _count_answers(splits[name], has_prompt=name != "train")
     trained_on = overlap.hashes_of(data.splits["train"])  # without what is held out
     for name in splits.keys() - {"train"}:
         report[name]["also_in_train"] = int(overlap.find(splits[name], trained_on).sum())
     sources = _sources(data)
     if cli.config.dump:
-        _dump(read, files.output_file("--dump", cli.config.dump))
+        _dump(read, files.output_file("--dump", cli.config.dump), compares=kind != "answers")
     if cli.config.json:
         report["train"]["sources"] = sources
         print(json.dumps(report | {"auto": chosen}, indent=2))
@@ -63,10 +67,24 @@ def check(cli: CLI) -> None:
     if len(sources) > 1:
         _show_sources(sources)
     _show_histogram(report["train"]["histogram"])
-    out.print("\nThe first training record. What is ⟦in brackets⟧ is learned.")
-    sequences = splits["train"].sequences(0)
-    for sequence in sequences[:_SEQUENCES_SHOWN]:
-        out.print(_tokens(sequence, data.format))
+    _show_first_record(splits["train"], data.format, compares=kind != "answers")
+
+
+def _count_answers(samples: Samples, has_prompt: bool) -> dict[str, int]:
+    """`has_prompt` says that each record also has a sequence of its prompt alone."""
+    answers = int((samples.column("sequences") - has_prompt).sum())
+    chosen = int((~samples.column("is_rejected")).sum())
+    return {"chosen_answers": chosen, "rejected_answers": answers - chosen}
+
+
+def _show_first_record(train: Samples, chat_format: ChatFormat, compares: bool) -> None:
+    what = "compared" if compares else "learned"
+    out.print(f"\nThe first training record. What is ⟦in brackets⟧ is {what}.")
+    sequences = train.sequences(0)
+    for number, sequence in enumerate(sequences[:_SEQUENCES_SHOWN]):
+        if compares:
+            out.print("Rejected:" if number or train.column("is_rejected")[0] else "Chosen:")
+        out.print(_tokens(sequence, chat_format))
     if len(sequences) > _SEQUENCES_SHOWN:
         out.print(f"… and {len(sequences) - _SEQUENCES_SHOWN:,} more. --dump FILE writes all.")
 
@@ -90,15 +108,18 @@ def _show_sources(sources: list[dict[str, Any]]) -> None:
     print_table("The training sources", ["", "records", "in an epoch", "share"], rows)
 
 
-def _dump(splits: dict[str, Samples], path: Path) -> None:
+def _dump(splits: dict[str, Samples], path: Path, compares: bool) -> None:
     inputs = {Path(file).resolve() for samples in splits.values() for file in samples.files}
     require(path.resolve() not in inputs, f"--dump would overwrite the data, {path}. Name another.")
     train = splits["train"]
     everything, trained = train.with_held_out(), set(train.rows.tolist())
+    is_rejected = everything.column("is_rejected")
     with files.atomic(path) as scratch, scratch.open("w") as file:
         for row, index in enumerate(everything.column("index").tolist()):
-            for sequence in everything.sequences(row):
+            for number, sequence in enumerate(everything.sequences(row)):
                 line = {"record": index, "ids": sequence.ids, "labels": sequence.labels}
+                if compares:
+                    line["rejected"] = bool(number or is_rejected[row])
                 if row not in trained:
                     line["held_out"] = True
                 print(json.dumps(line), file=file)
@@ -115,7 +136,7 @@ def _digests(samples: Samples) -> np.ndarray:
                 continue
             turns = [(m.role, m.content, m.reasoning, m.calls) for m in record.messages]
             prompt = (record.tools, turns[:-1])
-            yield from map(_hash, (prompt, (prompt, turns[-1])))
+            yield from map(_hash, (prompt, (prompt, turns[-1], record.rejected)))
 
     return np.fromiter(hashes(), np.uint64).reshape(-1, 2)
 

@@ -47,7 +47,7 @@ def format_result(name: str, value: object) -> str:
         return str(value)
     if name.endswith(CUT_OFF):  # a count, which Lightning logs as a float
         return f"{value:.0f}"
-    if "loss" in name:
+    if "loss" in name or name.endswith(("-reward", "-margin")):
         return f"{value:,.4f}"
     if "per_second" in name and value < 1:
         return f"{value:.3f}"

@@ -70,9 +70,11 @@ def _print_validation(
     scores = dict(by_step)
     if "val_loss_before" in results:
         columns = {0: "before"} | columns
-        scores[0] = {"val/loss": results["val_loss_before"]}
-    # The loss comes first, as the only score that all columns have.
-    names = sorted(by_step[last], key=lambda name: (name != "val/loss", name.endswith(CUT_OFF)))
+        keys = {name: f"{name.replace('/', '_')}_before" for name in by_step[last]}
+        scores[0] = {name: results[key] for name, key in keys.items() if key in results}
+    # The scores that all columns have come first.
+    first = ("val/loss", *scores.get(0, ()))
+    names = sorted(by_step[last], key=lambda name: (name not in first, name.endswith(CUT_OFF)))
     rows = [
         [name, *(format_result(name, scores[step].get(name, "")) for step in columns)]
         for name in names

@@ -11,6 +11,7 @@ import yaml
 from jsonargparse import Namespace
 
 from lit_sft.cli.llama_factory.data_sets import DataSets
+from lit_sft.cli.llama_factory.objective import translate_objective
 from lit_sft.cli.llama_factory.options import Options, Script, flag, names
 from lit_sft.console import log, printable
 from lit_sft.errors import require
@@ -77,7 +78,10 @@ class Translation(Options):
 
     def config(self) -> dict[str, Any]:
         stage = self.take("stage", default="sft")
-        require(stage in ("sft", "pt"), f"stage is {stage}, but lit_sft does only sft and pt.")
+        require(
+            stage in ("sft", "pt", "dpo", "kto"),
+            f"stage is {stage}, but lit_sft does only sft, pt, dpo and kto.",
+        )
         method = self.take("finetuning_type", default="lora")
         require(
             method in ("lora", "full", "freeze"),
@@ -88,8 +92,10 @@ class Translation(Options):
             self._lora()
         else:
             self._full(method)
+        objective = translate_objective(self, stage, self.flat.get("model.adapter"))
+        self.flat["model.objective"] = objective
         self._new_tokens()
-        self._data(is_text=stage == "pt")
+        self._data(stage)
         for name, (key, kind, default) in _DIRECT.items():
             self.flat[key] = self.take(name, kind, default)
         self._generation()
@@ -212,7 +218,7 @@ class Translation(Options):
             self.take("resize_vocab")
             self.flat["model.new_tokens"] = tokens
 
-    def _data(self, is_text: bool) -> None:
+    def _data(self, stage: str) -> None:
         require(
             not self.take("train_on_prompt", flag),
             "train_on_prompt learns the prompts too, and lit_sft learns only answers. Remove it.",
@@ -224,9 +230,9 @@ class Translation(Options):
         )
         if _THINKING_TEMPLATE.fullmatch(str(self.left.get("template"))):
             self.left.setdefault("enable_thinking", True)
-        config = DataSets(self, is_text).config()
+        config = DataSets(self, stage).config()
         self.flat |= {f"data.{key}": value for key, value in config.items()}
-        if is_text:
+        if stage == "pt":
             self.notes.append(
                 "Documents are not joined into blocks here: each is a record, or several if it is "
                 "long, and a .txt file is one document. So a step may have fewer tokens."

@@ -11,7 +11,7 @@ from lit_sft.cli import runs
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
 from lit_sft.console import log
 from lit_sft.errors import UserError, first_line, require, suggest
-from lit_sft.parsing import PARSER_MODE, import_class
+from lit_sft.parsing import PARSER_MODE, import_class, search_working_folder
 from lit_sft.storage.adapter import base_revision
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
@@ -66,6 +66,7 @@ class CLI(LightningCLI):
     trainer: Trainer  # None for `check` and `plan`, which may name devices that are not here
 
     def __init__(self, command: str, arguments: list[str], description: str = "") -> None:
+        search_working_folder()  # for the user's objective or callbacks
         self.command = command
         self.arguments = Arguments(arguments)
         self.classes = self.arguments.classes
@@ -158,7 +159,11 @@ class CLI(LightningCLI):
         """The run's settings that apply to this command. Rebuild the parser for their classes."""
         saved = config_file.read(run.config_file)  # a subclass may refuse run.config()'s added keys
         saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
-        saved["model"]["adapter"] = None  # the run's own adapter takes its place
+        if not run.resumes_from_start(self.given.ckpt_path):
+            saved["model"]["adapter"] = None  # the run's own adapter takes its place
+        stored, given = saved["model"].get("objective"), self.given.model.get("objective")
+        if stored and given and stored.get("class_path") != given.class_path:
+            del saved["model"]["objective"]  # or the two objectives' options would mix
         if self.command in runs.EVALUATING:
             for key in _ONLY_FOR_FIT:
                 saved["trainer"].pop(key, None)
@@ -248,8 +253,9 @@ class CLI(LightningCLI):
     def checkpoint_file(self) -> str | None:
         """The file that `--ckpt_path` means."""
         name = self.config.ckpt_path
-        if name in ("last", "best") and self.runs.source:
-            return str(self.runs.source.checkpoint(name))
+        if name in ("last", "best") and (run := self.runs.source):
+            is_unstarted = self.command == "fit" and run.resumes_from_start(name)
+            return None if is_unstarted else str(run.checkpoint(name))
         return name
 
 

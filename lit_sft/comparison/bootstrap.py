@@ -28,7 +28,13 @@ class Statistic:
 def mean(values: Sequence[float], weights: Sequence[float] | None = None) -> Statistic:
     weight = np.ones(len(values)) if weights is None else np.array(weights, dtype=float)
     terms = np.stack([weight * np.array(values), weight], axis=1)
-    return Statistic(terms, lambda sums: sums[:, 0] / sums[:, 1])
+    return Statistic(terms, _ratio)
+
+
+@np.errstate(invalid="ignore")
+def _ratio(sums: np.ndarray) -> np.ndarray:
+    """NaN for a resample in which no record has any weight."""
+    return sums[:, 0] / sums[:, 1]
 
 
 def resample(statistics: Sequence[Statistic]) -> list[np.ndarray]:
@@ -49,7 +55,7 @@ def resample(statistics: Sequence[Statistic]) -> list[np.ndarray]:
 
 def interval(differences: np.ndarray) -> tuple[float, float]:
     """The 95% confidence interval, from the percentiles of the resampled differences."""
-    low, high = np.percentile(differences, [2.5, 97.5])
+    low, high = np.nanpercentile(differences, [2.5, 97.5])
     return float(low), float(high)
 
 

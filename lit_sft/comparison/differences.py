@@ -11,6 +11,7 @@ from lit_sft.metrics.collection import NAMES, ON_REQUEST
 from lit_sft.metrics.scoring import DECIMALS, LOSSES, is_loss
 
 _FEW_RECORDS = 30
+_ON_OBJECTIVES_SCALE = ("loss", "reward-margin", "chosen-reward", "rejected-reward")
 _ROUNDING = 2e-4  # the error from rounding a stored score and its per-record scores
 
 
@@ -65,6 +66,12 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
             "on different scales, and are not compared."
         )
         names = [name for name in names if name != "loss"]
+    if first.stored.get("objective") != other.stored.get("objective"):
+        log.warning(
+            f"{first.name} and {other.name} have different objectives, so their losses and rewards "
+            "are on different scales, and are not compared."
+        )
+        names = [name for name in names if name not in _ON_OBJECTIVES_SCALE]
     has_raw_text = "perplexity" in first.scores and "perplexity" in other.scores
     if has_raw_text and first.tokens_digest != other.tokens_digest:  # raw text has no lines
         log.warning(
@@ -87,7 +94,7 @@ def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Differenc
     for number, result in enumerate(results):
         answers = [result.answers[key] for key in keys]
         for name, reported in result.scores.items():
-            if statistic := _statistic(name, answers, reported):
+            if statistic := _statistic(name, answers, reported, "objective" in result.stored):
                 statistics[number, name] = statistic
     if not statistics:
         return
@@ -101,11 +108,16 @@ def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Differenc
                 difference.verdict = _verdict(low, high, higher_is_better(name, results))
 
 
-def _statistic(name: str, answers: list[Answer], reported: float) -> bootstrap.Statistic | None:
+def _statistic(
+    name: str, answers: list[Answer], reported: float, is_preference: bool
+) -> bootstrap.Statistic | None:
     """None if the per-record values do not reproduce the reported score, as with a ratio."""
     values = [answer.scores.get(name, math.nan) for answer in answers]
     if name == "sacrebleu":
-        statistic = bootstrap.corpus_bleu([answer.pair for answer in answers])
+        statistic = bootstrap.corpus_bleu([a.pair if a.pair[1] else ("", "") for a in answers])
+    elif is_preference:  # a record with one rated answer lacks the scores of the other kind
+        has_value = [name in answer.scores for answer in answers]
+        statistic = bootstrap.mean([a.scores.get(name, 0) for a in answers], has_value)
     elif name == "loss":
         statistic = bootstrap.mean(values, [a.scores.get("tokens", math.nan) for a in answers])
     else:

@@ -145,7 +145,7 @@ def plot(runs: Sequence[tuple[Losses, str]]) -> bytes:
     for losses, colour in runs:
         training.plot(*_thinned(losses.training), color=colour)
         validation.plot(*_thinned(losses.validation), "o-", color=colour, markersize=4)
-    training.set(title="training", xlabel="optimizer step", ylabel="loss per answer token")
+    training.set(title="training", xlabel="optimizer step", ylabel="loss")
     validation.set(title="validation", xlabel="optimizer step")
     training.locator_params("x", integer=True)
     buffer = io.BytesIO()

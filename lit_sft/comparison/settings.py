@@ -41,6 +41,8 @@ def _of_evaluation(result: Result) -> Settings:
     stored = result.stored
     settings = flatten({"model": {"generation": stored.get("generation", {})}})
     settings |= _of_metrics(stored.get("metrics"))
+    if "objective" in stored:
+        settings["model.objective"] = stored["objective"]
     if "adapter" in stored or result.provenance:
         settings["weights"] = _weights(result)
     if not result.provenance:

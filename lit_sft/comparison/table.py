@@ -67,7 +67,7 @@ def score_text(name: str, value: float | None, sign: str = "") -> str:
     """Built-in scores are out of 100. A loss or a user's score may need more decimals."""
     if value is None:
         return ""
-    decimals = 2 if name in (*NAMES, *ON_REQUEST) else 4
+    decimals = 2 if name in (*NAMES, *ON_REQUEST, "reward-accuracy") else 4
     return f"{value:{sign}.{decimals}f}"
 
 

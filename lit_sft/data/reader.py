@@ -12,7 +12,12 @@ from lit_sft.data.formats.files import UnknownEncoding, read_rows
 from lit_sft.data.formats.folders import TXT_FILE
 from lit_sft.data.formats.jsonstream import BadRow
 from lit_sft.data.formats.tables import Rows, UnknownColumns, could_be_header
-from lit_sft.data.records.column_advice import HiddenOptionDetector, guess_columns, with_options
+from lit_sft.data.records.column_advice import (
+    HiddenOptionDetector,
+    guess_columns,
+    guess_preference_columns,
+    with_options,
+)
 from lit_sft.data.records.columns import (
     ANSWER_FIELDS,
     Columns,
@@ -20,7 +25,8 @@ from lit_sft.data.records.columns import (
     WrongColumns,
     as_option,
 )
-from lit_sft.data.records.record import BadRecord, FixableByColumns, Record
+from lit_sft.data.records.preferences import PreferenceParser
+from lit_sft.data.records.record import BadRecord, FixableByColumns, Record, RecordKind
 from lit_sft.data.records.row_parser import Learn, RowParser
 from lit_sft.data.records.values import lowered
 from lit_sft.data.sources import Source
@@ -60,6 +66,7 @@ class RecordReader:
     max_samples: int | None = None
     skip_bad: bool = False
     needs_answer: bool = True
+    kind: RecordKind = "answers"
     findings: Findings = field(default_factory=Findings, repr=False)
     _rows_read: int = field(default=0, init=False, repr=False)
     _distinct_outcomes: set[str] = field(default_factory=set, init=False, repr=False)
@@ -79,9 +86,7 @@ class RecordReader:
                 if 0 in remaining:
                     left_out.append(file.name)
                     continue
-                parser = RowParser(
-                    source.columns, source.instruction, self.learn, self.needs_answer
-                )
+                parser = self._parser(source)
                 rows = self._rows(file, parser)
                 limit = min(remaining, default=None)
                 parsed = islice(self._parse_rows(file, rows, parser), limit)
@@ -96,6 +101,18 @@ class RecordReader:
                 self.findings.count(parser.remarks)
         self.findings.warnings += mapped.finish()
         self._warn_of_limit(cut_short, left_out, total)
+
+    def _parser(self, source: Source) -> RowParser:
+        if self.kind == "answers":
+            return RowParser(source.columns, source.instruction, self.learn, self.needs_answer)
+        return PreferenceParser(source.columns, source.instruction, self.needs_answer, self.kind)
+
+    def _guess_columns(
+        self, rows: list[dict[str, Any]], parser: RowParser
+    ) -> dict[str, str] | None:
+        if self.kind != "answers" and self.needs_answer:
+            return guess_preference_columns(rows, parser.columns.given, self.kind)
+        return guess_columns(rows, parser.columns.given, self.needs_answer)
 
     def note_bad_record(self, location: str, error: BadRecord, fatal: bool = False) -> None:
         """Raises at once if the error is fatal, and otherwise when there are enough to show."""
@@ -177,7 +194,7 @@ class RecordReader:
     def _unmapped_error(self, file: Path, parser: RowParser, unmapped: _Unmapped) -> WrongColumns:
         """Propose a mapping for the rows. If none can be guessed, report the first row's error."""
         rows = [row for row, _ in unmapped]
-        columns = guess_columns(rows, parser.columns.given, self.needs_answer)
+        columns = self._guess_columns(rows, parser)
         if not columns:
             alike = " The next records have the same error." if len(rows) > 1 else ""
             return self._wrong_columns(f"{unmapped[0][1]}.{alike}", None)
@@ -186,7 +203,7 @@ class RecordReader:
             f"{file} has the fields {keys[:12]}, and their names do not say which is the question "
             f"and which is the answer. If this guess is right, pass {as_option(columns)}."
         )
-        if self.needs_answer and "text" in map(lowered, keys):
+        if self.needs_answer and self.kind == "answers" and "text" in map(lowered, keys):
             message += f" To learn it as raw text, pass {as_option({'text': 'text'})}."
         return self._wrong_columns(message, columns)
 
@@ -215,7 +232,7 @@ class RecordReader:
         with suppress(UserError):  # the file may have no header at all
             table = read_rows(file, could_be_header, self.encoding, warn=lambda _: None)
             rows = [row for _, row in islice(table, _ERRORS_SHOWN) if isinstance(row, dict)]
-        columns = guess_columns(rows, parser.columns.given, self.needs_answer) if rows else None
+        columns = self._guess_columns(rows, parser) if rows else None
         if columns:
             advice = (
                 f"If it is, and its header is {list(rows[0])[:12]}, map its columns. If this "

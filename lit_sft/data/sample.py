@@ -1,6 +1,6 @@
-"""One sequence of tokens, with labels for the tokens that are learned."""
+"""A sequence of tokens with labels for those that are learned, and the sequences of one record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 IGNORE = -100
 
@@ -19,6 +19,31 @@ class Sample:
     @property
     def inputs(self) -> list[int]:
         return self.ids[: input_length(len(self.ids), self.prompt_length)]
+
+
+@dataclass
+class Example:
+    """A record of preference data. Its sequences always share a pack.
+
+    Attributes:
+        sequences: The prompt with each answer, from the best answer to the worst.
+        has_chosen: False if its only answer is rated as bad.
+        mismatched: The prompt with another record's answer, if the objective asks for that.
+        reference_logprobs: Of each sequence's answer, if the objective has a reference model.
+        step_values: What the objective's `prepare` has returned for this step.
+    """
+
+    sequences: list[Sample]
+    has_chosen: bool = True
+    mismatched: Sample | None = None
+    reference_logprobs: list[float] | None = None
+    step_values: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        """The length of its sequences, with their prompt counted once."""
+        answers = sum(len(sequence.ids) - sequence.prompt_length for sequence in self.sequences)
+        return self.sequences[0].prompt_length + answers
 
 
 def input_length(length: int, prompt_length: int) -> int:

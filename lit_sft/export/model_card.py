@@ -18,7 +18,7 @@ from lit_sft.storage.run.model import RunModel
 from lit_sft.storage.run.settings import RunSettings
 
 _COUNTS = ("samples", CUT_OFF, ALSO_IN_TRAIN)
-_SCORES = (*ReferenceScores.names, *WordRouge.names, "perplexity", *ON_REQUEST)
+_SCORES = (*ReferenceScores.names, *WordRouge.names, "perplexity", "reward-accuracy", *ON_REQUEST)
 _REWRITTEN = "<!-- lit_sft rewrites this file at each save, unless you remove this line. -->"
 
 
@@ -74,6 +74,7 @@ def _provenance(
         "revision of the base model": revision,
         "fingerprint of the base model": fingerprint,
         **_method(weights),
+        "objective": provenance.objective if provenance else None,
         "new tokens": [token.content for token in new_tokens_of(weights.config)] or None,
         "step": provenance.step if provenance else None,
         "training data": list(map(_public_name, data)) or None,

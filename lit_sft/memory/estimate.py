@@ -1,7 +1,7 @@
 """Estimating one device's memory and network traffic, from parameter counts and a traced pack."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -66,6 +66,18 @@ class ModelShape:
             trains_embedding=embedding.weight.requires_grad,
             forward_only_layers=len(list(below)),
             gradient_width=4,
+        )
+
+    def without_training(self) -> "ModelShape":
+        """For an evaluation whose base weights are loaded as trainable ones are, in fp32."""
+        in_fp32 = (self.trained - self.added) * 4 // self.width
+        return replace(
+            self,
+            frozen=self.frozen + in_fp32,
+            trained=self.added,
+            trained_in_layers=0,
+            trains_head=False,
+            trains_embedding=False,
         )
 
 

@@ -24,6 +24,14 @@ ALSO_IN_TRAIN = "also_in_train"  # records whose input is among the training rec
 _TIMES = ("runtime", "samples_per_second", "steps_per_second")
 COUNTS_AND_TIMES = ("samples", "tokens", CUT_OFF, ALSO_IN_TRAIN, *_TIMES)
 LOSSES = ("loss", "perplexity")
+# What an objective on preference data logs, and for each score whether more is better, if either is
+PREFERENCE_SCORES: Mapping[str, bool | None] = {
+    "reward-accuracy": True,
+    "reward-margin": True,
+    "chosen-reward": None,
+    "rejected-reward": None,
+    "chosen-logprob": True,
+}
 
 
 def is_loss(name: str) -> bool:
@@ -50,7 +58,12 @@ class Scorer:
         self.higher_is_better: dict[str, bool] = {}  # only where the metric declares it
         for name, metric in metrics.items():
             scores = self._of_metric(name, pairs)
-            for taken in scores.keys() & {*self.total, *LOSSES, *COUNTS_AND_TIMES}:
+            for taken in scores.keys() & {
+                *self.total,
+                *LOSSES,
+                *COUNTS_AND_TIMES,
+                *PREFERENCE_SCORES,
+            }:
                 raise UserError(
                     f"The metric {name} gives {taken}, a name that is taken. Rename it."
                 )

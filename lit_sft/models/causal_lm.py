@@ -98,7 +98,7 @@ class CausalLM(nn.Module):
             return self._unpacked_answers(pack)
         hidden = self.hidden_where_read(pack, inputs_embeds=inputs_embeds)
         hidden = hidden.index_select(0, pack.answer_rows)
-        return Answers(pack.targets, pack.answer_lengths, hidden, self.head)
+        return Answers(pack, hidden, self.head)
 
     def hidden(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
         """The last hidden state of each of a pack's tokens."""
@@ -153,7 +153,8 @@ class CausalLM(nn.Module):
     def _unpacked_answers(self, pack: Pack) -> Answers:
         """Run the pack as a batch that is padded on the right, which works for any model.
 
-        A training pack holds one sequence, and so has no padding.
+        A training pack holds one sequence, and so has no padding, unless its record has several
+        answers to compare.
         """
         ids = pack.ids[pack.paths]
         inputs = {"attention_mask": (pack.paths >= 0).long(), "use_cache": False}
@@ -165,8 +166,8 @@ class CausalLM(nn.Module):
         with self.context.using(keys), self.autocast(ids.device):
             if isinstance(self.head, Head):
                 hidden = self.decoder(ids, **inputs).last_hidden_state
-                return Answers(pack.targets, pack.answer_lengths, at_answers(hidden), self.head)
+                return Answers(pack, at_answers(hidden), self.head)
             # In an unknown family, only the model's own code knows what surrounds the head.
             with self.head.register_forward_pre_hook(lambda _, given: at_answers(given[0])[None]):
                 logits = self.model(ids, **inputs).logits[0]
-        return Answers(pack.targets, pack.answer_lengths, logits)
+        return Answers(pack, logits)

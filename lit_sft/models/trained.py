@@ -1,7 +1,7 @@
 """What a run has learned: a LoRA adapter, or the weights of a full run."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ LORA_KEYS = (
 _BESIDE_LORA_KEYS = ("modules_to_save", "ensure_weight_tying", "trainable_token_indices")
 VOCABULARY_KEYS = ("new_tokens", "vocab_size")
 _STRUCTURE = (*LORA_KEYS, *_BESIDE_LORA_KEYS, *VOCABULARY_KEYS, "finetuning", "freeze")
+BASE_MODEL = "base"  # the name of a `Reference` that has no tuned weights
 MERGE_WITH_PEFT = (
     "Merge the adapter with peft, and give the result as the model:\n"
     "  merged = peft.PeftModel.from_pretrained(model, ADAPTER).merge_and_unload()\n"
@@ -71,6 +72,8 @@ class Provenance:
     step: int | None = None
     train_tokens: str | None = None  # the digest of the training data
     thinks: bool = False  # whether its prompts switch thinking on
+    objective: str = "SFT"  # the name of its class
+    reference: str | None = None  # the name of its `Reference`, if the objective has one
 
 
 @dataclass
@@ -87,6 +90,8 @@ class TunedWeights:
     provenance: Provenance | None = None  # unknown for an adapter that another program wrote
     left_out: tuple[str, ...] = ()  # trained tensors that were dropped with a vision encoder
     is_initial: bool = False  # whether these are a new run's first values, which are untrained
+    # What these weights were trained against. A folder of weights has only its name.
+    reference: "Reference | None" = None
 
     @property
     def label(self) -> str:
@@ -150,3 +155,18 @@ class TunedWeights:
         )
         for_adapter = f"The adapter {problem}\nIs it the right model? {MERGE_WITH_PEFT}"
         return UserError({LORA: for_adapter, FULL: problem}[self.finetuning])
+
+
+@dataclass
+class Reference:
+    """The model that a run has started from, with which an objective such as DPO compares it."""
+
+    name: str  # BASE_MODEL, or the digest of its tuned weights
+    weights: TunedWeights | None = None  # None for the base model, or if they have not been read
+    logprobs: dict[int, float] = field(default_factory=dict)  # by the hash of the sequence
+
+    @classmethod
+    def of(cls, weights: TunedWeights | None) -> "Reference":
+        if weights is None:
+            return cls(BASE_MODEL)
+        return cls(weights.digest(), replace(weights, reference=None))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from lightning import pytorch as pl
@@ -27,6 +27,8 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives, gradients, optimizer_state
 from lit_sft.parallel.parts import Parts, gather, take
 from lit_sft.storage.checkpoint import OptimizerState
+
+T = TypeVar("T")
 
 INITIAL_LOSS_SCALE = 2.0**16
 LOSS_SCALE_WINDOW = 1000  # the loss scale doubles after this many steps without an overflow
@@ -129,6 +131,10 @@ class Parallelism(ABC):
     def can_repeat_passes(self) -> bool:
         """Whether a step's passes have no collectives, so that one rank can repeat them alone."""
         return self.generates_alone and not self.hooks_gradients
+
+    def gather_by_data_rank(self, value: T) -> list[T]:
+        """A collective. Processes that split one model have the same value, which counts once."""
+        return list(dict(collectives.all_gather(self.strategy, (self.shard.rank, value))).values())
 
     # Before the weights are fetched
 

@@ -22,6 +22,7 @@ from lit_sft.lazy import Tensors
 from lit_sft.models.trained import FULL, LORA, Finetuning, Provenance, TunedWeights
 from lit_sft.models.tuning import adapter_names
 from lit_sft.storage import full_run, old_formats
+from lit_sft.storage import reference as reference_files
 from lit_sft.storage.tensor_file import Damaged, is_tensor_file
 
 FORMAT = "lit_sft"
@@ -29,6 +30,7 @@ VERSION = 3  # when you raise this, add a conversion to old_formats.py
 # Keys of `identity`
 BASE = "model.name_or_path"
 TRAIN_TOKENS = "data.train (as cut by data.max_length and data.max_samples)"
+OBJECTIVE = "model.objective"
 SHARES = "data.train's weights (in records of an epoch)"
 # The option that starts a new run from the folder that a run has saved
 START_OPTION = {LORA: "--model.adapter", FULL: "--model.name_or_path"}
@@ -74,9 +76,17 @@ class Checkpoint:
         """Given the source of the `base` model, weights and moments get its current layer names."""
         content = old_formats.upgrade_checkpoint(content)  # a user's plugin may have read the file
         step, identity = content["step"], content["identity"]
-        provenance = Provenance(identity[BASE], step, identity.get(TRAIN_TOKENS), content["thinks"])
+        reference = reference_files.from_checkpoint(content.get("reference"))
+        provenance = Provenance(
+            identity[BASE],
+            step,
+            identity.get(TRAIN_TOKENS),
+            content["thinks"],
+            identity.get(OBJECTIVE, "SFT"),
+            reference.name if reference else None,
+        )
         stored = content[finetuning_of(content).product]
-        weights = TunedWeights(**stored, path=path, provenance=provenance)
+        weights = TunedWeights(**stored, path=path, provenance=provenance, reference=reference)
         optimizer = OptimizerState(**content["optimizer"]) if content["optimizer"] else None
         if base:
             weights = adapter_names.convert_adapter(weights, base)
@@ -101,6 +111,8 @@ class Checkpoint:
         content.update(vars(self), thinks=self.weights.thinks, format=FORMAT, version=VERSION)
         weights = content.pop("weights")
         content[weights.finetuning.product] = {"config": weights.config, "tensors": weights.tensors}
+        if weights.reference:
+            content["reference"] = reference_files.to_checkpoint(weights.reference)
         content["optimizer"] = dict(vars(self.optimizer)) if self.optimizer else None
         content.pop("optimizer_states", None)
         # torch.save stores a tensor only once, even under two keys. A full run's file would not.

@@ -126,9 +126,9 @@ def _move(source: Path, target: Path) -> None:
 
 
 class PartialFile:
-    """Predictions are appended to this file as they finish, so that a stopped job can resume.
+    """Results are appended to this file as they finish, so that a stopped job can resume.
 
-    Each line has a checksum, and the key of its evaluation spec.
+    Each line has a checksum, and a key of all that its result depends on.
     """
 
     def __init__(self, path: Path, key: str) -> None:
@@ -143,10 +143,9 @@ class PartialFile:
     def _intact_entries(self) -> list[Entry]:
         with self.path.open("rb") as file:
             read = list(map(checksums.verified, file))
-        intact = [entry for entry in read if entry and entry.get("subject") == self.key]
-        if lost := len(read) - len(intact):
-            log.warning(f"{self.path}: {lost:,} damaged line(s) will be generated again.")
-        return intact
+        if lost := read.count(None):
+            log.warning(f"{self.path}: {lost:,} damaged line(s) will be computed again.")
+        return [entry for entry in read if entry and entry.get("subject") == self.key]
 
     def add(self, entries: Iterable[Entry]) -> None:
         try:
@@ -168,11 +167,14 @@ def json_line(value: dict[str, Any]) -> bytes:
 
 
 def make_line(
-    fields: Line, prediction: str, reference: str, reasoning: str, is_cut_off: bool
+    fields: Line, prediction: str, reference: str | None, reasoning: str, is_cut_off: bool
 ) -> Line:
-    """Other tools read `label` and `predict`, so a record's field of such a name is renamed."""
-    ours: Line = {"label": reference, "predict": prediction, CUT_OFF: is_cut_off}
-    if not reference and "label" in fields:
+    """Other tools read `label` and `predict`, so a record's field of such a name is renamed.
+
+    With no `reference`, a record's own `label` stays, since it may be the answer.
+    """
+    ours: Line = {"label": reference or "", "predict": prediction, CUT_OFF: is_cut_off}
+    if reference is None and "label" in fields:
         del ours["label"]
     if reasoning:
         ours["reasoning"] = reasoning

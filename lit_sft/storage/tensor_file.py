@@ -116,6 +116,10 @@ class TensorFile:
         self._checksums: dict[str, str] = metadata["tensors"]
         self._advise = advise
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._checksums)
+
     def tensors(self, names: Collection[str], prefix: str = "") -> lazy.LazyTensors:
         """The tensors of these names. In the file, each name begins with `prefix`."""
         return lazy.LazyTensors(

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from lit_sft.console import log
 from lit_sft.errors import at_least
 from lit_sft.models.generation import TOKENS_WITHOUT_DATA
+from lit_sft.objectives import Objective
 
 Auto = Literal["auto"]
 
@@ -20,7 +21,8 @@ _LORA_RATE, _AT_WIDTH, _AT_ALPHA = 3e-4, 4096, 32
 _LORA_TO_FULL = 10
 LARGEST_BATCH = 128
 _ENOUGH_STEPS = 100
-_EPOCHS, _EPOCHS_OF_RAW_TEXT = (2, 4), (1, 3)  # the fewest and the most
+_EPOCHS_FOR_BATCH = 4  # a batch is small enough that so many epochs give enough steps
+_EPOCHS_OF_RAW_TEXT = (1, 3)  # the fewest and the most
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100
 _FEWEST_NEW_TOKENS = 64
 _NEW_TOKENS_TO_THINK = 4096
@@ -96,18 +98,26 @@ def full_learning_rate(width: int) -> Choice:
     return Choice(_one_digit(rate), f"for a full run on a model of width {width:,}")
 
 
+def rate_for_objective(for_sft: Choice, objective: Objective) -> Choice:
+    factor, name = objective.learning_rate_factor, type(objective).__name__
+    if factor == 1:
+        return for_sft
+    reason = f"{name} takes {factor:.2g} times SFT's {for_sft.value}, which is {for_sft.reason}"
+    return Choice(_one_digit(factor * for_sft.value), reason)
+
+
 def global_batch_size(records: int) -> Choice:
     """A small data set gets its steps from a small batch, since more epochs would overfit it."""
-    for_enough_steps = records * _EPOCHS[1] / _ENOUGH_STEPS
+    for_enough_steps = records * _EPOCHS_FOR_BATCH / _ENOUGH_STEPS
     most = min(math.sqrt(records) / 2, for_enough_steps, LARGEST_BATCH)
     size = 2 ** math.floor(math.log2(max(1, most)))
     steps = math.ceil(records / size)
     return Choice(size, f"an epoch of {records:,} record(s) then has {steps:,} step(s)")
 
 
-def max_epochs(steps_per_epoch: int, is_text: bool) -> Choice:
+def max_epochs(steps_per_epoch: int, is_text: bool, objective: Objective) -> Choice:
     """`is_text` says that the training data is all raw text, which is soon learned by heart."""
-    fewest, most = _EPOCHS_OF_RAW_TEXT if is_text else _EPOCHS
+    fewest, most = _EPOCHS_OF_RAW_TEXT if is_text else objective.epochs
     enough = math.ceil(_ENOUGH_STEPS / steps_per_epoch)
     epochs = min(max(enough, fewest), most)
     why = f"a run needs about {_ENOUGH_STEPS}"

@@ -8,6 +8,7 @@ import io
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -19,6 +20,7 @@ from lit_sft.data.batches.loaders import EvalBatches, TrainSteps
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.reader import RecordReader
 from lit_sft.data.records.columns import check_columns
+from lit_sft.data.records.record import RecordKind
 from lit_sft.data.records.row_parser import Learn
 from lit_sft.data.source_files import SplitSources
 from lit_sft.data.sources import Sources, common_instruction
@@ -70,7 +72,7 @@ class SFTDataModule(pl.LightningDataModule):
             A model that cannot be packed trains on one sequence at a time.
         columns: Which of your columns holds each field, as in {"input": "text", "output": "title"}.
         instruction: An instruction to put before every record's text.
-        learn: Which answers of a dialogue.
+        learn: Which answers of a dialogue. Preference data compares only the last.
         chat_template: A Jinja file or text, or plain, in place of the model's.
         thinking: auto learns an answer with thinking on if it has reasoning, and generates as most
             answers were learned. true is on for all. false is off, and leaves reasoning out.
@@ -168,6 +170,7 @@ class SFTDataModule(pl.LightningDataModule):
         new_tokens: tuple[NewToken, ...] = (),
         model_thinks: bool | None = None,
         stored: Mapping[str, Any] | None = None,
+        kind: RecordKind = "answers",
     ) -> JobData:
         """Check and tokenise a stage's records, or map them from the token cache.
 
@@ -176,9 +179,10 @@ class SFTDataModule(pl.LightningDataModule):
             new_tokens: Those that the model has beside its tokenizer's own.
             model_thinks: Whether a tuned model was trained with thinking on.
             stored: A checkpoint's values for the settings that are auto.
+            kind: What the objective learns from.
         """
         stage, stored = TrainerFn(stage).value, stored or {}
-        call = stage, new_tokens, stage != "fit" and model_thinks, stored, self._lengths()
+        call = stage, new_tokens, stage != "fit" and model_thinks, stored, kind, self._lengths()
         if self._latest and self._latest[0] == call:
             return self._latest[1]
 
@@ -193,7 +197,7 @@ class SFTDataModule(pl.LightningDataModule):
         settings = DataSettings(
             model=self.model,
             sources=self.split_sources,
-            reader=self.reader,
+            reader=replace(self.reader, kind=kind),
             format=self.chat_format(new_tokens),
             new_tokens=new_tokens,
             training_data=self.training_data(new_tokens),

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import chain
 
 import torch
 from lightning.pytorch.strategies import Strategy
@@ -15,14 +15,13 @@ from torchmetrics import MetricCollection
 from lit_sft.data.batches.loaders import EvalBatch
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.sample import IGNORE
-from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
 from lit_sft.metrics.scoring import Scorer, Scores
-from lit_sft.models.pretrained.source import stop_tokens
 from lit_sft.parallel import collectives
 from lit_sft.parallel.message_queue import MessageQueue
+from lit_sft.training.criterion import Criterion, mean_scores
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
 from lit_sft.training.memory_plan import MemoryPlan
@@ -45,6 +44,8 @@ class Prediction:
         reasoning: What the model wrote in its think block.
         is_text: Whether the record is raw text, for which nothing is generated.
         is_cut_off: Whether max_new_tokens or the model's context ended the answer.
+        scores: For preference data, the objective's loss and scores. The record's own answer is
+            then the chosen one.
     """
 
     index: int
@@ -55,6 +56,7 @@ class Prediction:
     reasoning: str = ""
     is_text: bool = False
     is_cut_off: bool = False
+    scores: Scores = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,15 +94,19 @@ class Evaluator:
         job: Job,
         learner: Learner,
         plan: MemoryPlan,
+        criterion: Criterion,
         batches: float,
         journal: Journal | None = None,
     ) -> None:
         self._job, self._learner, self._plan, self._batches = job, learner, plan, batches
+        self._criterion = criterion
+        if criterion.scores_records:
+            criterion.prepare_evaluation(plan.eval_batches().indices_in(batches))
         strategy = learner.parallelism.strategy
         saved = collectives.on_first_rank(strategy, journal.open_journal) if journal else []
         self._saved = {prediction.index: prediction for prediction in saved}
         self._relay = _Relay(job, strategy, journal) if journal else None
-        self._engine = _make_engine(job, learner, plan)
+        self._engine = plan.make_engine(job.settings.generation)
         if plan.budget.gathers_to_generate:
             learner.parallelism.keep_gathered(learner.lm, True)
         self.predictions: list[Prediction] = []  # this rank's, until `exchange` adds the others'
@@ -168,6 +174,7 @@ class Evaluator:
             scores["loss"] = _mean_loss(scored)
             if raw_text := [p for p in scored if p.is_text]:
                 scores["perplexity"] = math.exp(min(_mean_loss(raw_text), _LARGEST_EXPONENT))
+        scores |= mean_scores(p.scores for p in sorted(self.predictions, key=lambda p: p.index))
         return EvaluationResult(parallelism.strategy.broadcast(scores), scorer)
 
     def _save(self, finished: Iterable[Prediction]) -> list[Prediction]:
@@ -193,13 +200,20 @@ class Evaluator:
 
     def _prediction(self, index: int, reply: Reply | None) -> Prediction:
         """Raw text has no reply."""
-        losses = torch.cat(self._losses.pop(index))
-        loss = float(losses.double().sum())
-        if not math.isfinite(loss):
+        by_sequence = self._losses.pop(index)
+        sums = [float(losses.double().sum()) for losses in by_sequence]
+        if not math.isfinite(sum(sums)):
             raise non_finite_output_error(self._learner.parallelism.device)
         text, reasoning = (reply.text, reply.reasoning) if reply else ("", "")
         reference = self._references.pop(index)
-        return Prediction(index, text, reference, loss, len(losses), reasoning, reply is None)
+        scores: Scores = {}
+        if self._criterion.scores_records:  # the last sequence is the prompt alone
+            scores = self._criterion.record_scores(index, [-loss for loss in sums[:-1]])
+            sums, by_sequence = (sums[:1], by_sequence[:1]) if reference else ([], [])
+        tokens = sum(map(len, by_sequence))
+        return Prediction(
+            index, text, reference, sum(sums), tokens, reasoning, reply is None, scores=scores
+        )
 
 
 class _Relay:
@@ -237,11 +251,21 @@ class _Relay:
                 return
 
 
+def scores_before_training(
+    job: Job, learner: Learner, plan: MemoryPlan, criterion: Criterion, batches: Iterable[EvalBatch]
+) -> Scores:
+    """The scores of an Evaluator that need no generating. It is a collective."""
+    if not criterion.scores_records:
+        return {"loss": loss_without_generating(job, learner, plan, batches)}
+    own = [s for batch in batches for s in criterion.scores_before_training(batch.indices.tolist())]
+    return mean_scores(chain.from_iterable(learner.parallelism.gather_by_data_rank(own)))
+
+
 def loss_without_generating(
     job: Job, learner: Learner, plan: MemoryPlan, batches: Iterable[EvalBatch]
 ) -> float:
-    """The loss that an Evaluator would report, for batches without prompts. It is a collective."""
-    engine, parallelism = _make_engine(job, learner, plan), learner.parallelism
+    """The cross-entropy of batches without prompts. It is a collective."""
+    engine = plan.make_engine(job.settings.generation)
     total, tokens = 0.0, 0
     with learner.evaluating():
         for batch in batches:
@@ -251,23 +275,8 @@ def loss_without_generating(
                     for losses in engine.losses(samples):
                         total += float(losses.double().sum())
                         tokens += len(losses)
-    # Processes that split one model have the same sums, so one pair is kept for them.
-    own = (parallelism.shard.rank, (total, tokens))
-    sums = dict(collectives.all_gather(parallelism.strategy, own)).values()
+    sums = learner.parallelism.gather_by_data_rank((total, tokens))
     return sum(total for total, _ in sums) / sum(tokens for _, tokens in sums)
-
-
-def _make_engine(job: Job, learner: Learner, plan: MemoryPlan) -> Engine:
-    lm, parallelism = learner.lm, learner.parallelism
-    any_rank = partial(collectives.any_rank, parallelism.strategy)
-    return engine_class(lm, job.settings.generation)(
-        lm,
-        parallelism.device,
-        stop_tokens(job.spec.source, job.data.format.eos_id),
-        plan.capacity,
-        any_rank if parallelism.in_lockstep else None,
-        parallelism.generates_alone,
-    )
 
 
 def _mean_loss(predictions: list[Prediction]) -> float:

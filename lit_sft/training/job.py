@@ -7,16 +7,22 @@ from typing import Any
 
 import torch
 
+from lit_sft.data.batches.examples import Examples
 from lit_sft.errors import require
+from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.build import ModelSpec
+from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import load_config
 from lit_sft.models.pretrained.vocabulary import new_tokens_of
 from lit_sft.models.trained import FULL, LORA, Provenance, TunedWeights
 from lit_sft.models.tuning.full import Full
+from lit_sft.objectives import Objective
+from lit_sft.objectives.config import arguments_of
 from lit_sft.parallel.base import PRECISION_NAMES, TrainingSettings
-from lit_sft.storage.checkpoint import BASE, Checkpoint
+from lit_sft.parsing import plain
+from lit_sft.storage.checkpoint import BASE, OBJECTIVE, Checkpoint
 from lit_sft.training import auto
 from lit_sft.training.auto import Auto, Choice, Choices
 from lit_sft.training.datamodule import SFTDataModule
@@ -60,6 +66,23 @@ class Job:
         return self.training is not None
 
     @property
+    def objective(self) -> Objective:
+        return self.settings.objective
+
+    @property
+    def changes_weights(self) -> bool:
+        """An evaluation may also have to put the reference's weights in place of the tuned ones."""
+        return self.trains or (self.objective.uses_reference and self.stage != "predict")
+
+    def shape_of(self, lm: CausalLM) -> ModelShape:
+        """What this job's memory depends on, of a model that has not been split."""
+        return ModelShape.of(lm) if self.trains else ModelShape.of(lm).without_training()
+
+    def examples(self, split: str) -> Examples:
+        """A split of preference data. Only a training step reads mismatched sequences."""
+        return self.data.examples(split, self.objective.uses_mismatched and split == "train")
+
+    @property
     def evaluated_split(self) -> str:
         return "val" if self.trains else SPLITS[self.stage]
 
@@ -70,7 +93,8 @@ class Job:
     def provenance(self, step: int) -> Provenance:
         """Of the weights after that many steps."""
         train_tokens = self.data.splits["train"].notes.digest
-        return Provenance(self.base.fingerprint, step, train_tokens, self.data.thinks)
+        objective = type(self.objective).__name__
+        return Provenance(self.base.fingerprint, step, train_tokens, self.data.thinks, objective)
 
     # What a checkpoint stores of its job, by config key
 
@@ -93,6 +117,7 @@ class Job:
         """The settings that a resumed run must share with its checkpoint."""
         identity: dict[str, Any] = {
             BASE: self.base.fingerprint,
+            OBJECTIVE: type(self.objective).__name__,
             "model.quantization": self.spec.quantization,
             "model.optimizer": self.settings.optimizer,
         }
@@ -108,7 +133,9 @@ class Job:
     def changeable_settings(self) -> dict[str, Any]:
         """The others that decide the result. A resumed run may change them, and is told so."""
         assert self.training is not None
+        arguments = arguments_of(self.objective).items()
         return {
+            **{f"{OBJECTIVE}.{name}": plain(value) for name, value in arguments},
             "model.lora.dropout": self.settings.lora.dropout,
             "model.weight_decay": self.settings.weight_decay,
             "trainer.gradient_clip_val": self.training.max_grad_norm,
@@ -138,17 +165,20 @@ def resolve_job(
     stored = trainer.checkpoint.chosen if trainer.checkpoint else {}
     new_tokens = new_tokens_of(weights.config) if weights else settings.spec(base.source).new_tokens
     model_thinks = weights.thinks if weights and not weights.is_initial else None
-    data = datamodule.read_splits(stage, tuple(new_tokens), model_thinks, stored)
+    objective = settings.objective
+    data = datamodule.read_splits(
+        stage, tuple(new_tokens), model_thinks, stored, objective.learns_from
+    )
 
     choices.begin_job(stored, trains)
     epochs, steps, training = trainer.max_epochs, 0.0, None
     if trains:
         trainer.choices.begin_job(stored, trains)
-        epochs, steps = _choose_length(trainer, data)
+        epochs, steps = _choose_length(trainer, data, objective)
         rate = choices.resolve(
             "model.learning_rate",
             settings.learning_rate,
-            partial(_learning_rate, settings, base, weights),
+            lambda: auto.rate_for_objective(_rate_for_sft(settings, base, weights), objective),
         )
         warmup = choices.resolve(
             "model.warmup_steps", settings.warmup_steps, partial(auto.warmup_steps, steps)
@@ -174,15 +204,16 @@ def resolve_job(
     return Job(stage, spec, base, trainer.dtype, settings, data, training, epochs, steps, resumed)
 
 
-def _choose_length(trainer: TrainerSettings, data: JobData) -> tuple[int, float]:
+def _choose_length(
+    trainer: TrainerSettings, data: JobData, objective: Objective
+) -> tuple[int, float]:
     """The run's epochs, and its steps in all."""
     per_epoch, limit = data.steps_per_epoch, trainer.limit_train_batches
     given = trainer.max_epochs
     if given == "auto" and trainer.max_steps != NO_LIMIT:
         given = NO_LIMIT
-    epochs = trainer.choices.resolve(
-        "trainer.max_epochs", given, lambda: auto.max_epochs(per_epoch, data.only_text("train"))
-    )
+    rule = partial(auto.max_epochs, per_epoch, data.only_text("train"), objective)
+    epochs = trainer.choices.resolve("trainer.max_epochs", given, rule)
     trainer.choices.log_new()
     if limit is not None:
         per_epoch = min(limit, per_epoch) if isinstance(limit, int) else int(limit * per_epoch)
@@ -190,7 +221,7 @@ def _choose_length(trainer: TrainerSettings, data: JobData) -> tuple[int, float]
     return epochs, steps if trainer.max_steps == NO_LIMIT else min(steps, trainer.max_steps)
 
 
-def _learning_rate(settings: ModelSettings, base: Base, weights: TunedWeights | None) -> Choice:
+def _rate_for_sft(settings: ModelSettings, base: Base, weights: TunedWeights | None) -> Choice:
     require(
         settings.optimizer == "adamw",
         "model.learning_rate is auto, whose rule is for AdamW. At that rate, SGD would learn next "

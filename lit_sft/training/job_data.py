@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from lit_sft.console import log, warn_once
 from lit_sft.data.batches import order
+from lit_sft.data.batches.examples import Examples
 from lit_sft.data.batches.loaders import StepMaker
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.reader import RecordReader
@@ -64,6 +65,7 @@ class JobData:
     max_prompt_length: int
     global_batch_size: int  # 0 unless the stage is `fit`
     thinks: bool  # whether the prompts to generate from switch thinking on
+    _examples: dict[tuple[str, bool], Examples] = field(default_factory=dict)
 
     @property
     def format(self) -> ChatFormat:
@@ -87,10 +89,19 @@ class JobData:
         """Whether a split is all raw text, so that nothing is generated for it."""
         return split in self.splits and bool(self.splits[split].column("is_text").all())
 
-    def step_maker(self, packed: bool = True, gather_cost: float = 0) -> StepMaker:
+    def examples(self, split: str, with_mismatched: bool = False) -> Examples:
+        key = split, with_mismatched
+        if key not in self._examples:
+            seed = self.seed if with_mismatched else None
+            self._examples[key] = Examples(self.splits[split], self.max_length, seed)
+        return self._examples[key]
+
+    def step_maker(
+        self, packed: bool = True, gather_cost: float = 0, examples: Examples | None = None
+    ) -> StepMaker:
         train = self.splits["train"]
         records = order.Order(len(train), self.global_batch_size, self.seed, self.shares)
-        return StepMaker(train, records, packed, gather_cost)
+        return StepMaker(train, records, packed, gather_cost, examples)
 
     def identity(self) -> dict[str, Any]:
         """All that decides which tokens make up which step."""

@@ -23,12 +23,12 @@ from lit_sft.console import log, warn_once
 from lit_sft.data.batches.packing import Pack
 from lit_sft.device_memory import free_memory
 from lit_sft.errors import require
-from lit_sft.lazy import LazyTensors, gather_all
+from lit_sft.lazy import LazyTensors, Tensors, gather_all
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models import build
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.trained import Provenance, TunedWeights, structure
+from lit_sft.models.trained import BASE_MODEL, Provenance, Reference, TunedWeights, structure
 from lit_sft.models.tuning import untrained_tokens
 from lit_sft.models.tuning.injection import unused_targets
 from lit_sft.ops import cpu_matmul
@@ -36,6 +36,7 @@ from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism
 from lit_sft.parallel.ddp import LightningStrategyAdapter
 from lit_sft.storage import full_run
+from lit_sft.storage.reference import find_weights
 from lit_sft.training.datamodule import DEFAULT_SEED
 from lit_sft.training.job import Job
 from lit_sft.training.optim import FiniteGuard
@@ -43,13 +44,13 @@ from lit_sft.training.optim import FiniteGuard
 T = TypeVar("T")
 
 # The sum of a pack's losses, which is all that a step knows of the objective. Under a Trainer it is
-# `SFTModule.forward`, which calls `compute_loss`. A new loss goes there, and changes nothing here.
+# `SFTModule.forward`. A new loss is an `Objective`, and changes nothing here.
 PackLoss = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class StepStats:
-    mean_loss: float  # over the step's answer tokens, on all ranks
+    mean_loss: float  # over the step's answer tokens or records, on all ranks
     learning_rate: float
     grad_norm: float  # before clipping
 
@@ -68,6 +69,7 @@ class Learner:
     _source: TunedWeights | None  # what the model was given, until a step changes it
     _path: str | None  # of a file or folder that holds the present values
     _provenance: Provenance | None
+    _reference: Reference | None  # what they were trained against, once that is known
 
     def __init__(
         self,
@@ -82,14 +84,14 @@ class Learner:
             weights = collectives.as_on_first_rank(strategy, weights, weights.digest())
 
         # Build the model on the meta device, where it takes no memory.
-        lm = build.build_model(spec, weights, dtype, trains=job is None or job.trains)
+        lm = build.build_model(spec, weights, dtype, trains=job is None or job.changes_weights)
         if job and (markers := _unseen_markers(lm, job)):
             weights = _add_marker_rows(markers, weights, lm, job)
             lm = build.build_model(spec, weights, dtype)
         parallelism.check(lm, job.training if job else None)
         all_gather = partial(collectives.all_gather, strategy)
         build.choose_kernels(lm, device, all_gather)
-        self.shape = ModelShape.of(lm)  # of the entire model, before it is split
+        self.shape = job.shape_of(lm) if job else ModelShape.of(lm)  # before the model is split
         # All ranks must size their packs alike, so all go by the device with the least memory.
         self.free_bytes = min(all_gather(free_memory(device, parallelism.processes_per_node)))
 
@@ -120,7 +122,7 @@ class Learner:
             and parallelism.is_unsharded
             and self.parallelism.is_unsharded
             # A full run's model that was loaded for evaluation has frozen weights only.
-            and (bool(self.lm.trainable) or not job.trains)
+            and (bool(self.lm.trainable) or not job.changes_weights)
             and not _unseen_markers(self.lm, job)
         )
         if is_possible:
@@ -149,16 +151,16 @@ class Learner:
     def compute_gradients(
         self,
         packs: list[Pack],
-        answer_tokens: int,
+        count: int,
         pack_loss: PackLoss,
         backward: Callable[[Tensor], None] = Tensor.backward,
     ) -> Tensor:
         """Run this rank's packs forward and backward. Returns the sum of their losses.
 
-        The step's loss is the mean over its `answer_tokens`, which are counted over all ranks.
+        The step's loss is the mean of `count` losses, which are counted over all ranks.
         """
         parallelism, lm = self.parallelism, self.lm
-        weight = self._weight(answer_tokens)
+        weight = self._weight(count)
         with cpu_matmul.at_full_speed(parallelism.device, lm.dtype), parallelism.step_context(lm):
             if parallelism.dims.pipeline > 1:
                 # A pipeline interleaves the forward and backward passes in a loop of its own.
@@ -179,7 +181,7 @@ class Learner:
         optimizer: Optimizer,
         max_grad_norm: float | None,
         total_loss: Tensor,
-        answer_tokens: int,
+        count: int,
         provenance: Provenance,
     ) -> StepStats:
         """Average the ranks' gradients, clip them, step the optimizer, and clear the gradients.
@@ -189,10 +191,12 @@ class Learner:
         learning_rate = optimizer.param_groups[0]["lr"]
         grad_norm = self.parallelism.update(optimizer, max_grad_norm)
         self._source, self._path = None, None
-        self._provenance, self._is_initial = provenance, False
+        reference = self._reference.name if self._reference else None
+        self._provenance = replace(provenance, reference=reference)
+        self._is_initial = False
 
         mean_of_ranks = self.parallelism.strategy.reduce(total_loss, reduce_op="mean")
-        loss = float(mean_of_ranks * self._weight(answer_tokens))
+        loss = float(mean_of_ranks * self._weight(count))
         self._guard.check(provenance.step, loss, grad_norm)
         if provenance.step == 1 and (unused := unused_targets(self.lm)):
             warn_once(
@@ -201,9 +205,9 @@ class Learner:
             )
         return StepStats(loss, learning_rate, grad_norm)
 
-    def _weight(self, answer_tokens: int) -> float:
-        """The factor on each token's loss. It undoes the averaging of the ranks' gradients."""
-        return self.parallelism.dims.data / answer_tokens
+    def _weight(self, count: int) -> float:
+        """The factor on each loss. It undoes the averaging of the ranks' gradients."""
+        return self.parallelism.dims.data / count
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -230,7 +234,13 @@ class Learner:
         if isinstance(tensors, LazyTensors):
             tensors = tensors.checked(self._check_finite)
         return TunedWeights(
-            self.lm.tuning, tensors, self._path, self._provenance, self._left_out, self._is_initial
+            self.lm.tuning,
+            tensors,
+            self._path,
+            self._provenance,
+            self._left_out,
+            self._is_initial,
+            self._reference,
         )
 
     def snapshot(self) -> TunedWeights | None:
@@ -276,13 +286,64 @@ class Learner:
             if self._source or self._is_initial:
                 return self._source
             if self._path:
-                return full_run.read_weights(Path(self._path))
+                return replace(full_run.read_weights(Path(self._path)), reference=self._reference)
         return self.snapshot()
+
+    # The reference. The methods here are collectives.
+
+    def begin_run(self, uses_reference: bool) -> None:
+        """A new run's reference is the model as it is now, whatever that was trained against."""
+        self._reference = Reference.of(self._keep_source()) if uses_reference else None
+
+    def find_reference(self) -> Reference:
+        """Weights that were not trained against a reference are their own."""
+        if self._reference is None:
+            name = self._provenance and self._provenance.reference
+            self._reference = Reference(name) if name else Reference.of(self._keep_source())
+        return self._reference
+
+    @property
+    def is_reference(self) -> bool:
+        name = self.find_reference().name
+        if name == BASE_MODEL:
+            return self._is_initial
+        return self._source is not None and self._source.digest() == name
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Inside this context, the model has the reference's weights."""
+        if self.is_reference:
+            yield
+            return
+        reference, tuned = self.find_reference(), self._keep_source()
+        assert tuned is not None
+        if reference.name != BASE_MODEL and reference.weights is None:
+            reference.weights = find_weights(reference.name, tuned)
+        # A new run's first values leave the base model's output unchanged.
+        start = reference.weights
+        values = start.tensors if start else build.initial_values(self.lm, DEFAULT_SEED)
+        try:
+            self._write(values)
+            yield
+        finally:
+            self._write(tuned.tensors)
+
+    def _write(self, values: Tensors) -> None:
+        with torch.device("cpu"):  # files are read on the host
+            self.parallelism.write_trainable(self.lm, values)
+
+    def _keep_source(self) -> TunedWeights | None:
+        """The present values, in a form that a step leaves unchanged. None if untrained."""
+        if self._is_initial:
+            return None
+        self._source = self._source or self.weights_to_keep()
+        return self._source
 
     def _note_source(self, weights: TunedWeights | None) -> None:
         self._source = weights
         self._path = weights.path if weights else None
         self._provenance = weights.provenance if weights else None
+        self._reference = weights.reference if weights else None
         self._left_out = weights.left_out if weights else ()
         self._is_initial = weights is None or weights.is_initial
 

@@ -137,7 +137,7 @@ def finish_trainer(trainer: pl.Trainer, finetuning: Finetuning) -> None:
 
 
 class ExtraHooks(Callback):
-    """Calls SFTModule's two hooks that Lightning lacks, and makes clipping work.
+    """Calls SFTModule's hooks that Lightning lacks, and makes clipping work.
 
     A subclass may define `on_fit_start` without calling super(), so the module cannot rely on it.
     """
@@ -173,6 +173,9 @@ class ExtraHooks(Callback):
 
     def on_fit_start(self, _: pl.Trainer, module: Any) -> None:
         module.restore_training_state()
+
+    def on_train_epoch_start(self, _: pl.Trainer, module: Any) -> None:
+        module.prepare_reference()
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         """Lightning logs by a count of its own, which a restart would leave wrong."""

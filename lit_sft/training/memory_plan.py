@@ -18,6 +18,7 @@ from lit_sft.data.batches.loaders import EvalBatches, Step, StepMaker, TrainStep
 from lit_sft.data.batches.packing import Pack
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
+from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.lazy import in_fp32
 from lit_sft.memory import trial
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload, gather_cost, smallest
@@ -26,6 +27,8 @@ from lit_sft.memory.replica import Convert, Loss, MakeLoss
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.generation import Generation
+from lit_sft.models.pretrained.source import stop_tokens
 from lit_sft.parallel import collectives
 from lit_sft.training import preflight
 from lit_sft.training.job import Job
@@ -56,7 +59,9 @@ class MemoryPlan:
         weights = learner.weights
         if weights and learner.lm.trainable:
             weights = replace(weights, tensors=in_fp32(learner.lm.trainable_shapes))
-        replica = partial(build.build_model, job.spec, weights, job.dtype, trains=job.trains)
+        replica = partial(
+            build.build_model, job.spec, weights, job.dtype, trains=job.changes_weights
+        )
         tracer = Tracer(replica, device, make_loss, learner.lm.kernels.versions)
         self.planner = BudgetPlanner(
             learner.shape, tracer, parallelism.dims, workload, learner.free_bytes
@@ -104,15 +109,35 @@ class MemoryPlan:
         self, budget: Callable[[], Budget], steps_taken: Callable[[], int]
     ) -> dict[str, TrainSteps | EvalBatches]:
         """By split. They outlive the job, so they get the budget by a call that holds no model."""
-        data, shard = self._job.data, self._learner.parallelism.shard
+        shard = self._learner.parallelism.shard
         loaders: dict[str, TrainSteps | EvalBatches] = {}
         if self.steps:
             loaders["train"] = TrainSteps(self.steps, lambda: budget().limit, shard, steps_taken)
-        if (split := self._job.evaluated_split) in data.splits:
-            # With a limit of 0 tokens, each sequence gets a pack of its own.
-            tokens = self.capacity.pass_tokens if self._learner.lm.can_be_padded else 0
-            loaders[split] = EvalBatches(data.splits[split], data.eval_batch_size, tokens, shard)
+        if (split := self._job.evaluated_split) in self._job.data.splits:
+            loaders[split] = self.eval_batches()
         return loaders
+
+    def eval_batches(self) -> EvalBatches:
+        data, shard = self._job.data, self._learner.parallelism.shard
+        samples = data.splits[self._job.evaluated_split]
+        return EvalBatches(samples, data.eval_batch_size, self.pass_tokens, shard)
+
+    @property
+    def pass_tokens(self) -> int:
+        """The most tokens of a pass without gradients. With 0, each sequence has its own pass."""
+        return self.capacity.pass_tokens if self._learner.lm.can_be_padded else 0
+
+    def make_engine(self, generation: Generation) -> Engine:
+        job, lm, parallelism = self._job, self._learner.lm, self._learner.parallelism
+        any_rank = partial(collectives.any_rank, parallelism.strategy)
+        return engine_class(lm, generation)(
+            lm,
+            parallelism.device,
+            stop_tokens(job.spec.source, job.data.format.eos_id),
+            self.capacity,
+            any_rank if parallelism.in_lockstep else None,
+            parallelism.generates_alone,
+        )
 
     # Recovering when memory runs out
 
@@ -169,17 +194,17 @@ class MemoryPlan:
         return self._learner.running_pack or max(packs, key=lambda pack: len(pack.ids))
 
     def _after_failure(self, packs: list[Pack]) -> Budget | None:
-        failed, longest = self._failed(packs), max(pack.paths.size(1) for pack in packs)
+        failed, longest = self._failed(packs), max(pack.longest for pack in packs)
         # No option makes a pack smaller than one record, though that may have several sequences.
         can_repeat = self._learner.parallelism.can_repeat_passes
         is_one_record = self.budget.limit.records == 1 and not can_repeat
-        is_one_sequence = len(failed.paths) == 1 or is_one_record
+        is_one_sequence = not failed.is_divisible or is_one_record
         return self.planner.after_failure(self.budget, len(failed.ids), is_one_sequence, longest)
 
     def _needs_smaller_budget(self, packs: list[Pack]) -> UserError:
         failed, smaller = self._failed(packs), self._after_failure(packs)
         if smaller is None:
-            return NeedsSmallerBudget(str(self._too_long(failed.paths.size(1))), {})
+            return NeedsSmallerBudget(str(self._too_long(failed.longest)), {})
         # Even if all records are of the longest kind, this many have half the failed pack's tokens.
         records = max(1, len(failed.ids) // 2 // self.planner.workload.longest)
         options: dict[str, Any] = {"data.micro_batch_size": records}
@@ -193,11 +218,16 @@ class MemoryPlan:
 
     def _too_long(self, length: int) -> UserError:
         traced = 0 if self.planner.tracer.model_problem else self.planner.longest_that_fits(length)
+        shorter = length // 2
+        what = "sequence"
+        if self.steps and self.steps.examples is not None:  # a pack holds all of a record's answers
+            what, answers = "record", int(self.steps.samples.column("sequences").max())
+            traced, shorter = traced // answers, shorter // answers
         advice = f"By a trace of the model, {traced:,} tokens fit: pass --data.max_length {traced}"
         if not 0 < traced < length:  # the trace knows nothing of what else takes memory
-            advice = f"Free the device of other programs, or try --data.max_length {length // 2}"
+            advice = f"Free the device of other programs, or try --data.max_length {shorter}"
         return UserError(
-            f"One sequence of {length:,} tokens does not fit in memory, even with model.recompute "
+            f"One {what} of {length:,} tokens does not fit in memory, even with model.recompute "
             f"{self.budget.recompute}. {advice}, in a new run. To keep the length, leave more room "
             "with --config fsdp or tp on several devices, or with --config qlora. `lit_sft plan` "
             "shows which of them fit."
@@ -207,7 +237,8 @@ class MemoryPlan:
 def step_maker(job: Job, shape: ModelShape, device: torch.device) -> StepMaker:
     """It lets records share tokens only where that pays for this model on this device."""
     cost = gather_cost(shape, on_gpu=device.type == "cuda")
-    return job.data.step_maker(not shape.unpacked, cost)
+    examples = None if job.objective.learns_from == "answers" else job.examples("train")
+    return job.data.step_maker(not shape.unpacked, cost, examples)
 
 
 def workload_of(job: Job, steps: StepMaker | None) -> Workload:
@@ -246,6 +277,7 @@ def loss_of_copy(
     objects, which are large or cannot be copied. It logs nothing.
     """
     replaced: dict[int, Any] = {id(each): each for each in shared}
+    replaced[id(module._criterion)] = None  # so the copy's scores go nowhere
     if module.lm is not None:
         replaced[id(module.lm)] = lm
     others = (child for child in module.children() if not isinstance(child, CausalLM))

@@ -3,6 +3,7 @@
     Job         what to do: the model, the data and the settings, with each `auto` resolved
     Learner     the loaded model, and what it has learned
     MemoryPlan  how large a micro-batch may be
+    Criterion   what the objective needs beside a step's passes, and its scores
     Evaluator   generates for one split, and scores it
 
 A *step* is one optimizer step, and also one of Lightning's batches. A *pack* is one micro-batch.
@@ -18,7 +19,8 @@ A job takes its weights from the first source that exists:
 
 A resumed `fit` then gets its optimizer and its position in `restore_training_state`.
 
-A new loss overrides `compute_loss`. A new strategy implements `Parallelism`, in lit_sft/parallel/.
+A new loss is an `Objective`, in lit_sft/objectives/. A new strategy implements `Parallelism`, in
+lit_sft/parallel/.
 """
 
 import gc
@@ -47,6 +49,7 @@ from lit_sft.errors import UserError, require
 from lit_sft.lazy import gather_all
 from lit_sft.memory.replica import MakeLoss
 from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
+from lit_sft.metrics.scoring import Scores
 from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
@@ -55,6 +58,8 @@ from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import at_revision, is_folder
 from lit_sft.models.trained import FULL, LORA, TunedWeights
 from lit_sft.models.tuning.lora import Lora
+from lit_sft.objectives import SFT, Objective
+from lit_sft.objectives.config import as_config, make_objective
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
 from lit_sft.storage import adapter as adapter_files
@@ -63,10 +68,12 @@ from lit_sft.storage.run.folder import Run, read_checkpoint
 from lit_sft.storage.run.settings import TrainingData
 from lit_sft.training import lightning_compat, optim, preflight, saving
 from lit_sft.training.auto import Auto, Choices
+from lit_sft.training.criterion import Criterion, mean_scores
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.evaluator import EvaluationResult, Evaluator, Journal, Prediction
 from lit_sft.training.job import Job, TrainerSettings, resolve_job
 from lit_sft.training.learner import Learner, StepStats
+from lit_sft.training.logprobs import ReferenceJournal
 from lit_sft.training.memory_plan import MemoryPlan, loss_of_copy
 from lit_sft.training.settings import (
     FinetuningName,
@@ -84,6 +91,8 @@ class SFTModule(LightningModule):
 
     Args:
         name_or_path: A model's folder or hub name.
+        objective: What to minimise: SFT, DPO, ORPO, SimPO, KTO, or a class of your own. By default
+            SFT. `--config dpo` and the like also set it.
         adapter: A PEFT adapter to continue from, or to score.
         lora: The adapter to train.
         optimizer: AdamW, or plain SGD.
@@ -112,6 +121,7 @@ class SFTModule(LightningModule):
         self,
         name_or_path: str = "baichuan-inc/Baichuan2-13B-Chat",
         *,
+        objective: Objective | None = None,
         adapter: str | None = None,
         lora: Lora = Lora(),  # noqa: B008
         optimizer: OptimizerName = "adamw",
@@ -132,6 +142,8 @@ class SFTModule(LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.hparams["metrics"] = without_objects(metrics)
+        self.objective = make_objective(objective)
+        self.hparams["objective"] = objective and as_config(self.objective)
         keep_hparams_plain(self)
         self.name_or_path = os.fspath(name_or_path)
         self.revision = revision
@@ -164,6 +176,8 @@ class SFTModule(LightningModule):
         self._training_job: Job | None = None  # the latest `fit`
         self._learner: Learner | None = None
         self._plan: MemoryPlan | None = None
+        self._criterion: Criterion | None = None
+        self._recent_scores: list[Scores] = []  # of each step since the loggers' last entry
         self._stored_weights: TunedWeights | None = None  # while there is no learner
         self._training_data: TrainingData | None = None  # what the weights were trained on
         self._state_dict_has_weights = True
@@ -182,6 +196,11 @@ class SFTModule(LightningModule):
     def memory_plan(self) -> MemoryPlan:
         assert self._plan is not None
         return self._plan
+
+    @property
+    def criterion(self) -> Criterion:
+        assert self._criterion is not None
+        return self._criterion
 
     @cached_property
     def base(self) -> Base:
@@ -217,7 +236,7 @@ class SFTModule(LightningModule):
 
     def before_callbacks_setup(self) -> None:
         """Lightning sets the callbacks up before the module, and they read the job."""
-        self._job, self._plan = self._job_from_trainer(), None
+        self._job, self._plan, self._criterion = self._job_from_trainer(), None, None
         # A subclass may have replaced `prepare_data`. So these checks are made again, before a
         # callback writes to the run folder.
         preflight.check_tokenizer(self.job)
@@ -235,8 +254,8 @@ class SFTModule(LightningModule):
         datamodule = lightning_compat.datamodule_of(self.trainer)
         datamodule.use_loaders({})  # the previous ones may keep another module's model in memory
         preflight.check_no_other_trainable(self)
-        self._job, self._plan, self.active_evaluator = job, None, None
-        self.train_loss.reset()
+        self._job, self._plan, self._criterion, self.active_evaluator = job, None, None, None
+        self._reset_recent()
         if job.trains:
             self._training_job, self._training_data = job, job.data.settings.training_data
             if self.tuned_weights:
@@ -247,6 +266,8 @@ class SFTModule(LightningModule):
             self._set_learner(Learner(job.spec, self.tuned_weights, parallelism, job))
         self.learner.log_model()
         self._plan = MemoryPlan(job, self.learner, self.loss_to_trace())
+        journal = lightning_compat.find_callback(self.trainer, ReferenceJournal)
+        self._criterion = Criterion(job, self.learner, self._plan, journal)
         loaders = self._plan.loaders(lambda: self.memory_plan.budget, lambda: self.global_step)
         datamodule.use_loaders(loaders)
 
@@ -261,6 +282,9 @@ class SFTModule(LightningModule):
         self.lora, self.generation = chosen.lora, chosen.generation
         self.hparams.update(learning_rate=self.learning_rate, warmup_steps=self.warmup_steps)
         self.hparams.update(lora=asdict(self.lora), generation=asdict(self.generation))
+        self.objective = job.objective
+        is_default = type(job.objective) is SFT
+        self.hparams["objective"] = None if is_default else as_config(job.objective)
         keep_hparams_plain(self)  # a subclass may have saved its arguments again
         return job
 
@@ -273,8 +297,10 @@ class SFTModule(LightningModule):
         return job
 
     def loss_to_trace(self) -> MakeLoss | None:
-        """A subclass's `compute_loss`, whose memory is traced before the first step."""
-        if getattr(self.compute_loss, "__func__", None) is SFTModule.compute_loss:
+        """A user's loss on tokens, whose memory is traced before the first step. An objective on
+        preference data sees only sums of the cross-entropy."""
+        is_ours = getattr(self.compute_loss, "__func__", None) is SFTModule.compute_loss
+        if (is_ours and type(self.objective) is SFT) or self.objective.learns_from != "answers":
             return None
         shared = [self._trainer, self._job, self._training_job, self._learner, self._stored_weights]
         return lambda *replica: loss_of_copy(
@@ -304,46 +330,50 @@ class SFTModule(LightningModule):
 
     def training_step(self, step: Step, batch_idx: int = 0) -> dict[str, Any]:
         """One optimizer step. `step.packs` are this process's, and every process has as many."""
-        learner, tokens = self.learner, step.answer_tokens
+        learner, criterion = self.learner, self.criterion
+
+        # Give the records what the objective needs, such as the reference's log-probabilities.
+        count = criterion.prepare_step(step)
 
         # Run each pack through `self.forward`, and then backward. If memory runs out, the plan
         # repeats that with smaller packs.
-        passes = partial(
-            learner.compute_gradients,
-            answer_tokens=tokens,
-            pack_loss=self,
-            backward=self.manual_backward,
-        )
+        def passes(packs: list[Pack]) -> Tensor:
+            criterion.begin_passes()
+            return learner.compute_gradients(packs, count, self, self.manual_backward)
+
         total_loss = self.memory_plan.run(step, passes)
 
         # Average the ranks' gradients, clip them, and step the optimizer.
         optimizer, clip = cast(Optimizer, self.optimizers()), self.trainer.gradient_clip_val
         provenance = self.job.provenance(self.global_step + 1)
-        stats = learner.update(optimizer, clip, total_loss, tokens, provenance)
+        stats = learner.update(optimizer, clip, total_loss, count, provenance)
         optim.step_schedulers(self.trainer, self.global_step)
-        return self._log_step(stats)
+        return self._log_step(stats, criterion.step_scores())
 
     def forward(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
         """The sum of a pack's losses. A pipeline passes hidden states in as `inputs_embeds`."""
         answers = self.lm.answers(pack, inputs_embeds)
         losses = self.compute_loss(answers)
-        if losses.shape != answers.targets.shape:
+        count = self.objective.count(len(answers.examples), len(answers.targets))
+        if losses.shape != (count,):
+            what = "answer tokens" if self.objective.learns_from == "answers" else "records"
             raise UserError(
-                f"compute_loss returned the shape {list(losses.shape)} for {len(answers.targets)} "
-                "answer tokens. Return one loss for each; the step takes their mean."
+                f"compute_loss returned the shape {list(losses.shape)} for {count} {what}. Return "
+                "one loss for each; the step takes their mean."
             )
-        return losses.sum()
+        return losses.sum().float()
 
     def compute_loss(self, answers: Answers) -> Tensor:
-        """The training loss of each answer token of one pack. Override this to change it.
+        """The objective's losses for one pack. Under SFT there is one for each answer token.
 
-        Let a token's loss depend on its own sequence only, since which sequences share a pack
-        changes with the devices. A process that has run out of records gets a dummy pack, which
-        has no answers.
+        A subclass may override this. `Objective.compute_loss` says what a loss may depend on.
         """
-        return answers.cross_entropy()
+        losses, scores = self.objective.compute_loss(answers)
+        if self._criterion:
+            self._criterion.add_scores(scores)
+        return losses
 
-    def _log_step(self, stats: StepStats) -> dict[str, Any]:
+    def _log_step(self, stats: StepStats, scores: Scores) -> dict[str, Any]:
         """Returns the step's outputs, which callbacks get."""
         loss = self.train_loss.mean_value.new_full((), stats.mean_loss)
         self.train_loss.update(loss)
@@ -351,10 +381,17 @@ class SFTModule(LightningModule):
         self.log("train/loss", self.train_loss.compute())  # the mean since the loggers' last entry
         self.log("train/learning_rate", stats.learning_rate)
         self.log("train/grad_norm", stats.grad_norm)
+        self._recent_scores.append(scores)
+        for name, value in (recent := mean_scores(self._recent_scores)).items():
+            self.log(f"train/{name}", value)
         self._log_step_number()
         if self.global_step % (getattr(self.trainer, "log_every_n_steps", 0) or 1) == 0:
-            self.train_loss.reset()
-        return {"loss": loss} | asdict(stats)
+            self._reset_recent()
+        return {"loss": loss, "recent_scores": recent} | asdict(stats)
+
+    def _reset_recent(self) -> None:
+        self.train_loss.reset()
+        self._recent_scores = []
 
     def _log_step_number(self) -> None:
         """Loggers take this as the x of the entry. Their own count would start from 0."""
@@ -368,7 +405,9 @@ class SFTModule(LightningModule):
             batches = lightning_compat.number_of_batches(self.trainer)
             journal = lightning_compat.find_callback(self.trainer, Journal)
             job = self.job.with_generation(self.generation)
-            self.active_evaluator = Evaluator(job, self.learner, self.memory_plan, batches, journal)
+            self.active_evaluator = Evaluator(
+                job, self.learner, self.memory_plan, self.criterion, batches, journal
+            )
         return self.active_evaluator.step(batch)
 
     def validation_step(self, batch: EvalBatch, batch_idx: int = 0) -> Any:
@@ -441,7 +480,7 @@ class SFTModule(LightningModule):
     def _drop_learner(self) -> None:
         if self._learner:
             self._learner.parallelism.release()
-            self._learner = self.lm = self._plan = self.active_evaluator = None
+            self._learner = self.lm = self._plan = self._criterion = self.active_evaluator = None
             gc.collect()  # hooks tie the model up in cycles, and the next one needs its memory
 
     @property
@@ -491,6 +530,14 @@ class SFTModule(LightningModule):
             lightning_compat.seek(self.trainer, checkpoint.step)
             saving.log_resume(checkpoint, self.job, self._subclass_settings())
         optim.replay_schedulers(self.trainer)  # a second `fit` of one Trainer needs this too
+        if not (self.objective.uses_reference and (checkpoint or self.global_step)):
+            self.learner.begin_run(self.objective.uses_reference)
+
+    def prepare_reference(self) -> None:
+        """Before the first step, once the progress bar and the signal handlers are in place."""
+        if self.objective.uses_reference:
+            _, batches = lightning_compat.validation_batches(self.trainer)
+            self.criterion.prepare_run(self.global_step, batches)
 
     def _subclass_settings(self) -> dict[str, Any]:
         ours = inspect.signature(SFTModule).parameters
@@ -561,7 +608,7 @@ class SFTModule(LightningModule):
             lm = self.lm if self.lm and self.lm.trainable else build_model(self.model_spec, present)
             weights = saving.weights_of_state_dict(tensors, self.model_spec, lm, prompts)
             if self._is_run_by_trainer and present:  # the tensors are those of the checkpoint
-                weights = replace(weights, path=present.path, provenance=present.provenance)
+                weights = replace(present, config=weights.config, tensors=weights.tensors)
             self.start_from(weights)
         return self._load_own_state(others, strict, assign)
 

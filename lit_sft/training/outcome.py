@@ -20,7 +20,7 @@ _MEMORIZED = 0.25  # a training loss that falls by this share, while validation 
 _FIRST_STEPS = 5  # the loss can fall so quickly that later steps no longer show where it began
 _FEW_STEPS = 50
 _RATE_FACTOR = 5
-# Below these learning rates, more steps do little.
+# Below these learning rates, more steps of SFT do little.
 _LOW_RATES = {LORA: 2e-4, FULL: 1e-5}
 
 
@@ -43,10 +43,11 @@ class History:
     learning_rate: float
     finetuning: Finetuning
     limit: tuple[str, int]  # the option that has ended the run, and its value
+    rate_factor: float = 1.0  # how the objective's usual learning rate compares with SFT's
 
     @property
     def low_rate(self) -> float:
-        return _LOW_RATES[self.finetuning]
+        return _LOW_RATES[self.finetuning] * self.rate_factor
 
     @property
     def has_low_rate(self) -> bool:

@@ -9,7 +9,7 @@ from lit_sft.console import log, warn_once
 from lit_sft.device_memory import total_memory
 from lit_sft.errors import require
 from lit_sft.memory.budget import USABLE
-from lit_sft.memory.estimate import ModelShape, estimate
+from lit_sft.memory.estimate import estimate
 from lit_sft.metrics.collection import is_built_in
 from lit_sft.metrics.scoring import Scorer
 from lit_sft.models import build
@@ -40,9 +40,10 @@ def check_tokenizer(job: Job) -> None:
 
 def check_model(job: Job, weights: TunedWeights | None, parallelism: Parallelism) -> None:
     """Check the settings on a model without weights, and only then download those."""
-    lm = build.build_model(job.spec, weights, job.dtype, trains=job.trains, preview=not weights)
+    trains = job.changes_weights
+    lm = build.build_model(job.spec, weights, job.dtype, trains=trains, preview=not weights)
     parallelism.check(lm, job.training)
-    needed = estimate(ModelShape.of(lm), parallelism.dims).memory  # without any activations
+    needed = estimate(job.shape_of(lm), parallelism.dims).memory  # without any activations
     available = total_memory(parallelism.device, parallelism.processes_per_node)
     if needed > USABLE * available:
         warn_of_memory(needed, available)

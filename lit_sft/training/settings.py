@@ -15,6 +15,8 @@ from lit_sft.models.pretrained.vocabulary import parse_new_tokens
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.models.tuning.targets import split_names
+from lit_sft.objectives import Objective
+from lit_sft.objectives.config import make_objective
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parsing import plain
 from lit_sft.training import auto
@@ -32,6 +34,7 @@ RecomputeChoice = Literal["auto", "none", "selective", "full", "offload"]
 class ModelSettings:
     """SFTModule describes each field. Making this refuses the values that cannot work."""
 
+    objective: Objective
     adapter: str | None
     lora: Lora
     optimizer: OptimizerName
@@ -65,7 +68,9 @@ class ModelSettings:
     @classmethod
     def of(cls, module: Any) -> Self:
         """From the attributes of the same names, which a program may change between jobs."""
-        return cls(**{field.name: getattr(module, field.name) for field in fields(cls)})
+        values = {field.name: getattr(module, field.name) for field in fields(cls)}
+        values["objective"] = make_objective(module.objective)
+        return cls(**values)
 
     def spec(self, source: str) -> ModelSpec:
         """`source` is the base model's folder, or its hub name with the revision."""
@@ -79,7 +84,14 @@ class ModelSettings:
             "model.freeze is for a full run, and with LoRA all weights are frozen. Add --config "
             "full, or leave model.freeze out.",
         )
-        return replace(self.lora, dropout=self.lora.dropout_rate)
+        dropout = self.lora.dropout_rate
+        if dropout and self.objective.uses_reference:
+            warn_once(
+                f"model.lora.dropout is off under {type(self.objective).__name__}, since its noise "
+                "would count as a difference from the reference."
+            )
+            dropout = 0.0
+        return replace(self.lora, dropout=dropout)
 
     def _full(self) -> Full:
         require(

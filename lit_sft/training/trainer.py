@@ -245,7 +245,7 @@ class Trainer(pl.Trainer):
         if self.run and self.run.path.exists() and self.is_global_zero:
             self.callback(RunFolder).lock(self.run, stage, bool(ckpt_path) or model.is_tuned)
 
-        path = self._find_checkpoint(ckpt_path) if ckpt_path else None
+        path = self._find_checkpoint(stage, ckpt_path) if ckpt_path else None
         self.extras.checkpoint = None
         if path:  # it decides which parameters train, so it is read before the model is built
             self.extras.checkpoint = Checkpoint.of(read_checkpoint(path), path, model.base.source)
@@ -285,7 +285,9 @@ class Trainer(pl.Trainer):
                 self.run.refuse_replacing_model()
         self._trained_module = model
 
-    def _find_checkpoint(self, ckpt_path: str | Path) -> str:
+    def _find_checkpoint(self, stage: str, ckpt_path: str | Path) -> str | None:
+        if stage == "fit" and self.run and self.run.resumes_from_start(ckpt_path):
+            return None
         best = getattr(self.checkpoint_callback, "best_model_path", "")
         if ckpt_path == "best" and best:
             return best

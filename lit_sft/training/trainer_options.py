@@ -23,6 +23,7 @@ from lit_sft.training.callbacks.checkpoints import RunCheckpoint
 from lit_sft.training.callbacks.display import Display, Status
 from lit_sft.training.callbacks.monitors import EarlyStoppingSetup
 from lit_sft.training.callbacks.progress import Progress
+from lit_sft.training.callbacks.reference import ReferenceWriter
 from lit_sft.training.callbacks.results import ResultsWriter
 from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.stopping import EndAllRanks, Interrupts
@@ -127,9 +128,12 @@ def with_our_callbacks(
     run_folder = RunFolder(Path(run).expanduser() if run else None, options, checkpoints.settings)
     time_limit = TimeLimit(options["max_time"]) if options.get("max_time") is not None else None
     baseline, progress, results = Baseline(), Progress(time_limit), ResultsWriter()
+    interrupts = Interrupts(checkpoints)
+    reference = ReferenceWriter(interrupts)
 
     def read_status() -> Status:
-        return progress.position, progress.stats, baseline.progress or results.progress
+        evaluation = reference.progress or baseline.progress or results.progress
+        return progress.position, progress.stats, evaluation
 
     wants_bar = options.get("enable_progress_bar") is not False and out.is_interactive
     if wants_bar and not of_kind(ProgressBar):
@@ -137,9 +141,9 @@ def with_our_callbacks(
     if time_limit:
         theirs.append(time_limit)
     # The baseline comes before `progress`, so that its time is no part of the first step's.
-    first = [ExtraHooks(), EarlyStoppingSetup(), run_folder, baseline, progress, results]
+    first = [ExtraHooks(), EarlyStoppingSetup(), run_folder, reference, baseline, progress, results]
     # Lightning moves the callbacks that write checkpoints to the end, so they see every other
     # callback's latest state.
     summary = Summary(progress, baseline, checkpoints)
-    last = [TimedCheckpoints(), EndAllRanks(), summary, checkpoints, Interrupts(checkpoints)]
+    last = [TimedCheckpoints(), EndAllRanks(), summary, checkpoints, interrupts]
     return [*first, *theirs, *last]

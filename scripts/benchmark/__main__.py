@@ -4,7 +4,7 @@ import torch
 from jsonargparse import auto_cli
 
 from lit_sft.console import set_up_logging
-from scripts.benchmark.defaults import defaults
+from scripts.benchmark.defaults import defaults, objectives
 from scripts.benchmark.generation import generation, serving
 from scripts.benchmark.memory import lengths, longest, memory
 from scripts.benchmark.operations import operations
@@ -32,6 +32,7 @@ if __name__ == "__main__":
             checks,
             comparing,
             defaults,
+            objectives,
         ],
         as_positional=False,
     )

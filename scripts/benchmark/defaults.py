@@ -4,10 +4,12 @@ import json
 import random
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from lit_sft import files
 from lit_sft.__main__ import dispatch
 from lit_sft.storage.results import RESULTS
 from scripts.benchmark.workloads import csl_records, reference_data
@@ -104,21 +106,85 @@ def defaults(
         folder: For the data and the runs. A run that is finished there is not repeated.
     """
     root = Path(folder) / f"{task}-{records}-{Path(model).name}"
-    root.mkdir(parents=True, exist_ok=True)
     train, test = TASKS[task]()
-    arguments = [f"--model.name_or_path={model}"]
-    for split, rows in (("train", train[:records]), ("test", test)):
-        file = root / f"{split}.jsonl"
-        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        arguments.append(f"--data.{split}={file}")
-
-    runs = []
-    for settings in ["", *filter(str.strip, others.split(";"))]:
-        own = shlex.split(f"{shared} {settings}")
-        run = root / (re.sub(r"[^\w.]+", "-", " ".join(own)).strip("-") or "defaults")
-        if not (run / "test" / RESULTS).exists():
-            dispatch(["fit", *arguments, *own, f"--run={run}"])
-            dispatch(["test", f"--run={run}", "--model.metrics=exact-match"])
-        runs.append(str(run))
+    arguments = [f"--model.name_or_path={model}", *_write(root, train[:records], test)]
+    settings = ["", *filter(str.strip, others.split(";"))]
+    runs = [_fit_and_test(root, arguments, f"{shared} {own}") for own in settings]
     if len(runs) > 1:
         dispatch(["compare", *runs])
+
+
+def objectives(
+    task: str,
+    sft_records: int,
+    pairs: int,
+    runs: str = "--config dpo",
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    shared: str = "",
+    folder: str = "logs/objectives",
+) -> None:
+    """SFT, and then each of `runs` from its adapter, on other records with a wrong answer each.
+
+    Args:
+        task: csl, where the wrong title is another abstract's, or bookings, where one code is wrong.
+        sft_records: How many of its training records SFT gets.
+        pairs: How many of the following ones become pairs.
+        runs: Arguments for `fit`, with a semicolon between one run's and the next's.
+        model: A model's folder or hub name.
+        shared: Arguments for every `fit`.
+        folder: For the data and the runs. A run that is finished there is not repeated.
+    """
+    root = Path(folder) / f"{task}-{sft_records}-{pairs}-{Path(model).name}"
+    train, test = TASKS[task]()
+    name = f"--model.name_or_path={model}"
+    as_pairs = _write(
+        root / "pairs", with_wrong_answers(train[sft_records:][:pairs]), with_wrong_answers(test)
+    )
+    # Tested on the same pairs as the others, so that `compare` can set them side by side
+    scored_as = ["--config=dpo", as_pairs[-1]]
+    sft = _fit_and_test(
+        root / "sft", [name, *_write(root / "sft", train[:sft_records], test)], shared, scored_as
+    )
+    arguments = [name, f"--model.adapter={sft}/adapter", *as_pairs]
+    tuned = [_fit_and_test(root / "pairs", arguments, f"{shared} {own}") for own in runs.split(";")]
+    dispatch(["compare", sft, *tuned])
+
+
+def with_wrong_answers(rows: Rows) -> Rows:
+    """Each record with its own answer as `chosen`, and as `rejected` the next record's. Of a line of
+    codes, only one code is the next record's."""
+    key = "completion" if "completion" in rows[0] else "output"
+    draw, pairs = random.Random(0), []
+    for row, following in zip(rows, [*rows[1:], rows[0]], strict=True):
+        right, wrong = row[key], following[key]
+        if key == "completion":
+            differing = [
+                (a, b) for a, b in zip(right.split(), wrong.split(), strict=True) if a != b
+            ]
+            wrong = right.replace(*draw.choice(differing))
+        prompt = {name: value for name, value in row.items() if name != key}
+        pairs.append(prompt | {"chosen": right, "rejected": wrong})
+    return pairs
+
+
+def _write(folder: Path, train: Rows, test: Rows) -> list[str]:
+    """Returns the arguments that name the two files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    arguments = []
+    for split, rows in (("train", train), ("test", test)):
+        file = folder / f"{split}.jsonl"
+        files.write(file, "".join(json.dumps(row) + "\n" for row in rows))
+        arguments.append(f"--data.{split}={file}")
+    return arguments
+
+
+def _fit_and_test(
+    folder: Path, arguments: list[str], settings: str, for_test: Sequence[str] = ()
+) -> str:
+    """Returns the run, which is named after its `settings`."""
+    own = shlex.split(settings)
+    run = folder / (re.sub(r"[^\w.]+", "-", " ".join(own)).strip("-") or "defaults")
+    if not (run / "test" / RESULTS).exists():
+        dispatch(["fit", *arguments, *own, f"--run={run}"])
+        dispatch(["test", f"--run={run}", "--model.metrics=exact-match", *for_test])
+    return str(run)

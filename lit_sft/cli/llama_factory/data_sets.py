@@ -6,11 +6,13 @@ from typing import Any
 
 from lit_sft.cli.llama_factory.options import Options, flag, names
 from lit_sft.data.records.dialogues import TAGS
-from lit_sft.data.records.record import NOT_TEXT, PREFERENCE
+from lit_sft.data.records.record import NOT_TEXT
 from lit_sft.errors import UserError, require
 
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
 _COLUMNS |= {name: name for name in ("history", "system", "messages", "tools")}
+_PAIR = {"chosen": "chosen", "rejected": "rejected"}
+_OF_STAGE = {"dpo": _PAIR, "kto": _PAIR | {"kto_tag": "label"}}
 _MEDIA = {"images", "videos", "audios"}
 _IGNORED_KEYS = {"formatting", "file_sha1", "ms_hub_url", "om_hub_url"}
 
@@ -18,8 +20,8 @@ Source = dict[str, Any]
 
 
 class DataSets:
-    def __init__(self, options: Options, is_text: bool) -> None:
-        self.is_text = is_text  # `stage: pt` learns the prompt column as raw text
+    def __init__(self, options: Options, stage: str) -> None:
+        self.stage = stage
         self.options = options
         self.folder = options.find(options.take("dataset_dir", default="data"))
         listing = self.folder / "dataset_info.json"
@@ -53,9 +55,10 @@ class DataSets:
         entry, notes = dict(self.info.get(name, {})), self.options.notes
         columns = {key: value for key, value in (entry.pop("columns", None) or {}).items() if value}
         tags = {key: value for key, value in (entry.pop("tags", None) or {}).items() if value}
+        is_ranked = entry.pop("ranking", False)
         require(
-            not entry.pop("ranking", False),
-            f"The data set {name} is {PREFERENCE}. Leave it out.",
+            self.stage in ("dpo", "kto") or not is_ranked,
+            f"The data set {name} is preference data. Leave it out, or set stage to dpo.",
         )
         require(not _MEDIA & columns.keys(), f"The data set {name}: {NOT_TEXT}. Leave it out.")
         if hub := entry.pop("hf_hub_url", None):
@@ -74,8 +77,9 @@ class DataSets:
                 f"num_samples of {name} here takes its first {count} records, and not a random "
                 "draw. To repeat records, give the source a weight."
             )
-        ours = {_COLUMNS[k]: v for k, v in columns.items() if _COLUMNS.get(k, v) != v}
-        if self.is_text:
+        known = _COLUMNS | _OF_STAGE.get(self.stage, {})
+        ours = {known[k]: v for k, v in columns.items() if known.get(k, v) != v}
+        if self.stage == "pt":  # it learns the prompt column as raw text
             ours = {"text": columns.get("prompt", "instruction")} if name in self.info else {}
             if "query" in columns or ours.get("text") == "instruction":
                 notes.append(
@@ -83,7 +87,7 @@ class DataSets:
                     f"{columns.get('query', 'input')!r} after it. If it has both, join them."
                 )
         ours |= {tag: value for tag, value in tags.items() if tag in TAGS}
-        lost = {*entry, *(columns.keys() - _COLUMNS.keys()), *(tags.keys() - TAGS)} - _IGNORED_KEYS
+        lost = {*entry, *(columns.keys() - known.keys()), *(tags.keys() - TAGS)} - _IGNORED_KEYS
         if lost:
             notes.append(f"Not carried over from the data set {name}: {', '.join(sorted(lost))}.")
         source = {"path": path, **part, "max_samples": limit, "columns": ours}

@@ -30,6 +30,7 @@ class Options:
     """A run's options. `take` removes each one that is translated, so the rest can be reported."""
 
     def __init__(self, values: dict[str, Any], folder: Path) -> None:
+        self.given = values
         self.left = {key: value for key, value in values.items() if value is not None}
         self.folder = folder  # the folder of the file that gives the options
         self.notes: list[str] = []  # warnings to show to the user

@@ -4,7 +4,7 @@ import heapq
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -44,12 +44,18 @@ class PackLimit:
 
 @dataclass(frozen=True)
 class SortedSequences:
-    """A step's sequences in `tree_order`, reduced to the lengths that balancing needs."""
+    """A step's sequences in `tree_order`, reduced to the lengths that balancing needs.
+
+    Sequences that must share a pack, such as the two of a pair, count as one *bundle* of them.
+    """
 
     sequences: list[int]  # the index of each sequence in the unsorted input
     lengths: list[int]
     shared: list[int]  # how many leading tokens each sequence shares with the previous one
     per_record: float = 1  # how many sequences count as one record towards a PackLimit
+    # For bundles: how the keys and the attention scores of each differ from those of one sequence
+    extra_keys: list[int] | None = None
+    extra_scores: list[int] | None = None
 
     @classmethod
     def of(
@@ -64,8 +70,33 @@ class SortedSequences:
         return cls(order, [len(ids[i]) for i in order], [0, *shared], per_record)
 
     @classmethod
+    def of_bundles(
+        cls, bundles: Sequence[Sequence[np.ndarray]], sharing: bool, gather_cost: float = 0
+    ) -> "SortedSequences":
+        """Sort bundles by their *stem*, the tokens that all their sequences begin with. Without
+        `sharing`, a bundle's sequences are padded to the longest."""
+        stems = [b[0][: min(common_prefix(b[0], ids) for ids in b)] for b in bundles]
+        # A bundle that shares its stem makes attention gather all keys anyway.
+        has_branches = any(len(bundle) > 1 for bundle in bundles)
+        by_stem = cls.of(stems, sharing, gather_cost=0 if has_branches else gather_cost)
+        lengths, extra_keys, extra_scores = [], [], []
+        for index in by_stem.sequences:
+            own, stem = [len(ids) for ids in bundles[index]], len(stems[index])
+            if not sharing:
+                own, stem = [max(own)] * len(own), 0
+            lengths.append(length := stem + sum(each - stem for each in own))
+            extra_keys.append(sum(own) - length)
+            scores = _scores(stem) + sum(_scores(each) - _scores(stem) for each in own)
+            extra_scores.append(scores - _scores(length))
+        return replace(by_stem, lengths=lengths, extra_keys=extra_keys, extra_scores=extra_scores)
+
+    @classmethod
     def unshared(cls, count: int, length: int) -> "SortedSequences":
         return cls(list(range(count)), [length] * count, [0] * count)
+
+    @property
+    def shares_tokens(self) -> bool:
+        return any(self.shared) or any(self.extra_keys or ())
 
     @property
     def everything(self) -> Group:
@@ -84,12 +115,13 @@ class SortedSequences:
 
     def keys(self, group: Group) -> int:
         """How many keys attention reads if the group is one pack."""
-        return sum(self.lengths[position] for position in group)
+        return _sum_at(self.lengths, group) + _sum_at(self.extra_keys, group)
 
     def scores(self, group: Group) -> int:
         """How many pairs of a query and a key attention computes for the pack."""
         pairs = self._shared_within(group)
-        return sum(math.comb(length + 1, 2) - math.comb(shared + 1, 2) for length, shared in pairs)
+        own = sum(_scores(length) - _scores(shared) for length, shared in pairs)
+        return own + _sum_at(self.extra_scores, group)
 
     def costs(self, group: Group) -> list[float]:
         """What each sequence adds to the work of the pack, in tokens."""
@@ -98,6 +130,14 @@ class SortedSequences:
 
     def cost(self, group: Group) -> float:
         return sum(self.costs(group))
+
+
+def _scores(length: int) -> int:
+    return math.comb(length + 1, 2)
+
+
+def _sum_at(values: list[int] | None, group: Group) -> int:
+    return sum(values[position] for position in group) if values else 0
 
 
 def balance_step(

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from lit_sft.data.batches.balance import DataShard, Group, PackLimit, SortedSequences, balance_step
+from lit_sft.data.batches.examples import Examples
 from lit_sft.data.batches.order import Order
 from lit_sft.data.batches.packing import Pack, pack
-from lit_sft.data.sample import Sample
+from lit_sft.data.sample import Example, Sample
 from lit_sft.data.tokenize.cache import Samples
 
 _STEPS_SURVEYED = 16
@@ -35,6 +36,11 @@ class Step:
     # packs this rank's sequences again, under another limit
     repack: Callable[[PackLimit], list[Pack]]
 
+    @property
+    def examples(self) -> list[Example]:
+        """This rank's records of preference data. Repacking keeps these objects."""
+        return [example for pack in self.packs for example in pack.examples]
+
     def to(self, device: torch.device) -> "Step":
         """Lightning calls this. All packs are sent up front, so the step never waits for a copy."""
         return replace(self, packs=[pack.to(device) for pack in self.packs])
@@ -48,6 +54,7 @@ class StepMaker:
     order: Order
     packed: bool = True  # False for a model that takes a row for each sequence
     gather_cost: float = 0  # what gathering one key costs, in tokens
+    examples: Examples | None = None  # for preference data, whose records each stay in one pack
 
     def __post_init__(self) -> None:
         self._tokens = self.samples.column("tokens")
@@ -56,19 +63,31 @@ class StepMaker:
 
     @property
     def longest(self) -> int:
-        return int(self.samples.column("longest").max())
+        """The most tokens that have to be in one pack."""
+        longest = self.samples.column("longest")
+        if self.examples is not None:
+            longest = self._example_tokens() if self.packed else longest * self._sequences
+        return int(longest.max())
+
+    def _example_tokens(self) -> np.ndarray:
+        return self.samples.column("prompt_length") + self._answer_tokens
 
     def answer_share(self, prefix: int) -> float:
         """The largest share of answer tokens in any record, not counting a shared `prefix`."""
-        unshared = np.maximum(1, self._tokens - prefix * self._sequences)
-        return min(1.0, float((self._answer_tokens / unshared).max()))
+        unshared = self._tokens - prefix * self._sequences
+        if self.examples is not None:
+            unshared = self._example_tokens() - prefix
+        return min(1.0, float((self._answer_tokens / np.maximum(1, unshared)).max()))
 
     def survey(self) -> list[SortedSequences]:
         """The first steps, as a sample. Records are shuffled, so later steps are similar."""
         return [self._sorted(self.order.records(number)) for number in range(_STEPS_SURVEYED)]
 
     def _sorted(self, records: np.ndarray) -> SortedSequences:
-        inputs = [ids for record in records for ids in self.samples.inputs(record)]
+        by_record = [self.samples.inputs(record) for record in records]
+        if self.examples is not None:
+            return SortedSequences.of_bundles(by_record, self.packed, self.gather_cost)
+        inputs = [ids for own in by_record for ids in own]
         # Without packing, each of a dialogue's sequences takes the memory of an entire record.
         per_record = len(inputs) / len(records) if self.packed else 1
         return SortedSequences.of(inputs, self.packed, per_record, self.gather_cost)
@@ -77,9 +96,13 @@ class StepMaker:
         records = self.order.records(number)
         sequences = self._sorted(records)
         by_rank = balance_step(sequences, limit, shard)
-        ids = [(int(r), position) for r in records for position in range(self._sequences[r])]
-        make_packs = partial(self._packs, number, sequences, ids)
         local = sorted(position for group in by_rank[shard.rank] for position in group)
+        if self.examples is None:
+            ids = [(int(r), position) for r in records for position in range(self._sequences[r])]
+            make_packs = partial(self._packs, number, sequences, ids)
+        else:
+            examples = {at: self.examples[records[sequences.sequences[at]]] for at in local}
+            make_packs = partial(self._packs_of_examples, number, sequences, examples)
         groups = [group for groups in by_rank for group in groups]
         return Step(
             packs=_padded(make_packs(by_rank[shard.rank]), shard),
@@ -97,9 +120,27 @@ class StepMaker:
         packs = []
         for group in groups:
             samples = [self.samples.sequence(*ids[sequences.sequences[at]]) for at in group]
-            keys = [dropout_keys(np.array(s.inputs), self.order.seed, number) for s in samples]
-            packs.append(pack(samples, keys, shares=any(sequences.shared)))
+            packs.append(self._pack(number, samples, sequences.shares_tokens))
         return packs
+
+    def _packs_of_examples(
+        self,
+        number: int,
+        bundles: SortedSequences,
+        examples: dict[int, Example],
+        groups: list[Group],
+    ) -> list[Pack]:
+        """`examples` are by their position in `bundles`."""
+        packs = []
+        for group in groups:
+            own = [examples[at] for at in group]
+            samples = [sample for example in own for sample in example.sequences]
+            packs.append(replace(self._pack(number, samples, bundles.shares_tokens), examples=own))
+        return packs
+
+    def _pack(self, number: int, samples: list[Sample], shares: bool) -> Pack:
+        keys = [dropout_keys(np.array(s.inputs), self.order.seed, number) for s in samples]
+        return pack(samples, keys, shares=shares)
 
 
 def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:
@@ -195,6 +236,9 @@ class EvalBatches:
     def records_in(self, batches: float) -> int:
         """How many records the first `batches` batches hold, over all ranks."""
         return int(min(len(self.samples), batches * self._stride))
+
+    def indices_in(self, batches: float) -> np.ndarray:
+        return self._order[: self.records_in(batches)]
 
     def without_prompts(self) -> "EvalBatches":
         """The same records in the same batches, with every sequence among `other_groups`."""

@@ -42,6 +42,11 @@ class Order:
         epoch, index = divmod(step, self.steps_per_epoch)
         return self._cached_epoch(epoch)[index * self.batch_size : (index + 1) * self.batch_size]
 
+    def records_between(self, first_step: int, end_step: int) -> np.ndarray:
+        """Each record that these steps have, once."""
+        steps = [self.records(step) for step in range(first_step, end_step)]
+        return np.unique(np.concatenate(steps)) if steps else np.arange(0)
+
     def _epoch(self, epoch: int) -> np.ndarray:
         # RandomState's stream is the same in all NumPy releases, so checkpoints keep their order.
         order = np.random.RandomState([self.seed, epoch]).permutation(self.size)

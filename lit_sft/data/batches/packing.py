@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.data.sample import IGNORE, Example, Sample
 from lit_sft.spans import Spans
 
 # A rank with no record must still call the model. This sample has no answer, so it adds no loss.
@@ -46,6 +46,17 @@ class Pack:
     answer_cells: Tensor  # [answer tokens], where each is predicted in the flattened `paths`
     prompt_lengths: list[int]
     answer_lengths: list[int]
+    examples: Sequence[Example] = ()  # for preference data, the records that the samples are of
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether its samples could be spread over several packs."""
+        return len(self.examples) > 1 if self.examples else len(self.paths) > 1
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that have to stay together."""
+        return max((example.tokens for example in self.examples), default=self.paths.size(1))
 
     def to(self, device: torch.device | str) -> "Pack":
         """Copies asynchronously: the host does not wait."""

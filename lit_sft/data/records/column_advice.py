@@ -15,9 +15,16 @@ from string import ascii_lowercase
 from typing import Any
 
 from lit_sft.data.records.columns import LIKE_INPUT, Columns, Reference, is_metadata, is_template
-from lit_sft.data.records.record import BadRecord, Record
+from lit_sft.data.records.record import BadRecord, Record, RecordKind
 from lit_sft.data.records.row_parser import RowParser
-from lit_sft.data.records.values import as_json, first_value, has_value, is_blank, lowered
+from lit_sft.data.records.values import (
+    as_json,
+    as_rating,
+    first_value,
+    has_value,
+    is_blank,
+    lowered,
+)
 
 _OPTION_WORDS = "options?|opts?|choices?|endings?|candidates?|alternatives?|选项"
 _NAMED_AS_OPTIONS = re.compile(rf"(.*[ _-])?({_OPTION_WORDS})([ _-]list)?")
@@ -292,6 +299,32 @@ def guess_columns(
             return None
         guess["output"] = answer
     return _add_hidden_options(guess, rows) if guess != given else None
+
+
+def guess_preference_columns(
+    rows: list[dict[str, Any]], given: Mapping[str, str], kind: RecordKind
+) -> dict[str, str] | None:
+    """The same for preference data. Of two answers, the first is taken to be the chosen one."""
+    columns, keys = Columns(given, reads_preferences=True), list(rows[0])
+    found = columns.fields_in(keys)
+    unused = [key for key in columns.unused_keys(keys) if not is_metadata(key)]
+    flags = [key for key in unused if all(as_rating(row.get(key)) is not None for row in rows)]
+    texts = [k for k in unused if k not in flags and isinstance(rows[0][k], str | list | dict)]
+    wanted = ["chosen", "rejected"]
+    guess = dict(given)
+    if kind == "ratings" and not found.keys() & wanted and ("label" in found or len(flags) == 1):
+        wanted = ["output"]
+        guess |= {} if "label" in found else {"label": flags[0]}
+    elif "output" in found:
+        wanted = ["rejected"]
+    if not found.keys() & {"instruction", "input", "messages"}:
+        wanted.insert(0, "input")
+        texts.sort(key=lambda key: lowered(key) not in _QUESTIONS)
+    missing = [name for name in wanted if name not in found]
+    if len(missing) != len(texts):
+        return None
+    guess |= dict(zip(missing, texts, strict=True))
+    return guess if guess != given else None
 
 
 def with_options(

@@ -39,10 +39,16 @@ _NAMES = {
     "tools": ("tools", "functions", "toolconfig"),
     "text": (),  # raw text; a column named `text` counts only in a row with no other field
 }
+# The fields of preference data. Only an objective that learns from such data matches them.
+PREFERENCE_NAMES = {
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
+    "label": ("kto_tag", "label"),
+}
 # These names count only in a row with no other question, since they could mean anything.
 _FALLBACK_NAMES = {"instruction": ("query",), "messages": ("conversation", "contents")}
 _QUESTION_FIELDS = {"instruction", "input", "messages"}
-ANSWER_FIELDS = ("output", "reasoning")
+ANSWER_FIELDS = ("output", "reasoning", *PREFERENCE_NAMES)
 _TEXT_FIELDS = ("instruction", "input", "system", "text", *ANSWER_FIELDS)
 _IGNORE = "ignore"  # a key of `data.columns`, whose value lists columns to ignore, with commas
 LIKE_INPUT = ("inputs", "imput", "inptu", "context", "query")
@@ -65,7 +71,7 @@ class MissingField(FixableByColumns):
 
 
 def check_columns(columns: Mapping[str, str], where: str) -> None:
-    known = [*_NAMES, _IGNORE, *TAGS]
+    known = [*_NAMES, *PREFERENCE_NAMES, _IGNORE, *TAGS]
     for key, column in columns.items():
         require(
             key in known,
@@ -73,7 +79,7 @@ def check_columns(columns: Mapping[str, str], where: str) -> None:
             """first and your column second: '{"input": "text"}'.""",
         )
         require(isinstance(column, str), f"{where} maps {key!r} to {column!r}. Put that in quotes.")
-        if key not in _NAMES or not is_template(column):
+        if key not in _NAMES | PREFERENCE_NAMES or not is_template(column):
             continue
         problem = f"{where} maps {key!r} to the template {column!r}, but"
         require(key in _TEXT_FIELDS, f"{problem} that field is not text. Name one column.")
@@ -191,9 +197,10 @@ def _element(container: Any, key: str) -> Any:
 class Columns:
     """Matches a row's keys to fields, by the user's mapping and by the usual names."""
 
-    def __init__(self, columns: Mapping[str, str]) -> None:
+    def __init__(self, columns: Mapping[str, str], reads_preferences: bool = False) -> None:
         self.given = dict(columns)
-        self.mapped = {name: column for name, column in columns.items() if name in _NAMES}
+        self._names = _NAMES | PREFERENCE_NAMES if reads_preferences else _NAMES
+        self.mapped = {name: column for name, column in columns.items() if name in self._names}
         self.templates = {n: Template(c) for n, c in self.mapped.items() if is_template(c)}
         self.references = [r for template in self.templates.values() for r in template.references]
         self._ignored = set(map(lowered, columns.get(_IGNORE, "").split(","))) - {""}
@@ -232,6 +239,8 @@ class Columns:
         if question and question <= present:
             return True
         known = {n for names in (*_NAMES.values(), *_FALLBACK_NAMES.values()) for n in names}
+        # A table of pairs is recognised under any objective, so that its refusal can say why.
+        known |= {*PREFERENCE_NAMES["chosen"], *PREFERENCE_NAMES["rejected"]}
         known |= self._mapped_columns | self._template_only
         return len(known & present) >= min(2, max(1, len(names) - sum(map(is_metadata, names))))
 
@@ -270,7 +279,7 @@ class Columns:
 
     def _find_all(self, keys: tuple[str, ...]) -> dict[str, str]:
         found = {}
-        for name, names in _NAMES.items():
+        for name, names in self._names.items():
             if key := self._find(keys, name, names):
                 found[name] = key
         if not _QUESTION_FIELDS & found.keys():

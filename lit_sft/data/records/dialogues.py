@@ -98,6 +98,9 @@ class DialogueParser:
     def is_reply(self, item: Any) -> bool:
         return self.is_message(item) and self.roles[self._role_name(item)] in ("assistant", _CALL)
 
+    def is_question(self, item: Any) -> bool:
+        return self.is_message(item) and self.roles[self._role_name(item)] == "user"
+
     def is_raw_text(self, items: list[Any]) -> bool:
         """ms-swift writes a document as one message with the role `pretrain`."""
         is_single = len(items) == 1 and isinstance(items[0], dict)

@@ -1,16 +1,18 @@
 """`Record`, the list of messages that every row becomes."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
 Tools = tuple[dict[str, Any], ...]  # tool definitions, in OpenAI's format
 
-# The reasons for refusing two kinds of data
+# What an objective learns from: good answers; answers to one prompt that are ranked against each
+# other; or answers that are each rated as good or bad, which a pair's answers are too
+RecordKind = Literal["answers", "pairs", "ratings"]
+
 NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
-PREFERENCE = "preference data, and lit_sft learns from good answers only"
 
 THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 _THINK_BLOCK = re.compile(r"(\s*<think>)(.*?)(</think>\s*)", re.DOTALL)
@@ -87,22 +89,38 @@ class Message:
     def without_reasoning(self) -> "Message":
         return replace(self, reasoning="", think_tags=None)
 
+    def to_plain(self) -> dict[str, Any]:
+        """The message as JSON data. Fields that have their default are left out."""
+        values = vars(self) | {"calls": list(map(vars, self.calls))}
+        return {key: value for key, value in values.items() if value}
+
+    @classmethod
+    def from_plain(cls, values: dict[str, Any]) -> "Message":
+        calls = tuple(ToolCall(**call) for call in values.get("calls", ()))
+        tags = tuple(values.get("think_tags", ())) or None
+        return cls(**{"content": "", **values, "calls": calls, "think_tags": tags})
+
 
 @dataclass(frozen=True)
 class Record:
     """A dialogue that ends with an answer. For `predict`, that answer is empty and not learned.
 
     A document of raw text is a record of a single answer, with no question.
+
+    In preference data, only the last answer is learned. It is the *chosen* one, and `rejected` has
+    the worse answers to the same prompt, best first. A record that only rates an answer as bad has
+    no chosen answer, and so ends like a record for `predict`.
     """
 
     messages: tuple[Message, ...]
     tools: Tools = ()
     fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the original row
     location: str = field(default="", compare=False)  # the file and line
+    rejected: tuple[Message, ...] = ()
 
     @classmethod
-    def document(cls, text: str, fields: dict[str, Any], location: str) -> "Record":
-        return cls((Message("assistant", text, learned=True),), (), fields, location)
+    def document(cls, text: str) -> "Record":
+        return cls((Message("assistant", text, learned=True),))
 
     @property
     def is_text(self) -> bool:
@@ -113,23 +131,27 @@ class Record:
         """The answers that are learned."""
         return [message for message in self.messages if message.learned]
 
+    def sides(self) -> list["Record"]:
+        """For preference data: the prompt with each of its answers, from the best to the worst."""
+        prompt = replace(self, rejected=())
+        answers = (*self.answers[-1:], *self.rejected)
+        return [replace(prompt, messages=(*self.messages[:-1], answer)) for answer in answers]
+
+    def map_messages(self, change: Callable[[Message], Message]) -> "Record":
+        messages, rejected = (tuple(map(change, each)) for each in (self.messages, self.rejected))
+        return replace(self, messages=messages, rejected=rejected)
+
     def to_plain(self) -> dict[str, Any]:
-        """The record as JSON data. Message fields that have their default are left out."""
-        messages = []
-        for message in self.messages:
-            values = vars(message) | {"calls": list(map(vars, message.calls))}
-            messages.append({key: value for key, value in values.items() if value})
-        return vars(self) | {"messages": messages}
+        """The record as JSON data."""
+        lists = {"messages": self.messages, "rejected": self.rejected}
+        return vars(self) | {name: [m.to_plain() for m in each] for name, each in lists.items()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Record":
-        messages = []
-        for values in plain["messages"]:
-            calls = tuple(ToolCall(**call) for call in values.get("calls", ()))
-            tags = tuple(values.get("think_tags", ())) or None
-            values = {"content": "", **values, "calls": calls, "think_tags": tags}
-            messages.append(Message(**values))
-        return cls(tuple(messages), tuple(plain["tools"]), plain["fields"], plain["location"])
+        messages, rejected = (
+            tuple(map(Message.from_plain, plain[name])) for name in ("messages", "rejected")
+        )
+        return cls(messages, tuple(plain["tools"]), plain["fields"], plain["location"], rejected)
 
 
 def learning_only(messages: Iterable[Message], indices: Container[int]) -> tuple[Message, ...]:

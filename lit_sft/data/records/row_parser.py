@@ -3,16 +3,22 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lit_sft.data.formats.files import Document
 from lit_sft.data.formats.jsonstream import BadRow
-from lit_sft.data.records.columns import Columns, MissingField, as_option, is_metadata
+from lit_sft.data.records.columns import (
+    PREFERENCE_NAMES,
+    Columns,
+    MissingField,
+    as_option,
+    is_metadata,
+)
 from lit_sft.data.records.dialogues import CALL_KEYS, DialogueParser, only_text, with_reasoning
 from lit_sft.data.records.record import (
     NOT_TEXT,
-    PREFERENCE,
     BadRecord,
     FixableByColumns,
     Message,
@@ -24,6 +30,7 @@ from lit_sft.data.records.tools import merge_tools, read_tools, without_null_arg
 from lit_sft.data.records.values import (
     as_json,
     as_list,
+    as_rating,
     as_text,
     as_text_or_json,
     describe_type,
@@ -35,14 +42,27 @@ from lit_sft.data.records.values import (
 Learn = Literal["all", "last"]
 Keys = dict[str, str]  # the row's key for each field that has a value
 
+USE_PAIRS = "To train on the pairs, pass --config dpo, or orpo, simpo or kto"
+USE_RATINGS = "To train on the ratings, pass --config kto"
+
 _QUESTION = ("instruction", "input")  # the fields that make up a question
 _MEDIA = ("image", "video", "audio")
 # In a column `reasoning` or `thinking`, these values are a model's setting, not its reasoning.
 _SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 
 
+@dataclass(frozen=True)
+class MatchedRow:
+    values: dict[str, Any]  # with each template's text in place of its columns
+    found: Keys  # also has the fields that are blank
+    keys: Keys
+    unused: dict[str, Any]  # the other columns that have a value, by their lowered names
+
+
 class RowParser:
     """Raises BadRecord for a row that is invalid, or of which a part would be silently lost."""
+
+    reads_preferences = False
 
     def __init__(
         self,
@@ -51,7 +71,7 @@ class RowParser:
         learn: Learn = "all",
         needs_answer: bool = True,
     ) -> None:
-        self.columns = Columns(columns or {})
+        self.columns = Columns(columns or {}, self.reads_preferences)
         self.instruction = instruction
         self.learn = learn
         self.needs_answer = needs_answer
@@ -66,12 +86,21 @@ class RowParser:
         if isinstance(row, list) and row and self.starts_a_record(row[0]):
             row = {self.columns.mapped.get("messages", "messages"): row}
         if isinstance(row, Document):
-            return self._document(row.text, {}, location)
+            return replace(self._document(row.text), location=location)
         if not isinstance(row, dict):
             raise BadRecord(
                 f"it is {describe_type(row)}, not a record. Write an object with fields"
             )
         fields = {key: None if isinstance(v, BadRow) else v for key, v in row.items()}
+        return replace(self._parse_fields(row), fields=fields, location=location)
+
+    def _parse_fields(self, row: dict[str, Any]) -> Record:
+        matched = self._match(row)
+        if self.needs_answer:
+            self._refuse_preferences(matched, row)
+        return self._record(matched)
+
+    def _match(self, row: dict[str, Any]) -> MatchedRow:
         row = self.columns.fill_templates(row, self.needs_answer)
         found = self.columns.match(tuple(row))
         keys = {name: key for name, key in found.items() if not is_blank(row[key])}
@@ -79,20 +108,22 @@ class RowParser:
             if isinstance(row[key], BadRow):  # a spreadsheet cell that could not be read
                 raise BadRecord(row[key].message)
         unused = {lowered(key): row[key] for key in row if key not in found.values()}
-        unused = {key: value for key, value in unused.items() if has_value(value)}
+        return MatchedRow(row, found, keys, {k: v for k, v in unused.items() if has_value(v)})
 
+    def _record(self, matched: MatchedRow) -> Record:
+        row, found, keys, unused = matched.values, matched.found, matched.keys, matched.unused
         if "text" in found:
             for name in keys.keys() - {"text"}:
                 self.remarks[f"texts also have a field {keys[name]!r}, which is not learned"] += 1
-            return self._document(self._raw_text(row, found["text"], unused), fields, location)
+            return self._document(self._raw_text(row, found["text"], unused))
 
-        items = _message_list(row, keys)
+        items = message_list(row, keys)
         is_dialogue = items is not None
         if items is not None and self.dialogues.is_raw_text(items):
             text = self.dialogues.raw_text(items, "messages")
             if not text.strip():
                 raise BadRecord("its text is empty. Fill it in")
-            return self._document(text, fields, location)
+            return self._document(text)
 
         tools = self._tools(row, keys["tools"], is_dialogue) if "tools" in keys else ()
         if items is None:
@@ -112,7 +143,6 @@ class RowParser:
             self._check_other_fields(messages, row, keys)
         self._check_media(unused, messages, has_input="input" in keys and not is_dialogue)
         if self.needs_answer:
-            _refuse_preference(unused, messages, is_dialogue or "completion" in found.values())
             self._check_no_answer_part_lost(unused, messages)
 
         self._check_complete(messages, row, is_dialogue)
@@ -121,7 +151,49 @@ class RowParser:
             messages = with_instruction(messages, self.instruction)
         if tools:
             messages = without_null_arguments(messages, tools)
-        return Record(tuple(messages), tools, fields, location)
+        return Record(tuple(messages), tools)
+
+    def _refuse_preferences(self, matched: MatchedRow, original: dict[str, Any]) -> None:
+        """A pair is accepted if the row has a separate good answer, or the user has named one."""
+        row, keys, unused = matched.values, matched.keys, matched.unused
+        if mapped := sorted(self.columns.given.keys() & PREFERENCE_NAMES.keys()):
+            advice = USE_RATINGS if mapped == ["label"] else USE_PAIRS
+            raise BadRecord(f"data.columns maps {mapped[0]}, which is preference data. {advice}")
+        if "text" in keys:
+            return
+        items = message_list(row, keys)
+        chosen, rejected = (
+            next((key for key in row if lowered(key) in names and _is_answer(row[key])), None)
+            for names in (PREFERENCE_NAMES["chosen"], PREFERENCE_NAMES["rejected"])
+        )
+        has_answer = "output" in keys or bool(items and self.dialogues.is_reply(items[-1]))
+        is_named = has_answer and bool(chosen or self.columns.mapped.keys() & {"output"})
+        if rejected and lowered(rejected) in unused and (chosen or has_answer) and not is_named:
+            raise FixableByColumns(
+                f"it has the field {rejected!r}: this is preference data. {USE_PAIRS}"
+                f"{self._advice_for_chosen(original, chosen, rejected)}"
+            )
+        # Beside an instruction, a `label` is more likely the class of the text.
+        may_be_rated = items is not None or "completion" in matched.found.values()
+        for key in PREFERENCE_NAMES["label"] if may_be_rated else ("kto_tag",):
+            is_bad = as_rating(unused.get(key)) is False
+            if is_bad and (key == "kto_tag" or lowered(str(unused[key])) == "false"):
+                raise BadRecord(
+                    f"its {key!r} is false: this is preference data. {USE_RATINGS}. To learn only "
+                    "the good answers, remove such records"
+                )
+
+    def _advice_for_chosen(self, row: dict[str, Any], chosen: str | None, rejected: str) -> str:
+        """How to learn the chosen answers alone, if some mapping does that."""
+        if chosen is None:
+            return f". {self.columns.ignore_advice(rejected)}"
+        for name in ("messages", "output"):
+            columns = self.columns.given | {name: chosen}
+            with suppress(BadRecord):
+                parser = RowParser(columns)
+                parser._record(parser._match(row))
+                return f". To learn only the chosen answers, pass {as_option(columns)}"
+        return ""
 
     def _raw_text(self, row: dict[str, Any], key: str, unused: dict[str, Any]) -> str:
         """Refuses a `text` that may be an input, with its answer in a column of unknown name."""
@@ -140,12 +212,12 @@ class RowParser:
             raise self.columns.missing_error("text", tuple(row))
         return text
 
-    def _document(self, text: str, fields: dict[str, Any], location: str) -> Record:
+    def _document(self, text: str) -> Record:
         if not self.needs_answer:
             raise BadRecord("it is raw text, which has no question to answer. Give it one")
         if self.instruction is not None:
             self.remarks["records are raw text, and so are not given the instruction"] += 1
-        return Record.document(text, fields, location)
+        return Record.document(text)
 
     def _history(self, turns: list[Any]) -> list[Message]:
         if any(map(self.dialogues.is_message, turns)):
@@ -288,7 +360,7 @@ class RowParser:
         return messages[: indices[-1] + 1]
 
 
-def _message_list(row: dict[str, Any], keys: Keys) -> list[Any] | None:
+def message_list(row: dict[str, Any], keys: Keys) -> list[Any] | None:
     """The row's raw messages, or None if the row is not a dialogue."""
     if "messages" in keys:
         return as_list(row[keys["messages"]], keys["messages"])
@@ -323,17 +395,6 @@ def with_instruction(messages: list[Message], instruction: str) -> list[Message]
     return [*messages[:last], question, *messages[last + 1 :]]
 
 
-def _refuse_preference(unused: dict[str, Any], messages: list[Message], may_be_kto: bool) -> None:
-    """A preference record is accepted if it also has its good answer in the usual field."""
-    ends_on_answer = bool(messages) and messages[-1].role == "assistant"
-    if "rejected" in unused and "chosen" in unused and not ends_on_answer:
-        is_text = isinstance(unused["chosen"], str)
-        mapping = """'{"output": "chosen"}'""" if is_text else """'{"messages": "chosen"}'"""
-        raise FixableByColumns(
-            f"it has 'chosen' and 'rejected': this is {PREFERENCE}. To learn the chosen ones, pass "
-            f"--data.columns {mapping}"
-        )
-    # Beside an instruction, a `label` is more likely the class of the text.
-    for key in ("kto_tag", "label") if may_be_kto else ("kto_tag",):
-        if str(unused.get(key)).lower() == "false":
-            raise BadRecord(f"its {key!r} is false: this is {PREFERENCE}. Remove such records")
+def _is_answer(value: Any) -> bool:
+    """A column called `rejected` may also say whether a record has passed a review."""
+    return isinstance(value, str | list | dict) and has_value(value) and as_rating(value) is None

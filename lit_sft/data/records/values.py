@@ -7,6 +7,11 @@ from typing import Any
 from lit_sft.data.formats import jsonstream
 from lit_sft.data.records.record import BadRecord
 
+_RATINGS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+
 
 def lowered(name: str) -> str:
     """Field names match regardless of case and surrounding space."""
@@ -51,6 +56,11 @@ def as_text(value: Any, name: str) -> str:
 
 def as_text_or_json(value: Any, name: str) -> str:
     return as_text(jsonstream.dumps(value) if isinstance(value, dict | list) else value, name)
+
+
+def as_rating(value: Any) -> bool | None:
+    """Whether the value says good or bad, as JSON or a table writes that. None if it does not."""
+    return _RATINGS.get(lowered(str(value))) if isinstance(value, str | int | float) else None
 
 
 def as_json(value: Any, name: str) -> Any:

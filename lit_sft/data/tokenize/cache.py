@@ -39,6 +39,7 @@ _FEATURES = Features(
     **dict.fromkeys(("sequences", "tokens", "answer_tokens", "answers", "reasoned"), _INT),
     truncated=Value("bool"),
     is_text=Value("bool"),
+    is_rejected=Value("bool"),  # whether the record has only an answer that is rated as bad
     reference=Value("string"),
     record=Value("string"),
     input_hash=Value("int64"),  # of the input or the first question, to recognise copies
@@ -185,6 +186,8 @@ def _write(path: Path, rows: Iterator[Row]) -> str:
         for row in rows:
             if row["sequences"] > 1:  # to tell one record of n sequences from n records
                 digest.update(struct.pack("<i", -row["sequences"]))
+            if row["is_rejected"]:
+                digest.update(struct.pack("<i", -1))
             for ids, labels in zip(row["ids"], row["labels"], strict=True):
                 digest.update(struct.pack("<i", len(ids)) + ids.tobytes() + labels.tobytes())
             writer.write(row)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from lit_sft.data.chat.format import ChatFormat, merge_sequences
 from lit_sft.data.chat.tokens import Tokens
-from lit_sft.data.records.record import BadRecord, Record, learning_only
+from lit_sft.data.records.record import BadRecord, Message, Record, learning_only
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.data.tokenize.truncation import Truncation, clip
 from lit_sft.errors import UserError, require
@@ -23,6 +23,7 @@ Thinking = bool | Literal["auto"]
 THINKING_CHOICES = ("auto", True, False)
 # The share of a window's answers that only repeat the previous window, as context
 _OVERLAP = 0.25
+_REASONING_LEFT_OUT = "records' reasoning is left out, as data.thinking is false"
 
 # A tokenizer needs a hundred times the memory of its text, so long text is tokenised in blocks.
 _BLOCK = 100_000  # characters
@@ -71,7 +72,7 @@ class Encoder:
         return self.format.fingerprint(), *settings
 
     def encode_with(self, encode: Encode, record: Record) -> Iterable[Encoded]:
-        """The cache rows of a record. `encode` is `to_train` or `to_score`. Raw text needs neither,
+        """The cache rows of a record. `encode` is one of the `to_*` methods. Raw text needs none,
         and gets a row for each piece."""
         if record.is_text:
             text, length = record.answers[0].content, self.piece_length or self.max_length
@@ -107,7 +108,7 @@ class Encoder:
             encoded.truncated = True
             encoded.remarks["answers of truncated dialogues are not learned"] = len(pending)
         if given is not record:
-            encoded.remarks["records' reasoning is left out, as data.thinking is false"] = 1
+            encoded.remarks[_REASONING_LEFT_OUT] = 1
         return encoded
 
     def _last_window(self, record: Record, pending: list[int]) -> _Window | None:
@@ -139,6 +140,39 @@ class Encoder:
         window.sequences = merge_sequences(learned())
         return window
 
+    def to_compare(self, record: Record) -> Encoded:
+        """For preference data: a sequence for each answer, best first. All have the same prompt,
+        which is cut until the longest answer fits."""
+        given = self._apply_thinking(record)
+        clipped = self._with_answer_clipped(given, self.max_length)
+
+        def longest(cut: Record) -> Sample:
+            return max(self._sides(cut), key=lambda sample: len(sample.ids))
+
+        fitted = self._truncation(longest, self.max_length).fit(clipped)
+        if fitted is None:
+            raise BadRecord(self._why_too_long(given.sides()[0], -1))
+        cut, sides = fitted[0], given.sides()
+        encoded = Encoded(self._distinct_sides(cut), truncated=cut is not given, answers=len(sides))
+        encoded.reasoned = sum(bool(side.messages[-1].reasoning) for side in sides)
+        if given is not record:
+            encoded.remarks[_REASONING_LEFT_OUT] = 1
+        return encoded
+
+    def _sides(self, record: Record) -> list[Sample]:
+        """If one answer has reasoning, thinking is on for all, or their prompts would differ."""
+        sides = record.sides()
+        thinks = self.thinking is True or any(side.messages[-1].reasoning for side in sides)
+        return [next(self.format.answers(side, always_thinks=thinks)) for side in sides]
+
+    def _distinct_sides(self, record: Record) -> list[Sample]:
+        for side in record.sides():
+            self.format.template.check(side)
+        sequences = self._sides(record)
+        if len({tuple(sequence.ids) for sequence in sequences}) < len(sequences):
+            raise BadRecord("two of its answers are the same, so neither is better. Correct one")
+        return sequences
+
     def _why_too_long(self, record: Record, answer: int) -> str:
         which = "its answer" if len(record.answers) == 1 else f"the answer in message {answer + 1}"
         if self.max_length < self.context:
@@ -149,11 +183,13 @@ class Encoder:
             fix = "Shorten the answer, the system text or the tools"
         return f"{which} does not fit in {limit}, even with the question cut. {fix}"
 
-    def to_score(self, record: Record, thinks: bool) -> Encoded:
+    def to_score(self, record: Record, thinks: bool, compares: bool = False) -> Encoded:
         """The prompt to generate from, and the sequences that give the reference's loss.
 
         Every record must get a prediction, so a prompt that cannot be cut to fit stays longer. The
         limit applies to the prompt alone, so that the reference cannot influence the prompt.
+
+        With `compares`, there is a sequence for each answer, and then one for the prompt alone.
         """
         given = self._apply_thinking(record)
         room = self.context * 3 // 4  # the rest is for the answer
@@ -166,7 +202,11 @@ class Encoder:
             )
         cut, prompt = fitted
         encoded = Encoded([prompt], truncated=cut is not given)
-        if record.messages[-1].learned:
+        if compares:
+            sides = self._distinct_sides(self._with_answer_clipped(cut, self.context))
+            encoded.reference = self._reference(record, sides[0]) if record.answers else ""
+            encoded.sequences = [*filter(None, map(self._within_context, sides)), prompt]
+        elif record.messages[-1].learned:
             with_answer = self._with_answer_clipped(cut, self.context)
             answers = merge_sequences(self._answers(with_answer))
             encoded.reference = self._reference(record, answers[-1])
@@ -199,18 +239,21 @@ class Encoder:
         return Truncation(self.format.tokens, encode, limit, cuts_ends_only=self.uses_rules_v1)
 
     def _apply_thinking(self, record: Record) -> Record:
-        if self.thinking is not False or not any(m.reasoning for m in record.messages):
+        messages = (*record.messages, *record.rejected)
+        if self.thinking is not False or not any(m.reasoning for m in messages):
             return record
-        if not all(answer.content.strip() or answer.calls for answer in record.answers):
+        if not all(m.content.strip() or m.calls for m in messages if m.learned):
             raise BadRecord(
                 "an answer has only reasoning, and data.thinking is false. Add the answer's text"
             )
-        return replace(record, messages=tuple(m.without_reasoning() for m in record.messages))
+        return record.map_messages(Message.without_reasoning)
 
     def _with_answer_clipped(self, record: Record, limit: int) -> Record:
-        *earlier, answer = record.messages
-        clipped = clip(self.format.tokens, answer, limit)
-        return record if clipped is answer else replace(record, messages=(*earlier, clipped))
+        answers = (record.messages[-1], *record.rejected)
+        last, *rejected = clipped = tuple(clip(self.format.tokens, m, limit) for m in answers)
+        if clipped == answers:
+            return record
+        return replace(record, messages=(*record.messages[:-1], last), rejected=tuple(rejected))
 
     def _last_answer(self, record: Record) -> Sample:
         only_last = _up_to_answers(record, [len(record.messages) - 1])

@@ -93,7 +93,7 @@ def _make_row(record: Record, encoded: Encoded) -> Row:
     sequences = encoded.sequences
     labels = [np.array(sequence.labels, dtype="<i4") for sequence in sequences]
     # A document's text is not stored: it would be repeated in every row, and nothing reads it.
-    text = jsonstream.dumps((Record.document("", {}, "") if record.is_text else record).to_plain())
+    text = jsonstream.dumps((Record.document("") if record.is_text else record).to_plain())
     return {
         "ids": [np.array(sequence.ids, dtype="<i4") for sequence in sequences],
         "labels": labels,
@@ -107,6 +107,7 @@ def _make_row(record: Record, encoded: Encoded) -> Row:
         "answers": encoded.answers,
         "reasoned": encoded.reasoned,
         "is_text": record.is_text,
+        "is_rejected": bool(record.rejected) and not record.answers,
         "truncated": encoded.truncated,
         "reference": encoded.reference,
         "record": text.encode(errors="backslashreplace").decode(),  # UTF-8 has no lone surrogates

@@ -27,16 +27,23 @@ class SplitBuilder:
     encoder: Encoder
     reader: RecordReader
 
+    @property
+    def _compares(self) -> bool:
+        return self.reader.kind != "answers"
+
     def to_train(self, sources: Sequence[Source]) -> Samples:
-        return self._split("train", sources, self.encoder.to_train, "train")
+        encode = self.encoder.to_compare if self._compares else self.encoder.to_train
+        return self._split("train", sources, encode, "train")
 
     def to_score(self, name: str, sources: Sequence[Source], thinks: bool) -> Samples:
         """`thinks` says whether the prompts switch thinking on."""
-        return self._split(name, sources, partial(self.encoder.to_score, thinks=thinks), thinks)
+        compares = self._compares and name != "predict"
+        encode = partial(self.encoder.to_score, thinks=thinks, compares=compares)
+        return self._split(name, sources, encode, thinks)
 
     def held_out(self, samples: Samples, thinks: bool) -> Samples:
         """Encode training records again for scoring: a prompt must not depend on its answer."""
-        encode = partial(self.encoder.to_score, thinks=thinks)
+        encode = partial(self.encoder.to_score, thinks=thinks, compares=self._compares)
 
         def produce(notes: Notes) -> Iterator[Row]:
             reader = replace(self.reader, skip_bad=False, findings=notes)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_sft.data.batches.packing import Pack
 from lit_sft.models.families import LogitTransform
 from lit_sft.ops import fused
 from lit_sft.ops.kernels import Kernels
@@ -174,14 +175,12 @@ class Answers:
     Attributes:
         targets: The id of each answer token.
         lengths: How many of the rows belong to each sequence, in order.
+        examples: For preference data, the records that those sequences are of.
     """
 
-    def __init__(
-        self, targets: Tensor, lengths: list[int], output: Tensor, head: Head | None = None
-    ) -> None:
+    def __init__(self, pack: Pack, output: Tensor, head: Head | None = None) -> None:
         """`output` is the input of `head`. With no head, `output` is the logits."""
-        self.targets = targets
-        self.lengths = lengths
+        self.targets, self.lengths, self.examples = pack.targets, pack.answer_lengths, pack.examples
         self._output = output
         self._head = head
 

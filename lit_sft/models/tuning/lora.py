@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lit_sft.console import warn_once
-from lit_sft.errors import at_least, require, suggest
+from lit_sft.errors import at_least, positive, require, suggest
 from lit_sft.models.causal_lm import CausalLM, ModelParts
 from lit_sft.models.nn import moe, quantization
 from lit_sft.models.nn.head import ROWS
@@ -49,7 +49,7 @@ class Lora:
 
     def __post_init__(self) -> None:
         at_least(1, "model.lora", rank=self.rank)
-        require(self.alpha > 0, f"model.lora.alpha is {self.alpha}. Set it above 0.")
+        positive("model.lora", alpha=self.alpha)
         require(
             0 <= self.dropout_rate < 1, f"model.lora.dropout is {self.dropout}. Set it in [0, 1)."
         )

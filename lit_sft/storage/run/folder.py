@@ -22,6 +22,7 @@ from lit_sft.models.tuning import adapter_names
 from lit_sft.parsing import read_json
 from lit_sft.storage import checkpoint as checkpoint_files
 from lit_sft.storage import full_run, locks, old_formats
+from lit_sft.storage import reference as reference_files
 from lit_sft.storage.adapter import read_as_stored
 from lit_sft.storage.checkpoint import START_OPTION, Checkpoint, CheckpointDict
 from lit_sft.storage.run import config_file
@@ -99,6 +100,10 @@ class Run:
         return self.path / "model"
 
     @property
+    def reference_dir(self) -> Path:
+        return self.path / reference_files.FOLDER
+
+    @property
     def finetuning(self) -> Finetuning:
         """Judged by the saved weights, so it is LORA until the run has saved any."""
         has_model = (self.model_dir / full_run.WEIGHTS).exists()
@@ -129,6 +134,11 @@ class Run:
     def holds_results(self) -> bool:
         has_checkpoints = any(self.checkpoints.glob("*.ckpt"))
         return self._has_adapter or has_checkpoints or full_run.holds_weights(self.model_dir)
+
+    def resumes_from_start(self, ckpt_path: str | Path | None) -> bool:
+        """A run that has saved only its reference's log-probabilities has no checkpoint. It still
+        resumes with `--ckpt_path last`, so that one command serves wherever a run was stopped."""
+        return ckpt_path == "last" and self.reference_dir.is_dir() and not self.holds_results()
 
     # Writing
 

@@ -1,4 +1,4 @@
-"""The validation loss before the first step, against which a run is judged."""
+"""The validation scores before the first step, against which a run is judged."""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +9,10 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft.data.batches.loaders import EvalBatch, EvalBatches
+from lit_sft.metrics.scoring import Scores
 from lit_sft.storage.run.best import BASELINE_KEY
 from lit_sft.training.callbacks.display import EvaluationProgress, log_line
-from lit_sft.training.evaluator import loss_without_generating
+from lit_sft.training.evaluator import scores_before_training
 from lit_sft.training.lightning_compat import validation_batches
 from lit_sft.training.module import SFTModule
 
@@ -23,17 +24,19 @@ class Baseline(Callback):
     state_key = BASELINE_KEY
 
     def __init__(self) -> None:
-        self.loss: float | None = None
+        self.scores: Scores = {}  # the loss, and on preference data the objective's scores
         self.progress: EvaluationProgress | None = None  # while it runs
         self._records = ""  # identifies the records that the loss was computed on
         self._is_fitting = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"loss": self.loss, "records": self._records}
+        others = {name: value for name, value in self.scores.items() if name != "loss"}
+        return {"loss": self.scores.get("loss"), "others": others, "records": self._records}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._is_fitting:
-            self.loss, self._records = state_dict["loss"], state_dict["records"]
+            loss, self._records = state_dict["loss"], state_dict["records"]
+            self.scores = {} if loss is None else {"loss": loss} | state_dict.get("others", {})
 
     def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         self._is_fitting, self.progress = stage == "fit", None
@@ -42,20 +45,22 @@ class Baseline(Callback):
         batches, count = validation_batches(trainer)
         records = f"{batches.records_in(count)} of {batches.samples.notes.digest}" if count else ""
         if records != self._records:  # a resumed run may validate on other records
-            self.loss, self._records = None, records
+            self.scores, self._records = {}, records
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         """Unlike in `on_train_start`, the progress bar and the signal handlers are in place."""
         if trainer.global_step > 0 or not self._records:
             return
         batches = self._counted(*validation_batches(trainer))
-        loss = loss_without_generating(module.job, module.learner, module.memory_plan, batches)
-        if not math.isfinite(loss):
+        scores = scores_before_training(
+            module.job, module.learner, module.memory_plan, module.criterion, batches
+        )
+        if not math.isfinite(scores.get("loss", math.nan)):
             return  # the first step will say what is wrong
-        self.loss = loss
-        log_line(trainer, ["step 0", f"val loss {loss:.4f}"])
+        self.scores = scores
+        log_line(trainer, ["step 0", f"val loss {scores['loss']:.4f}"])
         for logger in trainer.loggers:
-            logger.log_metrics({"val/loss": loss}, 0)
+            logger.log_metrics({f"val/{name}": value for name, value in scores.items()}, 0)
 
     def _counted(self, batches: EvalBatches, count: int) -> Iterator[EvalBatch]:
         self.progress = progress = EvaluationProgress("val", batches.records_in(count))

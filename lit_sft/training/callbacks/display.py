@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,7 @@ from rich.table import Table
 from lit_sft.console import log, out, printable
 
 _BAR_WIDTH = 24
+_SECONDS_BETWEEN_LINES = 60  # of a long evaluation whose log goes to a pipe
 _SHOWN_ANYWAY = ("loss", "mfu")
 
 
@@ -49,12 +50,14 @@ class RecentStats:
     computed_tokens_per_second: float
     mfu: float | None
     memory_gb: float
+    scores: dict[str, float] = field(default_factory=dict)  # the objective's main ones
 
     def words(self, brief: bool = False) -> list[str]:
         speed = f"{self.tokens_per_second:,.0f} tokens/s"
         if not brief:
             speed += f" ({self.computed_tokens_per_second:,.0f} computed)"
-        words = [f"loss {self.loss:.4f}", f"lr {self.learning_rate:.2e}", speed]
+        scores = [f"{printable(name)} {value:.3g}" for name, value in self.scores.items()]
+        words = [f"loss {self.loss:.4f}", *scores, f"lr {self.learning_rate:.2e}", speed]
         if self.mfu is not None:
             words.append(f"MFU {self.mfu:.0%}")
         return [*words, f"{self.memory_gb:.1f} GB"]
@@ -67,7 +70,7 @@ class EvaluationProgress:
         self.name, self.total = name, total
         self.finished = set(resumed)
         self._resumed = len(self.finished)
-        self._started = self._latest = time.monotonic()
+        self._started = self._latest = self._logged_at = time.monotonic()
 
     def add(self, indices: Iterable[int]) -> None:
         count = len(self.finished)
@@ -81,6 +84,13 @@ class EvaluationProgress:
     def outlook(self) -> list[str]:
         new, left = len(self.finished) - self._resumed, self.total - len(self.finished)
         return _time_left((self._latest - self._started) / new * left) if new else []
+
+    def log_now_and_then(self, trainer: pl.Trainer) -> None:
+        """Without a bar, the log gets a line each minute."""
+        now = time.monotonic()
+        if not has_visible_bar(trainer) and now - self._logged_at > _SECONDS_BETWEEN_LINES:
+            log_line(trainer, [self.count_text(), *self.outlook()])
+            self._logged_at = now
 
 
 Status = tuple[Position | None, RecentStats | None, EvaluationProgress | None]

@@ -11,7 +11,8 @@ from lit_sft.errors import require, suggest
 from lit_sft.metrics.collection import is_built_in
 from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scorer, Scores, is_loss
 from lit_sft.metrics.text import main_rouge
-from lit_sft.training.job_data import JobData
+from lit_sft.objectives.config import make_objective
+from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import callbacks_of, count_before_saving
 from lit_sft.training.module import SFTModule
 
@@ -31,8 +32,11 @@ def rouge_for(samples: Samples) -> str:
     return main_rouge(map(samples.reference, range(len(samples))))
 
 
-def choose(given: str, mode: str | None, data: JobData) -> str:
-    """The logged value that `checkpoint.monitor` means for this validation data."""
+def choose(given: str, mode: str | None, job: Job) -> str:
+    """The logged value that `checkpoint.monitor` means for this objective and validation data."""
+    data = job.data
+    if given == AUTO and job.objective.monitor:
+        return job.objective.monitor
     if given in (AUTO, _DEFAULT_OF_OLD_RUNS) and data.only_text("val"):
         # A mode that was meant for ROUGE would make the highest loss the best. ROUGE is not
         # logged for raw text, so that case is refused.
@@ -86,7 +90,12 @@ def check_against_data(
 
 
 def logged_names(module: SFTModule) -> list[str]:
-    return [*(f"val/{name}" for name in [*_score_names(module), CUT_OFF]), *_BESIDE_METRICS]
+    objective = make_objective(module.objective)
+    validated = [*_score_names(module), CUT_OFF]
+    if objective.learns_from != "answers":
+        validated += objective.scores
+    trained = [f"train/{name}" for name in objective.scores]
+    return [*(f"val/{name}" for name in validated), *trained, *_BESIDE_METRICS]
 
 
 def _score_names(module: SFTModule) -> list[str]:

@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections import defaultdict, deque
+from itertools import islice
 from typing import Any
 
 import psutil
@@ -27,6 +28,7 @@ from lit_sft.training.callbacks.display import (
 from lit_sft.training.lightning_compat import TimeLimit, steps_between_validations
 from lit_sft.training.module import SFTModule
 
+_SCORES_SHOWN = 1  # of the objective's, so that a line fits a terminal. Loggers get all.
 _TIMED_STEPS = 50  # the time left is estimated from the latest so many
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
@@ -109,7 +111,7 @@ class Progress(Callback):
         self, trainer: pl.Trainer, module: SFTModule, outputs: dict[str, Any], step: Step, *_: Any
     ) -> None:
         self._count(module, step, outputs["mean_loss"])
-        self.stats = stats = self._recent_stats(module, outputs["learning_rate"])
+        self.stats = stats = self._recent_stats(module, outputs)
         self.position = position = self._position(trainer)
         _log_speed(module, stats)
 
@@ -141,16 +143,17 @@ class Progress(Callback):
         self._recent["computed_tokens"] += step.computed_tokens
         self._recent["flops"] += step_flops(module.learner.shape, step)
 
-    def _recent_stats(self, module: SFTModule, learning_rate: float) -> RecentStats:
+    def _recent_stats(self, module: SFTModule, outputs: dict[str, Any]) -> RecentStats:
         recent, memory = self._recent, memory_gb(module.device)
         self.memory = max(self.memory, memory)
         return RecentStats(
             loss=recent["loss"] / recent["steps"],
-            learning_rate=learning_rate,
+            learning_rate=outputs["learning_rate"],
             tokens_per_second=recent["tokens"] / recent["seconds"],
             computed_tokens_per_second=recent["computed_tokens"] / recent["seconds"],
             mfu=recent["flops"] / recent["seconds"] / self._peak if self._peak else None,
             memory_gb=memory,
+            scores=dict(islice(outputs["recent_scores"].items(), _SCORES_SHOWN)),
         )
 
     def _position(self, trainer: pl.Trainer) -> Position:

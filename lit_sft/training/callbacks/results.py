@@ -17,20 +17,22 @@ from lit_sft.console import as_code, log, printable, warn_once
 from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF, DECIMALS, LOSSES, Scorer, Scores
 from lit_sft.models.trained import TunedWeights
+from lit_sft.objectives.config import as_config
+from lit_sft.parsing import plain
 from lit_sft.storage import results
 from lit_sft.storage.results import PREFIX, Line, PartialFile, ResultsFolder, prefixed
 from lit_sft.storage.run.config_file import portable
 from lit_sft.storage.run.folder import Run
-from lit_sft.training.callbacks.display import EvaluationProgress, has_visible_bar, log_line
+from lit_sft.training.callbacks.display import EvaluationProgress, log_line
 from lit_sft.training.callbacks.monitors import rouge_for
 from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_of
+from lit_sft.training.criterion import mean_scores
 from lit_sft.training.evaluator import Journal, Prediction
 from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import number_of_batches
 from lit_sft.training.module import SFTModule
 
 _IN_MEMORY = "memory"  # what results call weights that no file holds
-_SECONDS_BETWEEN_LINES = 60  # of a long evaluation whose log goes to a pipe
 _MOST_SOURCES = 50  # a field `source` with more values than this does not name corpora
 _EXAMPLES = 5  # for TensorBoard
 _STEPS = ("validation_step", "test_step", "predict_step")
@@ -56,7 +58,7 @@ class ResultsWriter(Callback, Journal):
         self._trainer, self._split, self._samples = trainer, split, job.data.splits[split]
         self._predictions: dict[int, Prediction] = {}
         self._batches, self._seconds = 0, 0.0
-        self._started = self._logged_at = time.perf_counter()
+        self._started = time.perf_counter()
         # A subclass's own step may change the predictions, in ways that the settings do not show.
         self._can_resume = not (
             job.trains or any(is_overridden(s, module, SFTModule) for s in _STEPS)
@@ -77,6 +79,8 @@ class ResultsWriter(Callback, Journal):
             "chosen_metrics": module.hparams.get("metrics"),
             "limit_batches": getattr(trainer, f"limit_{split}_batches"),
         }
+        if module.criterion.scores_records:
+            self._spec["objective"] = plain(as_config(job.objective))
         if not job.trains:
             names = results.scored_files(self._spec["provenance"])
             log.info(printable(f"Evaluating {len(self._samples):,} records of {names}"))
@@ -101,6 +105,7 @@ class ResultsWriter(Callback, Journal):
                 reasoning=entry["reasoning"],
                 is_text=entry["is_text"],
                 is_cut_off=entry["prediction"][CUT_OFF],
+                scores=entry.get("scores", {}),
             )
             for entry in entries
         ]
@@ -119,14 +124,13 @@ class ResultsWriter(Callback, Journal):
                 "is_text": prediction.is_text,
                 "loss": prediction.loss,
                 "tokens": prediction.tokens,
+                "scores": prediction.scores,
                 "seconds": round(now - self._started, 4),
             }
             for prediction in new.values()
         )
         self.progress.add(new)
-        if not has_visible_bar(self._trainer) and now - self._logged_at > _SECONDS_BETWEEN_LINES:
-            log_line(self._trainer, [self.progress.count_text(), *self.progress.outlook()])
-            self._logged_at = now
+        self.progress.log_now_and_then(self._trainer)
 
     def _collect(self, _: pl.Trainer, __: SFTModule, outputs: list[Prediction], *___: Any) -> None:
         self._batches, self._seconds = self._batches + 1, time.perf_counter() - self._started
@@ -179,19 +183,24 @@ class ResultsWriter(Callback, Journal):
         self.results = prefixed(module.evaluation_result.scores | speed) | self._counts(
             predictions, in_train
         )
-        if scorer and 0 < len(by_source) <= _MOST_SOURCES:
+        if 0 < len(by_source) <= _MOST_SOURCES:
             self.results["by_source"] = {
-                source: prefixed(scorer.of([p.index for p in own]) | {"samples": len(own)})
+                source: prefixed(_scores_of(own, scorer) | {"samples": len(own)})
                 | self._counts(own, in_train)
                 for source, own in sorted(by_source.items())
             }
         self.results["generation"] = self._spec["generation"]
         if not module.job.trains:
             self.results["adapter"] = (path or _IN_MEMORY) if module.is_tuned else None
+        higher_is_better = scorer.higher_is_better if scorer else {}
+        if objective := self._spec.get("objective"):
+            self.results["objective"] = objective
+            stated = module.objective.scores.items()
+            higher_is_better = higher_is_better | {n: v for n, v in stated if v is not None}
         self.results |= {
             "trained_in_this_run": is_of_this_run,
             "metrics": self._spec["chosen_metrics"],
-            "higher_is_better": scorer.higher_is_better if scorer else {},
+            "higher_is_better": higher_is_better,
             "scores_field": scores_field,
             "provenance": self._spec["provenance"],
             "predictions_sha256": self.folder.predictions_sha256(),
@@ -213,10 +222,10 @@ class ResultsWriter(Callback, Journal):
         with files.atomic(path) as scratch, scratch.open("wb") as file:
             for prediction in generated:
                 line = self._line(prediction)
-                if scorer and prediction.index in scorer.pairs:
-                    loss = round(prediction.loss / prediction.tokens, DECIMALS)
-                    scores = scorer.of([prediction.index])
-                    line[field] = scores | {"loss": loss, "tokens": prediction.tokens}
+                if scores := _scores_of([prediction], scorer):
+                    if not prediction.scores:  # or else `loss` is the objective's
+                        scores["loss"] = round(prediction.loss / prediction.tokens, DECIMALS)
+                    line[field] = scores | {"tokens": prediction.tokens}
                     if line.get("source") not in (None, ""):
                         by_source[str(line["source"])].append(prediction)
                 file.write(results.json_line(line))
@@ -224,7 +233,9 @@ class ResultsWriter(Callback, Journal):
 
     def _line(self, p: Prediction) -> Line:
         fields = self._samples.record(p.index).fields
-        return results.make_line(fields, p.text, p.reference, p.reasoning, p.is_cut_off)
+        # An answer that is rated as bad leaves no reference, and its `label` is that rating.
+        reference = p.reference if p.reference or p.scores else None
+        return results.make_line(fields, p.text, reference, p.reasoning, p.is_cut_off)
 
     def _counts(
         self, predictions: list[Prediction], in_train: np.ndarray | None
@@ -279,6 +290,14 @@ class ResultsWriter(Callback, Journal):
             )
 
 
+def _scores_of(predictions: list[Prediction], scorer: Scorer | None) -> Scores:
+    """The scores of the generated texts that have a reference, and the objective's own."""
+    indices = [p.index for p in predictions if scorer and p.index in scorer.pairs]
+    of_texts = scorer.of(indices) if scorer and indices else {}
+    means = mean_scores(prediction.scores for prediction in predictions)
+    return of_texts | {name: round(value, DECIMALS) for name, value in means.items()}
+
+
 def describe_provenance(job: Job, weights: dict[str, Any] | None, split: str) -> dict[str, Any]:
     """The `provenance` of a file of results. Its `adapter` describes a full run's weights too."""
     samples = job.data.splits[split]
@@ -317,7 +336,7 @@ def _run_that_holds(path: str | None) -> Run | None:
 
 
 def _main_scores(scores: Scores, rouge: str) -> list[str]:
-    """The loss, the ROUGE-L that is named `rouge`, and all scores that the user has added."""
+    """The loss, the ROUGE-L that is named `rouge`, and the objective's and the user's scores."""
     words = [f"val loss {scores['loss']:.4f}"]
     if rouge in scores:
         words.append(f"{rouge} {scores[rouge]:.2f}")

@@ -189,6 +189,11 @@ def how_to_resume(trainer: pl.Trainer) -> str:
         )
         kept = run.finetuning.product
         return f"Checkpoints are off, so there is only the {kept}, and no exact resume. {way}"
+    return resume_command(trainer)
+
+
+def resume_command(trainer: pl.Trainer) -> str:
+    folder, run = run_folder_of(trainer), run_of(trainer)
     if not folder.command_line:
         call = f'Trainer(run={str(run.path)!r}, ...).fit(model, data, ckpt_path="last")'
         return f"To resume:\n  {call}"

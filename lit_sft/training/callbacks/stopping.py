@@ -18,7 +18,7 @@ from lit_sft.errors import Interrupted
 from lit_sft.parallel import collectives
 from lit_sft.parallel.message_queue import MessageQueue
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
-from lit_sft.training.callbacks.run_folder import how_to_resume
+from lit_sft.training.callbacks.run_folder import how_to_resume, resume_command
 from lit_sft.training.lightning_compat import parallelism_of
 from lit_sft.training.module import SFTModule
 
@@ -67,6 +67,15 @@ class Interrupts(Checkpoint):
             f"{how_to_resume(trainer)}",
             number,
         )
+
+    def stop_between_steps(self, trainer: pl.Trainer) -> None:
+        """For the reference's pass, which saves as it goes. It is a collective."""
+        if number := collectives.all_max(trainer.strategy, self._received):
+            raise Interrupted(
+                f"Stopped by {signal.Signals(number).name}, and saved the reference's "
+                f"log-probabilities so far. {resume_command(trainer)}",
+                number,
+            )
 
     def on_validation_batch_end(self, trainer: pl.Trainer, module: SFTModule, *_: Any) -> None:
         """Ranks that generate independently are at different batches, and can share no collective.

@@ -43,8 +43,10 @@ class Summary(Callback):
             "memory_gb": round(progress.memory, 2),
         }
         validation = {step: own["val/loss"] for step, own in scores.items()}
-        if self.baseline.loss is not None:
-            results["val_loss_before"] = validation[0] = self.baseline.loss
+        for name, value in self.baseline.scores.items():
+            results[f"val_{name}_before"] = value
+        if self.baseline.scores:
+            validation[0] = self.baseline.scores["loss"]
         if ranking := checkpoints.ranking():
             results["monitor"] = checkpoints.monitor
             results["best_step"] = ranking[0]
@@ -77,7 +79,10 @@ class Summary(Callback):
             limit = ("trainer.max_steps", trainer.max_steps)
         best = next(iter(self.checkpoints.ranking()), None) if folder.saves_checkpoints else None
         rate, finetuning = float(job.settings.learning_rate), job.spec.method.finetuning
-        return judge(History(self.progress.losses, validation, best, rate, finetuning, limit))
+        factor = job.objective.learning_rate_factor
+        return judge(
+            History(self.progress.losses, validation, best, rate, finetuning, limit, factor)
+        )
 
 
 def _count_overlap(trainer: pl.Trainer, module: SFTModule) -> int | None:
@@ -100,7 +105,7 @@ def _plot(losses: list[float], validation: dict[int, float]) -> bytes:
     axes.plot(steps[width - 1 :], smooth, color="C0", label=f"mean of {width}")
     if validation:
         axes.plot(*zip(*sorted(validation.items()), strict=True), "C1o-", label="validation")
-    axes.set(xlabel="optimizer step", ylabel="loss per answer token")
+    axes.set(xlabel="optimizer step", ylabel="loss")
     axes.locator_params("x", integer=True)
     axes.legend()
     buffer = io.BytesIO()

@@ -1,0 +1,151 @@
+"""Applying a job's objective: preparing its steps, and averaging its scores over the devices."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from lit_sft.console import warn_once
+from lit_sft.data.batches.loaders import Step
+from lit_sft.data.sample import Example
+from lit_sft.errors import require
+from lit_sft.metrics.scoring import Scores
+from lit_sft.objectives.base import ScoreTensors
+from lit_sft.objectives.preference import PreferenceObjective
+from lit_sft.training.job import Job
+from lit_sft.training.learner import Learner
+from lit_sft.training.logprobs import LogprobRunner, ReferenceJournal
+from lit_sft.training.memory_plan import MemoryPlan
+
+
+class Criterion:
+    """A job's objective, with the passes that it needs beside the forward and backward ones."""
+
+    def __init__(
+        self, job: Job, learner: Learner, plan: MemoryPlan, journal: ReferenceJournal | None = None
+    ) -> None:
+        self.objective = job.objective
+        self._job, self._learner, self._plan = job, learner, plan
+        self._policy = LogprobRunner(job, learner, plan, journal)
+        self._has_prepared_run = False
+        self._is_reference = False  # whether the weights that are evaluated are the reference's
+        self._step_values: Scores = {}
+        self._pack_scores: list[ScoreTensors] = []
+
+    # Training
+
+    def prepare_run(self, first_step: int, validation_batches: int) -> None:
+        """Score all that the run will need under the reference, so that no step has to wait for it.
+        It is a collective."""
+        if self._has_prepared_run or not self.objective.uses_reference:
+            return
+        assert self._plan.steps is not None
+        order, end = self._plan.steps.order, self._job.total_steps
+        if math.isfinite(end):
+            records = order.records_between(first_step, int(end))
+        else:
+            records = np.arange(len(self._job.data.splits["train"]))
+        self._policy.prepare_reference("train", records)
+        if validation_batches:
+            validated = self._plan.eval_batches().indices_in(validation_batches)
+            self._policy.prepare_reference("val", validated)
+        self._has_prepared_run = True
+
+    def prepare_step(self, step: Step) -> int:
+        """Give the examples what the loss needs. Returns the step's divisor. It is a collective."""
+        examples = step.examples
+        if self.objective.uses_reference:
+            self._policy.reference_logprobs([s for each in examples for s in each.sequences])
+            for example in examples:
+                example.reference_logprobs = self._policy.stored(example.sequences)
+        self._step_values = self.objective.prepare(examples, self._policy)
+        for example in examples:
+            example.step_values = self._step_values
+        return self.objective.count(step.records, step.answer_tokens)
+
+    def begin_passes(self) -> None:
+        """A step that has run out of memory repeats its passes, which must not count twice."""
+        self._pack_scores = []
+
+    def add_scores(self, scores: ScoreTensors) -> None:
+        require(
+            scores.keys() == self.objective.scores.keys(),
+            f"{type(self.objective).__name__}.compute_loss returned the scores {list(scores)}, but "
+            f"the class declares {list(self.objective.scores)}. List them all in its `scores`.",
+        )
+        self._pack_scores.append({name: values.detach() for name, values in scores.items()})
+
+    def step_scores(self) -> Scores:
+        """The mean of each score over the step. It is a collective.
+
+        Only a pipeline's last stage has scores, and tensor-parallel ranks all have the same ones.
+        Neither changes the ratio of a sum to a count.
+        """
+        names, parallelism = list(self.objective.scores), self._learner.parallelism
+        if not names:
+            return self._step_values
+        totals = torch.zeros(len(names), 2, dtype=torch.float64, device=parallelism.device)
+        for row, name in enumerate(names if self._pack_scores else []):
+            values = torch.cat([own[name].double().flatten() for own in self._pack_scores])
+            totals[row] = torch.stack([values.nansum(), values.isnan().logical_not().sum()])
+        reduced = parallelism.strategy.reduce(totals, reduce_op="sum").tolist()
+        pairs = zip(names, reduced, strict=True)
+        return {name: total / count for name, (total, count) in pairs if count} | self._step_values
+
+    # Evaluation
+
+    @property
+    def scores_records(self) -> bool:
+        """Whether an evaluation gives each record the objective's own loss and scores."""
+        return isinstance(self.objective, PreferenceObjective) and self._job.stage != "predict"
+
+    def prepare_evaluation(self, records: np.ndarray) -> None:
+        """Before `record_scores` is called for these records. It is a collective."""
+        if not self.objective.uses_reference:
+            return
+        self._is_reference = self._learner.is_reference
+        if not self._is_reference:
+            self._policy.prepare_reference(self._job.evaluated_split, records)
+        elif not self._job.trains:
+            warn_once(
+                "These weights were not trained against a reference, so they are their own. All "
+                "rewards are 0, and all pairs are ties."
+            )
+
+    def record_scores(self, index: int, logprobs: Sequence[float]) -> Scores:
+        """A record's loss and scores, given the log-probability of each of its answers."""
+        example = self._job.examples(self._job.evaluated_split)[index]
+        return self._evaluate(example, list(logprobs))
+
+    def scores_before_training(self, indices: Sequence[int]) -> list[Scores]:
+        """Of these validation records, after `prepare_run`. It is a collective."""
+        split = self._job.examples("val")
+        examples = [split[index] for index in indices]
+        if self.objective.uses_reference:  # the model is still the reference, so it need not run
+            return [self._evaluate(each, self._policy.stored(each.sequences)) for each in examples]
+        logprobs = iter(self._policy.of_bundles([each.sequences for each in examples]))
+        return [self._evaluate(each, [next(logprobs) for _ in each.sequences]) for each in examples]
+
+    @torch.no_grad()
+    def _evaluate(self, example: Example, logprobs: list[float]) -> Scores:
+        objective = self.objective
+        assert isinstance(objective, PreferenceObjective)
+        if objective.uses_reference:
+            is_own = self._is_reference
+            example.reference_logprobs = (
+                logprobs if is_own else self._policy.stored(example.sequences)
+            )
+        losses, scores = objective.evaluate(torch.tensor(logprobs, dtype=torch.float64), [example])
+        values = {name: float(value) for name, value in ({"loss": losses} | scores).items()}
+        return {name: value for name, value in values.items() if not math.isnan(value)}
+
+
+def mean_scores(by_record: Iterable[Scores]) -> Scores:
+    """Each score's mean over the records that have it."""
+    values = defaultdict(list)
+    for scores in by_record:
+        for name, value in scores.items():
+            values[name].append(value)
+    return {name: math.fsum(own) / len(own) for name, own in values.items()}
