@@ -129,6 +129,20 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def preferences(tmp_path_factory):
+    """Files like those of `files`, of `pairs` and of `ratings`."""
+    folder = tmp_path_factory.mktemp("preferences")
+    sizes = {"train": 17, "val": 3, "test": 5}
+    return {
+        make.__name__: {
+            split: tiny.write(folder / f"{make.__name__}-{split}.json", make(count, seed))
+            for seed, (split, count) in enumerate(sizes.items())
+        }
+        for make in (tiny.pairs, tiny.ratings)
+    }
+
+
+@pytest.fixture(scope="session")
 def job(models, files):
     """Arguments for six steps in two epochs. Each epoch ends on a step of three records."""
 

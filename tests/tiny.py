@@ -53,6 +53,28 @@ def records(count, seed=0):
     return [{"instruction": "title", "input": text(14), "output": text(5)} for _ in range(count)]
 
 
+def pairs(count, seed=0):
+    """The rejected answers end with a word that no chosen answer has."""
+    return [
+        {
+            "instruction": good["instruction"],
+            "input": good["input"],
+            "chosen": good["output"],
+            "rejected": f"{bad['output']} not",
+        }
+        for good, bad in zip(records(count, seed), records(count, seed + 100), strict=True)
+    ]
+
+
+def ratings(count, seed=0):
+    """One answer in three is bad."""
+    return [
+        {"prompt": row["input"], "completion": row["chosen" if n % 3 else "rejected"]}
+        | {"label": bool(n % 3)}
+        for n, row in enumerate(pairs(count, seed))
+    ]
+
+
 def with_new_tokens(count):
     """Records in which two of the words are tokens that no tokenizer here has."""
     text = json.dumps(records(count)).replace("noon", NEW_TOKENS[0]).replace("ships", NEW_TOKENS[1])

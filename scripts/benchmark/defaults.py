@@ -126,7 +126,7 @@ def objectives(
     """SFT, and then each of `runs` from its adapter, on other records with a wrong answer each.
 
     Args:
-        task: csl, where the wrong title is another abstract's, or bookings, where one code is wrong.
+        task: csl, where the wrong title is another abstract's, or bookings, with one wrong code.
         sft_records: How many of its training records SFT gets.
         pairs: How many of the following ones become pairs.
         runs: Arguments for `fit`, with a semicolon between one run's and the next's.
@@ -151,8 +151,8 @@ def objectives(
 
 
 def with_wrong_answers(rows: Rows) -> Rows:
-    """Each record with its own answer as `chosen`, and as `rejected` the next record's. Of a line of
-    codes, only one code is the next record's."""
+    """Each record with its own answer as `chosen`, and the next record's as `rejected`. In a line
+    of codes, only one code is the next record's."""
     key = "completion" if "completion" in rows[0] else "output"
     draw, pairs = random.Random(0), []
     for row, following in zip(rows, [*rows[1:], rows[0]], strict=True):

@@ -241,7 +241,7 @@ def test_a_data_set_that_cannot_be_migrated(cli, entry, words):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("python src/train_bash.py --stage dpo --model_name_or_path m", "stage is dpo"),
+        ("python src/train_bash.py --stage ppo --model_name_or_path m", "stage is ppo"),
         ("model_name_or_path: m\nfinetuning_type: oft", "does only lora, full and freeze"),
         ("python src/train.py --model_name_or_path $MODEL", "shell variable"),
         ("M=a\nif true; then\nM=b\nfi\nlmf train --model_name_or_path $M", "no single value"),

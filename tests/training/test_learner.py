@@ -12,6 +12,7 @@ from lit_sft.metrics.collection import make_metrics
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.trained import Provenance
 from lit_sft.storage.adapter import read_adapter
+from lit_sft.training.criterion import Criterion
 from lit_sft.training.evaluator import Evaluator, loss_without_generating
 from lit_sft.training.job import TrainerSettings
 from lit_sft.training.learner import Learner
@@ -99,7 +100,9 @@ def test_an_evaluator_scores_saves_and_resumes(python):
     batches = plan.loaders(lambda: plan.budget, int)["test"]
 
     def evaluate(journal):
-        evaluator = Evaluator(job, learner, plan, len(batches), journal)
+        evaluator = Evaluator(
+            job, learner, plan, Criterion(job, learner, plan), len(batches), journal
+        )
         with learner.evaluating():
             predictions = [p for batch in batches for p in evaluator.step(batch)]
         by_index = {prediction.index: prediction.text for prediction in predictions}
