@@ -113,8 +113,12 @@ def train_on_the_simulated_device():
     replace(trainer_options, "choose_strategy", lambda *_: SingleDevice(simulation.DEVICE))
 
 
-def test_the_entire_command_with_validation_and_a_resume(cli, job):
+@pytest.mark.parametrize("objective", ["sft", "kto", spare("dpo")])
+def test_the_entire_command_with_validation_and_a_resume(cli, job, preferences, objective):
     fit = ("fit", *job(), "--data.micro_batch_size=auto", "--model.lr_schedule=constant")
+    if objective != "sft":
+        pairs = (f"--data.{split}={file}" for split, file in preferences["pairs"].items())
+        fit = (*fit, f"--config={objective}", *pairs)
     cli(*fit, "--run=cpu")
     there = {"before": train_on_the_simulated_device}
     assert "on 1 × sim" in cli(*fit, "--run=sim", "--trainer.max_epochs=1", **there).text

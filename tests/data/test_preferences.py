@@ -71,11 +71,12 @@ def test_a_layout_of_pairs_needs_no_columns(name, kind):
 
 @pytest.mark.parametrize("name", [*WANTED, "thumbs"])
 def test_a_layout_in_a_table(name, tmp_path):
-    rows = in_cells(tiny.input_rows(f"preference/{name}"))
+    """The third rating is left out, since a table has either `prompt` or `instruction`."""
+    rows = in_cells(tiny.input_rows(f"preference/{name}")[:2])
     (tmp_path / "a.csv").write_text(table(rows), newline="")
     (tmp_path / "a.parquet").write_bytes(parquet(rows))
     for file in ("a.csv", "a.parquet"):
-        assert read(tmp_path / file, "ratings") == WANTED.get(name, RATED)
+        assert read(tmp_path / file, "ratings") == WANTED.get(name, RATED[:2])
 
 
 def test_ratings_are_for_kto_alone():
@@ -150,8 +151,10 @@ def talk(*texts):
     ("row", "words"),
     [
         ({"prompt": "a", "chosen": "b"}, "'rejected' is missing"),
-        ({"prompt": "a", "chosen": "b", "rejected": ""}, "'rejected' is missing"),
-        ({"prompt": "a", "chosen": "", "rejected": "b"}, "'chosen' is missing"),
+        ({"prompt": "a", "chosen": "b", "rejected": ""}, "'rejected' is empty"),
+        ({"prompt": "a", "rejected": "b"}, "'chosen' is missing"),
+        ({"prompt": "a", "output": ["b", None]}, "'output' is empty"),
+        ({"prompt": "a", "chosen": "", "rejected": "b"}, "'chosen' is empty"),
         ({"prompt": "a", "chosen": "b", "rejected": " "}, "'rejected' is empty"),
         ({"chosen": "b", "rejected": "c"}, "'instruction' is missing"),
         (

@@ -5,6 +5,7 @@ The outcome must be that of the intact file, if need be by a rebuild, or a refus
 
 import io
 import random
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -18,9 +19,12 @@ from lit_sft import SFTModule, UserError
 from lit_sft.cli.score import score
 from lit_sft.console import warn_once
 from lit_sft.export import model_card
+from lit_sft.objectives import DPO
+from lit_sft.storage import reference as reference_files
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.storage.run.model import RunModel
+from tests.python_job import PythonJob
 
 
 def flipped(content, bit):
@@ -119,6 +123,47 @@ def test_an_adapter_may_be_changed_on_purpose(run):
     save_file({name: tensor / 2 for name, tensor in load_file(path).items()}, path)
     assert run.read_weights().digest() != digest
     assert run.read_weights().provenance.step is None
+
+
+@pytest.fixture
+def dpo(python, run, preferences):
+    """A job on pairs, and the keywords of a module that goes on from the adapter of `run`."""
+    options = {"objective": DPO(), "adapter": str(run.adapter_dir)}
+    return PythonJob(python.name, preferences["pairs"]), options
+
+
+def test_the_references_weights(dpo):
+    job, options = dpo
+    run = job.fit(module=job.module(**options), run="dpo", max_steps=1)[0].run
+    tuned = run.read_weights()
+
+    def use():
+        try:
+            weights = reference_files.find_weights(tuned.provenance.reference, tuned)
+            return weights.config, plain(dict(weights.tensors))
+        except UserError as error:
+            assert "reference/weights.safetensors" in str(error)
+            raise UserError(str(path)) from error
+
+    path = run.reference_dir / "weights.safetensors"
+    assert refusals(path, use, 100) > 75
+
+
+def test_the_references_logprobs(dpo):
+    """Those of a damaged line are computed again."""
+    job, options = dpo
+
+    def logprobs(**resume):
+        module = job.module(**options)
+        job.fit(module=module, run="dpo", max_steps=1, limit_val_batches=0, **resume)
+        return read_checkpoint(Path("dpo/checkpoints/last.ckpt"))["reference"]["logprobs"].sort()[0]
+
+    intact, path = logprobs(), Path("dpo/reference", reference_files.LOGPROBS)
+    for damaged in damages(path.read_bytes(), 3):
+        path.write_bytes(damaged)
+        for name in ("checkpoints", "adapter"):  # as after a kill before the first save
+            shutil.rmtree(Path("dpo", name))
+        torch.testing.assert_close(logprobs(ckpt_path="last"), intact, atol=1e-4, rtol=0)
 
 
 def test_the_config(run, logged):

@@ -254,10 +254,9 @@ def test_qlora_and_dora_start_at_ln_2_and_are_tested_against_their_start(pairs, 
     assert scores["val/reward-margin"] == pytest.approx(validated, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "opt"])
 def test_a_model_that_cannot_be_packed(python, preferences, tmp_path, family):
-    make = families.make if family in families.FAMILIES else tiny.other
-    job = PythonJob(make(family, tmp_path / "model"), preferences["pairs"])
+    job = PythonJob(families.make(family, tmp_path / "model"), preferences["pairs"])
     module = job.module(objective=DPO())
     job.fit(module=module, max_steps=2, callbacks=(steps := Steps()), run="run")
     assert module.lm.why_unpacked

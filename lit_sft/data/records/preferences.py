@@ -15,7 +15,6 @@ from lit_sft.data.records.row_parser import USE_RATINGS, MatchedRow, RowParser, 
 from lit_sft.data.records.values import as_json, as_rating, describe_type, has_value, lowered
 
 _USE_SFT = "To learn the answers as they are, pass --model.objective SFT"
-_COLUMN_NAMES = {name for names in PREFERENCE_NAMES.values() for name in names}
 # Anthropic's transcripts are one text, as in "\n\nHuman: Hello.\n\nAssistant: Hello."
 _TRANSCRIPT = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"(?:^\s*|(?:\r?\n){2})(Human|Assistant):")
@@ -43,7 +42,7 @@ class PreferenceParser(RowParser):
         return super()._document(text)
 
     def _parse_fields(self, row: dict[str, Any]) -> Record:
-        matched = self._match(self._unnested(row))
+        matched = self._match(_unnested(_without_other_layouts(row)))
         answers = self._ranked_answers(matched)
         if answers:
             record = self._compared(matched, answers)
@@ -55,16 +54,6 @@ class PreferenceParser(RowParser):
                 raise self._not_preference_data()
         return record if self.needs_answer else replace(record, rejected=())
 
-    def _unnested(self, row: dict[str, Any]) -> dict[str, Any]:
-        """OpenAI's files have the messages and the tools inside `input`. In a table, a row also has
-        the empty columns of other rows' layouts, which would hide its own."""
-        row = {k: v for k, v in row.items() if has_value(v) or lowered(k) not in _COLUMN_NAMES}
-        key = next((key for key in row if lowered(key) == "input"), None)
-        inside = _decoded(row[key], key) if key else None
-        if not (isinstance(inside, dict) and "messages" in inside):
-            return row
-        return {name: value for name, value in row.items() if name != key} | inside
-
     # Pairs and rankings
 
     def _ranked_answers(self, matched: MatchedRow) -> list[_Answer | None]:
@@ -72,6 +61,8 @@ class PreferenceParser(RowParser):
         row, keys = matched.values, matched.keys
         if "rejected" in keys:
             chosen = (keys["chosen"], row[keys["chosen"]]) if "chosen" in keys else None
+            if not (chosen or "output" in keys or message_list(row, keys)):
+                raise self.columns.missing_error("chosen", tuple(row))
             if chosen and "output" in keys:
                 self.remarks[f"pairs also have a field {keys['output']!r}, which is not used"] += 1
             return [chosen, (keys["rejected"], row[keys["rejected"]])]
@@ -89,6 +80,8 @@ class PreferenceParser(RowParser):
         if answer is None:
             return self._record(matched)
         key, value = answer[0], self._as_messages_or_text(*answer)
+        if not has_value(value.strip() if isinstance(value, str) else value):
+            raise BadRecord(f"an answer in the field {key!r} is empty. Fill it in")
         row, keys = matched.values | {key: value}, dict(matched.keys)
         keys.pop("output", None)
         if key == keys.get("rejected"):  # a column of reasoning goes with the good answer
@@ -171,6 +164,22 @@ class PreferenceParser(RowParser):
             f"it has one answer, and this objective needs {needed}. If a column has that, map it "
             f"with {as_option(self.columns.given | {name: 'COLUMN'})}. {_USE_SFT}"
         )
+
+
+def _without_other_layouts(row: dict[str, Any]) -> dict[str, Any]:
+    """In a table, a row also has the empty columns of other rows, which would hide its own."""
+    filled = {lowered(key) for key, value in row.items() if has_value(value)}
+    others = {name for names in PREFERENCE_NAMES.values() if filled & set(names) for name in names}
+    return {key: value for key, value in row.items() if lowered(key) not in others - filled}
+
+
+def _unnested(row: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's files have the messages and the tools inside `input`."""
+    key = next((key for key in row if lowered(key) == "input"), None)
+    inside = _decoded(row[key], key) if key else None
+    if not (isinstance(inside, dict) and "messages" in inside):
+        return row
+    return {name: value for name, value in row.items() if name != key} | inside
 
 
 def _decoded(value: Any, key: str) -> Any:
