@@ -102,7 +102,8 @@ class PreferenceObjective(Objective):
 
     uses_reference: ClassVar[bool] = True
     scores = PREFERENCE_SCORES
-    learning_rate_factor: ClassVar[float] = 1 / 30
+    # A higher rate widens the margin further, but makes the chosen answers less likely too.
+    learning_rate_factor: ClassVar[float] = 1 / 100
     epochs: ClassVar[tuple[int, int]] = (1, 3)
 
     @abstractmethod

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from lit_sft import Lora, SFTDataModule, SFTModule, Trainer, UserError
 from lit_sft.__main__ import dispatch
 from lit_sft.cli.parser import CLI
+from lit_sft.objectives import SFT
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
 from lit_sft.training import auto
@@ -48,11 +49,13 @@ def written(name, rows):
 )
 def test_the_batch_and_the_epochs_follow_the_records(records, batch, epochs):
     assert auto.global_batch_size(records).value == batch
-    assert auto.max_epochs(-(-records // batch), is_text=False).value == epochs
+    assert auto.max_epochs(-(-records // batch), is_text=False, objective=SFT()).value == epochs
 
 
 def test_raw_text_is_repeated_less():
-    assert [auto.max_epochs(steps, is_text=True).value for steps in (11, 60, 600)] == [3, 2, 1]
+    assert [
+        auto.max_epochs(steps, is_text=True, objective=SFT()).value for steps in (11, 60, 600)
+    ] == [3, 2, 1]
 
 
 def test_the_rate_follows_the_width_and_what_trains(python, files):

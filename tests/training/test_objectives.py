@@ -338,7 +338,7 @@ def test_a_stopped_test_keeps_its_scores_and_its_references(pairs, scored_by_ref
 
 @pytest.mark.parametrize(
     ("objective", "rates"),
-    [(None, (3e-3, 3e-4)), (DPO(), (1e-4, 1e-5)), (ORPO(), (1e-3, 1e-4))],
+    [(None, (3e-3, 3e-4)), (DPO(), (3e-5, 3e-6)), (ORPO(), (1e-3, 1e-4))],
 )
 def test_auto_gives_each_objective_its_rate(pairs, files, objective, rates):
     data = pairs.data() if objective else PythonJob(pairs.name, files).data()
