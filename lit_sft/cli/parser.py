@@ -47,6 +47,12 @@ class Parser(LightningArgumentParser):
             ) from error
 
     def error(self, message: str, *_: Any) -> NoReturn:
+        if re.search(r'"model\.objective".*(is abstract|a dot import path)', message, re.DOTALL):
+            raise UserError(
+                "model.objective names no objective. Set it to SFT, DPO, ORPO, SimPO, KTO or "
+                "MODULE.CLASS before any of its arguments, as in --model.objective DPO "
+                "--model.objective.beta 0.2."
+            )
         unknown = re.search(
             r"(?:[Uu]nrecognized arguments: -*|[Kk]ey '|[Oo]ption ')([\w.]+)", message
         )

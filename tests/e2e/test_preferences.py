@@ -195,6 +195,14 @@ def test_a_users_class_from_a_config(cli, job, alone, recipe):
     )
 
 
+@pytest.mark.parametrize("argument", ["--model.objective=dpo", "--model.objective.beta=0.2"])
+def test_an_objective_that_is_not_named(cli, argument):
+    assert "as in --model.objective DPO" in cli.refuses("fit", argument)
+    advised = ("--model.objective", "DPO", "--model.objective.beta", "0.2")
+    printed = yaml.safe_load(cli("fit", *advised, "--print_config").out)
+    assert printed["model"]["objective"]["init_args"]["beta"] == 0.2
+
+
 def test_check_shows_a_pair_and_plan_counts_it(cli, job, recipe):
     said = cli("check", *job(), *recipe("dpo"), "--dump=all.jsonl").out
     chosen, rejected = said.partition("Chosen:")[2].split("Rejected:")
