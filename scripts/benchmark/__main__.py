@@ -8,6 +8,7 @@ from scripts.benchmark.defaults import defaults, objectives
 from scripts.benchmark.generation import generation, serving
 from scripts.benchmark.memory import lengths, longest, memory
 from scripts.benchmark.operations import operations
+from scripts.benchmark.preferences import preferences
 from scripts.benchmark.scale import checks, comparing, scale
 from scripts.benchmark.training import curve, profile, recompute, training
 from scripts.benchmark.workloads import DEVICE
@@ -19,6 +20,7 @@ if __name__ == "__main__":
     auto_cli(
         [
             training,
+            preferences,
             profile,
             operations,
             lengths,

@@ -123,14 +123,9 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
         if work.finetuning == "full"
         else LoraConfig(**build_model(job.model.model_spec, dtype=work.dtype).tuning)
     )
-    settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-    settings |= {"use_cpu": DEVICE == "cpu"}
-    settings |= {"bf16": work.dtype == torch.bfloat16, "fp16": work.dtype == torch.float16}
     return SFTTrainer(
         model,
-        SFTConfig(
-            str(job.trainer.run.path), report_to=[], save_strategy="no", **settings | options
-        ),
+        SFTConfig(str(job.trainer.run.path), **work.trl_settings() | options),
         train_dataset=Dataset.from_list(rows),
         processing_class=data.format.tokenizer,
         peft_config=lora,

@@ -158,6 +158,18 @@ class Workload:
             cli.datamodule.chat_format = lambda *_: folded
         return cli
 
+    def trl_settings(self) -> dict[str, Any]:
+        """For one epoch in the given order, in this precision, that saves and reports nothing."""
+        return {
+            "num_train_epochs": 1,
+            "train_sampling_strategy": "sequential",
+            "use_cpu": DEVICE == "cpu",
+            "bf16": self.dtype == torch.bfloat16,
+            "fp16": self.dtype == torch.float16,
+            "report_to": [],
+            "save_strategy": "no",
+        }
+
     def remove_runs(self) -> None:
         """Free the disk space, because a full fine-tuning run takes gigabytes."""
         shutil.rmtree(self.folder / "runs", ignore_errors=True)
@@ -199,6 +211,7 @@ def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function in a new process, so that its peak memory is measured alone."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each of its trainers
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_quietly, function, *arguments).result()
 
