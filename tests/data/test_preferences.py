@@ -101,7 +101,7 @@ def test_other_names_get_a_mapping_that_works(tmp_path):
     assert read(tmp_path / "a.csv", "ratings", columns=columns) == RATED[:2]
 
 
-@pytest.mark.parametrize("name", WANTED.keys() - {"ranked_output"})
+@pytest.mark.parametrize("name", sorted(WANTED.keys() - {"ranked_output"}))
 def test_sft_refuses_pairs_and_its_advice_works(name, tmp_path):
     for number, row in enumerate(tiny.input_rows(f"preference/{name}")):
         with pytest.raises(BadRecord, match=r"preference data.*pass --config dpo") as caught:
