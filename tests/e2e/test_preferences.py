@@ -199,7 +199,7 @@ def test_a_users_class_from_a_config(cli, job, alone, recipe):
 def test_an_objective_that_is_not_named(cli, argument):
     assert "as in --model.objective DPO" in cli.refuses("fit", argument)
     advised = ("--model.objective", "DPO", "--model.objective.beta", "0.2")
-    printed = yaml.safe_load(cli("fit", *advised, "--print_config").out)
+    printed = yaml.safe_load(cli.launch("fit", *advised, "--print_config").out)
     assert printed["model"]["objective"]["init_args"]["beta"] == 0.2
 
 
