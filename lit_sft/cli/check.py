@@ -34,6 +34,7 @@ def check(cli: CLI) -> None:
     build_model(job.spec, weights, preview=not weights)  # which checks the model's settings
     read = dict(data.splits)
     kind, new_tokens = job.objective.learns_from, data.settings.new_tokens
+    compares = kind != "answers"
     if datamodule.split_sources.with_files("test"):
         read |= datamodule.read_splits("test", new_tokens, data.thinks, kind=kind).splits
     if datamodule.sources["predict"]:
@@ -45,7 +46,7 @@ def check(cli: CLI) -> None:
         del splits["val"]
     report = {name: _describe(samples) for name, samples in splits.items()}
     report["train"]["held_out"] = held_out
-    if kind != "answers":
+    if compares:
         for name in splits.keys() - {"predict"}:
             report[name] |= _count_answers(splits[name], has_prompt=name != "train")
     trained_on = overlap.hashes_of(data.splits["train"])  # without what is held out
@@ -53,7 +54,7 @@ def check(cli: CLI) -> None:
         report[name]["also_in_train"] = int(overlap.find(splits[name], trained_on).sum())
     sources = _sources(data)
     if cli.config.dump:
-        _dump(read, files.output_file("--dump", cli.config.dump), compares=kind != "answers")
+        _dump(read, files.output_file("--dump", cli.config.dump), compares)
     if cli.config.json:
         report["train"]["sources"] = sources
         print(json.dumps(report | {"auto": chosen}, indent=2))
@@ -67,7 +68,7 @@ def check(cli: CLI) -> None:
     if len(sources) > 1:
         _show_sources(sources)
     _show_histogram(report["train"]["histogram"])
-    _show_first_record(splits["train"], data.format, compares=kind != "answers")
+    _show_first_record(splits["train"], data.format, compares)
 
 
 def _count_answers(samples: Samples, has_prompt: bool) -> dict[str, int]:

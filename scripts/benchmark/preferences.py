@@ -16,7 +16,6 @@ from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
 from lit_sft.data.batches.order import Order
 from lit_sft.models.build import build_model
-from lit_sft.ops import cpu_matmul
 from lit_sft.training.job import TrainerSettings
 from lit_sft.training.logprobs import LogprobRunner
 from scripts.benchmark.defaults import with_wrong_answers
@@ -130,7 +129,7 @@ def _trl(work: Workload, options: dict[str, Any]) -> _Result:
 
     rows, tokenizer = _rows_for_trl(job)
     settings = work.trl_settings() | {"logging_steps": 1, "max_length": None} | options
-    with cpu_matmul.at_full_speed(torch.device(DEVICE), work.dtype):
+    with work.fast_products():
         trainer = Trainer(
             AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype, device_map=DEVICE),
             args=DPOConfig(str(job.trainer.run.path), **settings),

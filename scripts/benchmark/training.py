@@ -4,7 +4,6 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,6 @@ from lit_sft.models.build import build_model, initial_values
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import moe
 from lit_sft.models.nn.recompute import MODES
-from lit_sft.ops import cpu_matmul
 from lit_sft.storage import checkpoint
 from scripts.benchmark.workloads import (
     DEVICE,
@@ -79,10 +77,6 @@ class _Clock:
             b - a for a, b in zip(self.marks[0], self.marks[-1], strict=True)
         )
         return _Result(read / seconds, computed / seconds, peak_memory())
-
-
-def _fast_products(work: Workload) -> AbstractContextManager[Any]:
-    return cpu_matmul.at_full_speed(torch.device(DEVICE), work.dtype)
 
 
 def _job(work: Workload, steps: int, *arguments: str) -> CLI:
@@ -149,7 +143,7 @@ def _trl(work: Workload, steps: int, options: dict[str, Any]) -> _Result:
 
     trainer.training_step = counted
     trainer.add_callback(Tick())
-    with _fast_products(work):
+    with work.fast_products():
         trainer.train()
     return clock.result()
 
@@ -180,7 +174,7 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     result, rates = x @ w.T, []
     for _ in range(15):
         start = time.perf_counter()
-        with _fast_products(work):
+        with work.fast_products():
             for _ in range(10):
                 torch.mm(x, w.T, out=result)
         float(result[0, 0])  # waits for a GPU

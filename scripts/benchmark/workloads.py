@@ -9,7 +9,7 @@ import shutil
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +26,7 @@ from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.source import load_config, load_tokenizer
+from lit_sft.ops import cpu_matmul
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -157,6 +158,10 @@ class Workload:
             folded = _Folded(load_tokenizer(self.model), vocabulary)
             cli.datamodule.chat_format = lambda *_: folded
         return cli
+
+    def fast_products(self) -> AbstractContextManager[Any]:
+        """Gives other code the matrix products that lit_sft uses on this device."""
+        return cpu_matmul.at_full_speed(torch.device(DEVICE), self.dtype)
 
     def trl_settings(self) -> dict[str, Any]:
         """For one epoch in the given order, in this precision, that saves and reports nothing."""
