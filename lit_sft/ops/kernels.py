@@ -1,6 +1,7 @@
 """Which version of each op a model runs, and the check that a fast version must pass first."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -29,7 +30,7 @@ _FUNCTIONS: dict[str, tuple[Function, Function]] = {
 }
 OPS = ("attention", *_FUNCTIONS)
 # The largest relative error. Rounding alone gives a third of this or less.
-_TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _TO_COMPILE = (
     "torch.compile needs a C++ compiler and Python's headers, which on Debian and Ubuntu come with "
     "`apt install g++ python3-dev`"
@@ -57,6 +58,23 @@ class Kernels:
         self.choice = choice
         self.failures: dict[str, str] = {}  # by op, why its best version is not used
         self.use({}, on_gpu=False)
+        # The version of the entire decoding step, which the engine checks once that is worthwhile
+        self.decoding: str | None = None
+        self.decoded_layers = 0  # how many times a layer has run in a decoding step
+
+    def compiles_on(self, device: torch.device) -> bool:
+        """Whether to compile from the start. On a CPU, compiling seldom pays for a short job."""
+        return self.choice == "compiled" or device.type == "cuda"
+
+    @contextmanager
+    def plain(self) -> Iterator[None]:
+        """A context in which every op runs its plain version."""
+        chosen = {op: getattr(self, op) for op in _FUNCTIONS}
+        vars(self).update({op: plain for op, (plain, _) in _FUNCTIONS.items()})
+        try:
+            yield
+        finally:
+            vars(self).update(chosen)
 
     def use(self, versions: dict[str, str], on_gpu: bool, compiler: Compiler | None = None) -> None:
         """Use these versions without checking them. A memory trace passes its own `compiler`."""
@@ -73,7 +91,7 @@ class Kernels:
     ) -> dict[str, list[str]]:
         """The versions that each op may have on this device, best first."""
         has_flash = self.choice != "plain" and not flash.why_unavailable(device, dtype)
-        compiles = self.choice == "compiled" or device.type == "cuda"
+        compiles = self.compiles_on(device)
 
         def fast_versions(op: str) -> list[str]:
             if op == "attention":
@@ -144,15 +162,20 @@ def _failure(op: str, version: str, given: Examples) -> str | None:
             with cpu_matmul.at_full_speed(given.device, given.dtype):
                 results = _results(op, version, call, [_copy(x, given.dtype) for x in inputs])
         except Exception as error:  # a compiler or a driver can raise anything
-            reason = f"failed: {type(error).__name__}: {first_line(error).rstrip('.')}"
-            return f"{reason}. {_TO_COMPILE}" if version == "compiled" else reason
+            return crash_reason(error, version)
     for name, result in results.items():
         if result.shape != expected[name].shape:
             return f"gave a {name} of the wrong shape"
-        error_size = _relative_error(result, expected[name])
-        if not error_size <= _TOLERANCE[given.dtype]:  # NaN fails this too
+        error_size = relative_error(result, expected[name])
+        if not error_size <= TOLERANCE[given.dtype]:  # NaN fails this too
             return f"differs from the plain one by {error_size:.2g} in its {name}"
     return None
+
+
+def crash_reason(error: Exception, version: str) -> str:
+    """Completes the sentence "This version ..." for a version whose check has raised `error`."""
+    reason = f"failed: {type(error).__name__}: {first_line(error).rstrip('.')}"
+    return f"{reason}. {_TO_COMPILE}" if version == "compiled" else reason
 
 
 def _copy(x: Any, dtype: torch.dtype) -> Any:
@@ -177,7 +200,7 @@ def _results(op: str, version: str, call: Function, inputs: list[Any]) -> dict[s
     return {"output": output.detach(), **named}
 
 
-def _relative_error(result: Tensor, expected: Tensor) -> float:
+def relative_error(result: Tensor, expected: Tensor) -> float:
     """The norm shows a small error everywhere. The maximum shows a large one in a few places."""
     difference = result.float() - expected
     overall = difference.norm() / expected.norm()
