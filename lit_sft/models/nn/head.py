@@ -1,7 +1,7 @@
 """The output head with its chunked loss, and the trainable rows of a frozen embedding or head."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -151,6 +151,10 @@ class Head(nn.Module):
         through_frozen = self._logits_back(gradient.index_fill(1, ids, 0), self.weight)
         return through_frozen + gradient[:, ids] @ trained
 
+    def linear(self, features: Tensor, weight: Tensor) -> Tensor:
+        """Decoding replaces this with a product that is faster for a few rows."""
+        return F.linear(features, weight)
+
     # New tokens can leave the vocabulary's size unaligned. A GPU multiplies the excess separately.
 
     def _excess_rows(self, weight: Tensor) -> int:
@@ -158,7 +162,7 @@ class Head(nn.Module):
 
     def _logits(self, features: Tensor, weight: Tensor) -> Tensor:
         if not (excess := self._excess_rows(weight)):
-            return F.linear(features, weight)
+            return self.linear(features, weight)
         parts = (weight[:-excess], weight[-excess:])
         return torch.cat([F.linear(features, part) for part in parts], -1)
 
@@ -192,9 +196,19 @@ class Answers:
 
     def logits(self) -> Tensor:
         """[rows, vocabulary] in fp32. They take much more memory than `cross_entropy` does."""
+        return self._logits_of(self._output)
+
+    def in_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logits and the targets, a few rows at a time."""
+        rows = self._head.chunk_rows if self._head else max(1, CHUNK_LOGITS // self._output.size(1))
+        for start in range(0, len(self.targets), rows):
+            chunk = slice(start, start + rows)
+            yield self._logits_of(self._output[chunk]), self.targets[chunk]
+
+    def _logits_of(self, output: Tensor) -> Tensor:
         if self._head is None:
-            return self._output.float()
-        return self._head.transform(self._head(self._output)).float()
+            return output.float()
+        return self._head.transform(self._head(output)).float()
 
 
 class _Loss(torch.autograd.Function):

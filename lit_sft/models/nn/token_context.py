@@ -9,6 +9,9 @@ from torch import Tensor
 class TokenContext:
     dropout_keys: Tensor | None = None  # one for each token; None turns dropout off
     read_at: Tensor | None = None  # the tokens whose last hidden state will be read; None is all
+    # For a model with several adapters: each row's, or one for all rows. 0 is the base model.
+    adapters: Tensor | None = None
+    adapter_count = 0
 
     @contextmanager
     def using(self, dropout_keys: Tensor | None, read_at: Tensor | None = None) -> Iterator[None]:
@@ -18,6 +21,14 @@ class TokenContext:
             yield
         finally:
             self.dropout_keys, self.read_at = before
+
+    @contextmanager
+    def with_adapters(self, adapters: Tensor | None) -> Iterator[None]:
+        before, self.adapters = self.adapters, adapters
+        try:
+            yield
+        finally:
+            self.adapters = before
 
     def only(self, tokens: Tensor | None) -> AbstractContextManager[None]:
         """A context for layers that get only these tokens. None means all tokens."""
