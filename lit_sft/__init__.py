@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_sft.errors import UserError
-    from lit_sft.inference.assistant import Assistant
+    from lit_sft.inference.assistant import Assistant, Completion
     from lit_sft.metrics.text import CharacterRouge, ReferenceScores
     from lit_sft.models.baichuan2 import BaichuanConfig, BaichuanForCausalLM, BaichuanTokenizer
     from lit_sft.models.generation import Generation
@@ -28,6 +28,7 @@ _MODULES = {
     "BaichuanForCausalLM": "models.baichuan2",
     "BaichuanTokenizer": "models.baichuan2",
     "CharacterRouge": "metrics.text",
+    "Completion": "inference.assistant",
     "Generation": "models.generation",
     "Lora": "models.tuning.lora",
     "Prediction": "training.evaluator",
@@ -45,6 +46,7 @@ __all__ = [
     "BaichuanForCausalLM",
     "BaichuanTokenizer",
     "CharacterRouge",
+    "Completion",
     "Generation",
     "Lora",
     "Prediction",

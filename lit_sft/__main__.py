@@ -1,6 +1,8 @@
 """The program: runs a command, and turns errors into messages. It imports nothing slow."""
 
+import argparse
 import gc
+import json
 import logging
 import os
 import re
@@ -8,6 +10,7 @@ import shlex
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
@@ -40,6 +43,8 @@ _TRAINER_COMMANDS = {
     "check": "check:check",
     "plan": "plan:plan",
 }
+# Any other option that is given twice keeps its last value.
+_REPEATABLE = {"serve": ("adapter", "allow_hosts", "allow_origins"), "chat": ("adapter",)}
 _PARENT_VARIABLE = "LIT_SFT_PARENT"
 _LOST_PROCESS = (
     "Another process of this job has died or is not responding. Look for its error message. If "
@@ -70,6 +75,17 @@ def _import_from_cli(name: str) -> Any:
         gc.enable()
 
 
+def _gather_repeated(arguments: list[str], options: Sequence[str]) -> list[str]:
+    """Replace each of these options that is repeated with one list of its values."""
+    for option in options:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument(f"--{option}", action="append", default=[], dest="values")
+        found, others = parser.parse_known_args(arguments)
+        if len(found.values) > 1:
+            arguments = [*others, f"--{option}={json.dumps(found.values, ensure_ascii=False)}"]
+    return arguments
+
+
 def dispatch(arguments: list[str]) -> None:
     # DeepSpeed's launcher puts its own option before the command.
     arguments = [word for word in arguments if not word.startswith("--local_rank=")]
@@ -94,6 +110,7 @@ def dispatch(arguments: list[str]) -> None:
 
         module = "doctor.command" if command == "doctor" else command
         function = _import_from_cli(f"{module}:{command}")
+        rest = _gather_repeated(rest, _REPEATABLE.get(command, ()))
         auto_cli(function, rest, prog=f"lit_sft {command}", parser_mode=PARSER_MODE)
 
 

@@ -27,10 +27,10 @@ class NeedsSmallerBudget(UserError):
 def release_cached_memory(device: torch.device) -> None:
     """Free the memory of a failed pass, whose autograd graph may be held by reference cycles."""
     gc.collect()
-    _empty_cache(device)
+    empty_allocator_cache(device)
 
 
-def _empty_cache(device: torch.device) -> None:
+def empty_allocator_cache(device: torch.device) -> None:
     """Release the freed blocks that the allocator keeps for reuse, which count as used memory."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -50,7 +50,7 @@ def total_memory(device: torch.device, processes: int) -> int:
 
 def free_memory(device: torch.device, processes: int) -> int:
     """The part of `total_memory` that nothing is using."""
-    _empty_cache(device)
+    empty_allocator_cache(device)
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return min(total_memory(device, processes), psutil.virtual_memory().available // processes)

@@ -173,15 +173,15 @@ def load(
     return lm
 
 
-def engine(lm, settings, stop, rows=32, tokens=100_000):
+def engine(lm, settings, rows=32, tokens=100_000, pass_tokens=None):
     device = next(lm.parameters()).device
-    return engine_class(lm, settings)(lm, device, stop, Capacity(rows, tokens, tokens))
+    return engine_class(lm, settings)(lm, device, Capacity(rows, tokens, pass_tokens or tokens))
 
 
 def generate(lm, samples, settings, stop, **capacity):
     """Each sample's new tokens, and the losses of all. A sample's seed is its length."""
-    requests = [Request(sample, settings, seed=len(sample.ids)) for sample in samples]
-    engine(lm, settings, stop, **capacity).run(requests)
+    requests = [Request(sample, settings, len(sample.ids), stop) for sample in samples]
+    engine(lm, settings, **capacity).run(requests)
     return [r.tokens for r in requests], torch.cat([r.losses for r in requests])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from lit_sft.console import log, printable
 from lit_sft.errors import UserError
 from lit_sft.inference.assistant import Assistant
+from lit_sft.models.generation import Generation
 
 
 def chat(
@@ -15,7 +16,9 @@ def chat(
     max_new_tokens: int | None = None,
     precision: str | None = None,
     model: str | None = None,
-    adapter: str | None = None,
+    adapter: str | list[str] | None = None,
+    json_schema: dict | str | None = None,
+    choices: list | None = None,
 ) -> None:
     """Talk to a model. Each line is a turn; /clear forgets the earlier ones, /exit ends.
 
@@ -27,11 +30,17 @@ def chat(
         precision: 32-true, bf16-mixed or 16-mixed.
         model: A base model or an export, in place of a run.
         adapter: A PEFT adapter. By default it is applied to the base model that it names.
+        json_schema: Each answer is JSON that fits this schema or file. By default the run's.
+        choices: Each answer is one of these, as in [good, bad]. By default the run's.
     """
+    if isinstance(adapter, list):
+        raise UserError("chat takes one adapter. `serve --adapter NAME=PATH` takes several.")
+    given = {"max_new_tokens": max_new_tokens, "json_schema": json_schema, "choices": choices}
+    decoding: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    Generation(**decoding)  # refuses a wrong setting before the model is loaded
     assistant = Assistant(
         run, ckpt_path=ckpt_path, precision=precision, model=model, adapter=adapter
     )
-    decoding: dict[str, Any] = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
     history: list[tuple[str, str]] = []
     for line in _lines():
         if line == "/exit":

@@ -1,13 +1,16 @@
-import ipaddress
 import os
 import signal
 import socket
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
-from lit_sft.inference.loaded import LoadedModel, ModelSource
+from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.model_source import ModelSource
+from lit_sft.ops.kernels import KernelChoice
 
 _KEY_VARIABLE = "LIT_SFT_API_KEY"
 
@@ -16,7 +19,7 @@ def serve(
     run: str | None = None,
     ckpt_path: str | None = None,
     model: str | None = None,
-    adapter: str | None = None,
+    adapter: str | list[str] | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | None = None,
@@ -25,6 +28,9 @@ def serve(
     max_batch_size: int | None = None,
     max_queue: int = 256,
     max_body_bytes: int = 1 << 20,
+    allow_hosts: str | list[str] | None = None,
+    allow_origins: str | list[str] | None = None,
+    kernels: KernelChoice | None = None,
 ) -> None:
     """Serve a run's model, a base model, an adapter or an export through OpenAI's API.
 
@@ -33,21 +39,25 @@ def serve(
         ckpt_path: best, last or a file, in place of what the run has last saved.
         model: A base model or an export, in place of a run.
         adapter: A PEFT adapter. By default it is applied to the base model that it names.
+            Repeat it as NAME=PATH to serve several adapters, and their base.
         host: The address to listen on. The default accepts only this machine.
         port: The port to listen on. 0 picks a free one.
         api_key: The key that clients must send. By default LIT_SFT_API_KEY, if that is set.
         name: What clients call the model. By default its folder's name, or its hub name.
+            With NAME=PATH, this names the base.
         precision: 32-true, bf16-mixed or 16-mixed.
         max_batch_size: The most requests to generate together. The default depends on the device.
         max_queue: How many more requests may wait. Further requests get a 503.
         max_body_bytes: The size limit of a request's body.
+        allow_hosts: Other names by which clients reach a server on loopback, as through a proxy.
+        allow_origins: The web pages that may use the server, such as http://localhost:3000.
+        kernels: plain starts sooner, without compiling the decoding step. By default the run's.
     """
     require(
         find_spec("fastapi") and find_spec("uvicorn"),
         "serve needs FastAPI and uvicorn. Install the extra: pip install 'lit_sft[serve]'",
     )
-    import uvicorn
-
+    from lit_sft.inference.server.access import ANY, Access, is_loopback
     from lit_sft.inference.server.app import Api
     from lit_sft.inference.server.worker import Worker
 
@@ -59,27 +69,78 @@ def serve(
         not api_key or (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()),
         "No client could send this API key. Use printable ASCII, with no space at either end.",
     )
+    hosts, origins = _split(allow_hosts), _split(allow_origins)
+    for origin in origins:
+        require(
+            origin == ANY or "://" in origin,
+            f"--allow_origins has {origin}. Give the page's scheme too, as in https://{origin}.",
+        )
     with _bind(host, port) as listener:  # bind first, because loading may take minutes
         address, port = listener.getsockname()[:2]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
+        if not api_key and not is_loopback(address):
             log.warning(
                 f"Anyone who can reach {address} can use this model, as there is no API key. Pass "
                 f"--api_key, or set {_KEY_VARIABLE}."
             )
-        source = ModelSource.resolve(run, ckpt_path, model, adapter)
+        # Other machines know a server by names that it cannot guess.
+        access = Access(
+            api_key, [host, *hosts] if hosts or is_loopback(address) else [ANY], origins
+        )
+        adapters = [adapter] if isinstance(adapter, str) else adapter or []
+        source = _source(run, ckpt_path, model, adapters, name)
+        source = replace(source, kernels=kernels or source.kernels)
         loaded = LoadedModel(source, precision=precision, rows=max_batch_size)
+        loaded.compile()
         with closing(Worker(loaded)) as worker:
-            api = Api(loaded, worker, name or source.name, api_key, max_queue, max_body_bytes)
-            server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off"))
+            api = Api(loaded, worker, access, max_queue, max_body_bytes)
+            server = api.server()
             # uvicorn finishes the open requests, and then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, server.handle_exit)
             listener.listen()
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+            context = min(prompter.context for prompter in api.prompters.values())
             log.info(
-                f"Serving the model {api.name} at {url}/v1, for up to {loaded.capacity.rows} "
-                f"requests together, of up to {api.prompter.context:,} tokens each."
+                f"Serving {', '.join(api.prompters)} at {url}/v1, for up to "
+                f"{loaded.capacity.rows} requests together, of up to {context:,} tokens each."
             )
             server.run([listener])
+
+
+def _split(values: str | list[str] | None) -> list[str]:
+    text = values if isinstance(values, str) else ",".join(values or [])
+    return text.replace(",", " ").split()
+
+
+def _source(
+    run: str | None, ckpt_path: str | None, model: str | None, adapters: list[str], name: str | None
+) -> ModelSource:
+    # A path may itself hold an equals sign, as in logs/rank=8/adapter.
+    named = [each for each in adapters if "=" in each and not Path(each).expanduser().exists()]
+    if not named and len(adapters) <= 1:
+        source = ModelSource.resolve(run, ckpt_path, model, adapters[0] if adapters else None)
+        return replace(source, name=name or source.name)
+    example = " ".join(
+        f"--adapter {each if each in named else f'name{number}={each}'}"
+        for number, each in enumerate(adapters, start=1)
+    )
+    require(named == adapters, f"Several adapters each need a name, as NAME=PATH: {example}")
+    require(
+        not (run or ckpt_path),
+        "--run serves one run alone. To serve a run beside adapters, give --adapter NAME=RUN.",
+    )
+    paths: dict[str, str] = {}
+    for each in adapters:
+        own_name, _, path = each.partition("=")
+        require(own_name and path, f"--adapter {each} lacks a part. Give it as NAME=PATH.")
+        require(own_name not in paths, f"Two adapters are named {own_name}. Rename one.")
+        paths[own_name] = path
+    source = ModelSource.with_adapters(model, paths)
+    source = replace(source, name=name or source.name)
+    require(
+        source.name not in paths,
+        f"The base and an adapter are both named {source.name}. Give the base another with --name.",
+    )
+    return source
 
 
 def _bind(host: str, port: int) -> socket.socket:

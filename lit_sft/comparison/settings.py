@@ -40,6 +40,10 @@ def _of_training(result: Result) -> Settings:
 def _of_evaluation(result: Result) -> Settings:
     stored = result.stored
     settings = flatten({"model": {"generation": stored.get("generation", {})}})
+    if settings:  # results of release 0.2 lack these two keys
+        settings = {
+            f"model.generation.{key}": None for key in ("json_schema", "choices")
+        } | settings
     settings |= _of_metrics(stored.get("metrics"))
     if "objective" in stored:
         settings["model.objective"] = stored["objective"]

@@ -3,7 +3,6 @@
 import copy
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +114,7 @@ def write_generation_config(
 ) -> None:
     """Use the run's decoding settings, so that the model answers as it did when it was scored."""
     config = read_json(name_or_path, "generation_config.json")
-    ours, defaults = asdict(settings), asdict(Generation())
+    ours, defaults = settings.for_transformers(), Generation().for_transformers()
     config = {key: value for key, value in config.items() if key.endswith("_token_id")}
     config |= {key: value for key, value in ours.items() if value != defaults[key]}
     config |= {"max_new_tokens": settings.token_limit, "do_sample": settings.do_sample}

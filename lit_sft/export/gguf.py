@@ -187,6 +187,8 @@ def _add_decoding(writer: GGUFWriter, settings: Generation) -> None:
     """Store the run's decoding settings, because llama.cpp samples by default."""
     if settings.num_beams > 1 or settings.no_repeat_ngram_size:
         log.warning("llama.cpp lacks num_beams and no_repeat_ngram_size, so its answers differ.")
+    if settings.json_schema is not None or settings.choices:
+        log.warning("GGUF cannot hold json_schema or choices. Give them with each request.")
     writer.add_sampling_temp(settings.temperature if settings.do_sample else 0.0)
     writer.add_sampling_top_k(settings.top_k)
     writer.add_sampling_top_p(settings.top_p)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any, overload
 
 import torch
@@ -13,14 +13,39 @@ from lit_sft.data.records.record import BadRecord, Message, Record
 from lit_sft.data.records.values import as_text
 from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError, require
+from lit_sft.inference.constraints.grammar import AnswerForm, may_reason
 from lit_sft.inference.engine import Engine, engine_class
-from lit_sft.inference.loaded import LoadedModel, ModelSource, OptionalPath, read_messages
+from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.model_source import ModelSource, OptionalPath
 from lit_sft.inference.request import Request, record_seed
+from lit_sft.inference.token_bytes import token_text
 from lit_sft.inference.transcript import Transcript
-from lit_sft.models.generation import GREEDY, Generation
+from lit_sft.inference.variant import read_messages
+from lit_sft.models.generation import Generation
 
 Messages = Sequence[Mapping[str, Any]]  # in OpenAI's format
 Prompt = str | Messages
+ByChoice = dict[str, float]
+
+
+@dataclass
+class Token:
+    """A token with its log-probability under the model, before any penalty or constraint."""
+
+    id: int
+    text: str
+    logprob: float
+    top: list["Token"]  # the likeliest tokens at its position
+
+
+@dataclass
+class Completion:
+    """An answer from `Assistant.complete`. Its `tokens` include those of the reasoning."""
+
+    text: str
+    reasoning: str
+    is_cut_off: bool
+    tokens: list[Token]
 
 
 class Assistant:
@@ -47,6 +72,7 @@ class Assistant:
     ) -> None:
         source = ModelSource.resolve(run, ckpt_path, model, adapter)
         self._model = LoadedModel(source, device, precision)
+        (self._variant,) = self._model.variants
         self._engine: Engine | None = None  # kept, so that a dialogue's next turn reuses its cache
         self._lock = threading.RLock()
 
@@ -84,20 +110,60 @@ class Assistant:
             seed: For sampling. By default it is drawn from torch's random numbers.
             decoding: Any of `model.generation`'s keys, in place of the run's.
         """
-        if decoding.get("do_sample") is False:
-            decoding = GREEDY | decoding
-        settings = Generation(**asdict(self._model.settings.generation) | decoding)
-        if isinstance(instruction, Mapping):  # a lone message
-            instruction = [instruction]
-        is_single = isinstance(instruction, str) or _is_messages(instruction)
-        prompts: list[Any] = [instruction] if is_single else list(instruction)
+        completions = self.complete(
+            instruction,
+            input,
+            top_logprobs=None,
+            history=history,
+            system=system,
+            on_text=on_text,
+            on_reasoning=on_reasoning,
+            tools=tools,
+            seed=seed,
+            **decoding,
+        )
+        if isinstance(completions, Completion):
+            return completions.text
+        return [completion.text for completion in completions]
+
+    @overload
+    def complete(self, instruction: Prompt, input: str = "", **options: Any) -> Completion: ...
+    @overload
+    def complete(
+        self, instruction: Sequence[Prompt], input: str = "", **options: Any
+    ) -> list[Completion]: ...
+
+    def complete(
+        self,
+        instruction: Prompt | Sequence[Prompt],
+        input: str = "",
+        *,
+        top_logprobs: int | None = 0,
+        history: Sequence[tuple[str, str]] = (),
+        system: str = "",
+        on_text: Callable[[str], object] | None = None,
+        on_reasoning: Callable[[str], object] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        seed: int | None = None,
+        **decoding: Any,
+    ) -> Completion | list[Completion]:
+        """Like `generate`, but an answer comes with its reasoning and its log-probabilities.
+
+        Args:
+            top_logprobs: How many of the likeliest tokens to give at each position. With None, no
+                log-probabilities are computed.
+        """
+        settings = self._variant.settings.generation.changed(**decoding)
+        if top_logprobs is not None:
+            size = self._variant.encoder.vocabulary
+            require(0 <= top_logprobs <= size, f"top_logprobs must be from 0 to {size}.")
+            require(settings.num_beams == 1, "Beams have no log-probabilities. Pass num_beams=1.")
+        prompts = self._prompts(instruction, input, history, system, tools, settings)
         streams = bool(on_text or on_reasoning)
         require(
-            is_single or not streams,
+            _is_single(instruction) or not streams,
             "on_text and on_reasoning need a single prompt. Give only one.",
         )
-        if seed is None:
-            seed = int(torch.randint(2**32, ())) if settings.do_sample else 0
 
         def on_piece(piece: Reply) -> None:
             if on_reasoning and piece.reasoning:
@@ -105,46 +171,140 @@ class Assistant:
             if on_text and piece.text:
                 on_text(piece.text)
 
+        done = self._complete(prompts, settings, seed, top_logprobs, on_piece if streams else None)
+        return done[0] if _is_single(instruction) else done
+
+    @overload
+    def probabilities(self, instruction: Prompt, input: str = "", **options: Any) -> ByChoice: ...
+    @overload
+    def probabilities(
+        self, instruction: Sequence[Prompt], input: str = "", **options: Any
+    ) -> list[ByChoice]: ...
+
+    def probabilities(
+        self,
+        instruction: Prompt | Sequence[Prompt],
+        input: str = "",
+        *,
+        history: Sequence[tuple[str, str]] = (),
+        system: str = "",
+        seed: int | None = None,
+        **decoding: Any,
+    ) -> ByChoice | list[ByChoice]:
+        """The probability of each of `choices` as the entire answer, given that it is one of them.
+
+        The arguments are `generate`'s. A model that reasons writes its reasoning first.
+        """
+        variant = self._variant
+        settings = variant.settings.generation.changed(**decoding)
+        choices, thinks = settings.choices or [], variant.settings.thinks
+        require(choices, "probabilities needs the possible answers. Pass choices=[...].")
+        prompts = self._prompts(instruction, input, history, system, (), settings)
+        reasonings = [""] * len(prompts)
+        if any(may_reason(variant.format, sample.ids, thinks) for _, sample in prompts):
+            reasonings = [each.reasoning for each in self._complete(prompts, settings, seed)]
+
+        def with_answer(record: Record, choice: str, reasoning: str) -> Sample:
+            """The sequence that training would make of this answer, with its end token."""
+            answer = Message("assistant", choice, reasoning=reasoning, learned=True)
+            *_, last = variant.format.answers(Record((*record.messages[:-1], answer)), thinks)
+            require(
+                len(last.inputs) <= self._model.context,
+                f"With the choice {choice[:80]!r}, a prompt is past the context. Shorten it.",
+            )
+            return last
+
+        requests = [
+            variant.request(with_answer(record, choice, reasoning), settings, 0, only_scores=True)
+            for (record, _), reasoning in zip(prompts, reasonings, strict=True)
+            for choice in choices
+        ]
+        self._run(requests, settings)
+        logprobs = torch.tensor([-request.losses.double().sum() for request in requests])
+        rows = logprobs.view(-1, len(choices)).softmax(1).tolist()
+        results = [dict(zip(choices, row, strict=True)) for row in rows]
+        return results[0] if _is_single(instruction) else results
+
+    def _prompts(
+        self,
+        instruction: Any,
+        input_text: str,
+        history: Sequence[tuple[str, str]],
+        system: str,
+        tools: Sequence[Mapping[str, Any]],
+        settings: Generation,
+    ) -> list[tuple[Record, Sample]]:
+        """Each prompt's record and tokens, cut to fit the model's context."""
+        if isinstance(instruction, Mapping):  # a lone message
+            instruction = [instruction]
         earlier = [Message("system", system)]
         for question, answer in history:
             earlier += [Message("user", question), Message.answer(answer)]
-        transcripts = []
-        for index, prompt in enumerate(prompts):
+        is_single, prompts = _is_single(instruction), []
+        for index, prompt in enumerate([instruction] if is_single else instruction):
             name = "The prompt" if is_single else f"Prompt {index}"
             try:
-                record = self._model.record(earlier + _messages(prompt, input), list(tools))
-                sample = self._fit_to_context(record, settings, name)
+                record = self._variant.record(earlier + _messages(prompt, input_text), list(tools))
+                prompts.append(self._fit_to_context(record, settings, name))
             except BadRecord as error:
                 raise UserError(f"{name} cannot be made: {error.message}.") from error
-            request = Request(sample, settings, record_seed(seed, index))
-            transcripts.append(
-                Transcript(self._model.format, request, on_piece if streams else None)
-            )
+        return prompts
+
+    def _complete(
+        self,
+        prompts: list[tuple[Record, Sample]],
+        settings: Generation,
+        seed: int | None,
+        top_logprobs: int | None = None,
+        on_piece: Callable[[Reply], object] | None = None,
+    ) -> list[Completion]:
+        variant, transcripts = self._variant, []
+        if seed is None:
+            seed = int(torch.randint(2**32, ())) if settings.do_sample else 0
+        for index, (record, sample) in enumerate(prompts):
+            request = variant.request(sample, settings, record_seed(seed, index))
+            request.top_logprobs = top_logprobs
+            if settings.num_beams == 1:
+                form, thinks = AnswerForm.of(settings, record.tools), variant.settings.thinks
+                request.constraint = variant.constrainer.constraint(form, sample.ids, thinks)
+            transcripts.append(Transcript(variant.format, request, on_piece))
 
         self._run([transcript.request for transcript in transcripts], settings)
-        answers = [transcript.finish().text for transcript in transcripts]
         if cut_off := [t.request for t in transcripts if t.request.finish_reason == "length"]:
             log.warning(
                 f"{len(cut_off):,} answer(s) were cut off after {cut_off[0].max_tokens:,} tokens. "
                 "A larger max_new_tokens allows more, up to the model's context."
             )
-        return answers[0] if is_single else answers
+        return list(map(self._completion, transcripts))
 
-    def _fit_to_context(self, record: Record, settings: Generation, name: str) -> Sample:
-        model = self._model
-        max_prompt = model.context - min(settings.token_limit, model.context // 4)
-        fitted = model.encoder.prompt(record, max_prompt, model.settings.thinks)
+    def _completion(self, transcript: Transcript) -> Completion:
+        def text(token: int) -> str:
+            return token_text(self._variant.constrainer.token_bytes[token])
+
+        reply, request = transcript.finish(), transcript.request
+        tokens = [
+            Token(token, text(token), logprob, [Token(i, text(i), own, []) for i, own in top])
+            for token, logprob, top in request.scores[: len(request.tokens)]
+        ]
+        return Completion(reply.text, reply.reasoning, request.finish_reason == "length", tokens)
+
+    def _fit_to_context(
+        self, record: Record, settings: Generation, name: str
+    ) -> tuple[Record, Sample]:
+        variant, context = self._variant, self._model.context
+        max_prompt = context - min(settings.token_limit, context // 4)
+        fitted = variant.encoder.prompt(record, max_prompt, variant.settings.thinks)
         if fitted is None:
             raise UserError(
                 f"{name} is over {max_prompt} tokens even with its text cut. Shorten it."
             )
         truncated, sample = fitted
-        model.encoder.check_ids([sample.ids], name)
+        variant.encoder.check_ids([sample.ids], name)
         if truncated is not record:
             log.warning(
                 f"{name} was cut to {max_prompt} tokens: old turns first, then the question."
             )
-        return sample
+        return fitted
 
     def _run(self, requests: list[Request], settings: Generation) -> None:
         with self._lock:
@@ -154,6 +314,10 @@ class Assistant:
                 engine = self._model.new_engine(settings)
             engine.run(requests)
             self._engine = engine
+
+
+def _is_single(prompts: Any) -> bool:
+    return isinstance(prompts, str | Mapping) or _is_messages(prompts)
 
 
 def _is_messages(value: Any) -> bool:

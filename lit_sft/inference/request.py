@@ -1,8 +1,8 @@
 """A request: one prompt, its settings, and the answer that an engine generates for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,23 +11,57 @@ from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
 from lit_sft.models.generation import Generation
 
-# "stop" means that the model produced a stop token, and "length" that it reached `max_tokens`.
+# "stop" means that the answer is complete, and "length" that it has reached `max_tokens`.
 FinishReason = Literal["stop", "length", "cancelled"]
 _SEED_STRIDE = 2654435761  # large, so that nearby job seeds give their records different seeds
 
 
+class ScoredToken(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens at its position, with their own
+
+    def with_top(self, count: int) -> "ScoredToken":
+        return self._replace(top=self.top[:count])
+
+
+class Constraint(Protocol):
+    """Limits one answer to the tokens that keep it in a required form."""
+
+    def forbidden(self) -> Tensor:
+        """A boolean for each token of the vocabulary, on the host."""
+
+    def advance(self, token: int) -> bool:
+        """Take the answer's next token, and return whether the answer can grow no further."""
+
+    def check_complete(self) -> None:
+        """For an answer that has stopped: raise if the form could not be kept to its end."""
+
+
 @dataclass(eq=False)
 class Request:
-    sample: Sample  # the prompt; reference answers in it are used only to compute `losses`
+    sample: Sample  # the prompt; its labelled tokens, such as a reference answer, are scored
     settings: Generation
     seed: int = 0
+    stop: Sequence[int] = ()  # the tokens that end the answer
+    adapter: int = 0  # for a model with several adapters, where 0 is the base
+    constraint: Constraint | None = None
+    # OpenAI's changes to the logits. Its penalties count only the answer's tokens.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    top_logprobs: int | None = None  # a number asks for scores, with that many alternatives each
+    only_scores: bool = False  # whether to score the labelled tokens, and generate nothing
     on_token: Callable[[], object] | None = None  # called after `tokens` has grown
 
     # The engine sets these fields.
     max_tokens: int = 0  # the limit on new tokens, given the settings and the model's context
     tokens: list[int] = field(default_factory=list)  # without the stop token
-    losses: Tensor = field(default_factory=lambda: torch.zeros(0))
+    scores: list[ScoredToken] = field(default_factory=list)  # of `tokens`, and of the stop token
+    losses: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the labelled tokens
+    prompt_scores: list[ScoredToken] = field(default_factory=list)  # of those tokens too
     finish_reason: FinishReason | None = None
+    has_stop_token: bool = False
 
     @property
     def prompt(self) -> list[int]:
@@ -46,15 +80,27 @@ class Request:
         """Any thread may call this. The engine drops the request at its next step."""
         self.finish_reason = self.finish_reason or "cancelled"
 
-    def add_token(self, token: int, stop: list[int]) -> None:
+    def forget_unfinished_scores(self) -> None:
+        """Call this before each attempt to prefill the prompt."""
+        if not self.tokens:
+            self.losses, self.prompt_scores = torch.zeros(0), []
+
+    def add_token(self, token: int, score: ScoredToken | None = None) -> None:
         """Record the model's next token, and finish the request at a stop token or the limit."""
         if self.finish_reason:
             return
-        if token in stop:
-            self.finish_reason = "stop"
+        if self.only_scores:
+            self.finish_reason = "length"
+            return
+        if score and self.top_logprobs is not None:
+            self.scores.append(score.with_top(self.top_logprobs))
+        if token in self.stop:
+            self.finish_reason, self.has_stop_token = "stop", True
             return
         self.tokens.append(token)
-        if len(self.tokens) >= self.max_tokens:
+        if self.constraint and self.constraint.advance(token):
+            self.finish_reason = "stop"  # this saves the pass that would give the stop token
+        elif len(self.tokens) >= self.max_tokens:
             self.finish_reason = "length"
         if self.on_token:
             self.on_token()

@@ -37,6 +37,8 @@ class Transcript:
     def finish(self) -> Reply:
         """Send the last piece and return the entire reply, once the request has finished."""
         self.request.on_token = None  # breaks the reference cycle
+        if self.request.constraint and self.request.finish_reason == "stop":
+            self.request.constraint.check_complete()
         reply = self._until_stop(self._read())
         self._send(reply)
         return reply

@@ -1,12 +1,17 @@
 """The settings for generating text."""
 
-from dataclasses import dataclass
-from typing import Literal
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
 
 from lit_sft.errors import at_least, require
+from lit_sft.models.json_schema import MAX_SCHEMA_CHARACTERS, Schema, check_schema
+from lit_sft.parsing import read_json
 
 # Switches sampling off. `Generation` then refuses any sampling setting that is not neutral.
 GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+UNCONSTRAINED = {"json_schema": None, "choices": None}
 TOKENS_WITHOUT_DATA = 512  # the value of `max_new_tokens: auto` when there are no reference answers
 
 
@@ -24,6 +29,8 @@ class Generation:
         length_penalty: For beam search.
         repetition_penalty: 1 is none.
         no_repeat_ngram_size: 0 is none.
+        json_schema: Each answer is JSON that fits this schema. Give the schema, or its file.
+        choices: Each answer is one of these texts.
     """
 
     max_new_tokens: int | Literal["auto"] = "auto"
@@ -35,6 +42,9 @@ class Generation:
     length_penalty: float = 1.0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    # Given `Any` in these types, the command line's parser would read each text as YAML again.
+    json_schema: dict | str | None = None
+    choices: list | None = None
 
     def __post_init__(self) -> None:
         key = "model.generation"
@@ -48,8 +58,68 @@ class Generation:
             self.do_sample or (self.temperature, self.top_k, self.top_p) == (1, 0, 1),
             f"temperature, top_k and top_p need sampling. Add --{key}.do_sample true.",
         )
+        if self.json_schema is not None:
+            self.json_schema = inline_schema_file(self.json_schema)
+            check_schema(self.json_schema, f"{key}.json_schema")
+        if self.choices is not None:
+            _check_choices(self.choices, f"{key}.choices")
+            self.choices = list(dict.fromkeys(self.choices))
+        forms = [name for name in UNCONSTRAINED if getattr(self, name) is not None]
+        require(len(forms) < 2, f"{key} has json_schema and choices. Set one of them to null.")
+        for name in forms:
+            require(self.num_beams == 1, f"Beams cannot keep to {name}. Set {key}.num_beams to 1.")
+
+    def changed(self, **changes: Any) -> "Generation":
+        """A copy, without the settings that the changes would contradict."""
+        if changes.get("do_sample") is False:
+            changes = GREEDY | changes
+        if any(changes.get(name) is not None for name in UNCONSTRAINED):
+            changes = UNCONSTRAINED | changes
+        return replace(self, **changes)
+
+    def for_transformers(self) -> dict[str, Any]:
+        """The settings that transformers' `GenerationConfig` has too."""
+        return {key: value for key, value in asdict(self).items() if key not in UNCONSTRAINED}
+
+    @property
+    def schema(self) -> Schema | None:
+        """`json_schema`, which is never a file name once the settings are constructed."""
+        return self.json_schema if isinstance(self.json_schema, dict) else None
 
     @property
     def token_limit(self) -> int:
         """`max_new_tokens` as a number. A job with data resolves auto before reading this."""
         return TOKENS_WITHOUT_DATA if self.max_new_tokens == "auto" else self.max_new_tokens
+
+
+def inline_schema_file(json_schema: Any) -> Any:
+    """If this value of `json_schema` names a file, replace it with the file's schema."""
+    if not isinstance(json_schema, str | os.PathLike):
+        return json_schema
+    path = Path(json_schema).expanduser()
+    require(
+        os.path.isfile(path),  # noqa: PTH113  (Path.is_file raises if the text is too long)
+        f"model.generation.json_schema: there is no file {str(json_schema)[:80]}. Give a JSON "
+        "file, or the schema itself.",
+    )
+    return read_json(path, "Correct it")
+
+
+def _check_choices(choices: Any, key: str) -> None:
+    require(isinstance(choices, list | tuple) and choices, f"{key} must be a list, such as [a, b].")
+    for choice in choices:
+        require(
+            isinstance(choice, str),
+            f"{key} has {choice!r}, which is not text. YAML takes yes, no and digits for other "
+            """values, so put each choice in quotes, as in '["yes", "no"]'.""",
+        )
+        require(
+            choice and choice == choice.strip(),
+            f"{key} has {choice!r}, but an answer is never empty and has no white space at either "
+            "end. Correct it.",
+        )
+    size = sum(map(len, choices))
+    require(
+        size <= MAX_SCHEMA_CHARACTERS,
+        f"{key} has {size:,} characters, and the limit is {MAX_SCHEMA_CHARACTERS:,}. Give fewer.",
+    )

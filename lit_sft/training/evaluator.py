@@ -14,11 +14,14 @@ from torchmetrics import MetricCollection
 
 from lit_sft.data.batches.loaders import EvalBatch
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.sample import IGNORE
+from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.inference.constraints.grammar import AnswerForm
+from lit_sft.inference.constraints.matcher import Constrainer
 from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
 from lit_sft.metrics.scoring import Scorer, Scores
+from lit_sft.models.pretrained.source import stop_tokens, vocabulary_size
 from lit_sft.parallel import collectives
 from lit_sft.parallel.message_queue import MessageQueue
 from lit_sft.training.criterion import Criterion, mean_scores
@@ -107,6 +110,9 @@ class Evaluator:
         self._saved = {prediction.index: prediction for prediction in saved}
         self._relay = _Relay(job, strategy, journal) if journal else None
         self._engine = plan.make_engine(job.settings.generation)
+        self._stop = stop_tokens(job.spec.source, job.data.format.eos_id)
+        size = vocabulary_size(learner.lm.config)
+        self._constrainer = Constrainer(job.data.format, size, self._stop)
         if plan.budget.gathers_to_generate:
             learner.parallelism.keep_gathered(learner.lm, True)
         self.predictions: list[Prediction] = []  # this rank's, until `exchange` adds the others'
@@ -122,7 +128,7 @@ class Evaluator:
 
         The last step also returns those of the other ranks, so that each rank gets all.
         """
-        engine, job = self._engine, self._job
+        engine = self._engine
         finished = [self._saved[index] for index in batch.references if index in self._saved]
         new = {index: text for index, text in batch.references.items() if index not in self._saved}
         self._references |= new
@@ -130,8 +136,7 @@ class Evaluator:
         finished += self._save(self._prediction(i, None) for i in new if i not in batch.prompts)
         for index, sample in batch.prompts.items():
             if index in new:
-                seed = record_seed(job.data.seed, index)
-                request = Request(sample, job.settings.generation, seed)
+                request = self._request(index, sample)
                 self._indices[request] = index
                 engine.add(request)
 
@@ -176,6 +181,13 @@ class Evaluator:
                 scores["perplexity"] = math.exp(min(_mean_loss(raw_text), _LARGEST_EXPONENT))
         scores |= mean_scores(p.scores for p in sorted(self.predictions, key=lambda p: p.index))
         return EvaluationResult(parallelism.strategy.broadcast(scores), scorer)
+
+    def _request(self, index: int, sample: Sample) -> Request:
+        data, settings = self._job.data, self._job.settings.generation
+        request = Request(sample, settings, record_seed(data.seed, index), self._stop)
+        form = AnswerForm.of(settings)
+        request.constraint = self._constrainer.constraint(form, request.prompt, data.thinks)
+        return request
 
     def _save(self, finished: Iterable[Prediction]) -> list[Prediction]:
         predictions = list(finished)

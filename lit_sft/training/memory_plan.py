@@ -28,7 +28,6 @@ from lit_sft.memory.tracing import Tracer
 from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
-from lit_sft.models.pretrained.source import stop_tokens
 from lit_sft.parallel import collectives
 from lit_sft.training import preflight
 from lit_sft.training.job import Job
@@ -128,12 +127,11 @@ class MemoryPlan:
         return self.capacity.pass_tokens if self._learner.lm.can_be_padded else 0
 
     def make_engine(self, generation: Generation) -> Engine:
-        job, lm, parallelism = self._job, self._learner.lm, self._learner.parallelism
+        lm, parallelism = self._learner.lm, self._learner.parallelism
         any_rank = partial(collectives.any_rank, parallelism.strategy)
         return engine_class(lm, generation)(
             lm,
             parallelism.device,
-            stop_tokens(job.spec.source, job.data.format.eos_id),
             self.capacity,
             any_rank if parallelism.in_lockstep else None,
             parallelism.generates_alone,

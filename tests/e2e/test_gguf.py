@@ -17,7 +17,7 @@ from lit_sft import Assistant, Generation, Lora
 from lit_sft.cli.doctor.processes import reserved_port
 from lit_sft.cli.export import export
 from lit_sft.data.batches.packing import pack
-from lit_sft.inference.loaded import read_messages
+from lit_sft.inference.variant import read_messages
 from tests import tiny
 from tests.launching import until
 from tests.python_job import PythonJob

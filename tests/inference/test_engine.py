@@ -1,7 +1,6 @@
 """Each request gets what transformers gives it alone, whatever else the engine is doing."""
 
 import random
-from dataclasses import asdict
 from itertools import count
 
 import pytest
@@ -39,7 +38,7 @@ def samples(number):
 
 
 def by_transformers(model, request):
-    options = asdict(request.settings)
+    options = request.settings.for_transformers()
     if not request.settings.do_sample:
         del options["top_k"]
     options["repetition_penalty"] = float(options["repetition_penalty"])
@@ -57,9 +56,9 @@ def test_text_and_loss_under_any_capacity(models, tmp_path, name):
     lm, plain = tiny.load(path).eval(), AutoModelForCausalLM.from_pretrained(path, dtype="float32")
     given = samples(8 if lm.why_unpacked else 24)
     wanted = None
-    for capacity in ({"rows": 1}, {"rows": 5}, {"tokens": 400}, {}):
-        requests = [Request(s, SETTINGS[n % 4], seed=n) for n, s in enumerate(given)]
-        tiny.engine(lm, SETTINGS[0], STOP, **capacity).run(requests)
+    for capacity in ({"rows": 1}, {"rows": 5}, {"tokens": 200, "pass_tokens": 33}, {}):
+        requests = [Request(s, SETTINGS[n % 4], n, STOP) for n, s in enumerate(given)]
+        tiny.engine(lm, SETTINGS[0], **capacity).run(requests)
         wanted = wanted or [by_transformers(plain, request) for request in requests]
         assert [request.tokens for request in requests] == wanted
         losses = torch.cat([request.losses for request in requests])
@@ -71,18 +70,18 @@ def test_text_and_loss_under_any_capacity(models, tmp_path, name):
 def test_beams(models, do_sample):
     lm, plain = tiny.load(models["llama"]), AutoModelForCausalLM.from_pretrained(models["llama"])
     settings = Generation(6, do_sample, num_beams=2, repetition_penalty=1.5)
-    requests = [Request(sample, settings, seed=n) for n, sample in enumerate(samples(5))]
+    requests = [Request(sample, settings, n, STOP) for n, sample in enumerate(samples(5))]
     state = torch.get_rng_state()
-    tiny.engine(lm, settings, STOP).run(requests)
+    tiny.engine(lm, settings).run(requests)
     assert torch.equal(state, torch.get_rng_state())
     assert [r.tokens for r in requests] == [by_transformers(plain, r) for r in requests]
 
 
 def test_beams_end_when_all_their_clients_have_left(models):
     lm, settings = tiny.load(models["llama"]), Generation(50, num_beams=2)
-    shapes, request = passes_of(lm), Request(tiny.sample([5], []), settings)
+    shapes, request = passes_of(lm), Request(tiny.sample([5], []), settings, stop=[1])
     lm.head.register_forward_hook(lambda *_: request.cancel())
-    tiny.engine(lm, settings, [1]).run([request])
+    tiny.engine(lm, settings).run([request])
     assert len(shapes) == 1
 
 
@@ -98,35 +97,87 @@ def test_a_request_joins_when_another_has_finished(models):
     lm = tiny.load(models["llama"])
     shapes = passes_of(lm)
     requests = [Request(tiny.sample([n] * 4, []), Generation(n)) for n in (9, 3, 4)]
-    tiny.engine(lm, Generation(), [], rows=2).run(requests)
+    tiny.engine(lm, Generation(), rows=2).run(requests)
     assert shapes == [[1, 8], *[[2, 1]] * 2, [1, 4], *[[2, 1]] * 3, *[[1, 1]] * 3]
 
 
 def test_a_prefix_is_computed_once_also_after_its_request_has_finished(models):
     lm, system = tiny.load(models["13b"]), list(range(3, 103))
-    shapes, engine = passes_of(lm), tiny.engine(lm, Generation(), [], rows=2)
+    shapes, engine = passes_of(lm), tiny.engine(lm, Generation(), rows=2)
     requests = [Request(tiny.sample([*system, n, n], []), Generation(n)) for n in (5, 3, 4)]
     engine.run(requests)
     first = requests[2]
     engine.run([Request(tiny.sample([*first.prompt, *first.tokens, 6], []), Generation(1))])
-    assert [tokens for _, tokens in shapes if tokens > 1] == [104, 2, 2]
+    # Only full pages are shared, which here hold the first 96 tokens.
+    assert [tokens for _, tokens in shapes if tokens > 1] == [104, 102 - 96, 107 - 96]
 
 
-def test_the_cache_stays_within_its_capacity(models):
-    engine = tiny.engine(tiny.load(models["llama"]), Generation(), [], tokens=600)
-    for sample in samples(30):
-        engine.add(Request(sample, Generation(random.Random(len(sample.ids)).choice([2, 90]))))
-    sizes, rows = set(), set()
-    while engine.is_busy():
-        engine.step()
-        sizes.add(engine._cache.ids.size)
-        rows.add(len(engine.running))
-    assert max(rows) > 3
-    assert max(sizes) <= 600 + 16 * max(rows)  # a row's length is rounded up
+def test_a_long_prompt_is_prefilled_in_chunks_between_decoding_steps(models):
+    lm = tiny.load(models["13b"])
+    engine = tiny.engine(lm, Generation(), pass_tokens=40)
+    engine.add(Request(tiny.sample([5] * 3, []), Generation(6)))
+    engine.step()
+    shapes = passes_of(lm)
+    engine.run([Request(tiny.sample(list(range(3, 103)), []), Generation(2))])
+    assert shapes == [[1, 1], [1, 40], [1, 1], [1, 40], [1, 1], [1, 20], [2, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("name", ["13b", "llama", "qwen3_5_text"])
+def test_log_probabilities_are_those_of_transformers(models, tmp_path, name):
+    path = models.get(name) or families.make(name, tmp_path)
+    lm, plain = tiny.load(path).eval(), AutoModelForCausalLM.from_pretrained(path, dtype="float32")
+    prompts = [sample.ids[: sample.prompt_length] for sample in samples(6)]
+    requests = [
+        Request(tiny.sample(ids[:1], ids[1:]), SETTINGS[3], n, STOP, top_logprobs=n)
+        for n, ids in enumerate(prompts)
+    ]
+    for request in requests:  # the entire prompt is scored, and then continued
+        request.sample.prompt_length = len(request.sample.ids)
+    tiny.engine(lm, SETTINGS[0], pass_tokens=33).run(requests)
+    for request in requests:
+        scores = request.prompt_scores + request.scores
+        ids = request.prompt[:1] + [each.token for each in scores]
+        assert ids[: len(request.all_tokens)] == request.all_tokens
+        wanted = plain(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+        for each, row in zip(scores, wanted, strict=True):
+            best = row.topk(request.top_logprobs)
+            assert [token for token, _ in each.top] == best.indices.tolist()
+            ours = [each.logprob, *(logprob for _, logprob in each.top)]
+            assert ours == pytest.approx([row[each.token].item(), *best.values.tolist()], abs=1e-4)
+
+
+def test_the_bias_and_both_penalties_follow_openais_formula(models):
+    lm, plain = tiny.load(models["llama"]), AutoModelForCausalLM.from_pretrained(models["llama"])
+    changes = {"logit_bias": {9: 9.0, 11: 8.0}, "frequency_penalty": 0.9, "presence_penalty": 1.5}
+    request = Request(tiny.sample([9, 9, 5], []), Generation(25), **changes)
+    tiny.engine(lm, Generation()).run([request])
+    wanted = []
+    for _ in range(25):
+        logits = plain(torch.tensor([[9, 9, 5, *wanted]])).logits[0, -1]
+        counts = torch.tensor(wanted, dtype=torch.long).bincount(minlength=len(logits))
+        logits[[9, 11]] += torch.tensor([9.0, 8.0])
+        wanted.append(int((logits - 0.9 * counts - 1.5 * (counts > 0)).argmax()))
+    assert request.tokens == wanted
+    assert 2 < wanted.count(9) < 15
+
+
+def test_an_unpacked_model_writes_long_answers_in_rounds(tmp_path, monkeypatch):
+    lm = tiny.load(families.make("qwen3_5_text", tmp_path)).eval()
+    wanted, requests = (
+        [Request(s, Generation(9 + n, True), n, [1]) for n, s in enumerate(samples(3))]
+        for _ in range(2)
+    )
+    tiny.engine(lm, Generation()).run(wanted)
+    monkeypatch.setattr("lit_sft.inference.engine.by_transformers._ROUND_TOKENS", 4)
+    shapes = passes_of(lm)
+    tiny.engine(lm, Generation()).run(requests)
+    assert [r.tokens for r in requests] == [r.tokens for r in wanted]
+    torch.testing.assert_close([r.losses for r in requests], [r.losses for r in wanted])
+    assert [3, 1] in shapes  # their limits differ, and yet they run together
 
 
 def test_a_cancelled_request_leaves_whether_it_runs_or_waits(models):
-    engine = tiny.engine(tiny.load(models["llama"]), Generation(), [], rows=1)
+    engine = tiny.engine(tiny.load(models["llama"]), Generation(), rows=1)
     running, waiting, last = (Request(tiny.sample([5], []), Generation(9)) for _ in range(3))
     for request in (running, waiting, last):
         engine.add(request)
@@ -160,14 +211,14 @@ def test_when_memory_runs_out_fewer_requests_give_the_same_texts(models, tmp_pat
     lm = tiny.load(models.get(name) or families.make(name, tmp_path)).eval()
     given = samples(8)
     wanted, requests = (
-        [Request(s, SETTINGS[n % 3], seed=n) for n, s in enumerate(given)] for _ in range(2)
+        [Request(s, SETTINGS[n % 3], n, STOP) for n, s in enumerate(given)] for _ in range(2)
     )
-    tiny.engine(lm, SETTINGS[0], STOP).run(wanted)
+    tiny.engine(lm, SETTINGS[0]).run(wanted)
     calls = count(1)  # the first pass fails, and some in the middle of the answers
     run_out_of_memory(lm.head if part == "head" else lm.layers[1], lambda _: next(calls) in FAILING)
-    engine = tiny.engine(lm, SETTINGS[0], STOP)
+    engine = tiny.engine(lm, SETTINGS[0])
     engine.run(requests)
-    assert engine.capacity.rows < 8
+    assert engine.capacity != tiny.engine(lm, SETTINGS[0]).capacity
     assert [request.tokens for request in requests] == [request.tokens for request in wanted]
     torch.testing.assert_close([r.losses for r in requests], [r.losses for r in wanted])
 
@@ -190,18 +241,25 @@ def test_a_draw_that_ran_out_of_memory_is_made_again_alike(models, monkeypatch):
 def test_a_request_that_cannot_fit_alone_fails_alone(models):
     lm = tiny.load(models["llama"]).eval()
     requests = [Request(tiny.sample([5 + n] * n, []), Generation(4)) for n in (3, 90, 4)]
-    run_out_of_memory(lm.layers[0], lambda hidden: hidden.size(1) > 50)
-    engine = tiny.engine(lm, Generation(4), [])
+    run_out_of_memory(lm.model.get_input_embeddings(), lambda ids: (ids == 95).sum() > 1)
+    engine = tiny.engine(lm, Generation(4))
     with pytest.raises(RequestTooLarge, match="one prompt of 90 tokens"):
         engine.run(requests)
     engine.run([])
     assert [len(request.tokens) for request in requests] == [4, 0, 4]
 
 
+def test_a_prompt_that_does_not_fit_one_pass_takes_smaller_chunks(models):
+    lm, given = tiny.load(models["llama"]).eval(), [tiny.sample(list(range(3, 153)), [9, 2])]
+    wanted = tiny.generate(lm, given, Generation(4), [])
+    run_out_of_memory(lm.layers[0], lambda hidden: hidden.size(1) > 50)
+    torch.testing.assert_close(tiny.generate(lm, given, Generation(4), []), wanted)
+
+
 def test_scoring_splits_a_pack_that_does_not_fit(models):
     lm = tiny.load(models["llama"]).eval()
     given = [tiny.sample([5 + n] * 20, [9] * n + [2]) for n in range(5)]
-    engine = tiny.engine(lm, Generation(4), [])
+    engine = tiny.engine(lm, Generation(4))
     wanted = engine.losses(given)
     run_out_of_memory(lm.layers[0], lambda hidden: hidden.size(1) > 50)
     torch.testing.assert_close(engine.losses(given), wanted)

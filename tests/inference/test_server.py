@@ -1,8 +1,6 @@
 """The real server, on loopback, with OpenAI's own client."""
 
 import asyncio
-import http.client
-import json
 import os
 import signal
 import socket
@@ -16,19 +14,20 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_sft import Assistant, Generation
-from lit_sft.inference.loaded import LoadedModel, ModelSource
+from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.model_source import ModelSource
 from lit_sft.inference.request import Request
 from lit_sft.inference.server.prompts import Prompter
 from lit_sft.inference.server.protocol import ApiError, ChatBody
 from lit_sft.inference.server.worker import Job, Worker
 from lit_sft.inference.transcript import Transcript
 from tests import tiny
+from tests.inference.clients import KEY, answer, ask, client_of, send, streamed
 from tests.inference.conftest import CALL, QUESTIONS, TOOL
 from tests.inference.test_engine import run_out_of_memory
 from tests.launching import until
 
 pytestmark = pytest.mark.e2e
-KEY = "12345"
 
 
 @pytest.fixture(scope="module")
@@ -37,42 +36,9 @@ def server(learned):
         yield server
 
 
-def client_of(server, key=KEY):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=60, http_client=direct
-    )
-
-
 @pytest.fixture(scope="module")
 def client(server):
     return client_of(server)
-
-
-def ask(client, text, model="run", **options):
-    messages = tiny.say(("user", text)) if isinstance(text, str) else text
-    return client.chat.completions.create(model=model, messages=messages, **options)
-
-
-def answer(client, text, **options):
-    return ask(client, text, **options).choices[0].message.content
-
-
-def streamed(client, text, **options):
-    """The text, the reasoning and the finish reason."""
-    choices = [chunk.choices[0] for chunk in ask(client, text, stream=True, **options)]
-    parts = ("content", "reasoning_content")
-    texts = ["".join(getattr(c.delta, part, None) or "" for c in choices) for part in parts]
-    assert not any(choice.finish_reason for choice in choices[:-1])
-    return *texts, choices[-1].finish_reason
-
-
-def send(server, body=None, path="/v1/chat/completions"):
-    """Without the client, which would not send what is malformed."""
-    with closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as own:
-        own.request("POST" if body else "GET", path, body, {"Authorization": f"Bearer {KEY}"})
-        response = own.getresponse()
-        return response.status, json.loads(response.read())
 
 
 def load(server):
@@ -80,7 +46,9 @@ def load(server):
     return health["running"], health["waiting"]
 
 
-def test_complete_and_streamed_answers_are_those_of_predict(learned, client):
+def test_complete_and_streamed_answers_are_those_of_predict(learned, server, client):
+    assert "Compiling the decoding step" in server.log.read_text()
+    assert "slower" not in server.log.read_text()
     lines = learned.predictions("predicted")
     assert (lines[0]["reasoning"], lines[0]["predict"]) == ("trains", "at noon 雨 stops")
     for line in lines[:6]:
@@ -146,11 +114,12 @@ def test_a_clients_text_is_never_a_special_token(client):
 
 
 REFUSED = {
-    "n": 2,
-    "frequency_penalty": 0.5,
-    "logprobs": True,
-    "logit_bias": {"5": 1},
-    "response_format": {"type": "json_object"},
+    "n": 0,
+    "frequency_penalty": 3,
+    "top_logprobs": 21,
+    "logit_bias": {"5000": 1},
+    "min_p": 0.1,
+    "response_format": {"type": "json_schema"},
     "tool_choice": "required",
     "reasoning_effort": "high",
     "temperature": -1,
@@ -187,8 +156,9 @@ def test_what_the_template_drops_is_refused_without_advice_for_fit(models):
     forgetful = tiny.CHATML.replace("in messages", "in messages[:6] + messages[7:]")
     source.settings = replace(source.settings, chat_template=forgetful)
     body = ChatBody(messages=tiny.say(*[("user", "rain"), ("assistant", "stops")] * 5)[:-1])
+    model = LoadedModel(source, "cpu")
     with pytest.raises(ApiError, match=r"drops .* Change the record to suit it\.$"):
-        Prompter(LoadedModel(source, "cpu")).transcript(body, None)
+        Prompter(model, model.variants[0]).transcripts(body, None)
 
 
 def test_bad_requests_leave_it_serving(server, client):
@@ -223,7 +193,7 @@ def endless(tmp_path_factory):
 
 
 def test_a_queue_fills_clients_leave_and_sigterm_finishes_the_rest(cli, endless):
-    limits = ("--max_batch_size=1", "--max_queue=1", f"--api_key={KEY}")
+    limits = ("--max_batch_size=1", "--max_queue=1", f"--api_key={KEY}", "--kernels=plain")
     with cli.serving("--model", endless, "--name=run", *limits) as server:
         client = client_of(server)
         stream = ask(client, "rain", stream=True, max_tokens=90_000)
@@ -284,19 +254,18 @@ def test_a_sampled_text_depends_on_neither_batches_nor_ranks(learned, client):
 
 def test_a_request_too_large_for_the_memory_gets_a_400_and_the_others_their_answers(models):
     model = LoadedModel(ModelSource.resolve(None, None, models["llama"], None), "cpu")
-    run_out_of_memory(model.lm.layers[0], lambda hidden: hidden.size(1) > 50)
+    run_out_of_memory(model.lm.model.get_input_embeddings(), lambda ids: (ids == 90).sum() > 1)
 
     async def outcome(worker, length):
         job = Job()
-        job.transcript = Transcript(
-            model.format, Request(tiny.sample([9] * length, []), Generation(3))
-        )
+        request = Request(tiny.sample([length] * length, []), Generation(3))
+        job.transcripts = [Transcript(model.variants[0].format, request)]
         worker.submit(job)
         try:
-            assert [piece async for piece in job.pieces()] == []
+            assert [event.is_final async for event in job.events()] == [True]
         except ApiError as error:
             return error.status
-        return job.transcript.request.finish_reason
+        return request.finish_reason
 
     async def together():
         with closing(Worker(model)) as worker:

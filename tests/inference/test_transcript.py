@@ -23,6 +23,6 @@ def test_characters_of_several_tokens(models, kind, room, wanted):
     pieces = []
     transcript = kind(chat_format, request, pieces.append)
     for token in chat_format.tokens.ids("风风雪 rain"):
-        request.add_token(token, stop=[])
+        request.add_token(token)
     assert transcript.finish().text == "".join(piece.text for piece in pieces) == wanted
     assert pieces[0].text == "风"

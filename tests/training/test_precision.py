@@ -12,7 +12,8 @@ from lit_sft import SFTModule
 from lit_sft.__main__ import dispatch
 from lit_sft.errors import UserError
 from lit_sft.inference.engine.sampling import non_finite_output_error
-from lit_sft.inference.loaded import LoadedModel, ModelSource
+from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.model_source import ModelSource
 from lit_sft.models import precision
 from lit_sft.training.optim import FiniteGuard
 from tests import tiny

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from lit_sft.data.chat.template import UnsupportedByTemplate
 from lit_sft.data.chat.tokens import BREAK
@@ -20,9 +20,34 @@ _MARKS = re.compile(f"(?:{_NAME}|{_KEY}|{_VALUE})\\d?")
 _ONE_ARGUMENT = {_KEY: _VALUE}
 _AS_JSON = re.compile(rf'\{{\s*"{_KEY}":\s*"{_VALUE}"\s*\}}')
 _CUSTOM_QUOTES = re.compile(rf"\{{{_KEY}:(.+?){_VALUE}\1\}}")  # as in Gemma 4
-_IDENTIFIER = re.compile(r"[\w.-]+")
+IDENTIFIER = re.compile(r"[\w.-]+")
 _NEVER = re.compile("(?!)")
 _JSON = json.JSONDecoder(strict=False)
+_STRING_OR_BARE_KEY = re.compile(r'"(?:\\.|[^"\\])*"|(?<=[{,])([\w.-]+):')
+
+
+class Endings(NamedTuple):
+    """The two delimiters that may follow a call."""
+
+    next_call: str | None = None  # None if the template takes one call at a time
+    last: str = ""
+
+    def choose(self, has_next: bool) -> str:
+        return self.next_call if has_next and self.next_call is not None else self.last
+
+    def patterns(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        return _NEVER if self.next_call is None else _pattern(self.next_call), _pattern(self.last)
+
+
+class Delimiters(NamedTuple):
+    """The last three exist only where arguments are written between tags."""
+
+    opener: str
+    after_name: str
+    after_value: Endings
+    after_key: str = ""
+    next_key: str = ""
+    after_bare_name: Endings = Endings()
 
 
 class CallSyntax:
@@ -36,17 +61,19 @@ class CallSyntax:
         self._write = write
         quotes = _CUSTOM_QUOTES.search(write((ToolCall(_NAME, _ONE_ARGUMENT, call_id(1)),)))
         self._quote = quotes[1] if quotes else None
-        self._is_json = bool(_AS_JSON.search(self._trial(_ONE_ARGUMENT)))
+        self.is_json = bool(_AS_JSON.search(self._trial(_ONE_ARGUMENT)))
 
         opener, after_name, *_ = self._delimiters(_ONE_ARGUMENT)
-        self._opener = _pattern(opener.lstrip())
-        self._first_word = "".join(opener.split()[:1])
-        self._after_name = _pattern(after_name)
-        self._after_value = self._endings(_ONE_ARGUMENT)
-        if not self._is_json:
+        self.first_word = "".join(opener.split()[:1])
+        found = Delimiters(opener, after_name, self._endings(_ONE_ARGUMENT))
+        if not self.is_json:
             _, _, after_key, next_key, *_ = self._delimiters({f"{_KEY}{n}": _VALUE for n in (1, 2)})
-            self._after_key, self._next_key = _pattern(after_key), _pattern(next_key)
-            self._after_bare_name = self._endings({})
+            found = Delimiters(*found[:3], after_key, next_key, self._endings({}))
+        self.delimiters = found
+        self._opener, self._after_name = _pattern(opener.lstrip()), _pattern(after_name)
+        self._after_key, self._next_key = _pattern(found.after_key), _pattern(found.next_key)
+        self._after_value = found.after_value.patterns()
+        self._after_bare_name = found.after_bare_name.patterns()
 
     @classmethod
     def of(cls, write: Callable[[tuple[ToolCall, ...]], str]) -> "CallSyntax | None":
@@ -55,7 +82,7 @@ class CallSyntax:
         call = ToolCall("get_time", arguments, call_id(1))
         with suppress(UnsupportedByTemplate, ValueError):
             syntax = cls(write)
-            if syntax._first_word and syntax.split(write((call,)), ()) == ("", (call,)):
+            if syntax.first_word and syntax.split(write((call,)), ()) == ("", (call,)):
                 return syntax
         return None
 
@@ -69,15 +96,13 @@ class CallSyntax:
         text = self._trial(*arguments).rstrip()
         return _MARKS.split(_AS_JSON.sub(_VALUE, text))  # an object counts as one value
 
-    def _endings(self, arguments: dict[str, str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """The two delimiters that may follow such a call: before another call, or at the end."""
+    def _endings(self, arguments: dict[str, str]) -> Endings:
         alone = self._delimiters(arguments)
         try:
             both = self._delimiters(arguments, arguments)
         except UnsupportedByTemplate:  # the template takes one call at a time
             both = alone
-        next_call = _pattern(both[len(alone) - 1]) if len(both) > len(alone) else _NEVER
-        return next_call, _pattern(alone[-1])
+        return Endings(both[len(alone) - 1] if len(both) > len(alone) else None, alone[-1])
 
     def _with_json_quotes(self, text: str) -> str:
         if not self._quote:
@@ -85,7 +110,7 @@ class CallSyntax:
         return "".join(
             json.dumps(part, ensure_ascii=False)
             if index % 2
-            else re.sub(r"(?<=[{,])([\w.-]+):", r'"\1":', part)
+            else _STRING_OR_BARE_KEY.sub(lambda m: f'"{m[1]}":' if m[1] else m[0], part)
             for index, part in enumerate(text.split(self._quote))
         )
 
@@ -93,8 +118,8 @@ class CallSyntax:
 
     def before_any_call(self, text: str) -> str:
         """The prefix of an unfinished text that cannot become part of a call."""
-        before_call = text.partition(self._first_word)[0]
-        return strip_partial_suffix(before_call, self._first_word).rstrip()
+        before_call = text.partition(self.first_word)[0]
+        return strip_partial_suffix(before_call, self.first_word).rstrip()
 
     def split(self, text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
         """The text around the calls, and the calls. If any call is malformed, all stay text."""
@@ -106,7 +131,7 @@ class CallSyntax:
         try:
             has_next = True
             while has_next:
-                name = rest.expect(_IDENTIFIER)
+                name = rest.expect(IDENTIFIER)
                 arguments, (next_call, last) = self._arguments(rest, _properties(tools, name))
                 calls.append(ToolCall(name, arguments, call_id(len(calls) + 1)))
                 has_next = rest.skip(next_call)
@@ -118,14 +143,14 @@ class CallSyntax:
     def _arguments(
         self, rest: "_Scanner", properties: dict[str, Any]
     ) -> tuple[dict[str, Any], tuple[re.Pattern[str], re.Pattern[str]]]:
-        """The arguments of one call, and the `_endings` that may follow them."""
-        if self._is_json:
+        """The arguments of one call, and the `Endings` that may follow them."""
+        if self.is_json:
             rest.expect(self._after_name)
             return rest.json_object(), self._after_value
         arguments = {}
         has_more = rest.skip(self._after_name)
         while has_more:
-            key = rest.expect(_IDENTIFIER)
+            key = rest.expect(IDENTIFIER)
             rest.expect(self._after_key)
             value = rest.until(self._next_key, *self._after_value)
             arguments[key] = _parse_value(value, properties.get(key))
@@ -182,9 +207,14 @@ def _properties(tools: Tools, name: str) -> dict[str, Any]:
     return {}
 
 
+def is_raw_text(schema: Any) -> bool:
+    """Between tags a string has no quotes, so only the argument's schema tells "12" from 12."""
+    return isinstance(schema, dict) and "string" in str(schema.get("type"))
+
+
 def _parse_value(text: str, schema: Any) -> Any:
-    """Between tags, only the schema tells "12" from 12. Some templates write Python's True."""
-    if isinstance(schema, dict) and "string" in str(schema.get("type")):
+    """Some templates write Python's True."""
+    if is_raw_text(schema):
         return text
     with suppress(ValueError):
         return json.loads(text)

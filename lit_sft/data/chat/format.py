@@ -83,6 +83,10 @@ class ChatFormat:
         """For streaming: the part of `read`'s result that no further token can change."""
         return self.replies.read_so_far(ids, prompt[-_PROMPT_END:], tools)
 
+    def opens_reasoning(self, prompt: list[int]) -> bool:
+        """Whether the prompt ends inside a think block, which the answer must then close."""
+        return self.replies.opens_reasoning(prompt[-_PROMPT_END:])
+
     def begins_with_marker(self, text: str) -> bool:
         """Whether raw text begins with a special token that this template writes."""
         start = text.lstrip()

@@ -59,15 +59,18 @@ class Replies:
         reasoned = Message("assistant", _TEXT, reasoning=_REASONING)
         prompt, body = self._render_trial(reasoned, Context(thinking=True))
         opening, self._between, _ = _MARKS.split(body, 2)  # between the reasoning and the text
-        self._leads = (self._lead_after_result(), lead)  # what may precede an answer's text
-        self._think_open = opening.strip() or last_tag(prompt)
-        self._think_close = self._between.removesuffix(lead).strip() or self._between.strip()
+        self.leads = (self._lead_after_result(), lead)  # what may precede an answer's text
+        self.think_open = opening.strip() or last_tag(prompt)
+        self.think_close = self._between.removesuffix(lead).strip() or self._between.strip()
+        # The white space that the template writes on either side of the think block
+        self.before_reasoning = opening.removesuffix(opening.lstrip())
+        self.after_reasoning = self._between.partition(self.think_close)[2].removesuffix(lead)
 
         end = self._end_token(closing, opening + self._between)
         self.end_id: int = tokens.tokenizer.convert_tokens_to_ids(end)
         self._stops = tokens.stops | {end: self.end_id}
         self._any_stop = any_of(self._stops)
-        self._closing = closing.partition(end)[0].strip() if end in closing else ""
+        self.closing = closing.partition(end)[0].strip() if end in closing else ""
 
     def _think_tags_before_a_call(self) -> tuple[str, str]:
         call, context = trial_message(CALL, 0), Context(thinking=True, has_tools=True)
@@ -112,7 +115,7 @@ class Replies:
 
     def _frame(self, answer: Message, context: Context) -> tuple[str, int]:
         prompt, body = self._render_trial(answer, context)
-        if prompt.rstrip().endswith(self._think_open) and self._think_close not in body:
+        if prompt.rstrip().endswith(self.think_open) and self.think_close not in body:
             # the prompt opens a think block, so the reply must close it
             body = self._between + body.lstrip()
 
@@ -174,7 +177,7 @@ class Replies:
 
         def write(calls: tuple[ToolCall, ...]) -> str:
             answer, context = Message("assistant", "", calls=calls), Context(False, has_tools=True)
-            return self._frame(answer, context)[0].rpartition(self._think_close)[2]
+            return self._frame(answer, context)[0].rpartition(self.think_close)[2]
 
         return CallSyntax.of(write)
 
@@ -190,9 +193,9 @@ class Replies:
     def read_so_far(self, ids: list[int], prompt_end: list[int], tools: Tools) -> Reply:
         """Holds back a suffix that may turn out to be part of a character, the frame or a call."""
         text = self._tokens.decode(ids).rstrip("\ufffd")
-        if self._think_open.startswith(text.lstrip()):
+        if self.think_open.startswith(text.lstrip()):
             return Reply("")
-        for part in (self._closing, *self._leads, self._think_close):
+        for part in (self.closing, *self.leads, self.think_close):
             text = strip_partial_suffix(text, part)
         text, reasoning = self._split_reasoning(text, prompt_end, finished=False)
         if tools and self.call_syntax:
@@ -200,21 +203,23 @@ class Replies:
         return self._reply(text, reasoning)
 
     def _reply(self, text: str, reasoning: str, calls: tuple[ToolCall, ...] = ()) -> Reply:
-        if self._closing and text.rstrip().endswith(self._closing):
-            text = text.rstrip().removesuffix(self._closing)
+        if self.closing and text.rstrip().endswith(self.closing):
+            text = text.rstrip().removesuffix(self.closing)
         return Reply(self._tokens.unguard(text), self._tokens.unguard(reasoning).strip(), calls)
 
     def _without_lead(self, text: str) -> str:
-        lead = max((lead for lead in self._leads if text.startswith(lead)), key=len, default="")
+        lead = max((lead for lead in self.leads if text.startswith(lead)), key=len, default="")
         return text.removeprefix(lead)
+
+    def opens_reasoning(self, prompt_end: list[int]) -> bool:
+        return self._tokens.decode(prompt_end).rstrip().endswith(self.think_open)
 
     def _split_reasoning(self, text: str, prompt_end: list[int], finished: bool) -> tuple[str, str]:
         """The answer and the reasoning, both still guarded."""
-        is_open = self._tokens.decode(prompt_end).rstrip().endswith(self._think_open)
-        if not (is_open or text.lstrip().startswith(self._think_open)):
+        if not (self.opens_reasoning(prompt_end) or text.lstrip().startswith(self.think_open)):
             return self._without_lead(text), ""
-        inside = text.lstrip().removeprefix(self._think_open)
-        reasoning, closed, text = inside.partition(self._think_close)
+        inside = text.lstrip().removeprefix(self.think_open)
+        reasoning, closed, text = inside.partition(self.think_close)
         if finished and not closed:  # the model was tuned to answer without reasoning
             return inside, ""
         return self._without_lead(text).lstrip(), reasoning

@@ -30,13 +30,13 @@ class Tokens:
     def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
-        self._special_ids = {i for i, token in added.items() if token.special}
-        self._special_ids.update(tokenizer.all_special_ids)
-        self.special = any_of(tokenizer.convert_ids_to_tokens(list(self._special_ids)))
+        self.special_ids = {i for i, token in added.items() if token.special}
+        self.special_ids.update(tokenizer.all_special_ids)
+        self.special = any_of(tokenizer.convert_ids_to_tokens(list(self.special_ids)))
         # The stop tokens that a template can write: added or special tokens
-        writable = {*stop_ids, tokenizer.eos_token_id} & (added.keys() | self._special_ids)
+        writable = {*stop_ids, tokenizer.eos_token_id} & (added.keys() | self.special_ids)
         self.stops = {tokenizer.convert_ids_to_tokens(index): index for index in writable}
-        self._protect({*tokenizer.convert_ids_to_tokens(list(self._special_ids)), *self.stops})
+        self._protect({*tokenizer.convert_ids_to_tokens(list(self.special_ids)), *self.stops})
         self.boundary = any_of(self._boundaries())
 
     def _protect(self, texts: Iterable[str]) -> None:
@@ -94,7 +94,7 @@ class Tokens:
     def decode(self, ids: Iterable[int]) -> str:
         """Returns guarded text, so real special tokens differ from text that spells them."""
         pieces = []
-        for is_special, run in groupby(ids, key=self._special_ids.__contains__):
+        for is_special, run in groupby(ids, key=self.special_ids.__contains__):
             if is_special:
                 pieces += self.tokenizer.convert_ids_to_tokens(list(run))
             else:
@@ -124,7 +124,7 @@ class BaichuanTokens(Tokens):
         controls = [str(tokenizer.bos_token), str(tokenizer.eos_token)]
         self.stops = {controls[1]: tokenizer.eos_token_id}
         self._added = {t.content: i for i, t in tokenizer.tokens_beyond_sentencepiece().items()}
-        special = [text for text, index in self._added.items() if index in self._special_ids]
+        special = [text for text, index in self._added.items() if index in self.special_ids]
         self._protect([*tokenizer.role_tokens, *controls, *special])
         self._around_added = re.compile(f"({any_of(self._added).pattern})")
         self.boundary = any_of([*tokenizer.role_tokens, *controls])

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from lit_sft.console import log
-from lit_sft.data.batches.packing import Pack, pack
+from lit_sft.data.batches.packing import pack
 from lit_sft.data.sample import Sample
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.inference.engine.sampling import Sampler
-from lit_sft.inference.request import Request, RequestTooLarge
+from lit_sft.inference.engine.scoring import most_alternatives, score
+from lit_sft.inference.request import Request, RequestTooLarge, ScoredToken
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.source import context_length
 from lit_sft.ops import cpu_matmul
@@ -32,7 +34,7 @@ class Capacity:
     """How much an engine works on at once. A single request may exceed these limits."""
 
     rows: int  # requests that are generated together
-    cache_tokens: int  # the number of rows times the greatest length that any of them can reach
+    cache_tokens: int  # that all of them together hold in the KV cache
     pass_tokens: int  # prompt tokens in one prefill pass
 
     @classmethod
@@ -67,12 +69,11 @@ class Engine(ABC):
         self,
         lm: CausalLM,
         device: torch.device,
-        stop: list[int],
         capacity: Capacity,
         any_rank: AnyRank | None = None,
         is_alone: bool = True,
     ) -> None:
-        self.lm, self.device, self.stop, self.capacity = lm, device, stop, capacity
+        self.lm, self.device, self.capacity = lm, device, capacity
         self.in_lockstep = any_rank is not None
         self.any_rank: AnyRank = any_rank or bool
         self.is_alone = is_alone
@@ -84,7 +85,7 @@ class Engine(ABC):
 
     def add(self, request: Request) -> None:
         left = context_length(self.lm.config) - request.sample.prompt_length
-        request.max_tokens = min(request.settings.token_limit, left)
+        request.max_tokens = 1 if request.only_scores else min(request.settings.token_limit, left)
         self.waiting.append(request)
 
     def is_busy(self) -> bool:
@@ -156,13 +157,14 @@ class Engine(ABC):
         failed = self.running
         self.running = [request for request in failed if not request.finish_reason]
         finished = [request for request in failed if request not in self.running]
-        # A single request gets one more try, with a cache that is cleared of earlier requests.
-        is_too_large = self.running == [self._failed_alone] and not finished
-        self._failed_alone = failed[0] if len(failed) == 1 else None
+        lowered = self._lowered_capacity(len(failed))
+        # If nothing can be lowered, the one request gets another try, with an empty cache.
+        is_too_large = not (lowered or finished) and self.running == [self._failed_alone]
+        self._failed_alone = failed[0] if failed and not lowered else None
         if is_too_large:
             self.capacity = self._full_capacity  # the other requests were not the cause
-        elif len(failed) > 1:
-            self.capacity = self._lowered_capacity(len(failed))
+        elif lowered:
+            self.capacity = lowered
             log.warning(
                 f"Memory ran out, so generation continues with up to {self.capacity.rows} "
                 f"request(s) at once, and {self.capacity.pass_tokens:,} tokens of prompts in a "
@@ -173,9 +175,9 @@ class Engine(ABC):
             raise RequestTooLarge(self.waiting.popleft())
         return finished
 
-    def _lowered_capacity(self, running: int) -> Capacity:
-        """The capacity to try after `running` requests have run out of memory together."""
-        return replace(self.capacity, rows=running // 2)
+    def _lowered_capacity(self, running: int) -> Capacity | None:
+        """The capacity to try after `running` requests have run out of memory, if there is one."""
+        return replace(self.capacity, rows=running // 2) if running > 1 else None
 
     def _requeue_running(self) -> None:
         """Move the running requests to the front of the queue, and free their memory."""
@@ -191,9 +193,18 @@ class Engine(ABC):
 
     def _choose_tokens(self, logits: Tensor, requests: Sequence[Request]) -> list[int]:
         tokens = self._sampler.choose(logits, requests)
-        for request, token in zip(requests, tokens, strict=False):  # a dummy row has no request
-            request.add_token(token, self.stop)
+        scores: Sequence[ScoredToken | None] = [None] * len(tokens)
+        if (top := most_alternatives(requests)) is not None:
+            scores = score(logits, torch.tensor(tokens).to(logits.device), top)
+        # A dummy row has no request.
+        for request, token, own in zip(requests, tokens, scores, strict=False):
+            request.add_token(token, own)
         return tokens
+
+    def _adapter_of(self, requests: Sequence[Request]) -> AbstractContextManager[None]:
+        """A context for a pass over requests that all have the same adapter."""
+        adapter = torch.tensor([requests[0].adapter if requests else 0])
+        return self.lm.context.with_adapters(adapter.to(self.device, non_blocking=True))
 
 
 def _distributed_oom_error(rows: int) -> NeedsSmallerBudget:
@@ -201,10 +212,3 @@ def _distributed_oom_error(rows: int) -> NeedsSmallerBudget:
     if rows > 1:
         return NeedsSmallerBudget(reason, {"data.micro_batch_size": rows // 2})
     return NeedsSmallerBudget(f"{reason} Lower --data.max_length, or add devices.", {})
-
-
-def assign_losses(losses: Tensor, pack: Pack, requests: Sequence[Request]) -> None:
-    """Give each request the losses of its own answer tokens."""
-    for request, own in zip(requests, losses.cpu().split(pack.answer_lengths), strict=False):
-        if not request.tokens:  # a requeued request has its losses already
-            request.losses = own

@@ -3,142 +3,177 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lit_sft.data.batches.packing import pack
-from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.inference.engine.base import Capacity, Engine, assign_losses
-from lit_sft.inference.engine.kv_cache import Decode, KVCache, Prefill
+from lit_sft.inference.engine.base import Capacity, Engine
+from lit_sft.inference.engine.decode import DecodeStep
+from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache, pages_for
+from lit_sft.inference.engine.prefill import Chunk, Prefill, cacheable_prefix, sample_of
+from lit_sft.inference.engine.scoring import score_given_tokens
 from lit_sft.inference.request import Request
 from lit_sft.models.families import FAMILIES
+from lit_sft.models.nn.head import Answers
 
 # A pass costs about the same for one prompt as for a few. So prompts wait until all of them fit, or
 # until one fits for every this many running requests.
 _RUNNING_PER_JOINING = 8
+# The most tokens in a prefill that keeps answers waiting. The value for a GPU is an estimate.
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 512, 2048
+_LEAST_PASS_TOKENS = 32
+# A request joins if the cache has room for this many more tokens of every request's answer.
+_ANSWER_ROOM = 64
 
 
 class ContinuousEngine(Engine):
-    """Each step is one pass: a prefill of new prompts, or a decode of one token per request.
+    """Each step is one pass: a prefill of prompts, or a decode of one token per request.
 
-    `running[i]` uses row i of the KV cache.
+    The two kinds alternate while there is work for both, and a long prompt is prefilled in chunks.
+    If answers outgrow the cache, the latest request returns to the queue, and continues later.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = self.lm.config
         self._transform = FAMILIES[config.model_type].logit_transform(config)
-        self._cache = KVCache(self.capacity)
+        self._pass_tokens = 0  # in the latest pass, if that was a prefill
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self.cache = KVCache(self._most_pages, self.device)
+        self._decode_step = DecodeStep(self.lm, self.cache, self.device, self.is_alone)
+        self._sequences: dict[Request, CachedSequence] = {}  # of the running requests
+        self._prefilled: set[Request] = set()
         self._must_decode = False
-        self._prompt_tokens = 0  # in the latest pass, if it prefilled several prompts
+
+    @property
+    def _most_pages(self) -> int:
+        return pages_for(self.capacity.cache_tokens)
 
     def _step(self) -> list[Request]:
-        fitting, self._prompt_tokens = self._requests_that_fit(), 0
-        is_enough = len(fitting) >= min(len(self.waiting), len(self.running) / _RUNNING_PER_JOINING)
-        prefills = self.any_rank(bool(fitting) and is_enough and not self._must_decode)
+        self._pass_tokens = 0
+        self._requeue_until_the_cache_fits()
+        active = [request for request in self.running if not request.finish_reason]
+        decoding = [request for request in active if request in self._prefilled]
+        prefilling = [request for request in active if request not in self._prefilled]
+        joining = self._requests_that_fit()
+        is_enough = len(joining) >= min(len(self.waiting), len(self.running) / _RUNNING_PER_JOINING)
+        has_prompts = bool(prefilling or (joining and is_enough))
+        prefills = self.any_rank(has_prompts and not (self._must_decode and decoding))
         if prefills:
-            self._prefill(self._limit_to_one_pass(fitting))
-        elif self.any_rank(bool(self.running)):
-            self._decode()
-        finished = self._remove_finished()
-        # Without this, a stream of requests that end at their first token would starve the others.
-        self._must_decode = prefills and bool(finished) and bool(self.running)
+            self._prefill(self._next_chunks(prefilling + joining, bool(decoding)))
+        elif self.any_rank(bool(decoding)):
+            self._decode(decoding)
+        self._must_decode = prefills
+        finished = [request for request in self.running if request.finish_reason]
+        for request in finished:
+            self._leave(request)
         return finished
 
-    def _lowered_capacity(self, running: int) -> Capacity:
-        """Shrink the prefill pass first, because that costs far less speed than fewer rows do."""
-        if self._prompt_tokens:
-            return replace(self.capacity, pass_tokens=self._prompt_tokens // 2)
-        return super()._lowered_capacity(running)
+    # Which requests run
 
-    def _requeue_running(self) -> None:
-        super()._requeue_running()
-        self._cache, self._must_decode = KVCache(self.capacity), False
+    def _missing_pages(self, request: Request, more_tokens: int) -> int:
+        length = request.sample.prompt_length + len(request.tokens) + more_tokens
+        held = len(self._sequences[request].pages) if request in self._sequences else 0
+        return pages_for(min(length, request.max_length)) - held
 
-    def _holds_cache(self) -> bool:
-        return bool(self._cache.lengths)
+    def _pages_needed(self, more_tokens: int) -> int:
+        missing = sum(self._missing_pages(request, more_tokens) for request in self.running)
+        return self.cache.held_pages + missing
 
     def _requests_that_fit(self) -> list[Request]:
-        """The next waiting requests that fit the cache, even if all answers reach their limit."""
         fitting: list[Request] = []
-        longest = max((request.max_length for request in self.running), default=0)
+        pages = self._pages_needed(_ANSWER_ROOM)
         for rows, request in enumerate(self.waiting, start=len(self.running) + 1):
-            longest = max(longest, request.max_length)
-            fits = rows <= self.capacity.rows and rows * longest <= self.capacity.cache_tokens
-            if rows > 1 and not fits:
+            pages += self._missing_pages(request, _ANSWER_ROOM)
+            if rows > 1 and (rows > self.capacity.rows or pages > self._most_pages):
                 break
             fitting.append(request)
         return fitting
 
-    def _limit_to_one_pass(self, requests: list[Request]) -> list[Request]:
-        tokens = 0
-        for count, request in enumerate(requests):
-            tokens += len(_to_prefill(request).ids)
-            if count and tokens > self.capacity.pass_tokens:
-                return requests[:count]
-        return requests
+    def _requeue_until_the_cache_fits(self) -> None:
+        while len(self.running) > 1 and self._pages_needed(0) > self._most_pages:
+            self.waiting.appendleft(self.running[-1])
+            self._leave(self.running[-1])
 
-    def _prefill(self, joining: list[Request]) -> None:
-        """Compute each request's first token, and the losses of its reference, in one pass."""
-        cache, first_row = self._cache, len(self.running)
-        for _ in joining:
-            self.running.append(self.waiting.popleft())
-        samples = list(map(_to_prefill, joining))
-        if len(samples) > 1:
-            self._prompt_tokens = sum(len(sample.ids) for sample in samples)
-        if joining:
-            lengths = [*cache.lengths[:first_row], *(sample.prompt_length for sample in samples)]
-            cache.reserve(len(self.running), max(lengths))
-        known = [cache.longest_match(_cacheable_prefix(sample)) for sample in samples]
+    def _join(self, request: Request) -> None:
+        self.waiting.remove(request)
+        self.running.append(request)
+        self._sequences[request] = CachedSequence(request.adapter)
+        request.forget_unfinished_scores()
 
-        prompts = pack(samples, known=[length for _, length in known]).to(self.device)
-        prefill = Prefill(cache, prompts, first_row, known) if joining else None
-        hidden = self.lm.hidden_where_read(prompts, prefill)
-        for row, request in enumerate(joining, start=first_row):
-            cache.record(row, 0, request.all_tokens)
-        losses = self.lm.head(hidden[prompts.answer_rows], prompts.targets)
-        assign_losses(losses, prompts, joining)
-        self._next_tokens(hidden[prompts.prompt_rows], joining)
+    def _leave(self, request: Request) -> None:
+        self.running.remove(request)
+        self._prefilled.discard(request)
+        self.cache.close(self._sequences.pop(request))
 
-    def _decode(self) -> None:
-        if not self.running:  # a sharded rank with no requests must still run the model
+    # The two kinds of pass
+
+    def _next_chunks(self, requests: list[Request], keeps_answers_waiting: bool) -> list[Chunk]:
+        """The chunks of the next prefill, which runs one adapter. Their requests join the batch."""
+        room = max(self.capacity.pass_tokens, _LEAST_PASS_TOKENS)
+        if keeps_answers_waiting:
+            room = min(room, _CHUNK_ON_GPU if self.device.type == "cuda" else _CHUNK_ON_CPU)
+        chunks: list[Chunk] = []
+        for request in requests:
+            if room <= 0 or request.adapter != requests[0].adapter:
+                continue
+            if request not in self._sequences:
+                self._join(request)
+            sample, sequence = sample_of(request), self._sequences[request]
+            self.cache.reuse_prefix(sequence, cacheable_prefix(sample))
+            start = len(sequence.tokens)
+            end = min(start + room, sample.prompt_length)
+            chunks.append(Chunk(request, sequence, start, end, end == sample.prompt_length))
+            room -= chunks[-1].size
+        return chunks
+
+    def _prefill(self, chunks: list[Chunk]) -> None:
+        """The pass over a prompt's last chunk also gives its first token and its losses.
+
+        With no chunks, the model runs on a filler, as a sharded rank must.
+        """
+        requests = [chunk.request for chunk in chunks]
+        self.cache.reserve({chunk.sequence: chunk.end for chunk in chunks})
+        self._pass_tokens = sum(chunk.size for chunk in chunks)
+        packed = pack([chunk.sample for chunk in chunks], known=[chunk.start for chunk in chunks])
+        prefill = Prefill(self.cache, packed, chunks, self.device) if chunks else None
+        packed = packed.to(self.device)
+        with self._adapter_of(requests):
+            hidden = self.lm.hidden_where_read(packed, prefill)
+        for chunk in chunks:
+            self.cache.extend(chunk.sequence, chunk.sample.ids[chunk.start : chunk.end])
+        score_given_tokens(Answers(packed, hidden[packed.answer_rows], self.lm.head), requests)
+        # Only the last of the chunks can have been cut short, so the others' rows come first.
+        complete = [chunk.request for chunk in chunks if chunk.is_last]
+        self._next_tokens(hidden[packed.prompt_rows[: max(1, len(complete))]], complete)
+        self._prefilled.update(complete)
+
+    def _decode(self, requests: list[Request]) -> None:
+        if not requests:  # a sharded rank with no requests must still run the model
             self._next_tokens(self.lm.hidden_where_read(pack([]).to(self.device)), [])
             return
-        cache, rows = self._cache, len(self.running)
-        cache.reserve(rows, max(cache.lengths[:rows]) + 1)
-        attention = Decode(cache, rows, self.device)
-        latest = [request.tokens[-1:] for request in self.running]
-        ids = torch.tensor(latest).to(self.device, non_blocking=True)
-        hidden = self.lm.decode(attention.positions, attention, input_ids=ids)
-        for row, token in enumerate(latest):
-            cache.record(row, cache.lengths[row], token)
-        self._next_tokens(hidden[:, 0], self.running)
+        sequences = [self._sequences[request] for request in requests]
+        hidden = self._decode_step(sequences, [request.tokens[-1] for request in requests])
+        self._next_tokens(hidden, requests)
 
     def _next_tokens(self, hidden: Tensor, requests: list[Request]) -> None:
-        self._choose_tokens(self._transform(self.lm.head(hidden)), requests)
+        with self._decode_step.fast_products():
+            logits = self.lm.head(hidden)
+        self._choose_tokens(self._transform(logits), requests)
 
-    def _remove_finished(self) -> list[Request]:
-        """Return the finished requests, and fill their rows so the running ones stay contiguous."""
-        running, finished = list(self.running), []  # a copy, as a swap can run out of memory
-        for row in reversed(range(len(running))):
-            if running[row].finish_reason:
-                finished.append(running[row])
-                last = running.pop()
-                if row < len(running):
-                    running[row] = last
-                    self._cache.swap(row, len(running))
-        self.running = running
-        return finished
+    # Running out of memory
 
+    def _lowered_capacity(self, running: int) -> Capacity | None:
+        """Shrink the prefill pass first, because that costs far less speed than fewer rows do."""
+        half = min(self._pass_tokens, self.capacity.pass_tokens) // 2
+        if half >= _LEAST_PASS_TOKENS:
+            return replace(self.capacity, pass_tokens=half)
+        return super()._lowered_capacity(running)
 
-def _to_prefill(request: Request) -> Sample:
-    """A requeued request has its losses already, and continues from its last token."""
-    return Sample.of_prompt(request.all_tokens) if request.tokens else request.sample
+    def _requeue_running(self) -> None:
+        super()._requeue_running()
+        self._start_empty()
 
-
-def _cacheable_prefix(sample: Sample) -> list[int]:
-    """The leading tokens that need no logits. Only these may be taken from the cache."""
-    learned = (
-        position for position, label in enumerate(sample.labels) if position and label != IGNORE
-    )
-    return sample.ids[: min(next(learned, sample.prompt_length), sample.prompt_length) - 1]
+    def _holds_cache(self) -> bool:
+        return bool(self.cache.size)

@@ -1,136 +1,191 @@
-"""The KV cache, and the two kinds of pass that use it: prefill and decode."""
+"""The KV cache: a pool of pages, each with the keys and values of a few tokens in every layer.
 
-from collections.abc import Sequence
+A sequence holds a list of pages. Full pages also form a prefix tree, in which a later sequence
+finds the pages that it can share. A full page stays in the tree after its last holder has finished,
+until its memory is needed. So the pool's size follows the tokens that running sequences hold.
+"""
 
-import numpy as np
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor, nn
 
-from lit_sft.data.batches.packing import Pack, common_prefix
-from lit_sft.inference.engine.base import Capacity
-from lit_sft.models.nn.attention import AttentionBackend
-from lit_sft.ops.attention import AttentionSpec, aligned, dense_bias, sdpa
+from lit_sft.device_memory import empty_allocator_cache
+from lit_sft.ops.paged_attention import PAGE, SCRATCH_PAGE
 
-_GROWTH = 64  # spare tokens that a row gets when it grows, so that the cache is seldom copied
+_GROWTH = 1.25  # the pool's size over what is needed, so that the pool is seldom copied
+_LEAST_PAGES = 16
+# The pool shrinks if it was under half full each time that one of this many sequences finished.
+_RECENT_SEQUENCES = 64
+
+
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE)
+
+
+def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+@dataclass(eq=False)
+class _Page:
+    index: int  # its place in the pool, which changes when the pool is resized
+    holders: int = 1
+    # These are set once the page is full, and has joined the prefix tree.
+    parent: "_Page | None" = None
+    tokens: tuple[int, ...] = ()
+    children: dict[tuple[int, ...], "_Page"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class CachedSequence:
+    """The tokens of one request that have their keys and values in the cache."""
+
+    adapter: int  # the same tokens have other keys under another adapter
+    tokens: list[int] = field(default_factory=list)
+    pages: list[_Page] = field(default_factory=list)  # may have room for more tokens
+
+    @property
+    def page_indices(self) -> list[int]:
+        return [page.index for page in self.pages]
 
 
 class KVCache:
-    """Keys and values, with one row per sequence. It grows on demand, up to its capacity.
+    """The pool grows past `most_pages` only if its holders need that, which the engine limits."""
 
-    The engine keeps its running requests in the first rows, so that attention reads one contiguous
-    block. The other rows hold finished requests, whose prefix a later prompt may reuse.
-    """
+    def __init__(self, most_pages: int, device: torch.device) -> None:
+        self._most_pages, self._device = most_pages, device
+        self.size = 0  # in pages, without the scratch page
+        self.resizes = 0  # each one moves the layers' tensors
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._roots: dict[int, _Page] = {}  # by adapter
+        self._held: dict[_Page, None] = {}  # these two are ordered sets
+        self._idle: dict[_Page, None] = {}  # in the tree but not held; the oldest is first
+        self._free: list[int] = []
+        self._recently_held: deque[int] = deque(maxlen=_RECENT_SEQUENCES)
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self.ids = np.zeros((0, 0), dtype=np.int64)  # [rows, length], the cached token ids
-        self.lengths: list[int] = []  # how many tokens each row holds
-        self._layers: dict[nn.Module, Tensor] = {}  # [2, rows, heads, length, width]
+    @property
+    def held_pages(self) -> int:
+        return len(self._held)
 
-    def layer(self, layer: nn.Module, like: Tensor) -> Tensor:
-        """A layer's cache, created on first use for values `like` these: [..., heads, width]."""
+    def layer(self, layer: nn.Module, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values. The first call needs values `like` its own."""
         if layer not in self._layers:
-            (rows, max_length), (heads, width) = self.ids.shape, like.shape[-2:]
-            self._layers[layer] = like.new_zeros(2, rows, heads, max_length, width)
+            assert like is not None
+            shape = (self.size + 1, like.size(-2), PAGE, like.size(-1))
+            self._layers[layer] = like.new_zeros(shape), like.new_zeros(shape)
         return self._layers[layer]
 
-    def reserve(self, rows: int, length: int) -> None:
-        """Make room for `rows` rows of `length` tokens. Later rows may be truncated or dropped."""
-        old_rows, old_length = self.ids.shape
-        if rows <= old_rows and length <= old_length:
+    def reuse_prefix(self, sequence: CachedSequence, tokens: list[int]) -> None:
+        """Give a sequence the longest cached prefix of `tokens`, if that is more than it has."""
+        path, length = [self._root(sequence)], 0
+        while page := path[-1].children.get(tuple(tokens[length : length + PAGE])):
+            path.append(page)
+            length += PAGE
+        rest = tuple(tokens[length : length + PAGE])
+        in_common = {page: _common_length(rest, key) for key, page in path[-1].children.items()}
+        closest = max(in_common, key=in_common.__getitem__, default=path[-1])
+        extra = in_common.get(closest, 0)
+        if length + extra <= len(sequence.tokens):
             return
-        limit = self._capacity
-        max_length = aligned(max(length, min(length + _GROWTH, limit.cache_tokens // rows)))
-        if rows * old_length <= limit.cache_tokens:
-            max_length = max(max_length, old_length)
-        doubled = old_rows if rows <= old_rows else 2 * old_rows
-        rows = max(rows, min(doubled, limit.rows, limit.cache_tokens // max_length))
-        kept_rows, kept_tokens = slice(min(rows, old_rows)), slice(min(max_length, old_length))
+        earlier, sequence.pages, sequence.tokens = (
+            sequence.pages,
+            path[1:],
+            tokens[: length + extra],
+        )
+        for page in sequence.pages + ([closest] if extra else []):
+            self._hold(page)
+        self._release(earlier)
+        if extra:  # the sequence will write other tokens into this page, so it gets a copy
+            self.reserve({sequence: length + extra})
+            for pair in self._layers.values():
+                for pool in pair:
+                    pool[sequence.pages[-1].index] = pool[closest.index]
+            self._release([closest])
 
-        ids = np.zeros((rows, max_length), dtype=np.int64)
-        ids[kept_rows, kept_tokens] = self.ids[kept_rows, kept_tokens]
-        self.ids = ids
-        kept_lengths = [min(old, max_length) for old in self.lengths[:rows]]
-        self.lengths = kept_lengths + [0] * (rows - old_rows)
+    def reserve(self, lengths: Mapping[CachedSequence, int]) -> None:
+        """Give each sequence pages for this many tokens."""
+        missing = {each: pages_for(length) - len(each.pages) for each, length in lengths.items()}
+        needed = self.held_pages + sum(missing.values())
+        recent = max(needed, _LEAST_PAGES, *self._recently_held)
+        if needed > self.size:
+            self._resize(needed)
+        elif 2 * recent < self.size:
+            self._resize(recent)
+        for sequence, count in missing.items():
+            for _ in range(count):
+                if not self._free:
+                    self._evict()
+                sequence.pages.append(_Page(self._free.pop()))
+                self._held[sequence.pages[-1]] = None
+
+    def extend(self, sequence: CachedSequence, tokens: Sequence[int]) -> None:
+        """Record that a pass has written these tokens, and add the pages it filled to the tree."""
+        first = len(sequence.tokens) // PAGE
+        sequence.tokens += tokens
+        for place in range(first, len(sequence.tokens) // PAGE):
+            page = sequence.pages[place]
+            parent = sequence.pages[place - 1] if place else self._root(sequence)
+            key = tuple(sequence.tokens[place * PAGE : (place + 1) * PAGE])
+            if same := parent.children.get(key):  # another sequence has written the same tokens
+                self._hold(same)
+                self._release([page])
+                sequence.pages[place] = same
+            else:
+                page.parent, page.tokens, parent.children[key] = parent, key, page
+
+    def close(self, sequence: CachedSequence) -> None:
+        self._recently_held.append(self.held_pages)
+        self._release(sequence.pages)
+
+    def _root(self, sequence: CachedSequence) -> _Page:
+        return self._roots.setdefault(sequence.adapter, _Page(SCRATCH_PAGE))
+
+    def _hold(self, page: _Page) -> None:
+        page.holders += 1
+        self._idle.pop(page, None)
+        self._held[page] = None
+
+    def _release(self, pages: list[_Page]) -> None:
+        """The last page goes first, so that a page is always evicted before its parent."""
+        for page in reversed(pages):
+            page.holders -= 1
+            if page.holders:
+                continue
+            del self._held[page]
+            if page.parent:
+                self._idle[page] = None
+            else:
+                self._free.append(page.index)
+
+    def _evict(self) -> None:
+        page = next(iter(self._idle))
+        assert page.parent and not page.children
+        del self._idle[page], page.parent.children[page.tokens]
+        self._free.append(page.index)
+
+    def _resize(self, needed: int) -> None:
+        """Move the pages that are kept to the start of a new pool, with room for `needed`."""
+        size = max(needed, min(max(int(_GROWTH * needed), _LEAST_PAGES), self._most_pages))
+        while len(self._held) + len(self._idle) > size:
+            self._evict()
+        kept = [*self._held, *self._idle]
+        sources = torch.tensor([SCRATCH_PAGE, *(page.index for page in kept)])
+        sources = sources.to(self._device, non_blocking=True)
+
+        def moved(pool: Tensor) -> Tensor:
+            new = pool.new_zeros(size + 1, *pool.shape[1:])
+            new[: len(sources)] = pool[sources]
+            return new
+
         for layer in self._layers:  # a layer at a time, to avoid a copy of the entire cache
-            old = self._layers[layer]
-            new = self._layers[layer] = old.new_zeros(2, rows, old.size(2), max_length, old.size(4))
-            new[:, kept_rows, :, kept_tokens] = old[:, kept_rows, :, kept_tokens]
-
-    def longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
-        """Return the row that shares the longest prefix with `prompt`, and that prefix's length."""
-        ids = np.array(prompt, dtype=np.int64)
-        matches = [common_prefix(ids, self.ids[row, :n]) for row, n in enumerate(self.lengths)]
-        return int(np.argmax(matches)), max(matches)
-
-    def record(self, row: int, start: int, ids: Sequence[int]) -> None:
-        """Record that a pass has written the keys and values of these tokens into a row."""
-        self.ids[row, start : start + len(ids)] = ids
-        self.lengths[row] = start + len(ids)
-
-    def swap(self, one: int, other: int) -> None:
-        filled = slice(max(self.lengths[one], self.lengths[other]))
-        for kept in self._layers.values():
-            first, second = kept[:, one, :, filled], kept[:, other, :, filled]
-            saved = first.clone()
-            first.copy_(second)
-            second.copy_(saved)
-        self.ids[[one, other]] = self.ids[[other, one]]
-        self.lengths[one], self.lengths[other] = self.lengths[other], self.lengths[one]
-
-
-class Prefill:
-    """A packed pass over new prompts, whose keys and values go to the rows from `first_row` on.
-
-    For each prompt, `known` gives the row that already holds its prefix, and the prefix's length.
-    """
-
-    def __init__(
-        self, cache: KVCache, pack: Pack, first_row: int, known: Sequence[tuple[int, int]]
-    ) -> None:
-        self._cache = cache
-        self._rows = slice(first_row, first_row + len(known))
-        # Past the end of a row's prompt, these indices point at other tokens, which the mask hides.
-        self._prompts = pack.paths[:, : max(pack.prompt_lengths)]
-        rows = torch.cat([torch.full((length,), row) for row, length in known])
-        positions = torch.cat([torch.arange(length) for _, length in known])
-        self._known_rows = rows.to(pack.ids.device, non_blocking=True)
-        self._known_positions = positions.to(pack.ids.device, non_blocking=True)
-
-    def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self._cache.layer(layer, value)
-        return self._exchange(keys, key), self._exchange(values, value)
-
-    def _exchange(self, kept: Tensor, new: Tensor) -> Tensor:
-        """Read cached prefixes before writing, as a prompt may take the row that has its prefix."""
-        new = new.to(kept.dtype)
-        if len(self._known_rows):
-            new = torch.cat([new, kept[self._known_rows, :, self._known_positions]])
-        kept[self._rows, :, : self._prompts.size(1)] = new[self._prompts].transpose(1, 2)
-        return new
-
-
-class Decode(AttentionBackend):
-    """A pass with one new token for each of the first `rows` rows."""
-
-    def __init__(self, cache: KVCache, rows: int, device: torch.device) -> None:
-        self._cache = cache
-        lengths = cache.lengths[:rows]
-        self.positions = torch.tensor(lengths)[:, None].to(device, non_blocking=True)
-        self._key_length = aligned(max(lengths) + 1)
-        self._biases: dict[AttentionSpec, Tensor] = {}
-
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
-    ) -> Tensor:
-        rows, _, heads, width = key.shape
-        kept = self._cache.layer(layer, value)[:, :rows, :, : self._key_length]
-        if spec not in self._biases:
-            self._biases[spec] = dense_bias(spec, self.positions, self._key_length, kept.dtype)
-        new = torch.stack([key, value]).transpose(2, 3).to(kept.dtype)
-        kept.scatter_(3, self.positions.view(1, -1, 1, 1, 1).expand_as(new), new)
-        # Treat the query heads that share a key head as its queries, so that no key is copied.
-        grouped = query.reshape(rows, heads, -1, width)
-        keys, values = kept
-        output = sdpa(grouped, keys, values, self._biases[spec], spec)
-        return output.reshape(rows, 1, -1, width)
+            self._layers[layer] = moved(self._layers[layer][0]), moved(self._layers[layer][1])
+        for index, page in enumerate(kept, start=1):
+            page.index = index
+        self._free = list(range(size, len(kept), -1))
+        self.size, self.resizes = size, self.resizes + 1
+        empty_allocator_cache(self._device)

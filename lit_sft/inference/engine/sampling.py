@@ -1,6 +1,6 @@
 """Choosing each request's next token, with transformers' logits processors in their usual order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from lit_sft.models.generation import Generation
 from lit_sft.models.precision import precision_without_overflow
 
 _NO_TOKEN = -1
+_LOWEST_SCORE = -1e30  # stays finite when it is divided by any temperature
 
 Warping = tuple[float, int, float]  # temperature, top_k and top_p
 
@@ -51,6 +52,13 @@ class Sampler:
             if penalties := _penalties(settings):
                 history = _tensor_on(scores.device, [request.all_tokens])
                 scores[row] = penalties(history, scores[row : row + 1])[0]
+            if offsets := _offsets(request):
+                tokens = _tensor_on(scores.device, list(offsets))
+                scores[row, tokens] += _tensor_on(scores.device, list(offsets.values()))
+            if request.constraint and not request.finish_reason:
+                forbidden = request.constraint.forbidden().to(scores.device, non_blocking=True)
+                # A ban on repeats gives way if it would leave the constraint no token.
+                scores[row].clamp_(min=_LOWEST_SCORE).masked_fill_(forbidden, -torch.inf)
             if settings.do_sample:
                 drawing[settings.temperature, settings.top_k, settings.top_p].append(row)
         for warping, rows in drawing.items():
@@ -76,6 +84,15 @@ class Sampler:
 
 def _tensor_on(device: torch.device, numbers: list) -> Tensor:
     return torch.tensor(numbers).to(device, non_blocking=True)
+
+
+def _offsets(request: Request) -> dict[int, float]:
+    """What OpenAI's bias and penalties add to the logits, by token."""
+    offsets = defaultdict(float, request.logit_bias)
+    if request.frequency_penalty or request.presence_penalty:
+        for token, count in Counter(request.tokens).items():
+            offsets[token] -= count * request.frequency_penalty + request.presence_penalty
+    return offsets
 
 
 def _penalties(settings: Generation) -> LogitsProcessorList:

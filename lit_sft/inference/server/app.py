@@ -2,48 +2,72 @@
 
 import asyncio
 import json
-import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from lit_sft.inference.loaded import LoadedModel
+from lit_sft.inference.server.access import Access
+from lit_sft.inference.server.connections import Connection
 from lit_sft.inference.server.prompts import Prompter
 from lit_sft.inference.server.protocol import ApiError, Body, ChatBody, CompletionBody
 from lit_sft.inference.server.responses import ChatResponder, CompletionResponder, Responder
 from lit_sft.inference.server.worker import Job, Worker
 
 _BODY_TIMEOUT = 30  # seconds
+# Bodies that are still arriving may together hold as much as this many of the largest. A small body
+# is always read, so that a few slow senders cannot lock the usual clients out.
+_UNFINISHED_BODIES = 16
+_SMALL_BODY = 1 << 16  # bytes
+_SPARE_CONNECTIONS = 256  # besides those of admitted clients
 
 
 @dataclass(eq=False)
 class Api:
     model: LoadedModel
     worker: Worker
-    name: str  # what clients call the model
-    api_key: str | None = field(repr=False)
+    access: Access
     max_queue: int
     max_body_bytes: int
 
     def __post_init__(self) -> None:
-        self.prompter = Prompter(self.model)
-        self._max_clients = self.model.capacity.rows + self.max_queue
-        self._clients: set[asyncio.Task[None]] = set()  # one watcher task per waiting client
+        self.prompters = {each.name: Prompter(self.model, each) for each in self.model.variants}
+        self._max_answers = self.model.capacity.rows + self.max_queue
+        # For each waiting client, the task that watches it, and how many answers it has asked for
+        self._clients: dict[asyncio.Task[None], int] = {}
+        self._unfinished_bytes = 0
         self._started = int(time.time())
 
-    def app(self) -> FastAPI:
+    def server(self) -> uvicorn.Server:
+        config = uvicorn.Config(
+            self._app(),
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            limit_concurrency=self._max_answers + _SPARE_CONNECTIONS,
+        )
+        return uvicorn.Server(config)
+
+    def _app(self) -> FastAPI:
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
         v1.post("/chat/completions")(self._chat)
         v1.post("/completions")(self._completion)
         v1.get("/models")(self._models)
         v1.get("/models/{name:path}")(self._model)
-        app = FastAPI(openapi_url=None)
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_sender)])
+        if origins := self.access.origins:  # without these headers, a browser hides the answers
+            app.add_middleware(
+                CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            )
         app.include_router(v1)
         app.get("/health")(self._health)
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
@@ -56,12 +80,11 @@ class Api:
         return {"status": "ok"} | self.worker.counts()
 
     async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self._model(self.name)]}
+        return {"object": "list", "data": [await self._model(name) for name in self.prompters]}
 
     async def _model(self, name: str) -> dict[str, Any]:
-        self._check_name(name)
         facts = {"id": name, "object": "model", "created": self._started, "owned_by": "lit_sft"}
-        return facts | {"max_model_len": self.prompter.context}
+        return facts | {"max_model_len": self._prompter(name).context}
 
     async def _chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody, ChatResponder)
@@ -73,36 +96,40 @@ class Api:
         self, request: Request, body_class: type[Body], responder_class: type[Responder]
     ) -> Response:
         body = body_class.parse(await self._read_body(request))
-        self._check_name(body.model or self.name)
+        prompter = self._prompter(body.model)
         job = Job()
-        watcher = self._admit(request)
+        watcher = self._admit(request, body.answer_count)
         on_piece = job.send if body.stream else None
-        job.transcript = await run_in_threadpool(self.prompter.transcript, body, on_piece)
-        watcher.add_done_callback(lambda _: job.transcript.request.cancel())
+        job.transcripts = await run_in_threadpool(prompter.transcripts, body, on_piece)
+        watcher.add_done_callback(lambda _: job.cancel())
         self.worker.submit(job)
 
-        responder = responder_class(job, self.name)
+        responder = responder_class(job, body, prompter.variant)
         if not body.stream:
             return _json_response(await responder.response())
-        events = responder.events(body.stream_options.include_usage)
+        events = responder.events()
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # no proxy buffering
         return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
     # Limits
 
-    async def _check_key(self, request: Request) -> None:
-        if not self.api_key:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(given.encode(), self.api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            message = "The API key is wrong or missing. Send it as Authorization: Bearer KEY."
-            raise ApiError(401, message, code="invalid_api_key")
+    async def _check_sender(self, request: Request) -> None:
+        self.access.check_sender(request.headers)
 
-    def _check_name(self, name: str) -> None:
-        if name != self.name:
-            message = f"There is no model {name[:200]!r}. This server has {self.name!r}."
-            raise ApiError(404, message, "model", "model_not_found")
+    async def _check_key(self, request: Request) -> None:
+        self.access.check_key(request.headers)
+
+    def _prompter(self, name: str | None) -> Prompter:
+        if not name and len(self.prompters) == 1:
+            return next(iter(self.prompters.values()))
+        if name in self.prompters:
+            return self.prompters[name]
+        names = f"This server has {', '.join(map(repr, self.prompters))}."
+        if not name:
+            raise ApiError(400, f"The request names no model. {names}", "model")
+        raise ApiError(
+            404, f"There is no model {name[:200]!r}. {names}", "model", "model_not_found"
+        )
 
     async def _read_body(self, request: Request) -> bytes:
         limit = self.max_body_bytes
@@ -114,16 +141,24 @@ class Api:
             async with asyncio.timeout(_BODY_TIMEOUT):
                 async for chunk in request.stream():
                     content += chunk
+                    self._unfinished_bytes += len(chunk)
                     if len(content) > limit:
                         raise ApiError(413, too_large)
+                    is_crowded = self._unfinished_bytes > _UNFINISHED_BODIES * limit
+                    if is_crowded and len(content) > _SMALL_BODY:
+                        message = "Too many large bodies are being sent at once. Send again."
+                        raise ApiError(503, message, code="queue_full")
+            return bytes(content)
         except TimeoutError as error:
             raise ApiError(408, f"The body took over {_BODY_TIMEOUT} s. Send again.") from error
-        return bytes(content)
+        finally:
+            self._unfinished_bytes -= len(content)
+            content.clear()  # an error's traceback would keep it
 
-    def _admit(self, request: Request) -> asyncio.Task[None]:
+    def _admit(self, request: Request, answers: int) -> asyncio.Task[None]:
         """Count a new client. Return a task that ends when the client has disconnected."""
-        if len(self._clients) >= self._max_clients:
-            message = f"{self._max_clients} requests are under way. Wait, or raise --max_queue."
+        if (count := sum(self._clients.values())) >= self._max_answers:
+            message = f"{count} requests are under way. Wait, or raise --max_queue."
             raise ApiError(503, message, code="queue_full")
 
         async def watch() -> None:
@@ -131,8 +166,8 @@ class Api:
                 pass
 
         watcher = asyncio.create_task(watch())
-        self._clients.add(watcher)
-        watcher.add_done_callback(self._clients.discard)
+        self._clients[watcher] = answers
+        watcher.add_done_callback(self._clients.pop)
         return watcher
 
 

@@ -13,6 +13,7 @@ from lit_sft.console import log, warn_once
 from lit_sft.data.sources import absolute, with_absolute_paths
 from lit_sft.errors import require
 from lit_sft.models.chat_format import inline_template_file
+from lit_sft.models.generation import inline_schema_file
 from lit_sft.parsing import read_yaml
 from lit_sft.storage import old_formats
 
@@ -119,6 +120,8 @@ def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
             data[split] = with_absolute_paths(data[split])
     if data.get("chat_template"):  # store the text, since the file may later change or move
         data["chat_template"] = inline_template_file(data["chat_template"])
+    if (generation := model.get("generation") or {}).get("json_schema"):
+        generation["json_schema"] = inline_schema_file(generation["json_schema"])
     strategy = config["trainer"].get("strategy")
     options = strategy.get("init_args", {}) if isinstance(strategy, dict) else {}
     if isinstance(options.get("config"), str):  # DeepSpeed's file

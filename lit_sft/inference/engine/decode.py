@@ -1,0 +1,321 @@
+"""The decoding step: one new token for each running sequence.
+
+Run eagerly, a step is over a thousand small ops, and Python sets its speed. So it has two faster
+versions. In the `compiled` one, all layers run one compiled graph, which takes any number of rows.
+The `graphed` one also pads each step to one of a few fixed shapes, and replays a CUDA graph of that
+shape. Like any fast op, a version is used only after it has matched the eager one on this device.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.utils._pytree import tree_leaves
+
+from lit_sft.console import log
+from lit_sft.errors import is_out_of_memory
+from lit_sft.inference.engine.cuda_graphs import CudaGraphs
+from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache
+from lit_sft.models.causal_lm import CausalLM
+from lit_sft.models.nn import moe
+from lit_sft.models.nn.attention import AttentionBackend
+from lit_sft.models.nn.decoder import DecoderLayer, Rotary
+from lit_sft.ops import cpu_matmul, few_rows
+from lit_sft.ops.attention import AttentionSpec
+from lit_sft.ops.kernels import TOLERANCE, crash_reason, relative_error
+from lit_sft.ops.paged_attention import PAGE, PageTable, paged_attention
+
+# On a CPU, compiling takes about as long as this many eager calls of a layer lose. This is a count
+# and not a time, so that the same job always changes version, and with it rounding, at one point.
+_EAGER_CALLS_ON_CPU = 30_000
+_LEAST_SIZE = 2  # torch would compile again for a size of 1
+_MOST_COMPILED_GRAPHS = 64  # for all models of a process, of which each needs up to about six
+_OPS_PER_LAYER = 4  # a layer's rounding errors add up to about this many times one op's
+# The sequences' lengths in the check's steps. They cover both of `few_rows`' products.
+_CHECKED_LENGTHS = ((37, 1, 16), (5, 50, 15, 31, 2, 20, 7, 9, 33, 4, 12))
+
+
+class _Inputs(NamedTuple):
+    ids: Tensor  # [rows]
+    adapters: Tensor  # [rows]
+    table: PageTable
+    biases: dict[AttentionSpec, Tensor]  # each is computed once for all layers
+
+
+class _LayerPages(AttentionBackend):
+    """One layer's part of the cache. It has only tensors, so that all layers compile alike."""
+
+    def __init__(self, keys: Tensor, values: Tensor, table: PageTable, bias: Tensor) -> None:
+        self.keys, self.values, self.table, self.bias = keys, values, table, bias
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        pages, offsets = self.table.last_pages, self.table.positions % PAGE
+        self.keys[pages, :, offsets] = key[:, 0].to(self.keys.dtype)
+        self.values[pages, :, offsets] = value[:, 0].to(self.values.dtype)
+        output = paged_attention(query[:, 0], self.keys, self.values, self.table, self.bias, spec)
+        return output[:, None]
+
+
+class _Pages(AttentionBackend):
+    """The entire cache, for the layers of any family."""
+
+    def __init__(self, cache: KVCache, inputs: _Inputs) -> None:
+        self.cache, self.inputs = cache, inputs
+
+    def of(self, layer: nn.Module, spec: AttentionSpec, like: Tensor | None = None) -> _LayerPages:
+        _, _, table, biases = self.inputs
+        if spec not in biases:
+            biases[spec] = table.bias(spec)
+        return _LayerPages(*self.cache.layer(layer, like), table, biases[spec])
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        return self.of(layer, spec, like=value).attend(layer, query, key, value, spec)
+
+
+LayerRunner = Callable[[DecoderLayer, Tensor, Rotary, _LayerPages], Tensor]
+_Override = tuple[nn.Module, str, Any]  # the name of a module's attribute, and its replacement
+
+
+def _run_layer(layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: _LayerPages) -> Tensor:
+    return DecoderLayer.forward(layer, hidden, position_embeddings=rotary, attention_backend=pages)
+
+
+@cache
+def _compiled_layer() -> LayerRunner:
+    return torch.compile(_run_layer, dynamic=False, fullgraph=True)
+
+
+def _run_compiled(
+    layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: _LayerPages
+) -> Tensor:
+    for tensor in (hidden, *rotary, pages.keys, pages.values):
+        _mark_varying(tensor)
+    return _compiled_layer()(layer, hidden, rotary, pages)
+
+
+def _mark_varying(tensor: Tensor, dimensions: Sequence[int] = (0,)) -> None:
+    """Only the numbers of rows, pages and visits vary. All widths are constants of the graph."""
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+class DecodeStep:
+    """Decodes for the sequences of one cache. `is_alone` means that a pass has no collectives."""
+
+    def __init__(self, lm: CausalLM, cache: KVCache, device: torch.device, is_alone: bool) -> None:
+        self._lm, self._cache, self._device, self._is_alone = lm, cache, device, is_alone
+        self._layers = [m for m in lm.layers.modules() if isinstance(m, DecoderLayer)]
+        self._alike = [each for layer in self._layers for each in _like_any_layer(layer)]
+        # A sharded model's layers keep the products that their strategy has given them.
+        self._products = _few_rows_products(lm) if is_alone and lm.dtype == torch.float32 else []
+        self._graphs, self._graphs_resizes = CudaGraphs(), 0
+
+    def __call__(self, sequences: Sequence[CachedSequence], tokens: Sequence[int]) -> Tensor:
+        """Add a token to each sequence, and return the last hidden state of each."""
+        kernels = self._lm.kernels
+        is_due = kernels.compiles_on(self._device) or kernels.decoded_layers >= _EAGER_CALLS_ON_CPU
+        if kernels.decoding is None and is_due:
+            choose_decoding(self._lm, self._device, self._is_alone)
+        kernels.decoded_layers += len(self._layers)
+        self._cache.reserve({sequence: len(sequence.tokens) + 1 for sequence in sequences})
+        hidden = self.run(kernels.decoding or "eager", sequences, tokens)
+        for sequence, token in zip(sequences, tokens, strict=True):
+            self._cache.extend(sequence, [token])
+        return hidden
+
+    def fast_products(self) -> AbstractContextManager[Any]:
+        """A context in which the linear layers and the head are fast for a few rows."""
+        return _overriding(self._products)
+
+    def run(
+        self,
+        version: str,
+        sequences: Sequence[CachedSequence],
+        tokens: Sequence[int],
+        run_layer: LayerRunner = _run_compiled,
+    ) -> Tensor:
+        """One pass in the given version. The sequences must have room for their new tokens."""
+        inputs = self._inputs(sequences, tokens, _PADDING[version])
+        if version == "eager":
+            return self._forward(inputs)
+        # These are computed here because a CUDA graph could not copy ALiBi's slopes from the host.
+        specs = dict.fromkeys(layer.self_attn.spec for layer in self._layers)
+        inputs.biases.update({spec: inputs.table.bias(spec) for spec in specs})
+        forward = partial(self._forward_compiled, run_layer)
+        if version != "graphed":
+            return forward(inputs)[: len(sequences)]
+        if self._graphs_resizes != self._cache.resizes:  # a graph holds the tensors' addresses
+            self._graphs, self._graphs_resizes = CudaGraphs(), self._cache.resizes
+        return self._graphs.run(forward, inputs)[: len(sequences)]
+
+    def _inputs(
+        self,
+        sequences: Sequence[CachedSequence],
+        tokens: Sequence[int],
+        padded: Callable[[int], int],
+    ) -> _Inputs:
+        positions = [len(sequence.tokens) for sequence in sequences]
+        table = PageTable.of([each.page_indices for each in sequences], positions, padded)
+
+        def column(values: Sequence[int]) -> Tensor:
+            padding = [values[0]] * (len(table.positions) - len(values))
+            return torch.tensor([*values, *padding]).to(self._device, non_blocking=True)
+
+        adapters = column([sequence.adapter for sequence in sequences])
+        return _Inputs(column(tokens), adapters, table.to(self._device), {})
+
+    def _forward(self, inputs: _Inputs) -> Tensor:
+        positions, backend = inputs.table.positions[:, None], _Pages(self._cache, inputs)
+        with self._lm.context.with_adapters(inputs.adapters), self.fast_products():
+            return self._lm.decode(positions, backend, input_ids=inputs.ids[:, None])[:, 0]
+
+    def _forward_compiled(self, run_layer: LayerRunner, inputs: _Inputs) -> Tensor:
+        for tensor in tree_leaves(inputs):
+            _mark_varying(tensor)
+        _mark_varying(inputs.table.row_visits, (0, 1))
+        layers = [(m, "forward", partial(_call_through, run_layer, m)) for m in self._layers]
+        with (
+            self._lm.kernels.plain(),  # the compiler fuses these itself
+            torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_GRAPHS),
+            _overriding(layers + self._alike),
+        ):
+            return self._forward(inputs)
+
+
+def _call_through(
+    run_layer: LayerRunner, layer: DecoderLayer, hidden: Tensor, **arguments: Any
+) -> Tensor:
+    """transformers' model still embeds the tokens and calls the layers, as its family does."""
+    pages = arguments["attention_backend"].of(layer.self_attn, layer.self_attn.spec)
+    return run_layer(layer, hidden, arguments["position_embeddings"], pages)
+
+
+@contextmanager
+def _overriding(overrides: Sequence[_Override]) -> Iterator[None]:
+    """The same modules also prefill and may train, so they are changed only for one pass."""
+    before = [vars(module).get(name) for module, name, _ in overrides]
+    for module, name, value in overrides:
+        vars(module)[name] = value
+    try:
+        yield
+    finally:
+        for (module, name, _), value in zip(overrides, before, strict=True):
+            if value is None:
+                del vars(module)[name]
+            else:
+                vars(module)[name] = value
+
+
+def _like_any_layer(layer: DecoderLayer) -> list[_Override]:
+    """Hides what only training and prefills use, and what would make each layer compile anew."""
+    mlp = next(m for m in layer.mlp.modules() if not isinstance(m, CheckpointWrapper))
+    untiled = MethodType(type(mlp).forward, mlp)
+    return [(layer, "is_last", False), (layer, "mlp", mlp), (mlp, "forward", untiled)]
+
+
+def _few_rows_products(lm: CausalLM) -> list[_Override]:
+    linears = (module for module in lm.layers.modules() if type(module) is nn.Linear)
+    overrides: list[_Override] = [
+        (linear, "forward", MethodType(few_rows.forward, linear))
+        for linear in linears
+        if few_rows.applies_to(linear.weight)
+    ]
+    if few_rows.applies_to(lm.head.weight):
+        overrides.append((lm.head, "linear", few_rows.linear))
+    return overrides
+
+
+def _power_of_two(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), _LEAST_SIZE)
+
+
+_PADDING: dict[str, Callable[[int], int]] = {
+    "eager": lambda size: size,
+    "compiled": lambda size: max(size, _LEAST_SIZE),
+    "padded": _power_of_two,  # what a graph captures; only the check runs it directly
+    "graphed": _power_of_two,
+}
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def choose_decoding(lm: CausalLM, device: torch.device, is_alone: bool = True) -> None:
+    """Set `lm.kernels.decoding` to the best version that matches the eager one."""
+    versions = ["compiled", "graphed"] if device.type == "cuda" else ["compiled"]
+    # Collectives, the routing of an MoE and bitsandbytes' kernels stay out of the compiler.
+    can_compile = is_alone and lm.has_own_layers and not (lm.quantization or moe.routers(lm))
+    chosen = "eager"
+    if can_compile and lm.kernels.choice != "plain":
+        log.info("Compiling the decoding step.")
+        for version in versions:
+            if failure := _failure(version, lm, device):
+                message = f"Using the {chosen} decoding, which is slower, because the {version} "
+                log.warning(f"{message}version {failure}.", extra={"kernel_fallback": True})
+                break
+            chosen = version
+    lm.kernels.decoding = chosen
+
+
+def _failure(version: str, lm: CausalLM, device: torch.device) -> str | None:
+    """What is wrong with a version, if anything."""
+    try:
+        with cpu_matmul.at_full_speed(device, lm.dtype, generates=True):
+            errors = [_error(version, lm, device, lengths) for lengths in _CHECKED_LENGTHS]
+    except Exception as error:  # a compiler or a driver can raise anything
+        if is_out_of_memory(error):
+            raise
+        return crash_reason(error, version)
+    worst = float(torch.tensor(errors).max())
+    if not worst <= _OPS_PER_LAYER * TOLERANCE[lm.dtype]:  # NaN fails this too
+        return f"differs from the eager one by {worst:.2g}"
+    return None
+
+
+def _error(version: str, lm: CausalLM, device: torch.device, lengths: Sequence[int]) -> float:
+    """The largest relative error in a step on the model's weights and a cache of random keys."""
+    cache, generator = KVCache(0, device), torch.Generator().manual_seed(0)
+    step = DecodeStep(lm, cache, device, is_alone=True)
+    adapters = lm.context.adapter_count + 1
+    sequences = [CachedSequence(row % adapters, [0] * n) for row, n in enumerate(lengths)]
+    cache.reserve({sequence: len(sequence.tokens) + 1 for sequence in sequences})
+    tokens = list(range(len(sequences)))
+    step.run("eager", sequences, tokens)  # creates each layer's keys and values
+
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like)
+
+    for layer in lm.layers.modules():
+        if isinstance(layer, DecoderLayer):
+            for pool in cache.layer(layer.self_attn):
+                pool.copy_(noise(pool))
+    if version == "graphed":  # the second step replays the graph that the first has captured
+        step.run(version, sequences, tokens)
+        replayed, wanted = (step.run(each, sequences[::-1], tokens) for each in (version, "padded"))
+        return relative_error(replayed, wanted.float())
+
+    errors: list[float] = []
+
+    def compare(layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: _LayerPages) -> Tensor:
+        """Each layer gets a small input of its own. A large one would hide the layer's errors in
+        the residual connection, and the previous layer's output would add that layer's."""
+        hidden = 0.02 * noise(hidden)
+        pools = [pages.keys, pages.values]
+        copies = [pool.clone() for pool in pools]
+        eager = _LayerPages(copies[0], copies[1], pages.table, pages.bias)
+        wanted = _run_layer(layer, hidden, rotary, eager)
+        output = _run_compiled(layer, hidden, rotary, pages)
+        pairs = zip([output, *pools], [wanted, *copies], strict=True)
+        errors.extend(relative_error(ours, theirs.float()) for ours, theirs in pairs)
+        return output
+
+    step.run(version, sequences, tokens, compare)
+    return float(torch.tensor(errors).max())

@@ -1,0 +1,82 @@
+"""A prefill: one packed pass over prompts, or over chunks of them, that fills the KV cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from lit_sft.data.batches.packing import Pack
+from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache
+from lit_sft.inference.request import Request
+from lit_sft.ops.paged_attention import PAGE
+
+
+def sample_of(request: Request) -> Sample:
+    """What to prefill. A requeued request has its losses already, and resumes at its last token."""
+    return Sample.of_prompt(request.all_tokens) if request.tokens else request.sample
+
+
+def cacheable_prefix(sample: Sample) -> list[int]:
+    """The leading tokens that need no logits. Only these may be taken from the cache."""
+    scored = (at for at, label in enumerate(sample.labels) if at and label != IGNORE)
+    return sample.ids[: min(next(scored, sample.prompt_length), sample.prompt_length) - 1]
+
+
+@dataclass
+class Chunk:
+    """The tokens of a request's prompt from `start` to `end`. The cache holds the earlier ones."""
+
+    request: Request
+    sequence: CachedSequence
+    start: int
+    end: int
+    is_last: bool
+
+    @cached_property
+    def sample(self) -> Sample:
+        """It has the labels that this chunk predicts. The last chunk has the reference answer."""
+        entire = sample_of(self.request)
+        length = len(entire.ids) if self.is_last else self.end + 1
+        labels = [IGNORE] * (self.start + 1) + entire.labels[self.start + 1 : length]
+        return Sample(entire.ids[:length], labels, self.end)
+
+    @property
+    def size(self) -> int:
+        """How many tokens the model reads for this chunk, at most."""
+        return len(self.sample.inputs) - self.start
+
+
+class Prefill:
+    """The `PromptCache` of one pass. `pack` holds the chunks' samples, in the same order."""
+
+    def __init__(
+        self, cache: KVCache, pack: Pack, chunks: Sequence[Chunk], device: torch.device
+    ) -> None:
+        self._cache = cache
+        slots = [_slots(chunk.sequence) for chunk in chunks]
+        known = torch.cat([own[: c.start] for own, c in zip(slots, chunks, strict=True)])
+        new = torch.cat([own[c.start : c.end] for own, c in zip(slots, chunks, strict=True)])
+        tokens = torch.cat(
+            [own[c.start : c.end] for own, c in zip(pack.paths, chunks, strict=True)]
+        )
+        self._known = [x.to(device, non_blocking=True) for x in (known // PAGE, known % PAGE)]
+        self._new = [x.to(device, non_blocking=True) for x in (new // PAGE, new % PAGE, tokens)]
+
+    def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self._cache.layer(layer, like=value)
+        return self._exchange(keys, key), self._exchange(values, value)
+
+    def _exchange(self, pool: Tensor, new: Tensor) -> Tensor:
+        new = new.to(pool.dtype)
+        pages, offsets, tokens = self._new
+        pool[pages, :, offsets] = new[tokens]
+        pages, offsets = self._known
+        return torch.cat([new, pool[pages, :, offsets]]) if len(pages) else new
+
+
+def _slots(sequence: CachedSequence) -> Tensor:
+    """The place of each of a sequence's tokens, counted over all pages of the pool."""
+    return (torch.tensor(sequence.page_indices)[:, None] * PAGE + torch.arange(PAGE)).flatten()
