@@ -13,6 +13,7 @@ from scripts.benchmark.workloads import random_model
 from tests import families, tiny
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD
+from tests.inference.test_engine import STOP, samples
 from tests.models.test_sharing import loss_and_gradients
 from tests.ops.test_flash import MIXED, MODELS
 
@@ -75,6 +76,18 @@ def test_other_families_learn_what_they_do_on_a_cpu(name, tmp_path):
         loss_and_gradients(on_cpu, [packed]),
     )
     torch.testing.assert_close(results, wanted, atol=1e-3, rtol=1e-3, check_device=False)
+
+
+@pytest.mark.parametrize("name", ["13b", "llama"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_decoding_replays_cuda_graphs(models, name, dtype):
+    """Only fp32 is sure to give the CPU's text. The start-up check covers half precision."""
+    on_cpu = tiny.disturb(tiny.load(models[name], Lora(targets="all"))).eval()
+    lm = tiny.disturb(tiny.load(models[name], Lora(targets="all"), dtype=dtype, device="cuda"))
+    answers, _ = tiny.generate(lm.eval(), samples(12), Generation(60), STOP[:3])
+    assert lm.kernels.decoding == "graphed"
+    if dtype == torch.float32:
+        assert answers == tiny.generate(on_cpu, samples(12), Generation(60), STOP[:3])[0]
 
 
 def test_doctor_finds_no_problem(cli):

@@ -6,7 +6,7 @@ from lit_sft import gpus
 from lit_sft.device_memory import USABLE, free_memory
 from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.inference.engine.base import Capacity
-from lit_sft.inference.engine.decode import choose_decoding
+from lit_sft.inference.engine.decode_check import choose_decoding
 from lit_sft.inference.model_source import ModelSource
 from lit_sft.inference.variant import Variant
 from lit_sft.models import anatomy, build, served_adapters

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from lit_sft.inference.engine import decode
+from lit_sft.inference.engine import decode, decode_check
 from lit_sft.models import build
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
@@ -42,7 +42,7 @@ def test_a_few_graphs_serve_all_layers_and_sizes(models, tmp_path, graphs, name,
     lm = tiny.disturb(tiny.load(path, Lora(targets="all", dropout=0.1))).eval()
     build.set_recompute(lm, recompute)
     wanted, _ = tiny.generate(lm, samples(9), Generation(20), STOP)
-    decode.choose_decoding(lm, CPU)
+    decode_check.choose_decoding(lm, CPU)
     checked = len(graphs)
     assert lm.kernels.decoding == "compiled"
     assert tiny.generate(lm, samples(9), Generation(20), STOP)[0] == wanted
@@ -58,18 +58,18 @@ def test_a_long_job_on_a_cpu_compiles_in_its_course(models, graphs, monkeypatch)
     lm = tiny.load(models["llama"]).eval()
     wanted, _ = tiny.generate(lm, samples(3), Generation(20), [])
     assert (lm.kernels.decoding, graphs) == (None, [])
-    monkeypatch.setattr(decode, "_EAGER_CALLS_ON_CPU", lm.kernels.decoded_layers + 10)
+    monkeypatch.setattr(decode_check, "_EAGER_CALLS_ON_CPU", lm.kernels.decoded_layers + 10)
     assert tiny.generate(lm, samples(3), Generation(20), [])[0] == wanted
     assert lm.kernels.decoding == "compiled"
 
 
 def slightly_wrong(*arguments):
-    return decode._run_layer(*arguments) * 1.001
+    return decode.run_eager_layer(*arguments) * 1.001
 
 
 def forgetful(layer, hidden, rotary, pages):
-    copy = decode._LayerPages(pages.keys.clone(), pages.values, pages.table, pages.bias)
-    return decode._run_layer(layer, hidden, rotary, copy)
+    copy = decode.LayerPages(pages.keys.clone(), pages.values, pages.table, pages.bias)
+    return decode.run_eager_layer(layer, hidden, rotary, copy)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_version_that_is_wrong_is_not_used(models, monkeypatch, logged, compil
     lm = tiny.load(models["llama"]).eval()
     wanted, _ = tiny.generate(lm, samples(3), Generation(9), [])
     monkeypatch.setattr(decode, "_compiled_layer", lambda: compiled)
-    decode.choose_decoding(lm, CPU)
+    decode_check.choose_decoding(lm, CPU)
     assert "Using the eager decoding" in logged.text
     assert reason in logged.text
     assert tiny.generate(lm, samples(3), Generation(9), [])[0] == wanted
@@ -96,9 +96,9 @@ def test_steps_padded_for_cuda_graphs_have_few_shapes_and_the_same_text(models, 
         return function(inputs)
 
     monkeypatch.setattr(decode.CudaGraphs, "run", run)
-    monkeypatch.setattr(decode, "_compiled_layer", lambda: decode._run_layer)
+    monkeypatch.setattr(decode, "_compiled_layer", lambda: decode.run_eager_layer)
     with torch.no_grad():
-        assert decode._failure("graphed", lm, CPU) is None
+        assert decode_check._failure("graphed", lm, CPU) is None
     shapes.clear()
     lm.kernels.decoding = "graphed"
     assert tiny.generate(lm, samples(12), Generation(60), STOP[:3])[0] == wanted

@@ -8,6 +8,7 @@ from torch import Tensor
 from lit_sft.data.batches.packing import pack
 from lit_sft.inference.engine.base import Capacity, Engine
 from lit_sft.inference.engine.decode import DecodeStep
+from lit_sft.inference.engine.decode_check import choose_decoding, is_worth_compiling
 from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache, pages_for
 from lit_sft.inference.engine.prefill import Chunk, Prefill, cacheable_prefix, sample_of
 from lit_sft.inference.engine.scoring import score_given_tokens
@@ -153,6 +154,8 @@ class ContinuousEngine(Engine):
         if not requests:  # a sharded rank with no requests must still run the model
             self._next_tokens(self.lm.hidden_where_read(pack([]).to(self.device)), [])
             return
+        if self.lm.kernels.decoding is None and is_worth_compiling(self.lm, self.device):
+            choose_decoding(self.lm, self.device, self.is_alone)
         sequences = [self._sequences[request] for request in requests]
         hidden = self._decode_step(sequences, [request.tokens[-1] for request in requests])
         self._next_tokens(hidden, requests)

@@ -3,7 +3,7 @@
 Run eagerly, a step is over a thousand small ops, and Python sets its speed. So it has two faster
 versions. In the `compiled` one, all layers run one compiled graph, which takes any number of rows.
 The `graphed` one also pads each step to one of a few fixed shapes, and replays a CUDA graph of that
-shape. Like any fast op, a version is used only after it has matched the eager one on this device.
+shape. `decode_check` chooses among them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,14 +30,8 @@ from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.kernels import TOLERANCE, crash_reason, relative_error
 from lit_sft.ops.paged_attention import PAGE, PageTable, paged_attention
 
-# On a CPU, compiling takes about as long as this many eager calls of a layer lose. This is a count
-# and not a time, so that the same job always changes version, and with it rounding, at one point.
-_EAGER_CALLS_ON_CPU = 30_000
 _LEAST_SIZE = 2  # torch would compile again for a size of 1
 _MOST_COMPILED_GRAPHS = 64  # for all models of a process, of which each needs up to about six
-_OPS_PER_LAYER = 4  # a layer's rounding errors add up to about this many times one op's
-# The sequences' lengths in the check's steps. They cover both of `few_rows`' products.
-_CHECKED_LENGTHS = ((37, 1, 16), (5, 50, 15, 31, 2, 20, 7, 9, 33, 4, 12))
 
 
 class _Inputs(NamedTuple):
@@ -47,7 +41,7 @@ class _Inputs(NamedTuple):
     biases: dict[AttentionSpec, Tensor]  # each is computed once for all layers
 
 
-class _LayerPages(AttentionBackend):
+class LayerPages(AttentionBackend):
     """One layer's part of the cache. It has only tensors, so that all layers compile alike."""
 
     def __init__(self, keys: Tensor, values: Tensor, table: PageTable, bias: Tensor) -> None:
@@ -69,11 +63,11 @@ class _Pages(AttentionBackend):
     def __init__(self, cache: KVCache, inputs: _Inputs) -> None:
         self.cache, self.inputs = cache, inputs
 
-    def of(self, layer: nn.Module, spec: AttentionSpec, like: Tensor | None = None) -> _LayerPages:
+    def of(self, layer: nn.Module, spec: AttentionSpec, like: Tensor | None = None) -> LayerPages:
         _, _, table, biases = self.inputs
         if spec not in biases:
             biases[spec] = table.bias(spec)
-        return _LayerPages(*self.cache.layer(layer, like), table, biases[spec])
+        return LayerPages(*self.cache.layer(layer, like), table, biases[spec])
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
@@ -81,21 +75,23 @@ class _Pages(AttentionBackend):
         return self.of(layer, spec, like=value).attend(layer, query, key, value, spec)
 
 
-LayerRunner = Callable[[DecoderLayer, Tensor, Rotary, _LayerPages], Tensor]
+LayerRunner = Callable[[DecoderLayer, Tensor, Rotary, LayerPages], Tensor]
 _Override = tuple[nn.Module, str, Any]  # the name of a module's attribute, and its replacement
 
 
-def _run_layer(layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: _LayerPages) -> Tensor:
+def run_eager_layer(
+    layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: LayerPages
+) -> Tensor:
     return DecoderLayer.forward(layer, hidden, position_embeddings=rotary, attention_backend=pages)
 
 
 @cache
 def _compiled_layer() -> LayerRunner:
-    return torch.compile(_run_layer, dynamic=False, fullgraph=True)
+    return torch.compile(run_eager_layer, dynamic=False, fullgraph=True)
 
 
-def _run_compiled(
-    layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: _LayerPages
+def run_compiled_layer(
+    layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: LayerPages
 ) -> Tensor:
     for tensor in (hidden, *rotary, pages.keys, pages.values):
         _mark_varying(tensor)
@@ -112,7 +108,7 @@ class DecodeStep:
     """Decodes for the sequences of one cache. `is_alone` means that a pass has no collectives."""
 
     def __init__(self, lm: CausalLM, cache: KVCache, device: torch.device, is_alone: bool) -> None:
-        self._lm, self._cache, self._device, self._is_alone = lm, cache, device, is_alone
+        self._lm, self._cache, self._device = lm, cache, device
         self._layers = [m for m in lm.layers.modules() if isinstance(m, DecoderLayer)]
         self._alike = [each for layer in self._layers for each in _like_any_layer(layer)]
         # A sharded model's layers keep the products that their strategy has given them.
@@ -122,9 +118,6 @@ class DecodeStep:
     def __call__(self, sequences: Sequence[CachedSequence], tokens: Sequence[int]) -> Tensor:
         """Add a token to each sequence, and return the last hidden state of each."""
         kernels = self._lm.kernels
-        is_due = kernels.compiles_on(self._device) or kernels.decoded_layers >= _EAGER_CALLS_ON_CPU
-        if kernels.decoding is None and is_due:
-            choose_decoding(self._lm, self._device, self._is_alone)
         kernels.decoded_layers += len(self._layers)
         self._cache.reserve({sequence: len(sequence.tokens) + 1 for sequence in sequences})
         hidden = self.run(kernels.decoding or "eager", sequences, tokens)
@@ -141,7 +134,7 @@ class DecodeStep:
         version: str,
         sequences: Sequence[CachedSequence],
         tokens: Sequence[int],
-        run_layer: LayerRunner = _run_compiled,
+        run_layer: LayerRunner = run_compiled_layer,
     ) -> Tensor:
         """One pass in the given version. The sequences must have room for their new tokens."""
         inputs = self._inputs(sequences, tokens, _PADDING[version])
@@ -244,78 +237,3 @@ _PADDING: dict[str, Callable[[int], int]] = {
     "padded": _power_of_two,  # what a graph captures; only the check runs it directly
     "graphed": _power_of_two,
 }
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def choose_decoding(lm: CausalLM, device: torch.device, is_alone: bool = True) -> None:
-    """Set `lm.kernels.decoding` to the best version that matches the eager one."""
-    versions = ["compiled", "graphed"] if device.type == "cuda" else ["compiled"]
-    # Collectives, the routing of an MoE and bitsandbytes' kernels stay out of the compiler.
-    can_compile = is_alone and lm.has_own_layers and not (lm.quantization or moe.routers(lm))
-    chosen = "eager"
-    if can_compile and lm.kernels.choice != "plain":
-        log.info("Compiling the decoding step.")
-        for version in versions:
-            if failure := _failure(version, lm, device):
-                message = f"Using the {chosen} decoding, which is slower, because the {version} "
-                log.warning(f"{message}version {failure}.", extra={"kernel_fallback": True})
-                break
-            chosen = version
-    lm.kernels.decoding = chosen
-
-
-def _failure(version: str, lm: CausalLM, device: torch.device) -> str | None:
-    """What is wrong with a version, if anything."""
-    try:
-        with cpu_matmul.at_full_speed(device, lm.dtype, generates=True):
-            errors = [_error(version, lm, device, lengths) for lengths in _CHECKED_LENGTHS]
-    except Exception as error:  # a compiler or a driver can raise anything
-        if is_out_of_memory(error):
-            raise
-        return crash_reason(error, version)
-    worst = float(torch.tensor(errors).max())
-    if not worst <= _OPS_PER_LAYER * TOLERANCE[lm.dtype]:  # NaN fails this too
-        return f"differs from the eager one by {worst:.2g}"
-    return None
-
-
-def _error(version: str, lm: CausalLM, device: torch.device, lengths: Sequence[int]) -> float:
-    """The largest relative error in a step on the model's weights and a cache of random keys."""
-    cache, generator = KVCache(0, device), torch.Generator().manual_seed(0)
-    step = DecodeStep(lm, cache, device, is_alone=True)
-    adapters = lm.context.adapter_count + 1
-    sequences = [CachedSequence(row % adapters, [0] * n) for row, n in enumerate(lengths)]
-    cache.reserve({sequence: len(sequence.tokens) + 1 for sequence in sequences})
-    tokens = list(range(len(sequences)))
-    step.run("eager", sequences, tokens)  # creates each layer's keys and values
-
-    def noise(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=generator).to(like)
-
-    for layer in lm.layers.modules():
-        if isinstance(layer, DecoderLayer):
-            for pool in cache.layer(layer.self_attn):
-                pool.copy_(noise(pool))
-    if version == "graphed":  # the second step replays the graph that the first has captured
-        step.run(version, sequences, tokens)
-        replayed, wanted = (step.run(each, sequences[::-1], tokens) for each in (version, "padded"))
-        return relative_error(replayed, wanted.float())
-
-    errors: list[float] = []
-
-    def compare(layer: DecoderLayer, hidden: Tensor, rotary: Rotary, pages: _LayerPages) -> Tensor:
-        """Each layer gets a small input of its own. A large one would hide the layer's errors in
-        the residual connection, and the previous layer's output would add that layer's."""
-        hidden = 0.02 * noise(hidden)
-        pools = [pages.keys, pages.values]
-        copies = [pool.clone() for pool in pools]
-        eager = _LayerPages(copies[0], copies[1], pages.table, pages.bias)
-        wanted = _run_layer(layer, hidden, rotary, eager)
-        output = _run_compiled(layer, hidden, rotary, pages)
-        pairs = zip([output, *pools], [wanted, *copies], strict=True)
-        errors.extend(relative_error(ours, theirs.float()) for ours, theirs in pairs)
-        return output
-
-    step.run(version, sequences, tokens, compare)
-    return float(torch.tensor(errors).max())
