@@ -5,11 +5,12 @@ from jsonargparse import auto_cli
 
 from lit_sft.console import set_up_logging
 from scripts.benchmark.defaults import defaults, objectives
-from scripts.benchmark.generation import generation, serving
+from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import lengths, longest, memory
 from scripts.benchmark.operations import operations
 from scripts.benchmark.preferences import preferences
 from scripts.benchmark.scale import checks, comparing, scale
+from scripts.benchmark.serving import server_memory, serving
 from scripts.benchmark.training import curve, profile, recompute, training
 from scripts.benchmark.workloads import DEVICE
 
@@ -27,6 +28,7 @@ if __name__ == "__main__":
             longest,
             generation,
             serving,
+            server_memory,
             recompute,
             curve,
             memory,

@@ -224,7 +224,11 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def peak_memory() -> int:
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated()
-    status = Path("/proc/self/status").read_text()
+    return peak_resident_memory(os.getpid())
+
+
+def peak_resident_memory(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
