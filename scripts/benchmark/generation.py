@@ -1,33 +1,21 @@
 """Generation speed against transformers' `generate`."""
 
 import json
-import shutil
-import socket
-import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import Literal
 
-import openai
-import psutil
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from lit_sft.cli.export import export
 from lit_sft.console import print_table
 from lit_sft.models.pretrained.source import stop_tokens
 from scripts.benchmark.workloads import (
     DEVICE,
     Workload,
-    csl_records,
     in_new_process,
     peak_memory,
     spread,

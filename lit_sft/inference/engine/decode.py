@@ -17,17 +17,13 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.utils._pytree import tree_leaves
 
-from lit_sft.console import log
-from lit_sft.errors import is_out_of_memory
 from lit_sft.inference.engine.cuda_graphs import CudaGraphs
 from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn import moe
 from lit_sft.models.nn.attention import AttentionBackend
 from lit_sft.models.nn.decoder import DecoderLayer, Rotary
-from lit_sft.ops import cpu_matmul, few_rows
+from lit_sft.ops import few_rows
 from lit_sft.ops.attention import AttentionSpec
-from lit_sft.ops.kernels import TOLERANCE, crash_reason, relative_error
 from lit_sft.ops.paged_attention import PAGE, PageTable, paged_attention
 
 _LEAST_SIZE = 2  # torch would compile again for a size of 1
