@@ -75,14 +75,14 @@ def train(size, tokenizer, instruction=None, **options):
 
 
 def check_ids_and_text(post, assistant, dialogues, generated):
-    model = assistant._model
+    lm, variant = assistant._model.lm, assistant._variant
     for messages in dialogues:
         prompt = post("apply-template", messages=messages)["prompt"]
         ids = post("tokenize", content=prompt, add_special=True)["tokens"]
-        assert ids == model.format.prompt(model.record(read_messages(messages))).ids
+        assert ids == variant.format.prompt(variant.record(read_messages(messages))).ids
     # No temperature is given, since the file has the run's decoding.
     theirs = post("completion", prompt=ids, n_predict=8, return_tokens=True)["tokens"]
-    assert [theirs] == tiny.generate(model.lm, [tiny.sample(ids, [])], Generation(8), [])[0]
+    assert [theirs] == tiny.generate(lm, [tiny.sample(ids, [])], Generation(8), [])[0]
     for messages in generated:
         reply = post("v1/chat/completions", messages=messages, max_tokens=8)["choices"][0]
         # Its chat route drops the space at the start of an answer.
@@ -111,7 +111,7 @@ def test_the_13b_with_the_real_tokenizer_and_new_tokens(reference):
 @needs_llama_cpp
 def test_the_7b_in_each_dtype(models):
     assistant = train("7b", f"{models['7b']}/tokenizer.model")
-    sample = tiny.sample(assistant._model.format.prompt(tiny.record({"messages": TURNS})).ids, [2])
+    sample = tiny.sample(assistant._variant.format.prompt(tiny.record({"messages": TURNS})).ids, [2])
     ours = assistant._model.lm.answers(pack([sample])).logits()[0].log_softmax(0)
     for dtype, kinds, error in (
         ("f32", {"F32"}, 1e-3),

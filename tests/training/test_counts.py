@@ -14,8 +14,8 @@ from tests import tiny
 def test_the_answers_that_were_cut_off_are_counted_and_marked(python, cli, logged, monkeypatch):
     add_token = Request.add_token
 
-    def stop_after_long_prompts(request, token, stop):
-        add_token(request, stop[0] if request.sample.prompt_length > 20 else 50, stop)
+    def stop_after_long_prompts(request, token, score):
+        add_token(request, request.stop[0] if request.sample.prompt_length > 20 else 50, score)
 
     monkeypatch.setattr(Request, "add_token", stop_after_long_prompts)
     inputs = ["rain", "rain in town " * 9, "noon"]
