@@ -35,7 +35,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.ops.lit_sft.onednn_linear(x, weight, bias)
     if count == 1:  # MKL uses all threads only from two rows on
         rows = torch.cat([rows, rows])
-    output = (weight @ rows.T).T[:count].contiguous().view(*x.shape[:-1], weight.size(0))
+    width = weight.size(0)
+    # Without as_strided, the compiler leaves this result transposed, and then vectorises the next
+    # ops across the few rows. That made attention ten times slower.
+    by_row = (weight @ rows.T).T.contiguous().as_strided((count, width), (width, 1))
+    output = by_row.view(*x.shape[:-1], width)
     return output if bias is None else output + bias
 
 
