@@ -1,7 +1,7 @@
 import os
 import signal
 import socket
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,7 +59,6 @@ def serve(
     )
     from lit_sft.inference.server.access import ANY, Access, is_loopback
     from lit_sft.inference.server.app import Api
-    from lit_sft.inference.server.worker import Worker
 
     require(max_batch_size is None or max_batch_size > 0, "--max_batch_size must be 1 or more.")
     require(max_queue >= 0, "--max_queue must be 0 or more.")
@@ -91,19 +90,27 @@ def serve(
         source = replace(source, kernels=kernels or source.kernels)
         loaded = LoadedModel(source, precision=precision, rows=max_batch_size)
         loaded.compile()
-        with closing(Worker(loaded)) as worker:
-            api = Api(loaded, worker, access, max_queue, max_body_bytes)
-            server = api.server()
-            # uvicorn finishes the open requests, and then passes the signal on to this handler.
-            signal.signal(signal.SIGTERM, server.handle_exit)
-            listener.listen()
-            url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-            context = min(prompter.context for prompter in api.prompters.values())
-            log.info(
-                f"Serving {', '.join(api.prompters)} at {url}/v1, for up to "
-                f"{loaded.capacity.rows} requests together, of up to {context:,} tokens each."
-            )
-            server.run([listener])
+        api = Api(loaded, access, max_queue, max_body_bytes)
+        _on_first_signal(api.stop)
+        listener.listen()
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        context = min(prompter.context for prompter in api.prompters.values())
+        log.info(
+            f"Serving {', '.join(api.prompters)} at {url}/v1, for up to {loaded.capacity.rows} "
+            f"requests together, of up to {context:,} tokens each."
+        )
+        api.run(listener)
+
+
+def _on_first_signal(stop: Callable[[], None]) -> None:
+    """After SIGTERM or Ctrl-C has called `stop`, a further Ctrl-C ends the program at once."""
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
 
 
 def _split(values: str | list[str] | None) -> list[str]:

@@ -111,7 +111,9 @@ def test_the_13b_with_the_real_tokenizer_and_new_tokens(reference):
 @needs_llama_cpp
 def test_the_7b_in_each_dtype(models):
     assistant = train("7b", f"{models['7b']}/tokenizer.model")
-    sample = tiny.sample(assistant._variant.format.prompt(tiny.record({"messages": TURNS})).ids, [2])
+    sample = tiny.sample(
+        assistant._variant.format.prompt(tiny.record({"messages": TURNS})).ids, [2]
+    )
     ours = assistant._model.lm.answers(pack([sample])).logits()[0].log_softmax(0)
     for dtype, kinds, error in (
         ("f32", {"F32"}, 1e-3),

@@ -13,9 +13,7 @@ from lit_sft.inference.loaded import LoadedModel
 from lit_sft.inference.model_source import ModelSource
 from lit_sft.inference.server.access import Access
 from lit_sft.inference.server.app import Api
-from lit_sft.inference.server.worker import Worker
 from tests import tiny
-from tests.launching import until
 
 KEY = "12345"
 
@@ -27,17 +25,16 @@ def serving(source, access=None):
         source = ModelSource.resolve(None, None, source, None)
         source.name = "run"
     model = LoadedModel(source, "cpu")
-    with socket.create_server(("127.0.0.1", 0)) as listener, closing(Worker(model)) as worker:
-        api = Api(model, worker, access or Access(), max_queue=256, max_body_bytes=1 << 20)
-        server, address = api.server(), listener.getsockname()
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    api = Api(model, access or Access(), max_queue=256, max_body_bytes=1 << 20)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        thread = threading.Thread(target=api.run, args=(listener,), daemon=True)
         thread.start()
         try:
-            until(lambda: server.started)
             url = f"http://127.0.0.1:{address[1]}"
             yield SimpleNamespace(url=url, address=address, model=model, api=api)
         finally:
-            server.should_exit = server.force_exit = True
+            api.stop()
             thread.join(30)
 
 

@@ -268,7 +268,8 @@ def test_a_request_too_large_for_the_memory_gets_a_400_and_the_others_their_answ
         return request.finish_reason
 
     async def together():
-        with closing(Worker(model)) as worker:
+        with ThreadPoolExecutor(1) as thread, closing(Worker(model)) as worker:
+            thread.submit(worker.run)
             return await asyncio.gather(*(outcome(worker, length) for length in (4, 90, 5)))
 
     assert asyncio.run(together()) == ["length", 400, "length"]

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import socket
+import threading
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,20 +36,40 @@ _SPARE_CONNECTIONS = 256  # besides those of admitted clients
 @dataclass(eq=False)
 class Api:
     model: LoadedModel
-    worker: Worker
     access: Access
     max_queue: int
     max_body_bytes: int
 
     def __post_init__(self) -> None:
+        self.worker = Worker(self.model)
         self.prompters = {each.name: Prompter(self.model, each) for each in self.model.variants}
         self._max_answers = self.model.capacity.rows + self.max_queue
         # For each waiting client, the task that watches it, and how many answers it has asked for
         self._clients: dict[asyncio.Task[None], int] = {}
         self._unfinished_bytes = 0
         self._started = int(time.time())
+        self._http = self._http_server()
 
-    def server(self) -> uvicorn.Server:
+    def run(self, listener: socket.socket) -> None:
+        """Serve until `stop` is called. Call this in the thread that has loaded the model.
+
+        That thread runs the engine, and a new one the HTTP server. A second thread that computes
+        would get OpenMP threads of its own. Once those outnumber the cores, they sleep between ops,
+        which halves the speed of decoding on a CPU.
+        """
+
+        def serve_http() -> None:
+            with closing(self.worker):
+                self._http.run([listener])
+
+        threading.Thread(target=serve_http, name="lit_sft-http", daemon=True).start()
+        self.worker.run()
+
+    def stop(self) -> None:
+        """Take no more requests, and let `run` return once those under way have finished."""
+        self._http.should_exit = True
+
+    def _http_server(self) -> uvicorn.Server:
         config = uvicorn.Config(
             self._app(),
             http=Connection,

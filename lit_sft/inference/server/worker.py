@@ -1,9 +1,9 @@
-"""The thread that runs the engine, and the jobs that the event loop submits to it."""
+"""The loop that runs the engine, and the jobs that the event loop submits to it."""
 
 import asyncio
 import queue
-import threading
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from lit_sft.console import log
@@ -26,7 +26,7 @@ class Event(NamedTuple):
 
 
 class Job:
-    """One client's request. The worker thread sends events, and the event loop reads them."""
+    """One client's request. The worker sends events, and the event loop reads them."""
 
     transcripts: list[Transcript]  # one for each answer
 
@@ -35,11 +35,10 @@ class Job:
         self._events: asyncio.Queue[Event | ApiError] = asyncio.Queue()
 
     def send(self, answer: int, reply: Reply, is_final: bool = False) -> None:
-        event = Event(answer, reply, len(self.transcripts[answer].request.scores), is_final)
-        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        self._put(Event(answer, reply, len(self.transcripts[answer].request.scores), is_final))
 
     def fail(self, error: ApiError) -> None:
-        self._loop.call_soon_threadsafe(self._events.put_nowait, error)
+        self._put(error)
         self.cancel()
 
     def cancel(self) -> None:
@@ -55,6 +54,10 @@ class Job:
             unfinished -= event.is_final
             yield event
 
+    def _put(self, event: Event | ApiError) -> None:
+        with suppress(RuntimeError):  # the client has left, and the event loop has since closed
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
 
 class Worker:
     def __init__(self, model: LoadedModel) -> None:
@@ -62,21 +65,19 @@ class Worker:
         self._engines: dict[type[Engine], Engine] = {}  # beams need another engine than the rest
         self._answers: dict[Request, tuple[Job, int]] = {}  # that the engines are working on
         self._new: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="lit_sft-engine", daemon=True)
-        self._thread.start()
 
     def submit(self, job: Job) -> None:
         self._new.put(job)
 
     def close(self) -> None:
         self._new.put(None)
-        self._thread.join()
 
     def counts(self) -> dict[str, int]:
         waiting = sum(len(engine.waiting) for engine in list(self._engines.values()))
         return {"running": max(0, len(self._answers) - waiting), "waiting": waiting}
 
-    def _work(self) -> None:
+    def run(self) -> None:
+        """Work on the submitted jobs until `close` is called."""
         while self._take_new_jobs():
             try:
                 for engine in self._engines.values():
