@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     width = weight.size(0)
     # Without as_strided, the compiler leaves this result transposed, and then vectorises the next
     # ops across the few rows. That made attention ten times slower.
-    by_row = (weight @ rows.T).T.contiguous().as_strided((count, width), (width, 1))
+    by_row = (weight @ rows.T).T[:count].contiguous().as_strided((count, width), (width, 1))
     output = by_row.view(*x.shape[:-1], width)
     return output if bias is None else output + bias
 
