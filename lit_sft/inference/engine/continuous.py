@@ -161,9 +161,7 @@ class ContinuousEngine(Engine):
         self._next_tokens(hidden, requests)
 
     def _next_tokens(self, hidden: Tensor, requests: list[Request]) -> None:
-        with self._decode_step.fast_products():
-            logits = self.lm.head(hidden)
-        self._choose_tokens(self._transform(logits), requests)
+        self._choose_tokens(self._transform(self._decode_step.logits(hidden)), requests)
 
     # Running out of memory
 

@@ -7,7 +7,7 @@ shape. `decode_check` chooses among them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -83,7 +83,10 @@ def run_eager_layer(
 
 @cache
 def _compiled_layer() -> LayerRunner:
-    return torch.compile(run_eager_layer, dynamic=False, fullgraph=True)
+    """The graph's own checks of its inputs' sizes would only repeat those of its guards."""
+    return torch.compile(
+        run_eager_layer, dynamic=False, fullgraph=True, options={"size_asserts": False}
+    )
 
 
 def run_compiled_layer(
@@ -108,7 +111,10 @@ class DecodeStep:
         self._layers = [m for m in lm.layers.modules() if isinstance(m, DecoderLayer)]
         self._alike = [each for layer in self._layers for each in _like_any_layer(layer)]
         # A sharded model's layers keep the products that their strategy has given them.
-        self._products = _few_rows_products(lm) if is_alone and lm.dtype == torch.float32 else []
+        may_replace = is_alone and lm.dtype == torch.float32
+        self._products = _few_rows_products(lm) if may_replace else []
+        has_fast_head = may_replace and few_rows.applies_to(lm.head.weight)
+        self._head_product = [(lm.head, "linear", few_rows.linear)] if has_fast_head else []
         self._graphs, self._graphs_resizes = CudaGraphs(), 0
 
     def __call__(self, sequences: Sequence[CachedSequence], tokens: Sequence[int]) -> Tensor:
@@ -121,9 +127,9 @@ class DecodeStep:
             self._cache.extend(sequence, [token])
         return hidden
 
-    def fast_products(self) -> AbstractContextManager[Any]:
-        """A context in which the linear layers and the head are fast for a few rows."""
-        return _overriding(self._products)
+    def logits(self, hidden: Tensor) -> Tensor:
+        with _overriding(self._head_product):
+            return self._lm.head(hidden)
 
     def run(
         self,
@@ -164,7 +170,7 @@ class DecodeStep:
 
     def _forward(self, inputs: _Inputs) -> Tensor:
         positions, backend = inputs.table.positions[:, None], _Pages(self._cache, inputs)
-        with self._lm.context.with_adapters(inputs.adapters), self.fast_products():
+        with self._lm.context.with_adapters(inputs.adapters), _overriding(self._products):
             return self._lm.decode(positions, backend, input_ids=inputs.ids[:, None])[:, 0]
 
     def _forward_compiled(self, run_layer: LayerRunner, inputs: _Inputs) -> Tensor:
@@ -213,14 +219,11 @@ def _like_any_layer(layer: DecoderLayer) -> list[_Override]:
 
 def _few_rows_products(lm: CausalLM) -> list[_Override]:
     linears = (module for module in lm.layers.modules() if type(module) is nn.Linear)
-    overrides: list[_Override] = [
+    return [
         (linear, "forward", MethodType(few_rows.forward, linear))
         for linear in linears
         if few_rows.applies_to(linear.weight)
     ]
-    if few_rows.applies_to(lm.head.weight):
-        overrides.append((lm.head, "linear", few_rows.linear))
-    return overrides
 
 
 def _power_of_two(size: int) -> int:
