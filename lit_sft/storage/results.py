@@ -6,6 +6,7 @@ files move to a folder beside it.
 """
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Container, Iterable, Iterator
@@ -64,7 +65,9 @@ def spec_key(spec: EvaluationSpec) -> str:
             return value
         return {k: Path(v).name if k == "source" else without_folders(v) for k, v in value.items()}
 
-    return checksums.digest(without_folders(spec))[:8]
+    # The settings count as text, because a schema may have any keys, and their order matters.
+    generation = json.dumps(spec["generation"])
+    return checksums.digest(without_folders(spec | {"generation": generation}))[:8]
 
 
 @dataclass(frozen=True)

@@ -245,13 +245,15 @@ def test_probabilities_and_log_probabilities_are_those_of_transformers(models, a
 
 
 def test_a_run_keeps_its_schema_and_every_command_follows_it(cli, job):
-    schema = an_object({"z": {"enum": ["雨", "晴"]}, "a": {"type": "boolean"}})
+    # Each of these names means something in a config or in the results.
+    names = ["source", "api_key", "class_path", "init_args", "a.b", "on", "1"]
+    schema = an_object({name: {"enum": ["雨", "a://b:c@d", "no"]} for name in names})
     schema |= {"description": "null", "title": "yes"}  # these must stay texts
     file = cli.folder / "schema.json"
     file.write_text(json.dumps(schema, ensure_ascii=False), "utf-8-sig")
     decoding = (
         "--model.generation.json_schema=schema.json",
-        "--model.generation.max_new_tokens=200",
+        "--model.generation.max_new_tokens=300",
     )
     cli("fit", *job(), *decoding, "--run=run", "--trainer.max_steps=1")
     file.unlink()
@@ -262,7 +264,7 @@ def test_a_run_keeps_its_schema_and_every_command_follows_it(cli, job):
         assert Assistant("run").generate("rain", choices=["7"]) == "7"
     for text in answers + [line["predict"] for line in cli.predictions("run/test")]:
         jsonschema.validate(json.loads(text), schema)
-        assert list(json.loads(text)) == ["z", "a"]
+        assert list(json.loads(text)) == names
     other = ("test", "--run=run", "--model.generation.json_schema=null")
     assert "in quotes" in cli.refuses(*other, "--model.generation.choices=[yes, no]")
     cli(*other, '--model.generation.choices=["yes", "no"]')

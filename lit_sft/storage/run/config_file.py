@@ -143,6 +143,6 @@ def _without_secrets(value: Any) -> Any:
             log.info(
                 f"The secret {key} is not saved in the run's config. Give it to later commands."
             )
-        else:
-            kept[key] = _without_secrets(item)
+        else:  # a schema or choices must stay as they are, whatever they look like
+            kept[key] = item if key == "generation" else _without_secrets(item)
     return kept
