@@ -24,7 +24,7 @@ def graphs(monkeypatch):
     """The graphs that torch.compile traces. They run as they are, without the C++ compiler."""
     traced = []
     torch._dynamo.reset()
-    backend = lambda graph, _: traced.append(graph) or graph  # noqa: E731
+    backend = lambda graph, _, options: traced.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     monkeypatch.setattr(few_rows, "_LEAST_WEIGHTS", 1)
     decode._compiled_layer.cache_clear()
