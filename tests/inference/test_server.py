@@ -17,6 +17,8 @@ from lit_sft import Assistant, Generation
 from lit_sft.inference.loaded import LoadedModel
 from lit_sft.inference.model_source import ModelSource
 from lit_sft.inference.request import Request
+from lit_sft.inference.server.access import Access
+from lit_sft.inference.server.app import Api
 from lit_sft.inference.server.prompts import Prompter
 from lit_sft.inference.server.protocol import ApiError, ChatBody
 from lit_sft.inference.server.worker import Job, Worker
@@ -228,6 +230,15 @@ def test_a_queue_fills_clients_leave_and_sigterm_finishes_the_rest(cli, endless)
         server.process.join(30)
         assert server.process.exitcode == 0
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_failure_of_the_http_server_is_an_error(models):
+    model = LoadedModel(ModelSource.resolve(None, None, models["llama"], None), "cpu")
+    closed = socket.socket()
+    closed.close()
+    with pytest.raises(RuntimeError, match="HTTP server has failed"):
+        Api(model, Access(), max_queue=1, max_body_bytes=1).run(closed)
 
 
 def test_errors_at_the_start(cli, logged):

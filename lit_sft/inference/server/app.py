@@ -62,8 +62,12 @@ class Api:
             with closing(self.worker):
                 self._http.run([listener])
 
-        threading.Thread(target=serve_http, name="lit_sft-http", daemon=True).start()
+        thread = threading.Thread(target=serve_http, name="lit_sft-http", daemon=True)
+        thread.start()
         self.worker.run()
+        thread.join()
+        if not self._http.should_exit:
+            raise RuntimeError("The HTTP server has failed, with the error that is printed above.")
 
     def stop(self) -> None:
         """Take no more requests, and let `run` return once those under way have finished."""
