@@ -65,9 +65,10 @@ def spec_key(spec: EvaluationSpec) -> str:
             return value
         return {k: Path(v).name if k == "source" else without_folders(v) for k, v in value.items()}
 
-    # The settings count as text, because a schema may have any keys, and their order matters.
+    provenance = without_folders(spec["provenance"])
+    # A digest ignores the order of keys, but that of a schema's properties changes the answers.
     generation = json.dumps(spec["generation"])
-    return checksums.digest(without_folders(spec | {"generation": generation}))[:8]
+    return checksums.digest(spec | {"provenance": provenance, "generation": generation})[:8]
 
 
 @dataclass(frozen=True)
