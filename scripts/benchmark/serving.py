@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import openai
@@ -26,6 +25,7 @@ from scripts.benchmark.workloads import (
     csl_records,
     in_new_process,
     peak_resident_memory,
+    reset_peak_resident_memory,
     spread,
     workload,
 )
@@ -167,7 +167,7 @@ def server_memory(short: int = 31, long_tokens: int = 1500, requests: int = 1000
         def record(stage: str) -> None:
             now, peak = server.process.memory_info().rss, peak_resident_memory(pid)
             rows.append([stage, round(now / 1e6), round(peak / 1e6)])
-            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+            reset_peak_resident_memory(pid)
 
         record("started")
         for has_long_prompt in (False, True):

@@ -236,7 +236,11 @@ def reset_peak_memory() -> None:
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's VmHWM
+        reset_peak_resident_memory(os.getpid())
+
+
+def reset_peak_resident_memory(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets VmHWM
 
 
 def spread(values: list[float], digits: int = 0) -> str:
