@@ -83,7 +83,7 @@ def run_eager_layer(
 
 @cache
 def _compiled_layer() -> LayerRunner:
-    """The graph's own checks of its inputs' sizes would only repeat those of its guards."""
+    # torch.compile checks the inputs' sizes before each call, so the generated code need not.
     return torch.compile(
         run_eager_layer, dynamic=False, fullgraph=True, options={"size_asserts": False}
     )
@@ -111,9 +111,9 @@ class DecodeStep:
         self._layers = [m for m in lm.layers.modules() if isinstance(m, DecoderLayer)]
         self._alike = [each for layer in self._layers for each in _like_any_layer(layer)]
         # A sharded model's layers keep the products that their strategy has given them.
-        may_replace = is_alone and lm.dtype == torch.float32
-        self._products = _few_rows_products(lm) if may_replace else []
-        has_fast_head = may_replace and few_rows.applies_to(lm.head.weight)
+        uses_few_rows = is_alone and lm.dtype == torch.float32
+        self._products = _few_rows_products(lm) if uses_few_rows else []
+        has_fast_head = uses_few_rows and few_rows.applies_to(lm.head.weight)
         self._head_product = [(lm.head, "linear", few_rows.linear)] if has_fast_head else []
         self._graphs, self._graphs_resizes = CudaGraphs(), 0
 

@@ -23,8 +23,8 @@ from lit_sft.models.nn.decoder import DecoderLayer, Rotary
 from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import TOLERANCE, crash_reason, relative_error
 
-# On a CPU, compiling takes about as long as this many eager calls of a layer lose. This is a count
-# and not a time, so that the same job always changes version, and with it rounding, at one point.
+# On a CPU, compiling pays for itself after about this many calls of a layer. Compiling changes the
+# rounding, so this is a count and not a time: every run of a job then compiles at the same step.
 _EAGER_CALLS_ON_CPU = 30_000
 _OPS_PER_LAYER = 4  # a layer's rounding errors add up to about this many times one op's
 # The sequences' lengths in the check's steps. They cover both of `few_rows`' products.
