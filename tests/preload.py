@@ -10,7 +10,8 @@ from contextlib import redirect_stdout, suppress
 from lit_sft.console import set_up_logging
 
 gc.disable()  # as the program does while it imports
-os.environ["DS_ACCELERATOR"] = "cpu"  # what is launched from here never runs on a GPU
+# What is launched from here never runs on a GPU, because a fork cannot use its parent's CUDA.
+os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 set_up_logging()
 logging.getLogger("lit_sft").handlers.clear()  # the program adds its own
 

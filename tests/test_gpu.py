@@ -1,8 +1,14 @@
 """What only a GPU can show. They skip without one: pytest -m gpu"""
 
+import json
+import os
+from unittest.mock import patch
+
 import pytest
 import torch
 
+from lit_sft import Assistant
+from lit_sft.__main__ import dispatch
 from lit_sft.data.batches.packing import pack
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
@@ -18,6 +24,19 @@ from tests.models.test_sharing import loss_and_gradients
 from tests.ops.test_flash import MIXED, MODELS
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def on_gpu(in_tmp_path, logged):
+    """Runs a command in this process, on one GPU. No op may fall back to a slower version."""
+
+    def run(command, *arguments):
+        devices = ["--trainer.accelerator=cuda", "--trainer.devices=1"] * (command != "export")
+        with patch.dict(os.environ):
+            dispatch([command, *map(str, arguments), *devices])
+        assert "which is slower" not in logged.text
+
+    return run
 
 
 @pytest.mark.parametrize("size", ["7b", "13b"])
@@ -88,6 +107,57 @@ def test_decoding_replays_cuda_graphs(models, name, dtype):
     assert lm.kernels.decoding == "graphed"
     if dtype == torch.float32:
         assert answers == tiny.generate(on_cpu, samples(12), Generation(60), STOP[:3])[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("13b", []),
+        ("7b", ["--trainer.precision=16-mixed"]),
+        ("13b", ["--config=qlora"]),
+        ("llama", ["--config=full"]),
+        ("qwen3", ["--model.recompute=offload", "--model.generation.num_beams=2"]),
+        ("qwen2_moe", ["--model.lora.targets=all"]),
+    ],
+)
+def test_a_run_is_trained_tested_exported_and_asked(on_gpu, cli, job, models, model, options):
+    path = models.get(model) or families.make(model, cli.folder / "model")
+    on_gpu("fit", *job(), "--model.name_or_path", path, *options, "--run=run")
+    results = cli.json("run/train_results.json")
+    assert results["steps"] == 6
+    assert results["val/loss"] < results["val_loss_before"]
+    on_gpu("test", "--run=run")
+    assert len(cli.lines("run/test")) == 7
+    on_gpu("export", "--run=run", "--out=exported")
+    assistant = Assistant("run")
+    assert assistant.generate("rain", choices=["yes", "no"], num_beams=1) in ("yes", "no")
+    schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+    form = {"json_schema": schema | {"additionalProperties": False}, "max_new_tokens": 150}
+    assert list(json.loads(assistant.generate("rain", **form, num_beams=1))) == ["a"]
+
+
+@pytest.mark.parametrize(("recipe", "kind"), [("dpo", "pairs"), ("kto", "ratings")])
+def test_preferences_learn_what_they_do_on_a_cpu(on_gpu, cli, job, preferences, recipe, kind):
+    data = [f"--data.{split}={path}" for split, path in preferences[kind].items()]
+    fit = ("fit", "--config", recipe, *job(), *data, *SGD)
+    cli(*fit, "--run=cpu")
+    on_gpu(*fit, "--run=gpu", "--trainer.precision=32-true")
+    assert tiny.distance(cli.adapter("cpu"), cli.adapter("gpu")) < 1e-4
+    on_gpu(*fit, "--run=half")
+    losses = [cli.json(f"{run}/train_results.json")["train_loss"] for run in ("cpu", "half")]
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+def test_a_deterministic_run_repeats_bit_for_bit_across_a_resume(on_gpu, cli, job):
+    fit = ("fit", *job(), "--trainer.deterministic=true", "--model.lora.targets=all")
+    try:
+        on_gpu(*fit, "--run=whole")
+        on_gpu(*fit, "--run=parts", *callback("Stop", step=2))
+        assert cli.json("parts/train_results.json")["steps"] == 2
+        on_gpu("fit", "--run=parts", "--ckpt_path=last", "--trainer.callbacks=[]")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert tiny.distance(cli.adapter("whole"), cli.adapter("parts")) == 0
 
 
 def test_doctor_finds_no_problem(cli):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from torch.autograd import DeviceType
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
@@ -29,7 +30,8 @@ from scripts.benchmark.workloads import (
     workload,
 )
 
-BATCH = 8
+# The reference job gives each of its 8 GPUs 32 records in a step.
+BATCH = 32 if DEVICE == "cuda" else 8
 # lit_sft has no load-balancing loss for experts, so TRL's fastest settings omit it too.
 _PLAIN = {"gradient_checkpointing": False, "router_aux_loss_coef": 0.0}
 _ONE = _PLAIN | {"per_device_train_batch_size": 1}
@@ -208,13 +210,13 @@ def _race(work: Workload, names: list[str], steps: int, rounds: int) -> None:
 def training(
     workloads: str = "7b,13b" if DEVICE == "cuda" else "proportioned,system-prompt,smollm2",
     contenders: str = "lit_sft,trl,trl-packed" + ",trl-one-by-one" * (DEVICE == "cpu"),
-    steps: int = 4,
+    steps: int = 12 if DEVICE == "cuda" else 4,
     rounds: int = 1 if DEVICE == "cuda" else 3,
     finetuning: str = "lora",
     targets: str | None = None,
     precision: str | None = None,
 ) -> None:
-    """Tokens a second and peak memory, for steps of 8 CSL records. The first step is not timed.
+    """Tokens a second and peak memory, for steps of CSL records. The first step is not timed.
 
     On a CPU without half-precision instructions, TRL and the limit get lit_sft's products in fp32.
     """
@@ -238,8 +240,12 @@ def _profile(work: Workload, steps: int, arguments: list[str]) -> dict[str, floa
 
     job.trainer.callbacks.append(LambdaCallback(on_train_batch_end=switch))
     job.trainer.fit(job.model, job.datamodule)
-    own = "self_device_time_total" if DEVICE == "cuda" else "self_cpu_time_total"
-    return {row.key: getattr(row, own) / 1e6 for row in profiler.key_averages()}
+    rows = profiler.key_averages()
+    if DEVICE == "cpu":
+        return {row.key: row.self_cpu_time_total / 1e6 for row in rows}
+    # The profiler counts a kernel's time again for the op that has launched it.
+    kernels = (r for r in rows if r.device_type == DeviceType.CUDA and not r.is_user_annotation)
+    return {row.key: row.self_device_time_total / 1e6 for row in kernels}
 
 
 def profile(
