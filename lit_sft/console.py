@@ -1,6 +1,7 @@
 """Terminal output and logging. Users' text is never interpreted as markup or control codes."""
 
 import io
+import json
 import logging
 import os
 import re
@@ -64,6 +65,12 @@ _NOISY_MESSAGES = (
 def printable(text: str) -> str:
     """Escape the characters in `text` that could control a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(value: object) -> str:
+    """JSON that shows Chinese as it is, and escapes all that could control a terminal."""
+    text = json.dumps(value, indent=2, ensure_ascii=False, default=str)
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def as_code(text: str) -> str:

@@ -1,11 +1,10 @@
-import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from lit_sft import files
 from lit_sft.comparison import table
 from lit_sft.comparison.table import Column
-from lit_sft.console import kept_warnings, log, out, print_table
+from lit_sft.console import kept_warnings, log, out, print_table, printable_json
 from lit_sft.errors import require
 
 _COLUMN_WIDTH = 16  # results that do not fit at this width continue in another table
@@ -43,7 +42,7 @@ def compare(arguments: list[str]) -> None:
         columns = table.read_columns(given.paths)
     if given.json:
         content = {"results": [column.as_json() for column in columns], "warnings": warnings}
-        print(json.dumps(content, indent=2, ensure_ascii=False, default=str))
+        print(printable_json(content))
     else:
         _print_scores(columns)
         _print_differences(columns)

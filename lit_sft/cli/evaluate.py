@@ -2,12 +2,18 @@
 
 import signal
 from collections.abc import Iterable
+from itertools import islice
+from typing import Any
 
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table, printable
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
-from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, scored_files
+from lit_sft.metrics.classification import CLASSIFICATION
+from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, FORGETTING_KL
+from lit_sft.storage.results import BY_NAME, PREDICTIONS, PREFIX, RESULTS, scored_files
 from lit_sft.training.callbacks.results import ResultsWriter
+
+_MOST_CLASSES = 40  # in the terminal; the results have all
+_LONGEST_CLASS = 60  # characters
 
 
 def evaluate(cli: CLI) -> None:
@@ -25,19 +31,43 @@ def evaluate(cli: CLI) -> None:
 
 
 def _report(writer: ResultsWriter, score_names: Iterable[str]) -> None:
-    columns = {"all": writer.results}
-    sources = writer.results.get("by_source", {})
-    if len(sources) > 1:
-        columns |= sources
-    rows = [
-        [name, *(format_result(name, column.get(PREFIX + name, "")) for column in columns.values())]
-        for name in [*score_names, "samples", CUT_OFF, ALSO_IN_TRAIN, "samples_per_second"]
-        if PREFIX + name in writer.results
-    ]
-    folder = writer.folder.path
-    print_table(folder.name, ["", *columns], rows)
-    data = scored_files(writer.results["provenance"])
+    results, folder = writer.results, writer.folder.path
+    if CLASSIFICATION in results:
+        _print_classes(results[CLASSIFICATION])
+    counts = ("samples", CUT_OFF, ALSO_IN_TRAIN, "samples_per_second")
+    names = [name for name in (*score_names, *counts) if PREFIX + name in results]
+    named, by_field = results.get(BY_NAME, {}), results.get("by_source", {})
+    tables = [groups for groups in (named, by_field if len(by_field) > 1 else {}) if groups]
+    for groups in tables or [{}]:
+        columns = [results, *groups.values()]
+        rows = [[n, *(format_result(n, c.get(PREFIX + n, "")) for c in columns)] for n in names]
+        print_table(folder.name, ["", "all", *groups], rows)
+    data = scored_files(results["provenance"])
     print_paths({"Data": data, "Predictions": folder / PREDICTIONS, "Scores": folder / RESULTS})
+
+
+def _print_classes(report: dict[str, Any]) -> None:
+    classes, outside = report["classes"], report["outside"]
+    rows = [
+        [_shortened(name), *(format_result(key, value) for key, value in scores.items())]
+        for name, scores in islice(classes.items(), _MOST_CLASSES)
+    ]
+    title = "By class"
+    if len(classes) > len(rows):
+        title = f"The {len(rows)} largest of {len(classes):,} classes"
+    print_table(title, ["", "precision", "recall", "F1", "records"], rows)
+    if confusions := report["confusions"]:
+        rows = [[*map(_shortened, (c["reference"], c["answer"])), c["records"]] for c in confusions]
+        print_table("Commonest confusions", ["reference", "answer", "records"], rows)
+    if outside["records"]:
+        rows = [
+            [repr(_shortened(each["answer"])), each["records"]] for each in outside["commonest"]
+        ]
+        print_table(f"Not a class: {outside['records']:,}", ["commonest answers", "records"], rows)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_CLASS else f"{text[:_LONGEST_CLASS]}…"
 
 
 def format_result(name: str, value: object) -> str:
@@ -47,7 +77,7 @@ def format_result(name: str, value: object) -> str:
         return str(value)
     if name.endswith(CUT_OFF):  # a count, which Lightning logs as a float
         return f"{value:.0f}"
-    if "loss" in name or name.endswith(("-reward", "-margin")):
+    if "loss" in name or name.endswith(("-reward", "-margin", FORGETTING_KL)):
         return f"{value:,.4f}"
     if "per_second" in name and value < 1:
         return f"{value:.3f}"

@@ -5,10 +5,11 @@ from typing import Any
 from lit_sft.cli.evaluate import format_result, print_paths
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
+from lit_sft.metrics.collection import is_minor
+from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
 from lit_sft.training.callbacks.run_folder import how_to_resume, run_of
-from lit_sft.training.callbacks.summary import PLOT
+from lit_sft.training.callbacks.summary import PLOT, key_before
 
 _TRAINING_RESULTS = (
     "steps",
@@ -70,7 +71,7 @@ def _print_validation(
     scores = dict(by_step)
     if "val_loss_before" in results:
         columns = {0: "before"} | columns
-        keys = {name: f"{name.replace('/', '_')}_before" for name in by_step[last]}
+        keys = {name: key_before(name) for name in by_step[last]}
         scores[0] = {name: results[key] for name, key in keys.items() if key in results}
     # The scores that all columns have come first.
     first = ("val/loss", *scores.get(0, ()))
@@ -78,6 +79,7 @@ def _print_validation(
     rows = [
         [name, *(format_result(name, scores[step].get(name, "")) for step in columns)]
         for name in names
+        if not is_minor(name.removeprefix("val/"))
     ]
     overlap = format_result(ALSO_IN_TRAIN, results[f"val_{ALSO_IN_TRAIN}"])
     rows.append([f"val/{ALSO_IN_TRAIN}", *(overlap if step else "" for step in columns)])

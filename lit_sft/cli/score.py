@@ -1,15 +1,18 @@
-import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from lit_sft.console import log
+from lit_sft.console import log, printable_json
 from lit_sft.errors import require
+from lit_sft.metrics.classification import CLASSIFICATION
 from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import Scorer
 from lit_sft.metrics.text import ReferenceScores, WordRouge
 from lit_sft.storage.results import (
+    BY_NAME,
     PREDICTIONS,
     RESULTS,
+    SOURCE_NAME,
     ResultsFolder,
     prefixed,
     read_lines,
@@ -44,4 +47,14 @@ def score(file: str, metrics: _MetricSpec | list[_MetricSpec] | None = None) -> 
         pairs = {n: pair for n, pair in pairs.items() if pair[1]}
         require(pairs, f"No record of {file} has an answer to score by. Give each a `label`.")
     warn_if_changed(path)
-    print(json.dumps(prefixed(Scorer(collection, pairs).total), indent=2))
+    scorer = Scorer(collection, pairs)
+    scores = prefixed(scorer.total)
+    by_name = defaultdict(list)
+    for number in pairs:
+        if results and BY_NAME in results and (name := lines[number].get(SOURCE_NAME)):
+            by_name[name].append(number)
+    if by_name:
+        scores[BY_NAME] = {name: prefixed(scorer.of(own)) for name, own in by_name.items()}
+    if report := scorer.classification_report():
+        scores[CLASSIFICATION] = report
+    print(printable_json(scores))

@@ -11,6 +11,7 @@ from lit_sft.metrics.text import CorpusBleu
 
 RESAMPLES = 10_000
 _COUNTS_AT_ONCE = 2_000_000  # limits the memory
+_MOST_CLASSES, _MOST_CELLS = 1000, 10_000_000  # so do these, for a table of records by classes
 _ORDERS = range(1, 5)  # of BLEU's n-grams
 
 
@@ -23,6 +24,12 @@ class Statistic:
 
     def value(self) -> float:
         return float(self.of_sums(self.terms.sum(axis=0, keepdims=True))[0])
+
+    def among(self, is_member: Sequence[bool]) -> "Statistic":
+        """The same statistic over a longer list of records, of which the others count nothing."""
+        terms = np.zeros((len(is_member), self.terms.shape[1]))
+        terms[np.array(is_member)] = self.terms
+        return Statistic(terms, self.of_sums)
 
 
 def mean(values: Sequence[float], weights: Sequence[float] | None = None) -> Statistic:
@@ -57,6 +64,27 @@ def interval(differences: np.ndarray) -> tuple[float, float]:
     """The 95% confidence interval, from the percentiles of the resampled differences."""
     low, high = np.nanpercentile(differences, [2.5, 97.5])
     return float(low), float(high)
+
+
+def macro_f1(pairs: Sequence[Pair]) -> Statistic | None:
+    """A resample's classes are those among its references. None if there are too many."""
+    answers, references = ([text.strip() for text in texts] for texts in zip(*pairs, strict=True))
+    classes = {name: number for number, name in enumerate(sorted(set(references)))}
+    if len(classes) * len(pairs) > _MOST_CELLS or len(classes) > _MOST_CLASSES:
+        return None
+    expected, answered = (
+        np.array([classes.get(text, -1) for text in texts])[:, None] == np.arange(len(classes))
+        for texts in (references, answers)
+    )
+    terms = np.concatenate([expected & answered, expected, answered], axis=1)
+    return Statistic(terms.astype(float), _macro_f1_of_sums)
+
+
+@np.errstate(invalid="ignore")
+def _macro_f1_of_sums(sums: np.ndarray) -> np.ndarray:
+    right, expected, answered = np.split(sums, 3, axis=1)
+    f1 = 2 * right / np.maximum(expected + answered, 1)
+    return 100 * f1.sum(axis=1) / np.count_nonzero(expected, axis=1)
 
 
 def corpus_bleu(pairs: Sequence[Pair]) -> Statistic:

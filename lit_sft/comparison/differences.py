@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lit_sft.comparison import bootstrap
-from lit_sft.comparison.result import Answer, Result
+from lit_sft.comparison.result import Answer, RecordKey, Result
 from lit_sft.console import log
-from lit_sft.metrics.collection import NAMES, ON_REQUEST
-from lit_sft.metrics.scoring import DECIMALS, LOSSES, is_loss
+from lit_sft.metrics.classification import MACRO_F1
+from lit_sft.metrics.collection import PERCENTAGES
+from lit_sft.metrics.names import FORGETTING, LOSSES, is_loss, without_source
+from lit_sft.metrics.scoring import DECIMALS
 
 _FEW_RECORDS = 30
 _ON_OBJECTIVES_SCALE = ("loss", "reward-margin", "chosen-reward", "rejected-reward")
@@ -25,9 +27,10 @@ class Difference:
 def higher_is_better(name: str, results: Sequence[Result]) -> bool | None:
     """None if neither the score's metric nor its name shows the direction."""
     for result in results:
-        if name in (stated := result.stored.get("higher_is_better", {})):
-            return stated[name]
-    if name in (*NAMES, *ON_REQUEST):
+        own_name = name.partition("/")[2] if result.source_of(name) else name
+        if own_name in (stated := result.stored.get("higher_is_better", {})):
+            return stated[own_name]
+    if without_source(name) in PERCENTAGES:
         return True
     return False if is_loss(name) else None
 
@@ -65,21 +68,30 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
             f"{first.name} and {other.name} tokenize the answers differently, so their losses are "
             "on different scales, and are not compared."
         )
-        names = [name for name in names if name != "loss"]
+        names = [name for name in names if without_source(name) != "loss"]
     if first.stored.get("objective") != other.stored.get("objective"):
         log.warning(
             f"{first.name} and {other.name} have different objectives, so their losses and rewards "
             "are on different scales, and are not compared."
         )
-        names = [name for name in names if name not in _ON_OBJECTIVES_SCALE]
+        names = [name for name in names if without_source(name) not in _ON_OBJECTIVES_SCALE]
     has_raw_text = "perplexity" in first.scores and "perplexity" in other.scores
     if has_raw_text and first.tokens_digest != other.tokens_digest:  # raw text has no lines
         log.warning(
             f"{first.name} and {other.name} were scored on different tokens, so their perplexities "
             "are not compared. Test both with the same data and tokenizer."
         )
-        names = [name for name in names if name not in LOSSES]
-    return names
+        names = [name for name in names if without_source(name) not in LOSSES]
+    if first.stored.get("forgetting_data") != other.stored.get("forgetting_data"):
+        names = [name for name in names if name not in FORGETTING]
+    return [name for name in names if _records_of(name, first) == _records_of(name, other)]
+
+
+def _records_of(score: str, result: Result) -> set[RecordKey] | None:
+    """Two results may give one name to different sources."""
+    if source := result.source_of(score):
+        return {key for key, answer in result.answers.items() if answer.source_name == source}
+    return None
 
 
 def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Difference]]]) -> None:
@@ -93,8 +105,8 @@ def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Differenc
     results = [first, *(result for result, _ in paired)]
     for number, result in enumerate(results):
         answers = [result.answers[key] for key in keys]
-        for name, reported in result.scores.items():
-            if statistic := _statistic(name, answers, reported, "objective" in result.stored):
+        for name in result.scores:
+            if statistic := _of_score(name, result, answers):
                 statistics[number, name] = statistic
     if not statistics:
         return
@@ -108,12 +120,30 @@ def _add_intervals(first: Result, paired: list[tuple[Result, dict[str, Differenc
                 difference.verdict = _verdict(low, high, higher_is_better(name, results))
 
 
+def _of_score(name: str, result: Result, answers: list[Answer]) -> bootstrap.Statistic | None:
+    reported, is_preference = result.scores[name], "objective" in result.stored
+    if not (source := result.source_of(name)):
+        return _statistic(name, answers, reported, is_preference)
+    own = [answer for answer in answers if answer.source_name == source]
+    statistic = _statistic(name.partition("/")[2], own, reported, is_preference) if own else None
+    return statistic and statistic.among([answer.source_name == source for answer in answers])
+
+
 def _statistic(
     name: str, answers: list[Answer], reported: float, is_preference: bool
 ) -> bootstrap.Statistic | None:
     """None if the per-record values do not reproduce the reported score, as with a ratio."""
     values = [answer.scores.get(name, math.nan) for answer in answers]
-    if name == "sacrebleu":
+    statistic: bootstrap.Statistic | None
+    if name == MACRO_F1:
+        pairs, has_class = (
+            [a.pair for a in answers if a.pair[1]],
+            [bool(a.pair[1]) for a in answers],
+        )
+        if not pairs or (statistic := bootstrap.macro_f1(pairs)) is None:
+            return None
+        statistic = statistic.among(has_class)
+    elif name == "sacrebleu":
         statistic = bootstrap.corpus_bleu([a.pair if a.pair[1] else ("", "") for a in answers])
     elif is_preference:  # a record with one rated answer lacks the scores of the other kind
         has_value = [name in answer.scores for answer in answers]

@@ -26,7 +26,7 @@ from lit_sft.console import printable
 from lit_sft.data.formats import jsonstream
 from lit_sft.errors import UserError
 from lit_sft.metrics.collection import NAMES
-from lit_sft.metrics.scoring import LOSSES
+from lit_sft.metrics.names import LOSSES
 from lit_sft.metrics.text import main_rouge
 from lit_sft.storage import checkpoint
 from lit_sft.storage.results import Line, reference_of

@@ -13,15 +13,24 @@ from lit_sft.comparison.paths import ResultLocation
 from lit_sft.console import log
 from lit_sft.data.formats import jsonstream
 from lit_sft.metrics.collection import make_metrics
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, Pair, Scorer, Scores
+from lit_sft.metrics.names import ALSO_IN_TRAIN, COUNTS_AND_TIMES, CUT_OFF, of_source
+from lit_sft.metrics.scoring import Pair, Scorer, Scores
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores, WordRouge
 from lit_sft.parsing import read_json
 from lit_sft.storage import results
-from lit_sft.storage.results import PREDICTIONS, PREFIX, RESULTS, Line, ResultsFolder
+from lit_sft.storage.results import (
+    BY_NAME,
+    PREDICTIONS,
+    PREFIX,
+    RESULTS,
+    SOURCE_NAME,
+    Line,
+    ResultsFolder,
+)
 from lit_sft.storage.run.folder import Run
 
 RecordKey = tuple[str, int]  # a record's fields as JSON, and the number of its earlier copies
-_GENERATED = ("predict", "reasoning", CUT_OFF)
+_GENERATED = ("predict", "reasoning", CUT_OFF, SOURCE_NAME)
 
 
 @dataclass
@@ -30,6 +39,8 @@ class Answer:
     text: str
     reasoning: str
     scores: Scores  # includes `tokens`; empty if the record has no reference
+    is_cut_off: bool = False
+    source_name: str | None = None
 
     @property
     def pair(self) -> Pair:
@@ -57,6 +68,8 @@ class Result:
             scores = _rescore(list(answers.values()), kinds) | scores
         elif WordRouge.names[0] not in scores:  # written before lit_sft had that score
             scores |= _rescore([a for a in answers.values() if a.scores], [WordRouge])
+        for source, own in stored.get(BY_NAME, {}).items():
+            scores |= of_source(source, _scores_in(own))
         result = cls(name, location, stored, scores, answers)
         _warn_if_outdated(result)
         return result
@@ -71,6 +84,11 @@ class Result:
         """The counts that the job reported. An unknown overlap with the training data is None."""
         names = [name for name in (CUT_OFF, ALSO_IN_TRAIN) if PREFIX + name in self.stored]
         return {name: self.stored[PREFIX + name] for name in names}
+
+    def source_of(self, score: str) -> str | None:
+        """The named source that a score such as `NAME/loss` belongs to."""
+        source, slash, _ = score.partition("/")
+        return source if slash and source in self.stored.get(BY_NAME, {}) else None
 
     @property
     def step(self) -> int | None:
@@ -132,7 +150,9 @@ def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answe
         content = jsonstream.dumps(sorted(fields.items()))
         scores = _numbers(line.get(scores_field)) if scores_field else {}
         reasoning = str(line.get("reasoning") or "")
-        answers[content, seen[content]] = Answer(fields, str(line["predict"]), reasoning, scores)
+        text, is_cut_off = str(line["predict"]), line.get(CUT_OFF) is True
+        answer = Answer(fields, text, reasoning, scores, is_cut_off, line.get(SOURCE_NAME))
+        answers[content, seen[content]] = answer
         seen[content] += 1
     return answers
 

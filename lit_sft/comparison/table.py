@@ -7,8 +7,8 @@ from typing import Any
 from lit_sft.comparison import differences, paths, settings
 from lit_sft.comparison.differences import Difference
 from lit_sft.comparison.result import Result
-from lit_sft.metrics.collection import NAMES, ON_REQUEST
-from lit_sft.metrics.scoring import LOSSES
+from lit_sft.metrics.collection import NAMES, PERCENTAGES, is_minor
+from lit_sft.metrics.names import LOSSES, without_source
 from lit_sft.storage.run.config_file import as_typed
 
 Row = list[str]  # a name, and a cell for each column
@@ -58,16 +58,18 @@ def _count(value: int | None) -> str:
 
 
 def score_names(columns: Sequence[Column]) -> list[str]:
-    """The user's own scores come first, because they were chosen for the task."""
+    """The user's own scores come first, because they were chosen for the task. Those of
+    the named sources come last."""
     names = dict.fromkeys(name for column in columns for name in column.result.scores)
-    return sorted(names, key=lambda name: name in (*NAMES, *LOSSES))
+    shown = [name for name in names if not is_minor(name)]
+    return sorted(shown, key=lambda name: ("/" in name, name in (*NAMES, *LOSSES)))
 
 
 def score_text(name: str, value: float | None, sign: str = "") -> str:
     """Built-in scores are out of 100. A loss or a user's score may need more decimals."""
     if value is None:
         return ""
-    decimals = 2 if name in (*NAMES, *ON_REQUEST, "reward-accuracy") else 4
+    decimals = 2 if without_source(name) in (*PERCENTAGES, "reward-accuracy") else 4
     return f"{value:{sign}.{decimals}f}"
 
 

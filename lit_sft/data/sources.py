@@ -1,6 +1,7 @@
 """The data sources in a config. Each is a path or a mapping, and a split may list several."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ Sources = _Entry | list[_Entry]
 # Each key of a source, with its type and a description of its valid values
 _KEYS: dict[str, tuple[Any, str]] = {
     "path": (str, "a file, a folder or hf://datasets/OWNER/NAME"),
+    "name": (str, "a word of letters, digits, hyphens and underscores"),
     "subset": (str, "the name of one of a hub data set's subsets"),
     "split": (str, "the name of a split, or all"),
     "weight": (int | float, "a number above 0"),
@@ -28,6 +30,7 @@ class Source:
     """One entry of `data.train` or another split. The last two fields are not set by the user."""
 
     path: str
+    name: str | None = None  # under which its records also get scores of their own
     weight: float | None = None
     max_samples: int | None = None
     columns: dict[str, str] | None = None
@@ -71,6 +74,8 @@ def parse_sources(sources: Sources, split: str, defaults: dict[str, Any]) -> lis
             is_valid = isinstance(value, types) and not isinstance(value, bool)
             if is_valid and isinstance(value, int | float):
                 is_valid = 0 < value < math.inf
+            if is_valid and key == "name":  # it becomes a part of each score's name
+                is_valid = bool(re.fullmatch(r"[\w-]+", value))
             require(
                 is_valid or value is None, f"A {key} in {where} is {value!r}. Make it {expected}."
             )

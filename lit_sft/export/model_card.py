@@ -8,7 +8,7 @@ import yaml
 from lit_sft import files
 from lit_sft.console import as_code, log
 from lit_sft.metrics.collection import ON_REQUEST
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF
+from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.metrics.text import ReferenceScores, WordRouge
 from lit_sft.models.pretrained.source import is_folder, split_revision
 from lit_sft.models.pretrained.vocabulary import new_tokens_of

@@ -7,6 +7,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require, suggest
+from lit_sft.metrics.classification import CLASSIFICATION, Classification
 from lit_sft.metrics.task import ExactMatch, JsonMatch, JsonValid
 from lit_sft.metrics.text import CharacterRouge, CorpusBleu, ReferenceScores, WordRouge
 from lit_sft.models.tuning.targets import split_names
@@ -17,8 +18,18 @@ MetricSpec = str | dict[str, Any] | Metric
 MetricSpecs = MetricSpec | Sequence[MetricSpec] | None
 
 _ALWAYS = (ReferenceScores, WordRouge, CharacterRouge, CorpusBleu)
-ON_REQUEST = {kind.names[0]: kind for kind in (ExactMatch, JsonValid, JsonMatch)}
+ON_REQUEST: dict[str, Any] = {kind.names[0]: kind for kind in (ExactMatch, JsonValid, JsonMatch)}
+ON_REQUEST[CLASSIFICATION] = Classification
 NAMES = tuple(name for kind in _ALWAYS for name in kind.names)  # the scores that every run has
+PERCENTAGES = (*NAMES, *(name for kind in ON_REQUEST.values() for name in kind.names))
+_MAIN = ("rouge-l", "word-rouge-l")
+
+
+def is_minor(name: str) -> bool:
+    """Whether this is one of a named source's other ROUGE and BLEU scores. Files have those, but
+    a table with a row for each would be too long to read."""
+    source, _, score = name.rpartition("/")
+    return bool(source) and score in NAMES and score not in _MAIN
 
 
 def make_metrics(
@@ -74,6 +85,10 @@ def _make(spec: MetricSpec) -> tuple[str, Metric]:
         if spec in ON_REQUEST:
             return spec, ON_REQUEST[spec]()
         require(spec not in NAMES, f"{spec} is always scored. Remove it from model.metrics.")
+        require(
+            spec not in Classification.names,
+            f"model.metrics has {spec}. Write {CLASSIFICATION}, which gives that score.",
+        )
         require(
             "." in spec,
             f"model.metrics has {spec!r}, which is not a metric.{suggest(spec, ON_REQUEST)} Use "

@@ -11,32 +11,15 @@ from torchmetrics.text import BLEUScore, SacreBLEUScore
 
 from lit_sft.console import warn_once
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.metrics.classification import Classification, Confusion
 from lit_sft.metrics.collection import is_built_in
+from lit_sft.metrics.names import RESERVED
 from lit_sft.metrics.text import MeanOverRecords
 
 Scores = dict[str, float]
 Pair = tuple[str, str]  # a prediction and its reference
 
 DECIMALS = 4
-# Entries of the results that are not scores of a metric
-CUT_OFF = "cut_off"  # answers that the model did not end itself
-ALSO_IN_TRAIN = "also_in_train"  # records whose input is among the training records
-_TIMES = ("runtime", "samples_per_second", "steps_per_second")
-COUNTS_AND_TIMES = ("samples", "tokens", CUT_OFF, ALSO_IN_TRAIN, *_TIMES)
-LOSSES = ("loss", "perplexity")
-# What an objective on preference data logs, and for each score whether more is better, if either is
-PREFERENCE_SCORES: Mapping[str, bool | None] = {
-    "reward-accuracy": True,
-    "reward-margin": True,
-    "chosen-reward": None,
-    "rejected-reward": None,
-    "chosen-logprob": True,
-}
-
-
-def is_loss(name: str) -> bool:
-    """Lower is better for such a score, unless its metric says otherwise."""
-    return any(word in name for word in LOSSES)
 
 
 class Scorer:
@@ -58,12 +41,7 @@ class Scorer:
         self.higher_is_better: dict[str, bool] = {}  # only where the metric declares it
         for name, metric in metrics.items():
             scores = self._of_metric(name, pairs)
-            for taken in scores.keys() & {
-                *self.total,
-                *LOSSES,
-                *COUNTS_AND_TIMES,
-                *PREFERENCE_SCORES,
-            }:
+            for taken in scores.keys() & {*self.total, *RESERVED}:
                 raise UserError(
                     f"The metric {name} gives {taken}, a name that is taken. Rename it."
                 )
@@ -80,6 +58,11 @@ class Scorer:
             except UserError:
                 warn_once(f"{name} fails on some single records or sources, so they lack it.")
         return {name: value for name, value in scores.items() if math.isfinite(value)}
+
+    def classification_report(self) -> dict[str, Any] | None:
+        """None unless classification is among the metrics."""
+        is_asked = any(isinstance(metric, Classification) for metric in self._metrics.values())
+        return Confusion(self.pairs.values()).report() if is_asked else None
 
     def _of_metric(self, name: str, indices: Collection[int]) -> Scores:
         metric = self._metrics[name]

@@ -17,7 +17,7 @@ from torch import Tensor
 from lit_sft.data.records.record import RecordKind
 from lit_sft.data.sample import Example
 from lit_sft.errors import UserError
-from lit_sft.metrics.scoring import PREFERENCE_SCORES
+from lit_sft.metrics.names import PREFERENCE_SCORES
 from lit_sft.models.nn.head import Answers
 from lit_sft.objectives.base import Objective, ScoreTensors
 

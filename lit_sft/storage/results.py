@@ -20,7 +20,7 @@ from lit_sft.data.formats import jsonstream
 from lit_sft.data.formats.files import read_rows
 from lit_sft.data.formats.jsonstream import BadRow
 from lit_sft.errors import UserError, list_some, require
-from lit_sft.metrics.scoring import CUT_OFF
+from lit_sft.metrics.names import CUT_OFF
 
 PREDICTIONS = "generated_predictions.jsonl"
 PARTIAL = "generated_predictions.partial.jsonl"
@@ -28,6 +28,8 @@ RESULTS = "predict_results.json"
 SPEC = "subject.json"
 PREFIX = "predict_"  # of each score in RESULTS
 _CONTENTS = (PREDICTIONS, PARTIAL, RESULTS)
+BY_NAME = "by_name"  # the key in RESULTS for the scores of each named source
+SOURCE_NAME = "source_name"  # the field for the `name` of a line's source, if that has one
 SCORES = "scores"  # the field for a line's own scores
 _LINE_SCORES = {"rouge-l", "loss", "tokens"}  # every scored line has at least these
 _TEXT = str | int | float  # a spreadsheet or another tool may have turned text into a number
@@ -171,7 +173,12 @@ def json_line(value: dict[str, Any]) -> bytes:
 
 
 def make_line(
-    fields: Line, prediction: str, reference: str | None, reasoning: str, is_cut_off: bool
+    fields: Line,
+    prediction: str,
+    reference: str | None,
+    reasoning: str,
+    is_cut_off: bool,
+    source_name: str | None = None,
 ) -> Line:
     """Other tools read `label` and `predict`, so a record's field of such a name is renamed.
 
@@ -182,6 +189,8 @@ def make_line(
         del ours["label"]
     if reasoning:
         ours["reasoning"] = reasoning
+    if source_name:
+        ours[SOURCE_NAME] = source_name
     clashes = [name for name in ours if name in fields and str(fields[name]) != str(ours[name])]
     moved = {_unused_name(name, "record_", fields): fields[name] for name in clashes}
     return fields | moved | ours

@@ -119,11 +119,11 @@ class Criterion:
         example = self._job.examples(self._job.evaluated_split)[index]
         return self._evaluate(example, list(logprobs))
 
-    def scores_before_training(self, indices: Sequence[int]) -> list[Scores]:
+    def validation_scores(self, indices: Sequence[int]) -> list[Scores]:
         """Of these validation records, after `prepare_run`. It is a collective."""
         split = self._job.examples("val")
         examples = [split[index] for index in indices]
-        if self.objective.uses_reference:  # the model is still the reference, so it need not run
+        if self.objective.uses_reference and self._learner.is_reference:  # so it need not run
             return [self._evaluate(each, self._policy.stored(each.sequences)) for each in examples]
         logprobs = iter(self._policy.of_bundles([each.sequences for each in examples]))
         return [self._evaluate(each, [next(logprobs) for _ in each.sequences]) for each in examples]

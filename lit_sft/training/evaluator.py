@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 import torch
 from lightning.pytorch.strategies import Strategy
@@ -14,12 +13,13 @@ from torchmetrics import MetricCollection
 
 from lit_sft.data.batches.loaders import EvalBatch
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.data.sample import Sample
 from lit_sft.inference.constraints.grammar import AnswerForm
 from lit_sft.inference.constraints.matcher import Constrainer
 from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
+from lit_sft.metrics.names import of_source
 from lit_sft.metrics.scoring import Scorer, Scores
 from lit_sft.models.pretrained.source import stop_tokens, vocabulary_size
 from lit_sft.parallel import collectives
@@ -170,16 +170,17 @@ class Evaluator:
 
         scorer = None
         scores: Scores = {}
-        scored = [p for p in self.predictions if p.reference or p.is_text]
-        if scored and parallelism.strategy.is_global_zero:
-            scored.sort(key=lambda prediction: prediction.index)
-            if pairs := {p.index: (p.text, p.reference) for p in scored if not p.is_text}:
-                scorer = Scorer(metrics, pairs)
-                scores |= scorer.total
-            scores["loss"] = _mean_loss(scored)
-            if raw_text := [p for p in scored if p.is_text]:
-                scores["perplexity"] = math.exp(min(_mean_loss(raw_text), _LARGEST_EXPONENT))
-        scores |= mean_scores(p.scores for p in sorted(self.predictions, key=lambda p: p.index))
+        if parallelism.strategy.is_global_zero:
+            ordered = sorted(self.predictions, key=lambda prediction: prediction.index)
+            pairs = {
+                p.index: (p.text, p.reference) for p in ordered if p.reference and not p.is_text
+            }
+            scorer = Scorer(metrics, pairs) if pairs else None
+            by_index = {prediction.index: prediction for prediction in ordered}
+            scores = scores_of(ordered, scorer)
+            named = self._job.data.by_source_name(self._job.evaluated_split, by_index)
+            for name, indices in named.items():
+                scores |= of_source(name, scores_of([by_index[i] for i in indices], scorer))
         return EvaluationResult(parallelism.strategy.broadcast(scores), scorer)
 
     def _request(self, index: int, sample: Sample) -> Request:
@@ -263,32 +264,16 @@ class _Relay:
                 return
 
 
-def scores_before_training(
-    job: Job, learner: Learner, plan: MemoryPlan, criterion: Criterion, batches: Iterable[EvalBatch]
-) -> Scores:
-    """The scores of an Evaluator that need no generating. It is a collective."""
-    if not criterion.scores_records:
-        return {"loss": loss_without_generating(job, learner, plan, batches)}
-    own = [s for batch in batches for s in criterion.scores_before_training(batch.indices.tolist())]
-    return mean_scores(chain.from_iterable(learner.parallelism.gather_by_data_rank(own)))
-
-
-def loss_without_generating(
-    job: Job, learner: Learner, plan: MemoryPlan, batches: Iterable[EvalBatch]
-) -> float:
-    """The cross-entropy of batches without prompts. It is a collective."""
-    engine = plan.make_engine(job.settings.generation)
-    total, tokens = 0.0, 0
-    with learner.evaluating():
-        for batch in batches:
-            for group in batch.other_groups:
-                samples = [sample for sample in group if set(sample.labels) != {IGNORE}]
-                if engine.any_rank(bool(samples)):
-                    for losses in engine.losses(samples):
-                        total += float(losses.double().sum())
-                        tokens += len(losses)
-    sums = learner.parallelism.gather_by_data_rank((total, tokens))
-    return sum(total for total, _ in sums) / sum(tokens for _, tokens in sums)
+def scores_of(predictions: Sequence[Prediction], scorer: Scorer | None) -> Scores:
+    """The scores of these predictions together. A preference objective's loss replaces ours."""
+    scores: Scores = {}
+    if scorer and (indices := [p.index for p in predictions if p.index in scorer.pairs]):
+        scores |= scorer.total if len(indices) == len(scorer.pairs) else scorer.of(indices)
+    if scored := [p for p in predictions if p.reference or p.is_text]:
+        scores["loss"] = _mean_loss(scored)
+    if raw_text := [p for p in scored if p.is_text]:
+        scores["perplexity"] = math.exp(min(_mean_loss(raw_text), _LARGEST_EXPONENT))
+    return scores | mean_scores(p.scores for p in predictions)
 
 
 def _mean_loss(predictions: list[Prediction]) -> float:

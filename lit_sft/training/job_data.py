@@ -1,7 +1,8 @@
 """The records of one job, and how they are read from the `data.*` settings."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -65,6 +66,7 @@ class JobData:
     max_prompt_length: int
     global_batch_size: int  # 0 unless the stage is `fit`
     thinks: bool  # whether the prompts to generate from switch thinking on
+    source_names: dict[str, list[str | None]]  # by split, the `name` of each of its sources
     _examples: dict[tuple[str, bool], Examples] = field(default_factory=dict)
 
     @property
@@ -88,6 +90,19 @@ class JobData:
     def only_text(self, split: str) -> bool:
         """Whether a split is all raw text, so that nothing is generated for it."""
         return split in self.splits and bool(self.splits[split].column("is_text").all())
+
+    def names_of_records(self, split: str) -> list[str | None]:
+        """For each record of a split, the `name` of its source."""
+        names = self.source_names[split]
+        return [names[source] for source in self.splits[split].column("source")]
+
+    def by_source_name(self, split: str, indices: Iterable[int]) -> dict[str, list[int]]:
+        """Those of these records whose source has a name, in the order of the sources."""
+        names, groups = self.names_of_records(split), defaultdict(list)
+        for index in sorted(indices):
+            if name := names[index]:
+                groups[name].append(index)
+        return dict(groups)
 
     def examples(self, split: str, with_mismatched: bool = False) -> Examples:
         key = split, with_mismatched
@@ -157,7 +172,9 @@ class SplitReader:
             given = settings.global_batch_size
             batch_size = self._choices.resolve("data.global_batch_size", given, rule)
         lengths = self._context, max_length, self._max_prompt_length
-        return JobData(settings, splits, shares, *lengths, batch_size, thinks)
+        # Records that are held out keep the names of their training sources.
+        names = {name: [s.name for s in sources.get(name) or sources["train"]] for name in splits}
+        return JobData(settings, splits, shares, *lengths, batch_size, thinks, names)
 
     def _choose_prompt_length(self) -> int:
         settings, key = self._settings, "data.max_prompt_length"

@@ -113,8 +113,9 @@ class SFTModule(LightningModule):
         freeze: In a full run, patterns for the names of weights to leave as they are, such as
             embed_tokens or layers.[0-3].
         new_tokens: Tokens to add. Their rows start from the mean of the others, and are trained.
-        metrics: Scores beside ROUGE and BLEU: exact-match, json-valid, json-match, or as
-            MODULE.CLASS any torchmetrics class with update(predictions, references).
+        metrics: Scores beside ROUGE and BLEU: exact-match, json-valid, json-match,
+            classification, or as MODULE.CLASS any torchmetrics class with update(predictions,
+            references).
     """
 
     def __init__(

@@ -12,8 +12,9 @@ from lit_sft.metrics.collection import make_metrics
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.trained import Provenance
 from lit_sft.storage.adapter import read_adapter
+from lit_sft.training import validation_loss
 from lit_sft.training.criterion import Criterion
-from lit_sft.training.evaluator import Evaluator, loss_without_generating
+from lit_sft.training.evaluator import Evaluator
 from lit_sft.training.job import TrainerSettings
 from lit_sft.training.learner import Learner
 from lit_sft.training.memory_plan import MemoryPlan
@@ -113,8 +114,9 @@ def test_an_evaluator_scores_saves_and_resumes(python):
     samples = [job.data.splits["test"].sequence(index, -1) for index in range(7)]
     loss = plain_loop.mean_loss(plain_loop.pretrained(python.name), samples).item()
     assert scores["loss"] == pytest.approx(loss, abs=1e-5)
-    without_generating = loss_without_generating(job, learner, plan, batches.without_prompts())
-    assert without_generating == pytest.approx(loss, abs=1e-5)
+    criterion = Criterion(job, learner, plan, None)
+    records = validation_loss.by_record(job, learner, plan, criterion, batches.without_prompts())
+    assert validation_loss.mean(records.values()) == {"loss": pytest.approx(loss, abs=1e-5)}
 
     resumed = ListJournal(first.appended[:3])
     assert evaluate(resumed) == (texts, pytest.approx(scores))

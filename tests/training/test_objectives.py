@@ -18,7 +18,7 @@ from lit_sft import Lora, SFTModule, UserError
 from lit_sft.cli.score import score
 from lit_sft.comparison.table import read_columns
 from lit_sft.data.batches.balance import DataShard, PackLimit
-from lit_sft.metrics.scoring import PREFERENCE_SCORES
+from lit_sft.metrics.names import PREFERENCE_SCORES
 from lit_sft.objectives import DPO, KTO, ORPO, SFT, Objective, PairwiseObjective, SimPO
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.training.job import TrainerSettings

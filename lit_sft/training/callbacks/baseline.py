@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.data.batches.loaders import EvalBatch, EvalBatches
 from lit_sft.metrics.scoring import Scores
 from lit_sft.storage.run.best import BASELINE_KEY
+from lit_sft.training import validation_loss
 from lit_sft.training.callbacks.display import EvaluationProgress, log_line
-from lit_sft.training.evaluator import scores_before_training
 from lit_sft.training.lightning_compat import validation_batches
 from lit_sft.training.module import SFTModule
 
@@ -24,7 +24,7 @@ class Baseline(Callback):
     state_key = BASELINE_KEY
 
     def __init__(self) -> None:
-        self.scores: Scores = {}  # the loss, and on preference data the objective's scores
+        self.scores: Scores = {}  # those that need no generating
         self.progress: EvaluationProgress | None = None  # while it runs
         self._records = ""  # identifies the records that the loss was computed on
         self._is_fitting = False
@@ -52,9 +52,10 @@ class Baseline(Callback):
         if trainer.global_step > 0 or not self._records:
             return
         batches = self._counted(*validation_batches(trainer))
-        scores = scores_before_training(
+        records = validation_loss.by_record(
             module.job, module.learner, module.memory_plan, module.criterion, batches
         )
+        scores = validation_loss.scores(module.job, records)
         if not math.isfinite(scores.get("loss", math.nan)):
             return  # the first step will say what is wrong
         self.scores = scores

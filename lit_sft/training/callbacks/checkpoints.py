@@ -40,9 +40,10 @@ class RunCheckpoint(Checkpoint):
         every_n_epochs: Epochs between checkpoints.
         train_time_interval: Time between checkpoints, as h:mm:ss.
         monitor: The logged value that decides best.ckpt at each validation. The lower val/loss
-            breaks a tie. Under SFT, auto is val/rouge-l if any reference has Chinese, val/loss if
-            all of the validation data is raw text, and otherwise val/word-rouge-l. Under DPO and
-            SimPO it is val/reward-accuracy, and under ORPO and KTO val/loss.
+            breaks a tie. Under SFT, auto is val/loss if all of the validation data is raw text,
+            val/macro-f1 for classification, val/rouge-l if any reference has Chinese, and
+            otherwise val/word-rouge-l. Under DPO and SimPO it is val/reward-accuracy, and under
+            ORPO and KTO val/loss. A named source's scores are val/NAME/loss and so on.
         mode: Whether less or more is better. By default a metric's `higher_is_better`, or else
             less for a name with `loss` in it and more for the others.
         save_top_k: Keep the latest so many, and the best so many. -1 keeps all.
@@ -143,7 +144,7 @@ class RunCheckpoint(Checkpoint):
         self._is_fitting = stage == "fit"
         self._saves_once = not module.job.spec.method.finetuning.fits_in_memory
         if self._is_fitting:
-            self.monitor = monitors.choose(self._given_monitor, self.mode, module.job)
+            self.monitor = monitors.choose(self._given_monitor, self.mode, module)
             # A trial shows the names of the scores that a user's metrics give.
             trial = try_metrics(module.metrics, module.job.data)
             self._natural_mode = monitors.natural_mode(self.monitor, trial)

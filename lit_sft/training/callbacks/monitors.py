@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
+import numpy as np
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require, suggest
-from lit_sft.metrics.collection import is_built_in
-from lit_sft.metrics.scoring import CUT_OFF, LOSSES, Scorer, Scores, is_loss
+from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
+from lit_sft.metrics.collection import is_built_in, is_minor
+from lit_sft.metrics.names import CUT_OFF, LOSSES, is_loss, without_source
+from lit_sft.metrics.scoring import Scorer, Scores
 from lit_sft.metrics.text import main_rouge
 from lit_sft.objectives.config import make_objective
-from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import callbacks_of, count_before_saving
 from lit_sft.training.module import SFTModule
 
@@ -32,18 +34,20 @@ def rouge_for(samples: Samples) -> str:
     return main_rouge(map(samples.reference, range(len(samples))))
 
 
-def choose(given: str, mode: str | None, job: Job) -> str:
+def choose(given: str, mode: str | None, module: SFTModule) -> str:
     """The logged value that `checkpoint.monitor` means for this objective and validation data."""
-    data = job.data
-    if given == AUTO and job.objective.monitor:
-        return job.objective.monitor
+    data, objective = module.job.data, module.job.objective
+    if given == AUTO and objective.monitor:
+        return objective.monitor
     if given in (AUTO, _DEFAULT_OF_OLD_RUNS) and data.only_text("val"):
         # A mode that was meant for ROUGE would make the highest loss the best. ROUGE is not
         # logged for raw text, so that case is refused.
         return "val/loss" if mode is None else _DEFAULT_OF_OLD_RUNS
     if given != AUTO:
         return given
-    return f"val/{rouge_for(data.splits['val'])}" if "val" in data.splits else "val/loss"
+    if "val" not in data.splits:
+        return "val/loss"
+    return f"val/{MACRO_F1 if CLASSIFICATION in module.metrics else rouge_for(data.splits['val'])}"
 
 
 def after_resume(chosen: str, earlier: Iterable[Scores]) -> str:
@@ -54,14 +58,15 @@ def after_resume(chosen: str, earlier: Iterable[Scores]) -> str:
 
 def natural_mode(monitor: str, trial: Scorer | None) -> str:
     """Whether less ("min") or more ("max") is better."""
-    name = monitor.removeprefix("val/")
-    if trial and name in trial.higher_is_better:
-        return "max" if trial.higher_is_better[name] else "min"
+    stated = trial.higher_is_better if trial else {}
+    for name in (monitor.removeprefix("val/"), without_source(monitor)):
+        if name in stated:
+            return "max" if stated[name] else "min"
     return "min" if is_loss(monitor) or name == CUT_OFF else "max"
 
 
 def require_logged(key: str, monitor: str, logged: list[str]) -> None:
-    choices = [name for name in logged if name.startswith("val/")]
+    choices = [n for n in logged if n.startswith("val/") and not is_minor(n.removeprefix("val/"))]
     require(
         monitor in logged,
         f"{key} is {monitor}, which is not logged.{suggest(monitor, logged)} "
@@ -72,7 +77,17 @@ def require_logged(key: str, monitor: str, logged: list[str]) -> None:
 def check_names(trainer: pl.Trainer, module: SFTModule, monitor: str) -> None:
     """A wrong name would otherwise show only at the first validation."""
     if _only_metrics_are_logged(trainer, module) and all(map(is_built_in, module.metrics.values())):
-        _check_monitors(trainer, monitor, logged_names(module))
+        logged = logged_names(module)
+        # The sources are not read yet, so any name of one passes here.
+        watched = [monitor, *(stopper.monitor for stopper in trainer.early_stopping_callbacks)]
+        sources = {name.split("/")[1] for name in watched if name.count("/") == 2}
+        logged += [name for source in sources for name in _of_source(source, logged)]
+        _check_monitors(trainer, monitor, logged)
+
+
+def _of_source(source: str, logged: list[str]) -> list[str]:
+    names = [name for name in logged if name.startswith("val/") and name != f"val/{CUT_OFF}"]
+    return [name.replace("val/", f"val/{source}/", 1) for name in names]
 
 
 def check_against_data(
@@ -83,9 +98,16 @@ def check_against_data(
         return
     if trial and list(trial.total) != _score_names(module):
         return  # a metric gives a dictionary, whose keys may depend on the records
-    logged = list(_BESIDE_METRICS) if module.job.data.only_text("val") else logged_names(module)
-    if not module.job.data.splits["val"].column("is_text").any():
-        logged.remove("val/perplexity")
+    data = module.job.data
+    is_text = data.splits["val"].column("is_text")
+
+    def logged_for(are_texts: np.ndarray) -> list[str]:
+        names = _BESIDE_METRICS if are_texts.all() else logged_names(module)
+        return [name for name in names if name != "val/perplexity" or are_texts.any()]
+
+    logged = logged_for(is_text)
+    for source, indices in data.by_source_name("val", range(len(is_text))).items():
+        logged += _of_source(source, logged_for(is_text[indices]))
     _check_monitors(trainer, monitor, logged)
 
 

@@ -14,20 +14,21 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_sft import files
 from lit_sft.console import as_code, log, printable, warn_once
+from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.collection import NAMES
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN, CUT_OFF, DECIMALS, LOSSES, Scorer, Scores
+from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, LOSSES, without_source
+from lit_sft.metrics.scoring import DECIMALS, Scorer, Scores
 from lit_sft.models.trained import TunedWeights
 from lit_sft.objectives.config import as_config
 from lit_sft.parsing import plain
 from lit_sft.storage import results
-from lit_sft.storage.results import PREFIX, Line, PartialFile, ResultsFolder, prefixed
+from lit_sft.storage.results import PREFIX, Line, PartialFile, ResultsFolder, finite, prefixed
 from lit_sft.storage.run.config_file import portable
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.display import EvaluationProgress, log_line
 from lit_sft.training.callbacks.monitors import rouge_for
 from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_of
-from lit_sft.training.criterion import mean_scores
-from lit_sft.training.evaluator import Journal, Prediction
+from lit_sft.training.evaluator import Journal, Prediction, scores_of
 from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import number_of_batches
 from lit_sft.training.module import SFTModule
@@ -56,6 +57,7 @@ class ResultsWriter(Callback, Journal):
     def _start(self, trainer: pl.Trainer, module: SFTModule) -> None:
         job, split = module.job, module.job.evaluated_split
         self._trainer, self._split, self._samples = trainer, split, job.data.splits[split]
+        self._source_names = job.data.names_of_records(split)
         self._predictions: dict[int, Prediction] = {}
         self._batches, self._seconds = 0, 0.0
         self._started = time.perf_counter()
@@ -180,15 +182,29 @@ class ResultsWriter(Callback, Journal):
             "samples_per_second": round(len(predictions) / self._seconds, 3),
             "steps_per_second": round(self._batches / self._seconds, 3),
         }
-        self.results = prefixed(module.evaluation_result.scores | speed) | self._counts(
-            predictions, in_train
-        )
-        if 0 < len(by_source) <= _MOST_SOURCES:
-            self.results["by_source"] = {
-                source: prefixed(_scores_of(own, scorer) | {"samples": len(own)})
-                | self._counts(own, in_train)
-                for source, own in sorted(by_source.items())
+
+        def of_group(own: list[Prediction]) -> dict[str, Any]:
+            scores = _rounded(scores_of(own, scorer)) | {"samples": len(own)}
+            return prefixed(scores) | self._counts(own, in_train)
+
+        by_index = {prediction.index: prediction for prediction in predictions}
+        named = module.job.data.by_source_name(self._split, by_index)
+        scores = module.evaluation_result.scores.items()
+        overall = {
+            name: value
+            for name, value in scores
+            if name.partition("/")[0] not in named or "/" not in name
+        }
+        self.results = prefixed(overall | speed) | self._counts(predictions, in_train)
+        if named:
+            self.results[results.BY_NAME] = {
+                name: of_group([by_index[index] for index in indices])
+                for name, indices in named.items()
             }
+        if 0 < len(by_source) <= _MOST_SOURCES:
+            self.results["by_source"] = {s: of_group(own) for s, own in sorted(by_source.items())}
+        if scorer and (report := scorer.classification_report()):
+            self.results[CLASSIFICATION] = report
         self.results["generation"] = self._spec["generation"]
         if not module.job.trains:
             self.results["adapter"] = (path or _IN_MEMORY) if module.is_tuned else None
@@ -222,9 +238,8 @@ class ResultsWriter(Callback, Journal):
         with files.atomic(path) as scratch, scratch.open("wb") as file:
             for prediction in generated:
                 line = self._line(prediction)
-                if scores := _scores_of([prediction], scorer):
-                    if not prediction.scores:  # or else `loss` is the objective's
-                        scores["loss"] = round(prediction.loss / prediction.tokens, DECIMALS)
+                if scores := finite(_rounded(scores_of([prediction], scorer))):
+                    scores.pop(MACRO_F1, None)  # a single record has none
                     line[field] = scores | {"tokens": prediction.tokens}
                     if line.get("source") not in (None, ""):
                         by_source[str(line["source"])].append(prediction)
@@ -235,7 +250,8 @@ class ResultsWriter(Callback, Journal):
         fields = self._samples.record(p.index).fields
         # An answer that is rated as bad leaves no reference, and its `label` is that rating.
         reference = p.reference if p.reference or p.scores else None
-        return results.make_line(fields, p.text, reference, p.reasoning, p.is_cut_off)
+        name = self._source_names[p.index]
+        return results.make_line(fields, p.text, reference, p.reasoning, p.is_cut_off, name)
 
     def _counts(
         self, predictions: list[Prediction], in_train: np.ndarray | None
@@ -290,12 +306,8 @@ class ResultsWriter(Callback, Journal):
             )
 
 
-def _scores_of(predictions: list[Prediction], scorer: Scorer | None) -> Scores:
-    """The scores of the generated texts that have a reference, and the objective's own."""
-    indices = [p.index for p in predictions if scorer and p.index in scorer.pairs]
-    of_texts = scorer.of(indices) if scorer and indices else {}
-    means = mean_scores(prediction.scores for prediction in predictions)
-    return of_texts | {name: round(value, DECIMALS) for name, value in means.items()}
+def _rounded(scores: Scores) -> Scores:
+    return {name: round(value, DECIMALS) for name, value in scores.items()}
 
 
 def describe_provenance(job: Job, weights: dict[str, Any] | None, split: str) -> dict[str, Any]:
@@ -342,5 +354,5 @@ def _main_scores(scores: Scores, rouge: str) -> list[str]:
         words.append(f"{rouge} {scores[rouge]:.2f}")
     if "perplexity" in scores:
         words.append(f"perplexity {scores['perplexity']:.2f}")
-    added = [name for name in scores if name not in (*NAMES, *LOSSES)]
+    added = [name for name in scores if name not in LOSSES and without_source(name) not in NAMES]
     return [*words, *(f"{printable(name)} {scores[name]:.4g}" for name in added)]

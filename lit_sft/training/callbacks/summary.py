@@ -9,7 +9,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
-from lit_sft.metrics.scoring import ALSO_IN_TRAIN
+from lit_sft.metrics.names import ALSO_IN_TRAIN
 from lit_sft.storage.results import finite
 from lit_sft.training.callbacks.baseline import Baseline
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
@@ -20,6 +20,11 @@ from lit_sft.training.module import SFTModule
 from lit_sft.training.outcome import History, Outcome, judge
 
 PLOT = "training_loss.png"
+
+
+def key_before(name: str) -> str:
+    """The key in the results for the value that a score such as val/loss had before training."""
+    return f"{name.replace('/', '_', 1)}_before"
 
 
 class Summary(Callback):
@@ -44,7 +49,7 @@ class Summary(Callback):
         }
         validation = {step: own["val/loss"] for step, own in scores.items()}
         for name, value in self.baseline.scores.items():
-            results[f"val_{name}_before"] = value
+            results[key_before(f"val/{name}")] = value
         if self.baseline.scores:
             validation[0] = self.baseline.scores["loss"]
         if ranking := checkpoints.ranking():

@@ -1,0 +1,37 @@
+"""The names of the scores that no metric gives, and of a named source's scores."""
+
+from collections.abc import Mapping
+
+# Entries of the results that are not scores of a metric
+CUT_OFF = "cut_off"  # answers that the model did not end itself
+ALSO_IN_TRAIN = "also_in_train"  # records whose input is among the training records
+_TIMES = ("runtime", "samples_per_second", "steps_per_second")
+COUNTS_AND_TIMES = ("samples", "tokens", CUT_OFF, ALSO_IN_TRAIN, *_TIMES)
+LOSSES = ("loss", "perplexity")
+# How far a tuned model has moved from its base, on general text
+FORGETTING_KL, FORGETTING_LOSS = FORGETTING = ("forgetting-kl", "forgetting-loss-change")
+# What an objective on preference data logs, and for each score whether more is better, if either is
+PREFERENCE_SCORES: Mapping[str, bool | None] = {
+    "reward-accuracy": True,
+    "reward-margin": True,
+    "chosen-reward": None,
+    "rejected-reward": None,
+    "chosen-logprob": True,
+}
+RESERVED = (*LOSSES, *FORGETTING, *COUNTS_AND_TIMES, *PREFERENCE_SCORES)
+
+
+def of_source(source: str, scores: Mapping[str, float]) -> dict[str, float]:
+    """The scores of a named source, as `NAME/loss` and so on."""
+    return {f"{source}/{name}": value for name, value in scores.items()}
+
+
+def without_source(name: str) -> str:
+    """`loss`, for `loss`, `NAME/loss` and `val/NAME/loss`."""
+    return name.rpartition("/")[2]
+
+
+def is_loss(name: str) -> bool:
+    """Lower is better for such a score, unless its metric says otherwise."""
+    name = without_source(name)
+    return name in FORGETTING or any(word in name for word in LOSSES)
