@@ -15,34 +15,16 @@ from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
+from lit_sft.cli.commands import COMMANDS, overview, usual_help
 from lit_sft.console import local_rank, log, printable, set_up_logging
 from lit_sft.data.records.columns import WrongColumns
 from lit_sft.errors import Interrupted, UserError, is_out_of_memory, require, suggest
 from lit_sft.files import DISK_FULL, CannotWrite
 
-COMMANDS = {
-    "fit": "Train an adapter, or the entire model. --ckpt_path last resumes.",
-    "validate": "Generate and score on the validation data.",
-    "test": "Generate and score on the test data.",
-    "predict": "Generate for --data.predict.",
-    "score": "Score a file of predictions.",
-    "compare": "Put runs or results side by side, as a table or a page.",
-    "check": "Report on the data that fit would read.",
-    "plan": "Estimate memory and traffic for each strategy.",
-    "doctor": "Check this machine: driver, kernels and each strategy.",
-    "prepare": "Build the reference experiment's data.",
-    "migrate": "Turn a LLaMA-Factory command or YAML into a config.",
-    "export": "Write a run as a standalone model.",
-    "chat": "Talk to a run's model, or to any other.",
-    "serve": "Serve a model through OpenAI's API.",
-}
 # These commands take `fit`'s options, and their functions take the parsed `CLI`.
-_TRAINER_COMMANDS = {
-    "fit": "fit:fit",
-    **dict.fromkeys(("validate", "test", "predict"), "evaluate:evaluate"),
-    "check": "check:check",
-    "plan": "plan:plan",
-}
+_TRAINER_COMMANDS = ("fit", "tune", "validate", "test", "predict", "check", "plan")
+# These parse their own arguments, since jsonargparse cannot infer optional positional ones.
+_SELF_PARSING = ("compare", "runs")
 # Any other option that is given twice keeps its last value.
 _REPEATABLE = {"serve": ("adapter", "allow_hosts", "allow_origins"), "chat": ("adapter",)}
 _PARENT_VARIABLE = "LIT_SFT_PARENT"
@@ -54,15 +36,6 @@ _LOST_CONNECTION = re.compile(
     "Connection (closed|reset)|Broken pipe|Failed to recv|timed out|wait timeout|process exited",
     re.IGNORECASE,
 )
-
-
-def _usage() -> str:
-    commands = "".join(f"  {name:10}{text}\n" for name, text in COMMANDS.items())
-    return (
-        "usage: lit_sft COMMAND [options]\n\n"
-        f"Fine-tune Baichuan2 and other causal LMs, with LoRA or in full.\n\n{commands}\n"
-        "`lit_sft COMMAND --help` lists its options. To try it: lit_sft fit --config demo"
-    )
 
 
 def _import_from_cli(name: str) -> Any:
@@ -90,33 +63,40 @@ def dispatch(arguments: list[str]) -> None:
     # DeepSpeed's launcher puts its own option before the command.
     arguments = [word for word in arguments if not word.startswith("--local_rank=")]
     command, *rest = arguments or ["--help"]
-    if command in ("-h", "--help", "--version"):
-        print(version("lit_sft") if command == "--version" else _usage())
+    if command in ("-h", "--help", "--help_all", "--version"):
+        print(version("lit_sft") if command == "--version" else overview())
         return
     require(
         command in COMMANDS,
         f"{command} is not a command.{suggest(command, COMMANDS)} See `lit_sft --help`.",
     )
+    if "--help" in rest or "-h" in rest:
+        print(usual_help(command))
+        return
+    rest = ["--help" if word == "--help_all" else word for word in rest]
+    function = _import_from_cli(COMMANDS[command].function)
     if command in _TRAINER_COMMANDS:
-        cli_class = _import_from_cli("parser:CLI")
-        run = _import_from_cli(_TRAINER_COMMANDS[command])
-        run(cli_class(command, rest, COMMANDS[command]))
-    elif command == "compare":  # jsonargparse cannot infer a list of positional paths
-        _import_from_cli("compare:compare")(rest)
+        function(_import_from_cli("parser:CLI")(command, rest, COMMANDS[command].summary))
+    elif command in _SELF_PARSING:
+        function(rest)
     else:
         from jsonargparse import auto_cli
 
+        from lit_sft.cli.mistakes import FunctionParser
         from lit_sft.parsing import PARSER_MODE
 
-        module = "doctor.command" if command == "doctor" else command
-        function = _import_from_cli(f"{module}:{command}")
-        rest = _gather_repeated(rest, _REPEATABLE.get(command, ()))
-        auto_cli(function, rest, prog=f"lit_sft {command}", parser_mode=PARSER_MODE)
+        auto_cli(
+            function,
+            _gather_repeated(rest, _REPEATABLE.get(command, ())),
+            parser_class=FunctionParser,
+            prog=f"lit_sft {command}",
+            parser_mode=PARSER_MODE,
+        )
 
 
 def _how_to_continue(arguments: list[str]) -> str:
     command = next((word for word in arguments if word in COMMANDS), None)
-    if command == "fit":
+    if command in ("fit", "tune"):
         return "Then resume with --ckpt_path last, or start again if it has saved no checkpoint."
     if command in ("validate", "test", "predict"):
         return "Then run the same command again, which continues where this one stopped."

@@ -79,9 +79,14 @@ def as_code(text: str) -> str:
 
 
 def print_table(
-    title: str, header: Sequence[str], rows: Iterable[Sequence[object]], dense: bool = False
+    title: str,
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    dense: bool = False,
+    wraps: bool = True,
 ) -> None:
-    """A `dense` table has no lines between its columns, so that more columns fit."""
+    """A `dense` table has no lines between its columns, so that more columns fit. Without `wraps`,
+    each row is one line however long it is, so that its paths can be copied and searched for."""
     table = Table(title=printable(title), title_justify="left", show_header=bool(header))
     if dense:
         table.box, table.padding, table.show_edge = box.SIMPLE_HEAD, (0, 1, 0, 0), False
@@ -89,7 +94,9 @@ def print_table(
         table.add_column(printable(name), overflow="fold")
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    out.print(table)
+    if not wraps:
+        table.width = out.measure(table, options=out.options.update_width(sys.maxsize)).maximum
+    out.print(table, crop=wraps)
 
 
 def local_rank() -> int:

@@ -32,7 +32,7 @@ with offline():
 importlib.import_module("lit_sft.cli.parser").CLI("plan", [])
 for command in ("fit", "test", "predict"):  # `memo` keeps these parsers
     with redirect_stdout(io.StringIO()), suppress(SystemExit):
-        importlib.import_module("lit_sft.__main__").dispatch([command, "--help"])
+        importlib.import_module("lit_sft.__main__").dispatch([command, "--help_all"])
 importlib.import_module("lit_sft.training.callbacks.summary")._plot([1.0], {})
 importlib.import_module("jieba").initialize()
 # DeepSpeed makes this table on first use, and spends a second on asking the CPU what it can do.

@@ -1,7 +1,8 @@
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 
 from lit_sft import files
+from lit_sft.cli.mistakes import SuggestingParser
 from lit_sft.comparison import table
 from lit_sft.comparison.table import Column
 from lit_sft.console import kept_warnings, log, out, print_table, printable_json
@@ -11,7 +12,7 @@ _COLUMN_WIDTH = 16  # results that do not fit at this width continue in another 
 
 
 def _parse(arguments: list[str]) -> Namespace:
-    parser = ArgumentParser(
+    parser = SuggestingParser(
         "lit_sft compare",
         description="Put results side by side: the settings that differ, the scores, and which "
         "differences are only noise.",

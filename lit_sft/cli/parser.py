@@ -2,15 +2,18 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import yaml
+from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_sft.cli import runs
+from lit_sft.cli import run_choice
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
+from lit_sft.cli.mistakes import SuggestingParser
 from lit_sft.console import log
-from lit_sft.errors import UserError, first_line, require, suggest
+from lit_sft.errors import UserError, first_line, require
 from lit_sft.parsing import PARSER_MODE, import_class, search_working_folder
 from lit_sft.storage.adapter import base_revision
 from lit_sft.storage.run import config_file
@@ -36,7 +39,7 @@ _ONLY_FOR_FIT = (
 _ONLY_FOR_RUNS_WEIGHTS = ("finetuning", "freeze", "new_tokens")
 
 
-class Parser(LightningArgumentParser):
+class Parser(SuggestingParser, LightningArgumentParser):
     def parse_args(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().parse_args(*args, **kwargs)
@@ -53,15 +56,7 @@ class Parser(LightningArgumentParser):
                 "MODULE.CLASS before any of its arguments, as in --model.objective DPO "
                 "--model.objective.beta 0.2."
             )
-        unknown = re.search(
-            r"(?:[Uu]nrecognized arguments: -*|[Kk]ey '|[Oo]ption ')([\w.]+)", message
-        )
-        hint = ""
-        if unknown:
-            group = re.search(r"Group '([\w.]+)'", message)
-            key = f"{group[1]}.{unknown[1]}" if group else unknown[1]
-            hint = suggest(key, (action.dest for action in self._actions if action.dest != key))
-        raise UserError(f"{message.rstrip('.')}.{hint}\nSee `{self.prog} --help`.")
+        super().error(message)
 
 
 class CLI(LightningCLI):
@@ -73,9 +68,10 @@ class CLI(LightningCLI):
 
     def __init__(self, command: str, arguments: list[str], description: str = "") -> None:
         search_working_folder()  # for the user's objective or callbacks
-        self.command = command
+        self.command = "fit" if command == "tune" else command  # which has the same options
         self.arguments = Arguments(arguments)
         self.classes = self.arguments.classes
+        self._added_callbacks: Sequence[Callback] = ()
         super().__init__(
             save_config_callback=None,
             parser_class=Parser,
@@ -107,7 +103,7 @@ class CLI(LightningCLI):
         for section, key in CLASS_KEYS.items():
             text = f"A subclass of {_BASES[section].__name__}. `--{section} CLASS` is short for it."
             add(f"--{key}", type=str | None, help=text)
-        if self.command in runs.EVALUATING:
+        if self.command in run_choice.EVALUATING:
             add("--base", action="store_true", help="Use the untuned model.")
         if self.command not in SPLITS:
             add("--json", action="store_true", help="Print JSON in place of tables.")
@@ -150,7 +146,7 @@ class CLI(LightningCLI):
         def model_name(default: str) -> str:
             return parser.parse_args([f"--model.name_or_path={default}", *words]).model.name_or_path
 
-        self.runs = runs.choose(self.command, self.given, model_name)
+        self.runs = run_choice.choose(self.command, self.given, model_name)
         if source := self.runs.source:
             saved = self._saved_config(source)
             try:
@@ -170,7 +166,7 @@ class CLI(LightningCLI):
         stored, given = saved["model"].get("objective"), self.given.model.get("objective")
         if stored and given and stored.get("class_path") != given.class_path:
             del saved["model"]["objective"]  # or the two objectives' options would mix
-        if self.command in runs.EVALUATING:
+        if self.command in run_choice.EVALUATING:
             for key in _ONLY_FOR_FIT:
                 saved["trainer"].pop(key, None)
             if self.given.base or self.given.model.get("adapter"):
@@ -221,7 +217,7 @@ class CLI(LightningCLI):
         options = dict(vars(self.config_init.trainer))
         given = options.pop("callbacks") or []
         callbacks = given if isinstance(given, list) else [given]
-        callbacks.append(self.config_init.checkpoint)
+        callbacks += [*self._added_callbacks, self.config_init.checkpoint]
         run = self.runs.target.path if self.runs.target else None
         try:
             trainer = Trainer(**options, callbacks=callbacks, run=run)
@@ -243,8 +239,16 @@ class CLI(LightningCLI):
             "trainer": {key: dumped["trainer"][key] for key in changed},
         }
 
+    def rebuild(self, run: Run | None, rate: float, callbacks: Sequence[Callback] = ()) -> None:
+        """For `tune`: new objects, which train `run` at this learning rate, from where it is."""
+        self.config.model.learning_rate = rate
+        self.config.ckpt_path = "last" if run and run.last_checkpoint.exists() else None
+        self.runs, self._added_callbacks = run_choice.Runs(run, run), callbacks
+        self._set_seed()
+        self.instantiate_classes()
+
     def describe_fit(self) -> tuple[Job, dict[str, float]]:
-        """For `check` and `plan`: the job that `fit` would run, and the value of each auto."""
+        """Without a Trainer: the job that `fit` would run, and the value of each auto."""
         model, data, options = self.model, self.datamodule, self.config.trainer
         trainer = TrainerSettings(
             max_epochs="auto" if options.max_epochs is None else options.max_epochs,

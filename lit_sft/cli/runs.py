@@ -1,61 +1,52 @@
-"""Deciding which run a command reads its settings from, and which run it writes to."""
+"""The command `runs`. It imports nothing slow."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from dataclasses import asdict
 from pathlib import Path
 
-from jsonargparse import Namespace
+from lit_sft.cli.mistakes import SuggestingParser
+from lit_sft.console import out, print_table, printable, printable_json
+from lit_sft.errors import list_some, require
+from lit_sft.storage.run.layout import LOGS
+from lit_sft.storage.run.listing import RunSummary, list_runs
 
-from lit_sft.errors import require
-from lit_sft.storage.run.config_file import portable
-from lit_sft.storage.run.folder import Run
-
-EVALUATING = ("validate", "test", "predict")
-
-
-@dataclass(frozen=True)
-class Runs:
-    source: Run | None  # its saved config supplies the defaults for the arguments
-    target: Run | None  # where the results go; None creates a new run
+_UNITS = {"d": 86_400, "h": 3600, "min": 60}  # in seconds
 
 
-def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> Runs:
-    """`model_name(default)` returns the model that the arguments name, or else `default`."""
-    named = Run(Path(given.run).expanduser()) if given.run else None
-    evaluating = command in EVALUATING
-    if evaluating:
-        weight_options = (given.base, given.model.get("adapter"), given.ckpt_path)
-        require(
-            sum(map(bool, weight_options)) < 2,
-            "--base, --model.adapter and --ckpt_path each choose the weights. Give one.",
-        )
-        if given.base or given.model.get("adapter"):
-            # These weights need no run, but a run's settings make the scores comparable.
-            return _named_run(named) if named else _latest_run(given.base, model_name)
-    elif not given.ckpt_path:
-        return Runs(None, named)
-
-    if given.ckpt_path not in (None, "last", "best"):
-        if (owner := Run.holding(given.ckpt_path)) is None:
-            return _named_run(named)
-        # Training on from an earlier step needs a new folder.
-        return Runs(owner, (named or owner) if evaluating else named)
-    run = Run.find(given.run)
-    branches_off = command == "fit" and given.ckpt_path == "best"
-    return Runs(run, None if branches_off else run)
+def runs(arguments: list[str]) -> None:
+    parser = SuggestingParser("lit_sft runs", description="List the runs in a folder.")
+    parser.add_argument(
+        "folder",
+        metavar="FOLDER",
+        nargs="?",
+        help="By default logs/, and each run that was started from the working folder.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
+    given = parser.parse_args(arguments)
+    folder = Path(given.folder).expanduser() if given.folder else None
+    require(not folder or folder.is_dir(), f"{folder} is not a folder. Name one that holds runs.")
+    found = list_runs(folder)
+    if given.json:
+        print(printable_json(list(map(asdict, found))))
+    elif found:
+        header = ["run", "model", "data", "state", "step", "best score", "age"]
+        print_table("", header, map(_row, found), dense=True, wraps=False)
+    else:
+        out.print(printable(f"There is no run in {folder or LOGS}. `lit_sft fit` makes one."))
 
 
-def _named_run(run: Run | None) -> Runs:
-    """Write to the run that `--run` names, and use its settings if it has any yet."""
-    return Runs(run if run and run.config_file.exists() else None, run)
+def _row(run: RunSummary) -> list[str]:
+    step = "" if run.step is None else f"{run.step:,}"
+    if run.steps and run.state != "finished":
+        step += f"/{run.steps:,}"
+    score = ""
+    if run.monitor and run.best_score is not None:
+        score = f"{run.monitor.removeprefix('val/')} {run.best_score:.4g}"
+    data = list_some([Path(path).name for path in run.data], 1)
+    return [str(run.path), Path(run.model).name, data, run.state, step, score, _age(run.modified)]
 
 
-def _latest_run(base: bool, model_name: Callable[[str], str]) -> Runs:
-    """Use the latest run's settings, unless the arguments name another model."""
-    latest = Run.latest()
-    if latest is None:
-        return Runs(None, None)
-    latest_model = latest.config()["model"]["name_or_path"]
-    if portable(model_name(latest_model)) != portable(latest_model):
-        return Runs(None, None)
-    return Runs(latest, latest if base else None)
+def _age(modified: float) -> str:
+    seconds = time.time() - modified
+    ages = (f"{seconds // size:.0f} {unit}" for unit, size in _UNITS.items() if seconds >= size)
+    return next(ages, "now")

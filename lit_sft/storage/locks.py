@@ -17,7 +17,7 @@ from lit_sft.errors import UserError
 def writing(folder: Path, lock_file: Path, job: str, alternative: str) -> Iterator[None]:
     """Lock `folder` for a job such as "fit". A second job is refused and offered `alternative`."""
     lock = FileLock(lock_file, blocking=False)
-    holder = lock_file.with_suffix(".holder")  # separate, since filelock may empty its own file
+    holder = _holder_file(lock_file)
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -35,6 +35,22 @@ def writing(folder: Path, lock_file: Path, job: str, alternative: str) -> Iterat
         with suppress(OSError):
             holder.unlink()
         lock.release()
+
+
+def is_held(lock_file: Path) -> bool:
+    """The lock is tried only if a job has left its mark, so that looking hinders no new job."""
+    if not _holder_file(lock_file).exists():
+        return False
+    try:
+        with FileLock(lock_file, blocking=False):
+            return False
+    except OSError:  # it is held, or it is another user's and cannot be tried
+        return True
+
+
+def _holder_file(lock_file: Path) -> Path:
+    """It says which job holds the lock. It is separate, since filelock may empty its own file."""
+    return lock_file.with_suffix(".holder")
 
 
 def _describe(holder: Path) -> str:

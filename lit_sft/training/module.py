@@ -463,7 +463,7 @@ class SFTModule(LightningModule):
             f"{weights.label} is of a run whose model.finetuning is {kind}. Set that here too.",
         )
         if not (self._learner and self._learner.replace_weights(weights)):
-            self._drop_learner()
+            self.discard()
             self._stored_weights = weights
 
     def runs_on(self, trainer: Trainer) -> bool:
@@ -473,12 +473,13 @@ class SFTModule(LightningModule):
         """Free the model, and keep its weights for the next job. It is a collective."""
         if self._learner:
             self._stored_weights = self._learner.weights_to_keep()
-            self._drop_learner()
+            self.discard()
 
     def _set_learner(self, learner: Learner) -> None:
         self._learner, self.lm, self._stored_weights = learner, learner.lm, None
 
-    def _drop_learner(self) -> None:
+    def discard(self) -> None:
+        """Free the model, without keeping what it has learned."""
         if self._learner:
             self._learner.parallelism.release()
             self._learner = self.lm = self._plan = self._criterion = self.active_evaluator = None

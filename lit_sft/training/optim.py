@@ -20,6 +20,10 @@ from lit_sft.training.settings import ModelSettings
 MAX_OVERFLOWS = 12  # in a row. That many halvings take fp16's loss scale from 65536 to 16.
 
 
+class Diverged(UserError):
+    """The loss or the gradient is no longer finite."""
+
+
 def make_optimizer(lm: CausalLM, settings: ModelSettings) -> Optimizer:
     decayed: list[nn.Parameter] = []
     exempt: list[nn.Parameter] = []
@@ -101,7 +105,7 @@ class FiniteGuard:
             return
         wider = precision_without_overflow(self._device.type)
         fix = f"pass --trainer.precision {wider}" if is_fp16 else "check the model's weights"
-        raise UserError(
+        raise Diverged(
             f"{problem}. The run has stopped, and its checkpoints are untouched.\n"
             f"Lower --model.learning_rate, or {fix}."
         )

@@ -26,6 +26,7 @@ from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.reference import ReferenceWriter
 from lit_sft.training.callbacks.results import ResultsWriter
 from lit_sft.training.callbacks.run_folder import RunFolder
+from lit_sft.training.callbacks.status import StatusWriter
 from lit_sft.training.callbacks.stopping import EndAllRanks, Interrupts
 from lit_sft.training.callbacks.summary import Summary
 from lit_sft.training.launchers import Launch
@@ -145,5 +146,6 @@ def with_our_callbacks(
     # Lightning moves the callbacks that write checkpoints to the end, so they see every other
     # callback's latest state.
     summary = Summary(progress, baseline, checkpoints)
-    last = [TimedCheckpoints(), EndAllRanks(), summary, checkpoints, interrupts]
+    status = StatusWriter(checkpoints)
+    last = [TimedCheckpoints(), EndAllRanks(), summary, status, checkpoints, interrupts]
     return [*first, *theirs, *last]

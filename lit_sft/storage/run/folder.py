@@ -1,4 +1,4 @@
-"""The run folder: finding it, the files in it, and the checks that protect a run's results."""
+"""A run: finding it, reading its weights, and the checks that protect its results."""
 
 import base64
 import os
@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +26,14 @@ from lit_sft.storage import reference as reference_files
 from lit_sft.storage.adapter import read_as_stored
 from lit_sft.storage.checkpoint import START_OPTION, Checkpoint, CheckpointDict
 from lit_sft.storage.run import config_file
+from lit_sft.storage.run.layout import CONFIG, CONFIG_BESIDE, HISTORY, LOGS, RunLayout, started_here
 from lit_sft.storage.tensor_file import Damaged
 
-LOGS = Path("logs")
-_HISTORY = LOGS / ".runs"  # the run's path for each `fit` started in the working folder, one a line
-_CONFIG = "config.yaml"
-_CONFIG_BESIDE = "config.run.yaml"  # used instead if config.yaml is the user's own file
 _TRAIN_INPUTS = "train_inputs.json"
 _USE_CHECKPOINT = "Or use the run's checkpoint: --ckpt_path last"
 
 
-@dataclass(frozen=True)
-class Run:
-    path: Path
-
+class Run(RunLayout):
     @classmethod
     def new(cls, model: str, root: Path = Path()) -> "Run":
         """Create `logs/<name>/version_N`. Jobs that start together get different folders."""
@@ -56,8 +50,7 @@ class Run:
     @classmethod
     def latest(cls) -> "Run | None":
         """The latest run that was started from the working folder, wherever the run is."""
-        lines = _HISTORY.read_bytes().splitlines() if _HISTORY.is_file() else []
-        for run in (cls(Path(os.fsdecode(line))) for line in reversed(lines)):
+        for run in map(cls, reversed(started_here())):
             if run.config_file.exists():
                 return run
         # The history lacks runs that were copied here, and runs of older releases.
@@ -83,23 +76,6 @@ class Run:
         return run if run.config_file.exists() else None
 
     @property
-    def config_file(self) -> Path:
-        beside = self.path / _CONFIG_BESIDE
-        return beside if beside.exists() else self.path / _CONFIG
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def adapter_dir(self) -> Path:
-        return self.path / "adapter"
-
-    @property
-    def model_dir(self) -> Path:
-        return self.path / "model"
-
-    @property
     def reference_dir(self) -> Path:
         return self.path / reference_files.FOLDER
 
@@ -117,20 +93,6 @@ class Run:
     def _has_adapter(self) -> bool:
         return any(self.adapter_dir.glob("adapter_model.*"))
 
-    @property
-    def results_file(self) -> Path:
-        return self.path / "train_results.json"
-
-    @property
-    def last_checkpoint(self) -> Path:
-        """last.ckpt, or the latest step's file if the run keeps no last.ckpt."""
-        path = self.checkpoints / "last.ckpt"
-        return path if path.exists() else max(self.checkpoints.glob("step-*.ckpt"), default=path)
-
-    @property
-    def best_checkpoint(self) -> Path:
-        return self.checkpoints / "best.ckpt"
-
     def holds_results(self) -> bool:
         has_checkpoints = any(self.checkpoints.glob("*.ckpt"))
         return self._has_adapter or has_checkpoints or full_run.holds_weights(self.model_dir)
@@ -144,27 +106,27 @@ class Run:
 
     def writing(self, part: str | None, job: str) -> AbstractContextManager[None]:
         """Lock the results folder `part`, such as test. With None, lock what only `fit` writes."""
-        lock_file = self.path / ".locks" / f"{part or 'fit'}.lock"
         alternative = "use a copy of the run" if part else "choose another --run"
-        return locks.writing(self.path / (part or ""), lock_file, job, alternative)
+        return locks.writing(self.path / (part or ""), self.lock_file(part), job, alternative)
 
     def make_latest(self) -> None:
         """This needs no lock: one short append cannot interleave with another job's."""
-        path, here = self.path.absolute(), Path.cwd()
+        path, here = (self.tuned_in or self).path.absolute(), Path.cwd()
         # A relative path stays valid if the project's folder is moved.
         line = os.fsencode(path.relative_to(here) if path.is_relative_to(here) else path)
         try:
             LOGS.mkdir(exist_ok=True)
-            with _HISTORY.open("ab") as file:
+            with HISTORY.open("ab") as file:
                 file.write(line + b"\n")
         except OSError as error:
             log.warning(
-                f"Could not write {_HISTORY}: {error.strerror}. Later commands will find this run "
+                f"Could not write {HISTORY}: {error.strerror}. Later commands will find this run "
                 f"only with --run {shlex.quote(str(self.path))}."
             )
 
     def refuse_overwriting(self, resumed_from: str | Path | None) -> None:
         """A run with results may only resume from its last checkpoint, unless that is damaged."""
+        self._refuse_while_searching()
         if not self.holds_results():
             return
         last = self.last_checkpoint
@@ -180,6 +142,13 @@ class Run:
             fix = f"It has no checkpoint to resume, so choose another --run. {self.how_to_reuse()}"
         raise UserError(f"{self.path} already holds results. {fix}")
 
+    def _refuse_while_searching(self) -> None:
+        require(
+            not self.search_file.exists(),
+            f"{self.path} has not finished trying learning rates. To resume it:\n"
+            f"  lit_sft tune --run {shlex.quote(str(self.path))} --ckpt_path last",
+        )
+
     def refuse_replacing_model(self) -> None:
         """A full run writes model/, where the user may keep a model of their own."""
         weights = [*self.model_dir.glob("*.safetensors"), *self.model_dir.glob("*.bin")]
@@ -191,13 +160,13 @@ class Run:
     def write_config(self, config: dict[str, Any], given: Collection[Path]) -> None:
         """`given` are the config files of the command. A user's own file is never replaced."""
         path = self.config_file
-        if path.exists() and path.name == _CONFIG:
+        if path.exists() and path.name == CONFIG:
             is_given = any(path.samefile(other) for other in given)
             is_edited = not config_file.is_as_written(path)
             # A run with results owns its config, even if the user has corrected a path in it.
             if (is_given and is_edited) if self.holds_results() else (is_given or is_edited):
-                log.info(f"{path} is kept. The run's own settings are in {_CONFIG_BESIDE}.")
-                path = self.path / _CONFIG_BESIDE
+                log.info(f"{path} is kept. The run's own settings are in {CONFIG_BESIDE}.")
+                path = self.path / CONFIG_BESIDE
         config_file.write(path, config)
 
     def write_train_inputs(self, train: Samples) -> None:
@@ -227,6 +196,7 @@ class Run:
         path = {"last": self.last_checkpoint, "best": self.best_checkpoint}.get(name, Path(name))
         if path.is_file():
             return path
+        self._refuse_while_searching()
         if name not in ("last", "best"):
             fix = "Give last, best or a file."
         elif self.last_checkpoint.exists():
@@ -245,6 +215,7 @@ class Run:
         if ckpt_path:
             path = str(self.checkpoint(ckpt_path))
             return Checkpoint.of(read_checkpoint(path), path, base).weights
+        self._refuse_while_searching()
         require(
             self.holds_results(),
             f"The run {self.path} has saved nothing. If it is still going, wait for its first "

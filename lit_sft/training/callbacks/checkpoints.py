@@ -190,7 +190,7 @@ class RunCheckpoint(Checkpoint):
         if self._saves_once and resumed and resumed.step == trainer.global_step:
             return  # a file holds this step already
         if self._is_fitting and not trainer.sanity_checking:
-            self._save_if_unsaved(trainer, module)
+            self.save_if_unsaved(trainer, module)
 
     def on_validation_end(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if not self._is_fitting or trainer.sanity_checking:
@@ -210,7 +210,7 @@ class RunCheckpoint(Checkpoint):
     def on_train_end(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if trainer.global_step not in self.scores and trainer.enable_validation:
             validate_now(trainer)  # the run has ended between two validations
-        self._save_if_unsaved(trainer, module)
+        self.save_if_unsaved(trainer, module)
 
     def _most_checkpoints(self, trainer: pl.Trainer) -> int:
         """How many steps have a checkpoint at the same time, counting one that is being written."""
@@ -234,7 +234,7 @@ class RunCheckpoint(Checkpoint):
 
     # How to save
 
-    def _save_if_unsaved(self, trainer: pl.Trainer, module: SFTModule) -> None:
+    def save_if_unsaved(self, trainer: pl.Trainer, module: SFTModule) -> None:
         if trainer.global_step != self._saved_step:
             self.save(trainer, module)
 

@@ -197,7 +197,8 @@ def resume_command(trainer: pl.Trainer) -> str:
     if not folder.command_line:
         call = f'Trainer(run={str(run.path)!r}, ...).fit(model, data, ckpt_path="last")'
         return f"To resume:\n  {call}"
-    command = f"lit_sft fit --run {shlex.quote(str(run.path))} --ckpt_path last"
+    name, run = ("tune", run.tuned_in) if run.tuned_in else ("fit", run)
+    command = f"lit_sft {name} --run {shlex.quote(str(run.path))} --ckpt_path last"
     if trainer.num_nodes > 1:
         command += f" --trainer.num_nodes {trainer.num_nodes}"
     return f"To resume:\n  {command}"

@@ -1,0 +1,242 @@
+"""The command `tune`: run the trials of a `RateSearch`, and finish the winner as `fit` would."""
+
+import io
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.callbacks import EarlyStopping
+
+from lit_sft import files
+from lit_sft.cli.evaluate import print_paths
+from lit_sft.cli.fit import fit
+from lit_sft.cli.parser import CLI
+from lit_sft.console import log, out, print_table
+from lit_sft.errors import UserError, first_line, require
+from lit_sft.models.trained import FULL
+from lit_sft.parallel import collectives
+from lit_sft.parsing import read_json
+from lit_sft.storage.run import trials
+from lit_sft.storage.run.folder import Run
+from lit_sft.training import preflight
+from lit_sft.training.callbacks.run_folder import RunFolder, run_of
+from lit_sft.training.callbacks.trial import Paused, PauseTrial
+from lit_sft.training.optim import Diverged
+from lit_sft.training.rate_search import RateSearch, RecordLosses, Trial
+
+RESULTS, PLOT = "tune_results.json", "tune.png"
+
+
+def tune(cli: CLI) -> None:
+    _check_options(cli)
+    run, resumes = cli.runs.target, bool(cli.config.ckpt_path)
+    with _without_repeated_messages():
+        if run is None or not resumes or run.search_file.exists():
+            run = _Tuning(cli).search()
+        require(
+            (run.path / RESULTS).exists(),
+            f"{run.path} is not a run of `tune`. Resume it with `lit_sft fit`.",
+        )
+        results = read_json(run.path / RESULTS)
+        log.info(f"Finishing the run at the learning rate {results['learning_rate']:g}.")
+        cli.rebuild(run, results["learning_rate"])
+        fit(cli)
+    if cli.trainer.is_global_zero:
+        _print_trials(results, run)
+
+
+def _check_options(cli: CLI) -> None:
+    options = cli.config.trainer
+    require(
+        cli.config.ckpt_path in (None, "last"),
+        "tune starts a new run, or resumes its own with --ckpt_path last. To start from tuned "
+        "weights, name them with --model.adapter.",
+    )
+    require(
+        options.enable_checkpointing is not False and not options.fast_dev_run,
+        "tune goes on from its trials' checkpoints. Leave out trainer.enable_checkpointing and "
+        "trainer.fast_dev_run.",
+    )
+    require(
+        options.limit_val_batches != 0,
+        "tune judges the learning rates by the validation loss. Leave out "
+        "trainer.limit_val_batches.",
+    )
+    require(
+        options.max_time is None,
+        "trainer.max_time would limit each trial, and not all of them together. Leave it out. A "
+        "signal such as SIGTERM stops tune cleanly, and --ckpt_path last resumes it.",
+    )
+
+
+class _Tuning:
+    """Every process runs the same trials, and gets the same losses. The first one writes."""
+
+    def __init__(self, cli: CLI) -> None:
+        self._cli, self._run = cli, cli.runs.target
+        self._is_first = cli.trainer.is_global_zero
+        job, _ = cli.describe_fit()
+        preflight.check_tokenizer(job)
+        self._search = RateSearch.around(job)
+        if cli.config.ckpt_path and self._run:
+            stored = RateSearch.read(self._run.search_file)
+            stored.check_matches(self._search)
+            self._search = stored
+
+    def search(self) -> Run:
+        """Returns the run, which then holds the winner's checkpoint."""
+        with ExitStack() as locks:
+            if self._is_first:
+                self._open(locks)
+            while trial := self._search.next_trial():
+                self._take_through_round(trial)
+            winner = self._search.winner()
+            assert self._run is not None
+            if self._is_first:
+                self._settle(self._run, winner)
+        if self._cli.trainer.state.fn:  # or else no process has been started yet
+            self._cli.trainer.strategy.barrier()
+        return self._run
+
+    def _open(self, locks: ExitStack) -> None:
+        cli = self._cli
+        root = Path(cli.config.trainer.default_root_dir or "")
+        run = self._run = self._run or Run.new(cli.model.name_or_path, root)
+        locks.enter_context(run.writing(None, "tune"))
+        if cli.config.ckpt_path:
+            return
+        run.refuse_overwriting(None)
+        if cli.model.finetuning == FULL.name:
+            run.refuse_replacing_model()
+        given = cli.trainer.callback(RunFolder).command_line
+        assert given is not None
+        run.write_config(given.config, given.files)
+        self._search.write(run.search_file)
+        run.make_latest()
+
+    def _take_through_round(self, trial: Trial) -> None:
+        cli, step = self._cli, self._search.steps[len(trial.rounds)]
+        log.info(f"\nTrying the learning rate {trial.rate:g}, up to step {step}.")
+        # In a new run's first trial, the other processes learn the folder from the first one.
+        folder = trials.trial_run(self._run, trial.rate) if self._run else None
+        if self._is_first and folder and not folder.last_checkpoint.exists():
+            shutil.rmtree(folder.path, ignore_errors=True)  # a kill may have left half a save
+
+        def record(losses: RecordLosses) -> None:
+            trial.rounds.append(losses)
+            collectives.on_first_rank(cli.trainer.strategy, self._save)
+
+        cli.rebuild(folder, trial.rate, [PauseTrial(step, record)])
+        # Early stopping begins with the winner's last part, so that all trials go equally far.
+        trainer = cli.trainer
+        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, EarlyStopping)]
+        try:
+            trainer.fit(cli.model, cli.datamodule, ckpt_path=cli.checkpoint_file())
+        except Paused:
+            pass
+        except Diverged as error:
+            log.info(f"This rate is too high. {first_line(error).partition('. ')[0]}.")
+            trial.has_diverged = True
+        else:
+            raise UserError(
+                f"A callback has ended the trial at step {trainer.global_step}, before it could be "
+                "judged. Remove that callback from trainer.callbacks."
+            )
+        self._run = run_of(trainer).tuned_in
+        cli.model.discard()
+        collectives.on_first_rank(trainer.strategy, self._save)
+        collectives.on_first_rank(trainer.strategy, self._discard_losers)
+
+    def _save(self) -> None:
+        assert self._run is not None
+        self._search.write(self._run.search_file)
+
+    def _discard_losers(self) -> None:
+        assert self._run is not None
+        for trial in self._search.losers():
+            trials.discard(trials.trial_run(self._run, trial.rate))
+
+    def _settle(self, run: Run, winner: Trial) -> None:
+        self._discard_losers()
+        trials.promote(trials.trial_run(run, winner.rate), run)
+        results = _describe(self._search, winner)
+        files.write(run.path / PLOT, _plot(results))
+        files.write_json(run.path / RESULTS, results)
+        run.search_file.unlink()  # last, as it marks the search as unfinished
+
+
+@contextmanager
+def _without_repeated_messages() -> Iterator[None]:
+    """Each trial would say again what it has read, and what it has chosen for each `auto`."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message, count = record.getMessage(), len(seen)
+        seen.add(message)
+        return len(seen) > count
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+def _describe(search: RateSearch, winner: Trial) -> dict[str, Any]:
+    def losses(trial: Trial) -> list[float | None]:
+        values = map(trial.loss, range(len(search.steps)))
+        return [round(value, 6) if math.isfinite(value) else None for value in values]
+
+    return {
+        "learning_rate": winner.rate,
+        "steps": search.steps,
+        "trials": [
+            {"learning_rate": each.rate, "val_loss": losses(each), "diverged": each.has_diverged}
+            for each in search.trials
+        ],
+    }
+
+
+def _print_trials(results: dict[str, Any], run: Run) -> None:
+    chosen, rates = results["learning_rate"], [t["learning_rate"] for t in results["trials"]]
+    rows = [
+        [
+            f"{rate:g}",
+            *("" if loss is None else f"{loss:.4f}" for loss in trial["val_loss"]),
+            "chosen" if rate == chosen else "diverged" if trial["diverged"] else "stopped",
+        ]
+        for rate, trial in zip(rates, results["trials"], strict=True)
+    ]
+    header = ["learning rate", *(f"step {step}" for step in results["steps"]), ""]
+    out.print()
+    print_table("The trials' validation loss", header, rows, dense=True)
+    print_paths({"Plot": run.path / PLOT})
+    if chosen in (rates[0], rates[-1]):
+        out.print(
+            f"The {'lowest' if chosen == rates[0] else 'highest'} rate has won, so a better one "
+            f"may lie beyond it. To look there, tune with --model.learning_rate {chosen:g}.",
+            soft_wrap=True,
+        )
+
+
+def _plot(results: dict[str, Any]) -> bytes:
+    from matplotlib.figure import Figure  # imported late, as it takes a third of a second
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    rates = [trial["learning_rate"] for trial in results["trials"]]
+    for round_, step in enumerate(results["steps"]):
+        losses = [trial["val_loss"][round_] for trial in results["trials"]]
+        axes.plot(rates, losses, "o-", label=f"after step {step}")
+    axes.axvline(results["learning_rate"], color="gray", linestyle=":", label="chosen")
+    axes.set(xscale="log", xlabel="learning rate", ylabel="validation loss")
+    axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    axes.minorticks_off()
+    axes.legend()
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    return buffer.getvalue()

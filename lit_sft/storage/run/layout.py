@@ -1,0 +1,87 @@
+"""Where a run keeps each of its files. It imports nothing slow, so that `runs` is quick."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+LOGS = Path("logs")
+HISTORY = LOGS / ".runs"  # the run's path for each `fit` started in the working folder, one a line
+CONFIG = "config.yaml"
+CONFIG_BESIDE = "config.run.yaml"  # used instead if config.yaml is the user's own file
+
+
+def started_here() -> list[Path]:
+    """The runs that were started from the working folder, wherever they are. The latest is last."""
+    lines = HISTORY.read_bytes().splitlines() if HISTORY.is_file() else []
+    return [Path(os.fsdecode(line)) for line in lines]
+
+
+@dataclass(frozen=True)
+class RunLayout:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        beside = self.path / CONFIG_BESIDE
+        return beside if beside.exists() else self.path / CONFIG
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def adapter_dir(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def model_dir(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def data_dir(self) -> Path:
+        """The run's copies of records that it was given in memory."""
+        return self.path / "data"
+
+    @property
+    def results_file(self) -> Path:
+        return self.path / "train_results.json"
+
+    @property
+    def status_file(self) -> Path:
+        """How far training has got, and the best score so far."""
+        return self.path / "status.json"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        """last.ckpt, or the latest step's file if the run keeps no last.ckpt."""
+        path = self.checkpoints / "last.ckpt"
+        return path if path.exists() else max(self.checkpoints.glob("step-*.ckpt"), default=path)
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.checkpoints / "best.ckpt"
+
+    @property
+    def locks_dir(self) -> Path:
+        return self.path / ".locks"
+
+    def lock_file(self, part: str | None) -> Path:
+        """For the results folder `part`, such as test. With None, for what only `fit` writes."""
+        return self.locks_dir / f"{part or 'fit'}.lock"
+
+    @property
+    def trials_dir(self) -> Path:
+        return self.path / "trials"
+
+    @property
+    def search_file(self) -> Path:
+        """It exists while `tune` has not chosen the run's learning rate."""
+        return self.trials_dir / "search.json"
+
+    @property
+    def tuned_in(self) -> Self | None:
+        """If this is one of `tune`'s trials, the run that it is a trial for."""
+        outer = type(self)(self.path.parent.parent)
+        is_trial = self.path.parent == outer.trials_dir and outer.search_file.exists()
+        return outer if is_trial else None

@@ -1,0 +1,30 @@
+"""The folders of `tune`'s trials. Each is a run of its own, inside the run that is being tuned."""
+
+import shutil
+
+from lit_sft.storage.run.folder import Run
+
+
+def trial_run(run: Run, rate: float) -> Run:
+    return Run(run.trials_dir / f"lr-{rate:g}")
+
+
+def discard(trial: Run) -> None:
+    """Delete a loser's weights and settings. Its curves stay, for TensorBoard."""
+    for path in trial.path.glob("*"):
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif not path.name.startswith("events."):
+            path.unlink()
+
+
+def promote(trial: Run, run: Run) -> None:
+    """Make the winner the run itself. After a kill, another call moves the rest."""
+    if not trial.path.exists():
+        return
+    if trial.config_file.exists():  # the run's config.yaml may be the user's own file
+        trial.config_file.replace(run.config_file)
+    shutil.rmtree(trial.locks_dir, ignore_errors=True)
+    for path in trial.path.iterdir():
+        path.replace(run.path / path.name)
+    trial.path.rmdir()

@@ -1,0 +1,126 @@
+"""Which learning rates `tune` tries, how far each goes, and which wins.
+
+A *trial* is the beginning of a real run, on that run's own schedule, so the winner need not start
+again. The trials go through two *rounds*, and after each they are judged by the validation loss.
+
+Early on, a higher rate is ahead merely because it has moved further. So the leader of the first
+round takes the next lower rate with it into the second, and there the higher of the two must be
+better by more than the noise of the validation records.
+"""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from lit_sft import files
+from lit_sft.errors import require
+from lit_sft.parsing import plain, read_json
+from lit_sft.training.job import Job
+
+_FACTORS = (0.25, 0.5, 1, 2, 4)
+_ROUNDS = (0.15, 0.5)  # where each ends, as a share of the run's steps
+_FEWEST_STEPS = 10
+
+RecordLosses = list[tuple[float, int]]  # for each validation record, a sum and its weight
+
+
+@dataclass
+class Trial:
+    rate: float
+    rounds: list[RecordLosses] = field(default_factory=list)  # for each that it has finished
+    has_diverged: bool = False
+
+    def loss(self, round_: int) -> float:
+        """The validation loss after a round. It is infinite for a trial that did not get there."""
+        if self.has_diverged or round_ >= len(self.rounds):
+            return math.inf
+        totals, weights = np.transpose(self.rounds[round_])
+        return float(totals.sum() / weights.sum())
+
+
+@dataclass
+class RateSearch:
+    job: dict[str, Any]  # what all trials must share
+    steps: list[int]  # at which the rounds end
+    trials: list[Trial]  # from the lowest rate to the highest
+
+    @classmethod
+    def around(cls, job: Job) -> Self:
+        """A new search around the job's learning rate."""
+        require(
+            "val" in job.data.splits,
+            "tune judges the learning rates by the validation loss, and there are no validation "
+            "records. Name some with --data.val, or hold some out with --data.val_size.",
+        )
+        require(
+            _FEWEST_STEPS <= job.total_steps < math.inf,
+            f"tune needs a run of a known length, and of at least {_FEWEST_STEPS} steps. This one "
+            f"has {job.total_steps}. Set --trainer.max_epochs or --trainer.max_steps.",
+        )
+        shared = job.identity() | job.schedule() | job.changeable_settings()
+        del shared["trainer.precision"]  # which is not known before the Trainer has started
+        shared["the validation records"] = job.data.splits["val"].notes.digest
+        steps = [math.ceil(share * job.total_steps) for share in _ROUNDS]
+        trials = [Trial(factor * float(job.settings.learning_rate)) for factor in _FACTORS]
+        return cls(plain(shared), steps, trials)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        stored = read_json(path)
+        return cls(stored["job"], stored["steps"], [Trial(**each) for each in stored["trials"]])
+
+    def write(self, path: Path) -> None:
+        files.write_json(path, asdict(self))
+
+    def check_matches(self, other: "RateSearch") -> None:
+        changed = [key for key, value in other.job.items() if self.job.get(key) != value]
+        require(
+            not changed,
+            f"The trials so far differ from this command in {', '.join(changed)}, so they cannot "
+            "be compared. Resume with their settings, or start a new run.",
+        )
+
+    def next_trial(self) -> Trial | None:
+        """The trial to take through its next round. None once the winner is known."""
+        for round_ in range(len(self.steps)):
+            for trial in self._in_round(round_):
+                if len(trial.rounds) <= round_:
+                    return trial
+        return None
+
+    def losers(self) -> list[Trial]:
+        """The trials that can no longer win, whatever the others will score."""
+        measured = [trial for trial in self.trials if trial.rounds or trial.has_diverged]
+        left = self._in_round(1) if self.next_trial() else [self.winner()]
+        if len(measured) < len(self.trials):  # a later trial may yet need the one below it
+            left = [*left, measured[-1]] if measured else left
+        return [trial for trial in measured if trial not in left]
+
+    def winner(self) -> Trial:
+        finalists = self._in_round(1)
+        require(
+            finalists,
+            f"Training has diverged at every learning rate, down to {self.trials[0].rate:g}. Give "
+            "a much lower --model.learning_rate to search around, or check the model's weights.",
+        )
+        lower, higher = finalists[0], finalists[-1]
+        return higher if _is_clearly_lower(higher.rounds[1], lower.rounds[1]) else lower
+
+    def _in_round(self, round_: int) -> list[Trial]:
+        stable = [trial for trial in self.trials if not trial.has_diverged]
+        if round_ == 0 or not stable:
+            return stable
+        leader = stable.index(min(stable, key=lambda trial: trial.loss(0)))
+        return stable[max(leader - 1, 0) :][:2]
+
+
+def _is_clearly_lower(losses: RecordLosses, others: RecordLosses) -> bool:
+    """By more than the standard error of the difference, with the records paired."""
+    (totals, weights), (other_totals, _) = np.transpose(losses), np.transpose(others)
+    differences = totals - other_totals
+    mean = differences.sum() / weights.sum()
+    error = math.sqrt(((differences - mean * weights) ** 2).sum()) / weights.sum()
+    return bool(mean < -error)
