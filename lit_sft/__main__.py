@@ -16,7 +16,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lit_sft.cli.commands import COMMANDS, overview, usual_help
-from lit_sft.console import local_rank, log, printable, set_up_logging
+from lit_sft.console import local_rank, log, set_up_logging
 from lit_sft.data.records.columns import WrongColumns
 from lit_sft.errors import Interrupted, UserError, is_out_of_memory, require, suggest
 from lit_sft.files import DISK_FULL, CannotWrite
@@ -201,7 +201,7 @@ def main() -> None:
             time.sleep(10)
         sys.stdout.flush()
         log.disabled = False  # a user's `logging.config.dictConfig` disables existing loggers
-        log.error(printable(message if interrupted else f"Error: {message}"))
+        log.error(message if interrupted else f"Error: {message}")
         # sys.exit would run clean-up code that can wait for processes which have already died.
         os._exit(error.exit_code if isinstance(error, UserError) else 1)
 

@@ -10,13 +10,23 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 log = logging.getLogger("lit_sft")
-out = Console(markup=False, emoji=False, highlight=False)
+
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string that is printed passes through here, also a table's title and cells."""
+        return super().render_str(printable(text), **options)
+
+
+out = _Console(markup=False, emoji=False, highlight=False)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -40,6 +50,7 @@ _NOISY_CATEGORIES = {
     "FutureWarning",
     "PendingDeprecationWarning",
     "PossibleUserWarning",
+    "SyntaxWarning",  # in a library's source, such as jieba's under Python 3.12
 }
 # Substrings of warnings that appear in a healthy run and need no action from the user.
 _NOISY_MESSAGES = (
@@ -57,6 +68,7 @@ _NOISY_MESSAGES = (
     # bitsandbytes, which looks for a CPU kernel that lit_sft does not use
     "Failed to load CPU gemm_4bit_forward",
     "Skipping publisher trust check",
+    "pkg_resources is deprecated",  # which jieba imports
     # The hub, at every download without a token. A wait for its rate limit is shown.
     "You are sending unauthenticated requests",
 )
@@ -87,13 +99,13 @@ def print_table(
 ) -> None:
     """A `dense` table has no lines between its columns, so that more columns fit. Without `wraps`,
     each row is one line however long it is, so that its paths can be copied and searched for."""
-    table = Table(title=printable(title), title_justify="left", show_header=bool(header))
+    table = Table(title=title, title_justify="left", show_header=bool(header))
     if dense:
         table.box, table.padding, table.show_edge = box.SIMPLE_HEAD, (0, 1, 0, 0), False
     for name in header:
-        table.add_column(printable(name), overflow="fold")
+        table.add_column(name, overflow="fold")
     for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
+        table.add_row(*map(str, row))
     if not wraps:
         table.width = out.measure(table, options=out.options.update_width(sys.maxsize)).maximum
     out.print(table, crop=wraps)
@@ -110,7 +122,14 @@ class _ToStderr(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+def _escape(record: logging.LogRecord) -> bool:
+    """As the logger's own filter, this also serves the handlers of a user's program."""
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
 _HANDLER = _ToStderr()
+log.addFilter(_escape)
 
 
 @cache

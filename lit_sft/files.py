@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 from lit_sft.errors import UserError, require
 
@@ -41,9 +42,12 @@ def output_file(flag: str, given: str) -> Path:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write to. It replaces `path` once it is complete and on disk."""
-    scratch = path.with_name(f".{path.name}.tmp")
+def atomic(path: Path, among_writers: bool = False) -> Iterator[Path]:
+    """Yield a scratch path to write to. It replaces `path` once it is complete and on disk.
+
+    `among_writers` is for a file that several processes may write at the same time.
+    """
+    scratch = path.with_name(f".{path.name}{f'.{uuid4().hex}' if among_writers else ''}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A killed job may have left a hard link here, and writing to it would change its target.
@@ -75,13 +79,21 @@ def link(source: Path, path: Path) -> None:
 
 @contextmanager
 def each_atomic(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder for a library's files, then copy each to `folder` atomically."""
-    with TemporaryDirectory() as scratch:
-        yield Path(scratch)
-        for path in Path(scratch).iterdir():
-            write(folder / path.name, path.read_bytes())
+    """Yield a scratch folder for a library's files, then move each to `folder` atomically."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # It is in `folder`, so that a full disk is the one that the message names.
+        with TemporaryDirectory(prefix=".", dir=folder) as scratch:
+            yield Path(scratch)
+            for path in Path(scratch).iterdir():
+                link(path, folder / path.name)
+    except OSError as error:
+        if error.errno not in DISK_FULL and folder.is_dir() and os.access(folder, os.W_OK):
+            raise  # it comes from reading another file
+        raise CannotWrite(folder, error) from error
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, among_writers: bool = False) -> None:
     text = json.dumps(value, indent=2, ensure_ascii=False)
-    write(path, f"{text}\n".encode(errors="backslashreplace"))  # a path may hold any bytes
+    with atomic(path, among_writers) as scratch:
+        scratch.write_bytes(f"{text}\n".encode(errors="backslashreplace"))  # as a path may need

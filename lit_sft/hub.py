@@ -1,9 +1,9 @@
 """Requests to the Hugging Face hub or a mirror, which may refuse, be down, or never answer."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,7 @@ Kind = Literal["model", "dataset"]
 # Seconds to wait for an answer. The hub's own client would wait forever.
 _TIMEOUT_IF_CACHED = 5
 _TIMEOUT = 30
+_PROBE_LASTS = 300  # seconds, so that a job's start waits for a silent server only once
 # A repository counts as cached if the cache has one of these files.
 _MAIN_FILES = {"model": ("*.safetensors", "*.bin"), "dataset": ("*",)}
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -29,6 +30,10 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 class Server:
     why_unreachable: str | None = None
     lists_files: bool = True  # some mirrors serve a repository's files, but cannot list them
+
+
+# What each repository's probe has found, and until when that is taken to hold
+_probed: dict[tuple[str, Kind, str | None], tuple[Server, float]] = {}
 
 
 @contextmanager
@@ -44,11 +49,15 @@ def offline() -> Iterator[None]:
 def connection(repository: str, kind: Kind, revision: str | None = None) -> Iterator[Server]:
     """Wrap downloads in this. They use the cache if the hub does not answer, and a failure becomes
     a UserError that suggests a fix."""
-    server = _probe(repository, kind, revision)
+    key = repository, kind, revision
+    if key not in _probed or time.monotonic() > _probed[key][1]:
+        _probed[key] = _probe(*key), time.monotonic() + _PROBE_LASTS
+    server = _probed[key][0]
     try:
         with offline() if server.why_unreachable else nullcontext():
             yield server
     except Exception as error:  # the hub's client also raises its HTTP library's errors
+        del _probed[key]  # the user may now fix the network or log in, and try again
         raise UserError(
             f"Could not fetch {repository} from {constants.ENDPOINT}: "
             f"{server.why_unreachable or first_line(error)}\n{_advice(error, kind, revision)}"
@@ -60,9 +69,8 @@ def is_refusal(error: Exception) -> bool:
     return _status(error) in (403, 404)
 
 
-@cache
 def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
-    """Ask the server once, with a timeout, whether it can serve the repository."""
+    """Ask the server, with a timeout, whether it can serve the repository."""
     if constants.HF_HUB_OFFLINE:
         return Server("HF_HUB_OFFLINE is set, and the cache does not have it")
     folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type=kind)

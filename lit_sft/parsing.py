@@ -15,9 +15,11 @@ from typing import Any, TypeVar
 
 import yaml
 from jsonargparse import get_loader, set_loader
+from yaml.composer import ComposerError
 
 from lit_sft.errors import UserError, first_line, require
 
+_MAX_DEPTH = 64
 _Entry = tuple[yaml.ScalarNode, Any]  # a key, and the node of its value
 
 
@@ -27,6 +29,19 @@ class RepeatedKey(yaml.YAMLError):
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, where PyYAML would silently keep the last value."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Python's stack would overflow at a few hundred levels."""
+        self._depth += 1
+        try:
+            if self._depth > _MAX_DEPTH:
+                problem = f"it is nested more than {_MAX_DEPTH} levels deep"
+                raise ComposerError(problem=problem, problem_mark=self.peek_event().start_mark)
+            return super().compose_node(parent, index)
+        finally:
+            self._depth -= 1
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -88,7 +103,7 @@ def read_json(path: Path, fix: str = "Download or copy it again") -> dict[str, A
 
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is truncated or not JSON ({first_line(error)}). {fix}.") from error
     require(isinstance(content, dict), f"{path} does not hold a JSON object. {fix}.")
     return content
@@ -100,6 +115,8 @@ _NULL_SPELLINGS = ("null", "Null", "NULL", "~")
 
 def _load_option(text: str) -> Any:
     """Read an option's value as YAML, but keep text that YAML would take for a comment."""
+    if text.count("[") + text.count("{") > _MAX_DEPTH:
+        load_yaml(text)  # refuses deep nesting, on which the next loader would overflow the stack
     value = get_loader("yaml")(text)
     if value is None and text.strip() not in _NULL_SPELLINGS:  # such as "### Task", "---" or "&c"
         return text

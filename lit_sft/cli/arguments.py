@@ -19,6 +19,7 @@ from lit_sft.console import warn_once
 from lit_sft.errors import UserError, require, suggest
 from lit_sft.parsing import RepeatedKey, load_yaml, read_yaml
 from lit_sft.storage import old_formats
+from lit_sft.storage.run import config_file
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -61,8 +62,8 @@ class Arguments:
         config = original = _load(value)
         if _is_file(value):
             require(isinstance(config, dict), f"{value} holds no settings. Write `key: value`.")
-            self.files.append(Path(value))
-            content = Path(value).read_bytes()
+            self.files.append(file := Path(value))
+            content = file.read_bytes()
             if re.search(rb"(?m)^ *(data\.)?instruction: +#", content):
                 warn_once(
                     f"{value}: there is no instruction, since YAML reads what follows # as a "
@@ -70,7 +71,7 @@ class Arguments:
                 )
             if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as from PowerShell
                 value = _inline(config)
-            config = old_formats.upgrade_config(config)
+            config = config_file.located(old_formats.upgrade_config(config), file)
         if isinstance(config, dict):
             config = _normalized(config)
             self.classes |= {key: config[key] for key in CLASS_KEYS.values() if config.get(key)}

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from lit_sft.cli.parser import CLI
-from lit_sft.console import out, print_table, printable
+from lit_sft.console import out, print_table
 from lit_sft.metrics.classification import CLASSIFICATION
 from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, FORGETTING_KL
 from lit_sft.storage.results import BY_NAME, PREDICTIONS, PREFIX, RESULTS, scored_files
@@ -87,4 +87,4 @@ def format_result(name: str, value: object) -> str:
 def print_paths(paths: dict[str, object]) -> None:
     for name, path in paths.items():
         # On one line, so that it can be copied
-        out.print(printable(f"{name + ':':13}{path}"), soft_wrap=True)
+        out.print(f"{name + ':':13}{path}", soft_wrap=True)

@@ -13,7 +13,7 @@ from jsonargparse import Namespace
 from lit_sft.cli.llama_factory.data_sets import DataSets
 from lit_sft.cli.llama_factory.objective import translate_objective
 from lit_sft.cli.llama_factory.options import Options, Script, flag, names
-from lit_sft.console import log, printable
+from lit_sft.console import log
 from lit_sft.errors import require
 
 
@@ -29,7 +29,7 @@ def migrate(file: str, devices: int | None = None) -> None:
     translation = Translation(Script.read(path), path.parent, devices)
     print(yaml.safe_dump(translation.config(), allow_unicode=True, sort_keys=False), end="")
     for note in translation.notes:
-        log.warning(printable(note))
+        log.warning(note)
 
 
 # Maps a LLaMA-Factory option to our key, its type, and LLaMA-Factory's default. The default is None

@@ -13,6 +13,8 @@ from lit_sft.cli import run_choice
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
 from lit_sft.cli.mistakes import SuggestingParser
 from lit_sft.console import log
+from lit_sft.data.in_memory import as_files
+from lit_sft.data.sources import SPLIT_KEYS
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.parsing import PARSER_MODE, import_class, search_working_folder
 from lit_sft.storage.adapter import base_revision
@@ -197,6 +199,9 @@ class CLI(LightningCLI):
         # the config, so that a new run saves it.
         chosen = base_revision(model.name_or_path, self.given.model.revision, model.get("adapter"))
         data.revision = model.revision = chosen or model.revision
+        for split in SPLIT_KEYS:
+            if isinstance(data.get(split), list | dict):  # it may hold the records themselves
+                data[split] = as_files(data[split], split)
         if self.config.trainer.accelerator == "cpu":
             # DeepSpeed takes a GPU if there is one, and decides when the strategy imports it.
             os.environ.setdefault("DS_ACCELERATOR", "cpu")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lit_sft.cli.mistakes import SuggestingParser
-from lit_sft.console import out, print_table, printable, printable_json
+from lit_sft.console import out, print_table, printable_json
 from lit_sft.errors import list_some, require
 from lit_sft.storage.run.layout import LOGS
 from lit_sft.storage.run.listing import RunSummary, list_runs
@@ -32,7 +32,7 @@ def runs(arguments: list[str]) -> None:
         header = ["run", "model", "data", "state", "step", "best score", "age"]
         print_table("", header, map(_row, found), dense=True, wraps=False)
     else:
-        out.print(printable(f"There is no run in {folder or LOGS}. `lit_sft fit` makes one."))
+        out.print(f"There is no run in {folder or LOGS}. `lit_sft fit` makes one.")
 
 
 def _row(run: RunSummary) -> list[str]:

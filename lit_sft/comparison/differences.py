@@ -11,6 +11,7 @@ from lit_sft.metrics.classification import MACRO_F1
 from lit_sft.metrics.collection import PERCENTAGES
 from lit_sft.metrics.names import FORGETTING, LOSSES, is_loss, without_source
 from lit_sft.metrics.scoring import DECIMALS
+from lit_sft.storage.results import FORGETTING_DATA
 
 _FEW_RECORDS = 30
 _ON_OBJECTIVES_SCALE = ("loss", "reward-margin", "chosen-reward", "rejected-reward")
@@ -82,7 +83,7 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
             "are not compared. Test both with the same data and tokenizer."
         )
         names = [name for name in names if without_source(name) not in LOSSES]
-    if first.stored.get("forgetting_data") != other.stored.get("forgetting_data"):
+    if first.stored.get(FORGETTING_DATA) != other.stored.get(FORGETTING_DATA):
         names = [name for name in names if name not in FORGETTING]
     return [name for name in names if _records_of(name, first) == _records_of(name, other)]
 

@@ -1,31 +1,19 @@
 """Finding the files of each split, in a file, a folder or a data set on the hub."""
 
-import glob
 import json
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from datasets import load_dataset_builder
-from datasets.load import dataset_module_factory
-from huggingface_hub import get_cached_repo_tree, parse_hf_uri, snapshot_download
-
-from lit_sft import hub
-from lit_sft.console import log, printable
+from lit_sft.console import log
 from lit_sft.data.formats import folders
 from lit_sft.data.formats.folders import AMBIGUOUS, UNNAMED
-from lit_sft.data.sources import Source, Sources, parse_sources
-from lit_sft.errors import UserError, first_line, list_some, require, suggest
-
-_HUB = "hf://datasets/"
-# The first two can declare subsets and splits. The third is listed because every repository has it,
-# and the hub's client warns if a download matches no file.
-_METADATA_FILES = ["README.md", ".huggingface.yaml", ".gitattributes"]
+from lit_sft.data.hub_data_set import HubDataSet, is_on_a_hub
+from lit_sft.data.sources import GENERAL, Source, Sources, parse_sources
+from lit_sft.errors import UserError, list_some, require, suggest
 
 _DEMO = "demo://"
 _ALL = "all"  # a source's `split` that selects all of its files
@@ -35,6 +23,7 @@ _SPLIT_NAMES = {
     "val": ("validation", "val", "valid", "dev"),
     "test": ("test",),
     "predict": ("test",),
+    GENERAL: ("test", "validation", "train"),
 }
 
 
@@ -49,17 +38,18 @@ class SplitSources:
 
     def named(self, split: str) -> list[Source]:
         """The split's sources without their files, so this needs no network."""
-        given = self.given[split]
+        given = self.given.get(split)
         if given is None and split == "test":
             given = self._default_test_file()
-        sources = parse_sources(given or [], split, self.defaults)
+        # The task's columns and instruction do not apply to general records.
+        sources = parse_sources(given or [], split, {} if split == GENERAL else self.defaults)
         if not self.reads_entire_folders:
             return sources
         return [s if s.split or "://" in s.path else replace(s, split="all") for s in sources]
 
     def with_files(self, split: str) -> list[Source]:
         """Empty if the user names no such split, and the training data's folders have none."""
-        if self.given[split] is not None or self.named(split):
+        if self.given.get(split) is not None or self.named(split):
             return with_files(self.named(split), split)
         uses_train_folders = split == "test" or (split == "val" and not self.wants_hold_out)
         return companion_split(self.named("train"), split) if uses_train_folders else []
@@ -69,7 +59,8 @@ class SplitSources:
         if stage in ("test", "predict"):
             sources = self.with_files(stage)
             require(sources, f"There is no data to {stage} on. Pass --data.{stage} FILE.")
-            return {stage: sources}
+            general = self.with_files(GENERAL) if stage == "test" else []
+            return {stage: sources, GENERAL: general} if general else {stage: sources}
         val = self.with_files("val")
         if val and stage == "validate":
             return {"val": val}
@@ -79,7 +70,7 @@ class SplitSources:
 
     def may_have_test(self) -> bool:
         """Downloads nothing, so it assumes that a hub data set has a test split."""
-        is_on_hub = any(source.path.startswith(_HUB) for source in self.named("train"))
+        is_on_hub = any(is_on_a_hub(source.path) for source in self.named("train"))
         return is_on_hub or bool(self.named("test") or self.with_files("test"))
 
     def _default_test_file(self) -> str | None:
@@ -92,90 +83,6 @@ class SplitSources:
             return None
         test = path.with_name("test.json")
         return str(test) if test.exists() else None
-
-
-class HubDataSet:
-    """A data set on the hub. Constructing it fetches the file list and the README, but no data."""
-
-    def __init__(self, address: str) -> None:
-        try:
-            uri = parse_hf_uri(address)
-        except ValueError as error:
-            raise UserError(
-                f"{address} is not the address of a data set. Write {_HUB}OWNER/NAME, optionally "
-                "followed by @REVISION and /PATH."
-            ) from error
-        self.address, self.repository, self.revision = address, uri.id, uri.revision
-        self.path = uri.path_in_repo
-        with hub.connection(self.repository, "dataset", self.revision):
-            self._snapshot = self._download(_METADATA_FILES, self.revision)
-            self._commit = self._snapshot.name
-            tree = get_cached_repo_tree(self.repository, repo_type="dataset", revision=self._commit)
-        self.names = [file.path for file in tree]
-
-    def fetch(self, names: list[str]) -> list[Path]:
-        with hub.connection(self.repository, "dataset", self.revision):
-            self._download(list(map(glob.escape, names)), self._commit)
-        return [self._snapshot / name for name in names]
-
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        return Path(
-            snapshot_download(
-                self.repository, repo_type="dataset", revision=revision, allow_patterns=patterns
-            )
-        )
-
-    def splits(self, subset: str | None) -> dict[str, list[str]]:
-        """The files of each split, as `datasets.load_dataset` would choose them.
-
-        `datasets` needs only the README and the file names for this, so it gets a *skeleton*: a
-        local copy in which the data files are empty. Given the name on the hub, it would need the
-        network even with a full cache, and would contact hosts other than the mirror.
-        """
-        with TemporaryDirectory() as scratch:
-            skeleton = Path(scratch).resolve() / "skeleton"
-            self._write_skeleton(skeleton)
-            try:
-                self._check_subset(skeleton, subset)
-                builder = load_dataset_builder(str(skeleton), subset, cache_dir=scratch)
-            except UserError:
-                raise
-            except Exception as error:  # an invalid README can raise errors of many classes
-                reason = first_line(error).replace(str(skeleton), self.repository).rstrip(".")
-                raise UserError(
-                    f"The datasets library cannot load {self.address}: {reason}. Name its files "
-                    f"instead, as in {self.address}/PATH."
-                ) from error
-            return {
-                str(split): [Path(file).relative_to(skeleton).as_posix() for file in files]
-                for split, files in builder.config.data_files.items()
-            }
-
-    def _write_skeleton(self, folder: Path) -> None:
-        for name in self.names:
-            file = folder / name
-            require(
-                file.resolve().is_relative_to(folder),
-                f"{self.address} lists the path {name!r}, which is outside the data set. Use "
-                "another mirror.",
-            )
-            file.parent.mkdir(parents=True, exist_ok=True)
-            if name in _METADATA_FILES:
-                shutil.copy(self._snapshot / name, file)
-            elif name != "dataset_infos.json":  # `datasets` would fail to parse an empty one
-                file.touch()
-
-    def _check_subset(self, skeleton: Path, subset: str | None) -> None:
-        declared = dataset_module_factory(str(skeleton)).builder_configs_parameters
-        names = [config.name for config in declared.builder_configs]
-        if subset in names or (not subset and (len(names) == 1 or declared.default_config_name)):
-            return
-        problem = f"no subset {subset!r}, only" if subset else "several subsets:"
-        example = json.dumps({"path": self.address, "subset": names[0]}, ensure_ascii=False)
-        raise UserError(
-            f"{self.address} has {problem} {', '.join(names[:20])}.{suggest(subset or '', names)} "
-            f"Choose one, by giving the source as '{example}'."
-        )
 
 
 @dataclass(frozen=True)
@@ -212,7 +119,7 @@ def companion_split(train_sources: list[Source], split: str) -> list[Source]:
     listed = [
         (source, _listing(source, "train"))
         for source in train_sources
-        if source.path.startswith(_HUB) or _local_path(source.path).is_dir()
+        if is_on_a_hub(source.path) or _local_path(source.path).is_dir()
     ]
     # Two sources may be splits of one data set. No file may be both trained on and scored.
     taken = {
@@ -243,15 +150,16 @@ def _local_path(path: str) -> Path:
 
 
 def _listing(source: Source, split: str) -> _Listing:
-    data_set = HubDataSet(source.path) if source.path.startswith(_HUB) else None
+    data_set = HubDataSet(source.path, source.revision) if is_on_a_hub(source.path) else None
     if data_set and not data_set.path:
         return _Listing(data_set.splits(source.subset), data_set.fetch)
     require(
         not source.subset,
-        f"data.{split}: {source.path} has a subset, but only {_HUB}OWNER/NAME can. Remove it.",
+        f"data.{split}: {source.path} has a subset, but only a hub data set's name can. Remove it.",
     )
     if data_set:
         return _hub_path_listing(data_set)
+    require(not source.revision, f"data.{split}: {source.path} is local. Remove its revision.")
     path = _local_path(source.path)
     if path.is_dir():
         names = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
@@ -262,6 +170,7 @@ def _listing(source: Source, split: str) -> _Listing:
         raise UserError(
             f"data.{split}: {source.path} does not exist.{nearby}\n"
             f"  Use your own records:      --data.{split} FILE\n"
+            f"  Or a data set on the hub:  --data.{split} OWNER/NAME\n"
             "  Build the reference data:  lit_sft prepare\n"
             "  Or try the demo:           lit_sft fit --config demo   (or scripts/demo.sh)"
         )
@@ -294,6 +203,9 @@ def _files_of_split(listing: _Listing, source: Source, split: str) -> list[str]:
     splits = listing.splits
     if source.split == _ALL:
         return _sorted_union(*splits.values())
+    if source.split and "+" in source.split:  # as `datasets` joins splits
+        parts = (replace(source, split=part.strip()) for part in source.split.split("+"))
+        return [name for part in parts for name in _files_of_split(listing, part, split)]
     if not source.split:
         if splits.keys() == {UNNAMED}:
             return splits[UNNAMED]
@@ -333,6 +245,7 @@ def _sorted_union(*groups: list[str]) -> list[str]:
 
 def _source_option(source: Source, split: str, source_split: str) -> str:
     keys = {"path": source.path, "subset": source.subset, "split": source_split}
+    keys["revision"] = source.revision
     entry = json.dumps({key: value for key, value in keys.items() if value}, ensure_ascii=False)
     return f"--data.{split} '{entry}'"
 
@@ -340,4 +253,4 @@ def _source_option(source: Source, split: str, source_split: str) -> str:
 @cache
 def _log_once(message: str) -> None:
     """Every stage looks for its files again, and would repeat the message."""
-    log.info(printable(message))
+    log.info(message)

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from lit_sft import files
+from lit_sft import files, modelscope
 from lit_sft.console import as_code, log
 from lit_sft.metrics.collection import ON_REQUEST
 from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF
@@ -48,7 +48,7 @@ def write_for_adapter(
 def _render(what: str, how: str, library: str, source: str, facts: dict[str, Any]) -> str:
     """Text from the user goes only into YAML or a code block, so it cannot act as markup."""
     header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["lit_sft"]}
-    if not is_folder(source):
+    if not (is_folder(source) or source.startswith(modelscope.PREFIX)):  # the hub checks the name
         header["base_model"], _ = split_revision(source)
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {what} tuned with lit_sft\n\n"

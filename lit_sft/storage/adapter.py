@@ -7,7 +7,7 @@ from typing import Any
 from lit_sft import checksums, files
 from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.pretrained.files import WeightsFile
+from lit_sft.models.pretrained.files import read_at_once
 from lit_sft.models.pretrained.source import folder, is_folder
 from lit_sft.models.trained import MERGE_WITH_PEFT, VOCABULARY_KEYS, Provenance, TunedWeights
 from lit_sft.models.tuning import adapter_names
@@ -54,10 +54,10 @@ def read_as_stored(name_or_path: str, base: str | None) -> TunedWeights:
         f"{', '.join(unsupported)} in {name_or_path}/{CONFIG}. {MERGE_WITH_PEFT}",
     )
     path = folder(name_or_path, _SAFETENSORS, _BIN, config=CONFIG)
-    file = WeightsFile(path / (_SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN))
-    tensors = {name: tensor.float().clone() for name, tensor in file.read(file.layout).items()}
+    stored, notes = read_at_once(path / (_SAFETENSORS if (path / _SAFETENSORS).exists() else _BIN))
+    tensors = {name: tensor.float().clone() for name, tensor in stored.items()}
     adapter = TunedWeights(config, tensors, name_or_path)
-    if (metadata := file.metadata.get(METADATA_KEY)) is not None:
+    if (metadata := notes.get(METADATA_KEY)) is not None:
         return _verified(adapter, checksums.verified(metadata) or {}, path)
     if all(".lora_" in name for name in tensors):
         return adapter

@@ -7,7 +7,7 @@ from typing import Any
 
 # Settings that older files lack, with the values that reproduce the old behaviour
 _ADDED_TO_MODEL = {"revision": None, "kernels": "auto"}
-_ADDED_TO_DATA = {"chat_template": None, "thinking": "auto"}
+_ADDED_TO_DATA = {"forgetting": None, "chat_template": None, "thinking": "auto"}
 _DEFAULT_EPOCHS = 5
 # Every config that lit_sft has written has these keys. A user's own config rarely has them all.
 _DATA_KEYS = {

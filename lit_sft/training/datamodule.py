@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
 from lightning import pytorch as pl
@@ -18,19 +18,19 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_sft.data.batches.loaders import EvalBatches, TrainSteps
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.in_memory import as_files
 from lit_sft.data.reader import RecordReader
 from lit_sft.data.records.columns import check_columns
 from lit_sft.data.records.record import RecordKind
 from lit_sft.data.records.row_parser import Learn
 from lit_sft.data.source_files import SplitSources
-from lit_sft.data.sources import Sources, common_instruction
+from lit_sft.data.sources import GENERAL, Sources, common_instruction, is_copy, map_paths
 from lit_sft.data.tokenize.encoder import THINKING_CHOICES, Thinking
 from lit_sft.errors import at_least, one_of, require
 from lit_sft.models.chat_format import load_chat_format, template_of_old_run
 from lit_sft.models.pretrained.source import at_revision
 from lit_sft.models.pretrained.vocabulary import NewToken
-from lit_sft.parsing import plain
-from lit_sft.storage.run.folder import read_checkpoint
+from lit_sft.storage.run.folder import Run, read_checkpoint
 from lit_sft.storage.run.settings import TrainingData
 from lit_sft.storage.tensor_file import is_tensor_file
 from lit_sft.training import auto
@@ -42,13 +42,19 @@ DEFAULT_SEED = 42
 LATEST_RULES = 2
 
 Loaders = Mapping[str, TrainSteps | EvalBatches]  # by split
+if TYPE_CHECKING:
+    Data = object  # `as_files` takes many types, and explains any that it does not
+else:
+    Data = Sources  # the command line's parser reads this type
 
 
 class SFTDataModule(pl.LightningDataModule):
     """The data. Each split is a source, or a list of them.
 
-    A source is a file, a folder or hf://datasets/OWNER/NAME. Or it is a mapping with such a `path`,
-    and any of `weight`, `max_samples`, `columns`, `instruction`, `split` and `subset`.
+    A source is a file, a folder, a hub data set's OWNER/NAME, or modelscope://datasets/OWNER/NAME.
+    In Python it can also be a pandas DataFrame, a datasets.Dataset or a list of dictionaries. Or it
+    is a mapping with such a `path`, and any of `name`, `weight`, `max_samples`, `columns`,
+    `instruction`, `split`, `subset` and `revision`. A source with a `name` gets its own scores.
 
     Args:
         model: The model's folder or hub name, for its tokenizer and chat template.
@@ -58,6 +64,8 @@ class SFTDataModule(pl.LightningDataModule):
         test: The records for `test`. By default the test files of a folder or data set in `train`,
             or data/test.json beside data/train.json.
         predict: The records for `predict`, which need no output.
+        forgetting: General records, on which `test` measures how far the model has moved from its
+            base. true takes 40 bundled ones, in Chinese and English.
         val_size: With no `val`, how much of `train` to hold out: a share or a count. 0 is none.
             By default a tenth, and at most 500 records.
         max_length: The most tokens in a training sequence. To fit, inputs are cut, and dialogues
@@ -91,10 +99,11 @@ class SFTDataModule(pl.LightningDataModule):
         self,
         model: str,
         *,
-        train: Sources = "data/train.json",
-        val: Sources | None = None,
-        test: Sources | None = None,
-        predict: Sources | None = None,
+        train: Data = "data/train.json",
+        val: Data | None = None,
+        test: Data | None = None,
+        predict: Data | None = None,
+        forgetting: bool | Data | None = None,
         val_size: float | None = None,
         max_length: int | Auto = "auto",
         max_prompt_length: int | Auto = "auto",
@@ -127,11 +136,13 @@ class SFTDataModule(pl.LightningDataModule):
         require(0 <= seed < 2**32, "seed_everything must be in [0, 2^32). Change it.")
         self.model = at_revision(os.fspath(model), revision)
         self.seed = seed
-        self.save_hyperparameters(ignore="revision")  # a logger must not get it from both classes
-        self.hparams.update(model=self.model, seed=seed)
+        given = {"train": train, "val": val, "test": test, "predict": predict}
+        given[GENERAL] = "demo://general" if forgetting is True else forgetting
+        self.sources = {split: as_files(each, split) for split, each in given.items()}
+        # A logger must not get the revision from both classes.
+        self.save_hyperparameters(ignore=["revision", *given])
+        self.hparams.update(self.sources, model=self.model, seed=seed)
         keep_hparams_plain(self)
-        sources = {"train": train, "val": val, "test": test, "predict": predict}
-        self.sources: dict[str, Sources | None] = plain(sources)
         self.val_size = val_size
         self.max_length = max_length
         self.max_prompt_length = max_prompt_length
@@ -154,13 +165,23 @@ class SFTDataModule(pl.LightningDataModule):
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Lightning's method reads only torch's files, which a full run's checkpoint is not."""
         is_path = isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file()
+        run = Run.holding(checkpoint_path) if is_path else None
         if is_path and is_tensor_file(Path(checkpoint_path)):
             content = read_checkpoint(checkpoint_path)
             keys = (cls.CHECKPOINT_HYPER_PARAMS_KEY, cls.__qualname__, "pytorch-lightning_version")
             checkpoint_path = io.BytesIO()
             torch.save({key: content[key] for key in keys if key in content}, checkpoint_path)
             checkpoint_path.seek(0)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        datamodule = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+        def in_run(path: str) -> str:
+            """The cache may no longer have the records that were given in memory."""
+            kept = run.records_dir / Path(path).name if run and is_copy(path) else None
+            return str(kept.absolute()) if kept and kept.exists() else path
+
+        for split, sources in datamodule.sources.items():
+            datamodule.sources[split] = sources and map_paths(sources, in_run)
+        return datamodule
 
     # Reading
 
@@ -216,7 +237,7 @@ class SFTDataModule(pl.LightningDataModule):
 
         self.max_length, self.max_prompt_length = data.max_length, data.max_prompt_length
         self.global_batch_size = data.global_batch_size or self.global_batch_size
-        self.hparams.update(self._lengths(), rules_version=rules_version)
+        self.hparams.update(self.sources | self._lengths(), rules_version=rules_version)
         keep_hparams_plain(self)  # a subclass may have saved its arguments again
         self._latest = (*call[:-1], self._lengths()), data
         return data

@@ -14,6 +14,7 @@ from torchmetrics import MetricCollection
 from lit_sft.data.batches.loaders import EvalBatch
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.sample import Sample
+from lit_sft.data.sources import GENERAL
 from lit_sft.inference.constraints.grammar import AnswerForm
 from lit_sft.inference.constraints.matcher import Constrainer
 from lit_sft.inference.engine.sampling import non_finite_output_error
@@ -24,6 +25,7 @@ from lit_sft.metrics.scoring import Scorer, Scores
 from lit_sft.models.pretrained.source import stop_tokens, vocabulary_size
 from lit_sft.parallel import collectives
 from lit_sft.parallel.message_queue import MessageQueue
+from lit_sft.training import forgetting
 from lit_sft.training.criterion import Criterion, mean_scores
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
@@ -105,6 +107,9 @@ class Evaluator:
         self._criterion = criterion
         if criterion.scores_records:
             criterion.prepare_evaluation(plan.eval_batches().indices_in(batches))
+        general = job.data.splits.get(GENERAL)
+        # This comes before the engine, whose caches and gathered weights are the tuned model's.
+        self._forgetting = forgetting.measure(learner, general) if general else {}
         strategy = learner.parallelism.strategy
         saved = collectives.on_first_rank(strategy, journal.open_journal) if journal else []
         self._saved = {prediction.index: prediction for prediction in saved}
@@ -177,7 +182,7 @@ class Evaluator:
             }
             scorer = Scorer(metrics, pairs) if pairs else None
             by_index = {prediction.index: prediction for prediction in ordered}
-            scores = scores_of(ordered, scorer)
+            scores = scores_of(ordered, scorer) | self._forgetting
             named = self._job.data.by_source_name(self._job.evaluated_split, by_index)
             for name, indices in named.items():
                 scores |= of_source(name, scores_of([by_index[i] for i in indices], scorer))

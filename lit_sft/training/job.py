@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lit_sft.data.batches.examples import Examples
+from lit_sft.data.sources import GENERAL
 from lit_sft.errors import require
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.models.build import ModelSpec
@@ -71,8 +72,10 @@ class Job:
 
     @property
     def changes_weights(self) -> bool:
-        """An evaluation may also have to put the reference's weights in place of the tuned ones."""
-        return self.trains or (self.objective.uses_reference and self.stage != "predict")
+        """An evaluation may also have to put the reference's weights, or the base model's, in
+        place of the tuned ones."""
+        has_reference = self.objective.uses_reference and self.stage != "predict"
+        return self.trains or has_reference or GENERAL in self.data.splits
 
     def shape_of(self, lm: CausalLM) -> ModelShape:
         """What this job's memory depends on, of a model that has not been split."""

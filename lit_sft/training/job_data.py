@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from lit_sft.data.batches.loaders import StepMaker
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.reader import RecordReader
 from lit_sft.data.source_files import SplitSources
+from lit_sft.data.sources import GENERAL
 from lit_sft.data.tokenize import overlap
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.data.tokenize.encoder import Encoder, Thinking
@@ -150,7 +151,7 @@ class SplitReader:
             splits["train"], max_length = self._read_and_choose_length(to_train)
             report("train", splits["train"], max_length)
         thinks = self._thinks(splits.get("train"), None if stage == "fit" else model_thinks)
-        for name in sources.keys() - {"train"}:
+        for name in sources.keys() - {"train", GENERAL}:
             to_score = partial(
                 SplitBuilder.to_score, name=name, sources=sources[name], thinks=thinks
             )
@@ -159,6 +160,11 @@ class SplitReader:
             else:
                 splits[name], max_length = self._read_and_choose_length(to_score)
             report(name, splits[name], self._max_prompt_length)
+        if GENERAL in sources:
+            reader = replace(settings.reader, kind="answers", max_samples=None)
+            builder = replace(self._builder(max_length), reader=reader)
+            splits[GENERAL] = builder.to_score(GENERAL, sources[GENERAL], thinks=False)
+            report(GENERAL, splits[GENERAL], self._max_prompt_length)
         if stage in ("fit", "validate") and "val" not in splits:
             splits |= self._hold_out(splits["train"], max_length, thinks)
         require(

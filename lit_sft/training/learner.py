@@ -8,7 +8,7 @@ interface in lit_sft/parallel/, and changes nothing here.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -319,9 +319,21 @@ class Learner:
         assert tuned is not None
         if reference.name != BASE_MODEL and reference.weights is None:
             reference.weights = find_weights(reference.name, tuned)
-        # A new run's first values leave the base model's output unchanged.
         start = reference.weights
-        values = start.tensors if start else build.initial_values(self.lm, DEFAULT_SEED)
+        with self._with_values(start.tensors) if start else self.as_base():
+            yield
+
+    def as_base(self) -> AbstractContextManager[None]:
+        """Inside this context, the model computes what the base model does."""
+        if self._is_initial:
+            return nullcontext()
+        # A new run's first values leave the base model's output unchanged.
+        return self._with_values(build.initial_values(self.lm, DEFAULT_SEED))
+
+    @contextmanager
+    def _with_values(self, values: Tensors) -> Iterator[None]:
+        tuned = self._keep_source()
+        assert tuned is not None
         try:
             self._write(values)
             yield

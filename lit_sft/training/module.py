@@ -255,6 +255,7 @@ class SFTModule(LightningModule):
         datamodule = lightning_compat.datamodule_of(self.trainer)
         datamodule.use_loaders({})  # the previous ones may keep another module's model in memory
         preflight.check_no_other_trainable(self)
+        preflight.check_same_data(job, parallelism)
         self._job, self._plan, self._criterion, self.active_evaluator = job, None, None, None
         self._reset_recent()
         if job.trains:

@@ -16,6 +16,7 @@ from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.trained import TunedWeights
+from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.job import Job
@@ -57,6 +58,19 @@ def check_checkpoint(job: Job) -> None:
     if job.checkpoint:
         job.base.check_matches(job.checkpoint.weights)
         job.checkpoint.check_resumable(job.identity())
+
+
+def check_same_data(job: Job, parallelism: Parallelism) -> None:
+    """Each process reads the data for itself, and takes its share by index. It is a collective."""
+    own = {split: samples.notes.digest for split, samples in job.data.splits.items()}
+    by_rank = collectives.all_gather(parallelism.strategy, own)
+    differing = sorted(split for split in own if any(o.get(split) != own[split] for o in by_rank))
+    require(
+        not differing,
+        f"The processes have different records in data.{', data.'.join(differing)}. Each one runs "
+        "your program, so give any shuffling or sampling a seed. On several machines, check that "
+        "the files are the same.",
+    )
 
 
 def check_disk_space(job: Job, lm: CausalLM, run: Run, checkpoints: int) -> None:

@@ -17,6 +17,7 @@ from lit_sft import gpus
 from lit_sft.console import log, show_log
 from lit_sft.device_memory import NeedsSmallerBudget
 from lit_sft.errors import UserError, require
+from lit_sft.files import CannotWrite
 from lit_sft.models.precision import dtype_for_model, dtype_of
 from lit_sft.models.trained import FULL
 from lit_sft.parallel.base import SFTStrategy
@@ -26,7 +27,7 @@ from lit_sft.training import lightning_compat, trainer_options
 from lit_sft.training.auto import Auto, Choices
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
-from lit_sft.training.callbacks.run_folder import RunFolder, how_to_retry
+from lit_sft.training.callbacks.run_folder import RunFolder, how_to_go_on, how_to_retry
 from lit_sft.training.callbacks.stopping import EndAllRanks
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job import NO_LIMIT
@@ -222,6 +223,10 @@ class Trainer(pl.Trainer):
             message = f"{error.reason} {how_to_retry(self, stage, error.options)}".strip()
             ending.announce(message)
             raise UserError(message) from error.__cause__
+        except CannotWrite as error:
+            if not (error.disk_is_full and stage == "fit" and self.run):
+                raise
+            raise UserError(f"{error} {how_to_go_on(self)}") from error
         finally:
             ending.stop_watching()
             self.callback(RunFolder).unlock()

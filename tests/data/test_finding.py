@@ -121,12 +121,12 @@ def test_test_files_are_read_as_their_training_files_but_all_of_them_once(tmp_pa
 @pytest.fixture
 def mirror(tmp_path):
     """Serves owner/data, and gives its folder and the paths that were asked for."""
-    client._probe.cache_clear()
+    client._probed.clear()
     with patch.dict("os.environ"), hub.serve(tmp_path / "hub") as (address, asked):
         hub.use(address, tmp_path / "home")
         yield tmp_path / "hub/owner/data", asked
         patch.stopall()
-    client._probe.cache_clear()
+    client._probed.clear()
 
 
 def shards(*splits):
@@ -216,7 +216,7 @@ def test_a_data_set_that_was_fetched_needs_no_network(mirror):
     entry = {"path": ADDRESS, "subset": "main"}
     found(entry)
     asked.clear()
-    client._probe.cache_clear()
+    client._probed.clear()
     with patch.object(constants, "HF_HUB_OFFLINE", True):
         assert found(entry) == "main/train.jsonl"
     assert asked == []

@@ -16,9 +16,11 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from lit_sft.data.chat import format as formats
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.replies import Reply
-from lit_sft.data.records.record import Message, Record, ToolCall, call_id
+from lit_sft.data.chat.template import ChatTemplate
+from lit_sft.data.records.record import BadRecord, Message, Record, ToolCall, call_id
 from lit_sft.data.records.tools import read_tools
 from lit_sft.data.sample import IGNORE
 from lit_sft.data.tokenize.encoder import Encoder
@@ -189,6 +191,57 @@ def outcomes(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_answer_is_learned_once_after_its_own_prompt(name):
     assert outcomes(name).keys() == CASES.keys()
+
+
+def long_dialogue(questions, calls, reasons):
+    """Each question is followed by so many rounds of a call and its result, and then an answer."""
+    messages = [{"role": "system", "content": "Be brief."}]
+    for question in range(questions):
+        messages.append({"role": "user", "content": f"Rain on day {question}?"})
+        for number in range(question * calls, (question + 1) * calls):
+            call = CALL | {"id": call_id(number + 1)}
+            result = {"content": f"{number} mm.", "tool_call_id": call["id"], "name": "forecast"}
+            messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool"} | result]
+        messages.append({"role": "assistant", "content": f"At {question} o'clock."})
+    for number, message in enumerate(messages):
+        if message["role"] == "assistant" and reasons(number):
+            message["reasoning_content"] = f"Thought {number}."
+    return tiny.record({"messages": messages, "tools": CASES["a tool call"]["tools"]})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_prompts_of_a_long_dialogue_are_those_of_full_renderings(name):
+    tokenizer = tokenizer_for((FOLDER / f"{name}.jinja").read_text("utf-8"))
+    if not has_a_place_for(tokenizer, CASES["a single turn"]):
+        pytest.skip("it takes no plain text")
+    template = ChatFormat(tokenizer, tokenizer.chat_template).template
+    for reasons in (lambda _: False, lambda number: number % 3 == 0):
+        record = long_dialogue(2, 2, reasons)
+        answers = [(n, message) for n, message in enumerate(record.messages) if message.learned]
+        targets = [formats._Target(n, bool(message.reasoning)) for n, message in answers]
+        wanted = [formats._render_prompt(template, record, target) for target in targets]
+        with patch.object(formats, "_FEW_ANSWERS", 1):
+            assert list(formats._prompts(template, record, targets)) == wanted
+
+
+@pytest.mark.parametrize(("questions", "calls"), [(100, 1), (1, 200)])
+def test_tool_rounds_are_rendered_in_linear_time(questions, calls):
+    tokenizer = tokenizer_for((FOLDER / "qwen2_5.jinja").read_text("utf-8"))
+    chat_format = ChatFormat(tokenizer, tokenizer.chat_template)
+    record = long_dialogue(questions, calls, reasons=lambda _: False)
+    with patch.object(
+        ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render
+    ) as spy:
+        assert sum(1 for _ in chat_format.answers(record)) == questions * (calls + 1)
+    assert sum(len(call.args[1]) for call in spy.mock_calls) < 20 * len(record.messages)
+
+
+def test_a_template_that_cannot_be_rendered_incrementally_has_a_limit():
+    numbered = "{% for m in messages %}{{ loop.index }} {{ m.content }}</s>{% endfor %}"
+    chat_format = ChatFormat(tokenizer_for(numbered), numbered)
+    turns = ["Rain?", "No."] * (formats.MAX_RENDERED_ANSWERS + 1)
+    with pytest.raises(BadRecord, match=r"over 500 answers.*lower --data.max_length"):
+        next(chat_format.answers(tiny.record(tiny.dialogue(*turns))))
 
 
 def test_the_templates_are_found():

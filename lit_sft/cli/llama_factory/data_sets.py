@@ -13,6 +13,7 @@ _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
 _COLUMNS |= {name: name for name in ("history", "system", "messages", "tools")}
 _PAIR = {"chosen": "chosen", "rejected": "rejected"}
 _OF_STAGE = {"dpo": _PAIR, "kto": _PAIR | {"kto_tag": "label"}}
+_HUBS = {"hf_hub_url": "hf", "ms_hub_url": "modelscope"}
 _MEDIA = {"images", "videos", "audios"}
 _IGNORED_KEYS = {"formatting", "file_sha1", "ms_hub_url", "om_hub_url"}
 
@@ -61,8 +62,10 @@ class DataSets:
             f"The data set {name} is preference data. Leave it out, or set stage to dpo.",
         )
         require(not _MEDIA & columns.keys(), f"The data set {name}: {NOT_TEXT}. Leave it out.")
-        if hub := entry.pop("hf_hub_url", None):
-            path = "/".join(filter(None, [f"hf://datasets/{hub}", entry.pop("folder", None)]))
+        hub_key = next((key for key in _HUBS if entry.get(key)), None)
+        if hub_key:
+            address = f"{_HUBS[hub_key]}://datasets/{entry.pop(hub_key)}"
+            path = "/".join(filter(None, [address, entry.pop("folder", None)]))
             # Unless the entry names a split, LLaMA-Factory uses `train` for every purpose.
             hub_split = entry.pop("split", None) or "train"
             part = {"subset": entry.pop("subset", None), "split": hub_split != split and hub_split}

@@ -1,23 +1,26 @@
 """A model's chat format: from a record to token sequences, and from generated ids to a reply."""
 
 import hashlib
+from bisect import bisect
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import cycle, pairwise, takewhile
+from itertools import pairwise, takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lit_sft.data.chat.replies import Context, Replies, Reply
 from lit_sft.data.chat.template import USE_OTHER_TEMPLATE, ChatTemplate, UnsupportedByTemplate
 from lit_sft.data.chat.tokens import BaichuanTokens, Retokenizer, Tokens
-from lit_sft.data.records.record import Message, Record, ToolCall, Tools
+from lit_sft.data.records.record import BadRecord, Message, Record, ToolCall, Tools
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.errors import UserError
 
 _PROMPT_END = 16  # tokens; enough to see whether a prompt has opened a think block
 _FEW_ANSWERS = 16  # up to this many answers, rendering each prompt in full is just as fast
+MAX_RENDERED_ANSWERS = 500  # in one sequence, where each prompt must be rendered in full
 
 
 class ChatFormat:
@@ -149,15 +152,23 @@ class _Target(NamedTuple):
 def _prompts(template: ChatTemplate, record: Record, targets: list[_Target]) -> Iterator[str]:
     """The prompt of each answer: the template's rendering of the messages before it.
 
-    Rendering each in full takes quadratic time. Where questions and answers alternate, most
-    templates change only the end of the prompt from one answer to the next, so prompts can be built
-    incrementally. Any mistake in that would carry over into the last prompt, which is compared with
-    its full rendering. With tool calls, templates keep too much state for this.
+    Rendering each in full takes quadratic time. Most templates change only the end of the prompt
+    from one answer to the next, so prompts can be built incrementally. Any mistake in that would
+    carry over into the last prompt, which is compared with its full rendering.
     """
-    if len(targets) > _FEW_ANSWERS and _alternates(record):
-        (last,) = deque(_incrementally(template, record, targets), maxlen=1)
-        if last == _render_prompt(template, record, targets[-1]):
-            return _incrementally(template, record, targets)
+    if len(targets) > _FEW_ANSWERS:
+        with suppress(
+            UnsupportedByTemplate
+        ):  # it may refuse an excerpt, and take the entire record
+            ((count, last),) = deque(enumerate(_incrementally(template, record, targets), 1), 1)
+            if count == len(targets) and last == _render_prompt(template, record, targets[-1]):
+                return _incrementally(template, record, targets)
+    if len(targets) > MAX_RENDERED_ANSWERS:
+        raise BadRecord(
+            f"it has over {MAX_RENDERED_ANSWERS:,} answers, and this chat template must render all "
+            "the earlier turns again for each. Split the dialogue",
+            "lower --data.max_length, which splits it into windows",
+        )
     return (_render_prompt(template, record, target) for target in targets)
 
 
@@ -166,25 +177,25 @@ def _render_prompt(template: ChatTemplate, record: Record, target: _Target) -> s
     return template.render(before, record.tools, thinking=target.thinking)
 
 
-def _leading_system(record: Record) -> list[Message]:
-    return list(takewhile(lambda message: message.role == "system", record.messages))
-
-
-def _alternates(record: Record) -> bool:
-    turns = zip(record.messages[len(_leading_system(record)) :], cycle(("user", "assistant")))
-    return all(message.role == role and not message.calls for message, role in turns)
-
-
 def _incrementally(template: ChatTemplate, record: Record, targets: list[_Target]) -> Iterator[str]:
     """Each prompt from the previous one. Stops early if a change is not at the prompt's end."""
-    system = _leading_system(record)
+    messages = record.messages
+    system = list(takewhile(lambda message: message.role == "system", messages))
+    questions = [index for index, message in enumerate(messages) if message.role == "user"]
     text = _render_prompt(template, record, targets[0])
     yield text
+    if not bisect(questions, targets[0].message):  # the first answer follows no question
+        return
     for earlier, later in pairwise(targets):
-        question = earlier.message - 1
-        recent = [*system, *record.messages[question : later.message]]
-        before = template.render(recent[: len(system) + 1], record.tools, thinking=earlier.thinking)
-        after = template.render(recent, record.tools, thinking=later.thinking)
+        # The excerpt has the system text, the latest question, and the latest calls since then
+        # with their results.
+        question = questions[bisect(questions, earlier.message) - 1]
+        since = range(earlier.message - 1, question, -1)
+        start = next((i for i in since if messages[i].role == "assistant"), question + 1)
+        excerpt = [*system, messages[question], *messages[start : earlier.message]]
+        before = template.render(excerpt, record.tools, thinking=earlier.thinking)
+        excerpt += messages[earlier.message : later.message]
+        after = template.render(excerpt, record.tools, thinking=later.thinking)
         same = len(commonprefix([before, after]))  # noqa: RUF071  (of texts, not of paths)
         if not text.endswith(before[same:]):
             return

@@ -32,7 +32,8 @@ RawText = Literal["never", "unless tabular", "always"]
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "gb18030", "big5", "cp949", "cp932", "euc-jp", "cp1252")
 MAX_DOCUMENT = 200_000_000  # characters in a .txt file
-_BLOCK = 4096
+MAX_BLANK = 16_000_000  # bytes of white space in a row. All of a sheet's rows, empty, take fewer.
+_BLOCK, _BUFFER = 4096, 1 << 16
 _SAMPLE = 200_000  # bytes; chardet looks at no more
 _LONG_ASCII = re.compile(rb"([\x01-\x7f]{16})[\x01-\x7f]+([\x01-\x7f]{16})")
 # Bytes that are rare in cp1252 text: long runs of non-ASCII, and the sequences of UTF-8
@@ -53,6 +54,37 @@ class Document:
 
 class UnknownEncoding(UserError):
     """The text cannot be decoded. A caller with an option for the encoding adds that advice."""
+
+
+class _LimitedBlanks(io.RawIOBase):
+    """Refuses a file that goes on without content, as a small compressed file can for hours."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path, self._blank = file, path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._blank = 0
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._file.read(len(buffer))
+        self._blank = 0 if block.strip(b" \t\r\n\0") else self._blank + len(block)
+        require(
+            self._blank <= MAX_BLANK,
+            f"{self._path} has over {MAX_BLANK:,} bytes of blank lines or spaces in a row. Remove "
+            "them, or check that it is the right file.",
+        )
+        buffer[: len(block)] = block
+        return len(block)
 
 
 def read_rows(
@@ -84,12 +116,13 @@ def read_rows(
             elif magic == _ZIP:
                 yield from read_workbook(file, path, is_header, warn)
             else:
+                checked = io.BufferedReader(_LimitedBlanks(file, path), _BUFFER)
                 if encoding is None:
-                    encoding = _detect_encoding(file)
+                    encoding = _detect_encoding(checked)
                     if not encoding.startswith("utf-8"):
                         warn(f"{path.name} is read as {encoding}.")
                 raw_text = raw_text if TXT_FILE.search(path.name) else "never"
-                yield from _read_text(file, path, encoding, is_header, is_message, raw_text)
+                yield from _read_text(checked, path, encoding, is_header, is_message, raw_text)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has an error class of its own
@@ -182,17 +215,17 @@ def _read_parquet(file: BinaryIO) -> Rows:
     batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         size = sum(len(value) for value in row.values() if isinstance(value, str))
-        yield f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else _drop_nulls(row)
+        yield f"record {number}", BadRow(TOO_LARGE) if size > MAX_RECORD else drop_nulls(row)
 
 
-def _drop_nulls(value: Any, in_tools: bool = False) -> Any:
+def drop_nulls(value: Any, in_tools: bool = False) -> Any:
     """Parquet pads each tool and call with the keys of all the others in the file, as nulls."""
     if isinstance(value, list):
-        return [_drop_nulls(item, in_tools) for item in value]
+        return [drop_nulls(item, in_tools) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _drop_nulls(item, in_tools or key in _TOOL_KEYS)
+        key: drop_nulls(item, in_tools or key in _TOOL_KEYS)
         for key, item in value.items()
         if item is not None or not in_tools
     }

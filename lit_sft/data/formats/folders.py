@@ -33,6 +33,10 @@ _PATTERNS = {
 }
 
 
+def is_data_file(name: str) -> bool:
+    return bool(_RECORD_FILE.search(name) or TXT_FILE.search(name))
+
+
 def data_files(names: Iterable[str], folder: str) -> list[str]:
     """The names of the files that hold data, sorted. Names are relative to `folder`."""
     visible = [

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, time
 from itertools import chain, islice, zip_longest
@@ -16,6 +17,9 @@ Rows = Iterator[tuple[str, Any]]  # a location in the file, and the row or a Bad
 IsHeader = Callable[[Sequence[str]], bool]
 
 _HEADER_WITHIN = 10  # lines; a title may come before the header
+_LAST_ROW = 1_048_576  # of a sheet, in Excel
+# A workbook may unpack to this many bytes, or to this many times its size. Real ones stay under 30.
+_ANY_UNPACKED, _MOST_COMPRESSED = 50_000_000, 200
 _SEPARATORS = "\t,;|"
 _COLUMN_NAME = re.compile(r'"?\w[\w -]{0,19}"?')
 
@@ -153,6 +157,12 @@ def read_workbook(
 def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str], object]) -> Rows:
     import openpyxl  # imported late, as it takes a fifth of a second
 
+    unpacked = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
+    require(
+        unpacked <= max(_ANY_UNPACKED, _MOST_COMPRESSED * path.stat().st_size),
+        f"{path} unpacks to {unpacked:,} bytes, over {_MOST_COMPRESSED} times its size. If it is "
+        "the right file, save it as CSV.",
+    )
     # The first view has the results of formulas. Only the second tells which cells are formulas.
     values = openpyxl.load_workbook(file, read_only=True, data_only=True)
     formulas = openpyxl.load_workbook(file, read_only=True)
@@ -161,7 +171,7 @@ def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str
         if sheet.sheet_state != "visible":
             hidden.append(sheet.title)
             continue
-        lines = _sheet_rows(sheet, formulas[sheet.title])
+        lines = _sheet_rows(sheet, formulas[sheet.title], path)
         top = list(islice(lines, _HEADER_WITHIN))
         header, below = _find_sheet_header(top, is_header)
         if header:
@@ -201,11 +211,18 @@ def _count_filled(cells: _Cells) -> int:
     return sum(bool(str(cell).strip()) for cell in cells)
 
 
-def _sheet_rows(values: Any, formulas: Any) -> Iterator[tuple[int, _Cells]]:
+def _sheet_rows(values: Any, formulas: Any, path: Path) -> Iterator[tuple[int, _Cells]]:
     """Each row that is not empty, with its number."""
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # some programs state a wrong size, and rows would be lost
     for number, row in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
+        if not row[0] and number <= _LAST_ROW:  # the file leaves this row out
+            continue
+        require(
+            number <= _LAST_ROW,
+            f"{path}, sheet {values.title!r}, goes on after row {_LAST_ROW:,}, which is Excel's "
+            "last. Save it as CSV.",
+        )
         cells = [_cell_text(cell, raw.data_type == "f") for cell, raw in zip(*row, strict=True)]
         if _count_filled(cells):
             yield number, cells

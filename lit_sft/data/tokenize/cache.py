@@ -1,7 +1,6 @@
 """The token cache: tokenised records on disk, written once, keyed by content, and memory-mapped."""
 
 import hashlib
-import os
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -13,18 +12,17 @@ import xxhash
 from datasets import Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from lit_sft import checksums
 from lit_sft.checksums import file_sha256
 from lit_sft.console import log
+from lit_sft.data import cache_folder
 from lit_sft.data.formats import jsonstream
 from lit_sft.data.reader import Findings
 from lit_sft.data.records.record import Record
 from lit_sft.data.sample import Sample, input_length
 from lit_sft.data.tokenize.rows import Row
-from lit_sft.errors import UserError
-from lit_sft.files import CannotWrite, atomic, write_json
+from lit_sft.files import atomic, write_json
 
 _INT = Value("int32")
 _FEATURES = Features(
@@ -120,10 +118,6 @@ def _array(sequence: Any) -> np.ndarray:
     return sequence.values.to_numpy()
 
 
-def cache_dir() -> Path:
-    return Path(os.environ.get("LIT_SFT_CACHE") or user_cache_path("lit_sft"))
-
-
 def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     """The rows that `produce` yields, from the cache if possible. `key` must hold everything that
     they depend on.
@@ -131,36 +125,35 @@ def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
     Every process calls this. Whichever gets the lock first does the work, so machines may share the
     cache or not.
     """
-    # The code of lit_sft.data is part of the key, so that a fix to it never meets stale ids.
-    files = Path(__file__).parents[1].rglob("*")
-    code = [file_sha256(path) for path in sorted(files) if path.suffix in (".py", ".jinja")]
-    name = hashlib.sha256(repr((key, code)).encode()).hexdigest()[:32]
-    table = cache_dir() / f"{name}.arrow"
+    name = hashlib.sha256(repr((key, _code())).encode()).hexdigest()[:32]
+    table = cache_folder.cache_dir() / f"{name}.arrow"
+    cache_folder.note_use(table)
     notes = _notes_if_intact(table) or _build(table, produce)
     return Dataset.from_file(str(table)), notes
 
 
+def _code() -> list[str]:
+    """The code that turns a file into rows. It is in the key, so a fix never meets stale ids."""
+    package = Path(__file__).parents[1]
+    paths = [package / "reader.py", package / "sample.py"]
+    for stage in ("formats", "records", "chat", "tokenize"):
+        paths += sorted(path for path in (package / stage).iterdir() if path.is_file())
+    return list(map(file_sha256, paths))
+
+
 def _build(table: Path, produce: Produce) -> Notes:
     notes_file = table.with_suffix(".json")
-    try:
-        cache_dir().mkdir(parents=True, exist_ok=True)
-        with FileLock(table.with_suffix(".lock")):
-            if notes := _notes_if_intact(table):  # another process was first
-                return notes
-            if notes_file.exists():
-                log.warning(f"The token cache {table} is damaged, and is made again.")
-            notes = Notes()
-            with atomic(table) as scratch:
-                notes.digest = _write(scratch, produce(notes))
-            content = {"notes": asdict(notes), "table": _checksum(table)}
-            write_json(notes_file, checksums.with_checksum(content))
+    with cache_folder.writing(), FileLock(table.with_suffix(".lock")):
+        if notes := _notes_if_intact(table):  # another process was first
             return notes
-    except (OSError, CannotWrite) as error:
-        reason = error.reason if isinstance(error, CannotWrite) else error.strerror
-        raise UserError(
-            f"Could not write the token cache in {cache_dir()}: {reason}. Set the variable "
-            "LIT_SFT_CACHE to a folder that you may write to, on a disk with free space."
-        ) from error
+        if notes_file.exists():
+            log.warning(f"The token cache {table} is damaged, and is made again.")
+        notes = Notes()
+        with atomic(table) as scratch:
+            notes.digest = _write(scratch, produce(notes))
+        content = {"notes": asdict(notes), "table": _checksum(table)}
+        write_json(notes_file, checksums.with_checksum(content))
+        return notes
 
 
 def _notes_if_intact(table: Path) -> Notes | None:

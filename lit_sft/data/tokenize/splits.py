@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from lit_sft.checksums import file_sha256
-from lit_sft.console import log, printable
+from lit_sft.console import log
 from lit_sft.data.reader import Position, RecordReader
 from lit_sft.data.records.record import BadRecord, Record
 from lit_sft.data.sources import Source
@@ -138,7 +138,7 @@ def report(name: str, samples: Samples, max_length: int) -> None:
     raw = f" ({texts:,} of raw text)" if texts else ""
     log.info(f"{name}: {len(samples):,} records{raw}{several}, {tokens:,} tokens")
     for warning in notes.warnings:
-        log.warning(printable(f"{name}: {warning}"))
+        log.warning(f"{name}: {warning}")
     if truncated := samples.column("truncated").sum():
         log.warning(f"{name}: {truncated:,} records were truncated to fit in {max_length:,} tokens")
     # Splitting is no reason for a warning, since nothing of the records is lost.
@@ -147,7 +147,7 @@ def report(name: str, samples: Samples, max_length: int) -> None:
     if count := notes.split_documents:
         log.info(f"{name}: {count:,} documents are split, to fit data.max_length")
     for remark, count in notes.counts.items():
-        log.warning(printable(f"{name}: {count:,} {remark}"))
+        log.warning(f"{name}: {count:,} {remark}")
     if notes.too_long:
         log.warning(
             f"{name}: {notes.too_long:,} records are left out: they exceed {max_length} tokens "
@@ -159,4 +159,4 @@ def report(name: str, samples: Samples, max_length: int) -> None:
             f"{name}: {notes.skipped:,} bad records were skipped",
             *notes.errors[:_EXAMPLES_SHOWN],
         ]
-        log.warning(printable("\n  ".join(lines)))
+        log.warning("\n  ".join(lines))

@@ -6,6 +6,7 @@ just that range is mapped here. safetensors' `pread` backend needs no mapping, b
 twice as slow, and reads an entire tensor where a rank or a fingerprint needs only a part.
 """
 
+import json
 import mmap
 import pickle
 import zipfile
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load as load_safetensors
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from transformers.modeling_utils import str_to_torch_dtype
@@ -119,6 +121,18 @@ class WeightsFile:
             values = torch.frombuffer(pages, dtype=like.dtype, count=count, offset=offset)
             result[name] = values.as_strided(like.shape, like.stride())
         return {name: result[name] for name in names}
+
+
+def read_at_once(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A small file's tensors and metadata. It is opened once, so both are of the same save even if
+    a running `fit` replaces it meanwhile."""
+    with _reading(path):
+        if path.suffix != ".safetensors":
+            return _load_bin(path), {}
+        content = path.read_bytes()
+        tensors = load_safetensors(content)
+        header = content[8 : 8 + int.from_bytes(content[:8], "little")]
+        return tensors, json.loads(header).get("__metadata__") or {}
 
 
 def _version_of(path: Path) -> tuple[int, int, int]:

@@ -1,6 +1,7 @@
 """A model's config and tokenizer, from a folder or the hub. The model's own code never runs.
 
-A hub model at a revision other than the default is written as `name@revision`.
+A hub model at a revision other than the default is written as `name@revision`, and a model on
+ModelScope as `modelscope://OWNER/NAME`.
 """
 
 import re
@@ -13,7 +14,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundE
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
-from lit_sft import hub
+from lit_sft import hub, modelscope
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.pretrained.multimodal import is_multimodal
 from lit_sft.parsing import read_json
@@ -57,6 +58,13 @@ def folder(name_or_path: str, *names: str, config: str = "config.json") -> Path:
     path = Path(name).expanduser()
     if is_folder(name_or_path):
         return path
+    if name.startswith(modelscope.PREFIX):
+        name = name.removeprefix(modelscope.PREFIX).removeprefix("models/")
+        require(
+            _HUB_NAME.fullmatch(name) and "/" in name,
+            f"{name_or_path} is not the address of a model. Write {modelscope.PREFIX}OWNER/NAME.",
+        )
+        return modelscope.repository(name, "model", revision).fetch([config, *names])
     meant_as_path = len(path.parts) > 1 and Path(path.parts[0]).is_dir()
     require(
         _HUB_NAME.fullmatch(name) and not meant_as_path and not path.exists(),

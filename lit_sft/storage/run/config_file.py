@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import yaml
 
 from lit_sft import checksums, files
 from lit_sft.console import log, warn_once
-from lit_sft.data.sources import absolute, with_absolute_paths
+from lit_sft.data.sources import SPLIT_KEYS, absolute, is_copy, map_paths, resolve
 from lit_sft.errors import require
 from lit_sft.models.chat_format import inline_template_file
 from lit_sft.models.generation import inline_schema_file
 from lit_sft.parsing import read_yaml
 from lit_sft.storage import old_formats
+from lit_sft.storage.run.layout import RunLayout
 
 _SECTIONS = ("model", "data", "trainer")
 _GROUPS = (*_SECTIONS, "checkpoint", "lora", "generation")  # any other dict is one setting
@@ -26,6 +28,7 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _LOGIN_IN_URL = re.compile(r"^(\w+://)[^/@\s]+:[^/\s]*@")
+_IN_RUN = "run://"  # begins a path inside the run's folder, which stays right if the run is moved
 _FIRST_LINE = "# The settings of this run, written by lit_sft. You may edit them."
 _LAST_LINE = "# End of the settings. Their checksum was"
 
@@ -36,7 +39,7 @@ def portable(name_or_path: str) -> str:
 
 
 def write(path: Path, config: dict[str, Any]) -> None:
-    config = _without_secrets(_self_contained(config))
+    config = _without_secrets(_self_contained(config, RunLayout(path.parent)))
     settings = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
     files.write(path, f"{_FIRST_LINE}\n{settings}{_LAST_LINE} {_checksum(settings)}.\n")
 
@@ -61,7 +64,28 @@ def read(path: Path) -> dict[str, Any]:
         and isinstance(config["model"].get("name_or_path"), str),
         f"{path} is not the complete config of a run. Restore it, or choose another --run.",
     )
-    return old_formats.upgrade_config(config)
+    return located(old_formats.upgrade_config(config), path)
+
+
+def located(config: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The config of this `file`, with absolute paths for the records that its run keeps."""
+
+    def locate(path: str) -> str:
+        is_in_run = path.startswith(_IN_RUN)
+        return str(file.absolute().parent / path.removeprefix(_IN_RUN)) if is_in_run else path
+
+    return _with_data_paths(config, locate)
+
+
+def _with_data_paths(config: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    if not isinstance(data := config.get("data"), dict):
+        return config
+    splits = [
+        split
+        for split in SPLIT_KEYS
+        if isinstance(data.get(split), str | list | dict) and data[split]
+    ]
+    return config | {"data": data | {split: map_paths(data[split], change) for split in splits}}
 
 
 def updated(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -108,16 +132,22 @@ def _checksum(settings: str) -> str:
     return checksums.digest(settings)[:16]
 
 
-def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy that works from any working folder."""
-    config = copy.deepcopy(config)
+def _self_contained(config: dict[str, Any], run: RunLayout) -> dict[str, Any]:
+    """A copy that works from any working folder. The run gets any records given in memory."""
+
+    def stored(path: str) -> str:
+        if not (is_copy(path) and Path(path).is_file()):
+            return absolute(resolve(path))
+        kept = run.records_dir / Path(path).name
+        if not kept.exists():  # its name follows from its content
+            files.link(Path(path), kept)
+        return _IN_RUN + kept.relative_to(run.path).as_posix()
+
+    config = copy.deepcopy(_with_data_paths(config, stored))
     model, data = config["model"], config["data"]
     for key in ("name_or_path", "adapter"):
         if model.get(key):
             model[key] = portable(model[key])
-    for split in ("train", "val", "test", "predict"):
-        if data.get(split):
-            data[split] = with_absolute_paths(data[split])
     if data.get("chat_template"):  # store the text, since the file may later change or move
         data["chat_template"] = inline_template_file(data["chat_template"])
     if (generation := model.get("generation") or {}).get("json_schema"):

@@ -39,9 +39,9 @@ class RunLayout:
         return self.path / "model"
 
     @property
-    def data_dir(self) -> Path:
+    def records_dir(self) -> Path:
         """The run's copies of records that it was given in memory."""
-        return self.path / "data"
+        return self.path / "records"
 
     @property
     def results_file(self) -> Path:

@@ -24,7 +24,8 @@ def promote(trial: Run, run: Run) -> None:
         return
     if trial.config_file.exists():  # the run's config.yaml may be the user's own file
         trial.config_file.replace(run.config_file)
-    shutil.rmtree(trial.locks_dir, ignore_errors=True)
+    for folder in (trial.locks_dir, trial.records_dir):  # the run has its own
+        shutil.rmtree(folder, ignore_errors=True)
     for path in trial.path.iterdir():
         path.replace(run.path / path.name)
     trial.path.rmdir()

@@ -13,7 +13,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_sft import files
-from lit_sft.console import as_code, log, printable, warn_once
+from lit_sft.console import as_code, log, warn_once
+from lit_sft.data.sources import GENERAL
 from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, LOSSES, without_source
@@ -85,7 +86,7 @@ class ResultsWriter(Callback, Journal):
             self._spec["objective"] = plain(as_config(job.objective))
         if not job.trains:
             names = results.scored_files(self._spec["provenance"])
-            log.info(printable(f"Evaluating {len(self._samples):,} records of {names}"))
+            log.info(f"Evaluating {len(self._samples):,} records of {names}")
 
     def open_journal(self) -> list[Prediction]:
         self.folder.make_room_for(self._spec)
@@ -205,6 +206,8 @@ class ResultsWriter(Callback, Journal):
             self.results["by_source"] = {s: of_group(own) for s, own in sorted(by_source.items())}
         if scorer and (report := scorer.classification_report()):
             self.results[CLASSIFICATION] = report
+        if general := module.job.data.splits.get(GENERAL):
+            self.results[results.FORGETTING_DATA] = general.notes.digest
         self.results["generation"] = self._spec["generation"]
         if not module.job.trains:
             self.results["adapter"] = (path or _IN_MEMORY) if module.is_tuned else None
@@ -355,4 +358,4 @@ def _main_scores(scores: Scores, rouge: str) -> list[str]:
     if "perplexity" in scores:
         words.append(f"perplexity {scores['perplexity']:.2f}")
     added = [name for name in scores if name not in LOSSES and without_source(name) not in NAMES]
-    return [*words, *(f"{printable(name)} {scores[name]:.4g}" for name in added)]
+    return [*words, *(f"{name} {scores[name]:.4g}" for name in added)]

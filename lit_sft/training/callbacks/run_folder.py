@@ -192,6 +192,16 @@ def how_to_resume(trainer: pl.Trainer) -> str:
     return resume_command(trainer)
 
 
+def how_to_go_on(trainer: pl.Trainer) -> str:
+    """After a failed save, a run may have a checkpoint, or only its weights, or nothing."""
+    run = run_of(trainer)
+    if run.last_checkpoint.exists() or run.tuned_in or run.resumes_from_start("last"):
+        return resume_command(trainer)
+    if run.holds_results():
+        return f"No checkpoint was saved, so the run cannot be resumed. {run.how_to_reuse()}"
+    return "Nothing was saved, so start the run again."
+
+
 def resume_command(trainer: pl.Trainer) -> str:
     folder, run = run_folder_of(trainer), run_of(trainer)
     if not folder.command_line:
