@@ -129,7 +129,7 @@ def read_losses(run: Run) -> Losses:
         before = states.get(BASELINE_KEY, {}).get("loss")
         validation = {step: scores["val/loss"] for step, scores in validated}
         return Losses(training, validation if before is None else {0: before} | validation)
-    events = EventAccumulator(str(run.path), {"scalars": 0}).Reload()
+    events = EventAccumulator(str(run.events_dir), {"scalars": 0}).Reload()
 
     def curve(tag: str) -> Curve:
         logged = events.Scalars(tag) if tag in events.Tags()["scalars"] else []

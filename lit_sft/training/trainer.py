@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -23,7 +24,7 @@ from lit_sft.models.trained import FULL
 from lit_sft.parallel.base import SFTStrategy
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.storage.run.folder import Run, read_checkpoint
-from lit_sft.training import lightning_compat, trainer_options
+from lit_sft.training import lightning_compat, loggers, trainer_options
 from lit_sft.training.auto import Auto, Choices
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
@@ -52,6 +53,8 @@ class Trainer(pl.Trainer):
         max_epochs: auto takes enough for about 100 steps, or sets no limit if max_steps is set.
         gradient_clip_val: The largest gradient norm. 0 is off.
         run: The run folder. By default a new one in logs/, under `default_root_dir`.
+        logger: wandb, mlflow, swanlab or csv, or a list of them, beside TensorBoard. One of
+            Lightning's loggers alone takes TensorBoard's place, and false logs nowhere.
         val_check_interval: Validate after this many steps, this share of an epoch, or this time.
         limit_train_batches: Use only this many steps of an epoch, or as 0.1, this share.
         limit_val_batches: The same for validation. 0 turns it off.
@@ -79,6 +82,7 @@ class Trainer(pl.Trainer):
         callbacks: list[Callback] | Callback | None = None,
         run: str | os.PathLike[str] | None = None,
         *,
+        logger: Logger | bool | str | list[Logger | str] | None = None,
         val_check_interval: CountOrShare | str | timedelta | dict[str, int] = None,
         limit_train_batches: CountOrShare = None,
         limit_val_batches: CountOrShare = None,
@@ -87,6 +91,7 @@ class Trainer(pl.Trainer):
         **kwargs: Any,
     ) -> None:
         kwargs |= {
+            "logger": logger,
             "val_check_interval": val_check_interval,
             "limit_train_batches": limit_train_batches,
             "limit_val_batches": limit_val_batches,
@@ -122,8 +127,8 @@ class Trainer(pl.Trainer):
         counts_steps = isinstance(val_check_interval, int)
         if counts_steps and kwargs.get("check_val_every_n_epoch", 1) == 1:
             kwargs["check_val_every_n_epoch"] = None  # count on across epochs, as for checkpoints
-        if kwargs.get("logger") in (None, True):
-            kwargs["logger"] = False  # RunFolder adds TensorBoard, once there is a folder
+        if loggers.check_names(logger):
+            kwargs["logger"] = False  # RunFolder makes those, once there is a folder
         kwargs |= {
             "plugins": trainer_options.with_our_plugins(
                 kwargs.get("plugins"), precision_plugin, launch

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import pytorch as pl
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import Callback, LearningRateFinder, ModelCheckpoint, ProgressBar
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
@@ -123,6 +123,11 @@ def with_our_callbacks(
     require(
         options.get("enable_checkpointing") is not False or not of_kind(ModelCheckpoint),
         "There is a ModelCheckpoint, but trainer.enable_checkpointing is false. Drop one of them.",
+    )
+    require(
+        not of_kind(LearningRateFinder),
+        "LearningRateFinder cannot be used: it would leave the run at its last trial's rate. Use "
+        "`lit_sft tune`, which takes the same arguments as `lit_sft fit`.",
     )
     checkpoints = next(iter(of_kind(RunCheckpoint)), None) or RunCheckpoint()
     theirs = [callback for callback in theirs if callback is not checkpoints]

@@ -43,7 +43,7 @@ def test_zero2_then_a_bare_test(cli, job):
     names = [f"predict_{name}" for name in (*ReferenceScores.names, *WordRouge.names)]
     assert scored == {name: results[name] for name in names}
 
-    events = EventAccumulator(str(run), {"scalars": 0}).Reload()
+    events = EventAccumulator(str(run / "tensorboard"), {"scalars": 0}).Reload()
     curves = ("loss", "learning_rate", "grad_norm", "tokens_per_second", "memory_gb")
     curves += ("computed_tokens_per_second",)
     assert {f"train/{name}" for name in curves} < set(events.Tags()["scalars"])

@@ -53,7 +53,7 @@ def know_the_peak():
 def test_mfu_is_logged_beside_the_speed_where_the_peak_is_known(cli, job):
     said = cli("fit", *job(), "--run=run", before=know_the_peak).text
     share = re.search(r"step 6/6 .* tokens/s \([\d,]+ computed\)  MFU (\d+)%", said)[1]
-    curve = EventAccumulator(str(cli.folder / "run")).Reload().Scalars("train/mfu")
+    curve = EventAccumulator(str(cli.folder / "run/tensorboard")).Reload().Scalars("train/mfu")
     assert curve[-1].value > 0
     assert 100 * curve[-1].value == pytest.approx(int(share), abs=0.51)
 

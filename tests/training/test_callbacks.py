@@ -94,7 +94,7 @@ def test_the_runs_tensorboard_keeps_the_stages_apart(python):
     trainer.fit(module, python.data())
     assert "val/loss" in trainer.validate(module, python.data())[0]
     trainer.test(module, python.data())
-    events = EventAccumulator(str(trainer.run.path)).Reload()
+    events = EventAccumulator(str(trainer.run.events_dir)).Reload()
     for section, steps in {
         "test-base": [0],
         "val": [0, 3, 6],

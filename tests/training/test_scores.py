@@ -33,7 +33,7 @@ def test_chosen_metrics_appear_wherever_rouge_does(cli, job):
     assert [own["predict_exact-match"] for own in results["by_source"].values()] == [50, 0]
     assert [line["scores"]["exact-match"] for line in lines] == [100, 0, 0, 0]
     assert [line["scores"]["length"] for line in lines] == [len(line["label"]) for line in lines]
-    events = EventAccumulator(str(cli.folder / "run")).Reload()
+    events = EventAccumulator(str(cli.folder / "run/tensorboard")).Reload()
     assert [(e.step, e.value) for e in events.Scalars("val/exact-match")] == [(3, 25), (6, 25)]
     assert events.Scalars("test/length")[0].value == results["predict_length"]
 

@@ -53,6 +53,17 @@ class RunLayout:
         return self.path / "status.json"
 
     @property
+    def tracking_file(self) -> Path:
+        """The run's id in each experiment tracker."""
+        return self.path / "tracking.json"
+
+    @property
+    def events_dir(self) -> Path:
+        """TensorBoard's HParams tab finds no scores directly in its --logdir, so they are a level
+        down. A run that already has them in its own folder keeps them together there."""
+        return self.path if any(self.path.glob("events.out.*")) else self.path / "tensorboard"
+
+    @property
     def last_checkpoint(self) -> Path:
         """last.ckpt, or the latest step's file if the run keeps no last.ckpt."""
         path = self.checkpoints / "last.ckpt"

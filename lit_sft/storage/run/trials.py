@@ -4,18 +4,20 @@ import shutil
 
 from lit_sft.storage.run.folder import Run
 
+_LOGS = ("tensorboard", "csv", "wandb", "swanlab")  # the loggers' folders
+
 
 def trial_run(run: Run, rate: float) -> Run:
     return Run(run.trials_dir / f"lr-{rate:g}")
 
 
 def discard(trial: Run) -> None:
-    """Delete a loser's weights and settings. Its curves stay, for TensorBoard."""
+    """Delete a loser's weights and settings. What its loggers have written stays."""
     for path in trial.path.glob("*"):
-        if path.is_dir():
-            shutil.rmtree(path)
-        elif not path.name.startswith("events."):
+        if path.is_file():
             path.unlink()
+        elif path.name not in _LOGS:
+            shutil.rmtree(path)
 
 
 def promote(trial: Run, run: Run) -> None:

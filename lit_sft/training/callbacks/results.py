@@ -13,7 +13,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_sft import files
-from lit_sft.console import as_code, log, warn_once
+from lit_sft.console import log, warn_once
+from lit_sft.data.records.record import Record
 from lit_sft.data.sources import GENERAL
 from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.collection import NAMES
@@ -28,15 +29,17 @@ from lit_sft.storage.run.config_file import portable
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.display import EvaluationProgress, log_line
 from lit_sft.training.callbacks.monitors import rouge_for
-from lit_sft.training.callbacks.run_folder import RunLogger, results_name, run_of
+from lit_sft.training.callbacks.run_folder import results_name, run_of
 from lit_sft.training.evaluator import Journal, Prediction, scores_of
 from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import number_of_batches
+from lit_sft.training.loggers import RunLogger, Sample
+from lit_sft.training.loggers.local import as_text
 from lit_sft.training.module import SFTModule
 
 _IN_MEMORY = "memory"  # what results call weights that no file holds
 _MOST_SOURCES = 50  # a field `source` with more values than this does not name corpora
-_EXAMPLES = 5  # for TensorBoard
+_EXAMPLES, _LONGEST_INPUT = 5, 2000  # for the loggers: records, and characters
 _STEPS = ("validation_step", "test_step", "predict_step")
 
 
@@ -275,17 +278,17 @@ class ResultsWriter(Callback, Journal):
     ) -> None:
         step, scores = trainer.global_step, module.evaluation_result.scores
         shown = [prediction for prediction in predictions if not prediction.is_text][:_EXAMPLES]
-        examples = "\n\n".join(
-            f"reference:  {line['label']}\nprediction: {line['predict']}"
-            for line in map(self._line, shown)
-        )
+        samples = [
+            Sample(_last_question(self._samples.record(p.index)), p.reference, p.text)
+            for p in shown
+        ]
         for logger in trainer.loggers:
             if trainer.predicting:  # the module cannot log in this stage
                 logger.log_metrics({f"predict/{name}": v for name, v in scores.items()}, step)
-            if examples and isinstance(logger, TensorBoardLogger):
-                tag = f"{self._split}/predictions"
-                tag = logger.tag(tag) if isinstance(logger, RunLogger) else tag
-                logger.experiment.add_text(tag, as_code(examples), step)
+            if samples and isinstance(logger, RunLogger):
+                logger.log_samples(self._split, samples, step)
+            elif samples and isinstance(logger, TensorBoardLogger):  # the user's own
+                logger.experiment.add_text(f"{self._split}/predictions", as_text(samples), step)
         if module.job.trains:
             log_line(trainer, [f"step {step}", *_main_scores(scores, rouge_for(self._samples))])
 
@@ -307,6 +310,11 @@ class ResultsWriter(Callback, Journal):
                 f"{overlap:,} of the {records:,} records have an input that is also in the "
                 "training data, so the scores may be higher than on new data."
             )
+
+
+def _last_question(record: Record) -> str:
+    text = next((m.content for m in reversed(record.messages) if m.role == "user"), "")
+    return text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]}…"
 
 
 def _rounded(scores: Scores) -> Scores:

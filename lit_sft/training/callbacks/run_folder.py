@@ -1,8 +1,8 @@
-"""Opening the run folder: the folder itself, its locks, its config and its TensorBoard log."""
+"""Opening the run folder: the folder itself, its locks, its config and its loggers."""
 
 import math
 import shlex
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,9 +11,6 @@ from typing import Any
 
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities import rank_zero_only
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from lit_sft.console import log
 from lit_sft.errors import UserError
@@ -23,8 +20,10 @@ from lit_sft.parallel import collectives
 from lit_sft.parsing import plain
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
+from lit_sft.training import loggers
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.lightning_compat import datamodule_of, find_callback
+from lit_sft.training.loggers import LoggedJob, RunLogger
 from lit_sft.training.module import SFTModule
 
 
@@ -33,37 +32,6 @@ def results_name(stage: str, is_tuned: bool) -> str:
     if stage == "fit":
         return "validate"
     return stage if is_tuned else f"{stage}-base"
-
-
-class RunLogger(TensorBoardLogger):
-    """The run's own log. All stages share it, so each but `fit` logs under its folder's name."""
-
-    def __init__(self, run: Run, section: str | None, purge_step: int | None) -> None:
-        super().__init__(
-            run.path, "", "", default_hp_metric=False, purge_step=purge_step, flush_secs=10
-        )
-        self.section = section
-
-    def tag(self, name: str) -> str:
-        section, _, rest = name.partition("/")
-        if self.section and section in ("val", "test", "predict"):
-            return f"{self.section}/{rest}"
-        return name
-
-    @rank_zero_only
-    def log_settings(self, run: Run) -> None:
-        """For the HParams tab. Lightning's method would also fix the tab's columns, to those of
-        whichever run is read first. Left open, the columns are all runs' settings and scores."""
-        settings = config_file.flatten(run.config())
-        shown = {
-            key: value if isinstance(value, int | float) else config_file.as_typed(value)
-            for key, value in settings.items()
-        }
-        summary = hparams_pb(shown, trial_id=str(run.path))
-        self.experiment.file_writer.add_summary(summary)
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        super().log_metrics({self.tag(name): value for name, value in metrics.items()}, step)
 
 
 @dataclass(frozen=True)
@@ -111,15 +79,21 @@ class RunFolder(Callback):
     def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         job = module.job
         self.run = collectives.on_first_rank(trainer.strategy, lambda: self._open(trainer, module))
-        if self.options.get("logger") in (None, True):
-            section = None if job.trains else results_name(job.stage, module.is_tuned)
-            # After a resume, TensorBoard hides the old entries of the steps that are taken again.
-            purge_step = job.checkpoint.step + 1 if job.checkpoint else None
-            trainer.loggers = [RunLogger(self.run, section, purge_step)]
+        if loggers.check_names(option := self.options.get("logger")):
+            if job.trains:
+                step = job.checkpoint.step if job.checkpoint else trainer.global_step
+                logged = LoggedJob(self.run, None, step)
+            else:
+                provenance = module.tuned_weights and module.tuned_weights.provenance
+                section = results_name(job.stage, module.is_tuned)
+                logged = LoggedJob(self.run, section, (provenance and provenance.step) or 0)
+            trainer.loggers = loggers.make_loggers(option, logged)
+            for logger in run_loggers(trainer):
+                collectives.on_first_rank(trainer.strategy, logger.start)
 
     def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
-        if isinstance(trainer.logger, RunLogger):
-            trainer.logger.log_settings(run_of(trainer))
+        for logger in run_loggers(trainer):
+            logger.log_settings()
 
     def _open(self, trainer: pl.Trainer, module: SFTModule) -> Run:
         job, root = module.job, Path(self.options.get("default_root_dir") or "")
@@ -165,6 +139,10 @@ class RunFolder(Callback):
 
 def _class_key(key: str, kind: type, base: type) -> dict[str, str]:
     return {} if kind is base else {key: f"{kind.__module__}.{kind.__qualname__}"}
+
+
+def run_loggers(trainer: pl.Trainer) -> list[RunLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, RunLogger)]
 
 
 def run_folder_of(trainer: pl.Trainer) -> RunFolder:

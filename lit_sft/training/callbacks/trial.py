@@ -43,4 +43,6 @@ class PauseTrial(Callback):
         checkpoints = find_callback(trainer, RunCheckpoint)
         assert checkpoints is not None
         checkpoints.save_if_unsaved(trainer, module)
+        for logger in trainer.loggers:  # or the exception would mark the trial as failed
+            logger.finalize("success")
         raise Paused
