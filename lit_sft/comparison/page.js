@@ -3,6 +3,8 @@
 "use strict";
 
 const PAGE_SIZE = 50;
+const NARROWEST_COLUMN = 170; // pixels
+const CHOICES = ["order", "score", "result", "reverse", "search"];
 const control = (id) => document.getElementById(id);
 const { results, scores, firstScore, records } = JSON.parse(control("data").textContent);
 let shown = [];
@@ -36,25 +38,39 @@ function direction() {
   return higherIsBetter() === false ? -1 : 1;
 }
 
-function holds(record, wanted) {
-  const answers = record.answers.map((answer) => answer?.text ?? "");
-  const texts = [record.reference, ...answers, ...record.fields.map(([, text]) => text)];
-  return texts.some((text) => text.toLowerCase().includes(wanted));
+// A pattern for the text in the search box, or null. Any white space matches any other.
+function searched() {
+  const text = control("search").value.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+");
+  return text ? new RegExp(`(${text})`, "iu") : null;
+}
+
+function holds(record, pattern) {
+  const answers = record.answers.flatMap((answer) => (answer ? [answer.text, answer.reasoning] : []));
+  return [record.reference, ...answers, ...record.parts.map(([, text]) => text)].some((text) => pattern.test(text));
+}
+
+// An element with this text, in which all that the search finds is highlighted.
+function textOf(tag, text) {
+  const pattern = searched();
+  const made = element(tag, "text");
+  for (const [index, piece] of (pattern ? text.split(pattern) : [text]).entries()) {
+    made.append(index % 2 ? element("mark", "", piece) : piece);
+  }
+  return made;
 }
 
 function sort() {
   const order = control("order").value;
   const result = control("result").selectedIndex;
-  const wanted = control("search").value.toLowerCase();
+  const pattern = searched();
   const sign = (control("reverse").checked ? -1 : 1) * (order === "place" ? 1 : direction());
   const valueOf = { score: scoreOf, change: changeOf, place: (record) => record.place }[order];
-  const found = wanted ? records.filter((record) => holds(record, wanted)) : records;
+  const found = pattern ? records.filter((record) => holds(record, pattern)) : records;
   const valued = found.map((record) => ({ record, value: valueOf(record, result) }));
   const ranked = valued.filter(({ value }) => value !== null);
   ranked.sort((a, b) => sign * (a.value - b.value));
   const unranked = valued.filter(({ value }) => value === null);
   shown = [...ranked, ...unranked].map(({ record }) => record);
-  turnTo(0);
 }
 
 function figure(value) {
@@ -66,10 +82,13 @@ function answerCell(record, result) {
   if (!answer) return element("td", "note", "not among its records");
   const cell = element("td", "answer");
   if (answer.reasoning) {
-    const reasoning = element("div", "text", answer.reasoning);
-    cell.append(element("details", "note", element("summary", "", "reasoning"), reasoning));
+    const reasoning = element("details", "note", element("summary", "", "reasoning"), textOf("div", answer.reasoning));
+    reasoning.open = Boolean(reasoning.querySelector("mark"));
+    cell.append(reasoning);
   }
-  cell.append(element("div", "text", answer.text));
+  cell.append(textOf("div", answer.text));
+  if (!answer.text.trim()) cell.append(element("span", "flag", "empty"));
+  if (answer.isCutOff) cell.append(element("span", "flag", "cut off"));
   const score = scoreOf(record, result);
   if (score !== null) cell.append(element("span", "note", `${control("score").value} ${figure(score)} `));
   const change = changeOf(record, result);
@@ -82,29 +101,75 @@ function answerCell(record, result) {
 }
 
 function row(record) {
-  const fields = record.fields.map(([name, text]) => element("div", "", element("span", "note", `${name} `), text));
-  return element(
-    "tr", "",
-    element("td", "note", record.place),
-    element("td", "", element("div", "text", ...fields)),
-    element("td", "", element("div", "text", record.reference)),
-    ...results.map((_, result) => answerCell(record, result)),
-  );
+  const parts = record.parts.map(([name, text]) => element("div", "part", element("span", "note", `${name} `), textOf("span", text)));
+  const toggle = element("button", "toggle");
+  const reference = element("td", "", textOf("div", record.reference));
+  const answers = results.map((_, result) => answerCell(record, result));
+  reference.dataset.name = "reference";
+  answers.forEach((cell, result) => {
+    cell.dataset.name = results[result].name;
+    cell.style.setProperty("--colour", results[result].colour);
+  });
+  const place = element("td", "note", record.place, toggle);
+  const made = element("tr", "", place, element("td", "", element("div", "text", ...parts)), reference, ...answers);
+  toggle.addEventListener("click", () => setOpen(made, !made.classList.contains("open")));
+  setOpen(made, false);
+  return made;
+}
+
+function setOpen(tableRow, isOpen) {
+  tableRow.classList.toggle("open", isOpen);
+  const toggle = tableRow.querySelector(".toggle");
+  toggle.textContent = isOpen ? "less" : "more";
+  toggle.ariaExpanded = isOpen;
+}
+
+// Only a row with a text that is too long for it can be opened. A search opens it to show its find.
+function markLongTexts() {
+  const rows = [...control("predictions").tBodies[0].rows].filter((each) => !each.classList.contains("open"));
+  const texts = rows.map((each) => [...each.querySelectorAll("td > .text")]);
+  const clipped = new Set(texts.flat().filter((text) => text.scrollHeight > text.clientHeight + 1));
+  rows.forEach((each, index) => {
+    for (const text of texts[index]) text.classList.toggle("clipped", clipped.has(text));
+    each.querySelector(".toggle").hidden = !each.querySelector(".clipped");
+    if (each.querySelector(".clipped mark")) setOpen(each, true);
+  });
 }
 
 function turnTo(first) {
   start = first;
   const page = shown.slice(start, start + PAGE_SIZE);
   control("predictions").tBodies[0].replaceChildren(...page.map(row));
+  markLongTexts();
   control("range").textContent = page.length ? `${start + 1}–${start + page.length} of ${shown.length}` : "none";
   control("previous").disabled = start === 0;
   control("next").disabled = start + PAGE_SIZE >= shown.length;
+}
+
+// For what the user does: show the list from its top, and keep the choices for the Back button.
+function show(first) {
+  const isScrolledPast = control("list").getBoundingClientRect().top < 0;
+  turnTo(first);
+  if (isScrolledPast) control("list").scrollIntoView();
+  const values = CHOICES.map((id) => control(id)[stateKey(control(id))]);
+  history.replaceState({ values, start }, "");
+}
+
+function stateKey(input) {
+  return { checkbox: "checked", search: "value" }[input.type] ?? "selectedIndex";
 }
 
 function heading({ name, colour }) {
   const swatch = element("span", "swatch");
   swatch.style.background = colour;
   return element("th", "", swatch, name);
+}
+
+function fitWidth() {
+  const isNarrow = document.body.clientWidth < NARROWEST_COLUMN * (results.length + 2.5);
+  control("predictions").classList.toggle("cards", isNarrow);
+  document.body.style.setProperty("--controls-height", `${control("controls").offsetHeight}px`);
+  markLongTexts();
 }
 
 records.forEach((record, index) => { record.place = index + 1; });
@@ -114,7 +179,16 @@ control("score").append(...scores.map(({ name }) => new Option(name, name, false
 control("result").append(...results.map(({ name }) => new Option(name)));
 control("result").selectedIndex = results.length - 1;
 control("order").querySelector("[value=change]").disabled = results.length < 2;
-for (const id of ["order", "score", "result", "reverse", "search"]) control(id).addEventListener("input", sort);
-control("previous").addEventListener("click", () => turnTo(start - PAGE_SIZE));
-control("next").addEventListener("click", () => turnTo(start + PAGE_SIZE));
+history.state?.values.forEach((value, index) => {
+  const input = control(CHOICES[index]);
+  input[stateKey(input)] = value;
+});
+
+control("controls").addEventListener("submit", (event) => event.preventDefault());
+control("controls").addEventListener("input", () => { sort(); show(0); });
+control("previous").addEventListener("click", () => show(start - PAGE_SIZE));
+control("next").addEventListener("click", () => show(start + PAGE_SIZE));
+addEventListener("resize", fitWidth);
 sort();
+turnTo(history.state?.start < shown.length ? history.state.start : 0);
+fitWidth();

@@ -19,17 +19,18 @@ from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_sft.comparison import table
+from lit_sft.comparison.confusion import Matrix
 from lit_sft.comparison.differences import higher_is_better
+from lit_sft.comparison.records import parts_of, shown
 from lit_sft.comparison.result import Answer
 from lit_sft.comparison.table import Column
 from lit_sft.console import printable
-from lit_sft.data.formats import jsonstream
 from lit_sft.errors import UserError
 from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.names import LOSSES
 from lit_sft.metrics.text import main_rouge
 from lit_sft.storage import checkpoint
-from lit_sft.storage.results import Line, reference_of
+from lit_sft.storage.results import reference_of
 from lit_sft.storage.run.best import BASELINE_KEY, LOSSES_KEY, SCORES_KEY
 from lit_sft.storage.run.folder import Run
 
@@ -48,6 +49,7 @@ def render(columns: Sequence[Column], warnings: Sequence[str]) -> bytes:
         colours=colours,
         warnings=warnings,
         table=table,
+        matrices=list(filter(None, (Matrix.of(column.result) for column in columns))),
         curves=_curves(columns, colours),
         predictions=_predictions(columns, colours),
         style=_asset("page.css"),
@@ -73,21 +75,21 @@ def _curves(columns: Sequence[Column], colours: list[str]) -> str | None:
 
 def _predictions(columns: Sequence[Column], colours: list[str]) -> dict[str, Any]:
     """What page.js shows: every record that any result has."""
-    shown = [(c.result, own) for c, own in zip(columns, colours, strict=True) if c.result.answers]
-    results = [result for result, _ in shown]
+    listed = [(c.result, own) for c, own in zip(columns, colours, strict=True) if c.result.answers]
+    results = [result for result, _ in listed]
     records = {key: answer.fields for result in results for key, answer in result.answers.items()}
     in_lines = {name for r in results for answer in r.answers.values() for name in answer.scores}
     names = [name for name in table.score_names(columns) if name in in_lines]
     last_scores = results[-1].scores if results else {}  # these decide the initial sort order
     added = [name for name in names if name in last_scores and name not in (*NAMES, *LOSSES)]
     return {
-        "results": [{"name": printable(r.name), "colour": colour} for r, colour in shown],
+        "results": [{"name": printable(r.name), "colour": colour} for r, colour in listed],
         "scores": [{"name": n, "higherIsBetter": higher_is_better(n, results)} for n in names],
         "firstScore": added[0] if added else main_rouge(map(reference_of, records.values())),
         "records": [
             {
-                "fields": _fields(fields),
-                "reference": printable(reference_of(fields)),
+                "parts": parts_of(fields),
+                "reference": shown(reference_of(fields)),
                 "answers": [_answer(result.answers.get(key), names) for result in results],
             }
             for key, fields in records.items()
@@ -95,22 +97,13 @@ def _predictions(columns: Sequence[Column], colours: list[str]) -> dict[str, Any
     }
 
 
-def _fields(fields: Line) -> list[tuple[str, str]]:
-    """A record's fields, without the reference, which has its own column."""
-    texts = {name: v if isinstance(v, str) else jsonstream.dumps(v) for name, v in fields.items()}
-    return [
-        (printable(name), printable(text))
-        for name, text in texts.items()
-        if text not in ("", reference_of(fields))
-    ]
-
-
 def _answer(answer: Answer | None, names: list[str]) -> dict[str, Any] | None:
     if answer is None:
         return None
     return {
-        "text": printable(answer.text),
-        "reasoning": printable(answer.reasoning),
+        "text": shown(answer.text),
+        "reasoning": shown(answer.reasoning),
+        "isCutOff": answer.is_cut_off,
         "scores": [answer.scores.get(name) for name in names],
     }
 

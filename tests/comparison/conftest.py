@@ -11,11 +11,13 @@ from lit_sft.metrics.scoring import Scorer
 def write_results(tmp_path, in_tmp_path):
     """Writes a folder of results in the working folder, from pairs and their losses."""
 
-    def write(name, pairs, losses=None, metrics="exact-match"):
+    def write(name, pairs, losses=None, metrics="exact-match", fields=None):
+        """`fields` gives a line's other fields, from its number."""
         scoring = Scorer(make_metrics(metrics), dict(enumerate(pairs)))
         losses = losses or [1.0] * len(pairs)
         lines = [
             {"input": f"about {reference}", "label": reference, "predict": text}
+            | (fields(index) if fields else {})
             | {"scores": scoring.of([index]) | {"loss": losses[index], "tokens": len(reference)}}
             for index, (text, reference) in enumerate(pairs)
         ]
