@@ -7,7 +7,7 @@ import pytest
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from lit_sft.console import as_code, out, print_table
+from lit_sft.console import as_code, log, out, print_table
 from tests import memo
 
 MARKUP = "# a *b* <b>c</b> [red]d[/e] :smile:\n```\n![f](g)"
@@ -23,6 +23,14 @@ def test_so_does_a_table():
     with out.capture() as shown:
         print_table("title", ["\x1b[2J"], [[MARKUP]])
     assert all(line in shown.get() for line in (*MARKUP.splitlines(), r"\x1b[2J"))
+
+
+def test_any_message_of_the_log_and_any_line_is_escaped(logged):
+    log.warning("reading %s", "test-\x1b[31m.jsonl")
+    with out.capture() as shown:
+        out.print("test-\x1b[31m.jsonl")
+    assert logged.messages == [r"reading test-\x1b[31m.jsonl"]
+    assert shown.get().strip() == r"test-\x1b[31m.jsonl"
 
 
 def _warn_as_libraries_do():

@@ -211,7 +211,8 @@ class CLI(LightningCLI):
             super().instantiate_classes()
         except ValueError as error:
             # What a strategy's or a callback's constructor raises comes back only as text.
-            reasons = re.findall(r"^\s+- (?!Expected a|Does not validate)(.+)", str(error), re.M)
+            text = re.sub(r"Problem with given class_path '(.+)':\s+", r"\1: ", str(error))
+            reasons = re.findall(r"^\s+- (?!Expected a|Does not validate)(.+)", text, re.M)
             if not reasons:
                 raise
             raise UserError(reasons[0]) from error

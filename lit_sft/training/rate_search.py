@@ -4,8 +4,8 @@ A *trial* is the beginning of a real run, on that run's own schedule, so the win
 again. The trials go through two *rounds*, and after each they are judged by the validation loss.
 
 Early on, a higher rate is ahead merely because it has moved further. So the leader of the first
-round takes the next lower rate with it into the second, and there the higher of the two must be
-better by more than the noise of the validation records.
+round meets a lower rate in the second: the lowest that it has not clearly beaten, or else the next
+one down. There the higher of the two wins only if it is clearly better.
 """
 
 import math
@@ -92,7 +92,7 @@ class RateSearch:
         return None
 
     def losers(self) -> list[Trial]:
-        """The trials that can no longer win, whatever the others will score."""
+        """The trials whose weights need not be kept. Should one be wanted again, it starts anew."""
         measured = [trial for trial in self.trials if trial.rounds or trial.has_diverged]
         left = self._in_round(1) if self.next_trial() else [self.winner()]
         if len(measured) < len(self.trials):  # a later trial may yet need the one below it
@@ -111,10 +111,15 @@ class RateSearch:
 
     def _in_round(self, round_: int) -> list[Trial]:
         stable = [trial for trial in self.trials if not trial.has_diverged]
-        if round_ == 0 or not stable:
+        if round_ == 0:
             return stable
-        leader = stable.index(min(stable, key=lambda trial: trial.loss(0)))
-        return stable[max(leader - 1, 0) :][:2]
+        measured = [trial for trial in stable if trial.rounds]
+        leader = min(measured, key=lambda trial: trial.loss(0), default=None)
+        if leader is None or leader is measured[0]:
+            return measured[:2]
+        lower = measured[: measured.index(leader)]
+        close = (each for each in lower if not _is_clearly_lower(leader.rounds[0], each.rounds[0]))
+        return [next(close, lower[-1]), leader]
 
 
 def _is_clearly_lower(losses: RecordLosses, others: RecordLosses) -> bool:

@@ -1,5 +1,6 @@
 """The `model.*` settings, checked, and constructor arguments in a form that files can hold."""
 
+import copy
 import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self, TypeVar, get_args
@@ -137,4 +138,7 @@ def keep_hparams_plain(owner: HyperparametersMixin) -> None:
                 "store. Give it again to load_from_checkpoint."
             )
     owner.hparams.clear()
-    owner.save_hyperparameters(kept)
+    owner.hparams.update(kept)
+    # Loggers read this copy. Another `save_hyperparameters` would set it too, but it compares its
+    # argument with each of the constructor's, and a DataFrame refuses that.
+    owner._hparams_initial = copy.deepcopy(owner.hparams)  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ from jsonargparse import auto_cli
 
 from lit_sft.console import set_up_logging
 from scripts.benchmark.defaults import defaults, objectives
+from scripts.benchmark.everyday import forgetting, tuning
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import lengths, longest, memory
 from scripts.benchmark.operations import operations
@@ -37,6 +38,8 @@ if __name__ == "__main__":
             comparing,
             defaults,
             objectives,
+            tuning,
+            forgetting,
         ],
         as_positional=False,
     )

@@ -107,9 +107,9 @@ def defaults(
     """
     root = Path(folder) / f"{task}-{records}-{Path(model).name}"
     train, test = TASKS[task]()
-    arguments = [f"--model.name_or_path={model}", *_write(root, train[:records], test)]
+    arguments = [f"--model.name_or_path={model}", *write_splits(root, train[:records], test)]
     settings = ["", *filter(str.strip, others.split(";"))]
-    runs = [_fit_and_test(root, arguments, f"{shared} {own}") for own in settings]
+    runs = [fit_and_test(root, arguments, f"{shared} {own}") for own in settings]
     if len(runs) > 1:
         dispatch(["compare", *runs])
 
@@ -137,16 +137,19 @@ def objectives(
     root = Path(folder) / f"{task}-{sft_records}-{pairs}-{Path(model).name}"
     train, test = TASKS[task]()
     name = f"--model.name_or_path={model}"
-    as_pairs = _write(
+    as_pairs = write_splits(
         root / "pairs", with_wrong_answers(train[sft_records:][:pairs]), with_wrong_answers(test)
     )
     # Tested on the same pairs as the others, so that `compare` can set them side by side
     scored_as = ["--config=dpo", as_pairs[-1]]
-    sft = _fit_and_test(
-        root / "sft", [name, *_write(root / "sft", train[:sft_records], test)], shared, scored_as
+    sft = fit_and_test(
+        root / "sft",
+        [name, *write_splits(root / "sft", train[:sft_records], test)],
+        shared,
+        scored_as,
     )
     arguments = [name, f"--model.adapter={sft}/adapter", *as_pairs]
-    tuned = [_fit_and_test(root / "pairs", arguments, f"{shared} {own}") for own in runs.split(";")]
+    tuned = [fit_and_test(root / "pairs", arguments, f"{shared} {own}") for own in runs.split(";")]
     dispatch(["compare", sft, *tuned])
 
 
@@ -167,7 +170,7 @@ def with_wrong_answers(rows: Rows) -> Rows:
     return pairs
 
 
-def _write(folder: Path, train: Rows, test: Rows) -> list[str]:
+def write_splits(folder: Path, train: Rows, test: Rows) -> list[str]:
     """Returns the arguments that name the two files."""
     folder.mkdir(parents=True, exist_ok=True)
     arguments = []
@@ -178,7 +181,7 @@ def _write(folder: Path, train: Rows, test: Rows) -> list[str]:
     return arguments
 
 
-def _fit_and_test(
+def fit_and_test(
     folder: Path, arguments: list[str], settings: str, for_test: Sequence[str] = ()
 ) -> str:
     """Returns the run, which is named after its `settings`."""

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 from unittest.mock import patch
 
 import datasets
@@ -220,3 +221,32 @@ def test_a_data_set_that_was_fetched_needs_no_network(mirror):
     with patch.object(constants, "HF_HUB_OFFLINE", True):
         assert found(entry) == "main/train.jsonl"
     assert asked == []
+
+
+def test_a_plain_name_with_a_revision_and_splits_as_datasets_writes_them(mirror, in_tmp_path):
+    write(mirror[0], TWO_SUBSETS, subsets("main", "socratic"))
+    write(mirror[0].with_name("data@v2"), shards("train", "validation", "test"))
+    assert found({"path": "owner/data", "subset": "main"}) == "main/train.jsonl"
+    assert found("owner/data@v2") == shards("train")
+    joined = {"path": "owner/data", "revision": "v2", "split": "validation+train"}
+    assert (found(joined), beside(joined, "val")) == (shards("validation", "train"), "")
+    (first,) = parse_sources(joined | {"split": "train[:7]"}, "train", {})
+    assert (first.path, first.split, first.max_samples) == (ADDRESS, "train", 7)
+    with pytest.raises(UserError, match="only one split's first records"):
+        found(joined | {"split": "train[10%:]"})
+
+    mirror[1].clear()
+    write(Path("owner/local"), "records.jsonl")
+    assert found("owner/local") == "records.jsonl"
+    for mistyped in ("owner/data", "ownr/records.jsonl"):
+        with pytest.raises(UserError, match="does not exist"):
+            found(mistyped)
+    assert mirror[1] == []
+
+
+def test_a_hub_that_was_down_is_asked_again(mirror):
+    write(mirror[0], "records.jsonl")
+    down = patch.object(client, "repo_info", side_effect=ConnectionError("no route"))
+    with down, pytest.raises(UserError, match="does not answer"):
+        found(ADDRESS)
+    assert found(ADDRESS) == "records.jsonl"

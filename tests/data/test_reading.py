@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import tracemalloc
+import zipfile
 from datetime import date
 from functools import partial
 
@@ -305,6 +306,29 @@ def test_the_work_on_a_bad_line_does_not_grow_with_the_file(tmp_path, monkeypatc
     reader = RecordReader(skip_bad=True)
     assert len(read(tmp_path, '{"instruction": oops}\n' * 5000 + GOOD, reader=reader)) == 1
     assert (reader.findings.skipped, max(sizes)) == (5000, 1024)
+
+
+def with_sheet_edited(old, new):
+    edited = io.BytesIO()
+    original = zipfile.ZipFile(io.BytesIO(workbook({"Sheet": [["input", "output"], ["a", "b"]]})))
+    with zipfile.ZipFile(edited, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in original.namelist():
+            archive.writestr(name, original.read(name).replace(old, new))
+    return edited.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: gzip.compress(b"\n" * 10**7) * 200, "over 16,000,000 bytes of blank lines"),
+        (lambda: with_sheet_edited(b'<row r="2"', b'<row r="2000000000"'), "after row 1,048,576"),
+        (lambda: with_sheet_edited(b"<sheetData>", b"<sheetData>" + b" " * 6 * 10**7), "unpacks"),
+    ],
+    ids=["blank lines", "a far row", "a large sheet"],
+)
+def test_a_small_file_that_would_take_minutes_is_refused(tmp_path, make, words):
+    with pytest.raises(UserError, match=words):
+        read(tmp_path, make())
 
 
 def test_an_array_is_not_held_in_memory(tmp_path):

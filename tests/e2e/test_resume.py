@@ -1,7 +1,9 @@
 """Stopping a run in every way, and going on."""
 
+import re
 import shlex
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from lit_sft.storage import checkpoint
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import tiny
 from tests.cases import spare
-from tests.e2e.faults import callback, kill_while_writing
+from tests.e2e.faults import callback, kill_while_writing, limit_file_size
 
 EVERY_STEP = ("--run", "run", "--checkpoint.every_n_train_steps", 1)
 RESUME = ("fit", "--run", "run", "--ckpt_path", "last", "--trainer.callbacks", "null")
@@ -170,6 +172,19 @@ def test_a_full_disk(cli, job):
     assert "Free some space" in message
     assert last(cli).step == 1
     assert not list(cli.folder.glob("run/**/*.tmp"))
+
+
+@pytest.mark.parametrize(
+    ("size", "words"), [(1.5, "cannot be resumed"), (0.5, "Nothing was saved")]
+)
+def test_a_disk_that_fills_in_a_full_runs_first_save(cli, job, models, size, words):
+    """`size` is the largest file that fits, as a share of the model's. A checkpoint takes 3."""
+    weights = Path(models["llama"], "model.safetensors").stat().st_size
+    fit = ("fit", "--config=full", *job("llama"), "--trainer.max_steps=1", "--run=run")
+    message = cli.fails(*fit, before=partial(limit_file_size, int(size * weights)))
+    assert words in message
+    advised = re.search(r"lit_sft (fit .*)", message)
+    cli(*shlex.split(advised[1]) if advised else fit)
 
 
 def test_a_dead_rank(cli, job):

@@ -1,5 +1,7 @@
 """Settings reach the stage that they were meant for, as they were typed."""
 
+import re
+
 import pytest
 import yaml
 
@@ -114,9 +116,43 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_lists_its_options(command, capsys):
+def test_each_commands_help_fits_a_screen_and_names_real_options(command, capsys):
+    dispatch([command, "--run=x", "--help"])
+    short = capsys.readouterr().out
+    assert len(short.splitlines()) <= 30
+    assert max(map(len, short.splitlines())) <= 100
     with pytest.raises(SystemExit, match="0"):
-        dispatch([command, "--help"])
-    shown = capsys.readouterr().out
-    assert f"usage: lit_sft {command}" in shown
-    assert "\n  --" in shown
+        dispatch([command, "--help_all"])
+    entire = capsys.readouterr().out
+    assert f"usage: lit_sft {command}" in entire
+    named, real = (set(re.findall(r"--[\w.]*\w", text)) for text in (short, entire))
+    assert named - real == {"--help_all"}
+
+
+def test_help_imports_nothing_slow(cli):
+    result = cli.shell("python", "-X", "importtime", "-m", "lit_sft", "fit", "--help")
+    assert "Example:" in result.out
+    assert " torch" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "right"),
+    [
+        ("fit --model.learnig_rate 1", "model.learning_rate"),
+        ("fit --learning-rate 1", "model.learning_rate"),
+        ("tune --lr 1", "model.learning_rate"),
+        ("fit --model.max_length 9", "data.max_length"),
+        ("fit --epochs 9", "trainer.max_epochs"),
+        ("fit --config {data:{trian:a}}", "data.train"),
+        ("export --out x --fromat gguf", "format"),
+        ("compare a --htlm b", "html"),
+    ],
+)
+def test_a_mistyped_key_suggests_the_right_one(cli, arguments, right):
+    words = [word.replace(":", ": ") for word in arguments.split()]
+    assert f"Did you mean {right}?" in cli.refuses(*words)
+
+
+def test_a_config_that_is_nested_too_deeply(cli):
+    (cli.folder / "deep.yaml").write_text(f"data:\n  train: {'[' * 3000}{']' * 3000}\n")
+    assert "line 2: it is nested more than 64 levels" in cli.refuses("check", "--config=deep.yaml")

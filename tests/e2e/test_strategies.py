@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from lit_sft.cli.parser import CLI
+from lit_sft.errors import UserError
 from tests import tiny
 from tests.cases import spare
 from tests.e2e.faults import callback
+from tests.python_job import PythonJob
 
 # Both recipes take three steps. Each strategy also has a test in which a second epoch follows.
 ONE_EPOCH, TWO_EPOCHS = "--trainer.max_epochs=1", "--trainer.max_epochs=2"
@@ -62,6 +65,38 @@ def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
         assert [line["input"] for line in cli.predictions("run/test")] == [
             row["input"] for row in wanted
         ]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "finetuning"),
+    [
+        *((strategy, "lora") for strategy in ("ddp", "zero3", "pp")),
+        *((strategy, "full") for strategy in ("fsdp", "tp")),
+        *(spare(strategy, "lora") for strategy in ("zero2", "fsdp", "tp")),
+        *(spare(strategy, "full") for strategy in ("ddp", "zero2", "zero3", "pp")),
+    ],
+)
+def test_the_same_forgetting(cli, alone, files, strategy, finetuning):
+    one = alone("13b", *SGD, *["--config=full"] * (finetuning == "full"))
+    shutil.copytree(one.folder / "run", cli.folder / "run")
+    scores = []
+    for ranks, options in ((1, []), (2, ["--config", strategy])):
+        cli("test", "--run=run", f"--data.forgetting={files['test']}", *options, ranks=ranks)
+        results = cli.json("run/test/predict_results.json")
+        scores.append([results[f"predict_forgetting-{name}"] for name in ("kl", "loss-change")])
+        assert_same_scores(cli, one, "test")
+    assert scores[0][0] > 1e-4
+    assert scores[1] == pytest.approx(scores[0], abs=1e-5)
+
+
+def fit_on_a_sample_of_its_own(python):
+    rows = tiny.records(19, seed=int(os.environ["RANK"]))
+    with pytest.raises(UserError, match=r"different records in data\.train.*a seed"):
+        python.ours(devices=2).fit(python.module(), python.data(train=rows))
+
+
+def test_processes_with_different_records_are_refused(cli, models, files):
+    cli.call(fit_on_a_sample_of_its_own, PythonJob(models["13b"], files), ranks=2)
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,13 @@ import random
 import shutil
 import zipfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from peft import LoraConfig
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 
 from lit_sft import SFTModule, UserError
 from lit_sft.cli.score import score
@@ -113,6 +114,21 @@ def test_checkpoints_get_checksums_even_where_a_program_has_turned_them_off(pyth
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_config.json"])
 def test_an_adapter(run, name):
     assert refusals(run.adapter_dir / name, opened, 150) > 75
+
+
+def test_an_adapter_that_is_replaced_while_it_is_read_is_not_damaged(python):
+    for steps in (1, 2):
+        python.fit(run=f"run-{steps}", max_steps=steps, limit_val_batches=0)
+    first, second = (Path(f"run-{steps}/adapter/adapter_model.safetensors") for steps in (1, 2))
+    wanted = read_adapter("run-1/adapter").digest()
+
+    def save_meanwhile(content):
+        second.replace(first)
+        return load(content)
+
+    with patch("lit_sft.models.pretrained.files.load_safetensors", save_meanwhile):
+        assert read_adapter("run-1/adapter").digest() == wanted
+    assert read_adapter("run-1/adapter").provenance.step == 2
 
 
 def test_an_adapter_may_be_changed_on_purpose(run):

@@ -45,6 +45,10 @@ class _SendHidden(_Stub):
 
 
 class _ReceiveResult(_Stub):
+    def __init__(self, lm: CausalLM, mesh: DeviceMesh) -> None:
+        super().__init__(lm, mesh)
+        self.chunk_rows, self.transform = lm.head.chunk_rows, lm.head.transform  # for `Answers`
+
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
             return self.broadcast(hidden.new_empty(*hidden.shape[:-1], self.config.vocab_size))
