@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
@@ -80,17 +79,19 @@ def link(source: Path, path: Path) -> None:
 @contextmanager
 def each_atomic(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder for a library's files, then move each to `folder` atomically."""
+    scratch = folder / ".files.tmp"  # on the same disk, so a message names the one that is full
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed job may have left it
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # It is in `folder`, so that a full disk is the one that the message names.
-        with TemporaryDirectory(prefix=".", dir=folder) as scratch:
-            yield Path(scratch)
-            for path in Path(scratch).iterdir():
-                link(path, folder / path.name)
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in scratch.iterdir():
+            link(path, folder / path.name)
     except OSError as error:
-        if error.errno not in DISK_FULL and folder.is_dir() and os.access(folder, os.W_OK):
+        if scratch.is_dir() and error.errno not in DISK_FULL:
             raise  # it comes from reading another file
         raise CannotWrite(folder, error) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_json(path: Path, value: Any, among_writers: bool = False) -> None:

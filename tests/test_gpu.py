@@ -120,14 +120,17 @@ def test_decoding_replays_cuda_graphs(models, name, dtype):
         ("qwen2_moe", ["--model.lora.targets=all"]),
     ],
 )
-def test_a_run_is_trained_tested_exported_and_asked(on_gpu, cli, job, models, model, options):
+def test_a_run_is_trained_tested_exported_and_asked(
+    on_gpu, cli, job, models, files, model, options
+):
     path = models.get(model) or families.make(model, cli.folder / "model")
     on_gpu("fit", *job(), "--model.name_or_path", path, *options, "--run=run")
     results = cli.json("run/train_results.json")
     assert results["steps"] == 6
     assert results["val/loss"] < results["val_loss_before"]
-    on_gpu("test", "--run=run")
+    on_gpu("test", "--run=run", f"--data.forgetting={files['val']}")
     assert len(cli.lines("run/test")) == 7
+    assert 0 < cli.json("run/test/predict_results.json")["predict_forgetting-kl"] < 10
     on_gpu("export", "--run=run", "--out=exported")
     assistant = Assistant("run")
     assert assistant.generate("rain", choices=["yes", "no"], num_beams=1) in ("yes", "no")

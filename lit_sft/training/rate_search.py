@@ -15,9 +15,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from lit_sft import files
-from lit_sft.errors import require
-from lit_sft.parsing import plain, read_json
+from lit_sft import checksums, files
+from lit_sft.errors import UserError, require
+from lit_sft.parsing import plain
 from lit_sft.training.job import Job
 
 _FACTORS = (0.25, 0.5, 1, 2, 4)
@@ -69,11 +69,12 @@ class RateSearch:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        stored = read_json(path)
+        if (stored := checksums.verified(path.read_bytes())) is None:
+            raise UserError(f"{path} is damaged. Restore it, or tune again in a new run.")
         return cls(stored["job"], stored["steps"], [Trial(**each) for each in stored["trials"]])
 
     def write(self, path: Path) -> None:
-        files.write_json(path, asdict(self))
+        files.write_json(path, checksums.with_checksum(asdict(self)))
 
     def check_matches(self, other: "RateSearch") -> None:
         changed = [key for key, value in other.job.items() if self.job.get(key) != value]

@@ -25,6 +25,7 @@ from lit_sft.storage import reference as reference_files
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.storage.run.model import RunModel
+from lit_sft.training.rate_search import RateSearch, Trial
 from tests.python_job import PythonJob
 
 
@@ -180,6 +181,19 @@ def test_the_references_logprobs(dpo):
         for name in ("checkpoints", "adapter"):  # as after a kill before the first save
             shutil.rmtree(Path("dpo", name))
         torch.testing.assert_close(logprobs(ckpt_path="last"), intact, atol=1e-4, rtol=0)
+
+
+def test_a_copy_of_records_that_were_given_in_memory(python):
+    data = python.data(train=[{"prompt": "rain", "completion": "noon"}] * 3)
+    python.ours(run="run", max_steps=1).fit(python.module(), data)
+    (path,) = Path("run/records").iterdir()
+    assert refusals(path, lambda: python.data(train=path).setup("fit"), 10) == 11
+
+
+def test_an_unfinished_search_for_the_learning_rate(tmp_path):
+    path = tmp_path / "search.json"
+    RateSearch({}, [2, 5], [Trial(0.1, [[(1.5, 2)]]), Trial(0.2)]).write(path)
+    assert refusals(path, lambda: RateSearch.read(path), 50) > 40
 
 
 def test_the_config(run, logged):

@@ -11,7 +11,7 @@ from lit_sft.checksums import file_sha256
 from lit_sft.console import log
 from lit_sft.data.reader import Position, RecordReader
 from lit_sft.data.records.record import BadRecord, Record
-from lit_sft.data.sources import Source
+from lit_sft.data.sources import Source, copy_name, is_copy
 from lit_sft.data.tokenize.cache import Notes, Samples, cached
 from lit_sft.data.tokenize.encoder import Encode, Encoder
 from lit_sft.data.tokenize.rows import Row, encode_all
@@ -71,6 +71,12 @@ class SplitBuilder:
             return self._rows(name, encode, split_reader.read(sources), split_reader, notes, size)
 
         digests = list(map(file_sha256, files))
+        for file, digest in zip(files, digests, strict=True):
+            require(
+                not is_copy(file) or file.name == copy_name(digest),
+                f"{file} is damaged: it has changed since it was written. Give the records again, "
+                "or if you changed it on purpose, give it another name.",
+            )
         settings = [  # the file names are included because the cached warnings quote them
             (source.max_samples, source.columns, source.instruction, [f.name for f in source.files])
             for source in sources

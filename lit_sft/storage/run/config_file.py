@@ -139,7 +139,7 @@ def _self_contained(config: dict[str, Any], run: RunLayout) -> dict[str, Any]:
         if not (is_copy(path) and Path(path).is_file()):
             return absolute(resolve(path))
         kept = run.records_dir / Path(path).name
-        if not kept.exists():  # its name follows from its content
+        if not (kept.exists() and kept.samefile(path)):
             files.link(Path(path), kept)
         return _IN_RUN + kept.relative_to(run.path).as_posix()
 
