@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,7 +25,7 @@ from lit_sft.training import preflight
 from lit_sft.training.callbacks.run_folder import RunFolder, run_of
 from lit_sft.training.callbacks.trial import Paused, PauseTrial
 from lit_sft.training.optim import Diverged
-from lit_sft.training.rate_search import RateSearch, RecordLosses, Trial
+from lit_sft.training.rate_search import RateSearch, Trial
 
 RESULTS, PLOT = "tune_results.json", "tune.png"
 
@@ -119,15 +118,15 @@ class _Tuning:
         run.make_latest()
 
     def _take_through_round(self, trial: Trial) -> None:
-        cli, step = self._cli, self._search.steps[len(trial.rounds)]
+        cli, step = self._cli, self._search.steps[len(trial.losses)]
         log.info(f"\nTrying the learning rate {trial.rate:g}, up to step {step}.")
         # In a new run's first trial, the other processes learn the folder from the first one.
         folder = trials.trial_run(self._run, trial.rate) if self._run else None
         if self._is_first and folder and not folder.last_checkpoint.exists():
             shutil.rmtree(folder.path, ignore_errors=True)  # a kill may have left half a save
 
-        def record(losses: RecordLosses) -> None:
-            trial.rounds.append(losses)
+        def record(loss: float) -> None:
+            trial.losses.append(loss)
             collectives.on_first_rank(cli.trainer.strategy, self._save)
 
         cli.rebuild(folder, trial.rate, [PauseTrial(step, record)])
@@ -188,8 +187,7 @@ def _without_repeated_messages() -> Iterator[None]:
 
 def _describe(search: RateSearch, winner: Trial) -> dict[str, Any]:
     def losses(trial: Trial) -> list[float | None]:
-        values = map(trial.loss, range(len(search.steps)))
-        return [round(value, 6) if math.isfinite(value) else None for value in values]
+        return [*trial.losses, *[None] * (len(search.steps) - len(trial.losses))]
 
     return {
         "learning_rate": winner.rate,
@@ -206,7 +204,7 @@ def _print_trials(results: dict[str, Any], run: Run) -> None:
     rows = [
         [
             f"{rate:g}",
-            *("" if loss is None else f"{loss:.4f}" for loss in trial["val_loss"]),
+            *("" if loss is None else f"{loss:#.4g}" for loss in trial["val_loss"]),
             "chosen" if rate == chosen else "diverged" if trial["diverged"] else "stopped",
         ]
         for rate, trial in zip(rates, results["trials"], strict=True)

@@ -3,17 +3,15 @@
 A *trial* is the beginning of a real run, on that run's own schedule, so the winner need not start
 again. The trials go through two *rounds*, and after each they are judged by the validation loss.
 
-Early on, a higher rate is ahead merely because it has moved further. So the leader of the first
-round meets a lower rate in the second: the lowest that it has not clearly beaten, or else the next
-one down. There the higher of the two wins only if it is clearly better.
+Early on, a higher rate is ahead merely because it has moved further. So the first round only narrows
+the field, and the rate below its leader always goes on.
 """
 
 import math
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
-
-import numpy as np
 
 from lit_sft import checksums, files
 from lit_sft.errors import UserError, require
@@ -21,24 +19,16 @@ from lit_sft.parsing import plain
 from lit_sft.training.job import Job
 
 _FACTORS = (0.25, 0.5, 1, 2, 4)
-_ROUNDS = (0.15, 0.5)  # where each ends, as a share of the run's steps
+_ROUNDS = (0.15, 0.4)  # where each ends, as a share of the run's steps
+_FINALISTS = 3
 _FEWEST_STEPS = 10
-
-RecordLosses = list[tuple[float, int]]  # for each validation record, a sum and its weight
 
 
 @dataclass
 class Trial:
     rate: float
-    rounds: list[RecordLosses] = field(default_factory=list)  # for each that it has finished
+    losses: list[float] = field(default_factory=list)  # after each round that it has finished
     has_diverged: bool = False
-
-    def loss(self, round_: int) -> float:
-        """The validation loss after a round. It is infinite for a trial that did not get there."""
-        if self.has_diverged or round_ >= len(self.rounds):
-            return math.inf
-        totals, weights = np.transpose(self.rounds[round_])
-        return float(totals.sum() / weights.sum())
 
 
 @dataclass
@@ -86,47 +76,30 @@ class RateSearch:
 
     def next_trial(self) -> Trial | None:
         """The trial to take through its next round. None once the winner is known."""
-        for round_ in range(len(self.steps)):
-            for trial in self._in_round(round_):
-                if len(trial.rounds) <= round_:
-                    return trial
-        return None
+        new = (trial for trial in self.trials if not (trial.losses or trial.has_diverged))
+        unfinished = (trial for trial in self._finalists() if len(trial.losses) < len(self.steps))
+        return next(chain(new, unfinished), None)
 
     def losers(self) -> list[Trial]:
         """The trials whose weights need not be kept. Should one be wanted again, it starts anew."""
-        measured = [trial for trial in self.trials if trial.rounds or trial.has_diverged]
-        left = self._in_round(1) if self.next_trial() else [self.winner()]
-        if len(measured) < len(self.trials):  # a later trial may yet need the one below it
-            left = [*left, measured[-1]] if measured else left
-        return [trial for trial in measured if trial not in left]
+        finalists, tried = self._finalists(), [t for t in self.trials if t.losses or t.has_diverged]
+        if len(tried) < len(self.trials):  # the next rate may lead, and take this one with it
+            finalists += tried[-1:]
+        kept = finalists if self.next_trial() else [self.winner()]
+        return [trial for trial in tried if trial not in kept]
 
     def winner(self) -> Trial:
-        finalists = self._in_round(1)
         require(
-            finalists,
+            finalists := self._finalists(),
             f"Training has diverged at every learning rate, down to {self.trials[0].rate:g}. Give "
             "a much lower --model.learning_rate to search around, or check the model's weights.",
         )
-        lower, higher = finalists[0], finalists[-1]
-        return higher if _is_clearly_lower(higher.rounds[1], lower.rounds[1]) else lower
+        return min(finalists, key=lambda trial: trial.losses[-1])
 
-    def _in_round(self, round_: int) -> list[Trial]:
-        stable = [trial for trial in self.trials if not trial.has_diverged]
-        if round_ == 0:
-            return stable
-        measured = [trial for trial in stable if trial.rounds]
-        leader = min(measured, key=lambda trial: trial.loss(0), default=None)
-        if leader is None or leader is measured[0]:
-            return measured[:2]
-        lower = measured[: measured.index(leader)]
-        close = (each for each in lower if not _is_clearly_lower(leader.rounds[0], each.rounds[0]))
-        return [next(close, lower[-1]), leader]
-
-
-def _is_clearly_lower(losses: RecordLosses, others: RecordLosses) -> bool:
-    """By more than the standard error of the difference, with the records paired."""
-    (totals, weights), (other_totals, _) = np.transpose(losses), np.transpose(others)
-    differences = totals - other_totals
-    mean = differences.sum() / weights.sum()
-    error = math.sqrt(((differences - mean * weights) ** 2).sum()) / weights.sum()
-    return bool(mean < -error)
+    def _finalists(self) -> list[Trial]:
+        """The first round's leader, the rate below it, and the best of the others."""
+        stable = [trial for trial in self.trials if trial.losses and not trial.has_diverged]
+        ranked = sorted(stable, key=lambda trial: trial.losses[0])
+        below = [trial for trial in stable if trial.rate < ranked[0].rate][-1:]
+        chosen = [*below, *(trial for trial in ranked if trial not in below)][:_FINALISTS]
+        return [trial for trial in stable if trial in chosen]

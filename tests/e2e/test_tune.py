@@ -38,8 +38,8 @@ def test_the_winner_is_the_run_that_fit_gives_at_its_rate(tuned, job):
     results = cli.json("run/tune_results.json")
     trials, rate = results["trials"], results["learning_rate"]
     assert [trial["learning_rate"] for trial in trials] == [0.0005, 0.001, 0.002, 0.004, 0.008]
-    assert [sum(t["val_loss"][n] is not None for t in trials) for n in (0, 1)] == [5, 2]
-    assert (results["steps"], said.out.count("stopped"), said.out.count("chosen")) == ([2, 6], 4, 1)
+    assert [sum(t["val_loss"][n] is not None for t in trials) for n in (0, 1)] == [5, 3]
+    assert (results["steps"], said.out.count("stopped"), said.out.count("chosen")) == ([2, 5], 4, 1)
     assert (cli.folder / "run/tune.png").read_bytes().startswith(b"\x89PNG")
     assert {path.name for path in cli.folder.glob("run/trials/*/*")} == {"tensorboard"}
 
@@ -72,7 +72,7 @@ def test_a_killed_search_resumes_on_two_processes(cli, job, tuned):
     )
 
     said = cli(*RESUME, "--trainer.callbacks=[]", "--trainer.devices=2", ranks=2).text
-    assert said.count("Trying the learning rate") == 2
+    assert said.count("Trying the learning rate") == 3
     assert tiny.distance(cli.adapter(path), tuned[0].adapter("run")) < 1e-5
     run = states(cli)[path]
     assert (run["state"], run["step"], run["monitor"]) == ("finished", 12, "val/word-rouge-l")

@@ -192,7 +192,7 @@ def test_a_copy_of_records_that_were_given_in_memory(python):
 
 def test_an_unfinished_search_for_the_learning_rate(tmp_path):
     path = tmp_path / "search.json"
-    RateSearch({}, [2, 5], [Trial(0.1, [[(1.5, 2)]]), Trial(0.2)]).write(path)
+    RateSearch({}, [2, 5], [Trial(0.1, [1.5]), Trial(0.2)]).write(path)
     assert refusals(path, lambda: RateSearch.read(path), 50) > 40
 
 

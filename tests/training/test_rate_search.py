@@ -1,6 +1,5 @@
 """Which trials go on, and which wins, given their validation losses."""
 
-import numpy as np
 import pytest
 
 from lit_sft.errors import UserError
@@ -9,40 +8,39 @@ from lit_sft.training.rate_search import RateSearch, Trial
 DIVERGES = None
 
 
-def search(first, second, noise=0.0):
+def search(first, second):
     """The losses after each round are by rate. Returns the search, and its second round's rates."""
-    found, draw, finalists = RateSearch({}, [3, 10], list(map(Trial, first))), np.random, []
-    draw.seed(0)
+    found, finalists = RateSearch({}, [3, 10], list(map(Trial, first))), []
+    discarded = set()
     while trial := found.next_trial():
-        finalists += [trial.rate] * len(trial.rounds)
-        assert trial not in found.losers() or DIVERGES in second.values()
-        loss = (second if trial.rounds else first)[trial.rate]
-        if loss is DIVERGES:
-            trial.has_diverged = True
-            continue
-        scatter = draw.normal(0, 1, 100) * noise
-        trial.rounds.append([(loss + value, 1) for value in scatter - scatter.mean()])
+        finalists += [trial.rate] * len(trial.losses)
+        assert trial.rate not in discarded or DIVERGES in second.values()
+        loss = (second if trial.losses else first)[trial.rate]
+        trial.has_diverged = loss is DIVERGES
+        trial.losses += [] if loss is DIVERGES else [loss]
+        if found.next_trial():
+            discarded |= {loser.rate for loser in found.losers()}
     return found, finalists
 
 
-EARLY = {1: 2.0, 2: 1.5, 4: 1.02, 8: 1.01, 16: 1.0}
+EARLY = {1: 2.0, 2: 1.5, 4: 1.2, 8: 1.1, 16: 1.0}
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "noise", "finalists", "winner"),
+    ("first", "second", "winner"),
     [
-        (EARLY, {8: 0.5, 16: 0.6}, 0, [8, 16], 8),
-        (EARLY, {8: 0.5, 16: 0.49}, 0, [8, 16], 16),
-        (EARLY, {4: 0.5, 16: 0.49}, 0.5, [4, 16], 4),  # both leads are within the noise
-        (EARLY, {4: 0.5, 16: 0.3}, 0.5, [4, 16], 16),
-        ({1: 1.0, 2: 1.5, 4: 2.0}, {1: 0.9, 2: 0.5}, 0, [1, 2], 2),
-        ({1: 1.0, 2: DIVERGES, 4: DIVERGES}, {1: 0.9}, 0, [1], 1),
-        (EARLY, {4: 0.5, 8: 0.6, 16: DIVERGES}, 0, [8, 16, 4], 4),
+        (EARLY, {4: 0.5, 8: 0.6, 16: 0.7}, 4),
+        (EARLY, {4: 0.7, 8: 0.6, 16: 0.5}, 16),
+        ({1: 2.7, 2: 0.62, 4: 0.2, 8: 0.35, 16: 0.6}, {2: 0.5, 4: 0.5, 8: 0.6}, 2),
+        ({1: 1.0, 2: 1.1, 4: 1.2, 8: 3.0, 16: 0.9}, {1: 0.5, 8: 0.4, 16: 0.6}, 8),
+        ({1: 1.0, 2: 1.5, 4: 2.0, 8: 3.0}, {1: 0.9, 2: 0.5, 4: 0.6}, 2),
+        ({1: 1.0, 2: DIVERGES, 4: DIVERGES}, {1: 0.9}, 1),
+        (EARLY, {4: 0.5, 8: 0.6, 16: DIVERGES, 2: 0.7}, 4),
     ],
 )
-def test_a_higher_rate_must_earn_its_win(first, second, noise, finalists, winner):
-    found, tried = search(first, second, noise)
-    assert (tried, found.winner().rate) == (finalists, winner)
+def test_the_leader_meets_the_rate_below_it_and_the_best_of_the_others(first, second, winner):
+    found, finalists = search(first, second)
+    assert (finalists, found.winner().rate) == (list(second), winner)
     assert [trial.rate for trial in found.losers()] == [rate for rate in first if rate != winner]
 
 

@@ -14,7 +14,6 @@ from lit_sft.training.callbacks.display import log_line
 from lit_sft.training.lightning_compat import find_callback, validation_batches
 from lit_sft.training.module import SFTModule
 from lit_sft.training.optim import Diverged
-from lit_sft.training.rate_search import RecordLosses
 
 
 class Paused(Exception):
@@ -22,9 +21,9 @@ class Paused(Exception):
 
 
 class PauseTrial(Callback):
-    """Once `step` steps are taken: give the validation losses to `record`, save, and pause."""
+    """Once `step` steps are taken: give the validation loss to `record`, save, and pause."""
 
-    def __init__(self, step: int, record: Callable[[RecordLosses], None]) -> None:
+    def __init__(self, step: int, record: Callable[[float], None]) -> None:
         self._step, self._record = step, record
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: SFTModule, *_: Any) -> None:
@@ -39,7 +38,7 @@ class PauseTrial(Callback):
         if not math.isfinite(loss):
             raise Diverged(f"The validation loss is {loss} at step {self._step}.")
         log_line(trainer, [f"step {self._step}", f"val loss {loss:.4f}"])
-        self._record([(record.total, record.weight) for record in records])
+        self._record(loss)
         checkpoints = find_callback(trainer, RunCheckpoint)
         assert checkpoints is not None
         checkpoints.save_if_unsaved(trainer, module)
