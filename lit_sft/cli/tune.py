@@ -224,16 +224,15 @@ def _print_trials(results: dict[str, Any], run: Run) -> None:
 def _plot(results: dict[str, Any]) -> bytes:
     from matplotlib.figure import Figure  # imported late, as it takes a third of a second
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(results["steps"]), sharex=True)  # their losses differ in scale
     rates = [trial["learning_rate"] for trial in results["trials"]]
-    for round_, step in enumerate(results["steps"]):
-        losses = [trial["val_loss"][round_] for trial in results["trials"]]
-        axes.plot(rates, losses, "o-", label=f"after step {step}")
-    axes.axvline(results["learning_rate"], color="gray", linestyle=":", label="chosen")
-    axes.set(xscale="log", xlabel="learning rate", ylabel="validation loss")
-    axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
-    axes.minorticks_off()
+    for round_, (axes, step) in enumerate(zip(panels, results["steps"], strict=True)):
+        axes.plot(rates, [trial["val_loss"][round_] for trial in results["trials"]], "o-")
+        axes.axvline(results["learning_rate"], color="gray", linestyle=":", label="chosen")
+        axes.set(title=f"validation loss after step {step}", xscale="log", xlabel="learning rate")
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+        axes.minorticks_off()
     axes.legend()
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130)

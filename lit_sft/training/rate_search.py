@@ -3,8 +3,8 @@
 A *trial* is the beginning of a real run, on that run's own schedule, so the winner need not start
 again. The trials go through two *rounds*, and after each they are judged by the validation loss.
 
-Early on, a higher rate is ahead merely because it has moved further. So the first round only narrows
-the field, and the rate below its leader always goes on.
+Early on, a higher rate is ahead merely because it has moved further. So the first round only
+narrows the field, and the rate below its leader always goes on.
 """
 
 import math
