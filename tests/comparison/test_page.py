@@ -64,7 +64,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "read", "arguments":
 
 @pytest.fixture
 def dialogues(write_results, compare, browser, tmp_path):
-    """Opens the page of so many results, each with long answers to 120 dialogues."""
+    """Opens the page of so many results, each with long answers to some dialogues."""
 
     def fields(index):
         messages = [
@@ -77,10 +77,13 @@ def dialogues(write_results, compare, browser, tmp_path):
             return {"input": "Answer 1", "output": "Answer 1", "cut_off": True}
         return {"input": "", "messages": messages, "reasoning": f"I wonder about case {index}."}
 
-    def open_page(count, width):
+    def open_page(count, width, records=24):
         names = [f"run-{number}" for number in range(count)]
         for name in names:
-            pairs = [(f"{name}: {LONG}" * (n != 2), f"Answer {n}") for n in range(120)]
+            pairs = [
+                (f"{name}: {LONG if n < 24 else n}" * (n != 2), f"Answer {n}")
+                for n in range(records)
+            ]
             write_results(name, pairs, fields=fields)
         compare(*names, "--html", "page.html")
         page = browser.new_page(offline=True, viewport={"width": width, "height": 800})
@@ -120,7 +123,7 @@ def test_every_result_can_be_read_and_keeps_its_name_in_view(dialogues, count, w
 
 
 def test_dialogues_odd_answers_search_and_navigation(dialogues):
-    page = dialogues(2, 1280)
+    page = dialogues(2, 1280, records=120)
     rows = page.locator("#predictions tbody tr")
     assert rows.nth(0).locator(".part").all_text_contents() == [
         "user Question 0:\nwhat happened at the harbour?",

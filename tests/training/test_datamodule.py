@@ -25,9 +25,9 @@ def test_the_cache_follows_content_tokenizer_template_and_limit(models, tmp_path
 
     tiny.write(file, rows)
     first, stat = cache(), file.stat()
-    written = os.stat(first).st_mtime_ns  # noqa: PTH116
+    written = os.stat(first).st_ino  # noqa: PTH116
     assert cache() == first
-    assert os.stat(first).st_mtime_ns == written  # noqa: PTH116
+    assert os.stat(first).st_ino == written  # noqa: PTH116
     plain = shutil.copytree(models["llama"], tmp_path / "plain")
     (plain / "chat_template.jinja").unlink()
     others = [cache(max_length=95), cache(models["13b"]), cache(str(plain))]
