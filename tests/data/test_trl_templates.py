@@ -185,6 +185,7 @@ def outcomes(name):
     stops = [index for token, index in tokenizer.get_vocab().items() if token in AFTER_A_CALL]
     chat_format = ChatFormat(tokenizer, tokenizer.chat_template, stops)
     check_reading_calls(chat_format, name)
+    check_incremental_prompts(chat_format.template)
     return {case: check_the_rule(chat_format, row) for case, row in CASES.items()}
 
 
@@ -209,12 +210,8 @@ def long_dialogue(questions, calls, reasons):
     return tiny.record({"messages": messages, "tools": CASES["a tool call"]["tools"]})
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_prompts_of_a_long_dialogue_are_those_of_full_renderings(name):
-    tokenizer = tokenizer_for((FOLDER / f"{name}.jinja").read_text("utf-8"))
-    if not has_a_place_for(tokenizer, CASES["a single turn"]):
-        pytest.skip("it takes no plain text")
-    template = ChatFormat(tokenizer, tokenizer.chat_template).template
+def check_incremental_prompts(template):
+    """A long dialogue's prompts are built from each other, and must equal full renderings."""
     for reasons in (lambda _: False, lambda number: number % 3 == 0):
         record = long_dialogue(2, 2, reasons)
         answers = [(n, message) for n, message in enumerate(record.messages) if message.learned]

@@ -71,9 +71,9 @@ def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
     ("strategy", "finetuning"),
     [
         *((strategy, "lora") for strategy in ("ddp", "zero3", "pp")),
-        *((strategy, "full") for strategy in ("fsdp", "tp")),
+        ("fsdp", "full"),
         *(spare(strategy, "lora") for strategy in ("zero2", "fsdp", "tp")),
-        *(spare(strategy, "full") for strategy in ("ddp", "zero2", "zero3", "pp")),
+        *(spare(strategy, "full") for strategy in ("ddp", "zero2", "zero3", "tp", "pp")),
     ],
 )
 def test_the_same_forgetting(cli, alone, files, strategy, finetuning):

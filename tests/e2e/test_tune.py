@@ -7,6 +7,7 @@ import pytest
 from lightning.pytorch.callbacks import Callback
 
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.faults import callback
 from tests.launching import ROOT, Launcher, until
 
@@ -78,9 +79,13 @@ def test_a_killed_search_resumes_on_two_processes(cli, job, tuned):
     assert (run["state"], run["step"], run["monitor"]) == ("finished", 12, "val/word-rouge-l")
 
 
-def test_sharded_processes_search_alike_and_pass_over_a_rate_that_diverges(cli, job, tuned):
+@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 1), spare("zero3", 2), spare("fsdp", 2)])
+def test_any_strategy_searches_alike_and_passes_over_a_rate_that_diverges(
+    cli, job, tuned, strategy, ranks
+):
     fails = (f"--trainer.callbacks+={__name__}.FailsAbove", "--trainer.callbacks.rate=0.005")
-    cli("tune", "--config=zero3", *job(), *LONGER, *fails, "--trainer.devices=2", ranks=2)
+    spread = ["--config", strategy, f"--trainer.devices={ranks}"] * (ranks > 1)
+    cli("tune", *spread, *job(), *LONGER, *fails, ranks=ranks)
     (path,) = states(cli)
     *stable, highest = cli.json(f"{path}/tune_results.json")["trials"]
     assert highest == {"learning_rate": 0.008, "val_loss": [None, None], "diverged": True}
