@@ -129,7 +129,9 @@ def test_an_adapter_that_is_replaced_while_it_is_read_is_not_damaged(python):
 
     with patch("lit_sft.models.pretrained.files.load_safetensors", save_meanwhile):
         assert read_adapter("run-1/adapter").digest() == wanted
-    assert read_adapter("run-1/adapter").provenance.step == 2
+    adapter = read_adapter("run-1/adapter")
+    assert adapter.provenance.step == 2
+    assert list(adapter.tensors) == sorted(adapter.tensors)
 
 
 def test_an_adapter_may_be_changed_on_purpose(run):

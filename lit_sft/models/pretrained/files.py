@@ -130,7 +130,7 @@ def read_at_once(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         if path.suffix != ".safetensors":
             return _load_bin(path), {}
         content = path.read_bytes()
-        tensors = load_safetensors(content)
+        tensors = dict(sorted(load_safetensors(content).items()))  # they come in a random order
         header = content[8 : 8 + int.from_bytes(content[:8], "little")]
         return tensors, json.loads(header).get("__metadata__") or {}
 
