@@ -167,7 +167,7 @@ function heading({ name, colour }) {
 
 function fitWidth() {
   const isNarrow = document.body.clientWidth < NARROWEST_COLUMN * (results.length + 2.5);
-  control("predictions").classList.toggle("cards", isNarrow);
+  control("predictions").classList.toggle("stacked", isNarrow);
   document.body.style.setProperty("--controls-height", `${control("controls").offsetHeight}px`);
   markLongTexts();
 }

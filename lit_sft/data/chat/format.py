@@ -157,9 +157,8 @@ def _prompts(template: ChatTemplate, record: Record, targets: list[_Target]) -> 
     carry over into the last prompt, which is compared with its full rendering.
     """
     if len(targets) > _FEW_ANSWERS:
-        with suppress(
-            UnsupportedByTemplate
-        ):  # it may refuse an excerpt, and take the entire record
+        # A template may refuse an excerpt, and still take the entire record.
+        with suppress(UnsupportedByTemplate):
             ((count, last),) = deque(enumerate(_incrementally(template, record, targets), 1), 1)
             if count == len(targets) and last == _render_prompt(template, record, targets[-1]):
                 return _incrementally(template, record, targets)

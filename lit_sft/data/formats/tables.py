@@ -18,7 +18,7 @@ IsHeader = Callable[[Sequence[str]], bool]
 
 _HEADER_WITHIN = 10  # lines; a title may come before the header
 _LAST_ROW = 1_048_576  # of a sheet, in Excel
-# A workbook may unpack to this many bytes, or to this many times its size. Real ones stay under 30.
+# A workbook may unpack to this many bytes, or to this many times its size.
 _ANY_UNPACKED, _MOST_COMPRESSED = 50_000_000, 200
 _SEPARATORS = "\t,;|"
 _COLUMN_NAME = re.compile(r'"?\w[\w -]{0,19}"?')

@@ -15,7 +15,7 @@ from lit_sft.parsing import read_json
 from lit_sft.storage import locks
 from lit_sft.storage.run.layout import LOGS, RunLayout, started_here
 
-# libyaml's loader is ten times as fast, which counts for hundreds of runs.
+# libyaml's loader is faster than PyYAML's own, which counts for hundreds of runs.
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

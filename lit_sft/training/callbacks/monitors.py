@@ -62,7 +62,7 @@ def natural_mode(monitor: str, trial: Scorer | None) -> str:
     for name in (monitor.removeprefix("val/"), without_source(monitor)):
         if name in stated:
             return "max" if stated[name] else "min"
-    return "min" if is_loss(monitor) or name == CUT_OFF else "max"
+    return "min" if is_loss(monitor) or without_source(monitor) == CUT_OFF else "max"
 
 
 def require_logged(key: str, monitor: str, logged: list[str]) -> None:
