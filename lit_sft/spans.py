@@ -19,6 +19,7 @@ class Spans:
     key_offsets: Tensor
     key_index: Tensor  # [keys], each key's index among the pack's tokens
     key_positions: Tensor  # [keys], from 0 in each span
+    parents: list[int]  # for each span, the token before its first query, or -1 if there is none
     gathers: bool  # False if the keys are simply the pack's tokens, in order
 
     @classmethod
@@ -33,6 +34,10 @@ class Spans:
             key_offsets=_offsets(key_lengths),
             key_index=key_index,
             key_positions=torch.cat([torch.arange(length) for length in key_lengths]),
+            parents=[
+                int(path[-own - 1]) if own < len(path) else -1
+                for path, own in zip(paths, query_lengths, strict=True)
+            ],
             gathers=not torch.equal(key_index, torch.arange(tokens)),
         )
 

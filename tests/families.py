@@ -1,5 +1,7 @@
 """A tiny model of each family, with random weights, as transformers saves it."""
 
+import copy
+
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -32,16 +34,32 @@ _GEMMA4_EXPERTS = {
 }
 _QWEN3_5 = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    **{"linear_num_key_heads": 2, "linear_key_head_dim": 8},
-    **{"linear_num_value_heads": 2, "linear_value_head_dim": 8},
+    **{"head_dim": 16, "linear_num_key_heads": 2, "linear_key_head_dim": 8},
+    **{"linear_num_value_heads": 4, "linear_value_head_dim": 12},
     "rms_norm_eps": 0.01,  # or its narrow heads would magnify rounding a hundredfold
 }
-_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+_GROUPED_EXPERTS = {
+    **{"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    **{"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5},
+}
+_LATENT = {
+    **{"q_lora_rank": 16, "kv_lora_rank": 12, "num_key_value_heads": 4, "head_dim": 4},
+    **{"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8},
+}
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
+_MINISTRAL3 = {"rope_parameters": _YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.5}}
+_GRANITE = {"logits_scaling": 4.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
+SHORT_LENGTH = 40  # between the lengths of the records
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 3, "long_factor": [3.0] * 3}
+_PHI4_MINI = {"partial_rotary_factor": 0.75, "original_max_position_embeddings": SHORT_LENGTH}
 
 # By `model_type`, and after a hyphen a variant of it. Each has its changes to the usual config.
 PACKED = {
     "cohere": {"logit_scale": 0.5},
     "cohere2": _MIXED | {"logit_scale": 0.5},
+    "deepseek_v3": _GROUPED_EXPERTS
+    | _LATENT
+    | {"rope_parameters": _YARN | {"mscale_all_dim": 1.0}},
     "gemma": {},
     "gemma2": _GEMMA3 | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5},
     "gemma3": _GEMMA3,
@@ -50,29 +68,39 @@ PACKED = {
     "gemma4_text": _GEMMA4 | _GEMMA4_EXPERTS,
     "gemma4_unified": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
+    "glm": {},
+    "glm4": {},
+    "glm4_moe": _GROUPED_EXPERTS | {"use_qk_norm": True},
     "gpt2": {},
     "gpt_neox": {},
-    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "gpt_oss": _MIXED
+    | {"num_local_experts": 5, "num_experts_per_tok": 2, "rope_parameters": _YARN},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | {"num_local_experts": 5},
     "llama": {},
     "llama-biased": {"hidden_act": "gelu", "attention_bias": True, "mlp_bias": True},
+    "llama-dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+    "ministral": _MIXED,
+    "ministral3": _MINISTRAL3,
+    "mistral3": _MINISTRAL3 | {"model_type": "ministral3"},
     "mistral": {"sliding_window": WINDOW},
-    "mixtral": {"sliding_window": WINDOW, "num_local_experts": 5},
+    "mixtral": {"sliding_window": WINDOW, "num_local_experts": 5, "num_experts_per_tok": 2},
     "olmo2": {},
+    "olmo3": _MIXED,
     "phi3": {"sliding_window": WINDOW},
+    "phi3-longrope": _PHI4_MINI | {"rope_parameters": _LONG_ROPE},
     "qwen2": _QWEN_MIXED,
     "qwen2_moe": _QWEN_MIXED | _SHARED,
     "qwen3": _QWEN_MIXED,
     "qwen3_moe": _EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True},
-    "smollm3": {"no_rope_layer_interval": 2},
-}
-UNPACKED = {
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5 | _SHARED,
     "qwen3_5_moe_text": _QWEN3_5 | _SHARED,
-    # A length between those of the records, at which the rotation changes
-    "phi3-longrope": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 40},
-    # Two of the families that lit_sft knows nothing of
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+# Two of the families that lit_sft knows nothing of
+UNPACKED = {
     "opt": {"word_embed_proj_dim": 16, "ffn_dim": 64},
     "mamba": {"state_size": 4},
 }
@@ -84,14 +112,16 @@ _ENCODERS = {
     "gemma3": _LAYER | {"image_size": 28, "patch_size": 14},
     "gemma4": _LAYER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
+    "mistral3": _LAYER
+    | {"model_type": "pixtral", "head_dim": 8, "image_size": 28, "patch_size": 14},
     "qwen3_5": _QWEN_ENCODER | {"patch_size": 2},
     "qwen3_5_moe": _QWEN_ENCODER | {"patch_size": 2},
 }
 
 
-def make(name, folder):
+def make(name, folder, **changes):
     kind = name.partition("-")[0]
-    text = tiny.sizes(kind) | (PACKED | UNPACKED)[name]
+    text = tiny.sizes(kind) | copy.deepcopy((PACKED | UNPACKED)[name]) | changes
     torch.manual_seed(0)
     if kind in _ENCODERS:
         config = AutoConfig.for_model(
@@ -102,7 +132,10 @@ def make(name, folder):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **text))
     with torch.no_grad():
         for key, weight in model.state_dict().items():
-            if weight.dim() == 1:  # norms and biases start at values that would hide a bug
+            if key.endswith("A_log"):  # a slow decay, under which a leaking memory would show
+                weight.uniform_(-4, -1)
+            elif weight.dim() == 1 or key.endswith("_bias"):
+                # Norms and biases start at values that would hide a bug.
                 weight += 0.1 * torch.randn_like(weight)
             elif key.endswith(("mlp.gate.weight", "router.proj.weight")):
                 # Two of the first four always score above 0, so the fifth never gets a token.
@@ -126,6 +159,7 @@ def pretrained(path):
 def model_parallel(name):
     """The strategies of that kind which take the model."""
     family = FAMILIES.get(name.partition("-")[0])
-    if name in UNPACKED or not family.own_layers:
+    if not (family and family.own_layers):
         return ()
-    return ("pp",) if name in ("mixtral", "qwen2_moe", "qwen3_moe") else ("tp", "pp")
+    has_experts_or_states = "num_experts_per_tok" in PACKED[name] or name.startswith("qwen3_5")
+    return ("pp",) if has_experts_or_states else ("tp", "pp")

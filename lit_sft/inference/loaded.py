@@ -36,8 +36,7 @@ class LoadedModel:
         self.lm = lm = _load(origin, self.device, dtype)
 
         self.context = context_length(lm.config)
-        sizes = anatomy.sizes_of(lm.model)
-        token_bytes = len(lm.layers) * 2 * sizes.key_heads * sizes.head_width * lm.dtype.itemsize
+        token_bytes = anatomy.CacheSize.of(lm).token_bytes
         spare = USABLE * free_memory(self.device, processes=1)
         self.capacity = Capacity.within(spare, token_bytes, self.device.type == "cuda", rows)
 

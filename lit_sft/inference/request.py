@@ -62,6 +62,7 @@ class Request:
     prompt_scores: list[ScoredToken] = field(default_factory=list)  # of those tokens too
     finish_reason: FinishReason | None = None
     has_stop_token: bool = False
+    was_scored_apart: bool = False  # whether its labelled tokens have had a pass of their own
 
     @property
     def prompt(self) -> list[int]:
@@ -76,13 +77,18 @@ class Request:
     def max_length(self) -> int:
         return self.sample.prompt_length + self.max_tokens
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether a further prefill of this request needs no scores of its labelled tokens."""
+        return bool(self.tokens) or self.was_scored_apart
+
     def cancel(self) -> None:
         """Any thread may call this. The engine drops the request at its next step."""
         self.finish_reason = self.finish_reason or "cancelled"
 
     def forget_unfinished_scores(self) -> None:
         """Call this before each attempt to prefill the prompt."""
-        if not self.tokens:
+        if not self.is_scored:
             self.losses, self.prompt_scores = torch.zeros(0), []
 
     def add_token(self, token: int, score: ScoredToken | None = None) -> None:

@@ -296,17 +296,21 @@ class BudgetPlanner:
 
     @property
     def _row_tokens(self) -> int:
+        return self._cache_tokens_for(self.workload.max_length)
+
+    def _cache_tokens_for(self, prompt_length: int) -> int:
         generation = self.workload.generation
-        return generation.num_beams * (self.workload.max_length + generation.token_limit)
+        tokens = prompt_length + generation.token_limit + self.shape.cache.state_tokens
+        return generation.num_beams * tokens
 
     def _generation_capacity(self, gathered: int) -> Capacity:
-        workload, generation = self.workload, self.workload.generation
+        workload = self.workload
         spare = self._spare_bytes - gathered
         rows = None if workload.micro_batch_size == "auto" else workload.micro_batch_size
         fitting = Capacity.within(spare, cache_bytes(self.shape, self.dims), self.on_gpu, rows)
         # The engine runs at least one record, so the capacity must cover the longest one.
         longest = workload.longest or workload.max_length
-        least = generation.num_beams * (longest + generation.token_limit)
+        least = self._cache_tokens_for(longest)
         cache_tokens = max(least, min(fitting.cache_tokens, fitting.rows * self._row_tokens))
         pass_tokens = max(longest, min(fitting.pass_tokens, cache_tokens))
         capacity = Capacity(fitting.rows, cache_tokens, pass_tokens)

@@ -9,6 +9,7 @@ from torch import nn
 
 from lit_sft.memory.tracing import Trace
 from lit_sft.models import anatomy
+from lit_sft.models.anatomy import CacheSize
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import quantization
 from lit_sft.models.nn.recompute import Recompute
@@ -31,6 +32,8 @@ class ModelShape:
     key_width: int = 0
     quantized: int = 0
     unpacked: bool = False  # whether each sequence needs a row of its own
+    short_length: int | None = None  # longer sequences get another rotation
+    cache: CacheSize = CacheSize(1)  # noqa: RUF009  (CacheSize is frozen)
     can_tile_mlp: bool = False
     added: int = 0  # trained parameters that are not part of the base model
     trained_in_layers: int = 0  # trained base parameters in the layers
@@ -57,6 +60,8 @@ class ModelShape:
             key_width=sizes.key_heads * sizes.head_width,
             quantized=quantization.size(lm.layers) if lm.quantization else 0,
             unpacked=bool(lm.why_unpacked),
+            short_length=lm.short_length,
+            cache=CacheSize.of(lm),
             can_tile_mlp=lm.can_tile_mlp,
             added=sum(parameter.numel() for parameter in added),
             trained_in_layers=sum(
@@ -189,8 +194,8 @@ def _activations(
 
 def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
     """The bytes of one token's keys and values in the KV cache."""
-    layers = math.ceil(shape.layers / dims.pipeline)
-    return layers * 2 * shape.key_width * shape.width / dims.tensor
+    share_of_layers = math.ceil(shape.layers / dims.pipeline) / shape.layers
+    return share_of_layers * shape.cache.token_bytes / dims.tensor
 
 
 def unsharded_bytes(shape: ModelShape) -> int:

@@ -53,7 +53,9 @@ class PackShape:
             # Distinct dropout keys keep the sequences from merging.
             keys = torch.tensor([0] * prefix + [number + 1] * own, dtype=torch.int32).numpy()
             samples.append((Sample(ids, labels, len(ids) - answers), keys))
-        result = pack(*zip(*samples, strict=True))
+        sequences, dropout_keys = zip(*samples, strict=True)
+        # A rotation takes the same memory whether it is the long or the short one.
+        result = pack(sequences, dropout_keys, is_long=[False] * len(samples))
         return result.padded(math.ceil(len(result.ids) / token_multiple) * token_multiple)
 
 

@@ -111,6 +111,8 @@ class _TracedModel:
     def __init__(self, lm: CausalLM, dims: ParallelDims, tracer: Tracer) -> None:
         candidates = lm.kernels.candidates(anatomy.ops_of(lm), tracer.device, lm.dtype)
         self._versions = tracer.versions or {op: best for op, (best, *_) in candidates.items()}
+        if "delta_rule" in self._versions:  # flash-linear-attention cannot run on placeholders
+            self._versions = self._versions | {"delta_rule": "plain"}
         self._device, self._token_multiple = tracer.device, dims.tensor if dims.sequence else 1
         self.lm = replica.as_on_one_device(lm, dims)
         self._counter = MemoryCounter()
@@ -199,7 +201,7 @@ class _FewBlocks(Attention):
     ) -> Tensor:
         if end - start <= BLOCK:
             return super().attend_block(query, key, value, spec, start, end)
-        if spec.softcap:  # such blocks save only their inputs
+        if spec.needs_scores:  # such blocks save only their inputs
             return query.clone()
         return sdpa(query, key, value, None, AttentionSpec(spec.scale))
 

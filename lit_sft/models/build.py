@@ -19,11 +19,12 @@ from lit_sft.lazy import LazyTensors, Tensors, in_fp32
 from lit_sft.models import anatomy
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM, ModelParts
-from lit_sft.models.families import family_of, why_unpacked
+from lit_sft.models.families import family_of, short_length, why_unpacked
 from lit_sft.models.nn import decoder, moe, quantization, recompute
 from lit_sft.models.nn.head import Head
 from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.nn.recompute import Offload, Recompute
+from lit_sft.models.nn.rotary import RotaryByLength
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.models.pretrained import multimodal
 from lit_sft.models.pretrained.loader import Loader, build_empty, materialize
@@ -145,8 +146,11 @@ def _build_frozen(
     encoders = multimodal.drop_encoders(model)
     moe.install(model, kernels)
     _check_second_embedding(model.config.get_text_config(), vocabulary)
+    layers_owner = multimodal.decoder_of(model)
     if packed and family and family.own_layers:
-        decoder.install(multimodal.decoder_of(model), family, kernels, context)
+        decoder.install(layers_owner, family, kernels, context)
+    if packed and (length := short_length(config)):
+        layers_owner.rotary_emb = RotaryByLength(layers_owner.rotary_emb, length, context)
     return ModelParts(model, Loader(spec.source, model, vocabulary), kernels, context, encoders)
 
 
@@ -237,7 +241,7 @@ def skip_unread_tokens(lm: CausalLM) -> None:
     if lm.skips_unread and lm.has_own_layers:
         last.is_last = True
     elif lm.skips_unread:
-        last.mlp = decoder.LastMLP(last.mlp, lm.context)
+        setattr(last, lm.mlp_name, decoder.LastMLP(getattr(last, lm.mlp_name), lm.context))
 
 
 def set_recompute(
@@ -247,4 +251,4 @@ def set_recompute(
     tiles = tiles if lm.can_tile_mlp else 1
     # A prefill's tiles depend on its length, so ranks would make different numbers of calls.
     tiles_prefill = lm.can_tile_mlp and not lm.calls_are_collective
-    recompute.apply(lm.layers, mode, lm.context, offload, tiles, tiles_prefill)
+    recompute.apply(lm.layers, lm.mlp_name, mode, lm.context, offload, tiles, tiles_prefill)

@@ -1,5 +1,6 @@
 """A causal language model's forward passes over a pack. `build.py` creates the model."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_sft.data.batches.packing import Pack
-from lit_sft.models.families import can_be_padded, family_of, why_unpacked
+from lit_sft.data.batches.packing import Pack, long_ones, pack
+from lit_sft.data.sample import Sample
+from lit_sft.models.families import can_be_padded, family_of, short_length, why_unpacked
 from lit_sft.models.nn.attention import AttentionBackend, PackedBackend, PromptCache
 from lit_sft.models.nn.decoder import DecoderLayer, layers_of
 from lit_sft.models.nn.head import Answers, Head
 from lit_sft.models.nn.lora import AdapterCopies, LoraLinear
 from lit_sft.models.nn.quantization import Quantization
+from lit_sft.models.nn.recurrent import GatedDeltaNet
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.models.pretrained.loader import Loader
 from lit_sft.models.trained import TuningConfig, finetuning_of
@@ -55,7 +58,11 @@ class CausalLM(nn.Module):
         self.why_unpacked = why_unpacked(config)
         self.can_be_padded = can_be_padded(model)
         self.has_own_layers = isinstance(self.layers[0], DecoderLayer)
-        self.can_tile_mlp = family_of(config) is not None  # known MLPs treat each token separately
+        self.is_recurrent = any(isinstance(module, GatedDeltaNet) for module in model.modules())
+        self.short_length = None if self.why_unpacked else short_length(config)  # see nn/rotary.py
+        family = family_of(config)
+        self.can_tile_mlp = family is not None  # known MLPs treat each token separately
+        self.mlp_name = family.mlp if family else "mlp"
         # A strategy may change these two before the model is loaded.
         self.skips_unread = not self.why_unpacked  # see `build.skip_unread_tokens`
         self.calls_are_collective = False  # whether calling a module gathers its weights
@@ -87,6 +94,11 @@ class CausalLM(nn.Module):
     @property
     def layers(self) -> nn.ModuleList:
         return layers_of(self.model)
+
+    def pack(self, samples: Sequence[Sample]) -> Pack:
+        """The samples as a pack in which this model computes each as it would alone."""
+        lengths = (len(sample.inputs) for sample in samples)
+        return pack(samples, is_long=long_ones(lengths, self.short_length))
 
     def forward(self, pack: Pack) -> Tensor:
         """The cross-entropy of each answer token."""
@@ -147,7 +159,12 @@ class CausalLM(nn.Module):
             inputs = {"input_ids": pack.ids[None]}
         else:  # from the previous pipeline stage
             inputs = {"inputs_embeds": inputs_embeds}
-        with self.context.using(pack.dropout_keys if self.training else None, read_at):
+        may_be_long = self.short_length and pack.paths.size(1) > self.short_length
+        assert pack.is_long is not None or not may_be_long, "Make the pack with `CausalLM.pack`."
+        with (
+            self.context.using(pack.dropout_keys if self.training else None, read_at),
+            self.context.with_rotation(pack.is_long),
+        ):
             return self.decode(pack.positions[None], backend, **inputs).squeeze(0)
 
     def _unpacked_answers(self, pack: Pack) -> Answers:

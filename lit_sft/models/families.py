@@ -5,7 +5,7 @@ runs on that forward pass, a sequence at a time.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -38,10 +38,13 @@ class LogitTransform:
 class Family:
     """What lit_sft must know about a family. In every known family, the head has no bias."""
 
-    packs: bool = True  # whether only attention mixes tokens
     own_layers: bool = False  # whether nn/decoder.py can replace its decoder layer
     norm_offset: float = 0  # what its norms add to their weight
     one_window: bool = False  # whether the config's sliding window applies to every layer
+    half_rotary_tables: bool = False  # whether its cos and sin hold each angle once, not twice
+    mlp: str = "mlp"  # the name of a layer's MLP
+    # What an MoE's router returns first: logits for a softmax or for a sigmoid, or probabilities
+    router_output: Literal["softmax", "sigmoid", "probabilities"] = "softmax"
     # The keys of its config that change the attention scores, and the logits
     score_softcap: str | None = None
     logit_factor: str | None = None
@@ -57,12 +60,15 @@ class Family:
 
 
 _SOFTCAP = "final_logit_softcapping"
+_GEMMA4 = Family(router_output="probabilities", logit_softcap=_SOFTCAP)
+_QWEN3_5 = Family(own_layers=True, norm_offset=1)
 
 # By `model_type`. A multimodal model that is listed here is run as its language model alone.
 FAMILIES = {
     "baichuan": Family(own_layers=True),
     "cohere": Family(logit_factor="logit_scale"),
     "cohere2": Family(logit_factor="logit_scale"),
+    "deepseek_v3": Family(router_output="sigmoid"),
     "gemma": Family(),
     "gemma2": Family(
         own_layers=True,
@@ -72,26 +78,34 @@ FAMILIES = {
     ),
     "gemma3": Family(own_layers=True, norm_offset=1),  # multimodal, and ignores the soft cap
     "gemma3_text": Family(own_layers=True, norm_offset=1, logit_softcap=_SOFTCAP),
-    "gemma4": Family(logit_softcap=_SOFTCAP),
-    "gemma4_text": Family(logit_softcap=_SOFTCAP),
-    "gemma4_unified": Family(logit_softcap=_SOFTCAP),
-    "gemma4_unified_text": Family(logit_softcap=_SOFTCAP),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "glm": Family(),
+    "glm4": Family(),
+    "glm4_moe": Family(router_output="sigmoid"),
     "gpt2": Family(),
     "gpt_neox": Family(),
+    "gpt_oss": Family(own_layers=True, half_rotary_tables=True),
     "granite": Family(logit_divisor="logits_scaling"),
+    "granitemoe": Family(mlp="block_sparse_moe", logit_divisor="logits_scaling"),
     "llama": Family(own_layers=True),
+    "ministral": Family(own_layers=True),
+    "ministral3": Family(),
     "mistral": Family(own_layers=True, one_window=True),
     "mixtral": Family(own_layers=True, one_window=True),
     "olmo2": Family(),
+    "olmo3": Family(),
     "phi3": Family(),
     "qwen2": Family(own_layers=True),
     "qwen2_moe": Family(own_layers=True),
     "qwen3": Family(own_layers=True),
     "qwen3_moe": Family(own_layers=True),
-    "qwen3_5": Family(packs=False),
-    "qwen3_5_text": Family(packs=False),
-    "qwen3_5_moe": Family(packs=False),
-    "qwen3_5_moe_text": Family(packs=False),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
     "smollm3": Family(own_layers=True),
 }
 
@@ -116,18 +130,17 @@ def overflows_in_fp16(config: Any) -> bool:
 
 
 def family_of(config: Any) -> Family | None:
+    if config.model_type == "mistral3":  # a multimodal class that may hold any language model
+        config = config.get_text_config()
     return FAMILIES.get(config.model_type)
 
 
 def why_unpacked(config: Any) -> str | None:
     """Why this model cannot run packed sequences, or None if it can."""
-    family = family_of(config)
-    if family is None:
+    if family_of(config) is None:
         return f"{config.model_type} is not known to give the same result when packed"
-    if not family.packs:
-        return "its recurrent layers would carry one record's state into the next"
-    if _rotates_by_length(config):
-        return "its rotary scaling depends on the length"
+    if _rotates_by_length(config) and not short_length(config):
+        return "the rotary scaling of some of its layers depends on the length"
     return None
 
 
@@ -143,8 +156,19 @@ def can_be_padded(model: Any) -> bool:
     return bool(family_of(config)) or only_attends
 
 
+def short_length(config: Any) -> int | None:
+    """The most tokens of a sequence that gets LongRoPE's short rotation. None for other models."""
+    parameters = _rotary_parameters(config)
+    is_longrope = parameters.get("rope_type") == "longrope"
+    return parameters["original_max_position_embeddings"] if is_longrope else None
+
+
+def _rotary_parameters(config: Any) -> dict[str, Any]:
+    return getattr(config.get_text_config(), "rope_parameters", None) or {}
+
+
 def _rotates_by_length(config: Any) -> bool:
-    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    """Dynamic scaling does not count. It starts beyond the context, which no sequence exceeds."""
+    parameters = _rotary_parameters(config)
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-    kinds = {each.get("rope_type") for each in (parameters, *by_layer_type)}
-    return bool(kinds & {"dynamic", "longrope"})
+    return any(each.get("rope_type") == "longrope" for each in (parameters, *by_layer_type))

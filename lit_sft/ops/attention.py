@@ -1,4 +1,4 @@
-"""Causal attention over a pack's spans, with grouped key heads, a window, a soft cap and ALiBi.
+"""Causal attention over a pack's spans: grouped key heads, a window, a soft cap, sinks and ALiBi.
 
 Queries, keys and values are [tokens, heads, width]. An `Attention` object serves one forward pass,
 and builds the bias tables once for all layers. Where attention needs a bias or its scores in
@@ -7,7 +7,7 @@ memory, it takes a block of queries at a time, so that memory is linear in the l
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -35,6 +35,14 @@ class AttentionSpec:
     slopes: tuple[float, ...] | None = None  # ALiBi's, as floats that no cast can round
     window: int | None = None  # how many keys a query sees, its own included
     softcap: float | None = None  # tanh keeps the scores within this bound
+    # [heads], a score that joins each softmax and has no value, so it only takes weight from the
+    # keys. Specs that differ only in this are equal, because they have the same bias table.
+    sinks: Tensor | None = field(default=None, compare=False)
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether the scores must be stored. torch's kernels have no soft cap, and no sinks."""
+        return bool(self.softcap) or self.sinks is not None
 
 
 def aligned(size: int) -> int:
@@ -61,9 +69,9 @@ def sdpa(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, spec: AttentionSpec
 ) -> Tensor:
     """torch's attention, on [batch, heads, tokens, width]. It is causal if there is no bias."""
-    if spec.softcap:
+    if spec.needs_scores:
         assert bias is not None
-        return recomputed(_softcapped, query, key, value, bias, spec.scale, spec.softcap)
+        return recomputed(_from_scores, query, key, value, bias, spec)
     if query.is_cuda:
         key, value = _repeat_key_heads(query, key, value)
     with sdpa_kernel(_SDPA_BACKENDS):
@@ -87,13 +95,20 @@ def _repeat_key_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor
     return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
 
 
-def _softcapped(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float
+def _from_scores(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, spec: AttentionSpec
 ) -> Tensor:
-    """None of torch's kernels has a soft cap, so this stores the scores."""
     key, value = _repeat_key_heads(query, key, value)
-    scores = torch.add(bias, (query @ key.mT).mul_(scale / softcap).tanh_(), alpha=softcap)
-    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    if spec.softcap:
+        capped = (query @ key.mT).mul_(spec.scale / spec.softcap).tanh_()
+        scores = torch.add(bias, capped, alpha=spec.softcap)
+    else:
+        scores = torch.add(bias, query @ key.mT, alpha=spec.scale)
+    if spec.sinks is not None:
+        sinks = spec.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks], -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.size(2)]
+    return weights.to(value.dtype) @ value
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -114,6 +129,9 @@ class Attention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         # Under autocast, a norm or a rotation may have left queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
+        if missing := key.size(-1) - value.size(-1):
+            # DeepSeek's values are narrower than its keys, and the fast kernels need one width.
+            return self(query, key, F.pad(value, (0, missing)), spec)[..., : value.size(-1)]
         if len(self.spans.key_index) > _MOST_KEYS_KEPT * len(key):
             # The gathered keys hold a shared prefix once for each sequence that has it.
             return recomputed(self._gather_and_attend, query, key, value, spec)
@@ -131,7 +149,7 @@ class Attention:
         """Attention on gathered keys and values, of which each span has its own."""
         if self.spans.gathers:
             query = query.contiguous()  # a view of fused q, k and v would keep all three alive
-        if self.on_gpu and not spec.softcap:  # here, or each block would keep its own copy
+        if self.on_gpu and not spec.needs_scores:  # here, or each block would keep its own copy
             key, value = _repeat_key_heads(query, key, value)
         outputs = []
         for own in zip(
@@ -151,7 +169,7 @@ class Attention:
         """The outputs, in blocks. All tensors are [1, heads, tokens, width]."""
         queries, keys = query.size(2), key.size(2)
         window_hides_keys = spec.window is not None and spec.window < keys
-        if queries == keys and not (spec.slopes or spec.softcap or window_hides_keys):
+        if queries == keys and not (spec.slopes or spec.needs_scores or window_hides_keys):
             return [sdpa(query, key, value, None, spec)]
         bounds = self.blocks(keys - queries, keys)
         blocks = query.split([end - start for start, end in bounds], 2) if bounds[1:] else [query]

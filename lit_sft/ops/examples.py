@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_sft.ops.attention import AttentionSpec
+from lit_sft.ops.delta_rule import Inputs
 from lit_sft.ops.flash import COLUMNS
 from lit_sft.ops.fused import Function
 from lit_sft.ops.grouped_linear import Groups
 from lit_sft.ops.lora import Mask, Projection
+from lit_sft.ops.segments import Segments
 from lit_sft.spans import Spans
 
 # torch.compile tunes a kernel for the first sizes that it sees, and assumes that sizes which are
@@ -26,6 +28,19 @@ Example = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
+class RecurrentSizes:
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    window: int  # the tokens that the convolution reads
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_width + self.heads * self.value_width
+
+
+@dataclass(frozen=True)
 class Sizes:
     hidden: int
     intermediate: int
@@ -35,6 +50,7 @@ class Sizes:
     vocabulary: int
     specs: tuple[AttentionSpec, ...]  # each distinct spec among the attention layers
     lora_group: int = 2  # the most LoRA layers that share an input
+    recurrent: RecurrentSizes = RecurrentSizes(4, 2, 64, 64, 4)
 
 
 class Examples:
@@ -110,11 +126,39 @@ class Examples:
         weights = self._input(4, 64, width, deviation=width**-0.5)
         return operator.call, self._input(_TOKENS, width), weights, Groups(ends, _TOKENS)
 
-    def attention(self) -> Example:
+    def _spans(self) -> Spans:
         """Three sequences. The second shares 280 tokens with the first, and the third has 1."""
-        sizes, tokens = self.sizes, torch.arange(_TOKENS)
+        tokens = torch.arange(_TOKENS)
         paths = [tokens[:320], torch.cat([tokens[:280], tokens[320:-1]]), tokens[-1:]]
-        spans = Spans.of(paths, [320, _TOKENS - 321, 1], _TOKENS).to(self.device)
+        return Spans.of(paths, [320, _TOKENS - 321, 1], _TOKENS).to(self.device)
+
+    def convolution(self) -> Example:
+        channels, window = self.sizes.recurrent.channels, self.sizes.recurrent.window
+        x, weight = self._input(_TOKENS + window - 1, channels), self._input(window, channels)
+        return operator.call, x, weight, Segments(self._spans(), window - 1).windows
+
+    def delta_rule(self) -> Example:
+        """Both levels of the three sequences, so that the second continues from a memory."""
+        sizes, levels = self.sizes.recurrent, Segments(self._spans(), history=1).levels
+
+        def call(
+            rule: Function, query: Tensor, key: Tensor, value: Tensor, gates: Tensor
+        ) -> Tensor:
+            query, key = (F.normalize(x, dim=-1) for x in (query, key))
+            # A slow decay, so that a memory which leaks into another sequence would show.
+            log_decay, strength = -0.02 * F.softplus(gates[0].float()), gates[1].float().sigmoid()
+            inputs = query, key, value, log_decay, strength
+            first, second = zip(*(x.split(sum(levels[0].lengths)) for x in inputs), strict=True)
+            output, memory = rule(Inputs(*first), None, levels[0])
+            continued, _ = rule(Inputs(*second), memory[levels[1].sources], levels[1])
+            return torch.cat([output, continued])
+
+        query, key = (self._input(_TOKENS, sizes.key_heads, sizes.key_width) for _ in range(2))
+        value = self._input(_TOKENS, sizes.heads, sizes.value_width)
+        return call, query, key, value, self._input(2, _TOKENS, sizes.heads)
+
+    def attention(self) -> Example:
+        sizes, spans = self.sizes, self._spans()
         # A model's own window is too wide to hide any key of the example.
         specs = [replace(spec, window=100 if spec.window else None) for spec in sizes.specs]
 

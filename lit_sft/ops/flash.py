@@ -107,7 +107,7 @@ class FlashAttention(Attention):
         # With one query in each span (a filler pack, or the last layer of a prefill), the kernel
         # would take its decoding path, which the check at start-up does not cover.
         decodes = max(spans.query_lengths) == 1
-        is_unsupported = spec.softcap or width > _WIDEST_HEAD  # Gemma 2; Gemma 4's global layers
+        is_unsupported = spec.needs_scores or width > _WIDEST_HEAD  # Gemma 4 has such wide heads
         is_too_long = spec.slopes and max(spans.key_lengths) > _MOST_POSITIONS
         if decodes or is_unsupported or is_too_long:
             return super().attend(query, key, value, spec)

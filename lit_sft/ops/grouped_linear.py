@@ -1,7 +1,7 @@
 """A linear layer with one matrix for each group of rows, as in a mixture of experts.
 
-`x` is [rows, inputs], sorted by group, and `weights` is [groups, outputs, inputs]. A group may be
-empty; its gradient is then zero.
+`x` is [rows, inputs], sorted by group, and `weights` is [groups, outputs, inputs], or [groups,
+inputs, outputs] if it `is_transposed`. A group may be empty; its gradient is then zero.
 """
 
 from dataclasses import dataclass
@@ -35,15 +35,17 @@ class Groups:
         return {group: slice(start, end) for group, (start, end) in bounds if end > start}
 
 
-def plain(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-    matrices, filled = weights.unbind(), groups.filled
+def plain(x: Tensor, weights: Tensor, groups: Groups, is_transposed: bool = False) -> Tensor:
+    matrices, filled = (weights.mT if is_transposed else weights).unbind(), groups.filled
     parts = x.split([rows.stop - rows.start for rows in filled.values()])
     return torch.cat([F.linear(part, matrices[g]) for part, g in zip(parts, filled, strict=True)])
 
 
-def fast(_compiler: Compiler, x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+def fast(
+    _compiler: Compiler, x: Tensor, weights: Tensor, groups: Groups, is_transposed: bool = False
+) -> Tensor:
     """This op has only matrix products, so there is nothing to compile."""
-    return _GroupedLinear.apply(x, weights, groups)
+    return _GroupedLinear.apply(x, weights, groups, is_transposed)
 
 
 def _can_use_grouped_mm(x: Tensor, weights: Tensor) -> bool:
@@ -67,12 +69,13 @@ def _by_group(x: Tensor, matrices: Tensor, groups: Groups, use_grouped_mm: bool)
     return result
 
 
-def _weight_gradient(upstream: Tensor, x: Tensor, groups: Groups, use_grouped_mm: bool) -> Tensor:
+def _weight_gradient(left: Tensor, right: Tensor, groups: Groups, use_grouped_mm: bool) -> Tensor:
+    """For each group, its rows of `left`, transposed, times its rows of `right`."""
     if use_grouped_mm:
-        return F.grouped_mm(upstream.T, x, offs=groups.ends)
-    result = x.new_zeros(len(groups.ends), upstream.size(1), x.size(1))
+        return F.grouped_mm(left.T, right, offs=groups.ends)
+    result = left.new_zeros(len(groups.ends), left.size(1), right.size(1))
     for group, rows in groups.filled.items():
-        torch.mm(upstream[rows].T, x[rows], out=result[group])
+        torch.mm(left[rows].T, right[rows], out=result[group])
     return result
 
 
@@ -81,10 +84,13 @@ class _GroupedLinear(torch.autograd.Function):
     would keep ZeRO-3 from freeing the gathered weights."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, groups: Groups, is_transposed: bool
+    ) -> Tensor:
+        ctx.is_transposed = is_transposed
         ctx.groups, ctx.use_grouped_mm = groups, _can_use_grouped_mm(x, weights)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights)
-        return _by_group(x, weights.mT, groups, ctx.use_grouped_mm)
+        return _by_group(x, weights if is_transposed else weights.mT, groups, ctx.use_grouped_mm)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,7 +98,9 @@ class _GroupedLinear(torch.autograd.Function):
         upstream = upstream.contiguous()
         grad_x = grad_weights = None
         if ctx.needs_input_grad[0]:
-            grad_x = _by_group(upstream, weights, ctx.groups, ctx.use_grouped_mm)
+            matrices = weights.mT if ctx.is_transposed else weights
+            grad_x = _by_group(upstream, matrices, ctx.groups, ctx.use_grouped_mm)
         if ctx.needs_input_grad[1]:
-            grad_weights = _weight_gradient(upstream, x, ctx.groups, ctx.use_grouped_mm)
-        return grad_x, grad_weights, None
+            left, right = (x, upstream) if ctx.is_transposed else (upstream, x)
+            grad_weights = _weight_gradient(left, right, ctx.groups, ctx.use_grouped_mm)
+        return grad_x, grad_weights, None, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.errors import first_line
-from lit_sft.ops import cpu_matmul, flash, fused, grouped_linear, lora
+from lit_sft.ops import convolution, cpu_matmul, delta_rule, flash, fused, grouped_linear, lora
 from lit_sft.ops.attention import Attention
 from lit_sft.ops.examples import Examples, Sizes
 from lit_sft.ops.fused import Compiler, Function, compiled, eager
@@ -27,6 +27,8 @@ _FUNCTIONS: dict[str, tuple[Function, Function]] = {
     "cross_entropy": (fused.cross_entropy, fused.fast_cross_entropy),
     "grouped_linear": (grouped_linear.plain, grouped_linear.fast),
     "widening": (flash.widening, flash.FastWidening.apply),
+    "convolution": (convolution.plain, convolution.fast),
+    "delta_rule": (delta_rule.plain, delta_rule.fast),
 }
 OPS = ("attention", *_FUNCTIONS)
 # The largest relative error. Rounding alone gives a third of this or less.
@@ -53,6 +55,8 @@ class Kernels:
     cross_entropy: Function
     grouped_linear: Function
     widening: Function
+    convolution: Function
+    delta_rule: Function
 
     def __init__(self, choice: KernelChoice = "auto") -> None:
         self.choice = choice
@@ -98,6 +102,8 @@ class Kernels:
                 return flash.versions(device) if has_flash else []
             if self.choice == "plain":
                 return []
+            if op == "delta_rule":
+                return ["fla"] if delta_rule.has_kernel(device, dtype) else []
             return ["compiled", "eager"] if compiles and op != "grouped_linear" else ["eager"]
 
         used = [op for op in OPS if op in ops and (has_flash or op != "widening")]

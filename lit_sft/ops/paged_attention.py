@@ -79,6 +79,8 @@ def paged_attention(
         scores = scores + bias
         # Sums over a row's visits use a gather, because a scatter on a GPU adds in a random order.
         log_totals = scores.logsumexp(-1)[table.row_visits].logsumexp(1)
+        if spec.sinks is not None:
+            log_totals = log_totals.logaddexp(spec.sinks.float())
         weights = (scores - log_totals[table.visit_rows, :, None]).exp()
         by_visit = _product(weights.unflatten(1, (key_heads, -1)), visited(values))
     return by_visit[table.row_visits].sum(1).flatten(1, 2).to(values.dtype)

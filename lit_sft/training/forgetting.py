@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_sft.console import log
-from lit_sft.data.batches.packing import pack
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.inference.engine.sampling import non_finite_output_error
@@ -71,7 +70,7 @@ def _groups(samples: Samples, most_tokens: int) -> Iterator[list[Sample]]:
 def _logprobs(learner: Learner, sequences: list[Sample]) -> Iterator[tuple[Tensor, Tensor]]:
     """For a few answer tokens at a time: [tokens, vocabulary], and the tokens' own ids."""
     for sequence in sequences:
-        answers = learner.lm.answers(pack([sequence]).to(learner.parallelism.device))
+        answers = learner.lm.answers(learner.lm.pack([sequence]).to(learner.parallelism.device))
         for logits, targets in answers.in_chunks():
             yield logits.log_softmax(-1), targets
 

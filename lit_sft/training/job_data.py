@@ -113,11 +113,15 @@ class JobData:
         return self._examples[key]
 
     def step_maker(
-        self, packed: bool = True, gather_cost: float = 0, examples: Examples | None = None
+        self,
+        packed: bool = True,
+        gather_cost: float = 0,
+        examples: Examples | None = None,
+        short_length: int | None = None,
     ) -> StepMaker:
         train = self.splits["train"]
         records = order.Order(len(train), self.global_batch_size, self.seed, self.shares)
-        return StepMaker(train, records, packed, gather_cost, examples)
+        return StepMaker(train, records, packed, gather_cost, examples, short_length)
 
     def identity(self) -> dict[str, Any]:
         """All that decides which tokens make up which step."""

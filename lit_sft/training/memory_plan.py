@@ -124,7 +124,8 @@ class MemoryPlan:
     @property
     def pass_tokens(self) -> int:
         """The most tokens of a pass without gradients. With 0, each sequence has its own pass."""
-        return self.capacity.pass_tokens if self._learner.lm.can_be_padded else 0
+        lm = self._learner.lm
+        return self.capacity.pass_tokens if lm.can_be_padded or not lm.why_unpacked else 0
 
     def make_engine(self, generation: Generation) -> Engine:
         lm, parallelism = self._learner.lm, self._learner.parallelism
@@ -236,7 +237,7 @@ def step_maker(job: Job, shape: ModelShape, device: torch.device) -> StepMaker:
     """It lets records share tokens only where that pays for this model on this device."""
     cost = gather_cost(shape, on_gpu=device.type == "cuda")
     examples = None if job.objective.learns_from == "answers" else job.examples("train")
-    return job.data.step_maker(not shape.unpacked, cost, examples)
+    return job.data.step_maker(not shape.unpacked, cost, examples, shape.short_length)
 
 
 def workload_of(job: Job, steps: StepMaker | None) -> Workload:

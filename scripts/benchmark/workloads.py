@@ -56,13 +56,16 @@ SHAPES = {
     "13b": (5120, 13696, 40, 40, 125696, True),
 }
 # The model type, the four sizes, the vocabulary size, the key heads, the head size, and other keys.
-# They are Gemma 3 270M, a small Gemma 2, Llama 3 8B, and 8 layers of Qwen3-30B-A3B at 1/4 width.
+# They are Gemma 3 270M, a small Gemma 2, Llama 3 8B, 8 layers of Qwen3-30B-A3B at 1/4 width, and
+# 8 layers of Qwen3.5-0.8B.
 _MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
+_RECURRENT = {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
 OTHER_FAMILIES = {
     "gemma3": ("gemma3_text", 640, 2048, 18, 4, 262144, 1, 256, {"sliding_window": 512}),
     "small-softcap": ("gemma2", 128, 352, 4, 4, 6144, 2, 32, {"sliding_window": 4096}),
     "llama-8b": ("llama", 4096, 14336, 32, 32, 128256, 8, 128, {}),
     "qwen3-moe": ("qwen3_moe", 512, 1536, 8, 8, 6144, 1, 128, _MOE | {"norm_topk_prob": True}),
+    "qwen3.5": ("qwen3_5_text", 1024, 3584, 8, 8, 6144, 2, 256, _RECURRENT),
 }
 
 

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 from lit_sft import Generation, Lora
 from lit_sft.cli.export import export
-from lit_sft.data.batches.packing import pack
 from lit_sft.models.families import FAMILIES
 from tests import families, tiny
 from tests.launching import ROOT
@@ -76,7 +75,8 @@ def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without
     chat_format = tiny.chat_format(base)
     samples = [tiny.encode(chat_format, row) for row in ROWS]
     wanted, texts = zip(*(alone(theirs, sample) for sample in samples), strict=True)
-    packs = [pack(samples)] if lm.can_be_padded else [pack([sample]) for sample in samples]
+    is_batched = lm.can_be_padded or name in families.PACKED
+    packs = [lm.pack(samples)] if is_batched else [lm.pack([sample]) for sample in samples]
     losses = torch.cat([lm(each) for each in packs])
     torch.testing.assert_close(losses, torch.cat(wanted), atol=1e-4, rtol=0)
     (losses.mean() + torch.cat(wanted).mean()).backward()
@@ -94,5 +94,5 @@ def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without
     assert {n: t.shape for n, t in written.items()} == {n: t.shape for n, t in stored.items()}
     problems, logits = without_us("out", samples[0].ids[:-1])
     assert not problems
-    ours = lm.answers(pack(samples[:1])).logits()
+    ours = lm.answers(lm.pack(samples[:1])).logits()
     torch.testing.assert_close(logits[-len(ours) :], ours, atol=1e-4, rtol=0)

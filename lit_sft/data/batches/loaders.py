@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from torch import Tensor
 from lit_sft.data.batches.balance import DataShard, Group, PackLimit, SortedSequences, balance_step
 from lit_sft.data.batches.examples import Examples
 from lit_sft.data.batches.order import Order
-from lit_sft.data.batches.packing import Pack, pack
+from lit_sft.data.batches.packing import Pack, for_sharing, long_ones, pack
 from lit_sft.data.sample import Example, Sample
 from lit_sft.data.tokenize.cache import Samples
 
@@ -55,6 +55,7 @@ class StepMaker:
     packed: bool = True  # False for a model that takes a row for each sequence
     gather_cost: float = 0  # what gathering one key costs, in tokens
     examples: Examples | None = None  # for preference data, whose records each stay in one pack
+    short_length: int | None = None  # longer sequences share no token with shorter ones
 
     def __post_init__(self) -> None:
         self._tokens = self.samples.column("tokens")
@@ -85,12 +86,16 @@ class StepMaker:
 
     def _sorted(self, records: np.ndarray) -> SortedSequences:
         by_record = [self.samples.inputs(record) for record in records]
+        by_record = [for_sharing(own, self._long_ones(own)) for own in by_record]
         if self.examples is not None:
             return SortedSequences.of_bundles(by_record, self.packed, self.gather_cost)
         inputs = [ids for own in by_record for ids in own]
         # Without packing, each of a dialogue's sequences takes the memory of an entire record.
         per_record = len(inputs) / len(records) if self.packed else 1
         return SortedSequences.of(inputs, self.packed, per_record, self.gather_cost)
+
+    def _long_ones(self, inputs: Sequence[Sized]) -> list[bool]:
+        return long_ones(map(len, inputs), self.short_length)
 
     def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
         records = self.order.records(number)
@@ -139,8 +144,9 @@ class StepMaker:
         return packs
 
     def _pack(self, number: int, samples: list[Sample], shares: bool) -> Pack:
-        keys = [dropout_keys(np.array(s.inputs), self.order.seed, number) for s in samples]
-        return pack(samples, keys, shares=shares)
+        inputs = [np.array(sample.inputs) for sample in samples]
+        keys = [dropout_keys(ids, self.order.seed, number) for ids in inputs]
+        return pack(samples, keys, shares=shares, is_long=self._long_ones(inputs))
 
 
 def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:

@@ -9,8 +9,9 @@ Paths number them from the row's end onwards, sample after sample, and the cache
 in that order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class Pack:
     prompt_lengths: list[int]
     answer_lengths: list[int]
     examples: Sequence[Example] = ()  # for preference data, the records that the samples are of
+    is_long: Tensor | None = None  # [tokens], for a model that rotates long sequences differently
 
     @property
     def is_divisible(self) -> bool:
@@ -79,6 +81,7 @@ class Pack:
             ids=F.pad(self.ids, (0, extra)),
             positions=F.pad(self.positions, (0, extra)),
             dropout_keys=F.pad(self.dropout_keys, (0, extra)),
+            is_long=None if self.is_long is None else F.pad(self.is_long, (0, extra)),
             spans=Spans.of([*self.spans.paths, *branches], query_lengths, size),
             read_spans=replace(self.read_spans, gathers=True),
         )
@@ -96,21 +99,34 @@ def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
+def long_ones(lengths: Iterable[int], short_length: int | None) -> list[bool]:
+    """Whether each sequence is long. Empty for a model that rotates all sequences alike."""
+    return [length > short_length for length in lengths] if short_length else []
+
+
+def for_sharing(ids: Sequence[np.ndarray], is_long: Sequence[bool]) -> list[np.ndarray]:
+    """The ids by which sequences are compared. A token of a long sequence has other keys than the
+    same token of a short one, so it gets another id."""
+    return [~own if long else own for own, long in zip_longest(ids, is_long)]
+
+
 def pack(
     samples: Sequence[Sample],
     dropout_keys: Sequence[np.ndarray] = (),
     known: Sequence[int] = (),
     shares: bool = True,
+    is_long: Sequence[bool] = (),
 ) -> Pack:
     """Pack the samples. Tokens are shared only if their dropout keys agree too, so sharing never
     changes a result.
 
-    `known` says how many leading tokens of each sample a KV cache holds.
+    `known` says how many leading tokens of each sample a KV cache holds. `is_long` comes from
+    `long_ones`.
     """
     samples = samples or [FILLER]
     ids = [np.array(sample.inputs) for sample in samples]
     keys = dropout_keys or [np.zeros(len(row), dtype=np.int32) for row in ids]
-    paths, branches = _grow_tree(ids, keys, known or [0] * len(ids), shares)
+    paths, branches = _grow_tree(for_sharing(ids, is_long), keys, known or [0] * len(ids), shares)
     tokens = sum(length for _, length in branches)
 
     def in_one_row(values: Sequence[np.ndarray]) -> Tensor:
@@ -127,6 +143,7 @@ def pack(
     read_branches = _trim_branches(branches, np.union1d(answer_at, prompt_at))
     read_at = np.concatenate([path[-length:] for path, length in read_branches])
     longest = max(map(len, paths))
+    long_tokens = [np.full(len(path), long) for path, long in zip(paths, is_long, strict=False)]
     return Pack(
         ids=in_one_row(ids),
         positions=in_one_row([np.arange(len(path)) for path in paths]),
@@ -141,6 +158,7 @@ def pack(
         answer_cells=_concatenated([row * longest + at for row, at in enumerate(answers)]),
         prompt_lengths=[sample.prompt_length for sample in samples],
         answer_lengths=[len(at) for at in answers],
+        is_long=in_one_row(long_tokens) if is_long else None,
     )
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lit_sft.console import log
-from lit_sft.data.batches.packing import pack
 from lit_sft.data.sample import Sample
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
@@ -121,7 +120,7 @@ class Engine(ABC):
     @torch.no_grad()
     def losses(self, samples: Sequence[Sample]) -> list[Tensor]:
         """The cross-entropy of each sample's answer tokens, computed in one pass if it fits."""
-        packed = pack(samples)
+        packed = self.lm.pack(samples)
         losses = self._run_or_catch_oom(
             lambda: self.lm(packed.to(self.device)).cpu(), lambda: len(samples)
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from lit_sft.data.batches.packing import FILLER, pack
+from lit_sft.data.batches.packing import FILLER
 from lit_sft.inference.engine.base import Engine
 from lit_sft.inference.engine.scoring import score_given_tokens
 from lit_sft.inference.request import Request
@@ -37,7 +37,7 @@ class TransformersEngine(Engine):
         return [request for request in batch if request.finish_reason]
 
     def _score(self, requests: list[Request]) -> None:
-        samples = pack([request.sample for request in requests])
+        samples = self.lm.pack([request.sample for request in requests])
         if self.any_rank(bool(len(samples.targets))):
             for request in requests:
                 request.forget_unfinished_scores()

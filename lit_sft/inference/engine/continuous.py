@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lit_sft.data.batches.packing import pack
+from lit_sft.data.batches.packing import long_ones, pack
 from lit_sft.inference.engine.base import Capacity, Engine
 from lit_sft.inference.engine.decode import DecodeStep
 from lit_sft.inference.engine.decode_check import choose_decoding, is_worth_compiling
@@ -13,7 +14,7 @@ from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache, pages_for
 from lit_sft.inference.engine.prefill import Chunk, Prefill, cacheable_prefix, sample_of
 from lit_sft.inference.engine.scoring import score_given_tokens
 from lit_sft.inference.request import Request
-from lit_sft.models.families import FAMILIES
+from lit_sft.models.anatomy import CacheSize
 from lit_sft.models.nn.head import Answers
 
 # A pass costs about the same for one prompt as for a few. So prompts wait until all of them fit, or
@@ -35,8 +36,7 @@ class ContinuousEngine(Engine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config = self.lm.config
-        self._transform = FAMILIES[config.model_type].logit_transform(config)
+        self._state_pages = pages_for(CacheSize.of(self.lm).state_tokens)
         self._pass_tokens = 0  # in the latest pass, if that was a prefill
         self._start_empty()
 
@@ -53,6 +53,7 @@ class ContinuousEngine(Engine):
 
     def _step(self) -> list[Request]:
         self._pass_tokens = 0
+        self._requeue_if_the_rotation_changes()
         self._requeue_until_the_cache_fits()
         active = [request for request in self.running if not request.finish_reason]
         decoding = [request for request in active if request in self._prefilled]
@@ -76,7 +77,7 @@ class ContinuousEngine(Engine):
     def _missing_pages(self, request: Request, more_tokens: int) -> int:
         length = request.sample.prompt_length + len(request.tokens) + more_tokens
         held = len(self._sequences[request].pages) if request in self._sequences else 0
-        return pages_for(min(length, request.max_length)) - held
+        return pages_for(min(length, request.max_length)) - held + self._state_pages
 
     def _pages_needed(self, more_tokens: int) -> int:
         missing = sum(self._missing_pages(request, more_tokens) for request in self.running)
@@ -97,10 +98,27 @@ class ContinuousEngine(Engine):
             self.waiting.appendleft(self.running[-1])
             self._leave(self.running[-1])
 
+    def _is_long(self, length: int) -> bool:
+        return any(long_ones([length], self.lm.short_length))
+
+    def _has_right_rotation(self, request: Request) -> bool:
+        """Whether its keys are those from which the model would compute its next token."""
+        length = request.sample.prompt_length + len(request.tokens)
+        return self._sequences[request].is_long == self._is_long(length)
+
+    def _requeue_if_the_rotation_changes(self) -> None:
+        """All keys of a sequence change with its rotation, so it needs another prefill."""
+        for request in list(self.running):
+            is_decoding = request in self._prefilled and not request.finish_reason
+            if is_decoding and not self._has_right_rotation(request):
+                self.waiting.appendleft(request)
+                self._leave(request)
+
     def _join(self, request: Request) -> None:
         self.waiting.remove(request)
         self.running.append(request)
-        self._sequences[request] = CachedSequence(request.adapter)
+        is_long = self._is_long(len(sample_of(request).inputs))
+        self._sequences[request] = CachedSequence(request.adapter, is_long=is_long)
         request.forget_unfinished_scores()
 
     def _leave(self, request: Request) -> None:
@@ -122,7 +140,8 @@ class ContinuousEngine(Engine):
             if request not in self._sequences:
                 self._join(request)
             sample, sequence = sample_of(request), self._sequences[request]
-            self.cache.reuse_prefix(sequence, cacheable_prefix(sample))
+            if not self.lm.is_recurrent:  # the cache has no state from the middle of a sequence
+                self.cache.reuse_prefix(sequence, cacheable_prefix(sample))
             start = len(sequence.tokens)
             end = min(start + room, sample.prompt_length)
             chunks.append(Chunk(request, sequence, start, end, end == sample.prompt_length))
@@ -137,7 +156,11 @@ class ContinuousEngine(Engine):
         requests = [chunk.request for chunk in chunks]
         self.cache.reserve({chunk.sequence: chunk.end for chunk in chunks})
         self._pass_tokens = sum(chunk.size for chunk in chunks)
-        packed = pack([chunk.sample for chunk in chunks], known=[chunk.start for chunk in chunks])
+        packed = pack(
+            [chunk.sample for chunk in chunks],
+            known=[chunk.start for chunk in chunks],
+            is_long=[chunk.sequence.is_long for chunk in chunks],
+        )
         prefill = Prefill(self.cache, packed, chunks, self.device) if chunks else None
         packed = packed.to(self.device)
         with self._adapter_of(requests):
@@ -147,8 +170,15 @@ class ContinuousEngine(Engine):
         score_given_tokens(Answers(packed, hidden[packed.answer_rows], self.lm.head), requests)
         # Only the last of the chunks can have been cut short, so the others' rows come first.
         complete = [chunk.request for chunk in chunks if chunk.is_last]
-        self._next_tokens(hidden[packed.prompt_rows[: max(1, len(complete))]], complete)
         self._prefilled.update(complete)
+        # A reference answer may make a short prompt long. That prompt is prefilled again, alone.
+        for request in complete:
+            request.was_scored_apart |= not self._has_right_rotation(request)
+        rows = [row for row, request in enumerate(complete) if self._has_right_rotation(request)]
+        prompt_rows = packed.prompt_rows[
+            torch.tensor(rows or [0]).to(self.device, non_blocking=True)
+        ]
+        self._next_tokens(hidden[prompt_rows], [complete[row] for row in rows])
 
     def _decode(self, requests: list[Request]) -> None:
         if not requests:  # a sharded rank with no requests must still run the model
@@ -161,7 +191,7 @@ class ContinuousEngine(Engine):
         self._next_tokens(hidden, requests)
 
     def _next_tokens(self, hidden: Tensor, requests: list[Request]) -> None:
-        self._choose_tokens(self._transform(self._decode_step.logits(hidden)), requests)
+        self._choose_tokens(self.lm.head.transform(self._decode_step.logits(hidden)), requests)
 
     # Running out of memory
 

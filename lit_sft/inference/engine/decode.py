@@ -21,7 +21,9 @@ from lit_sft.inference.engine.cuda_graphs import CudaGraphs
 from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.attention import AttentionBackend
-from lit_sft.models.nn.decoder import DecoderLayer, Rotary
+from lit_sft.models.nn.decoder import DecoderLayer
+from lit_sft.models.nn.recurrent import GatedDeltaNet
+from lit_sft.models.nn.rotary import Rotary
 from lit_sft.ops import few_rows
 from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.paged_attention import PAGE, PageTable, paged_attention
@@ -33,6 +35,7 @@ _MOST_COMPILED_GRAPHS = 64  # for all models of a process, of which each needs u
 class _Inputs(NamedTuple):
     ids: Tensor  # [rows]
     adapters: Tensor  # [rows]
+    is_long: Tensor  # [rows]
     table: PageTable
     biases: dict[AttentionSpec, Tensor]  # each is computed once for all layers
 
@@ -56,19 +59,27 @@ class LayerPages(AttentionBackend):
 class _Pages(AttentionBackend):
     """The entire cache, for the layers of any family."""
 
-    def __init__(self, cache: KVCache, inputs: _Inputs) -> None:
-        self.cache, self.inputs = cache, inputs
+    def __init__(
+        self, cache: KVCache, inputs: _Inputs, sequences: Sequence[CachedSequence]
+    ) -> None:
+        self.cache, self.inputs, self.sequences = cache, inputs, sequences
 
-    def of(self, layer: nn.Module, spec: AttentionSpec, like: Tensor | None = None) -> LayerPages:
-        _, _, table, biases = self.inputs
+    def of(self, layer: nn.Module, spec: AttentionSpec, *like: Tensor) -> LayerPages:
+        table, biases = self.inputs.table, self.inputs.biases
         if spec not in biases:
             biases[spec] = table.bias(spec)
-        return LayerPages(*self.cache.layer(layer, like), table, biases[spec])
+        return LayerPages(*self.cache.layer(layer, *like), table, biases[spec])
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        return self.of(layer, spec, like=value).attend(layer, query, key, value, spec)
+        return self.of(layer, spec, key, value).attend(layer, query, key, value, spec)
+
+    def recur(self, layer: GatedDeltaNet, inputs: Tensor, gates: Tensor) -> Tensor:
+        output, states = layer.step(inputs, gates, [each.states[layer] for each in self.sequences])
+        for sequence, state in zip(self.sequences, states, strict=True):
+            sequence.states[layer] = state
+        return output
 
 
 LayerRunner = Callable[[DecoderLayer, Tensor, Rotary, LayerPages], Tensor]
@@ -141,7 +152,7 @@ class DecodeStep:
         """One pass in the given version. The sequences must have room for their new tokens."""
         inputs = self._inputs(sequences, tokens, _PADDING[version])
         if version == "eager":
-            return self._forward(inputs)
+            return self._forward(inputs, sequences)
         # These are computed here because a CUDA graph could not copy ALiBi's slopes from the host.
         specs = dict.fromkeys(layer.self_attn.spec for layer in self._layers)
         inputs.biases.update({spec: inputs.table.bias(spec) for spec in specs})
@@ -166,11 +177,17 @@ class DecodeStep:
             return torch.tensor([*values, *padding]).to(self._device, non_blocking=True)
 
         adapters = column([sequence.adapter for sequence in sequences])
-        return _Inputs(column(tokens), adapters, table.to(self._device), {})
+        is_long = column([sequence.is_long for sequence in sequences])
+        return _Inputs(column(tokens), adapters, is_long, table.to(self._device), {})
 
-    def _forward(self, inputs: _Inputs) -> Tensor:
-        positions, backend = inputs.table.positions[:, None], _Pages(self._cache, inputs)
-        with self._lm.context.with_adapters(inputs.adapters), _overriding(self._products):
+    def _forward(self, inputs: _Inputs, sequences: Sequence[CachedSequence] = ()) -> Tensor:
+        """Only recurrent layers need the `sequences`, and those layers are never compiled."""
+        positions, backend = inputs.table.positions[:, None], _Pages(self._cache, inputs, sequences)
+        with (
+            self._lm.context.with_adapters(inputs.adapters),
+            self._lm.context.with_rotation(inputs.is_long[:, None]),
+            _overriding(self._products),
+        ):
             return self._lm.decode(positions, backend, input_ids=inputs.ids[:, None])[:, 0]
 
     def _forward_compiled(self, run_layer: LayerRunner, inputs: _Inputs) -> Tensor:

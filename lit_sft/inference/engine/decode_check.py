@@ -19,7 +19,8 @@ from lit_sft.inference.engine.decode import (
 from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import moe
-from lit_sft.models.nn.decoder import DecoderLayer, Rotary
+from lit_sft.models.nn.decoder import DecoderLayer
+from lit_sft.models.nn.rotary import Rotary
 from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import TOLERANCE, crash_reason, relative_error
 
@@ -40,8 +41,9 @@ def is_worth_compiling(lm: CausalLM, device: torch.device) -> bool:
 def choose_decoding(lm: CausalLM, device: torch.device, is_alone: bool = True) -> None:
     """Set `lm.kernels.decoding` to the best version that matches the eager one."""
     versions = ["compiled", "graphed"] if device.type == "cuda" else ["compiled"]
-    # Collectives, the routing of an MoE and bitsandbytes' kernels stay out of the compiler.
-    can_compile = is_alone and lm.has_own_layers and not (lm.quantization or moe.routers(lm))
+    # Collectives, bitsandbytes' kernels, routing and recurrent states stay out of the compiler.
+    has_other_work = lm.quantization or moe.routers(lm) or lm.is_recurrent
+    can_compile = is_alone and lm.has_own_layers and not has_other_work
     chosen = "eager"
     if can_compile and lm.kernels.choice != "plain":
         log.info("Compiling the decoding step.")

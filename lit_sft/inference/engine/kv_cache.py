@@ -3,6 +3,8 @@
 A sequence holds a list of pages. Full pages also form a prefix tree, in which a later sequence
 finds the pages that it can share. A full page stays in the tree after its last holder has finished,
 until its memory is needed. So the pool's size follows the tokens that running sequences hold.
+
+A recurrent layer has no keys, but one state for each sequence, which that sequence holds itself.
 """
 
 import math
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.device_memory import empty_allocator_cache
+from lit_sft.models.nn.recurrent import State
 from lit_sft.ops.paged_attention import PAGE, SCRATCH_PAGE
 
 _GROWTH = 1.25  # the pool's size over what is needed, so that the pool is seldom copied
@@ -48,6 +51,8 @@ class CachedSequence:
     adapter: int  # the same tokens have other keys under another adapter
     tokens: list[int] = field(default_factory=list)
     pages: list[_Page] = field(default_factory=list)  # may have room for more tokens
+    is_long: bool = False  # and under another rotation; see models/nn/rotary.py
+    states: dict[nn.Module, State] = field(default_factory=dict)  # after the last of `tokens`
 
     @property
     def page_indices(self) -> list[int]:
@@ -62,7 +67,7 @@ class KVCache:
         self.size = 0  # in pages, without the scratch page
         self.resizes = 0  # each one moves the layers' tensors
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        self._roots: dict[int, _Page] = {}  # by adapter
+        self._roots: dict[tuple[int, bool], _Page] = {}  # by adapter and rotation
         self._held: dict[_Page, None] = {}  # these two are ordered sets
         self._idle: dict[_Page, None] = {}  # in the tree but not held; the oldest is first
         self._free: list[int] = []
@@ -72,12 +77,14 @@ class KVCache:
     def held_pages(self) -> int:
         return len(self._held)
 
-    def layer(self, layer: nn.Module, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values. The first call needs values `like` its own."""
+    def layer(self, layer: nn.Module, *like: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values. The first call needs a key and a value `like` its own."""
         if layer not in self._layers:
-            assert like is not None
-            shape = (self.size + 1, like.size(-2), PAGE, like.size(-1))
-            self._layers[layer] = like.new_zeros(shape), like.new_zeros(shape)
+            key, value = like
+            pages = (self.size + 1, key.size(-2), PAGE)
+            # Under autocast the key may be in fp32, so both pools take the value's dtype.
+            keys, values = (value.new_zeros(*pages, x.size(-1)) for x in like)
+            self._layers[layer] = keys, values
         return self._layers[layer]
 
     def reuse_prefix(self, sequence: CachedSequence, tokens: list[int]) -> None:
@@ -143,7 +150,7 @@ class KVCache:
         self._release(sequence.pages)
 
     def _root(self, sequence: CachedSequence) -> _Page:
-        return self._roots.setdefault(sequence.adapter, _Page(SCRATCH_PAGE))
+        return self._roots.setdefault((sequence.adapter, sequence.is_long), _Page(SCRATCH_PAGE))
 
     def _hold(self, page: _Page) -> None:
         page.holders += 1

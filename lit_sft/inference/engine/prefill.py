@@ -11,12 +11,13 @@ from lit_sft.data.batches.packing import Pack
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.inference.engine.kv_cache import CachedSequence, KVCache
 from lit_sft.inference.request import Request
+from lit_sft.models.nn.recurrent import State
 from lit_sft.ops.paged_attention import PAGE
 
 
 def sample_of(request: Request) -> Sample:
     """What to prefill. A requeued request has its losses already, and resumes at its last token."""
-    return Sample.of_prompt(request.all_tokens) if request.tokens else request.sample
+    return Sample.of_prompt(request.all_tokens) if request.is_scored else request.sample
 
 
 def cacheable_prefix(sample: Sample) -> list[int]:
@@ -55,18 +56,26 @@ class Prefill:
     def __init__(
         self, cache: KVCache, pack: Pack, chunks: Sequence[Chunk], device: torch.device
     ) -> None:
-        self._cache = cache
+        self._cache, self._chunks = cache, chunks
+        paths = list(zip(pack.paths, chunks, strict=True))
+        self.resumed = [int(path[chunk.start - 1]) for path, chunk in paths if chunk.start]
+        self.stops = [int(path[chunk.end - 1]) for path, chunk in paths]
         slots = [_slots(chunk.sequence) for chunk in chunks]
         known = torch.cat([own[: c.start] for own, c in zip(slots, chunks, strict=True)])
         new = torch.cat([own[c.start : c.end] for own, c in zip(slots, chunks, strict=True)])
-        tokens = torch.cat(
-            [own[c.start : c.end] for own, c in zip(pack.paths, chunks, strict=True)]
-        )
+        tokens = torch.cat([path[chunk.start : chunk.end] for path, chunk in paths])
         self._known = [x.to(device, non_blocking=True) for x in (known // PAGE, known % PAGE)]
         self._new = [x.to(device, non_blocking=True) for x in (new // PAGE, new % PAGE, tokens)]
 
+    def states(self, layer: nn.Module) -> list[State]:
+        return [chunk.sequence.states[layer] for chunk in self._chunks if chunk.start]
+
+    def store_states(self, layer: nn.Module, states: list[State]) -> None:
+        for chunk, state in zip(self._chunks, states, strict=True):
+            chunk.sequence.states[layer] = state
+
     def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self._cache.layer(layer, like=value)
+        keys, values = self._cache.layer(layer, key, value)
         return self._exchange(keys, key), self._exchange(values, value)
 
     def _exchange(self, pool: Tensor, new: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def score_given_tokens(answers: Answers, requests: Sequence[Request]) -> None:
     rest = iter(scored)
     for request, own in zip(requests, losses.split(answers.lengths), strict=False):
         own_scored = list(islice(rest, len(own)))
-        if request.tokens:  # a requeued request has its scores already
+        if request.is_scored:  # a requeued request has its scores already
             continue
         request.losses = torch.cat([request.losses, own])
         if request.top_logprobs is not None:

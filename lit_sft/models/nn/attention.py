@@ -14,7 +14,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from lit_sft.data.batches.packing import Pack
+from lit_sft.models.nn.recurrent import GatedDeltaNet, State
 from lit_sft.ops.attention import BLOCK, Attention, AttentionSpec, dense_bias, recomputed, sdpa
+from lit_sft.ops.segments import Segments
 from lit_sft.spans import Spans
 
 IMPLEMENTATION = "lit_sft"
@@ -27,9 +29,22 @@ class AttentionBackend(ABC):
     ) -> Tensor:
         """Arguments and result are [batch, tokens, heads, width]."""
 
+    def recur(self, layer: GatedDeltaNet, inputs: Tensor, gates: Tensor) -> Tensor:
+        """Run a recurrent layer's `scan` or `step`, from the states before the tokens."""
+        raise NotImplementedError
+
 
 class PromptCache(Protocol):
     """The part of a KV cache's interface that a prefill uses."""
+
+    resumed: list[int]  # the last cached token of each prompt that has one, as the pack numbers it
+    stops: list[int]  # the last token of each prompt that this pass adds to the cache
+
+    def states(self, layer: nn.Module) -> list[State]:
+        """A recurrent layer's state after each of the `resumed` tokens."""
+
+    def store_states(self, layer: nn.Module, states: list[State]) -> None:
+        """Keep a recurrent layer's state after each of the `stops`."""
 
     def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the prompts' keys and values. Returns the given ones, then the cached prefixes'."""
@@ -44,6 +59,8 @@ class PackedBackend(AttentionBackend):
         self.cache = cache
         self._everywhere = attention(pack.spans)
         self._where_read = attention(pack.read_spans)
+        self._spans = pack.spans
+        self._segments: Segments | None = None
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
@@ -54,6 +71,17 @@ class PackedBackend(AttentionBackend):
         if self.cache is not None:
             key, value = self.cache.update(layer, key, value)
         return attention(query, key, value, spec).unsqueeze(0)
+
+    def recur(self, layer: GatedDeltaNet, inputs: Tensor, gates: Tensor) -> Tensor:
+        cache = self.cache
+        if self._segments is None:
+            cached = (cache.resumed, cache.stops) if cache else ()
+            self._segments = Segments(self._spans, layer.conv_kernel_size - 1, *cached)
+        if cache is None:
+            return layer.scan(inputs, gates, self._segments)[0]
+        output, states = layer.scan(inputs, gates, self._segments, cache.states(layer))
+        cache.store_states(layer, states)
+        return output
 
 
 class PaddedBackend(AttentionBackend):

@@ -4,21 +4,22 @@ Each class takes over the parameters of the transformers module that it replaces
 names. So checkpoints, LoRA targets and strategies see no difference.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lit_sft.models.families import Family
 from lit_sft.models.nn.attention import AttentionBackend, PaddedBackend
 from lit_sft.models.nn.lora import project
+from lit_sft.models.nn.recurrent import GatedDeltaNet
+from lit_sft.models.nn.rotary import Rotary
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.ops.attention import AttentionSpec
 from lit_sft.ops.kernels import Kernels
 
 _PROJECTIONS = ("W_pack", "q_proj", "k_proj", "v_proj", "o_proj")
-
-Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
@@ -76,6 +77,27 @@ class MLP(nn.Module):
         return self.down_proj(self.kernels.swiglu(*project(x, *self.inputs)))
 
 
+class RoutedMLP(nn.Module):
+    """gpt-oss's router and experts. Its own block returns a pair, and an MLP only the output."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.router, self.experts = original.router, original.experts
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        _, weights, chosen = self.router(rows)
+        return self.experts(rows, chosen, weights).view(x.shape)
+
+
+def _mlp(original: Any, shared: _Shared) -> nn.Module:
+    """An MLP with another activation, or any other MoE block, remains transformers' own."""
+    if hasattr(original, "router"):
+        return RoutedMLP(original)
+    is_silu = getattr(shared.config, "hidden_act", None) == "silu"
+    return MLP(original, shared.kernels) if is_silu and hasattr(original, "gate_proj") else original
+
+
 class SelfAttention(nn.Module):
     W_pack: nn.Module  # Baichuan2 has this in place of the next three
     q_proj: nn.Module
@@ -94,7 +116,11 @@ class SelfAttention(nn.Module):
         if self.normalizes_heads:
             self.q_norm = RMSNorm(original.q_norm, shared)
             self.k_norm = RMSNorm(original.k_norm, shared)
-        self.spec = _spec(original, shared)
+        self.spec, self.sinks = _spec(original, shared), getattr(original, "sinks", None)
+        # In Qwen3.5, each head of q_proj holds a query, and then a gate for that head's output.
+        width = original.o_proj.in_features
+        self.gates_output = hasattr(self, "q_proj") and original.q_proj.out_features == 2 * width
+        self.has_half_tables = shared.family.half_rotary_tables
         # ALiBi takes the place of rotation, and some of SmolLM3's layers have neither.
         self.rotates = not self.spec.slopes and getattr(original, "use_rope", True)
 
@@ -108,15 +134,27 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """The output for the tokens `read_at`, or for all."""
         query, key, value = self._project(hidden, read_at)
+        if self.gates_output:
+            query, gate = query.unflatten(2, (-1, 2)).unbind(3)
         if self.normalizes_heads:
             query, key = self.q_norm(query), self.k_norm(key)
         if self.rotates:
-            cos, sin = rotary
-            query = self.kernels.rotation(query, _select(cos, read_at), _select(sin, read_at))
-            key = self.kernels.rotation(key, cos, sin)
-        attended = backend.attend(self, query, key, value, self.spec)
+            cos, sin = (x.repeat(1, 1, 2) for x in rotary) if self.has_half_tables else rotary
+            query = self._rotated(query, _select(cos, read_at), _select(sin, read_at))
+            key = self._rotated(key, cos, sin)
+        spec = self.spec if self.sinks is None else replace(self.spec, sinks=self.sinks)
+        attended = backend.attend(self, query, key, value, spec)
+        if self.gates_output:
+            attended = attended * gate.sigmoid()
         with self.context.only(read_at):
             return self.o_proj(attended.flatten(2))
+
+    def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Tables that are narrower than a head rotate only its first features."""
+        if cos.size(-1) == self.head_dim:
+            return self.kernels.rotation(x, cos, sin)
+        rotating, rest = x.split([cos.size(-1), self.head_dim - cos.size(-1)], -1)
+        return torch.cat([self.kernels.rotation(rotating, cos, sin), rest], -1)
 
     def _project(self, hidden: Tensor, read_at: Tensor | None) -> tuple[Tensor, ...]:
         """Queries, keys and values, as [batch, tokens, heads, width]."""
@@ -148,11 +186,12 @@ class DecoderLayer(nn.Module):
     def __init__(self, original: Any, shared: _Shared) -> None:
         super().__init__()
         self.context = shared.context
-        self.self_attn = SelfAttention(original.self_attn, shared)
-        # An MLP with another activation, or an MoE block, remains transformers' own.
-        is_silu = getattr(shared.config, "hidden_act", None) == "silu"
-        is_swiglu = is_silu and hasattr(original.mlp, "gate_proj")
-        self.mlp = MLP(original.mlp, shared.kernels) if is_swiglu else original.mlp
+        self.is_recurrent = hasattr(original, "linear_attn")
+        if self.is_recurrent:
+            self.linear_attn = GatedDeltaNet.adopt(original.linear_attn, shared.kernels)
+        else:
+            self.self_attn = SelfAttention(original.self_attn, shared)
+        self.mlp = _mlp(original.mlp, shared)
         self.input_layernorm = RMSNorm(original.input_layernorm, shared)
         self.post_attention_layernorm = RMSNorm(original.post_attention_layernorm, shared)
         self.normalizes_outputs = hasattr(original, "post_feedforward_layernorm")  # as Gemma does
@@ -170,8 +209,11 @@ class DecoderLayer(nn.Module):
     ) -> Tensor:
         read_at = self.context.read_at if self.is_last else None
         normalized, hidden = self.input_layernorm(hidden, with_residual=True)
-        backend = attention_backend or PaddedBackend(kwargs)
-        attended = self.self_attn(normalized, position_embeddings, backend, read_at)
+        if self.is_recurrent:
+            attended = _select(self.linear_attn(normalized, attention_backend, **kwargs), read_at)
+        else:
+            backend = attention_backend or PaddedBackend(kwargs)
+            attended = self.self_attn(normalized, position_embeddings, backend, read_at)
         del normalized  # without gradients, nothing else holds it while the MLP runs
         hidden = _select(hidden, read_at)
         with self.context.only(read_at):

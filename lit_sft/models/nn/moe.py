@@ -1,10 +1,12 @@
 """The experts of a mixture-of-experts (MoE) model, with LoRA on them.
 
-transformers keeps all of a layer's experts in two weights of [experts, outputs, inputs]. peft adds
-its update to those weights in each pass, and so computes their entire gradient. Here the update is
-applied to the tokens, as in a linear layer.
+transformers keeps all of a layer's experts in two weights of [experts, outputs, inputs], which are
+transposed in gpt-oss. peft adds its update to those weights in each pass, and so computes their
+entire gradient. Here the update is applied to the tokens, as in a linear layer.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,17 +21,16 @@ _IMPLEMENTATION = "lit_sft"
 WEIGHTS = ("gate_up_proj", "down_proj")
 _PER_TOKEN = ("num_experts_per_tok", "top_k_experts")  # a config has one of these keys
 
-Update = tuple[Tensor, Tensor, float]  # LoRA's B and A for each expert, and its scale
+# LoRA's two factors for each expert, whose product has the weight's shape, and its scale
+Update = tuple[Tensor, Tensor, float]
 
 
 def find(model: nn.Module) -> dict[str, Any]:
-    """The modules of experts that lit_sft can run: gated, and with no biases or norms."""
-    unusual = ("has_bias", "is_transposed", "has_post_expert_norm")
+    """The modules of experts that lit_sft can run: gated, and with no norms."""
     return {
         name: module
         for name, module in model.named_modules()
-        if getattr(module, "has_gate", False)
-        and not any(getattr(module, flag, False) for flag in unusual)
+        if getattr(module, "has_gate", False) and not getattr(module, "has_post_expert_norm", False)
     }
 
 
@@ -51,11 +52,25 @@ def per_token(experts: Any) -> int:
     return next((count for count in counts if isinstance(count, int)), experts.num_experts)
 
 
+def inner_width(experts: Any) -> int:
+    """The width of one expert's activation."""
+    return experts.down_proj.size(1 if experts.is_transposed else 2)
+
+
 def install(model: nn.Module, kernels: Kernels) -> None:
     """Make the model's experts run on `_forward`."""
     for module in find(model).values():
         module.config._experts_implementation = _IMPLEMENTATION
         module.kernels = kernels
+    for router in routers(model):
+        if hasattr(router, "e_score_correction_bias"):
+            router.forward = partial(_without_autocast, router.forward)
+
+
+def _without_autocast(route: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+    """DeepSeek's kind of router asks for fp32, as its bias decides between close scores."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return route(hidden)
 
 
 def _forward(
@@ -72,13 +87,19 @@ def _forward(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
     def multiply(x: Tensor, weights: Tensor) -> Tensor:
-        return experts.kernels.grouped_linear(x.to(dtype), weights.to(dtype).contiguous(), groups)
+        weights = weights.to(dtype).contiguous()
+        return experts.kernels.grouped_linear(x.to(dtype), weights, groups, experts.is_transposed)
 
     def project(x: Tensor, name: str) -> Tensor:
         result = multiply(x, getattr(experts, name))
+        if experts.has_bias:
+            # In fp32, because the gradient of a bias is a sum over all of its expert's rows.
+            biases = getattr(experts, f"{name}_bias").float().index_select(0, owners)
+            result = result + biases.to(dtype)
         if name not in updates:
             return result
-        b, a, scale = updates[name]
+        left, right, scale = updates[name]
+        a, b = (left, right) if experts.is_transposed else (right, left)
         return result + multiply(scale * multiply(x, a), b)
 
     # Each row is selected once, so that the gradient has no sum whose order could vary.

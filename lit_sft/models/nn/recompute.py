@@ -30,6 +30,7 @@ def to_host(hidden: Tensor) -> AbstractContextManager[Any]:
 
 def apply(
     layers: nn.ModuleList,
+    mlp_name: str,
     mode: Recompute,
     context: TokenContext,
     offload: Offload,
@@ -43,35 +44,35 @@ def apply(
     recomputed. That number is fixed, because under ZeRO-3 all ranks must call a layer equally
     often. With `tiles_prefill`, a pass without gradients uses tiles of up to `TILE` tokens.
     """
-    _remove(layers)
+    _remove(layers, mlp_name)
     if mode == "none":
         tiles = 1
     run = partial(_recomputed, context, offload if mode == "offload" else None)
     for index, layer in enumerate(layers):
         if tiles > 1 or tiles_prefill:
             # Replacing `forward` keeps the hooks of tensor parallelism outside the tiles.
-            mlp = _unwrapped_mlp(layer)
+            mlp = _unwrapped_mlp(layer, mlp_name)
             mlp.forward = partial(_in_tiles, context, tiles, tiles_prefill, mlp.forward)
-        if mode == "selective" and isinstance(getattr(layer, "mlp", None), nn.Module):
+        if mode == "selective" and isinstance(mlp := getattr(layer, mlp_name, None), nn.Module):
             if tiles == 1:  # otherwise each tile is recomputed already
-                layer.mlp = checkpoint_wrapper(layer.get_submodule("mlp"), checkpoint_fn=run)
+                setattr(layer, mlp_name, checkpoint_wrapper(mlp, checkpoint_fn=run))
         elif mode != "none":
             layers[index] = checkpoint_wrapper(layer, checkpoint_fn=run)
 
 
-def _unwrapped_mlp(layer: Any) -> Any:
-    mlp = getattr(layer, "mlp", None)
+def _unwrapped_mlp(layer: Any, name: str) -> Any:
+    mlp = getattr(layer, name, None)
     return mlp.mlp if isinstance(mlp, LastMLP) else mlp
 
 
-def _remove(layers: nn.ModuleList) -> None:
+def _remove(layers: nn.ModuleList, mlp_name: str) -> None:
     """Undo an earlier `apply`: a model that is used again may need another mode."""
     for index, layer in enumerate(layers):
         if isinstance(layer, CheckpointWrapper):
             layer = layers[index] = next(layer.children())
-        elif isinstance(mlp := getattr(layer, "mlp", None), CheckpointWrapper):
-            layer.mlp = next(mlp.children())
-        if isinstance(mlp := _unwrapped_mlp(layer), nn.Module):
+        elif isinstance(mlp := getattr(layer, mlp_name, None), CheckpointWrapper):
+            setattr(layer, mlp_name, next(mlp.children()))
+        if isinstance(mlp := _unwrapped_mlp(layer, mlp_name), nn.Module):
             vars(mlp).pop("forward", None)
 
 

@@ -12,6 +12,7 @@ class TokenContext:
     # For a model with several adapters: each row's, or one for all rows. 0 is the base model.
     adapters: Tensor | None = None
     adapter_count = 0
+    is_long: Tensor | None = None  # for each token, whether its sequence has the long rotation
 
     @contextmanager
     def using(self, dropout_keys: Tensor | None, read_at: Tensor | None = None) -> Iterator[None]:
@@ -29,6 +30,14 @@ class TokenContext:
             yield
         finally:
             self.adapters = before
+
+    @contextmanager
+    def with_rotation(self, is_long: Tensor | None) -> Iterator[None]:
+        before, self.is_long = self.is_long, is_long
+        try:
+            yield
+        finally:
+            self.is_long = before
 
     def only(self, tokens: Tensor | None) -> AbstractContextManager[None]:
         """A context for layers that get only these tokens. None means all tokens."""

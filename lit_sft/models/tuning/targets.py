@@ -48,7 +48,7 @@ def find(model: Any, given: list[str], use_dora: bool) -> list[str]:
         return found
     require(
         EXPERTS in layers or EXPERTS not in given,
-        f"Only plain LoRA can go on experts, and only on gated experts without biases. {fix}",
+        f"Only plain LoRA can go on experts, and only on gated experts without norms. {fix}",
     )
     for name in given:
         require(

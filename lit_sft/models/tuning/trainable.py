@@ -12,6 +12,7 @@ from lit_sft.models.nn.decoder import MLP, SelfAttention
 from lit_sft.models.nn.head import Cut, TokenRows
 from lit_sft.models.nn.lora import KeyedDropout, LoraLinear
 from lit_sft.models.nn.moe import LoraExperts
+from lit_sft.models.nn.recurrent import GatedDeltaNet
 
 
 def needs_unsharded_weights(lm: CausalLM) -> str | None:
@@ -28,11 +29,14 @@ def borrowed_parameters(lm: CausalLM) -> Iterator[tuple[nn.Module, nn.Parameter]
     """Each module that reads a parameter of a child that it never calls, with that parameter."""
     for layer in lm.modules():
         adapted: list[Any] = [layer] if isinstance(layer, LoraLinear | LoraExperts) else []
-        if isinstance(layer, MLP | SelfAttention):
+        if isinstance(layer, MLP | SelfAttention | GatedDeltaNet):
             adapted = [part for part in layer.inputs if isinstance(part, LoraLinear)]
         for part in adapted:
             yield layer, part.lora_A["default"].weight
             yield layer, part.lora_B["default"].weight
+        if isinstance(layer, GatedDeltaNet):
+            yield layer, layer.conv1d.weight
+            yield layer, layer.norm.weight
         if rows := token_rows_of(layer):
             yield layer, rows.trainable_tokens_delta
 

@@ -316,7 +316,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
 def _gather_on_access(is_on: bool, layer: nn.Module, *_: Any) -> None:
     """Make ZeRO-3 gather a weight that a layer reads without calling the weight's module.
 
-    Qwen3.5's layers read their convolution's weight in this way. ZeRO-3 handles such reads only
+    Mamba's layers read their convolution's weight in this way. ZeRO-3 handles such reads only
     inside DeepSpeed's own forward pass, which evaluation bypasses.
     """
     if torch.is_grad_enabled():

@@ -65,7 +65,7 @@ def keep_own_stage(lm: CausalLM, mesh: DeviceMesh) -> None:
     own = np.array_split(np.arange(len(decoder.layers)), stages)[stage]
     decoder.layers = nn.ModuleList(decoder.layers[int(index)] for index in own)
     for index, layer in enumerate(decoder.layers):  # transformers' KV cache expects indices from 0
-        layer.self_attn.layer_idx = index
+        (layer.linear_attn if layer.is_recurrent else layer.self_attn).layer_idx = index
     decoder.config.num_hidden_layers = len(own)
     if kinds := getattr(decoder.config, "layer_types", None):
         decoder.config.layer_types = [kinds[index] for index in own]

@@ -40,6 +40,8 @@ def why_cannot_split(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> 
         return (
             f"Tensor parallelism cannot split a mixture of experts. {_ALTERNATIVES}, or a pipeline."
         )
+    if tensor > 1 and lm.is_recurrent:
+        return f"Tensor parallelism cannot split recurrent layers. {_ALTERNATIVES}, or a pipeline."
     if tensor > 1 and (method := trainable.needs_unsharded_weights(lm)):
         return (
             f"{method} needs unsharded weights, which tensor parallelism splits. {_ALTERNATIVES}."

@@ -1,0 +1,31 @@
+"""Rotary scaling that depends on a sequence's length (LongRoPE), for each sequence of a pack.
+
+Such a model has one set of frequencies for sequences up to some length, and another for longer
+ones. transformers chooses a set for the entire batch, by its largest position.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_sft.models.nn.token_context import TokenContext
+
+Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
+
+
+class RotaryByLength(nn.Module):
+    def __init__(self, original: nn.Module, short_length: int, context: TokenContext) -> None:
+        super().__init__()
+        self.original, self.short_length, self.context = original, short_length, context
+
+    def forward(self, hidden: Tensor, position_ids: Tensor, *args: Any) -> Rotary:
+        if self.context.is_long is None:  # a call through transformers' own API
+            return self.original(hidden, position_ids, *args)
+        # The largest position decides, so one table gets no large position, and the other one more.
+        short = self.original(hidden, position_ids.clamp(max=self.short_length - 1), *args)
+        long = self.original(hidden, F.pad(position_ids, (0, 1), value=self.short_length), *args)
+        is_long = self.context.is_long[..., None]
+        cos, sin = (torch.where(is_long, a[:, :-1], b) for a, b in zip(long, short, strict=True))
+        return cos, sin
