@@ -21,6 +21,7 @@ from lit_sft.ops.fused import Compiler
 from lit_sft.ops.segments import Level
 
 _CHUNK = 64  # tokens
+_LEAST_LOG_DECAY = -25  # what remains below this is far under fp32's rounding of the rest
 
 
 class Inputs(NamedTuple):
@@ -64,17 +65,18 @@ def plain(inputs: Inputs, memory: Tensor | None, level: Level) -> tuple[Tensor, 
         log_kept = log_decay.cumsum(-1)[..., None]  # of the memory from before the chunk
         is_later = torch.ones(size, size, dtype=torch.bool, device=value.device).triu(1)
         # What remains at each token (row) of the update of each earlier token (column)
-        remaining = (log_kept - log_kept.mT).masked_fill(is_later, -torch.inf).exp()
-        system = (key @ key.mT) * (remaining * strength[..., None])
-        to_updates = torch.linalg.solve_triangular(
+        remaining = _exp((log_kept - log_kept.mT).masked_fill(is_later, -torch.inf))
+        # Decay only scales the system's rows and columns, so it is applied to the solution.
+        system = (key @ key.mT) * strength[..., None]
+        to_updates = remaining * torch.linalg.solve_triangular(
             system, torch.diag_embed(strength), upper=False, unitriangular=True
         )
         to_outputs = (query @ key.mT) * remaining
-        remaining_at_end = (log_kept[..., -1:, :] - log_kept).exp()
+        remaining_at_end = remaining[..., -1, :, None]
 
         outputs: list[Tensor] = []
         finished: list[Tensor] = []  # the memories of the segments that have ended
-        by_chunk = query, key, value, log_kept.exp(), remaining_at_end, to_updates, to_outputs
+        by_chunk = query, key, value, _exp(log_kept), remaining_at_end, to_updates, to_outputs
         steps = zip(*(x.split(chunks.counts) for x in by_chunk), strict=True)
         for continuing, own in zip([*chunks.counts[1:], 0], steps, strict=True):
             needed = len(own[0]) if level.keeps_states else continuing
@@ -88,6 +90,11 @@ def plain(inputs: Inputs, memory: Tensor | None, level: Level) -> tuple[Tensor, 
     rows = rows[:, None] + torch.arange(heads, device=rows.device) * size
     output = torch.cat(outputs).flatten(0, 2).index_select(0, rows.flatten()).view(inputs[2].shape)
     return output.to(inputs.value.dtype), torch.cat(finished) if finished else None
+
+
+def _exp(log_decay: Tensor) -> Tensor:
+    """Tiny factors become 0. A CPU is many times slower on the subnormal numbers they lead to."""
+    return log_decay.clamp(min=_LEAST_LOG_DECAY).exp() * (log_decay > _LEAST_LOG_DECAY)
 
 
 def _chunk(

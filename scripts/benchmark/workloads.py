@@ -104,7 +104,9 @@ def random_model(shape: str, folder: Path, tokenizer: str | Path) -> str:
     for name, p in build_empty(load_config(str(folder)), torch.bfloat16, False).named_parameters():
         if (kind := re.sub(r"\d", "", name)) not in values:
             value = torch.empty(p.shape, dtype=torch.bfloat16)
-            values[kind] = value.normal_(p.dim() == 1, 0.02, generator=generator)
+            # A fast decay of a recurrent state would slow TRL down with subnormal numbers.
+            mean = -4 if name.endswith("A_log") else int(p.dim() == 1)
+            values[kind] = value.normal_(mean, 0.02, generator=generator)
         weights[name] = values[kind]
     torch.save(weights, folder / "pytorch_model.bin")
     return str(folder)
