@@ -1,3 +1,3 @@
-# QLoRA: the frozen layers in 4 bits, for one GPU or DDP. Needs pip install 'lit_sft[qlora]'.
+# QLoRA: the frozen layers and experts in 4 bits. Needs pip install 'lit_sft[qlora]'.
 model:
   quantization: nf4

@@ -86,7 +86,7 @@ def _describe_model(original, self, lm, dims, tracer):
     config = lm.config.to_dict() | {"_name_or_path": None}
     parameters = [(name, p.shape, p.dtype, p.requires_grad) for name, p in lm.named_parameters()]
     self.description = (
-        (repr(lm), config, parameters, lm.quantization, lm.kernels.choice),
+        (repr(lm), config, parameters, lm.four_bit, lm.kernels.choice),
         (dims.tensor, dims.sequence, dims.casts_weights, tracer.device, tracer.versions),
     )
     original(self, lm, dims, tracer)

@@ -291,7 +291,7 @@ class Translation(Options):
         for name, precision in precisions.items():
             if take(name, flag):
                 flat["trainer.precision"] = precision
-        if "deepspeed" in self.left and "model.quantization" not in flat:
+        if "deepspeed" in self.left:
             self._deepspeed()
 
     def _deepspeed(self) -> None:

@@ -19,14 +19,15 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.memory.budget import Budget, BudgetPlanner, Workload
 from lit_sft.memory.estimate import Estimate, ModelShape
 from lit_sft.memory.tracing import Tracer
-from lit_sft.models.build import build_model
+from lit_sft.models import quantization
+from lit_sft.models.build import build_model, quantizes_experts
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn import quantization
-from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.precision import default_device, dtype_for_model
 from lit_sft.models.pretrained.source import context_length
+from lit_sft.models.quantization import Quantization
 from lit_sft.models.trained import LORA, finetuning_of
 from lit_sft.models.tuning import trainable
+from lit_sft.parallel import fsdp
 from lit_sft.parallel.base import ParallelDims
 from lit_sft.parallel.model_parallel.strategy import why_cannot_split
 from lit_sft.training import auto, memory_plan
@@ -55,12 +56,20 @@ class Option:
     needs: Estimate
     fits: bool
     cost: float
+    is_qlora: bool
+
+    @property
+    def label(self) -> str:
+        """Without a strategy of its own, the qlora recipe runs under DDP."""
+        if not self.is_qlora:
+            return self.name
+        return "qlora" if self.name == "ddp" else f"qlora+{self.name}"
 
     @property
     def arguments(self) -> list[str]:
         key = {"tp": "tensor", "pp": "pipeline"}.get(self.name)
         size = [f"--trainer.strategy.{key}", str(getattr(self.dims, key))] if key else []
-        return ["--config", self.name, *size]
+        return [*(word for name in self.label.split("+") for word in ("--config", name)), *size]
 
 
 @dataclass
@@ -70,30 +79,37 @@ class Planner:
     devices: int
     room: float
     tracer: Tracer
-    quantized_tracer: Tracer
+    is_qlora: bool
 
     def option(self, name: str, shape: ModelShape, dims: ParallelDims) -> Option:
-        tracer = self.quantized_tracer if shape.quantized else self.tracer
-        planner = BudgetPlanner(shape, tracer, dims, self.workload, self.room)
+        planner = BudgetPlanner(shape, self.tracer, dims, self.workload, self.room)
         budget = planner.budget()
         needs = planner.needs(budget)
         per_token = 4 * shape.layers * shape.layer + 2 * shape.trained_in_layers
         work = per_token * self.workload.step_tokens / self.devices
         work *= _ARITHMETIC[budget.recompute] / (1 - needs.idle)
         cost = work + _OPERATIONS_PER_BYTE * needs.traffic
-        return Option(name, dims, budget, needs, planner.fits(budget), cost)
+        return Option(name, dims, budget, needs, planner.fits(budget), cost, self.is_qlora)
 
     def options(self) -> Iterator[Option]:
         lm, devices = self.lm, self.devices
-        shape = replace(ModelShape.of(lm), quantized=0)
+        shape = ModelShape.of(lm)
         for name, dims in _DATA_PARALLEL.items():
-            if not (name.startswith("zero3") and trainable.needs_unsharded_weights(lm)):
+            if self._is_worth_a_row(name):
                 yield self.option(name, shape, replace(dims, data=devices))
         for name in ("tp", "pp"):
             if option := self._fewest_ways(name, shape):
                 yield option
-        if finetuning_of(lm.tuning) == LORA and (quantized := quantization.size(lm.layers)):
-            yield self.option("qlora", replace(shape, quantized=quantized), ParallelDims(devices))
+
+    def _is_worth_a_row(self, name: str) -> bool:
+        if name.startswith("zero3") and trainable.needs_unsharded_weights(self.lm):
+            return False
+        if name == "fsdp" and fsdp.why_cannot_shard(self.lm):
+            return False
+        # Under QLoRA, only sharding the weights saves more than a little.
+        return (
+            not self.is_qlora or name == "ddp" or (name in ("zero3", "fsdp") and self.devices > 1)
+        )
 
     def _fewest_ways(self, name: str, shape: ModelShape) -> Option | None:
         """The smallest split that fits, or else the largest possible one."""
@@ -127,40 +143,50 @@ def plan(cli: CLI) -> None:
     dtype = dtype_for_model(module.base.source, precision, device)
     weights = module.tuned_weights
 
-    def build(quantization: Quantization | None) -> CausalLM:
-        lm = build_model(module.model_spec, weights, dtype, preview=not weights)
-        lm.quantization = quantization
+    def build(kind: Quantization | None) -> CausalLM:
+        """Planning for QLoRA must work before bitsandbytes is installed."""
+        spec = module.model_spec
+        lm = build_model(spec, weights, dtype, preview=not weights)
+        lm.four_bit = quantization.choose(lm, kind, quantizes_experts(spec, weights), not weights)
         return lm
 
     lm = build(module.quantization)
     shape = ModelShape.of(lm)
     workload, basis, chosen = _workload(cli, lm, here)
     loss = module.loss_to_trace()
-    plain, quantized = (Tracer(partial(build, each), here, loss) for each in (None, "nf4"))
-    planner = Planner(lm, workload, local * trainer.num_nodes, room, plain, quantized)
-    options = [o for o in planner.options() if on_gpus or not o.dims.offload_optimizer]
+    devices = local * trainer.num_nodes
+
+    def planner(kind: Quantization | None) -> Planner:
+        tracer = Tracer(partial(build, kind), here, loss)
+        return Planner(build(kind), workload, devices, room, tracer, is_qlora=bool(kind))
+
+    plain, quantized = planner(None), planner("nf4")
+    options = list(plain.options())
+    if finetuning_of(lm.tuning) == LORA and quantized.lm.four_bit:
+        options += quantized.options()
+    options = [o for o in options if on_gpus or not o.dims.offload_optimizer]
     # Weights in host memory are slow, and QLoRA changes the result: both are last resorts, unless
     # the user has asked for QLoRA.
     best = min(
         (option for option in options if option.fits),
         key=lambda o: (
             o.dims.offload_parameters,
-            (o.name == "qlora") != bool(module.quantization),
+            o.is_qlora != bool(module.quantization),
             o.cost,
         ),
         default=None,
     )
-    memory_plan.warn_if_untraceable(plain)
+    memory_plan.warn_if_untraceable(plain.tracer)
     report = {
         "parameters": shape.frozen + shape.trained - shape.added,
         "trainable": shape.trained,
         "dtype": str(lm.dtype).removeprefix("torch."),
-        "devices": planner.devices,
+        "devices": devices,
         "device_memory": round(room),
         "micro_batch_tokens": (best or options[0]).budget.tokens,
-        "strategies": {option.name: _row(option) for option in options},
+        "strategies": {option.label: _row(option) for option in options},
         "auto": chosen,
-        "best": best and best.name,
+        "best": best and best.label,
         "command": best and shlex.join(["lit_sft", "fit", *_for_fit(cli), *best.arguments]),
     }
     if cli.config.json:

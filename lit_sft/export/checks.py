@@ -15,11 +15,13 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import with_fixed_date
 from lit_sft.data.records.record import Message, Record
 from lit_sft.errors import first_of, require
+from lit_sft.models import quantization
 from lit_sft.models.build import build_tuned, initial_values, load_model
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.families import overflows_in_fp16
-from lit_sft.models.pretrained.files import Weights
 from lit_sft.models.pretrained.loader import build_empty, materialize
+from lit_sft.models.pretrained.quantized import open_weights
+from lit_sft.models.pretrained.schemes import CONFIG_KEY
 from lit_sft.models.pretrained.source import load_config, load_tokenizer
 from lit_sft.models.pretrained.vocabulary import NewToken, Vocabulary
 from lit_sft.storage.run.model import RunModel
@@ -36,9 +38,13 @@ _MOST_DRIFT = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25, "q8_0": 0.25}
 _LARGEST_SAFE_IN_FP16 = torch.finfo(torch.float16).max / 2
 
 
+def _layout(source: str) -> dict[str, Tensor]:
+    return open_weights(source, load_config(source)).layout
+
+
 def check_layout(out: Path, base: str, vocabulary: Vocabulary, untied: bool) -> None:
     """Compare names and shapes with the base's. Only new tokens or an `untied` head may differ."""
-    written, stored = Weights(str(out)).layout, Weights(base).layout
+    written, stored = _layout(str(out)), _layout(base)
     problems = [f"it lacks {name}" for name in stored if name not in written]
     added = [name for name in written if name not in stored]
     allowed = 1 if untied else 0  # the second of the two weights that were tied
@@ -65,11 +71,14 @@ def check_loads_in_transformers(out: Path, base: str) -> None:
 
 def _try_loading(name_or_path: str) -> tuple[str, list[str], list[str]]:
     """Returns the class that config.json names, its missing tensors, and all its problems."""
-    model_class, config = _class_and_config(load_config(name_or_path))
+    config = load_config(name_or_path)
+    for part in (config, config.get_text_config()):  # the layout is that of unquantised weights
+        vars(part).pop(CONFIG_KEY, None)
+    model_class, config = _class_and_config(config)
     model, report = model_class.from_pretrained(
         None,
         config=config,
-        state_dict=dict(Weights(name_or_path).layout),  # on the meta device, so nothing is read
+        state_dict=dict(_layout(name_or_path)),  # on the meta device, so nothing is read
         device_map="meta",
         use_kernels=False,
         ignore_mismatched_sizes=True,
@@ -215,9 +224,9 @@ def build_unloaded(tuned: RunModel) -> CausalLM:
 def _logits(lm: CausalLM, ids: list[int], trained: lazy.Tensors) -> Tensor:
     """Run an unloaded model with one layer in memory at a time. It cannot be run again."""
     names = lm.loader.names
-    # Hide the layers' weights from the loader until their layer runs. 4-bit weights all fit.
-    layered = () if lm.quantization else lm.layers.parameters()
-    later = {parameter: names.pop(parameter) for parameter in layered if parameter in names}
+    quantization.install(lm)
+    # Hide the layers' weights from the loader until their layer runs.
+    later = {p: names.pop(p) for p in lm.layers.parameters() if p in names}
     load_model(lm, _CPU, trained)
 
     def fill(layer: nn.Module, _: Any) -> None:

@@ -12,7 +12,7 @@ from lit_sft.export import llama
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import for_export
 from lit_sft.models.generation import Generation
-from lit_sft.models.pretrained import source
+from lit_sft.models.pretrained import schemes, source
 from lit_sft.models.pretrained.vocabulary import NewToken
 from lit_sft.storage.run.settings import RunSettings
 
@@ -49,6 +49,7 @@ def write_config(values: dict[str, Any], lm: CausalLM, dtype: str, out: Path) ->
     for part in (values, text):
         for key in {"dtype", "torch_dtype"} & part.keys():  # the key's new name and its old name
             part[key] = dtype
+        part.pop(schemes.CONFIG_KEY, None)  # the weights are written dequantised
         if lm.loader.untied:
             part["tie_word_embeddings"] = False
     vocabulary = lm.loader.vocabulary

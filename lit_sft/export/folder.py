@@ -80,7 +80,7 @@ def _with_frozen(trained: Tensors, lm: CausalLM) -> Tensors:
 
     def read(name: str) -> torch.Tensor:
         if name in others:
-            return stored.files.read(name)
+            return stored.files.read(name).to(others[name].dtype)
         return trained[name] if name in trained else loader.read(name).to(layout[name].dtype)
 
     return LazyTensors(layout | others, read)

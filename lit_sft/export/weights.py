@@ -16,9 +16,9 @@ from lit_sft import files, lazy
 from lit_sft.errors import UserError, require
 from lit_sft.export import llama
 from lit_sft.lazy import NamedTensors
+from lit_sft.models import quantization
 from lit_sft.models.build import load_added
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn import quantization
 from lit_sft.models.pretrained.loader import Loader, materialize
 from lit_sft.models.pretrained.multimodal import embedding_and_head
 from lit_sft.models.tuning.trainable import token_rows_of
@@ -38,18 +38,14 @@ def merged(lm: CausalLM, trained: lazy.Tensors) -> lazy.LazyTensors:
     parameters = {name: parameter for parameter, name in loader.names.items()}
     new_rows = {m.weight: token_rows_of(m) for m in embedding_and_head(lm.model).values()}
     adapted = {_base_weight(m): m for m in lm.modules() if isinstance(m, LoraLayer)}
-    linear = quantization.linear_layers(lm.layers).values() if lm.quantization else ()
-    quantized = {layer.weight for layer in linear}
 
     def read(name: str) -> Tensor:
         if name in loader.buffers:
             return loader.read(name)
         parameter = parameters[name]
-        tensor = loader.read_tuned(name).to(torch.float32, copy=True)
+        tensor = quantization.read_as_computed(lm, name)
         if rows := new_rows.get(parameter):
             tensor[rows.ids] = rows.weight.detach()
-        if parameter in quantized:  # the adapter was trained on top of the quantized weights
-            tensor = quantization.rounded(tensor)
         if layer := adapted.get(parameter):
             materialize(parameter, tensor)
             layer.merge()

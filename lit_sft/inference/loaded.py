@@ -59,7 +59,8 @@ def _load(origin: ModelSource, device: torch.device, dtype: torch.dtype) -> Caus
     if trained:
         lm = build.build_tuned(source, trained, dtype, quantization, origin.kernels)
     else:
-        spec = build.ModelSpec(source, Full(), quantization=quantization, kernels=origin.kernels)
+        with_experts = all(each.quantizes_experts for each in origin.adapters)
+        spec = build.ModelSpec(source, Full(), (), quantization, origin.kernels, with_experts)
         lm = build.build_model(spec, dtype=dtype, trains=False)
     build.choose_kernels(lm, device)
     served_adapters.add_adapters(lm, adapters, device)

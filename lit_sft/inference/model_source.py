@@ -9,7 +9,7 @@ from lit_sft.console import log
 from lit_sft.errors import UserError, require
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import at_revision, is_folder, load_config
-from lit_sft.models.trained import LORA, TunedWeights
+from lit_sft.models.trained import LORA, QUANTIZES_EXPERTS, TunedWeights
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.run.folder import Run
@@ -76,12 +76,18 @@ class ModelSource:
             )
             Base(base.source).check_matches(each.trained)
             require(
-                each.settings.quantization == first.settings.quantization,
+                each.settings.quantization == first.settings.quantization
+                and each.quantizes_experts == first.quantizes_experts,
                 f"Only one of the adapters {first.name} and {each.name} was trained on a quantised "
-                "base, so they cannot share one. Start a server for each.",
+                "base, or on quantised experts, so they cannot share one. Start a server for each.",
             )
         settings = replace(base.settings, quantization=first.settings.quantization)
         return replace(base, settings=settings, adapters=adapters)
+
+    @property
+    def quantizes_experts(self) -> bool:
+        config = self.trained.config if self.trained else {}
+        return bool(self.settings.quantization and config.get(QUANTIZES_EXPERTS))
 
     @classmethod
     def _adapter_at(cls, path: str, model: str | None) -> "ModelSource":

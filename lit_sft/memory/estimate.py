@@ -11,7 +11,6 @@ from lit_sft.memory.tracing import Trace
 from lit_sft.models import anatomy
 from lit_sft.models.anatomy import CacheSize
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn import quantization
 from lit_sft.models.nn.recompute import Recompute
 from lit_sft.parallel.base import ParallelDims
 from lit_sft.parallel.deepspeed.config import LARGEST_BUCKET
@@ -25,12 +24,12 @@ class ModelShape:
     trained: int
     width: int = 2  # bytes per parameter
     layers: int = 1
-    layer: int = 0  # base parameters in one layer, frozen or not
+    layer: int = 0  # base parameters in the largest layer, frozen or not
     embedding: int = 0
     hidden: int = 0
     query_width: int = 0  # over all heads
     key_width: int = 0
-    quantized: int = 0
+    saved_bytes: int = 0  # by the weights that are kept in four bits
     unpacked: bool = False  # whether each sequence needs a row of its own
     short_length: int | None = None  # longer sequences get another rotation
     cache: CacheSize = CacheSize(1)  # noqa: RUF009  (CacheSize is frozen)
@@ -53,12 +52,12 @@ class ModelShape:
             trained=lm.trainable_size,
             width=width,
             layers=len(lm.layers),
-            layer=sum(p.numel() for p in lm.layers[0].parameters() if p not in added),
+            layer=max(_size(layer, added) for layer in lm.layers),
             embedding=sizes.vocabulary * sizes.hidden,
             hidden=sizes.hidden,
             query_width=sizes.heads * sizes.head_width,
             key_width=sizes.key_heads * sizes.head_width,
-            quantized=quantization.size(lm.layers) if lm.quantization else 0,
+            saved_bytes=sum(f.shape.numel() * width - f.nbytes for f in lm.four_bit.values()),
             unpacked=bool(lm.why_unpacked),
             short_length=lm.short_length,
             cache=CacheSize.of(lm),
@@ -84,6 +83,10 @@ class ModelShape:
             trains_head=False,
             trains_embedding=False,
         )
+
+
+def _size(module: nn.Module, added: set[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter not in added)
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -169,12 +172,18 @@ def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
 
 
 def _weights(shape: ModelShape, dims: ParallelDims) -> float:
+    saved_in_layer = shape.saved_bytes / shape.layers
     if dims.stage == 3:
-        own = 0 if dims.offload_parameters else (shape.frozen + shape.trained) / dims.data
+        own = 0 if dims.offload_parameters else _weight_bytes(shape) / dims.data
         # Add the weights that are gathered at once (the head, or two layers), and a gather buffer.
-        return (own + max(2 * shape.embedding, 3 * shape.layer)) * shape.width
-    saved = shape.quantized * (shape.width - quantization.BYTES_PER_WEIGHT)
+        layer = shape.layer * shape.width - saved_in_layer
+        return own + max(2 * shape.embedding * shape.width, 3 * layer)
+    saved = math.ceil(shape.layers / dims.pipeline) * saved_in_layer
     return (_local_base_parameters(shape, dims) + shape.added) * shape.width - saved
+
+
+def _weight_bytes(shape: ModelShape) -> int:
+    return (shape.frozen + shape.trained) * shape.width - shape.saved_bytes
 
 
 def _activations(
@@ -200,7 +209,7 @@ def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
 
 def unsharded_bytes(shape: ModelShape) -> int:
     """The bytes of a gathered copy of all base weights, in addition to the shards."""
-    return (shape.frozen + shape.trained - shape.added) * shape.width
+    return _weight_bytes(shape) - shape.added * shape.width
 
 
 def _traffic(
@@ -214,7 +223,7 @@ def _traffic(
     scattered = trained * (packs if dims.stage >= 2 else 1) * shape.gradient_width
     gathered = trained * (shape.width if dims.stage else shape.gradient_width)
     if dims.stage == 3:
-        gathered = 2 * packs * (shape.frozen + shape.trained) * shape.width * (1 - 1 / devices)
+        gathered = 2 * packs * _weight_bytes(shape) * (1 - 1 / devices)
     # Two all-reduces forward and two backward in each layer, and one more to recompute it.
     reduces = (5 if recompute in ("full", "offload") else 4) * shape.layers / dims.pipeline
     hops = 2 * reduces * (dims.tensor - 1) / dims.tensor + min(2, dims.pipeline - 1)

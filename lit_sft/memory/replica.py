@@ -6,19 +6,15 @@ A replica communicates with no other process, and shares nothing with the model 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Shard
 
 from lit_sft.data.batches.packing import Pack, pack
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.models import build
+from lit_sft.models import build, quantization
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn import quantization
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.pretrained.loader import materialize
 from lit_sft.parallel.base import ParallelDims
@@ -71,9 +67,7 @@ def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
             _SimulatedGroup(dims.tensor), lambda weight, cut: cut(weight).clone()
         )
         tensor.split(lm, slices, dims.sequence)
-    if lm.quantization:
-        for linear in quantization.linear_layers(lm.layers).values():
-            linear.forward = partial(_as_if_quantized, linear)  # type: ignore[method-assign]
+    quantization.install(lm)
     build.skip_unread_tokens(lm)
     return lm
 
@@ -100,20 +94,3 @@ class _SimulatedGroup(tensor.Group):
         if isinstance(target, Shard):
             return x.chunk(self.size, target.dim)[0].clone()
         return x if source == target else x.clone()
-
-
-def _as_if_quantized(linear: nn.Linear, x: Tensor) -> Tensor:
-    return _Dequantizing.apply(x, linear.weight)
-
-
-class _Dequantizing(torch.autograd.Function):
-    """Mimics bitsandbytes, which dequantises a weight for each matmul and saves no tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        return F.linear(x, weight.clone())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.weight.clone(), None

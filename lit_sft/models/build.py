@@ -16,13 +16,12 @@ from torch import Tensor, nn
 from lit_sft.console import log, warn_once
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, in_fp32
-from lit_sft.models import anatomy
+from lit_sft.models import anatomy, quantization
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM, ModelParts
 from lit_sft.models.families import family_of, short_length, why_unpacked
-from lit_sft.models.nn import decoder, moe, quantization, recompute
+from lit_sft.models.nn import decoder, moe, recompute
 from lit_sft.models.nn.head import Head
-from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.nn.recompute import Offload, Recompute
 from lit_sft.models.nn.rotary import RotaryByLength
 from lit_sft.models.nn.token_context import TokenContext
@@ -30,7 +29,15 @@ from lit_sft.models.pretrained import multimodal
 from lit_sft.models.pretrained.loader import Loader, build_empty, materialize
 from lit_sft.models.pretrained.source import load_config, split_revision
 from lit_sft.models.pretrained.vocabulary import NewToken, Vocabulary
-from lit_sft.models.trained import FULL, LORA, Finetuning, TunedWeights, TuningConfig
+from lit_sft.models.quantization import Quantization
+from lit_sft.models.trained import (
+    FULL,
+    LORA,
+    QUANTIZES_EXPERTS,
+    Finetuning,
+    TunedWeights,
+    TuningConfig,
+)
 from lit_sft.models.tuning import injection, lora
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
@@ -67,6 +74,7 @@ class ModelSpec:
     new_tokens: Sequence[NewToken] = ()
     quantization: Quantization | None = None
     kernels: KernelChoice = "auto"
+    quantizes_experts: bool = True  # unless the adapter that the model starts from says otherwise
 
 
 def build_model(
@@ -88,7 +96,7 @@ def build_model(
     vocabulary = Vocabulary.of(spec.source, spec.new_tokens, start)
     config.get_text_config().vocab_size = vocabulary.size
     if trains:
-        _check_auxiliary_losses(config, method)
+        _check_z_loss(config, method)
     parts = _build_frozen(spec, config, vocabulary, dtype)
     model, loader = parts.model, parts.loader
     if not preview and loader.has_own_head():
@@ -117,10 +125,21 @@ def build_model(
     trainable = _trainable(model, method)
     # This comes last, because the plain language model names its weights differently.
     parts = replace(parts, model=multimodal.language_model(model))
-    lm = CausalLM(parts, config, tuning, trainable, spec.quantization)
+    lm = CausalLM(parts, config, tuning, trainable)
+    with_experts = quantizes_experts(spec, start)
+    lm.four_bit = quantization.choose(lm, spec.quantization, with_experts, preview)
     if spec.quantization:
-        quantization.check(lm.layers)
+        quantization.check(lm, with_experts)
+    if trains and lm.trains_routers and not lm.moe_blocks:
+        warn_once(
+            "This model's routers train without a load-balancing loss. lit_sft has that loss "
+            "only for the families that it packs."
+        )
     return lm
+
+
+def quantizes_experts(spec: ModelSpec, start: TunedWeights | None) -> bool:
+    return bool(start.config.get(QUANTIZES_EXPERTS)) if start else spec.quantizes_experts
 
 
 def build_tuned(
@@ -154,13 +173,7 @@ def _build_frozen(
     return ModelParts(model, Loader(spec.source, model, vocabulary), kernels, context, encoders)
 
 
-def _check_auxiliary_losses(config: Any, method: Method) -> None:
-    """A model's own code may add terms to the cross-entropy, over all tokens of a micro-batch."""
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        warn_once(
-            "The model's config.json asks for a loss that balances its experts. lit_sft leaves "
-            "that loss out, because it would depend on the micro-batch size."
-        )
+def _check_z_loss(config: Any, method: Method) -> None:
     if weight := getattr(config, "z_loss_weight", 0):
         method.report_missing_loss(
             f"The model's config.json sets z_loss_weight to {weight}, but lit_sft has no z-loss."
@@ -229,8 +242,7 @@ def load_added(lm: CausalLM, device: torch.device, values: Tensors) -> None:
 def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """Load every parameter that is still empty. `values` holds the trainable parameters."""
     load_added(lm, device, values)
-    if lm.quantization:
-        quantization.load(lm.layers, lm.loader.value, device)
+    quantization.install(lm)  # if a strategy has not needed that already
     lm.loader.finish(lm, device)
     skip_unread_tokens(lm)
 

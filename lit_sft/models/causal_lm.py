@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from lit_sft.data.batches.packing import Pack, long_ones, pack
 from lit_sft.data.sample import Sample
 from lit_sft.models.families import can_be_padded, family_of, short_length, why_unpacked
+from lit_sft.models.nn import moe
 from lit_sft.models.nn.attention import AttentionBackend, PackedBackend, PromptCache
 from lit_sft.models.nn.decoder import DecoderLayer, layers_of
+from lit_sft.models.nn.four_bit import FourBit
 from lit_sft.models.nn.head import Answers, Head
 from lit_sft.models.nn.lora import AdapterCopies, LoraLinear
-from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.nn.recurrent import GatedDeltaNet
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.models.pretrained.loader import Loader
@@ -44,7 +45,6 @@ class CausalLM(nn.Module):
         config: Any,
         tuning: TuningConfig,
         trainable: dict[str, nn.Parameter],
-        quantization: Quantization | None,
     ) -> None:
         super().__init__()
         self.model = model = parts.model
@@ -53,7 +53,7 @@ class CausalLM(nn.Module):
         # Describes the entire model. `model.config` may cover only its text part, or one stage.
         self.config = config
         self.tuning, self.finetuning = tuning, finetuning_of(tuning)
-        self.quantization = quantization
+        self.four_bit: dict[str, FourBit] = {}  # by the weight's name; see quantization.py
         self.dtype = self.loader.dtype
         self.why_unpacked = why_unpacked(config)
         self.can_be_padded = can_be_padded(model)
@@ -63,8 +63,13 @@ class CausalLM(nn.Module):
         family = family_of(config)
         self.can_tile_mlp = family is not None  # known MLPs treat each token separately
         self.mlp_name = family.mlp if family else "mlp"
+        routers = moe.routers(model)
+        self.trains_routers = any(p.requires_grad for each in routers for p in each.parameters())
+        # The blocks whose routers see every token. Only a balancing loss needs the last layer's.
+        routed = self.layers if self.trains_routers else self.layers[:-1]
+        self.moe_blocks = [] if self.why_unpacked else moe.blocks(routed)
         # A strategy may change these two before the model is loaded.
-        self.skips_unread = not self.why_unpacked  # see `build.skip_unread_tokens`
+        self.skips_unread = not (self.why_unpacked or self.trains_routers)  # see `build.py`
         self.calls_are_collective = False  # whether calling a module gathers its weights
 
         # By saved name. If a strategy shards a parameter, this holds the process's own shard.

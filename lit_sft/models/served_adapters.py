@@ -24,7 +24,7 @@ _BEYOND_LORA = {
 @torch.no_grad()
 def merge_if_lossless(lm: CausalLM) -> None:
     """A weight in half precision or in four bits would round most of a small update away."""
-    if lm.dtype != torch.float32 or lm.quantization:
+    if lm.dtype != torch.float32 or lm.four_bit:
         return
     for name, layer in _lora_layers(lm).items():
         base = layer.get_base_layer()

@@ -29,7 +29,11 @@ LORA_KEYS = (
 )
 _BESIDE_LORA_KEYS = ("modules_to_save", "ensure_weight_tying", "trainable_token_indices")
 VOCABULARY_KEYS = ("new_tokens", "vocab_size")
-_STRUCTURE = (*LORA_KEYS, *_BESIDE_LORA_KEYS, *VOCABULARY_KEYS, "finetuning", "freeze")
+# Whether QLoRA quantises an MoE's experts under this adapter. An adapter without the key was made
+# where QLoRA leaves them unquantised, so it must keep that base.
+QUANTIZES_EXPERTS = "quantizes_experts"
+OWN_KEYS = (*VOCABULARY_KEYS, QUANTIZES_EXPERTS)  # which peft does not know
+_STRUCTURE = (*LORA_KEYS, *_BESIDE_LORA_KEYS, *OWN_KEYS, "finetuning", "freeze")
 BASE_MODEL = "base"  # the name of a `Reference` that has no tuned weights
 MERGE_WITH_PEFT = (
     "Merge the adapter with peft, and give the result as the model:\n"

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from lit_sft.data.batches.balance import DataShard
 from lit_sft.data.batches.packing import Pack
-from lit_sft.errors import at_least, require
+from lit_sft.errors import at_least
 from lit_sft.lazy import LazyTensors, ShardedTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives, gradients, optimizer_state
@@ -37,6 +37,15 @@ PRECISION_NAMES: dict[torch.dtype, Any] = {
     torch.bfloat16: "bf16-mixed",
     torch.float16: "16-mixed",
 }
+
+
+# Runs a pack's forward pass. Returns its result, and a term for the loss that comes from inside the
+# layers that have run, such as an MoE's balancing loss.
+WithPenalty = Callable[[Pack, Callable[[], Tensor]], tuple[Tensor, Tensor]]
+
+
+def without_penalty(pack: Pack, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    return forward(), torch.zeros((), device=pack.ids.device)
 
 
 class _MixedPrecisionWithoutAutocast(MixedPrecision):
@@ -138,13 +147,8 @@ class Parallelism(ABC):
 
     # Before the weights are fetched
 
-    def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
+    def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:  # noqa: B027
         """Refuse what this strategy cannot do. `settings` is None for a job that only evaluates."""
-        require(
-            self.is_unsharded or not lm.quantization,
-            f"QLoRA does not work with {self.label}, only on one device or with DDP. Pass "
-            "--config ddp, or leave --config qlora out.",
-        )
 
     def micro_batch_size(self, settings: TrainingSettings) -> int | Literal["auto"]:
         return settings.micro_batch_size
@@ -180,7 +184,12 @@ class Parallelism(ABC):
         return pack_loss(pack)
 
     def run_pipeline(
-        self, lm: CausalLM, packs: list[Pack], pack_loss: Callable[..., Tensor], weight: float
+        self,
+        lm: CausalLM,
+        packs: list[Pack],
+        pack_loss: Callable[..., Tensor],
+        with_penalty: WithPenalty,
+        weight: float,
     ) -> Tensor:
         """Run all of a step's packs. It replaces `accumulate` and `forward` in a pipeline."""
         raise NotImplementedError

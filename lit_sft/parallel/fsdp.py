@@ -14,11 +14,23 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
 from lit_sft.device_memory import free_gathered_layers
+from lit_sft.errors import UserError
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import Head
-from lit_sft.parallel.base import ParallelDims, SFTStrategy
+from lit_sft.parallel.base import ParallelDims, SFTStrategy, TrainingSettings
 from lit_sft.parallel.parts import Part
+
+
+def why_cannot_shard(lm: CausalLM) -> str | None:
+    """Older releases shard only floating-point parameters. Bytes cannot pass as half-precision
+    numbers, because a copy on a GPU need not keep the bits of a NaN."""
+    if lm.four_bit and torch.__version__ < "2.13":
+        return (
+            f"The FSDP of torch {torch.__version__} cannot shard weights that are in four bits. "
+            "Use --config zero3, or upgrade to torch 2.13."
+        )
+    return None
 
 
 class FSDP(SFTStrategy, FSDPStrategy):
@@ -49,6 +61,10 @@ class FSDP(SFTStrategy, FSDPStrategy):
     def connect(self, model: pl.LightningModule) -> None:
         super().connect(model)
         free_gathered_layers(self.device)
+
+    def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
+        if problem := why_cannot_shard(lm):
+            raise UserError(problem)
 
     def parallelize(self, lm: CausalLM, values: Tensors) -> None:
         embedding, head = lm.model.get_input_embeddings(), lm.head

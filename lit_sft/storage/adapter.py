@@ -9,7 +9,7 @@ from lit_sft.errors import require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.files import read_at_once
 from lit_sft.models.pretrained.source import folder, is_folder
-from lit_sft.models.trained import MERGE_WITH_PEFT, VOCABULARY_KEYS, Provenance, TunedWeights
+from lit_sft.models.trained import MERGE_WITH_PEFT, OWN_KEYS, Provenance, TunedWeights
 from lit_sft.models.tuning import adapter_names
 from lit_sft.parsing import read_json
 from lit_sft.storage import peft_embeddings
@@ -86,7 +86,7 @@ def write_adapter(adapter: TunedWeights, path: Path, lm: CausalLM | None = None)
     """
     changes, for_peft = peft_embeddings.for_peft(adapter, lm) if lm else ({}, {})
     # peft warns about keys that it does not know, so our own keys go into the metadata.
-    own_keys = [key for key in (*VOCABULARY_KEYS, *changes) if key in adapter.config]
+    own_keys = [key for key in (*OWN_KEYS, *changes) if key in adapter.config]
     config = {key: value for key, value in adapter.config.items() if key not in own_keys}
     metadata: dict[str, Any] = {
         "tensors": adapter.tensors_digest(),

@@ -29,7 +29,11 @@ _DATA_KEYS = {
 def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     if content["version"] == 1:
         content = _from_version_1(content)
-    return _from_version_2(content) if content["version"] == 2 else content
+    if content["version"] == 2:
+        content = _from_version_2(content)
+    if content["optimizer"]:  # a run that began without a balancing loss goes on without one
+        content = content | {"chosen": {"model.load_balancing": 0.0} | content["chosen"]}
+    return content
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +100,8 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     trainer = config.get("trainer") or {}
     if trainer.get("max_epochs") is None and trainer.get("max_steps", -1) == -1:
         trainer = trainer | {"max_epochs": _DEFAULT_EPOCHS}
-    return config | {"data": data | {"rules_version": 1}, "trainer": trainer}
+    model = {"load_balancing": 0.0} | (config.get("model") or {})
+    return config | {"model": model, "data": data | {"rules_version": 1}, "trainer": trainer}
 
 
 def with_added_settings(config: dict[str, Any]) -> dict[str, Any]:

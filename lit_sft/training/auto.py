@@ -26,6 +26,7 @@ _EPOCHS_OF_RAW_TEXT = (1, 3)  # the fewest and the most
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100
 _FEWEST_NEW_TOKENS = 64
 _NEW_TOKENS_TO_THINK = 4096
+_LOAD_BALANCING = 0.001  # transformers' default for every family that has the setting
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,11 @@ def max_epochs(steps_per_epoch: int, is_text: bool, objective: Objective) -> Cho
     if epochs != enough:
         why = f"{'raw text' if is_text else 'a run'} gets {fewest} to {most} epochs"
     return Choice(epochs, f"that makes {epochs * steps_per_epoch:,} steps, and {why}")
+
+
+def load_balancing(config: Any) -> Choice:
+    own = getattr(config, "router_aux_loss_coef", None)
+    return Choice(_LOAD_BALANCING if own is None else own)
 
 
 def warmup_steps(total_steps: float) -> Choice:

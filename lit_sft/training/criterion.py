@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from lit_sft.errors import require
 from lit_sft.metrics.scoring import Scores
 from lit_sft.objectives.base import ScoreTensors
 from lit_sft.objectives.preference import PreferenceObjective
+from lit_sft.parallel.base import WithPenalty, without_penalty
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
+from lit_sft.training.load_balancing import LoadBalancing
 from lit_sft.training.logprobs import LogprobRunner, ReferenceJournal
 from lit_sft.training.memory_plan import MemoryPlan
 
@@ -33,6 +36,11 @@ class Criterion:
         self._is_reference = False  # whether the weights that are evaluated are the reference's
         self._step_values: Scores = {}
         self._pack_scores: list[ScoreTensors] = []
+        self._count = 0  # the step's divisor
+        self._balancing: LoadBalancing | None = None
+        if job.trains and learner.lm.moe_blocks:
+            coefficient, device = float(job.settings.load_balancing), learner.parallelism.device
+            self._balancing = LoadBalancing(learner.lm, self.objective, coefficient, device)
 
     # Training
 
@@ -63,11 +71,18 @@ class Criterion:
         self._step_values = self.objective.prepare(examples, self._policy)
         for example in examples:
             example.step_values = self._step_values
-        return self.objective.count(step.records, step.answer_tokens)
+        self._count = self.objective.count(step.records, step.answer_tokens)
+        return self._count
+
+    @property
+    def with_penalty(self) -> WithPenalty:
+        return self._balancing.run if self._balancing else without_penalty
 
     def begin_passes(self) -> None:
         """A step that has run out of memory repeats its passes, which must not count twice."""
         self._pack_scores = []
+        if self._balancing:
+            self._balancing.begin_passes()
 
     def add_scores(self, scores: ScoreTensors) -> None:
         require(
@@ -78,11 +93,16 @@ class Criterion:
         self._pack_scores.append({name: values.detach() for name, values in scores.items()})
 
     def step_scores(self) -> Scores:
-        """The mean of each score over the step. It is a collective.
+        """The mean of each score over the step. It is a collective."""
+        scores = self._objective_scores()
+        if self._balancing is None:
+            return scores
+        summed = partial(self._learner.parallelism.strategy.reduce, reduce_op="sum")
+        return scores | self._balancing.step_scores(self._count, summed)
 
-        Only a pipeline's last stage has scores, and tensor-parallel ranks all have the same ones.
-        Neither changes the ratio of a sum to a count.
-        """
+    def _objective_scores(self) -> Scores:
+        """Only a pipeline's last stage has scores, and tensor-parallel ranks all have the same
+        ones. Neither changes the ratio of a sum to a count."""
         names, parallelism = list(self.objective.scores), self._learner.parallelism
         if not names:
             return self._step_values

@@ -108,6 +108,7 @@ class Job:
             "model.learning_rate": settings.learning_rate,
             "model.warmup_steps": settings.warmup_steps,
             "model.lora.dropout": settings.lora.dropout,
+            "model.load_balancing": settings.load_balancing,
             "model.generation.max_new_tokens": settings.generation.max_new_tokens,
             "data.max_length": data.max_length,
             "data.max_prompt_length": data.max_prompt_length,
@@ -140,6 +141,7 @@ class Job:
         return {
             **{f"{OBJECTIVE}.{name}": plain(value) for name, value in arguments},
             "model.lora.dropout": self.settings.lora.dropout,
+            "model.load_balancing": self.settings.load_balancing,
             "model.weight_decay": self.settings.weight_decay,
             "trainer.gradient_clip_val": self.training.max_grad_norm,
             "trainer.precision": PRECISION_NAMES[self.dtype],
@@ -190,7 +192,11 @@ def resolve_job(
         if settings.finetuning == LORA.name:
             dropout = choices.resolve("model.lora.dropout", lora.dropout, partial(Choice, 0.0))
             lora = replace(lora, dropout=dropout)
-        settings = replace(settings, learning_rate=rate, warmup_steps=warmup, lora=lora)
+        rule = partial(auto.load_balancing, load_config(base.source).get_text_config())
+        balancing = choices.resolve("model.load_balancing", settings.load_balancing, rule)
+        settings = replace(
+            settings, learning_rate=rate, warmup_steps=warmup, lora=lora, load_balancing=balancing
+        )
         training = TrainingSettings(
             global_batch_size=data.global_batch_size,
             micro_batch_size=data.settings.micro_batch_size,

@@ -25,7 +25,7 @@ from lit_sft.device_memory import free_memory
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, gather_all
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.models import build
+from lit_sft.models import build, quantization
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.trained import BASE_MODEL, Provenance, Reference, TunedWeights, structure
@@ -33,7 +33,7 @@ from lit_sft.models.tuning import untrained_tokens
 from lit_sft.models.tuning.injection import unused_targets
 from lit_sft.ops import cpu_matmul
 from lit_sft.parallel import collectives
-from lit_sft.parallel.base import Parallelism
+from lit_sft.parallel.base import Parallelism, WithPenalty, without_penalty
 from lit_sft.parallel.ddp import LightningStrategyAdapter
 from lit_sft.storage import full_run
 from lit_sft.storage.reference import find_weights
@@ -99,6 +99,7 @@ class Learner:
         # the caller has made a GPU the default device.
         with torch.device("cpu"):
             values = weights.tensors if weights else build.initial_values(lm, seed)
+            quantization.install(lm)
             parallelism.parallelize(lm, values)
             build.load_model(lm, device, values)
         lm.loader.prefer({})  # or the loader would keep the values in memory
@@ -154,25 +155,29 @@ class Learner:
         count: int,
         pack_loss: PackLoss,
         backward: Callable[[Tensor], None] = Tensor.backward,
+        with_penalty: WithPenalty = without_penalty,
     ) -> Tensor:
         """Run this rank's packs forward and backward. Returns the sum of their losses.
 
-        The step's loss is the mean of `count` losses, which are counted over all ranks.
+        The step's loss is the mean of `count` losses, which are counted over all ranks. A penalty
+        adds to the gradient, and is not part of the sum that is returned.
         """
         parallelism, lm = self.parallelism, self.lm
         weight = self._weight(count)
         with cpu_matmul.at_full_speed(parallelism.device, lm.dtype), parallelism.step_context(lm):
             if parallelism.dims.pipeline > 1:
                 # A pipeline interleaves the forward and backward passes in a loop of its own.
-                return parallelism.run_pipeline(lm, packs, pack_loss, weight)
+                return parallelism.run_pipeline(lm, packs, pack_loss, with_penalty, weight)
             total = torch.zeros((), device=parallelism.device)
             for pack in packs:
                 self.running_pack = pack
                 with parallelism.accumulate(is_last=pack is packs[-1]):
-                    loss = parallelism.forward(pack, pack_loss)
-                    backward(loss * weight)
+                    loss, penalty = with_penalty(
+                        pack, partial(parallelism.forward, pack, pack_loss)
+                    )
+                    backward((loss + penalty) * weight)
                 total += loss.detach()
-                del loss  # or its graph would hold on to memory during the next pack
+                del loss, penalty  # or their graph would hold on to memory during the next pack
             self.running_pack = None
             return total
 

@@ -53,9 +53,9 @@ from lit_sft.metrics.scoring import Scores
 from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
-from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import at_revision, is_folder
+from lit_sft.models.quantization import Quantization
 from lit_sft.models.trained import FULL, LORA, TunedWeights
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.objectives import SFT, Objective
@@ -104,7 +104,7 @@ class SFTModule(LightningModule):
         recompute: Saves memory by computing activations again: those of each MLP (selective) or
             of each layer (full). offload is full, with each layer's input kept in host memory.
             auto takes the fastest that fits. If memory runs out, a run recomputes more.
-        quantization: nf4 keeps the frozen linear layers in four bits (QLoRA).
+        quantization: nf4 keeps the frozen linear layers and experts in four bits (QLoRA).
         generation: How to decode.
         kernels: compiled fuses the elementwise ops with torch.compile, and auto does so on GPUs
             only. plain takes each op's plain definition, attention's too.
@@ -116,6 +116,8 @@ class SFTModule(LightningModule):
         metrics: Scores beside ROUGE and BLEU: exact-match, json-valid, json-match,
             classification, or as MODULE.CLASS any torchmetrics class with update(predictions,
             references).
+        load_balancing: The factor on the loss that keeps an MoE's experts evenly used, if its
+            routers train. auto is the model's own router_aux_loss_coef, or else 0.001.
     """
 
     def __init__(
@@ -139,6 +141,7 @@ class SFTModule(LightningModule):
         freeze: str | list[str] | None = None,
         new_tokens: list[str] | None = None,
         metrics: str | dict[str, Any] | list[MetricSpec] | None = None,
+        load_balancing: float | Auto = "auto",
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -162,6 +165,7 @@ class SFTModule(LightningModule):
         self.finetuning = finetuning
         self.freeze_patterns = freeze  # LightningModule has a method `freeze`
         self.new_tokens = new_tokens
+        self.load_balancing = load_balancing
         ModelSettings.of(self)  # which refuses wrong values
         self.auto_choices = Choices()
 
@@ -282,6 +286,7 @@ class SFTModule(LightningModule):
         chosen = job.settings
         self.learning_rate, self.warmup_steps = chosen.learning_rate, chosen.warmup_steps
         self.lora, self.generation = chosen.lora, chosen.generation
+        self.load_balancing = self.hparams["load_balancing"] = chosen.load_balancing
         self.hparams.update(learning_rate=self.learning_rate, warmup_steps=self.warmup_steps)
         self.hparams.update(lora=asdict(self.lora), generation=asdict(self.generation))
         self.objective = job.objective
@@ -341,7 +346,9 @@ class SFTModule(LightningModule):
         # repeats that with smaller packs.
         def passes(packs: list[Pack]) -> Tensor:
             criterion.begin_passes()
-            return learner.compute_gradients(packs, count, self, self.manual_backward)
+            return learner.compute_gradients(
+                packs, count, self, self.manual_backward, criterion.with_penalty
+            )
 
         total_loss = self.memory_plan.run(step, passes)
 

@@ -11,8 +11,8 @@ from lit_sft.console import warn_once
 from lit_sft.errors import one_of, require
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.generation import Generation
-from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.pretrained.vocabulary import parse_new_tokens
+from lit_sft.models.quantization import Quantization
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.models.tuning.targets import split_names
@@ -50,6 +50,7 @@ class ModelSettings:
     finetuning: FinetuningName
     freeze_patterns: str | list[str] | None
     new_tokens: list[str] | None
+    load_balancing: float | Auto
 
     def __post_init__(self) -> None:
         one_of(get_args(FinetuningName), "model", finetuning=self.finetuning)
@@ -61,6 +62,7 @@ class ModelSettings:
         auto.check_at_least(0, "model", learning_rate=self.learning_rate)
         auto.check_at_least(0, "model", weight_decay=self.weight_decay)
         auto.check_at_least(0, "model", warmup_steps=self.warmup_steps)
+        auto.check_at_least(0, "model", load_balancing=self.load_balancing)
         require(
             self.warmup_steps != math.inf, "model.warmup_steps is infinite. Give a number of steps."
         )

@@ -44,9 +44,7 @@ def test_dora_and_rslora(cli, job, alone, strategy):
 @pytest.mark.parametrize(
     ("strategy", "arguments", "words"),
     [
-        ("zero2", QLORA, "QLoRA does not work with ZeRO-2"),
-        ("fsdp", QLORA, "QLoRA does not work with FSDP"),
-        ("tp", QLORA, "QLoRA does not work with tensor 2"),
+        ("tp", QLORA, "cannot split weights that are in four bits"),
         ("zero3", DORA, "DoRA"),
     ],
 )

@@ -1,6 +1,5 @@
 """What is particular to multimodal models, MoE models, and models that cannot be packed."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from lit_sft.models.pretrained.key_mapping import WeightMap
 from tests import families, tiny
 from tests.plain_loop import mean_loss, pretrained, weights
 from tests.python_job import PythonJob
+from tests.quantized import change_config
 
 ROWS = tiny.with_new_tokens(4)
 MANY_TOKENS = [*tiny.NEW_TOKENS, *(f"[T{n}]" for n in range(40))]  # more than the spare rows
@@ -49,11 +49,6 @@ def loss_of(python, module):
 def assert_loss(model, tokenizer, wanted):
     samples = [tiny.encode(tiny.chat_format(tokenizer), row) for row in ROWS]
     assert mean_loss(model.eval(), samples).item() == pytest.approx(wanted, abs=2e-5)
-
-
-def change_config(folder, **changes):
-    path = Path(folder, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def test_a_head_in_the_files_is_used_though_the_config_ties_it(job, logged):

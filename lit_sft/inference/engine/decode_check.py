@@ -42,7 +42,7 @@ def choose_decoding(lm: CausalLM, device: torch.device, is_alone: bool = True) -
     """Set `lm.kernels.decoding` to the best version that matches the eager one."""
     versions = ["compiled", "graphed"] if device.type == "cuda" else ["compiled"]
     # Collectives, bitsandbytes' kernels, routing and recurrent states stay out of the compiler.
-    has_other_work = lm.quantization or moe.routers(lm) or lm.is_recurrent
+    has_other_work = lm.four_bit or moe.routers(lm) or lm.is_recurrent
     can_compile = is_alone and lm.has_own_layers and not has_other_work
     chosen = "eager"
     if can_compile and lm.kernels.choice != "plain":

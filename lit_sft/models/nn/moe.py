@@ -5,15 +5,16 @@ transposed in gpt-oss. peft adds its update to those weights in each pass, and s
 entire gradient. Here the update is applied to the tokens, as in a linear layer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from lit_sft.models.nn.four_bit import FourBit
 from lit_sft.ops.grouped_linear import Groups
 from lit_sft.ops.kernels import Kernels
 
@@ -21,8 +22,7 @@ _IMPLEMENTATION = "lit_sft"
 WEIGHTS = ("gate_up_proj", "down_proj")
 _PER_TOKEN = ("num_experts_per_tok", "top_k_experts")  # a config has one of these keys
 
-# LoRA's two factors for each expert, whose product has the weight's shape, and its scale
-Update = tuple[Tensor, Tensor, float]
+Update = tuple[Tensor, Tensor, float]  # LoRA's A and B for each expert, and its scale
 
 
 def find(model: nn.Module) -> dict[str, Any]:
@@ -34,11 +34,29 @@ def find(model: nn.Module) -> dict[str, Any]:
     }
 
 
+class Block(NamedTuple):
+    """One layer's router, and how many experts it chooses among."""
+
+    router: nn.Module
+    experts: int
+
+
+def _routers_and_experts(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    for module in model.modules():
+        for name in ("router", "gate") if hasattr(module, "experts") else ():
+            if isinstance(router := getattr(module, name, None), nn.Module):
+                yield router, module.get_submodule("experts")
+
+
+def blocks(model: nn.Module) -> list[Block]:
+    """Of a family that lit_sft knows. The experts may be inside peft's layers."""
+    pairs = _routers_and_experts(model)
+    return [Block(router, own.num_experts) for router, all in pairs for own in find(all).values()]
+
+
 def routers(model: nn.Module) -> set[nn.Module]:
     """The routers and all their submodules. In some families a router is one linear layer."""
-    blocks = (module for module in model.modules() if hasattr(module, "experts"))
-    found = (getattr(block, name, None) for block in blocks for name in ("router", "gate"))
-    return {part for router in found if isinstance(router, nn.Module) for part in router.modules()}
+    return {part for router, _ in _routers_and_experts(model) for part in router.modules()}
 
 
 def custom_routers(model: nn.Module) -> set[nn.Module]:
@@ -54,17 +72,24 @@ def per_token(experts: Any) -> int:
 
 def inner_width(experts: Any) -> int:
     """The width of one expert's activation."""
-    return experts.down_proj.size(1 if experts.is_transposed else 2)
+    shape = experts.four_bit.get("down_proj", experts.down_proj).shape
+    return shape[1 if experts.is_transposed else 2]
 
 
 def install(model: nn.Module, kernels: Kernels) -> None:
     """Make the model's experts run on `_forward`."""
     for module in find(model).values():
         module.config._experts_implementation = _IMPLEMENTATION
-        module.kernels = kernels
+        module.kernels, module.four_bit = kernels, {}
     for router in routers(model):
         if hasattr(router, "e_score_correction_bias"):
             router.forward = partial(_without_autocast, router.forward)
+
+
+def keep_packed(experts: Any, name: str, packed: nn.Parameter, format: FourBit) -> None:
+    """Replace one of the experts' `WEIGHTS` by its bytes in four bits."""
+    setattr(experts, name, packed)
+    experts.four_bit[name] = format
 
 
 def _without_autocast(route: Callable[[Tensor], Any], hidden: Tensor) -> Any:
@@ -86,20 +111,23 @@ def _forward(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
 
-    def multiply(x: Tensor, weights: Tensor) -> Tensor:
+    def multiply(x: Tensor, weights: Tensor, is_transposed: bool = False) -> Tensor:
         weights = weights.to(dtype).contiguous()
-        return experts.kernels.grouped_linear(x.to(dtype), weights, groups, experts.is_transposed)
+        return experts.kernels.grouped_linear(x.to(dtype), weights, groups, is_transposed)
 
     def project(x: Tensor, name: str) -> Tensor:
-        result = multiply(x, getattr(experts, name))
+        if format := experts.four_bit.get(name):
+            packed = getattr(experts, name)
+            result = _FourBitProduct.apply(x.to(dtype), packed, format, experts, groups)
+        else:
+            result = multiply(x, getattr(experts, name), experts.is_transposed)
         if experts.has_bias:
             # In fp32, because the gradient of a bias is a sum over all of its expert's rows.
             biases = getattr(experts, f"{name}_bias").float().index_select(0, owners)
             result = result + biases.to(dtype)
         if name not in updates:
             return result
-        left, right, scale = updates[name]
-        a, b = (left, right) if experts.is_transposed else (right, left)
+        a, b, scale = updates[name]
         return result + multiply(scale * multiply(x, a), b)
 
     # Each row is selected once, so that the gradient has no sum whose order could vary.
@@ -112,6 +140,27 @@ def _forward(
 ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
 
 
+class _FourBitProduct(torch.autograd.Function):
+    """Dequantises the weights again for the backward pass, where autograd would keep them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, packed: Tensor, format: FourBit, experts: Any, groups: Groups
+    ) -> Tensor:
+        ctx.format, ctx.experts, ctx.groups = format, experts, groups
+        ctx.save_for_backward(packed)
+        weights = format.dequantize(packed, x.dtype)
+        return experts.kernels.grouped_linear(x, weights, groups, experts.is_transposed)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        weights, experts = ctx.format.dequantize(*ctx.saved_tensors, upstream.dtype), ctx.experts
+        grad_x = experts.kernels.grouped_linear(
+            upstream.contiguous(), weights, ctx.groups, not experts.is_transposed
+        )
+        return grad_x, None, None, None, None
+
+
 class LoraExperts(ParamWrapper):
     """peft's LoRA on one of the experts' two weights. Only its forward pass is replaced."""
 
@@ -122,5 +171,8 @@ class LoraExperts(ParamWrapper):
             layer.__class__ = cls
 
     def forward(self, *inputs: Tensor, **updates: Update) -> Tensor:
-        own = self.get_delta_factors("default")
+        # peft's own `get_delta_factors` casts to the weight's dtype, which may be bytes.
+        a = self.lora_A["default"].weight.unflatten(0, (self.num_experts, -1))
+        b = self.lora_B["default"].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        own = a, b, self.scaling["default"]
         return self.base_layer(*inputs, **updates, **{self.parameter_name: own})

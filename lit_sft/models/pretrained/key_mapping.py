@@ -159,6 +159,10 @@ class WeightMap:
     def __contains__(self, name: str) -> bool:
         return name in self._sources or name in self._group_of
 
+    def stored_name(self, name: str) -> str | None:
+        """None if the weight is missing, or is made of several stored tensors."""
+        return self._sources.get(name)
+
     def read(self, name: str) -> Tensor:
         if name in self._sources:
             return self.files.read(self._sources[name])

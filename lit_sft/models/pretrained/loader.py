@@ -14,10 +14,12 @@ from lit_sft.errors import require
 from lit_sft.lazy import Tensors, in_fp32
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.nn import attention
+from lit_sft.models.nn.four_bit import FourBit
 from lit_sft.models.nn.head import Cut, uncut
 from lit_sft.models.pretrained import multimodal
-from lit_sft.models.pretrained.files import Weights
 from lit_sft.models.pretrained.key_mapping import Rules, WeightMap
+from lit_sft.models.pretrained.quantized import QuantizedWeights, open_weights
+from lit_sft.models.pretrained.schemes import BitsAndBytes, scheme_of
 from lit_sft.models.pretrained.vocabulary import Vocabulary
 
 
@@ -56,6 +58,8 @@ class Loader:
         self.name_or_path = name_or_path
         self.dtype: torch.dtype = model.dtype
         self.vocabulary = vocabulary
+        self._config, self._scheme = model.config, scheme_of(model.config, name_or_path)
+        self._packed: dict[str, FourBit] = {}  # the weights whose parameter holds four-bit bytes
         # The weights that are still to be loaded
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.shapes = {name: p.shape for p, name in self.names.items()}
@@ -107,7 +111,8 @@ class Loader:
     @cached_property
     def stored(self) -> WeightMap:
         """The base model's files. A hub model is downloaded here."""
-        files = Weights(self.name_or_path)
+        dequantized = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
+        files = open_weights(self.name_or_path, self._config, dequantized)
         self._rules.check(self.name_or_path, files.layout)
         return WeightMap(files, self._rules, self._build)
 
@@ -139,9 +144,46 @@ class Loader:
         trained_name = self._trained_prefix + name
         return self._trained[trained_name] if trained_name in self._trained else self.read(name)
 
+    def stored_four_bit(self, name: str, preview: bool = False) -> FourBit | None:
+        """The weight's format, if it is stored in bitsandbytes' four bits and has not been tuned.
+
+        With `preview`, the answer comes from the config, and the files stay closed.
+        """
+        if (
+            not isinstance(self._scheme, BitsAndBytes)
+            or self._trained_prefix + name in self._trained
+        ):
+            return None
+        if preview:
+            return self._scheme.format_by_config(name, self.shapes[name])
+        format = self._quantized_files.four_bit(self.stored.stored_name(name) or "")
+        return format if format and format.shape == self.shapes[name] else None
+
+    @property
+    def _quantized_files(self) -> QuantizedWeights:
+        assert isinstance(self.stored.files, QuantizedWeights)
+        return self.stored.files
+
+    def expect_packed(self, weight: Tensor, packed: Tensor, format: FourBit) -> None:
+        """Load `packed` with the weight's four-bit bytes, in place of `weight`."""
+        name = self.names[packed] = self.names.pop(weight)
+        self._packed[name] = format
+
+    def read_packed(self, name: str, format: FourBit, device: torch.device) -> Tensor:
+        """A weight's four-bit bytes. They are the same in any precision, so that an export in fp32
+        gets the codes on which a run in bf16 has trained."""
+        if self.stored_four_bit(name):
+            return self._quantized_files.read_packed(self.stored.stored_name(name) or "").to(device)
+        weight = self.read_tuned(name)
+        if self._scheme:  # a run in bf16 never has the dequantised values in fp32
+            weight = weight.bfloat16()
+        return format.quantize(weight.to(device))
+
     def value(self, parameter: Tensor, device: torch.device, cut: Cut = uncut) -> Tensor:
         """The value for `parameter`, or the shard that `cut` takes. Marks it as loaded."""
         name = self.names.pop(parameter)
+        if name in self._packed:
+            return self.read_packed(name, self._packed[name], device)
         stored = self.read_tuned(name)
         if name != self._normalized or parameter.requires_grad:
             return cut(stored).to(device, parameter.dtype, copy=True).contiguous()

@@ -17,6 +17,7 @@ import lit_sft.models.baichuan2  # noqa: F401  (registers it)
 from lit_sft import hub, modelscope
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.pretrained.multimodal import is_multimodal
+from lit_sft.models.pretrained.schemes import scheme_of
 from lit_sft.parsing import read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -115,11 +116,7 @@ def load_config(name_or_path: str) -> Any:
         is_causal and not config.is_encoder_decoder and bidirectional not in (True, "all"),
         f"{name_or_path} is a {config.model_type} model, not a causal LM. Choose a decoder.",
     )
-    require(
-        not getattr(config, "quantization_config", None),
-        f"{name_or_path} is stored quantised. Use the original weights, with --config qlora "
-        "if memory is short.",
-    )
+    scheme_of(config, name_or_path)  # refuses a quantisation that lit_sft cannot read
     return config
 
 

@@ -11,10 +11,18 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_sft.console import warn_once
 from lit_sft.errors import at_least, positive, require, suggest
+from lit_sft.models import quantization
 from lit_sft.models.causal_lm import CausalLM, ModelParts
-from lit_sft.models.nn import moe, quantization
+from lit_sft.models.nn import moe
 from lit_sft.models.nn.head import ROWS
-from lit_sft.models.trained import LORA, Finetuning, TunedWeights, TuningConfig, structure
+from lit_sft.models.trained import (
+    LORA,
+    QUANTIZES_EXPERTS,
+    Finetuning,
+    TunedWeights,
+    TuningConfig,
+    structure,
+)
 from lit_sft.models.tuning import injection, targets
 from lit_sft.models.tuning.targets import modules_named, split_names
 
@@ -95,6 +103,8 @@ class Lora:
         }
         if targets.EXPERTS in found:
             config |= _experts_config(config)
+        if moe.find(model):
+            config[QUANTIZES_EXPERTS] = True
         return targets.limit_to_language_model(config, model)
 
     def _modules_to_save_config(self, model: Any) -> TuningConfig:
@@ -161,9 +171,7 @@ def initial_value(lm: CausalLM, name: str, seed: int) -> Tensor:
         return lm.loader.read(f"{module}.weight")[ids].float()
     layer, is_magnitude, _ = path.partition(".lora_magnitude")
     if is_magnitude:  # DoRA starts from the norm of each output's frozen weights
-        weight = lm.loader.read(f"{layer}.weight").to(lm.dtype)
-        if lm.quantization:
-            weight = quantization.rounded(weight)
+        weight = quantization.read_as_computed(lm, f"{layer}.weight").to(lm.dtype)
         return weight.float().norm(dim=0 if lm.tuning["fan_in_fan_out"] else 1)
     if ".lora_A." not in name:
         return torch.zeros(shape)

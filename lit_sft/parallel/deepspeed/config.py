@@ -68,6 +68,20 @@ def check_supported(given: FlatConfig, device: torch.device) -> None:
             )
 
 
+def check_moves_bytes(given: FlatConfig) -> None:
+    """Refuse the settings under which ZeRO-3 would take a four-bit weight's bytes for numbers."""
+    require(
+        given.get(f"{ZERO}.offload_param.device") != "nvme",
+        "DeepSpeed's NVMe buffers cannot hold weights in four bits. Use --config zero3_offload.",
+    )
+    for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights"):
+        require(
+            not given.get(f"{ZERO}.{key}"),
+            f"The DeepSpeed config sets {ZERO}.{key}, but the weights are in four bits already. "
+            "Remove that key.",
+        )
+
+
 def check_matches_settings(
     user: FlatConfig, settings: TrainingSettings, dims: ParallelDims, dtype: torch.dtype
 ) -> None:
@@ -117,7 +131,9 @@ def _keys_set_by_lit_sft(
 
 def build(lm: CausalLM, max_grad_norm: float, ranks: int, given: FlatConfig) -> dict[str, Any]:
     added = [lm.trainable_shapes[name].numel() for name in lm.added]
-    layer = (lm.frozen_size + lm.trainable_size) // len(lm.layers)
+    # DeepSpeed counts elements, and those of a weight in four bits are its bytes.
+    saved = sum(format.shape.numel() - format.nbytes for format in lm.four_bit.values())
+    layer = (lm.frozen_size + lm.trainable_size - saved) // len(lm.layers)
     # DeepSpeed's default buckets take gigabytes, however few parameters train.
     defaults: FlatConfig = {
         f"{ZERO}.reduce_bucket_size": min(lm.trainable_size or 1, layer, LARGEST_BUCKET),

@@ -125,7 +125,6 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         import deepspeed
         from deepspeed.runtime.config import DeepSpeedConfigError
 
-        super().check(lm, settings)
         accelerator, device = deepspeed.get_accelerator(), self.device.type
         require(
             accelerator.device_name() == device,
@@ -142,6 +141,8 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
             f"{method} reads weights that ZeRO-3 has not gathered. Use --config fsdp or zero2.",
         )
         self._adapt_to_cpu()
+        if lm.four_bit and self.stage == 3:
+            deepspeed_config.check_moves_bytes(self._options)
         if settings:
             deepspeed_config.check_supported(self._options, self.device)
             settings = replace(settings, micro_batch_size=self.micro_batch_size(settings))

@@ -5,6 +5,7 @@ same code, and the modules that a stage lacks are replaced by stubs that communi
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from lit_sft.data.batches.packing import Pack
 from lit_sft.models.causal_lm import CausalLM
+from lit_sft.parallel.base import WithPenalty
 
 
 class _Stub(nn.Module):
@@ -90,22 +92,32 @@ def share_results(lm: CausalLM, mesh: DeviceMesh) -> None:
 
 
 class _StageModule(nn.Module):
-    """One stage of the model. The schedule passes only tensors, so packs go by their index."""
+    """One stage of the model. The schedule passes only tensors, so packs go by their index.
+
+    Beside the hidden states, a stage passes on the sum of the penalties so far. So the last stage
+    has the entire loss, and each stage's penalty gets its gradient by the usual way back.
+    """
 
     def __init__(
-        self, lm: CausalLM, packs: list[Pack], pack_loss: Callable[..., Tensor], mesh: DeviceMesh
+        self,
+        lm: CausalLM,
+        packs: list[Pack],
+        pack_loss: Callable[..., Tensor],
+        with_penalty: WithPenalty,
+        mesh: DeviceMesh,
     ) -> None:
         super().__init__()
         self.lm, self.packs, self.pack_loss = lm, packs, pack_loss
+        self.with_penalty = with_penalty
         self.is_first = mesh.get_local_rank() == 0
         self.is_last = mesh.get_local_rank() == mesh.size() - 1
 
-    def forward(self, received: Tensor, index: Tensor) -> Tensor:
-        pack = self.packs[int(index)]
-        if self.is_last:
-            return self.pack_loss(pack, received)[None]
-        hidden = self.lm.hidden(pack, None if self.is_first else received)
-        return hidden[None].requires_grad_()  # even if this stage has nothing trainable
+    def forward(self, received: Tensor, earlier: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        pack, run = self.packs[int(index)], self.pack_loss if self.is_last else self.lm.hidden
+        forward = partial(run, pack, None if self.is_first else received)
+        output, penalty = self.with_penalty(pack, forward)
+        # They need a gradient even if this stage has nothing trainable.
+        return output[None].requires_grad_(), (earlier + penalty).requires_grad_()
 
 
 class _Stage(PipelineStage):
@@ -133,12 +145,14 @@ def run(
     packs: list[Pack],
     mesh: DeviceMesh,
     pack_loss: Callable[..., Tensor],
+    with_penalty: WithPenalty,
     weight: float,
 ) -> Tensor:
     """Backpropagate `weight` times each pack's loss. Return the losses' sum on every stage."""
     device = strategy.root_device
-    layers = _StageModule(lm, packs, pack_loss, mesh)
+    layers = _StageModule(lm, packs, pack_loss, with_penalty, mesh)
     ids = torch.stack([pack.ids for pack in packs])
+    no_penalties = torch.zeros(len(packs), device=device)
     shape = (1, ids.size(1), lm.decoder.config.hidden_size)
     hidden_example = torch.empty(shape, dtype=lm.dtype, device="meta", requires_grad=True)
     loss_example = torch.empty(1, device="meta", requires_grad=True)
@@ -150,18 +164,21 @@ def run(
         mesh.get_local_rank(),
         mesh.size(),
         device,
-        input_args=ids[:1] if layers.is_first else hidden_example,
-        output_args=loss_example if layers.is_last else hidden_example,
+        input_args=(ids[:1], no_penalties[:1])
+        if layers.is_first
+        else (hidden_example, loss_example),
+        output_args=(loss_example if layers.is_last else hidden_example, loss_example),
         group=mesh.get_group(),
     )
     total = torch.zeros((), device=device)
 
-    def weighted(loss: Tensor, _target: Tensor) -> Tensor:
+    def weighted(outputs: tuple[Tensor, Tensor], _target: Tensor) -> Tensor:
+        loss, penalty = outputs
         total.add_(loss.detach()[0])
-        return loss[0] * weight
+        return (loss + penalty)[0] * weight
 
     schedule = Schedule1F1B(stage, len(packs), weighted, scale_grads=False)
-    inputs = (ids,) if layers.is_first else ()
+    inputs = (ids, no_penalties) if layers.is_first else ()
     indices = torch.arange(len(packs))
     schedule.step(*inputs, index=indices, target=indices, return_outputs=False)
     dist.all_reduce(total, group=mesh.get_group())

@@ -22,7 +22,7 @@ from lit_sft.models.nn.head import uncut
 from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel import gradients
-from lit_sft.parallel.base import ParallelDims, SFTStrategy, TrainingSettings
+from lit_sft.parallel.base import ParallelDims, SFTStrategy, TrainingSettings, WithPenalty
 from lit_sft.parallel.model_parallel import pipeline, tensor
 from lit_sft.parallel.parts import Part
 
@@ -39,6 +39,11 @@ def why_cannot_split(lm: CausalLM, tensor: int, pipeline: int, devices: int) -> 
     if tensor > 1 and moe.find(lm):
         return (
             f"Tensor parallelism cannot split a mixture of experts. {_ALTERNATIVES}, or a pipeline."
+        )
+    if tensor > 1 and lm.four_bit:
+        return (
+            "Tensor parallelism cannot split weights that are in four bits, as under QLoRA. "
+            f"{_ALTERNATIVES}, or a pipeline."
         )
     if tensor > 1 and lm.is_recurrent:
         return f"Tensor parallelism cannot split recurrent layers. {_ALTERNATIVES}, or a pipeline."
@@ -114,7 +119,6 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         )
 
     def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
-        super().check(lm, settings)
         if problem := why_cannot_split(lm, self.tensor, self.pipeline, self.world_size):
             raise UserError(problem)
 
@@ -185,6 +189,12 @@ class ModelParallel(SFTStrategy, ModelParallelStrategy):
         self._summed_over = {}
 
     def run_pipeline(
-        self, lm: CausalLM, packs: list[Pack], pack_loss: Callable[..., Tensor], weight: float
+        self,
+        lm: CausalLM,
+        packs: list[Pack],
+        pack_loss: Callable[..., Tensor],
+        with_penalty: WithPenalty,
+        weight: float,
     ) -> Tensor:
-        return pipeline.run(self, lm, packs, self.device_mesh["pipeline"], pack_loss, weight)
+        mesh = self.device_mesh["pipeline"]
+        return pipeline.run(self, lm, packs, mesh, pack_loss, with_penalty, weight)

@@ -10,8 +10,8 @@ from lit_sft.data.tokenize.encoder import THINKING_CHOICES, Thinking
 from lit_sft.errors import UserError, first_line, one_of, require
 from lit_sft.models.chat_format import inline_template_file
 from lit_sft.models.generation import Generation
-from lit_sft.models.nn.quantization import Quantization
 from lit_sft.models.pretrained.source import folder
+from lit_sft.models.quantization import Quantization
 from lit_sft.parsing import read_json
 
 FILE = "lit_sft.json"
