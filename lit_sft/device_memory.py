@@ -59,8 +59,8 @@ def free_memory(device: torch.device, processes: int) -> int:
 _M_MMAP_THRESHOLD = -3
 
 
-def free_gathered_layers(device: torch.device) -> None:
-    """On a CPU, make glibc return the memory of a sharded model's gathered layers after use.
+def free_temporary_weights(device: torch.device) -> None:
+    """On a CPU, make glibc return the memory of gathered or dequantised weights after their use.
 
     Otherwise its heap would grow until it held the entire model. Call this before any model is
     built, because even an empty model leaves a heap of the model's size.

@@ -12,7 +12,7 @@ from lit_sft.__main__ import dispatch
 from lit_sft.data.batches.packing import pack
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
-from lit_sft.ops import flash
+from lit_sft.ops import delta_rule, flash
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import Run
 from scripts.benchmark.workloads import random_model
@@ -83,7 +83,9 @@ def test_the_flash_path_is_taken_is_right_and_never_waits(kind, changes, dtype, 
         assert (ours - wanted).norm() < 0.03 * wanted.norm()
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma4", "qwen2_moe", "qwen3_5"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma4", "qwen2_moe", "qwen3_5", "gpt_oss", "deepseek_v3"]
+)
 def test_other_families_learn_what_they_do_on_a_cpu(name, tmp_path):
     """In fp32, where no rounding sends a token to another expert."""
     path, lora = families.make(name, tmp_path), Lora(targets="all")
@@ -95,6 +97,15 @@ def test_other_families_learn_what_they_do_on_a_cpu(name, tmp_path):
         loss_and_gradients(on_cpu, [packed]),
     )
     torch.testing.assert_close(results, wanted, atol=1e-3, rtol=1e-3, check_device=False)
+
+
+def test_the_kernels_for_sinks_and_for_recurrent_layers_pass_their_checks(tmp_path):
+    widths = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    recurrent = families.make("qwen3_5_text", tmp_path / "recurrent", **widths)
+    for path in (families.make("gpt_oss", tmp_path / "sinks"), recurrent):
+        lm = tiny.load(path, dtype=torch.bfloat16, device="cuda")
+        assert lm.kernels.failures == {}
+    assert (lm.kernels.versions["delta_rule"] == "fla") == delta_rule.is_kernel_installed()
 
 
 @pytest.mark.parametrize("name", ["13b", "llama"])
@@ -118,6 +129,8 @@ def test_decoding_replays_cuda_graphs(models, name, dtype):
         ("llama", ["--config=full"]),
         ("qwen3", ["--model.recompute=offload", "--model.generation.num_beams=2"]),
         ("qwen2_moe", ["--model.lora.targets=all"]),
+        ("gpt_oss", ["--config=qlora", "--model.lora.targets=all"]),
+        ("qwen3_5_moe", ["--config=full"]),
     ],
 )
 def test_a_run_is_trained_tested_exported_and_asked(

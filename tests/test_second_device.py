@@ -95,7 +95,9 @@ def simulate(path, files, options, with_flash):
         ),  # it has no fused AdamW
         ("llama", {"recompute": "none"}, True),
         ("gpt2", {"recompute": "none"}, False),
-        ("qwen2_moe", {"recompute": "none"}, False),
+        ("qwen3_5_moe", {"recompute": "none"}, False),
+        *(spare(name, {"recompute": "none"}, False) for name in ("qwen2_moe", "gpt_oss")),
+        spare("mixtral", {"finetuning": "full", "optimizer": "sgd", "learning_rate": 1e-5}, False),
     ],
 )
 def test_nothing_is_on_the_wrong_device_and_a_step_never_waits(

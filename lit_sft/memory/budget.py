@@ -316,7 +316,10 @@ class BudgetPlanner:
         capacity = Capacity(fitting.rows, cache_tokens, pass_tokens)
         while capacity.pass_tokens > longest and self._generation_bytes(capacity) > spare:
             capacity = replace(capacity, pass_tokens=max(longest, capacity.pass_tokens // 2))
-        return capacity
+        # The shortest pass may still need more than the cache leaves to it.
+        excess = max(0.0, self._generation_bytes(capacity) - spare)
+        fewer = math.ceil(excess / cache_bytes(self.shape, self.dims))
+        return replace(capacity, cache_tokens=max(least, cache_tokens - fewer))
 
     def _generation_bytes(self, capacity: Capacity) -> int:
         """The memory of a full KV cache, plus a prefill of prompts with their reference answers."""

@@ -39,7 +39,7 @@ def sizes_of(model: Any) -> Sizes:
     """Where layers differ, as Gemma 4's do, these are the sizes of the first layer."""
     config = _of_first_layer(model.config)
     heads, key_heads, head_width, _ = _attention_sizes(config)
-    specs = [m.spec for m in model.modules() if isinstance(m, SelfAttention)]
+    specs = [m.spec_with_sinks for m in model.modules() if isinstance(m, SelfAttention)]
     usual = AttentionSpec(head_width**-0.5, window=getattr(config, "sliding_window", None))
     blocks = [m for m in model.modules() if isinstance(m, MLP | SelfAttention | GatedDeltaNet)]
     sizes = Sizes(

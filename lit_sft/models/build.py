@@ -41,6 +41,7 @@ from lit_sft.models.trained import (
 from lit_sft.models.tuning import injection, lora
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
+from lit_sft.ops import delta_rule
 from lit_sft.ops.kernels import Gather, KernelChoice, Kernels, gather_alone
 
 
@@ -219,6 +220,9 @@ def choose_kernels(lm: CausalLM, device: torch.device, gather: Gather = gather_a
         message = f"Using the {version} {', '.join(affected)}, which is slower, because {failure}."
         log.warning(message, extra={"kernel_fallback": True})  # `doctor` reads this field
     log.info(f"Kernels: {lm.kernels}")
+    could_use_kernel = lm.is_recurrent and delta_rule.suits_kernel(device, lm.dtype)
+    if could_use_kernel and not delta_rule.is_kernel_installed():
+        log.info("For faster recurrent layers, run pip install flash-linear-attention.")
 
 
 def initial_values(lm: CausalLM, seed: int) -> Tensors:

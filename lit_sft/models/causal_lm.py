@@ -49,6 +49,8 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model = model = parts.model
         self.loader, self.kernels, self.context = parts.loader, parts.kernels, parts.context
+        layers = layers_of(model)  # by its path, because a pipeline replaces this list
+        self._layers_path = next(path for path, each in model.named_modules() if each is layers)
         self.adapter_copies = parts.adapter_copies
         # Describes the entire model. `model.config` may cover only its text part, or one stage.
         self.config = config
@@ -98,7 +100,7 @@ class CausalLM(nn.Module):
 
     @property
     def layers(self) -> nn.ModuleList:
-        return layers_of(self.model)
+        return self.model.get_submodule(self._layers_path)
 
     def pack(self, samples: Sequence[Sample]) -> Pack:
         """The samples as a pack in which this model computes each as it would alone."""

@@ -41,7 +41,7 @@ class AttentionSpec:
 
     @property
     def needs_scores(self) -> bool:
-        """Whether the scores must be stored. torch's kernels have no soft cap, and no sinks."""
+        """Whether the scores must be stored. torch's SDPA has no soft cap, and no sinks."""
         return bool(self.softcap) or self.sinks is not None
 
 

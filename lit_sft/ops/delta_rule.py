@@ -127,9 +127,13 @@ def _chunk(
     return output, torch.addcmul(added, first(kept)[..., -1:, :], first(memory))
 
 
-def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether flash-linear-attention is installed, and made for this device and precision."""
-    return device.type == "cuda" and dtype != torch.float32 and find_spec("fla") is not None
+def suits_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether flash-linear-attention is made for this device and precision."""
+    return device.type == "cuda" and dtype != torch.float32
+
+
+def is_kernel_installed() -> bool:
+    return find_spec("fla") is not None
 
 
 def fast(

@@ -161,6 +161,8 @@ class Examples:
         sizes, spans = self.sizes, self._spans()
         # A model's own window is too wide to hide any key of the example.
         specs = [replace(spec, window=100 if spec.window else None) for spec in sizes.specs]
+        sinks = self._random(sizes.heads, deviation=3)  # the model's own are not loaded yet
+        specs = [spec if spec.sinks is None else replace(spec, sinks=sinks) for spec in specs]
 
         def call(attention: Function, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return torch.stack([attention(spans)(query, key, value, spec) for spec in specs])

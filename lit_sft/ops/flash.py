@@ -5,6 +5,9 @@ row, which lets the bias be slope × the key's position. Queries get 8 more colu
 slope, and keys get 8 that hold the position. Half precision can hold neither in one number, so
 the slope is a sum of three terms and the position a sum of two: six products, and two zeros to
 make up the multiple of 8 that the kernel needs.
+
+The kernel has no sinks either. But it returns the logarithm of each softmax's denominator, from
+which the share of the weight that a sink leaves to the keys follows.
 """
 
 import inspect
@@ -15,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import attention as registry
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from lit_sft.ops.attention import Attention, AttentionSpec
 from lit_sft.ops.fused import Compiler, Function
@@ -107,14 +110,34 @@ class FlashAttention(Attention):
         # With one query in each span (a filler pack, or the last layer of a prefill), the kernel
         # would take its decoding path, which the check at start-up does not cover.
         decodes = max(spans.query_lengths) == 1
-        is_unsupported = spec.needs_scores or width > _WIDEST_HEAD  # Gemma 4 has such wide heads
+        is_unsupported = spec.softcap or width > _WIDEST_HEAD  # Gemma 2; Gemma 4's global layers
         is_too_long = spec.slopes and max(spans.key_lengths) > _MOST_POSITIONS
         if decodes or is_unsupported or is_too_long:
             return super().attend(query, key, value, spec)
         if spec.slopes:
             query, key, value = self._fold_alibi(query, key, value, spec)
-        keys_to_the_left = spec.window - 1 if spec.window else -1
-        output = varlen_attn(
+        if spec.sinks is not None:
+            return self._with_sinks(query, key, value, spec, spec.sinks)
+        return self._call(query, key, value, spec)[..., :width]
+
+    def _with_sinks(
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, sinks: Tensor
+    ) -> Tensor:
+        output, log_totals = self._call(query, key, value, spec, return_aux=AuxRequest(lse=True))
+        log_totals = log_totals.detach().T
+        if output.requires_grad:
+            # The kernel gives no gradient for `log_totals`. The mean score under fixed weights has
+            # the same gradient, and a second call, with the keys as its values, computes that.
+            mean_keys = self._call(query.detach(), key.detach(), key, spec)
+            mean_scores = spec.scale * (query * mean_keys).sum(-1, dtype=torch.float32)
+            log_totals = log_totals + (mean_scores - mean_scores.detach())
+        return output * torch.sigmoid(log_totals - sinks)[..., None].to(output.dtype)
+
+    def _call(
+        self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, **options: Any
+    ) -> Any:
+        spans, keys_to_the_left = self.spans, spec.window - 1 if spec.window else -1
+        return varlen_attn(
             query,
             key,
             value,
@@ -124,10 +147,8 @@ class FlashAttention(Attention):
             max(spans.key_lengths),
             scale=spec.scale,
             window_size=(keys_to_the_left, 0),
-            **_GQA,
+            **_GQA | options,
         )
-        assert isinstance(output, Tensor)
-        return output[..., :width]
 
     def _fold_alibi(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec

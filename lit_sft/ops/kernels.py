@@ -103,7 +103,8 @@ class Kernels:
             if self.choice == "plain":
                 return []
             if op == "delta_rule":
-                return ["fla"] if delta_rule.has_kernel(device, dtype) else []
+                is_suited = delta_rule.suits_kernel(device, dtype)
+                return ["fla"] if is_suited and delta_rule.is_kernel_installed() else []
             return ["compiled", "eager"] if compiles and op != "grouped_linear" else ["eager"]
 
         used = [op for op in OPS if op in ops and (has_flash or op != "widening")]

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
-from lit_sft.device_memory import free_gathered_layers
+from lit_sft.device_memory import free_temporary_weights
 from lit_sft.errors import UserError
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
@@ -60,7 +60,7 @@ class FSDP(SFTStrategy, FSDPStrategy):
 
     def connect(self, model: pl.LightningModule) -> None:
         super().connect(model)
-        free_gathered_layers(self.device)
+        free_temporary_weights(self.device)
 
     def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:
         if problem := why_cannot_shard(lm):

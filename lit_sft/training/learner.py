@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from lit_sft.console import log, warn_once
 from lit_sft.data.batches.packing import Pack
-from lit_sft.device_memory import free_memory
+from lit_sft.device_memory import free_memory, free_temporary_weights
 from lit_sft.errors import require
 from lit_sft.lazy import LazyTensors, Tensors, gather_all
 from lit_sft.memory.estimate import ModelShape
@@ -82,6 +82,9 @@ class Learner:
         dtype, seed = (job.dtype, job.data.seed) if job else (torch.float32, DEFAULT_SEED)
         if weights:
             weights = collectives.as_on_first_rank(strategy, weights, weights.digest())
+
+        if spec.quantization:
+            free_temporary_weights(device)
 
         # Build the model on the meta device, where it takes no memory.
         lm = build.build_model(spec, weights, dtype, trains=job is None or job.changes_weights)

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import print_table
 from lit_sft.data.batches.balance import SortedSequences
-from lit_sft.device_memory import free_gathered_layers
+from lit_sft.device_memory import free_temporary_weights
 from lit_sft.memory.budget import BudgetPlanner
 from lit_sft.memory.budget import Workload as Job
 from lit_sft.memory.estimate import ModelShape
@@ -99,6 +99,7 @@ def memory(
     max_length: int = 64,
     finetuning: str = "lora",
     packs: int = 1,
+    qlora: bool = False,
 ) -> None:
     """GB above an idle process on the fullest rank, over two steps of `packs` records a rank."""
     rows = []
@@ -110,6 +111,7 @@ def memory(
                 f"--data.max_length={max_length} --model.recompute=none "
                 "--data.skip_bad_records=true"  # some answers exceed the maximum length
             )
+            arguments += ["--config=qlora"] * qlora
             if axis := {"tp": "tensor", "pp": "pipeline"}.get(name):
                 arguments.append(f"--trainer.strategy.{axis}={devices}")
             with reserved_port() as port, ThreadPoolExecutor(devices) as pool:
@@ -130,7 +132,7 @@ def memory(
 
 def _peak(work: Workload, length: int) -> int:
     device = torch.device(DEVICE)
-    free_gathered_layers(device)  # so that the process's size tracks its tensors
+    free_temporary_weights(device)  # so that the process's size tracks its tensors
     lm = build.build_model(build.ModelSpec(work.model, _LORA), dtype=work.dtype)
     build.choose_kernels(lm, device)
     build.load_model(lm, device, build.initial_values(lm, seed=0))

@@ -32,7 +32,7 @@ from scripts.benchmark.workloads import (
 
 # The reference job gives each of its 8 GPUs 32 records in a step.
 BATCH = 32 if DEVICE == "cuda" else 8
-# lit_sft has no load-balancing loss for experts, so TRL's fastest settings omit it too.
+# With frozen routers lit_sft has no load-balancing loss, so TRL's fastest settings omit it too.
 _PLAIN = {"gradient_checkpointing": False, "router_aux_loss_coef": 0.0}
 _ONE = _PLAIN | {"per_device_train_batch_size": 1}
 TRL = {

@@ -7,6 +7,7 @@ from lit_sft.__main__ import dispatch
 from lit_sft.memory.estimate import ModelShape, estimate
 from lit_sft.models.nn.decoder import RMSNorm
 from lit_sft.parallel.base import ParallelDims
+from tests.cases import spare
 
 THIRTEEN_B = {
     **{"model_type": "baichuan", "vocab_size": 125696, "hidden_size": 5120},
@@ -85,6 +86,34 @@ def test_qlora_on_an_8b_llama_takes_78000_tokens_in_24_gb(cli, plan):
     report = plan(1, 24, "--data.max_length=78000", "--model.lora.targets=all", "--config=qlora")
     assert report["best"] == "qlora"
     assert report["strategies"]["qlora"]["recompute"] == "offload"
+
+
+QWEN3_30B = {
+    **{"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "head_dim": 128},
+    **{"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+LLAMA_70B = {
+    **{"model_type": "llama", "vocab_size": 128256, "hidden_size": 8192},
+    **{"intermediate_size": 28672, "num_hidden_layers": 80},
+    **{"num_attention_heads": 64, "num_key_value_heads": 8},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "memory", "fitting"),
+    [
+        (QWEN3_30B, 1, 24, {"qlora"}),
+        spare(LLAMA_70B, 2, 48, {"qlora+zero3", "qlora+fsdp", "qlora+pp"}),
+    ],
+)
+def test_what_fits_only_in_four_bits(cli, plan, config, devices, memory, fitting):
+    (cli.folder / "13b/config.json").write_text(json.dumps(config))
+    report = plan(devices, memory)
+    rows = report["strategies"]
+    assert {name for name in rows if rows[name]["fits"]} == fitting | {"zero3_offload"}
+    assert report["best"] in fitting
+    assert "--config qlora" in report["command"]
 
 
 def test_plan_says_when_a_model_cannot_be_traced(models, logged, monkeypatch, capsys):

@@ -49,7 +49,7 @@ def by_peft(base, adapter, prompt):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("name", ["13b", "llama", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["13b", "llama", "gpt2", "qwen3_5_text", "opt"])
 def test_one_batch_gives_each_adapters_own_text(models, tmp_path, name):
     base = models.get(name) or families.make(name, tmp_path / "base")
     paths = {key: make_adapter(base, tmp_path / key, **config) for key, config in CONFIGS.items()}

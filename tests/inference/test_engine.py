@@ -13,6 +13,7 @@ from lit_sft.inference.engine.sampling import Sampler
 from lit_sft.inference.request import Request, RequestTooLarge
 from lit_sft.models.generation import Generation
 from tests import families, tiny
+from tests.cases import spare
 
 STOP = list(range(0, tiny.VOCABULARY, 16))  # so that answers end at different lengths
 FAILING = (1, 5, 14)
@@ -50,7 +51,7 @@ def by_transformers(model, request):
     return [token for token in output[0, ids.size(1) :].tolist() if token not in STOP]
 
 
-@pytest.mark.parametrize("name", ["13b", "llama", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["13b", "llama", spare("qwen3_5_text"), "opt"])
 def test_text_and_loss_under_any_capacity(models, tmp_path, name):
     path = models.get(name) or families.make(name, tmp_path)
     lm, plain = tiny.load(path).eval(), AutoModelForCausalLM.from_pretrained(path, dtype="float32")
@@ -122,7 +123,7 @@ def test_a_long_prompt_is_prefilled_in_chunks_between_decoding_steps(models):
     assert shapes == [[1, 1], [1, 40], [1, 1], [1, 40], [1, 1], [1, 20], [2, 1], [1, 1]]
 
 
-@pytest.mark.parametrize("name", ["13b", "llama", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["13b", "llama", "opt"])
 def test_log_probabilities_are_those_of_transformers(models, tmp_path, name):
     path = models.get(name) or families.make(name, tmp_path)
     lm, plain = tiny.load(path).eval(), AutoModelForCausalLM.from_pretrained(path, dtype="float32")
@@ -162,7 +163,7 @@ def test_the_bias_and_both_penalties_follow_openais_formula(models):
 
 
 def test_an_unpacked_model_writes_long_answers_in_rounds(tmp_path, monkeypatch):
-    lm = tiny.load(families.make("qwen3_5_text", tmp_path)).eval()
+    lm = tiny.load(families.make("opt", tmp_path)).eval()
     wanted, requests = (
         [Request(s, Generation(9 + n, True), n, [1]) for n, s in enumerate(samples(3))]
         for _ in range(2)
@@ -205,7 +206,7 @@ def run_out_of_memory(module, is_too_much):
     return module.register_forward_pre_hook(strike)
 
 
-@pytest.mark.parametrize("name", ["13b", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["13b", "qwen3_5_text", "opt"])
 @pytest.mark.parametrize("part", ["layer", "head"])
 def test_when_memory_runs_out_fewer_requests_give_the_same_texts(models, tmp_path, name, part):
     lm = tiny.load(models.get(name) or families.make(name, tmp_path)).eval()

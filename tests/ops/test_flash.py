@@ -5,11 +5,12 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from lit_sft.models.baichuan2.model import alibi_slopes
+from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash
 from lit_sft.ops.attention import Attention, AttentionSpec
 from lit_sft.spans import Spans
-from tests import stand_ins, tiny
+from tests import families, stand_ins, tiny
 from tests.models.test_sharing import SAMPLES, loss_and_gradients
 
 MIXED = [sample for group in SAMPLES.values() for sample in group]
@@ -40,6 +41,18 @@ def test_one_call_a_layer_gives_the_plain_results(kind, changes, tmp_path, monke
         fast(packed)
         last = packed.read_at if fast.has_own_layers else packed.ids
         assert calls == [len(packed.ids), len(packed.ids), len(last)]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
+def test_sinks_and_narrow_values_give_the_plain_results(name, tmp_path, monkeypatch):
+    widths = {"qk_nope_head_dim": 12} if name == "deepseek_v3" else {}  # keys of 16 in all
+    path = families.make(name, tmp_path, **widths)
+    stand_ins.use_for_flash(monkeypatch)
+    fast, plain = (tiny.load(path, Full(), kernels=k) for k in ("auto", "plain"))
+    assert fast.kernels.versions["attention"] == "flash"
+    results = [loss_and_gradients(lm, [tiny.training_pack(MIXED)]) for lm in (fast, plain)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert tiny.load(path, dtype=torch.bfloat16).kernels.failures == {}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -73,6 +86,7 @@ def test_torchs_own_function_takes_our_arguments():
     for key_heads, spec in (
         (4, AttentionSpec(0.1, alibi_slopes(4))),
         (2, AttentionSpec(0.1, window=3)),
+        (2, AttentionSpec(0.1, sinks=torch.empty(4, device="meta"))),
     ):
         inputs = [
             torch.empty(tokens, heads, 16, device="meta", dtype=torch.bfloat16).requires_grad_()

@@ -38,8 +38,8 @@ def chosen(dtype=torch.float32, **options):
 def test_each_fast_op_passes_its_check(dtype):
     kernels = chosen(dtype)
     assert kernels.failures == {}
-    eager = "rms_norm, swiglu, rotation, lora, cross_entropy, grouped_linear"
-    assert str(kernels) == f"plain attention; eager {eager}"
+    eager = "rms_norm, swiglu, rotation, lora, cross_entropy, grouped_linear, convolution"
+    assert str(kernels) == f"plain attention, delta_rule; eager {eager}"
 
 
 def test_compiled_ops_equal_the_plain_ones_and_compile_once(models):
@@ -47,7 +47,7 @@ def test_compiled_ops_equal_the_plain_ones_and_compile_once(models):
     fast, plain = (
         tiny.disturb(tiny.load(models["llama"], LORA, kernels=k)) for k in ("compiled", "plain")
     )
-    dense = [op for op in OPS if op not in ("grouped_linear", "widening")]
+    dense = ["rms_norm", "swiglu", "rotation", "lora", "cross_entropy"]
     assert fast.kernels.versions == dict.fromkeys(dense, "compiled") | {"attention": "plain"}
     first, *others = map(tiny.training_pack, [*SAMPLES.values(), []])
     loss_and_gradients(fast, [first])  # this meets each width that the model has

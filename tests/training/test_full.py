@@ -129,13 +129,12 @@ def test_a_z_loss_is_refused_and_lora_says_that_it_leaves_it_out(python, logged)
     assert "z_loss_weight" in logged.text
 
 
-def test_experts_that_transformers_converts_keep_fp32_and_get_no_balancing_loss(python, logged):
+def test_experts_that_transformers_converts_keep_fp32(python):
     python.name = tiny.other(
         "mixtral", Path("experts"), num_local_experts=2, output_router_logits=True
     )
     module = full(python, learning_rate=0, freeze="layers.0")
     python.fit(module=module, precision="bf16-mixed", max_epochs=None, max_steps=1, run="run")
-    assert "balances its experts" in logged.text
     assert (
         tiny.distance(pretrained("run/model").state_dict(), pretrained("experts").state_dict()) == 0
     )

@@ -200,9 +200,8 @@ def test_a_layer_that_the_model_never_calls_is_named(job, logged):
         build_model(ModelSpec("base", Lora(targets="all")))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "opt"])
-def test_without_packing_no_padding_is_computed_and_the_head_only_at_answers(job, name):
-    python, tokens, answers = job(name), [], []
+def test_without_packing_no_padding_is_computed_and_the_head_only_at_answers(job):
+    python, tokens, answers = job("opt"), [], []
     module = python.module()
     module.configure_model()
     embedding = module.lm.model.get_input_embeddings()

@@ -254,12 +254,14 @@ def test_qlora_and_dora_start_at_ln_2_and_are_tested_against_their_start(pairs, 
     assert scores["val/reward-margin"] == pytest.approx(validated, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "opt"])
-def test_a_model_that_cannot_be_packed(python, preferences, tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "phi3-longrope", "opt"])
+def test_a_model_that_is_recurrent_rotates_by_length_or_is_unpacked(
+    python, preferences, tmp_path, family
+):
     job = PythonJob(families.make(family, tmp_path / "model"), preferences["pairs"])
     module = job.module(objective=DPO())
     job.fit(module=module, max_steps=2, callbacks=(steps := Steps()), run="run")
-    assert module.lm.why_unpacked
+    assert bool(module.lm.why_unpacked) == (family == "opt")
     assert steps.losses[0] == LN_2
     wanted = logprobs(with_adapter(job.name, "run/adapter"), module.job, "val")
     found = [line["scores"]["chosen-logprob"] for line in lines("run/validate")]

@@ -129,6 +129,11 @@ class SelfAttention(nn.Module):
         """The projections that read the block's input."""
         return [self.W_pack] if hasattr(self, "W_pack") else [self.q_proj, self.k_proj, self.v_proj]
 
+    @property
+    def spec_with_sinks(self) -> AttentionSpec:
+        """The sinks are looked up for each call, because FSDP replaces that parameter."""
+        return self.spec if self.sinks is None else replace(self.spec, sinks=self.sinks)
+
     def forward(
         self, hidden: Tensor, rotary: Rotary, backend: AttentionBackend, read_at: Tensor | None
     ) -> Tensor:
@@ -142,8 +147,7 @@ class SelfAttention(nn.Module):
             cos, sin = (x.repeat(1, 1, 2) for x in rotary) if self.has_half_tables else rotary
             query = self._rotated(query, _select(cos, read_at), _select(sin, read_at))
             key = self._rotated(key, cos, sin)
-        spec = self.spec if self.sinks is None else replace(self.spec, sinks=self.sinks)
-        attended = backend.attend(self, query, key, value, spec)
+        attended = backend.attend(self, query, key, value, self.spec_with_sinks)
         if self.gates_output:
             attended = attended * gate.sigmoid()
         with self.context.only(read_at):

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from lit_sft.console import warn_once
 from lit_sft.data.batches.packing import Pack
-from lit_sft.device_memory import free_gathered_layers
+from lit_sft.device_memory import free_temporary_weights
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
@@ -116,7 +116,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         super().connect(model)
         # Stages 1 and 2 gather nothing, but they copy the trainable weights.
         if self.stage == 3 or model.finetuning == FULL.name:
-            free_gathered_layers(self.device)
+            free_temporary_weights(self.device)
 
     def make_precision_plugin(self, dtype: torch.dtype, device_type: str) -> Precision:
         return _PrecisionWithoutInputCast(PRECISION_NAMES[dtype])

@@ -191,7 +191,8 @@ def _log_speed(module: SFTModule, stats: RecentStats) -> None:
 
 def peak_flops(lm: CausalLM, device: torch.device, devices: int) -> float | None:
     """The operations a second of all devices together, or None if MFU cannot be computed."""
-    is_counted = not lm.why_unpacked and not moe.find(lm)  # `step_flops` can count only such models
+    # `step_flops` can count only a packed, dense model in which every layer attends.
+    is_counted = not (lm.why_unpacked or moe.find(lm) or lm.is_recurrent)
     if device.type != "cuda" or lm.dtype == torch.float32 or not is_counted:
         return None
     gpu = torch.cuda.get_device_name(device)
