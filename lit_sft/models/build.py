@@ -1,8 +1,8 @@
 """Building a model: create it on the meta device, choose what trains, shard it, and load it.
 
 `build_model` does the first two steps, so it checks the settings without loading any weights. A
-strategy that shards the model comes next, and loads the weights that it shards. `load_model` loads
-the rest, and `set_recompute` then chooses which activations are kept.
+strategy that shards the model comes next, after `quantization.install`, and loads the weights that
+it shards. `load_model` loads the rest, and `set_recompute` then chooses which activations are kept.
 """
 
 from collections import defaultdict
@@ -20,10 +20,9 @@ from lit_sft.models import anatomy, quantization
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM, ModelParts
 from lit_sft.models.families import family_of, short_length, why_unpacked
-from lit_sft.models.nn import decoder, moe, recompute
+from lit_sft.models.nn import decoder, moe, recompute, rotary
 from lit_sft.models.nn.head import Head
 from lit_sft.models.nn.recompute import Offload, Recompute
-from lit_sft.models.nn.rotary import RotaryByLength
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.models.pretrained import multimodal
 from lit_sft.models.pretrained.loader import Loader, build_empty, materialize
@@ -166,11 +165,10 @@ def _build_frozen(
     encoders = multimodal.drop_encoders(model)
     moe.install(model, kernels)
     _check_second_embedding(model.config.get_text_config(), vocabulary)
-    layers_owner = multimodal.decoder_of(model)
+    if packed:
+        rotary.install(multimodal.decoder_of(model), short_length(config), context)
     if packed and family and family.own_layers:
-        decoder.install(layers_owner, family, kernels, context)
-    if packed and (length := short_length(config)):
-        layers_owner.rotary_emb = RotaryByLength(layers_owner.rotary_emb, length, context)
+        decoder.install(multimodal.decoder_of(model), family, kernels, context)
     return ModelParts(model, Loader(spec.source, model, vocabulary), kernels, context, encoders)
 
 
@@ -246,7 +244,7 @@ def load_added(lm: CausalLM, device: torch.device, values: Tensors) -> None:
 def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """Load every parameter that is still empty. `values` holds the trainable parameters."""
     load_added(lm, device, values)
-    quantization.install(lm)  # if a strategy has not needed that already
+    quantization.install(lm)  # unless that was done for a strategy
     lm.loader.finish(lm, device)
     skip_unread_tokens(lm)
 

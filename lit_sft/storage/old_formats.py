@@ -100,8 +100,7 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     trainer = config.get("trainer") or {}
     if trainer.get("max_epochs") is None and trainer.get("max_steps", -1) == -1:
         trainer = trainer | {"max_epochs": _DEFAULT_EPOCHS}
-    model = {"load_balancing": 0.0} | (config.get("model") or {})
-    return config | {"model": model, "data": data | {"rules_version": 1}, "trainer": trainer}
+    return config | {"data": data | {"rules_version": 1}, "trainer": trainer}
 
 
 def with_added_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from lit_sft.console import log
 from lit_sft.errors import at_least
 from lit_sft.models.generation import TOKENS_WITHOUT_DATA
+from lit_sft.models.nn import moe
 from lit_sft.objectives import Objective
 
 Auto = Literal["auto"]
@@ -128,6 +129,8 @@ def max_epochs(steps_per_epoch: int, is_text: bool, objective: Objective) -> Cho
 
 
 def load_balancing(config: Any) -> Choice:
+    if moe.per_token_by_config(config) is None:
+        return Choice(0.0)
     own = getattr(config, "router_aux_loss_coef", None)
     return Choice(_LOAD_BALANCING if own is None else own)
 

@@ -75,6 +75,7 @@ class ContinuousEngine(Engine):
     # Which requests run
 
     def _missing_pages(self, request: Request, more_tokens: int) -> int:
+        """A request's recurrent states lie outside the pool, and count as pages that it lacks."""
         length = request.sample.prompt_length + len(request.tokens) + more_tokens
         held = len(self._sequences[request].pages) if request in self._sequences else 0
         return pages_for(min(length, request.max_length)) - held + self._state_pages
@@ -172,13 +173,11 @@ class ContinuousEngine(Engine):
         complete = [chunk.request for chunk in chunks if chunk.is_last]
         self._prefilled.update(complete)
         # A reference answer may make a short prompt long. That prompt is prefilled again, alone.
-        for request in complete:
-            request.was_scored_apart |= not self._has_right_rotation(request)
-        rows = [row for row, request in enumerate(complete) if self._has_right_rotation(request)]
-        prompt_rows = packed.prompt_rows[
-            torch.tensor(rows or [0]).to(self.device, non_blocking=True)
-        ]
-        self._next_tokens(hidden[prompt_rows], [complete[row] for row in rows])
+        ready = {row: r for row, r in enumerate(complete) if self._has_right_rotation(r)}
+        for row, request in enumerate(complete):
+            request.was_scored_apart |= row not in ready
+        rows = torch.tensor(list(ready) or [0]).to(self.device, non_blocking=True)
+        self._next_tokens(hidden[packed.prompt_rows[rows]], list(ready.values()))
 
     def _decode(self, requests: list[Request]) -> None:
         if not requests:  # a sharded rank with no requests must still run the model

@@ -48,10 +48,10 @@ class _Page:
 class CachedSequence:
     """The tokens of one request that have their keys and values in the cache."""
 
-    adapter: int  # the same tokens have other keys under another adapter
+    adapter: int  # the same tokens have other keys under another adapter or rotation
     tokens: list[int] = field(default_factory=list)
     pages: list[_Page] = field(default_factory=list)  # may have room for more tokens
-    is_long: bool = False  # and under another rotation; see models/nn/rotary.py
+    is_long: bool = False  # which rotation it has; see models/nn/rotary.py
     states: dict[nn.Module, State] = field(default_factory=dict)  # after the last of `tokens`
 
     @property

@@ -50,8 +50,11 @@ def _routers_and_experts(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Modul
 
 def blocks(model: nn.Module) -> list[Block]:
     """Of a family that lit_sft knows. The experts may be inside peft's layers."""
-    pairs = _routers_and_experts(model)
-    return [Block(router, own.num_experts) for router, all in pairs for own in find(all).values()]
+    return [
+        Block(router, experts.num_experts)
+        for router, holder in _routers_and_experts(model)
+        for experts in find(holder).values()
+    ]
 
 
 def routers(model: nn.Module) -> set[nn.Module]:
@@ -64,10 +67,14 @@ def custom_routers(model: nn.Module) -> set[nn.Module]:
     return {part for part in routers(model) if type(part) is not nn.Linear}
 
 
+def per_token_by_config(config: Any) -> int | None:
+    """How many experts a router sends each token to. None for a dense model."""
+    counts = (getattr(config, key, None) for key in _PER_TOKEN)
+    return next((count for count in counts if isinstance(count, int)), None)
+
+
 def per_token(experts: Any) -> int:
-    """How many of these experts the router sends each token to."""
-    counts = (getattr(experts.config, key, None) for key in _PER_TOKEN)
-    return next((count for count in counts if isinstance(count, int)), experts.num_experts)
+    return per_token_by_config(experts.config) or experts.num_experts
 
 
 def inner_width(experts: Any) -> int:

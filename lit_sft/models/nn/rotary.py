@@ -1,6 +1,6 @@
-"""Rotary scaling that depends on a sequence's length (LongRoPE), for each sequence of a pack.
+"""Rotary scaling that depends on a sequence's length, for each sequence of a pack.
 
-Such a model has one set of frequencies for sequences up to some length, and another for longer
+A model with LongRoPE has one set of frequencies for sequences up to some length, and another for longer
 ones. transformers chooses a set for the entire batch, by its largest position.
 """
 
@@ -13,6 +13,16 @@ from torch import Tensor, nn
 from lit_sft.models.nn.token_context import TokenContext
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin of each token's position
+
+
+def install(decoder: Any, short_length: int | None, context: TokenContext) -> None:
+    """Make each sequence's rotation independent of the others in its pack."""
+    original: Any = getattr(decoder, "rotary_emb", None)
+    if short_length:
+        decoder.rotary_emb = RotaryByLength(original, short_length, context)
+    elif getattr(original, "rope_type", None) == "dynamic":
+        # It scales only beyond the context, but it makes the host wait to find that out.
+        original.rope_type = "default"
 
 
 class RotaryByLength(nn.Module):
