@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from tests import families, tiny
 
 BLOCK = [16, 8]
+# Where bitsandbytes is the peer. With AVX-512 it is right only at widths of entire blocks.
+WIDE = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "initializer_range": 0.1}
 
 
 def change_config(folder, **changes):
@@ -30,7 +32,7 @@ def _rewrite(folder, convert, settings):
 
 def bitsandbytes(folder, family="llama", **options):
     """As transformers saves it. One layer is left unquantised, as publishers often do."""
-    plain = families.make(family, f"{folder}-plain")
+    plain = families.make(family, f"{folder}-plain", **WIDE)
     skipped = ["lm_head", "model.layers.1.self_attn.o_proj"]
     config = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped, **options)
     model = AutoModelForCausalLM.from_pretrained(

@@ -21,7 +21,7 @@ from tests.inference.test_engine import passes_of
 CONFIGS = {
     "wide": {"r": 8, "target_modules": "all-linear"},
     "narrow": {"r": 2, "target_modules": "all-linear", "use_rslora": True},
-    "mlp": {"r": 4, "target_modules": r".*\.1\.mlp\.(up_proj|c_fc)"},
+    "mlp": {"r": 4, "target_modules": r".*\.1\.mlp\.(up_proj|c_fc)|.*\.1\.fc1"},
 }
 
 

@@ -8,7 +8,7 @@ from lit_sft.errors import UserError
 from lit_sft.models.trained import TunedWeights
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.storage.adapter import write_adapter
-from tests import tiny
+from tests import quantized, tiny
 
 SAMPLE = tiny.expected("7b")[1][0]
 NF4 = BitsAndBytesConfig(
@@ -18,13 +18,12 @@ NF4 = BitsAndBytesConfig(
 
 @pytest.mark.parametrize("quantization", [None, "nf4"])
 @pytest.mark.parametrize("option", ["use_rslora", "use_dora"])
-def test_a_variant_starts_as_the_base_and_computes_what_peft_does(
-    models, tmp_path, option, quantization
-):
+def test_a_variant_starts_as_the_base_and_computes_what_peft_does(tmp_path, option, quantization):
     lora = Lora(dropout=0, targets="all", **{option: True})
-    lm = tiny.load(models["llama"], lora, quantization=quantization)
+    base = tiny.other("llama", tmp_path / "base", **quantized.WIDE)
+    lm = tiny.load(base, lora, quantization=quantization)
     theirs = AutoModelForCausalLM.from_pretrained(
-        models["llama"], device_map="cpu", **({"quantization_config": NF4} if quantization else {})
+        base, device_map="cpu", **({"quantization_config": NF4} if quantization else {})
     )
 
     def assert_same_losses():

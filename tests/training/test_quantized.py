@@ -15,6 +15,7 @@ from lit_sft.cli.export import export
 from lit_sft.errors import UserError
 from lit_sft.models import quantization
 from lit_sft.models.build import ModelSpec, build_model
+from lit_sft.models.nn.four_bit import FourBit
 from lit_sft.models.pretrained.source import load_config
 from lit_sft.models.trained import QUANTIZES_EXPERTS, TunedWeights
 from lit_sft.storage.adapter import read_adapter, write_adapter
@@ -122,6 +123,14 @@ def test_codes_whose_scales_are_missing_are_refused(tmp_path):
         tiny.load(base)
 
 
+@pytest.mark.parametrize("shape", [(48, 32), (7, 96), (5, 33), (3, 64, 160), (4, 128)])
+def test_a_weight_of_any_width_gets_its_own_scales(shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    format = FourBit(weight.shape)
+    error = format.dequantize(format.quantize(weight), torch.float32) - weight
+    assert error.norm() < 0.1 * weight.norm()  # NF4's own is 0.092, and with wrong scales over 0.2
+
+
 def rounded_by_bitsandbytes(base, with_experts):
     model = families.pretrained(base)
     for name, weight in model.named_parameters():
@@ -134,7 +143,7 @@ def rounded_by_bitsandbytes(base, with_experts):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_qlora_quantises_the_experts(family, tmp_path):
-    base = families.make(family, tmp_path / "base")
+    base = families.make(family, tmp_path / "base", **quantized.WIDE)
     lm = tiny.disturb(tiny.load(base, ALL, quantization="nf4"))
     matrices = (p for name, p in lm.layers.named_parameters() if name.endswith("_proj"))
     assert {weight.dtype for weight in matrices} == {torch.uint8}
@@ -152,7 +161,7 @@ def test_qlora_quantises_the_experts(family, tmp_path):
 
 
 def test_an_adapter_of_an_earlier_release_keeps_its_unquantised_experts(tmp_path, logged):
-    base = families.make("qwen3_moe", tmp_path / "base")
+    base = families.make("qwen3_moe", tmp_path / "base", **quantized.WIDE)
     new = tiny.disturb(tiny.load(base))
     adapter = TunedWeights(new.tuning, {name: p.detach() for name, p in new.trainable.items()})
     config = {key: value for key, value in new.tuning.items() if key != QUANTIZES_EXPERTS}

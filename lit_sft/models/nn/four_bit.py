@@ -80,7 +80,12 @@ class FourBit:
             return packed.new_empty(self.shape, dtype=dtype)
         from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(*self.unpack(packed, dtype))
+        # With AVX-512, bitsandbytes takes the wrong scales for a block that spans two rows. So it
+        # gets a row for each block, or else a single row.
+        codes, state = self.unpack(packed, dtype)
+        blocks, rest = divmod(self.shape.numel(), self.block)
+        state.shape = torch.Size((1, self.shape.numel()) if rest else (blocks, self.block))
+        return dequantize_4bit(codes, state).view(self.shape)
 
 
 class FourBitLinear(nn.Module):

@@ -1,7 +1,7 @@
 """Rotary scaling that depends on a sequence's length, for each sequence of a pack.
 
-A model with LongRoPE has one set of frequencies for sequences up to some length, and another for longer
-ones. transformers chooses a set for the entire batch, by its largest position.
+A model with LongRoPE has one set of frequencies for sequences up to some length, and another for
+longer ones. transformers chooses a set for the entire batch, by its largest position.
 """
 
 from typing import Any
