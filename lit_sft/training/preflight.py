@@ -44,6 +44,13 @@ def check_model(job: Job, weights: TunedWeights | None, parallelism: Parallelism
     trains = job.changes_weights
     lm = build.build_model(job.spec, weights, job.dtype, trains=trains, preview=not weights)
     parallelism.check(lm, job.training)
+    # Beams run on transformers' cache, which fails on a stage that has no attention layer.
+    has_beams = job.settings.generation.num_beams > 1
+    require(
+        not (has_beams and lm.is_recurrent and parallelism.dims.pipeline > 1),
+        "Beam search does not work in a pipeline of recurrent layers. Pass "
+        "--model.generation.num_beams 1, or use --config fsdp.",
+    )
     needed = estimate(job.shape_of(lm), parallelism.dims).memory  # without any activations
     available = total_memory(parallelism.device, parallelism.processes_per_node)
     if needed > USABLE * available:

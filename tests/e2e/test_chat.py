@@ -2,9 +2,10 @@ import pytest
 
 import lit_sft
 from lit_sft.console import printable
+from tests.cases import spare
 
 
-@pytest.mark.parametrize("model", ["13b", "llama"])
+@pytest.mark.parametrize("model", ["13b", spare("llama")])
 def test_python_gives_the_answers_that_test_wrote(alone, model):
     one = alone(model)
     assistant = lit_sft.Assistant(one.folder / "run", device="cpu")

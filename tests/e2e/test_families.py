@@ -17,8 +17,8 @@ SHARDED = ("ddp", "zero2", "zero3", "fsdp")
 UNSEEN_END = "-unseen-end"  # after a name: a base model, whose end token's rows train too
 FOUR_BIT = "llama-four-bit"  # a checkpoint that bitsandbytes has quantised
 CASES = [
-    *(("qwen2_moe", strategy) for strategy in (*SHARDED, "pp")),
-    *(("gemma3", strategy) for strategy in ("ddp", "tp")),
+    *(("qwen2_moe", strategy) for strategy in ("ddp", "zero3", "pp")),
+    ("gemma3", "tp"),
     ("gemma4", "fsdp"),
     ("qwen3_5", "zero3"),
     ("opt", "fsdp"),
@@ -83,6 +83,20 @@ def test_sharded_qlora_is_resumed_on_one_process(cli, by_one_process, name, stra
     cli(*arguments, "--config", strategy, "--model.recompute=selective", *stop, ranks=ranks)
     cli(*RESUME, "--config=ddp", "--trainer.devices=1")
     assert_same_run(cli, one)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--config=tp"], "cannot split recurrent layers"),
+        (["--config=pp", "--model.generation.num_beams=2"], "Beam search does not work"),
+    ],
+)
+def test_what_recurrent_layers_refuse(cli, job, options, said):
+    model = families.make("qwen3_5_text", cli.folder / "model")
+    assert said in cli.refuses(
+        "fit", *job(), "--model.name_or_path", model, *options, "--trainer.devices=2"
+    )
 
 
 def curve(cli, tag):

@@ -39,7 +39,9 @@ def assert_same_model(cli, one):
 
 
 @pytest.mark.parametrize(("model", "recipe"), [("13b", SGD), ("tied", ADAMW)], ids=["sgd", "adamw"])
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "tp", "pp"])
+@pytest.mark.parametrize(
+    "strategy", [*(spare(each) if "offload" in each else each for each in STRATEGIES), "tp", "pp"]
+)
 def test_the_same_weights_and_scores(cli, job, alone, models, strategy, model, recipe):
     recipe = (*recipe, "--trainer.max_epochs=1")
     one = alone(model, *recipe)

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.test_strategies import ADAMW, SGD, TWO_EPOCHS, assert_same_run, assert_same_scores
 
 TP, PP = ("--config", "tp"), ("--config", "pp")
@@ -12,7 +13,7 @@ SEQUENCE = (*TP, "--trainer.strategy.sequence", "true")
 ALL = (*SGD, "--model.lora.targets=all", "--model.lora.dropout=0.1")
 
 
-@pytest.mark.parametrize(("model", "ranks"), [("13b", 2), ("13b", 4), ("7b", 2)])
+@pytest.mark.parametrize(("model", "ranks"), [spare("13b", 2), ("13b", 4), ("7b", 2)])
 @pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])
 def test_the_same_adapter_and_scores(cli, job, alone, layout, ranks, model):
     recipe = (*ALL, TWO_EPOCHS) if model == "13b" else ALL
@@ -42,8 +43,8 @@ def test_with_adamw_clipping_and_recomputation(cli, job, alone, layout, ranks, m
     [
         ("qwen2", {"tie_word_embeddings": True, "intermediate_size": 63}),
         ("qwen3", {"attention_bias": True}),
-        ("mistral", {"sliding_window": 9}),
-        ("smollm3", {"no_rope_layer_interval": 2}),
+        spare("mistral", {"sliding_window": 9}),
+        spare("smollm3", {"no_rope_layer_interval": 2}),
     ],
 )
 def test_the_llama_family_with_biases_ties_and_beams(cli, job, kind, changes):

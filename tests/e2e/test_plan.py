@@ -34,11 +34,11 @@ def test_the_figures_of_the_zero_paper():
 
 
 def test_the_13b_from_its_config_alone(plan):
-    report = plan(8, 80, "--model.lora.targets=W_pack")
+    by_records = ("--data.micro_batch_size=8", "--data.global_batch_size=256")
+    report = plan(8, 80, "--model.lora.targets=W_pack", *by_records)
     assert (report["parameters"], report["trainable"]) == (13_896_668_160, 6_553_600)
     assert report["strategies"]["ddp"]["weights"] == 2 * (13_896_668_160 + 6_553_600)
-    by_records = plan(8, 80, "--data.micro_batch_size=8", "--data.global_batch_size=256")
-    assert by_records["strategies"]["pp"]["idle"] == 1 / 9  # two stages, eight packs
+    assert report["strategies"]["pp"]["idle"] == 1 / 9  # two stages, eight packs
     assert all(row["fits"] for row in report["strategies"].values())
     small = plan(1, 24)
     assert small["best"] == "qlora"

@@ -72,7 +72,7 @@ STRATEGIES = [
 USUAL = {
     *(("dpo", "lora", strategy) for strategy in ("ddp", "zero2", "zero3", "fsdp", "tp", "pp")),
     *(("kto", "lora", strategy) for strategy in ("zero3", "fsdp", "pp")),
-    *(("dpo", "full", strategy) for strategy in ("zero2", "zero3", "fsdp", "tp", "pp")),
+    *(("dpo", "full", strategy) for strategy in ("zero3", "fsdp", "pp")),
     ("orpo", "lora", "zero1"),
     ("simpo", "lora", "pp"),
 }

@@ -137,7 +137,7 @@ def test_fewer_records_than_ranks_and_beam_search(cli, alone, files, strategy):
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize(
-    "strategy", [*DISTINCT, "zero3_offload", "tp", "pp", spare("zero1"), spare("zero2_offload")]
+    "strategy", [*DISTINCT, "tp", "pp", *map(spare, ("zero1", "zero2_offload", "zero3_offload"))]
 )
 def test_half_precision_is_close(cli, job, alone, strategy, precision):
     # fp16 starts at a loss scale that this job can take, so no step is skipped.

@@ -8,6 +8,7 @@ import torch
 from lit_sft import Generation
 from lit_sft.models.tuning.full import Full
 from tests import families, tiny
+from tests.cases import spare
 from tests.plain_loop import mean_loss
 
 LONG = families.SHORT_LENGTH
@@ -37,7 +38,7 @@ def test_a_loss_is_the_same_in_a_pack_as_alone(name, tmp_path):
         torch.testing.assert_close(lm(packed), alone, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, spare(2)])
 @pytest.mark.parametrize("name", ["qwen3_5_text", "gpt_oss", "deepseek_v3", "phi3-longrope"])
 def test_all_gradients_of_a_tree_are_those_of_transformers(name, seed, tmp_path):
     base = families.make(name, tmp_path)

@@ -14,6 +14,7 @@ from lit_sft import Generation, Lora
 from lit_sft.cli.export import export
 from lit_sft.models.families import FAMILIES
 from tests import families, tiny
+from tests.cases import spare
 from tests.launching import ROOT
 from tests.python_job import PythonJob
 
@@ -60,7 +61,13 @@ def test_every_family_of_the_table_is_among_them():
     assert {*families.PACKED, *families.UNPACKED, "baichuan"} >= FAMILIES.keys()
 
 
-@pytest.mark.parametrize("name", [*families.PACKED, *families.UNPACKED])
+# Each of these has the language model of a multimodal family that runs by default.
+TWINS = ("gemma4_unified_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text")
+
+
+@pytest.mark.parametrize(
+    "name", [spare(name) if name in TWINS else name for name in families.PACKED | families.UNPACKED]
+)
 def test_loss_gradient_text_and_export_equal_those_of_peft(name, python, without_us):
     base = families.make(name, Path("base").resolve())
     job = PythonJob(base, {"train": tiny.write(Path("rows.json"), ROWS), "val_size": 0})
