@@ -83,14 +83,15 @@ class Learner:
         if weights:
             weights = collectives.as_on_first_rank(strategy, weights, weights.digest())
 
+        if spec.quantization:
+            free_temporary_weights(device)
+
         # Build the model on the meta device, where it takes no memory.
         lm = build.build_model(spec, weights, dtype, trains=job is None or job.changes_weights)
         if job and (markers := _unseen_markers(lm, job)):
             weights = _add_marker_rows(markers, weights, lm, job)
             lm = build.build_model(spec, weights, dtype)
         parallelism.check(lm, job.training if job else None)
-        if lm.four_bit:
-            free_temporary_weights(device)
         all_gather = partial(collectives.all_gather, strategy)
         build.choose_kernels(lm, device, all_gather)
         self.shape = job.shape_of(lm) if job else ModelShape.of(lm)  # before the model is split
