@@ -179,7 +179,6 @@ def _write_gguf(tuned: RunModel, chat_format: ChatFormat, out: Path, dtype: str)
     gguf.write(merged, lm.config, chat_format, tuned.settings, dtype, out / gguf.MODEL_FILE)
     new_tokens = new_tokens_of(trained.config)
     written = build_model(ModelSpec(tuned.base.source, Full(), new_tokens), trains=False)
-    written.four_bit = {}  # the file's values count, even if the base is stored in four bits
     written.loader.prefer(gguf.read(out / gguf.MODEL_FILE, merged.layout, lm.config))
     return written
 

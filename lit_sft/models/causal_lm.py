@@ -49,7 +49,8 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model = model = parts.model
         self.loader, self.kernels, self.context = parts.loader, parts.kernels, parts.context
-        layers = layers_of(model)  # by its path, because a pipeline replaces this list
+        # The layers are looked up by their path, because a pipeline replaces their list.
+        layers = layers_of(model)
         self._layers_path = next(path for path, each in model.named_modules() if each is layers)
         self.adapter_copies = parts.adapter_copies
         # Describes the entire model. `model.config` may cover only its text part, or one stage.
@@ -71,7 +72,9 @@ class CausalLM(nn.Module):
         routed = self.layers if self.trains_routers else self.layers[:-1]
         self.moe_blocks = [] if self.why_unpacked else moe.blocks(routed)
         # A strategy may change these two before the model is loaded.
-        self.skips_unread = not (self.why_unpacked or self.trains_routers)  # see `build.py`
+        self.skips_unread = not (
+            self.why_unpacked or self.trains_routers
+        )  # see `skip_unread_tokens`
         self.calls_are_collective = False  # whether calling a module gathers its weights
 
         # By saved name. If a strategy shards a parameter, this holds the process's own shard.

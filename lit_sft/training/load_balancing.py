@@ -46,8 +46,6 @@ class LoadBalancing:
         # For each block, how often each expert was chosen in this step
         self._choices = torch.zeros(len(self._blocks), experts, dtype=torch.float64, device=device)
         self._loss = torch.zeros((), dtype=torch.float64, device=device)
-        # By block, what its router has returned in this pass. Each tile of an MLP adds an entry.
-        self._routed: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
     def begin_passes(self) -> None:
         self._choices.zero_()
@@ -55,9 +53,8 @@ class LoadBalancing:
 
     def run(self, pack: Pack, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """The result of the pack's `forward` pass, and the term to add to the sum of its losses."""
-        with self._watching():
+        with self._watching() as routed:
             result = forward()
-        routed, self._routed = self._routed, {}
         total = torch.zeros((), device=pack.ids.device)
         members, lengths, weights = self._sequences(pack)
         for block, tiles in routed.items():
@@ -85,18 +82,21 @@ class LoadBalancing:
         return scores
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Only the forward pass is watched, and not its recomputation in the backward pass."""
+    def _watching(self) -> Iterator[dict[int, list[tuple[Tensor, Tensor]]]]:
+        """Yields, by block, what its router returns. Each tile of an MLP adds an entry.
+
+        Only the forward pass is watched, and not its recomputation in the backward pass.
+        """
+        routed: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
         def note(block: int, _router: nn.Module, _inputs: Any, returned: Any) -> None:
             output, _weights, chosen = returned
-            self._routed.setdefault(block, []).append((output, chosen))
+            routed.setdefault(block, []).append((output, chosen))
 
-        self._routed = {}
         with ExitStack() as hooks:
             for index, block in enumerate(self._blocks):
                 hooks.enter_context(block.router.register_forward_hook(partial(note, index)))
-            yield
+            yield routed
 
     def _sequences(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor]:
         """[sequences, tokens], 1 at each sequence's tokens. Then their lengths, and weights."""
