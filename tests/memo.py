@@ -87,7 +87,8 @@ def _describe_model(original, self, lm, dims, tracer):
     parameters = [(name, p.shape, p.dtype, p.requires_grad) for name, p in lm.named_parameters()]
     self.description = (
         (repr(lm), config, parameters, lm.four_bit, lm.kernels.choice),
-        (dims.tensor, dims.sequence, dims.casts_weights, tracer.device, tracer.versions),
+        (dims.tensor, dims.context, dims.sequence, dims.casts_weights),
+        (tracer.device, tracer.versions),
     )
     original(self, lm, dims, tracer)
 

@@ -45,6 +45,7 @@ class Arguments:
                 self._add_config(flag, _config_path(value))
             else:
                 self._add_class(flag, value)
+        _check_strategies_combine([file.stem for file in self.files if file.parent == CONFIGS])
 
     def _add_class(self, flag: str, value: str) -> None:
         """Handle `--model` or `--data`, whose value is a class or an entire config section."""
@@ -78,6 +79,19 @@ class Arguments:
             if config != original:
                 value = _inline(config)
         self.words += [flag, value]
+
+
+def _check_strategies_combine(configs: list[str]) -> None:
+    """The later of two strategies replaces the earlier, unless both are axes of one mesh. Someone
+    who names a split beside ZeRO wants both, and would silently get one."""
+    splits = [name for name in configs if name in ("cp", "tp", "pp")]
+    others = [name for name in configs if name.startswith(("zero", "parameter_server"))]
+    if splits and others:
+        given = " ".join(f"--config {name}" for name in splits)
+        fix = f"Use {given} alone, whose spare devices are data-parallel"
+        if others[-1].startswith("zero"):
+            fix = f"To shard beside that split, use --config fsdp {given}"
+        raise UserError(f"--config {others[-1]} does not combine with {given}. {fix}.")
 
 
 def _options(given: list[str]) -> Iterator[tuple[str, str | None]]:

@@ -115,20 +115,24 @@ COMMANDS = {
         _SMALL_JOB,
     ),
     "plan": Command(
-        "Estimate memory and traffic for each strategy. It takes fit's options.",
-        "plan:plan",
+        "Estimate each strategy, and find the best layout. It takes fit's options.",
+        "plan.command:plan",
         _DATA
         | {"--trainer.devices N": "GPUs on each machine."}
+        | {"--trainer.num_nodes N": "The number of machines."}
         | {"--device_memory GB": "The memory of one GPU. By default this machine's."}
+        | {"--link_speed GB/S": "What a GPU sends within its machine. doctor measures it."}
+        | {"--network_speed GB/S": "What a machine sends to the others. doctor measures it."}
         | _JSON,
         "--config baichuan2_13b --trainer.devices 8 --device_memory 80",
     ),
     "doctor": Command(
-        "Check this machine: driver, kernels and each strategy.",
+        "Check this machine: driver, kernels, links and each strategy.",
         "doctor.command:doctor",
         {
             "--devices N": "By default all GPUs, or two processes on the CPU.",
             "--strategies NAMES": "Those to try, separated by commas. By default all.",
+            "--num_nodes N": "Also time the network. Run this on each machine, as for fit.",
         },
         "--strategies ddp,zero2",
     ),

@@ -113,6 +113,9 @@ class CLI(LightningCLI):
             add("--dump", type=str | None, help="Write each training sequence to this file.")
         if self.command == "plan":
             add("--device_memory", type=float | None, help="GB on a GPU. By default this one's.")
+            add("--device_speed", type=float | None, help="TFLOPS that a GPU sustains in training.")
+            add("--link_speed", type=float | None, help="GB/s that a GPU sends within its node.")
+            add("--network_speed", type=float | None, help="GB/s that a node sends to the others.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(

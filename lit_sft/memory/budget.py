@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from lit_sft.data.batches.balance import DataShard, PackLimit, SortedSequences, balance_step
+from lit_sft.data.batches.balance import Group, PackLimit, SortedSequences, balance_step
 from lit_sft.device_memory import USABLE
 from lit_sft.inference.engine.base import Capacity
 from lit_sft.memory.estimate import Estimate, ModelShape, cache_bytes, estimate, unsharded_bytes
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Trace, Tracer
+from lit_sft.memory.traffic import RankLoad
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.recompute import MODES, TILE, Recompute
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.dims import ParallelDims
 
 _MARGIN = 1.25  # allows for fragmentation when activations are sized to fill the memory
 
@@ -40,7 +41,8 @@ _MAX_GATHER_COST = 1 / 8  # a tiny model is limited by Python, not by memory tra
 def gather_cost(shape: ModelShape, on_gpu: bool) -> float:
     """The cost of gathering one key, as a fraction of the cost of computing one token."""
     per_byte = _OPERATIONS_PER_BYTE_ON_GPU if on_gpu else _OPERATIONS_PER_BYTE_ON_CPU
-    cost = _BYTES_TO_GATHER * shape.key_width * per_byte / (4 * max(1, shape.layer))
+    key_width = shape.key_heads * shape.head_width
+    cost = _BYTES_TO_GATHER * key_width * per_byte / (4 * max(1, shape.layer))
     return min(cost, _MAX_GATHER_COST)
 
 
@@ -55,11 +57,16 @@ class Workload:
     recompute: Recompute | Literal["auto"]
     generation: Generation
     answer_share: float = 1.0  # the largest share of answer tokens among a record's unshared ones
+    sequence_answers: float | None = None  # a sequence's answer tokens on average; None is all
 
     @cached_property
     def step_tokens(self) -> float:
         """The cost of the largest step in tokens, if the step were a single pack."""
         return max(step.cost(step.everything) for step in self.steps)
+
+    @cached_property
+    def typical_step(self) -> SortedSequences:
+        return sorted(self.steps, key=lambda step: sum(step.lengths))[len(self.steps) // 2]
 
     @cached_property
     def prefix(self) -> int:
@@ -119,12 +126,14 @@ class BudgetPlanner:
         """Sharding changes a pass only if base weights train. If not, strategies share a trace."""
         if self.shape.trained > self.shape.added:
             return self.dims
-        return ParallelDims(tensor=self.dims.tensor, sequence=self.dims.sequence)
+        return replace(self.dims, stage=0, deepspeed=False)
 
     def budget(self) -> Budget:
         training = self._training_budget() if self.workload.steps else Budget(PackLimit())
         gathers = self._can_gather_weights()
-        capacity = self._generation_capacity(unsharded_bytes(self.shape) if gathers else 0)
+        capacity = self._generation_capacity(
+            unsharded_bytes(self.shape, self.dims) if gathers else 0
+        )
         return replace(training, generation=capacity, gathers_to_generate=gathers)
 
     def needs(self, budget: Budget) -> Estimate:
@@ -134,14 +143,37 @@ class BudgetPlanner:
             if not self.shape.unpacked:
                 pack = replace(pack, length=max(pack.length, pack.keys // _SEQUENCES_TRACED))
             trace = self.tracer.trace(self._traced_dims, pack, budget.recompute, budget.tiles)
-        training = estimate(
-            self.shape, self.dims, budget.tokens, budget.packs, budget.recompute, trace
-        )
-        gathered = unsharded_bytes(self.shape) if budget.gathers_to_generate else 0
+        training = estimate(self.shape, self.dims, budget.tokens, budget.packs, trace)
+        gathered = unsharded_bytes(self.shape, self.dims) if budget.gathers_to_generate else 0
         return replace(training, generation=gathered + self._generation_bytes(budget.generation))
 
+    def load(self, budget: Budget) -> RankLoad:
+        """What the busiest rank computes in a typical step."""
+        step, shard = self.workload.typical_step, self.dims.train_shard()
+
+        def tokens(groups: list[Group]) -> int:
+            sizes = list(map(step.tokens, groups))
+            return len(sizes) * max(sizes) if shard.equal_packs else sum(sizes)
+
+        groups = max(balance_step(step, budget.limit, shard), key=tokens)
+        answers: float = sum(map(step.tokens, groups))
+        if self.workload.sequence_answers is not None:
+            answers = min(answers, self.workload.sequence_answers * sum(map(len, groups)))
+        scores = sum(map(step.scores, groups))
+        return RankLoad(len(groups), tokens(groups), answers, scores, budget.recompute)
+
+    @property
+    def has_room_for_model(self) -> bool:
+        """Whether the weights, the gradients and the optimizer state fit."""
+        return self._spare_bytes >= 0
+
+    def preferred_budget(self) -> Budget:
+        """The training budget of a device with ample memory. It takes no trace."""
+        mode = self.workload.recompute
+        return replace(self._sizes()[0], recompute="none" if mode == "auto" else mode)
+
     def fits(self, budget: Budget, margin: float = 1.0) -> bool:
-        if self._spare_bytes < 0:  # the model alone is too large, so skip the trace
+        if not self.has_room_for_model:  # so the trace can be skipped
             return False
         needs = self.needs(budget)
         return needs.memory + (margin - 1) * needs.activations <= USABLE * self.room
@@ -200,27 +232,33 @@ class BudgetPlanner:
 
     @property
     def _tiles(self) -> int:
-        return math.ceil(self.workload.longest / TILE) if self.shape.can_tile_mlp else 1
+        tokens = self.workload.longest / self.dims.context
+        return math.ceil(tokens / TILE) if self.shape.can_tile_mlp else 1
 
     def _training_budget(self) -> Budget:
         """The fastest budget that fits. Smaller packs are preferred to recomputing."""
         micro, recompute = self.workload.micro_batch_size, self.workload.recompute
         modes = self._modes if recompute == "auto" else (recompute,)
         one_sequence = self._budget_for_count(PackLimit(sequences=1))
-        if self.shape.unpacked:  # a second sequence in a micro-batch would need padding
-            sizes, last_resort = [one_sequence], one_sequence
-        elif micro == "auto":
-            sizes = list(self._candidate_budgets())
+        sizes = self._sizes()
+        last_resort = sizes[-1]
+        if micro == "auto" and not self.shape.unpacked:
             last_resort = self._budget_for_tokens(self.workload.longest)
-        else:
-            last_resort = self._budget_for_count(PackLimit(records=micro))
-            sizes = [last_resort]
         margin = _MARGIN if micro == "auto" or self.shape.unpacked else 1.0
         found = (self._largest_fitting(sizes, mode, margin) for mode in modes)
         budget = next(filter(None, found), replace(last_resort, recompute=modes[-1]))
         if self.tracer.model_problem:  # without a trace, start small and rely on recovery
             return replace(one_sequence, recompute=modes[0])
         return budget
+
+    def _sizes(self) -> list[Budget]:
+        """The pack sizes to choose from, the fastest first."""
+        micro = self.workload.micro_batch_size
+        if self.shape.unpacked:  # a second sequence in a micro-batch would need padding
+            return [self._budget_for_count(PackLimit(sequences=1))]
+        if micro == "auto":
+            return list(self._candidate_budgets())
+        return [self._budget_for_count(PackLimit(records=micro))]
 
     def _largest_fitting(
         self, sizes: list[Budget], mode: Recompute, margin: float
@@ -235,7 +273,7 @@ class BudgetPlanner:
 
     def _budget_for_count(self, limit: PackLimit) -> Budget:
         tokens = keys = self.workload.longest
-        shard = DataShard(0, self.dims.data, min_packs=self.dims.pipeline)
+        shard = self.dims.train_shard()
         if limit.sequences == 1:
             most = max(len(step.sequences) for step in self.workload.steps)
             packs = shard.packs(most, 1)
@@ -250,13 +288,15 @@ class BudgetPlanner:
 
     def _candidate_budgets(self) -> Iterator[Budget]:
         """Budgets from the fastest pack size down to the smallest that is worth running."""
-        tokens = _MAX_TOKENS_ON_GPU
+        context = self.dims.context  # the bounds are on the tokens of one device
+        tokens = _MAX_TOKENS_ON_GPU * context
         # If every pack gathers the weights, fewer packs are faster on a CPU too.
         if not self.on_gpu and self.dims.stage < 3:
-            tokens = min(tokens, max(_MAX_TOKENS_ON_CPU, _PREFIXES_PER_PACK * self.workload.prefix))
+            for_prefix = _PREFIXES_PER_PACK * self.workload.prefix
+            tokens = min(tokens, max(_MAX_TOKENS_ON_CPU * context, for_prefix))
         enough_for_most_steps = math.ceil(_MARGIN * self._rank_tokens)
         tokens = min(tokens, enough_for_most_steps)
-        least = _MIN_TOKENS_ON_GPU if self.on_gpu else 1
+        least = _MIN_TOKENS_ON_GPU * context if self.on_gpu else 1
         if self.dims.pipeline > 1:
             packs = _PACKS_PER_STAGE * self.dims.pipeline
             tokens = min(tokens, max(least, math.ceil(self._rank_tokens / packs)))
@@ -289,9 +329,9 @@ class BudgetPlanner:
         """Whether the unsharded weights fit. If not, every generated token gathers them again."""
         if self.dims.stage < 3:
             return False
-        beside = self._generation_capacity(unsharded_bytes(self.shape))
+        beside = self._generation_capacity(unsharded_bytes(self.shape, self.dims))
         enough = min(beside.rows, _MIN_ROWS_TO_GATHER) * self._row_tokens
-        needs = unsharded_bytes(self.shape) + self._generation_bytes(beside)
+        needs = unsharded_bytes(self.shape, self.dims) + self._generation_bytes(beside)
         return beside.cache_tokens >= enough and needs <= self._spare_bytes
 
     @property

@@ -1,4 +1,4 @@
-"""Estimating one device's memory and network traffic, from parameter counts and a traced pack."""
+"""Estimating one device's memory, from parameter counts and a traced pack."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ from lit_sft.memory.tracing import Trace
 from lit_sft.models import anatomy
 from lit_sft.models.anatomy import CacheSize
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.recompute import Recompute
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.models.nn import moe
 from lit_sft.parallel.deepspeed.config import LARGEST_BUCKET
+from lit_sft.parallel.dims import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,11 @@ class ModelShape:
     layer: int = 0  # base parameters in the largest layer, frozen or not
     embedding: int = 0
     hidden: int = 0
-    query_width: int = 0  # over all heads
-    key_width: int = 0
+    is_tied: bool = False  # whether the head's weight is the embedding's
+    heads: int = 1
+    key_heads: int = 1
+    head_width: int = 0
+    active_share: float = 1.0  # of a layer's parameters, those that one token uses
     saved_bytes: int = 0  # by the weights that are kept in four bits
     unpacked: bool = False  # whether each sequence needs a row of its own
     short_length: int | None = None  # longer sequences get another rotation
@@ -47,16 +50,20 @@ class ModelShape:
         added = set(lm.added.values())
         embedding = lm.model.get_input_embeddings()
         below = takewhile(_is_frozen, lm.layers) if _is_frozen(embedding) else ()
+        largest = max(lm.layers, key=lambda layer: _size(layer, added))
         return cls(
             frozen=lm.frozen_size,
             trained=lm.trainable_size,
             width=width,
             layers=len(lm.layers),
-            layer=max(_size(layer, added) for layer in lm.layers),
+            layer=_size(largest, added),
             embedding=sizes.vocabulary * sizes.hidden,
             hidden=sizes.hidden,
-            query_width=sizes.heads * sizes.head_width,
-            key_width=sizes.key_heads * sizes.head_width,
+            is_tied=embedding.weight is lm.head.weight,
+            heads=sizes.heads,
+            key_heads=sizes.key_heads,
+            head_width=sizes.head_width,
+            active_share=1 - _idle_experts(largest, added) / _size(largest, added),
             saved_bytes=sum(f.shape.numel() * width - f.nbytes for f in lm.four_bit.values()),
             unpacked=bool(lm.why_unpacked),
             short_length=lm.short_length,
@@ -71,6 +78,24 @@ class ModelShape:
             forward_only_layers=len(list(below)),
             gradient_width=4,
         )
+
+    @property
+    def weight_bytes(self) -> int:
+        return (self.frozen + self.trained) * self.width - self.saved_bytes
+
+    def operations(self, tokens: float, answer_tokens: float, attention_scores: float) -> float:
+        """The arithmetic of the forward and backward passes, if nothing is recomputed."""
+        # A frozen weight takes a multiplication and an addition forward, and again for the gradient
+        # of its input. A trained one takes two more for its own gradient.
+        with_backward = self.layers - self.forward_only_layers
+        layer = 4 * self.layer + 2 * self.trained_in_layers // max(1, with_backward)
+        below_last = (with_backward - 1) * layer + 2 * self.forward_only_layers * self.layer
+        per_token = (below_last + 6 * self.added) * self.active_share
+        # The last layer, like the head, is counted at the answers only.
+        per_answer = layer * self.active_share + (6 if self.trains_head else 4) * self.embedding
+        # Attention is two products forward and four backward.
+        per_score = 12 * (self.layers - 1) * self.heads * self.head_width
+        return per_token * tokens + per_answer * answer_tokens + per_score * attention_scores
 
     def without_training(self) -> "ModelShape":
         """For an evaluation whose base weights are loaded as trainable ones are, in fp32."""
@@ -89,20 +114,24 @@ def _size(module: nn.Module, added: set[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if parameter not in added)
 
 
+def _idle_experts(layer: nn.Module, added: set[nn.Parameter]) -> float:
+    """The parameters of the experts to which one token is not sent."""
+    found = moe.find(layer).values()
+    return sum(_size(each, added) * (1 - moe.per_token(each) / each.num_experts) for each in found)
+
+
 def _is_frozen(module: nn.Module) -> bool:
     return not any(parameter.requires_grad for parameter in module.parameters())
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The bytes held by the fullest device, and the bytes that it sends in a step."""
+    """The bytes held by the fullest device."""
 
     weights: int
     gradients: int
     optimizer: int
     activations: int
-    traffic: int
-    idle: float  # the share of a step that a pipeline stage waits
     generation: int = 0  # replaces the activations during validation and testing
 
     @property
@@ -116,7 +145,6 @@ def estimate(
     dims: ParallelDims,
     tokens: int = 0,
     packs: int = 1,
-    recompute: Recompute = "none",
     trace: Trace = Trace(),  # noqa: B008
 ) -> Estimate:
     """Estimate a step of `packs` micro-batches per data-parallel rank, each of `tokens` tokens.
@@ -128,14 +156,12 @@ def estimate(
     # DeepSpeed keeps a master copy of each weight even in fp32.
     optimizer = trained * (12 if dims.deepspeed else 16 - 2 * shape.width)
     if dims.stage >= 1:
-        optimizer = 0 if dims.offload_optimizer else optimizer / dims.data
+        optimizer = 0 if dims.offload_optimizer else optimizer / dims.shards
     return Estimate(
         weights=round(_weights(shape, dims)),
         gradients=round(_gradients(shape, dims, trained)),
         optimizer=round(optimizer),
         activations=round(_activations(shape, dims, tokens, packs, trace)),
-        traffic=round(_traffic(shape, dims, tokens, packs, recompute)),
-        idle=(dims.pipeline - 1) / (packs + dims.pipeline - 1),
     )
 
 
@@ -162,28 +188,32 @@ def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
         transient += shape.added * (3 * shape.width + 4)  # AdapterCopies, with their gradients
     if dims.stage < 2:
         return transient + trained * shape.width
-    part = trained / dims.data
+    part = trained / dims.shards
     if dims.offload_optimizer:
         return transient
     if not dims.deepspeed:
-        return transient + part * shape.width
+        unreduced = 4 * trained if dims.gathers_once(shape.trained, shape.frozen) else 0
+        return transient + part * shape.width + unreduced
     # DeepSpeed accumulates its shard in fp32. Its step copies the shard, or in stage 3 one bucket.
     return 4 * part + max(transient, 4 * (part if dims.stage == 2 else min(part, LARGEST_BUCKET)))
 
 
 def _weights(shape: ModelShape, dims: ParallelDims) -> float:
-    saved_in_layer = shape.saved_bytes / shape.layers
-    if dims.stage == 3:
-        own = 0 if dims.offload_parameters else _weight_bytes(shape) / dims.data
-        # Add the weights that are gathered at once (the head, or two layers), and a gather buffer.
-        layer = shape.layer * shape.width - saved_in_layer
-        return own + max(2 * shape.embedding * shape.width, 3 * layer)
-    saved = math.ceil(shape.layers / dims.pipeline) * saved_in_layer
+    local = _local_weight_bytes(shape, dims)
+    if dims.stage < 3:
+        return local
+    own = 0 if dims.offload_parameters else local / dims.shards
+    if dims.gathers_once(shape.trained, shape.frozen):
+        return own + local
+    # Add the weights that are gathered at once (the head, or two layers), and a gather buffer.
+    layer = shape.layer * shape.width - shape.saved_bytes / shape.layers
+    return own + max(2 * shape.embedding * shape.width, 3 * layer) / dims.tensor
+
+
+def _local_weight_bytes(shape: ModelShape, dims: ParallelDims) -> float:
+    """Before any sharding."""
+    saved = math.ceil(shape.layers / dims.pipeline) * shape.saved_bytes / shape.layers
     return (_local_base_parameters(shape, dims) + shape.added) * shape.width - saved
-
-
-def _weight_bytes(shape: ModelShape) -> int:
-    return (shape.frozen + shape.trained) * shape.width - shape.saved_bytes
 
 
 def _activations(
@@ -198,7 +228,7 @@ def _activations(
         by_stage.append(in_flight * int(own.sum()) + peak - sum(trace.kept))
     # torch's pipeline keeps a receive buffer for every pack of the step, in each direction.
     received = min(2, dims.pipeline - 1) * packs * tokens * shape.hidden * shape.width
-    return max(by_stage) + received
+    return max(by_stage) + received / dims.context
 
 
 def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
@@ -207,24 +237,6 @@ def cache_bytes(shape: ModelShape, dims: ParallelDims) -> float:
     return share_of_layers * shape.cache.token_bytes / dims.tensor
 
 
-def unsharded_bytes(shape: ModelShape) -> int:
-    """The bytes of a gathered copy of all base weights, in addition to the shards."""
-    return _weight_bytes(shape) - shape.added * shape.width
-
-
-def _traffic(
-    shape: ModelShape, dims: ParallelDims, tokens: int, packs: int, recompute: Recompute
-) -> float:
-    """A ring sends (n - 1) / n of the data to gather or scatter, and twice that to all-reduce."""
-    devices = dims.data * dims.tensor * dims.pipeline
-    # An adapter's gradient is summed over all devices, and a weight's over those that hold it.
-    own = _local_trained_parameters(shape, dims) - shape.added
-    trained = shape.added * (devices - 1) / devices + own * (dims.data - 1) / dims.data
-    scattered = trained * (packs if dims.stage >= 2 else 1) * shape.gradient_width
-    gathered = trained * (shape.width if dims.stage else shape.gradient_width)
-    if dims.stage == 3:
-        gathered = 2 * packs * _weight_bytes(shape) * (1 - 1 / devices)
-    # Two all-reduces forward and two backward in each layer, and one more to recompute it.
-    reduces = (5 if recompute in ("full", "offload") else 4) * shape.layers / dims.pipeline
-    hops = 2 * reduces * (dims.tensor - 1) / dims.tensor + min(2, dims.pipeline - 1)
-    return scattered + gathered + hops * packs * tokens * shape.hidden * shape.width
+def unsharded_bytes(shape: ModelShape, dims: ParallelDims) -> int:
+    """The bytes of a gathered copy of a device's base weights, in addition to the shards."""
+    return round(_local_weight_bytes(shape, dims)) - shape.added * shape.width

@@ -17,8 +17,9 @@ from lit_sft.models import build, quantization
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.pretrained.loader import materialize
-from lit_sft.parallel.base import ParallelDims
-from lit_sft.parallel.model_parallel import tensor
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.mesh import tensor
+from lit_sft.parallel.mesh.groups import Group
 
 Loss = Callable[[Answers], Tensor]
 Convert = Callable[[Tensor], Tensor]
@@ -36,7 +37,8 @@ class PackShape:
     length: int  # the length of its longest sequence
     answer_share: float = 1.0  # the share of answer tokens among a sequence's unshared tokens
 
-    def example(self, token_multiple: int = 1) -> Pack:
+    def example(self, dims: ParallelDims = ParallelDims()) -> Pack:  # noqa: B008
+        """Such a pack, as the first device gets it."""
         length = min(self.length, self.tokens)
         others = math.ceil(max(self.keys, self.tokens) / length) - 1
         prefix = min(length - 1, max(0, self.keys - self.tokens) // others) if others else 0
@@ -52,7 +54,8 @@ class PackShape:
         sequences, dropout_keys = zip(*samples, strict=True)
         # A rotation takes the same memory whether it is the long or the short one.
         result = pack(sequences, dropout_keys, is_long=[False] * len(samples))
-        return result.padded(math.ceil(len(result.ids) / token_multiple) * token_multiple)
+        multiple = dims.train_shard().token_multiple
+        return result.padded(math.ceil(result.tokens / multiple) * multiple).part(0, dims.context)
 
 
 def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
@@ -63,10 +66,9 @@ def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:
         if parameter.dtype != lm.dtype:
             materialize(parameter, torch.empty(parameter.shape, dtype=lm.dtype, device="meta"))
     if dims.tensor > 1:
-        slices = tensor.Slices(
-            _SimulatedGroup(dims.tensor), lambda weight, cut: cut(weight).clone()
-        )
-        tensor.split(lm, slices, dims.sequence)
+        tensor.split(lm, _SimulatedGroup(dims.tensor), dims.sequence)
+    if dims.context > 1:
+        lm.context_group = _SimulatedGroup(dims.context)
     quantization.install(lm)
     build.skip_unread_tokens(lm)
     return lm
@@ -80,8 +82,8 @@ def fill(parameters: Iterable[nn.Parameter], weight_like: Convert, gradient_like
             parameter.grad = gradient_like(parameter)
 
 
-class _SimulatedGroup(tensor.Group):
-    """Acts as the first tensor-parallel rank, and makes up the data that the others would send."""
+class _SimulatedGroup(Group):
+    """Acts as a group's first rank, and makes up the data that the others would send."""
 
     def __init__(self, size: int) -> None:
         self.size, self.rank = size, 0
@@ -94,3 +96,6 @@ class _SimulatedGroup(tensor.Group):
         if isinstance(target, Shard):
             return x.chunk(self.size, target.dim)[0].clone()
         return x if source == target else x.clone()
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return x.contiguous().clone()

@@ -8,7 +8,7 @@ for a deep model or a long record.
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from lit_sft.models.nn.recompute import Recompute
 from lit_sft.ops import cpu_matmul, fused
 from lit_sft.ops.attention import BLOCK, Attention, AttentionSpec, sdpa
 from lit_sft.ops.flash import FlashAttention
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.dims import ParallelDims
 
 _CPU = torch.device("cpu")
 
@@ -67,7 +67,9 @@ class Tracer:
         self, dims: ParallelDims, shape: PackShape, mode: Recompute | None, tiles: int = 1
     ) -> Trace:
         """If `mode` is None, trace inference. An untraceable model gives an empty trace."""
-        variant = dims.tensor, dims.sequence, dims.casts_weights
+        if mode is None:  # an evaluation does not split the tokens
+            dims = replace(dims, context=1)
+        variant = dims.tensor, dims.context, dims.sequence, dims.casts_weights
         # ZeRO-3's collectives change the trace only of a pass without gradients.
         collective = mode is None and dims.deepspeed and dims.stage == 3
         key = variant, shape, mode, tiles, collective
@@ -113,7 +115,7 @@ class _TracedModel:
         self._versions = tracer.versions or {op: best for op, (best, *_) in candidates.items()}
         if "delta_rule" in self._versions:  # flash-linear-attention cannot run on placeholders
             self._versions = self._versions | {"delta_rule": "plain"}
-        self._device, self._token_multiple = tracer.device, dims.tensor if dims.sequence else 1
+        self._device, self._dims = tracer.device, dims
         self.lm = replica.as_on_one_device(lm, dims)
         self._counter = MemoryCounter()
         self._starts: list[int] = []  # live bytes before each layer, and after the last
@@ -148,7 +150,7 @@ class _TracedModel:
             )
         offload = _simulate_offload if on_gpu else lambda _: nullcontext()
         build.set_recompute(lm, mode or "none", tiles, offload)
-        pack = shape.example(self._token_multiple)
+        pack = shape.example(self._dims)
         pack.targets = Placeholder.like(pack.targets)  # so that a loss cannot read their values
         with (
             torch.set_grad_enabled(mode is not None),

@@ -70,8 +70,7 @@ def _run_largest_pack(
     with torch.device("cpu"):
         lm = replica.as_on_one_device(tracer.build(), dims).train()
         needs = planner.needs(budget)
-        multiple = dims.tensor if dims.sequence else 1
-        packs = [shape.example(multiple) for shape in _largest_shapes(budget, planner)]
+        packs = [shape.example(dims) for shape in _largest_shapes(budget, planner)]
     lm.kernels.use(kernels.versions, kernels.on_gpu)
     build.set_recompute(lm, budget.recompute, budget.tiles)
     weights = list(lm.parameters())

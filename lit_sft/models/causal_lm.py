@@ -18,6 +18,7 @@ from lit_sft.models.nn.four_bit import FourBit
 from lit_sft.models.nn.head import Answers, Head
 from lit_sft.models.nn.lora import AdapterCopies, LoraLinear
 from lit_sft.models.nn.recurrent import GatedDeltaNet
+from lit_sft.models.nn.split_tokens import ContextGroup, SplitBackend
 from lit_sft.models.nn.token_context import TokenContext
 from lit_sft.models.pretrained.loader import Loader
 from lit_sft.models.trained import TuningConfig, finetuning_of
@@ -71,11 +72,12 @@ class CausalLM(nn.Module):
         # The blocks whose routers see every token. Only a balancing loss needs the last layer's.
         routed = self.layers if self.trains_routers else self.layers[:-1]
         self.moe_blocks = [] if self.why_unpacked else moe.blocks(routed)
-        # A strategy may change these two before the model is loaded.
+        # A strategy may change these three before the model is loaded.
         self.skips_unread = not (
             self.why_unpacked or self.trains_routers
         )  # see `skip_unread_tokens`
         self.calls_are_collective = False  # whether calling a module gathers its weights
+        self.context_group: ContextGroup | None = None  # for packs whose tokens are split
 
         # By saved name. If a strategy shards a parameter, this holds the process's own shard.
         self.trainable = trainable
@@ -120,6 +122,8 @@ class CausalLM(nn.Module):
             return self._unpacked_answers(pack)
         hidden = self.hidden_where_read(pack, inputs_embeds=inputs_embeds)
         hidden = hidden.index_select(0, pack.answer_rows)
+        if self.context_group:
+            return Answers(pack, hidden, self.head, self.context_group.all_gather)
         return Answers(pack, hidden, self.head)
 
     def hidden(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
@@ -164,7 +168,11 @@ class CausalLM(nn.Module):
         cache: PromptCache | None,
         inputs_embeds: Tensor | None,
     ) -> Tensor:
-        backend = PackedBackend(pack, self.kernels.attention, cache)
+        if pack.split:
+            assert self.context_group is not None
+            backend: PackedBackend = SplitBackend(pack, self.kernels.attention, self.context_group)
+        else:
+            backend = PackedBackend(pack, self.kernels.attention, cache)
         if inputs_embeds is None:
             inputs = {"input_ids": pack.ids[None]}
         else:  # from the previous pipeline stage

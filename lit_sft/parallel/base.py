@@ -25,6 +25,7 @@ from lit_sft.errors import at_least
 from lit_sft.lazy import LazyTensors, ShardedTensors, Tensors, in_fp32
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel import collectives, gradients, optimizer_state
+from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.parts import Parts, gather, take
 from lit_sft.storage.checkpoint import OptimizerState
 
@@ -52,25 +53,6 @@ class _MixedPrecisionWithoutAutocast(MixedPrecision):
     def forward_context(self) -> Any:
         """The model has its own autocast. Lightning's would also cover the backward passes."""
         return nullcontext()
-
-
-@dataclass(frozen=True)
-class ParallelDims:
-    """How a job is split. `data` × `tensor` × `pipeline` is the number of devices."""
-
-    data: int = 1
-    stage: int = 0  # the ZeRO stage across the data-parallel ranks; FSDP counts as stage 3
-    tensor: int = 1
-    pipeline: int = 1
-    sequence: bool = False  # whether tensor parallelism also splits the tokens between blocks
-    deepspeed: bool = False  # it keeps more copies of the weights than the ZeRO paper counts
-    offload_optimizer: bool = False
-    offload_parameters: bool = False
-
-    @property
-    def casts_weights(self) -> bool:
-        """Whether the strategy casts trainable weights to the model's dtype before a pack runs."""
-        return self.deepspeed or self.stage > 0
 
 
 @dataclass(frozen=True)
@@ -122,13 +104,18 @@ class Parallelism(ABC):
         return ParallelDims(data=collectives.world_size(self.strategy))
 
     @property
-    def shard(self) -> DataShard:
-        """Which part of each batch this process gets."""
-        return DataShard(getattr(self.strategy, "global_rank", 0), self.dims.data)
+    def train_shard(self) -> DataShard:
+        """Which part of each step this process gets."""
+        return self.dims.train_shard(getattr(self.strategy, "global_rank", 0))
+
+    @property
+    def eval_shard(self) -> DataShard:
+        """Which records this process gets for passes without gradients."""
+        return self.dims.eval_shard(getattr(self.strategy, "global_rank", 0))
 
     @property
     def generates_alone(self) -> bool:
-        """Whether a process can run the model without communicating with the others."""
+        """Whether a process can evaluate the model without communicating with the others."""
         return not self.in_lockstep and self.dims.tensor == self.dims.pipeline == 1
 
     @property
@@ -139,11 +126,12 @@ class Parallelism(ABC):
     @property
     def can_repeat_passes(self) -> bool:
         """Whether a step's passes have no collectives, so that one rank can repeat them alone."""
-        return self.generates_alone and not self.hooks_gradients
+        return self.generates_alone and self.dims.context == 1 and not self.hooks_gradients
 
     def gather_by_data_rank(self, value: T) -> list[T]:
         """A collective. Processes that split one model have the same value, which counts once."""
-        return list(dict(collectives.all_gather(self.strategy, (self.shard.rank, value))).values())
+        by_rank = dict(collectives.all_gather(self.strategy, (self.eval_shard.rank, value)))
+        return list(by_rank.values())
 
     # Before the weights are fetched
 
@@ -191,7 +179,7 @@ class Parallelism(ABC):
         with_penalty: WithPenalty,
         weight: float,
     ) -> Tensor:
-        """Run all of a step's packs. It replaces `accumulate` and `forward` in a pipeline."""
+        """Run all of a step's packs. In a pipeline, this replaces the loop over `forward`."""
         raise NotImplementedError
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:

@@ -21,11 +21,11 @@ from lit_sft.parallel.base import SFTStrategy
 from lit_sft.parallel.ddp import DDP, SingleDevice
 from lit_sft.parallel.deepspeed.config import ZERO, FlatConfig, flatten
 from lit_sft.parallel.deepspeed.strategy import DeepSpeed
-from lit_sft.parallel.fsdp import FSDP
+from lit_sft.parallel.mesh.strategy import FSDP
 
 _HOW_TO_CHOOSE = (
     "Choose one with a config: --config ddp, zero1, zero2, zero3, zero2_offload, zero3_offload, "
-    "zero3_nvme, fsdp, tp or pp."
+    "zero3_nvme, fsdp, hsdp, cp, tp, pp or parameter_server."
 )
 # These attributes mean the same in our subclasses, and are copied over.
 _COMMON_OPTIONS = [
@@ -61,7 +61,7 @@ _ADVICE = {
     "mixed_precision": "Use trainer.precision",
     "cpu_offload": "Use --config zero3_offload",
     "auto_wrap_policy": "Each decoder layer is sharded by itself; leave it out",
-    "sharding_strategy": "All weights are sharded; to keep them unsharded, use --config ddp",
+    "sharding_strategy": "Use --config hsdp to shard within a node, or --config ddp not to shard",
     "state_dict_type": "A checkpoint is one file under every strategy; leave it out",
     **dict.fromkeys(
         ["activation_checkpointing_policy", *_CHECKPOINTING_OPTIONS], "Use model.recompute"

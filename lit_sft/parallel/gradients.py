@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_sft.parallel.parts import Parts
 
-_BUCKET_SIZE = 1 << 22  # elements; smaller gradients are joined and sent together
+_BUCKET_SIZE = 1 << 22  # elements
 
 
 def ensure(parameter: nn.Parameter) -> Tensor:
@@ -25,26 +25,31 @@ def all_reduce(
     """Sum the gradients and divide them by `divisor`, in place, to avoid a second copy."""
     if dist.get_world_size(group) == 1:
         return
-    for bucket in _buckets(map(ensure, parameters)):
+    for message in as_messages(map(ensure, parameters)):
+        dist.all_reduce(message.div_(divisor), group=group)
+
+
+def as_messages(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Join small tensors, to be sent together. Changes to a message are copied back to them."""
+    for bucket in _buckets(tensors):
         if len(bucket) == 1:
-            dist.all_reduce(bucket[0].div_(divisor), group=group)
+            yield bucket[0]
             continue
-        flat = torch.cat([gradient.flatten() for gradient in bucket])
-        dist.all_reduce(flat.div_(divisor), group=group)
-        sums = flat.split([gradient.numel() for gradient in bucket])
-        for gradient, total in zip(bucket, sums, strict=True):
-            gradient.copy_(total.view_as(gradient))
+        yield (message := torch.cat([tensor.flatten() for tensor in bucket]))
+        parts = message.split([tensor.numel() for tensor in bucket])
+        for tensor, part in zip(bucket, parts, strict=True):
+            tensor.copy_(part.view_as(tensor))
 
 
-def _buckets(gradients: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
-    for gradient in gradients:
-        if bucket and size + gradient.numel() > _BUCKET_SIZE:
+    for tensor in tensors:
+        if bucket and size + tensor.numel() > _BUCKET_SIZE:
             yield bucket
             bucket, size = [], 0
-        bucket.append(gradient)
-        size += gradient.numel()
+        bucket.append(tensor)
+        size += tensor.numel()
     if bucket:
         yield bucket
 

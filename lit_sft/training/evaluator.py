@@ -157,7 +157,7 @@ class Evaluator:
         if self._relay:
             self._relay.wait_for_other_ranks()
         parallelism = self._learner.parallelism
-        rank = parallelism.shard.rank
+        rank = parallelism.eval_shard.rank
         # Processes that split one model have the same predictions, so one list is kept for them.
         by_rank = dict(collectives.all_gather(parallelism.strategy, (rank, self.predictions)))
         del by_rank[rank]

@@ -35,7 +35,7 @@ def measure(learner: Learner, samples: Samples) -> Scores:
     """
     log.info(f"Measuring forgetting on {len(samples):,} records")
     parallelism, lm = learner.parallelism, learner.lm
-    shard = parallelism.shard
+    shard = parallelism.eval_shard
     rank, ranks = (shard.rank, shard.ranks) if parallelism.generates_alone else (0, 1)
     sums = torch.zeros(3, dtype=torch.float64)  # of the KL, the loss's rise, and the tokens
     with learner.evaluating(), cpu_matmul.at_full_speed(parallelism.device, lm.dtype):

@@ -41,6 +41,7 @@ class LoadBalancing:
         family = family_of(lm.config)
         assert family is not None
         self._blocks, self._router_output = lm.moe_blocks, family.router_output
+        self._context_group = lm.context_group
         self._objective, self._coefficient = objective, coefficient if lm.trains_routers else 0
         experts = self._blocks[0].experts
         # For each block, how often each expert was chosen in this step
@@ -64,6 +65,10 @@ class LoadBalancing:
             counts = members @ is_chosen
             self._choices[block] += counts.sum(0)
             if self._coefficient:
+                if (
+                    self._context_group
+                ):  # each rank adds its tokens' term to the entire sequence's loss
+                    counts = self._context_group.all_gather(counts[None]).sum(0)
                 products = counts * (members @ self._probabilities(output)) / lengths.square()
                 total = total + (weights * products).sum() * output.size(1) / len(self._blocks)
         self._loss += total.detach()
@@ -110,12 +115,15 @@ class LoadBalancing:
                 w / size for w, size in zip(by_record, sizes, strict=True) for _ in range(size)
             ]
         # The paths are padded with -1, which lands in an extra first column.
-        members = pack.ids.new_zeros(len(pack.paths), len(pack.ids) + 1, dtype=torch.float32)
+        members = pack.ids.new_zeros(len(pack.paths), pack.tokens + 1, dtype=torch.float32)
         members = members.scatter_(1, pack.paths + 1, 1)[:, 1:]
         column = torch.tensor(weights, dtype=torch.float32)[:, None]
         column = column.to(members.device, non_blocking=True)
+        lengths = members.sum(1, keepdim=True)
+        if split := pack.split:
+            members = members[:, split.rank :: split.ranks]
         # A filler has no weight, and must not count as a use of the experts either.
-        return members * (column > 0), members.sum(1, keepdim=True), column
+        return members * (column > 0), lengths, column
 
     def _probabilities(self, output: Tensor) -> Tensor:
         if self._router_output == "softmax":

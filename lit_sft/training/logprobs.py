@@ -106,7 +106,7 @@ class LogprobRunner:
 
     def prepare_reference(self, split: str, records: np.ndarray) -> None:
         """Compute and store the reference's log-probabilities that these records still lack."""
-        examples, shard = self._job.examples(split), self._learner.parallelism.shard
+        examples, shard = self._job.examples(split), self._learner.parallelism.eval_shard
         stored = self._stored
 
         def lacking(index: int) -> list[Sample]:
@@ -129,7 +129,7 @@ class LogprobRunner:
     def _chunks(self, split: str, records: np.ndarray) -> list[np.ndarray]:
         """The longest records come first, so that a lack of memory shows at once, and so that the
         ranks' shares of a chunk are about equal. A chunk has the same count for each rank."""
-        ranks = self._learner.parallelism.shard.ranks
+        ranks = self._learner.parallelism.eval_shard.ranks
         tokens = self._job.data.splits[split].column("tokens")
         ordered = records[np.argsort(-tokens[records], kind="stable")]
         room = _PASSES_PER_CHUNK * self._plan.capacity.pass_tokens

@@ -108,7 +108,7 @@ class MemoryPlan:
         self, budget: Callable[[], Budget], steps_taken: Callable[[], int]
     ) -> dict[str, TrainSteps | EvalBatches]:
         """By split. They outlive the job, so they get the budget by a call that holds no model."""
-        shard = self._learner.parallelism.shard
+        shard = self._learner.parallelism.train_shard
         loaders: dict[str, TrainSteps | EvalBatches] = {}
         if self.steps:
             loaders["train"] = TrainSteps(self.steps, lambda: budget().limit, shard, steps_taken)
@@ -117,7 +117,7 @@ class MemoryPlan:
         return loaders
 
     def eval_batches(self) -> EvalBatches:
-        data, shard = self._job.data, self._learner.parallelism.shard
+        data, shard = self._job.data, self._learner.parallelism.eval_shard
         samples = data.splits[self._job.evaluated_split]
         return EvalBatches(samples, data.eval_batch_size, self.pass_tokens, shard)
 
@@ -184,13 +184,13 @@ class MemoryPlan:
             restore_random_state()
             smaller = self._after_failure(packs)
             if smaller is None:
-                return len(self._failed(packs).ids)
+                return self._failed(packs).tokens
             self._take(smaller)
             packs = [pack.to(device) for pack in step.repack(smaller.limit)]
 
     def _failed(self, packs: list[Pack]) -> Pack:
         """A pipeline runs several packs at once, so there the largest is blamed."""
-        return self._learner.running_pack or max(packs, key=lambda pack: len(pack.ids))
+        return self._learner.running_pack or max(packs, key=lambda pack: pack.tokens)
 
     def _after_failure(self, packs: list[Pack]) -> Budget | None:
         failed, longest = self._failed(packs), max(pack.longest for pack in packs)
@@ -198,19 +198,19 @@ class MemoryPlan:
         can_repeat = self._learner.parallelism.can_repeat_passes
         is_one_record = self.budget.limit.records == 1 and not can_repeat
         is_one_sequence = not failed.is_divisible or is_one_record
-        return self.planner.after_failure(self.budget, len(failed.ids), is_one_sequence, longest)
+        return self.planner.after_failure(self.budget, failed.tokens, is_one_sequence, longest)
 
     def _needs_smaller_budget(self, packs: list[Pack]) -> UserError:
         failed, smaller = self._failed(packs), self._after_failure(packs)
         if smaller is None:
             return NeedsSmallerBudget(str(self._too_long(failed.longest)), {})
         # Even if all records are of the longest kind, this many have half the failed pack's tokens.
-        records = max(1, len(failed.ids) // 2 // self.planner.workload.longest)
+        records = max(1, failed.tokens // 2 // self.planner.workload.longest)
         options: dict[str, Any] = {"data.micro_batch_size": records}
         if smaller.recompute != "none":
             options["model.recompute"] = smaller.recompute
         return NeedsSmallerBudget(
-            f"A micro-batch of {len(failed.ids):,} tokens ran out of memory, and "
+            f"A micro-batch of {failed.tokens:,} tokens ran out of memory, and "
             f"{self._learner.parallelism.label} cannot repeat a step.",
             options,
         )
@@ -228,8 +228,8 @@ class MemoryPlan:
         return UserError(
             f"One {what} of {length:,} tokens does not fit in memory, even with model.recompute "
             f"{self.budget.recompute}. {advice}, in a new run. To keep the length, leave more room "
-            "with --config fsdp or tp on several devices, or with --config qlora. `lit_sft plan` "
-            "shows which of them fit."
+            "with --config cp, fsdp or tp on several devices, or with --config qlora. "
+            "`lit_sft plan` shows which of them fit."
         )
 
 
@@ -250,7 +250,8 @@ def workload_of(job: Job, steps: StepMaker | None) -> Workload:
     if steps is None:
         return Workload([], 0, *settings)
     surveyed = Workload(steps.survey(), steps.longest, *settings)
-    return replace(surveyed, answer_share=steps.answer_share(surveyed.prefix))
+    share = steps.answer_share(surveyed.prefix)
+    return replace(surveyed, answer_share=share, sequence_answers=steps.mean_answer_tokens)
 
 
 def warn_if_untraceable(tracer: Tracer) -> None:

@@ -12,6 +12,7 @@ from scripts.benchmark.operations import operations
 from scripts.benchmark.preferences import preferences
 from scripts.benchmark.scale import checks, comparing, scale
 from scripts.benchmark.serving import server_memory, serving
+from scripts.benchmark.traffic import traffic
 from scripts.benchmark.training import curve, profile, recompute, training
 from scripts.benchmark.workloads import DEVICE
 
@@ -33,6 +34,7 @@ if __name__ == "__main__":
             recompute,
             curve,
             memory,
+            traffic,
             scale,
             checks,
             comparing,

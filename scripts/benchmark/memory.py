@@ -27,7 +27,7 @@ from lit_sft.models import build
 from lit_sft.models.build import build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.dims import ParallelDims
 from scripts.benchmark.workloads import (
     DEVICE,
     Workload,

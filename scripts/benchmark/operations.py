@@ -16,7 +16,9 @@ from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash, kernels
 from scripts.benchmark.workloads import Workload, in_new_process, workload
 
-_COST_ON_THE_13B = gather_cost(ModelShape(0, 0, layer=315_238_400, key_width=5120), on_gpu=True)
+_COST_ON_THE_13B = gather_cost(
+    ModelShape(0, 0, layer=315_238_400, key_heads=40, head_width=128), on_gpu=True
+)
 # These ops only allocate or rename a tensor, and launch no kernel.
 _FREE = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh")
 

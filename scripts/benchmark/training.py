@@ -170,7 +170,8 @@ def _limit(work: Workload, steps: int) -> tuple[float, float]:
     uses = 3 if work.finetuning == "full" else 2
     own, added = _weights_per_token(lm)
     needed = 2 * uses * (own + shape.embedding * answers.sum() / lengths.sum())
-    needed += 6 * (added + shape.layers * shape.query_width * (lengths**2).sum() / lengths.sum())
+    query_width = shape.heads * shape.head_width
+    needed += 6 * (added + shape.layers * query_width * (lengths**2).sum() / lengths.sum())
     sizes = (int(lengths.mean() * BATCH), shape.hidden, lm.config.intermediate_size)
     x, w = (torch.randn(n, sizes[1], dtype=work.dtype, device=DEVICE) for n in sizes[::2])
     result, rates = x @ w.T, []

@@ -6,7 +6,7 @@ import pytest
 from lit_sft.__main__ import dispatch
 from lit_sft.memory.estimate import ModelShape, estimate
 from lit_sft.models.nn.decoder import RMSNorm
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.dims import ParallelDims
 from tests.cases import spare
 
 THIRTEEN_B = {

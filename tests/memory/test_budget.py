@@ -20,7 +20,7 @@ from lit_sft.models.build import (
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.dims import ParallelDims
 from lit_sft.training.callbacks.progress import step_flops
 from tests import tiny
 from tests.e2e.test_plan import THIRTEEN_B

@@ -16,7 +16,7 @@ from lit_sft.models.nn.head import Answers
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul
-from lit_sft.parallel.base import ParallelDims
+from lit_sft.parallel.dims import ParallelDims
 from tests import families, tiny
 from tests.extensions import Smoothed
 

@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from lit_sft import gpus
+from lit_sft.cli.doctor import links
 from lit_sft.cli.doctor.trials import STRATEGIES, Finding, Trials
 from lit_sft.console import log, out, print_table
 from lit_sft.errors import UserError, require, suggest
@@ -44,8 +45,9 @@ def doctor(
     precision: str | None = None,
     kernels: KernelChoice = "auto",
     strategies: str = STRATEGIES,
+    num_nodes: int = 1,
 ) -> None:
-    """Check this machine: versions, driver, kernels, and a tiny model under each strategy.
+    """Check this machine: versions, driver, kernels, links, and a tiny model under each strategy.
 
     Args:
         accelerator: By default the GPUs, if there are any.
@@ -53,6 +55,8 @@ def doctor(
         precision: 32-true, bf16-mixed or 16-mixed. By default the same as for training.
         kernels: The same as `model.kernels` of `fit`.
         strategies: The strategies to try, separated by commas.
+        num_nodes: Also time the network between so many machines. Run the command on each, with
+            MASTER_ADDR, MASTER_PORT and NODE_RANK set as for `fit`.
     """
     names = list(dict.fromkeys(name.strip() for name in strategies.split(",") if name.strip()))
     known = STRATEGIES.split(",")
@@ -62,12 +66,13 @@ def doctor(
             f"--strategies has {name}.{suggest(name, known)} Choose from {', '.join(known)}.",
         )
     require(devices is None or devices > 0, f"--devices is {devices}. Set it to 1 or more.")
+    links.check_nodes(num_nodes)
     dtype_of(precision, "cpu")  # refuses a wrong name before anything is run
 
     folder = Path(tempfile.mkdtemp(prefix="lit_sft-doctor-"))
     findings = list(_versions())
     try:
-        for finding in _examine(folder, accelerator, devices, precision, kernels, names):
+        for finding in _examine(folder, accelerator, devices, num_nodes, precision, kernels, names):
             log.info(f"{finding.subject}: {finding.verdict or finding.detail}")
             findings.append(finding)
     except UserError as error:  # nothing can run on these GPUs
@@ -87,6 +92,7 @@ def _examine(
     folder: Path,
     accelerator: str,
     devices: int | None,
+    nodes: int,
     precision: str | None,
     kernels: KernelChoice,
     strategies: list[str],
@@ -109,6 +115,8 @@ def _examine(
         devices = devices or _CPU_PROCESSES
     dtype = dtype_of(precision, accelerator)
     yield Finding("trials", "", f"{devices} × {accelerator}, {str(dtype).removeprefix('torch.')}")
+    # The links come first, while the nodes are still in step.
+    yield from links.findings(folder, accelerator, devices, nodes)
     yield from _kernels(kernels, torch.device(accelerator), dtype)
     yield from Trials(folder, accelerator, devices, precision, kernels).findings(strategies)
 

@@ -11,11 +11,13 @@ import runpy
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,14 +31,19 @@ _PRELOADED = ["lit_sft.cli.parser", "matplotlib.figure", "nltk.translate.bleu_sc
 
 def run(arguments: list[str], ranks: int, log: Path) -> str | None:
     """Return the first error or kernel fallback of any rank, or None. All output goes to `log`."""
+    with reserved_port() as port:
+        return _run_all(_rank, [(arguments, rank, ranks, port, log) for rank in range(ranks)], log)
+
+
+def call(function: Callable[[int], None], ranks: int, log: Path) -> str | None:
+    """Like `run`, for a function that takes the rank."""
+    return _run_all(_logged, [(partial(function, rank), log) for rank in range(ranks)], log)
+
+
+def _run_all(target: Callable[..., None], by_rank: list[Any], log: Path) -> str | None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    with reserved_port() as port:
-        processes = [
-            context.Process(target=_rank, args=(arguments, rank, ranks, port, log))
-            for rank in range(ranks)
-        ]
-        codes = _exit_codes(processes)
+    codes = _exit_codes([context.Process(target=target, args=own) for own in by_rank])
     problems = log.with_suffix(".problems")
     if problems.exists():
         return problems.read_text("utf-8", "replace").partition("\n")[0]
@@ -94,11 +101,16 @@ def _rank(arguments: list[str], rank: int, ranks: int, port: str, log: Path) -> 
     os.environ["LIT_SFT_CACHE"] = str(log.parent / "cache")
     # The ranks were not started by the first rank, so they must not watch it as their parent.
     os.environ["LIT_SFT_PARENT"] = str(os.getpid())
+    sys.argv = ["lit_sft", *arguments]
+    _logged(partial(runpy.run_module, "lit_sft", run_name="__main__"), log)
+
+
+def _logged(work: Callable[[], object], log: Path) -> None:
+    """Do one rank's work, with its output in `log`, and its errors in a file beside that."""
     with log.open("ab") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     torch.set_num_threads(1)  # the ranks share the cores
-    sys.argv = ["lit_sft", *arguments]
 
     def report(problem: str) -> None:
         with log.with_suffix(".problems").open("ab") as file:
@@ -111,7 +123,7 @@ def _rank(arguments: list[str], rank: int, ranks: int, port: str, log: Path) -> 
 
     console.log.addFilter(watch_log)
     try:
-        runpy.run_module("lit_sft", run_name="__main__")
+        work()
     except Exception as error:  # a bug, which is raised and not logged
         report(f"{type(error).__name__}: {error}")
         raise

@@ -30,9 +30,9 @@ _RECORDS = "demo://train"
 _VOCABULARY = 2048
 # The heads are as wide as the real model's, so that a GPU runs the same attention kernel.
 _SIZES = {
-    "hidden_size": 256,
+    "hidden_size": 512,
     "intermediate_size": 352,
-    "num_attention_heads": 2,
+    "num_attention_heads": 4,
     "num_hidden_layers": 2,
     "vocab_size": _VOCABULARY,
 }
@@ -75,7 +75,21 @@ def _tokenizer() -> bytes:
 
 # zero3_nvme is left out because it needs a disk that the user chooses, and qlora because its result
 # differs.
-STRATEGIES = "ddp,zero1,zero2,zero3,zero2_offload,zero3_offload,fsdp,tp,pp"
+STRATEGIES = (
+    "ddp,zero1,zero2,zero3,zero2_offload,zero3_offload,fsdp,hsdp,cp,tp,pp,parameter_server,"
+    "fsdp+cp,fsdp+tp,fsdp+pp,cp+tp"
+)
+# These layouts need a multiple of so many devices.
+_DEVICES = {
+    "cp": 2,
+    "tp": 2,
+    "pp": 2,
+    "fsdp+cp": 2,
+    "hsdp": 4,
+    "fsdp+tp": 4,
+    "fsdp+pp": 4,
+    "cp+tp": 4,
+}
 # Three steps with dropout, then a validation. AdamW or clipping would hide a wrong gradient scale.
 _JOB = shlex.split(
     f"--data.train={_RECORDS} --data.max_samples=52 --data.val_size=4 --data.max_length=96 "
@@ -127,10 +141,9 @@ class Trials:
         reference = self._fit(model, "reference", _REFERENCE, ranks=1)
         yield self._trial(f"tiny {size}, one process", model, reference, None, ranks=1)
         for strategy in strategies:
-            in_pairs = strategy in ("tp", "pp")
-            ranks = self.devices - self.devices % 2 if in_pairs else self.devices
-            if not ranks:
-                yield Finding(strategy, "skipped", "it needs two devices")
+            multiple = _DEVICES.get(strategy, 1)
+            if not (ranks := self.devices - self.devices % multiple):
+                yield Finding(strategy, "skipped", f"it needs --devices {multiple}")
             elif strategy.startswith("zero") and not find_spec("deepspeed"):
                 yield Finding(strategy, "skipped", "DeepSpeed is not installed")
             else:
@@ -143,7 +156,9 @@ class Trials:
         if self.precision:
             arguments.append(f"--trainer.precision={self.precision}")
         if strategy:
-            arguments.append(f"--config={strategy}")
+            arguments += [f"--config={name}" for name in strategy.split("+")]
+        if strategy == "hsdp":  # on one node, its default would be the same as FSDP
+            arguments.append(f"--trainer.strategy.shard={ranks // 2}")
         try:
             result = self._fit(model, strategy or "alone", arguments, ranks)
         except _Failure as failure:

@@ -27,6 +27,8 @@ class DataShard:
     min_packs: int = 1
     equal_packs: bool = False  # whether a step's packs are padded to one size
     token_multiple: int = 1  # a pack's size is padded to a multiple of this
+    context_rank: int = 0  # its place among the ranks that split each pack's tokens
+    context_ranks: int = 1
 
     def packs(self, sequences: int, max_sequences: int) -> int:
         """How many packs each rank needs for a step, with at most `max_sequences` in each."""

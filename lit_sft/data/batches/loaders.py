@@ -73,6 +73,12 @@ class StepMaker:
     def _example_tokens(self) -> np.ndarray:
         return self.samples.column("prompt_length") + self._answer_tokens
 
+    @property
+    def mean_answer_tokens(self) -> float:
+        """Of one sequence, or of a record whose sequences stay together."""
+        count = len(self._sequences) if self.examples is not None else self._sequences.sum()
+        return float(self._answer_tokens.sum() / count)
+
     def answer_share(self, prefix: int) -> float:
         """The largest share of answer tokens in any record, not counting a shared `prefix`."""
         unshared = self._tokens - prefix * self._sequences
@@ -110,7 +116,7 @@ class StepMaker:
             make_packs = partial(self._packs_of_examples, number, sequences, examples)
         groups = [group for groups in by_rank for group in groups]
         return Step(
-            packs=_padded(make_packs(by_rank[shard.rank]), shard),
+            packs=_as_required(make_packs(by_rank[shard.rank]), shard),
             records=len(records),
             tokens=int(self._tokens[records].sum()),
             answer_tokens=int(self._answer_tokens[records].sum()),
@@ -149,12 +155,14 @@ class StepMaker:
         return pack(samples, keys, shares=shares, is_long=self._long_ones(inputs))
 
 
-def _padded(packs: list[Pack], shard: DataShard) -> list[Pack]:
+def _as_required(packs: list[Pack], shard: DataShard) -> list[Pack]:
+    """Pad the packs as the strategy requires, and take this rank's tokens of each."""
     sizes = [len(pack.ids) for pack in packs]
     if shard.equal_packs:
         sizes = [max(sizes)] * len(packs)
     sizes = [math.ceil(size / shard.token_multiple) * shard.token_multiple for size in sizes]
-    return [pack.padded(size) for pack, size in zip(packs, sizes, strict=True)]
+    padded = (pack.padded(size) for pack, size in zip(packs, sizes, strict=True))
+    return [pack.part(shard.context_rank, shard.context_ranks) for pack in padded]
 
 
 @dataclass

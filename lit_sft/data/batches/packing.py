@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lit_sft.data.batches.token_split import Spread, TokenSplit
 from lit_sft.data.sample import IGNORE, Example, Sample
 from lit_sft.spans import Spans
 
@@ -49,6 +50,12 @@ class Pack:
     answer_lengths: list[int]
     examples: Sequence[Example] = ()  # for preference data, the records that the samples are of
     is_long: Tensor | None = None  # [tokens], for a model that rotates long sequences differently
+    split: TokenSplit | None = None  # set if this is one rank's `part` of a pack
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens the pack has, on all the ranks that split it."""
+        return len(self.ids) * (self.split.ranks if self.split else 1)
 
     @property
     def is_divisible(self) -> bool:
@@ -65,7 +72,7 @@ class Pack:
         moved: dict[str, Any] = {
             name: value.to(device, non_blocking=True)
             for name, value in vars(self).items()
-            if isinstance(value, Tensor | Spans)
+            if isinstance(value, Tensor | Spans | TokenSplit)
         }
         return replace(self, **moved)
 
@@ -84,6 +91,32 @@ class Pack:
             is_long=None if self.is_long is None else F.pad(self.is_long, (0, extra)),
             spans=Spans.of([*self.spans.paths, *branches], query_lengths, size),
             read_spans=replace(self.read_spans, gathers=True),
+        )
+
+    def part(self, rank: int, ranks: int) -> "Pack":
+        """One rank's part under context parallelism. The pack's size must be a multiple of `ranks`.
+
+        The part has that rank's tokens, with its rows of `read_at` and `answer_rows`. The spans,
+        the paths and the targets remain those of the entire pack.
+        """
+        if ranks == 1:
+            return self
+        own, every = slice(rank, None, ranks), torch.arange(len(self.ids))
+        selections = every, self.read_at, self.read_at[self.answer_rows]
+        split = TokenSplit(rank, ranks, *(Spread.of(tokens, ranks) for tokens in selections))
+        rows = split.where_read.items.size(1)
+        # Unread tokens serve as padding, since a token that is listed twice could count twice.
+        is_unread = torch.isin(every[own], self.read_at, invert=True)
+        answer_rows = self.answer_rows[split.answers.items[rank]]
+        return replace(
+            self,
+            ids=self.ids[own].clone(),
+            positions=self.positions[own].clone(),
+            dropout_keys=self.dropout_keys[own].clone(),
+            is_long=None if self.is_long is None else self.is_long[own].clone(),
+            read_at=is_unread.argsort(stable=True)[:rows],
+            answer_rows=split.where_read.places[answer_rows] % rows,
+            split=split,
         )
 
 

@@ -29,6 +29,12 @@ class AttentionBackend(ABC):
     ) -> Tensor:
         """Arguments and result are [batch, tokens, heads, width]."""
 
+    def attend_where_read(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        """For the last layer, which has queries only for the tokens that the head reads."""
+        raise NotImplementedError
+
     def recur(self, layer: GatedDeltaNet, inputs: Tensor, gates: Tensor) -> Tensor:
         """Run a recurrent layer's `scan` or `step`, from the states before the tokens."""
         raise NotImplementedError
@@ -66,11 +72,27 @@ class PackedBackend(AttentionBackend):
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
-        # The last layer has queries only for the tokens that the head reads.
-        attention = self._everywhere if len(query) == len(key) else self._where_read
+        return self._attend(layer, query, key, value, spec, where_read=False).unsqueeze(0)
+
+    def attend_where_read(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+        return self._attend(layer, query, key, value, spec, where_read=True).unsqueeze(0)
+
+    def _attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        spec: AttentionSpec,
+        where_read: bool,
+    ) -> Tensor:
+        """Arguments and result are [tokens, heads, width]."""
         if self.cache is not None:
             key, value = self.cache.update(layer, key, value)
-        return attention(query, key, value, spec).unsqueeze(0)
+        return (self._where_read if where_read else self._everywhere)(query, key, value, spec)
 
     def recur(self, layer: GatedDeltaNet, inputs: Tensor, gates: Tensor) -> Tensor:
         cache = self.cache

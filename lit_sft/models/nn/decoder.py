@@ -147,7 +147,8 @@ class SelfAttention(nn.Module):
             cos, sin = (x.repeat(1, 1, 2) for x in rotary) if self.has_half_tables else rotary
             query = self._rotated(query, _select(cos, read_at), _select(sin, read_at))
             key = self._rotated(key, cos, sin)
-        attended = backend.attend(self, query, key, value, self.spec_with_sinks)
+        attend = backend.attend if read_at is None else backend.attend_where_read
+        attended = attend(self, query, key, value, self.spec_with_sinks)
         if self.gates_output:
             attended = attended * gate.sigmoid()
         with self.context.only(read_at):

@@ -182,28 +182,48 @@ class Answers:
         examples: For preference data, the records that those sequences are of.
     """
 
-    def __init__(self, pack: Pack, output: Tensor, head: Head | None = None) -> None:
-        """`output` is the input of `head`. With no head, `output` is the logits."""
+    def __init__(
+        self,
+        pack: Pack,
+        output: Tensor,
+        head: Head | None = None,
+        all_gather: Callable[[Tensor], Tensor] = uncut,
+    ) -> None:
+        """`output` is the input of `head`. With no head, `output` is the logits.
+
+        If the pack is one rank's part, `output` has only that rank's rows, and each method joins
+        the ranks' results with `all_gather`.
+        """
         self.targets, self.lengths, self.examples = pack.targets, pack.answer_lengths, pack.examples
         self._output = output
         self._head = head
+        self._split, self._all_gather = pack.split, all_gather
 
     def cross_entropy(self) -> Tensor:
         """One value for each row. The head works in chunks, so it never holds all the logits."""
         if self._head is None:
             return fused.token_losses(self._output, self.targets)
-        return self._head(self._output, self.targets)
+        targets = self.targets
+        if split := self._split:
+            targets = targets.index_select(0, split.answers.items[split.rank])
+        return self._of_all_ranks(self._head(self._output, targets))
 
     def logits(self) -> Tensor:
         """[rows, vocabulary] in fp32. They take much more memory than `cross_entropy` does."""
-        return self._logits_of(self._output)
+        return self._of_all_ranks(self._logits_of(self._output))
 
     def in_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits and the targets, a few rows at a time."""
+        """The logits and the targets, a few rows at a time, in an evaluation."""
+        assert self._split is None
         rows = self._head.chunk_rows if self._head else max(1, CHUNK_LOGITS // self._output.size(1))
         for start in range(0, len(self.targets), rows):
             chunk = slice(start, start + rows)
             yield self._logits_of(self._output[chunk]), self.targets[chunk]
+
+    def _of_all_ranks(self, own: Tensor) -> Tensor:
+        if self._split is None:
+            return own
+        return self._all_gather(own).index_select(0, self._split.answers.places)
 
     def _logits_of(self, output: Tensor) -> Tensor:
         if self._head is None:

@@ -60,6 +60,7 @@ class Loader:
         self.vocabulary = vocabulary
         self._config, self._scheme = model.config, scheme_of(model.config, name_or_path)
         self._packed: dict[str, FourBit] = {}  # the weights whose parameter holds four-bit bytes
+        self._cuts: dict[str, Cut] = {}  # the weights whose parameter holds only a slice
         # The weights that are still to be loaded
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.shapes = {name: p.shape for p, name in self.names.items()}
@@ -169,6 +170,11 @@ class Loader:
         name = self.names[packed] = self.names.pop(weight)
         self._packed[name] = format
 
+    def expect_slice(self, weight: Tensor, cut: Cut) -> None:
+        """Shrink an empty weight to the slice that `cut` takes, and later load only that slice."""
+        self._cuts[self.names[weight]] = cut
+        materialize(weight, weight.new_empty(cut(weight.detach()).shape))
+
     def read_packed(self, name: str, format: FourBit, device: torch.device) -> Tensor:
         """A weight's four-bit bytes. They are the same in any precision, so that an export in fp32
         gets the codes on which a run in bf16 has trained."""
@@ -179,12 +185,12 @@ class Loader:
             weight = weight.bfloat16()
         return format.quantize(weight.to(device))
 
-    def value(self, parameter: Tensor, device: torch.device, cut: Cut = uncut) -> Tensor:
-        """The value for `parameter`, or the shard that `cut` takes. Marks it as loaded."""
+    def value(self, parameter: Tensor, device: torch.device) -> Tensor:
+        """The value for `parameter`. Marks it as loaded."""
         name = self.names.pop(parameter)
         if name in self._packed:
             return self.read_packed(name, self._packed[name], device)
-        stored = self.read_tuned(name)
+        stored, cut = self.read_tuned(name), self._cuts.get(name, uncut)
         if name != self._normalized or parameter.requires_grad:
             return cut(stored).to(device, parameter.dtype, copy=True).contiguous()
         # Normalise a frozen NormHead once, in blocks, so that no full copy exists in fp32.
@@ -193,11 +199,11 @@ class Loader:
             rows.copy_(cut(nn.functional.normalize(stored_rows.float())))
         return value
 
-    def fill(self, module: nn.Module, device: torch.device, cut: Cut = uncut) -> None:
+    def fill(self, module: nn.Module, device: torch.device) -> None:
         """Load the weights of `module` that are still empty."""
         for parameter in module.parameters():
             if parameter in self.names:
-                materialize(parameter, self.value(parameter, device, cut))
+                materialize(parameter, self.value(parameter, device))
 
     def finish(self, model: nn.Module, device: torch.device) -> None:
         """Load whatever a strategy has not loaded in its own way."""

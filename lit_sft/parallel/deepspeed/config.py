@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from jsonargparse import Namespace
 
-from lit_sft.data.batches.balance import DataShard
 from lit_sft.errors import UserError, require
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.parallel.base import (
     INITIAL_LOSS_SCALE,
     LOSS_SCALE_WINDOW,
-    ParallelDims,
     TrainingSettings,
 )
+from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parsing import read_json
 
 FlatConfig = dict[str, Any]  # {"zero_optimization.stage": 2, ...}
@@ -104,7 +103,7 @@ def _keys_set_by_lit_sft(
 ) -> dict[str, tuple[str, Any]]:
     """Map each DeepSpeed key that a lit_sft setting decides to that setting's name and value."""
     micro = settings.micro_batch_size
-    shard = DataShard(ranks=dims.data)
+    shard = dims.train_shard()
     packs = micro if micro == "auto" else shard.packs(settings.global_batch_size, micro)
     schedules = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
     adam = "lit_sft's AdamW"

@@ -27,10 +27,11 @@ from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.trained import FULL
 from lit_sft.models.tuning import trainable
-from lit_sft.parallel.base import PRECISION_NAMES, ParallelDims, SFTStrategy, TrainingSettings
+from lit_sft.parallel.base import PRECISION_NAMES, SFTStrategy, TrainingSettings
 from lit_sft.parallel.deepspeed import config as deepspeed_config
 from lit_sft.parallel.deepspeed import state as deepspeed_state
 from lit_sft.parallel.deepspeed.config import ZERO
+from lit_sft.parallel.dims import ParallelDims
 from lit_sft.storage.checkpoint import OptimizerState
 
 _GENERATION_MODULE_ID = -1  # DeepSpeed gives this id to no real module

@@ -202,19 +202,4 @@ def peak_flops(lm: CausalLM, device: torch.device, devices: int) -> float | None
 
 def step_flops(shape: ModelShape, step: Step) -> int:
     """A shared token counts once, and nothing that is recomputed or padded counts at all."""
-    # A frozen weight takes a multiplication and an addition forward, and again for the gradient
-    # of its input. A trained one takes two more for its own gradient.
-    forward_only = shape.forward_only_layers
-    with_backward = shape.layers - forward_only
-    layer = 4 * shape.layer + 2 * shape.trained_in_layers // max(1, with_backward)
-    before_the_last_layer = (with_backward - 1) * layer + 2 * forward_only * shape.layer
-    before_the_last_layer += 6 * shape.added
-    # The last layer, like the head, is counted at the answers only.
-    at_answers = layer + (6 if shape.trains_head else 4) * shape.embedding
-    # Attention is two products forward and four backward.
-    per_score = 12 * (shape.layers - 1) * shape.query_width
-    return (
-        before_the_last_layer * step.computed_tokens
-        + at_answers * step.answer_tokens
-        + per_score * step.attention_scores
-    )
+    return round(shape.operations(step.computed_tokens, step.answer_tokens, step.attention_scores))

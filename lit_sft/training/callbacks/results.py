@@ -69,7 +69,7 @@ class ResultsWriter(Callback, Journal):
         self._can_resume = not (
             job.trains or any(is_overridden(s, module, SFTModule) for s in _STEPS)
         )
-        in_batch = job.data.eval_batch_size * module.learner.parallelism.shard.ranks
+        in_batch = job.data.eval_batch_size * module.learner.parallelism.eval_shard.ranks
         self._total = int(min(len(self._samples), number_of_batches(trainer) * in_batch))
 
         weights = None

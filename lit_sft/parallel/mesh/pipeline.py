@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from lit_sft.data.batches.packing import Pack
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.parallel.base import WithPenalty
+from lit_sft.parallel.base import Parallelism, WithPenalty
 
 
 class _Stub(nn.Module):
@@ -121,26 +120,29 @@ class _StageModule(nn.Module):
 
 
 class _Stage(PipelineStage):
-    """Adds the loss scaling and hooks of Lightning's `manual_backward` to each backward pass."""
+    """Runs each backward pass as the other strategies do: with loss scaling and the hooks."""
 
-    def __init__(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, parallelism: Parallelism, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.strategy = strategy
+        self.parallelism = parallelism
 
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        precision, module = self.strategy.precision_plugin, self.strategy.lightning_module
+        strategy = self.parallelism.strategy
+        precision, module = strategy.precision_plugin, strategy.lightning_module
         assert module is not None
         if not self.is_last:  # only the last stage knows the loss
             loss = torch.zeros((), device=self.device)
         scaled = precision.pre_backward(loss, module)
-        super().backward_one_chunk(bwd_chunk_id, scaled if self.is_last else None, *args, **kwargs)
+        with self.parallelism.accumulate(is_last=kwargs["last_backward"]):
+            loss = scaled if self.is_last else None
+            super().backward_one_chunk(bwd_chunk_id, loss, *args, **kwargs)
         precision.post_backward(scaled, module)
 
 
 def run(
-    strategy: Strategy,
+    parallelism: Parallelism,
     lm: CausalLM,
     packs: list[Pack],
     mesh: DeviceMesh,
@@ -149,7 +151,7 @@ def run(
     weight: float,
 ) -> Tensor:
     """Backpropagate `weight` times each pack's loss. Return the losses' sum on every stage."""
-    device = strategy.root_device
+    device = parallelism.device
     layers = _StageModule(lm, packs, pack_loss, with_penalty, mesh)
     ids = torch.stack([pack.ids for pack in packs])
     no_penalties = torch.zeros(len(packs), device=device)
@@ -159,7 +161,7 @@ def run(
     # A stage is built for one input shape. Rebuilding it for every step costs less than padding all
     # steps to the same length.
     stage = _Stage(
-        strategy,
+        parallelism,
         layers,
         mesh.get_local_rank(),
         mesh.size(),

@@ -12,44 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.head import Cut, Head
-from lit_sft.models.pretrained.loader import materialize
 from lit_sft.models.tuning import trainable
+from lit_sft.parallel.mesh.groups import Group
 
 _BY_COLUMN = ("W_pack", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_ROW = ("o_proj", "down_proj")
 _TOKENS = Shard(1)
-
-
-class Group:
-    """The ranks that split each layer between them."""
-
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self.mesh, self.size, self.rank = mesh, mesh.size(), mesh.get_local_rank()
-
-    def move(
-        self, x: Tensor, source: Placement, target: Placement, gradient: Placement | None = None
-    ) -> Tensor:
-        """Redistribute `x`. This is a collective.
-
-        `gradient` is the placement of the result's gradient, if that differs from `target`.
-        """
-        moved = DTensor.from_local(x, self.mesh, [source], run_check=False)
-        return moved.redistribute(placements=[target]).to_local(
-            grad_placements=[gradient] if gradient else None
-        )
-
-    def local_view(self, tensor: Tensor, dim: int = 0, sections: int = 1) -> Tensor:
-        """Divide `dim` into equal `sections`, and return a view of this rank's part of each."""
-        return tensor.unflatten(dim, (sections, -1)).tensor_split(self.size, dim + 1)[self.rank]
-
-    def local(self, tensor: Tensor, dim: int = 0, sections: int = 1) -> Tensor:
-        """Like `local_view`, with the sections joined into one dimension."""
-        return self.local_view(tensor, dim, sections).flatten(dim, dim + 1)
 
 
 class _SplitHead(Head):
@@ -81,32 +53,30 @@ class _SplitHead(Head):
 
 @dataclass
 class Slices:
-    """Loads this rank's slices of the base model's weights, and records where they lie."""
+    """Where this rank's slices lie in the base model's weights."""
 
-    group: Group
-    read: Callable[[Tensor, Cut], Tensor]  # reads part of a weight from the model's files
     views: dict[Tensor, Cut] = field(default_factory=dict)  # for each sliced weight
     # Unsharded weights whose gradients must be summed, because each rank applies them only to its
     # own heads or tokens.
     summed: set[Tensor] = field(default_factory=set)
 
-    def load(self, weight: Tensor, dim: int, sections: int = 1) -> None:
-        if weight not in self.views:  # a tied weight is loaded only once
-            cut = partial(self.group.local, dim=dim, sections=sections)
-            materialize(weight, self.read(weight, cut))
-            self.views[weight] = partial(self.group.local_view, dim=dim, sections=sections)
 
+def split(lm: CausalLM, group: Group, sequence: bool) -> Slices:
+    """Split the empty model. With `sequence`, training also splits the tokens between blocks."""
+    slices = Slices()
 
-def split(lm: CausalLM, slices: Slices, sequence: bool) -> None:
-    """Split the model. With `sequence`, training also splits the tokens between blocks."""
-    group = slices.group
+    def keep_slice(weight: Tensor, dim: int, sections: int = 1) -> None:
+        if weight not in slices.views:  # a tied weight is sliced only once
+            lm.loader.expect_slice(weight, partial(group.local, dim=dim, sections=sections))
+            slices.views[weight] = partial(group.local_view, dim=dim, sections=sections)
+
     for layer in lm.decoder.layers:
         blocks = (layer.self_attn, layer.mlp)
         for part in (layer,) if sequence else blocks:
             slices.summed.update(part.parameters())
         for block in blocks:
             for name, linear in block.named_children():
-                _split_linear(name, linear, slices)
+                _split_linear(name, linear, group, keep_slice)
             _add_communication(block, group, sequence)
         spec = layer.self_attn.spec
         if spec.slopes:
@@ -118,30 +88,33 @@ def split(lm: CausalLM, slices: Slices, sequence: bool) -> None:
         lm.skips_unread = False  # `read_at` indexes all tokens, but a rank holds only some
     embedding = lm.decoder.embed_tokens
     if isinstance(embedding, nn.Embedding):  # only a pipeline's first stage has an embedding
-        slices.load(embedding.weight, dim=1)
+        keep_slice(embedding.weight, dim=1)
         trainable.shard_features(embedding, partial(group.local, dim=1))
         embedding.register_forward_hook(partial(_gather_features, group))
     if isinstance(lm.head, Head):
-        slices.load(lm.head.weight, dim=1)
+        keep_slice(lm.head.weight, dim=1)
         trainable.shard_features(lm.head, partial(group.local, dim=1))
         lm.model.set_output_embeddings(_SplitHead(lm.head, group))
+    return slices
 
 
 def _gather_features(group: Group, _embedding: nn.Module, _ids: Any, output: Tensor) -> Tensor:
     return group.move(output, Shard(2), Replicate())
 
 
-def _split_linear(name: str, linear: nn.Module, slices: Slices) -> None:
+def _split_linear(
+    name: str, linear: nn.Module, group: Group, keep_slice: Callable[..., None]
+) -> None:
     base: Any = trainable.base_layer_of(linear)
     if name in _BY_COLUMN:
         sections = 3 if name == "W_pack" else 1  # q, k and v are each split by head
         for weight_or_bias in base.parameters():
-            slices.load(weight_or_bias, dim=0, sections=sections)
-        trainable.shard_outputs(linear, partial(slices.group.local, sections=sections))
+            keep_slice(weight_or_bias, dim=0, sections=sections)
+        trainable.shard_outputs(linear, partial(group.local, sections=sections))
     elif name in _BY_ROW:
-        slices.load(base.weight, dim=1)
-        trainable.shard_inputs(linear, partial(slices.group.local, dim=1))
-        if base.bias is not None and slices.group.rank > 0:
+        keep_slice(base.weight, dim=1)
+        trainable.shard_inputs(linear, partial(group.local, dim=1))
+        if base.bias is not None and group.rank > 0:
             # The ranks' outputs are summed, so only the first adds the bias.
             base.unused_bias, base.bias = base.bias, None
 

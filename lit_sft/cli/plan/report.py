@@ -1,0 +1,70 @@
+"""Printing `plan`'s report as tables."""
+
+from typing import Any
+
+from lit_sft.console import out, print_table
+
+_SIZES = ("weights", "gradients", "optimizer", "activations", "generation", "memory", "traffic")
+_TIMES = ("arithmetic", "waiting", "within_node", "between_nodes", "seconds")
+_DISK_SPEED = 1e9  # bytes a second
+_SLOW_SAVE = 10  # seconds
+
+
+def show(report: dict[str, Any], basis: str) -> None:
+    """`basis` says where the records' lengths are from."""
+    out.print(
+        f"{report['parameters']:,} parameters in {report['dtype']}, and {report['trainable']:,} "
+        f"to train.\nA micro-batch has up to {report['micro_batch_tokens']:,} tokens, by {basis}"
+    )
+    _show_memory(report)
+    if not report["fastest"]:
+        out.print(
+            "Nothing fits. Lower --data.max_length or --data.micro_batch_size, or add devices."
+        )
+        return
+    _show_times(report)
+    best, *others = report["fastest"]
+    lines = [f"{each['name']} also fits:\n  {each['command']}" for each in reversed(others)]
+    lines.append(f"The best that fits is {best['name']}:\n  {best['command']}")
+    out.print("\n".join(lines), soft_wrap=True)
+
+
+def _show_memory(report: dict[str, Any]) -> None:
+    rows = []
+    for name, row in report["strategies"].items():
+        cells = (f"{row[key] / 1e9:.{2 if row[key] < 1e10 else 1}f}" for key in _SIZES)
+        rows.append([_with_ways(name, row), *cells, row["recompute"] if row["fits"] else "no fit"])
+    print_table(
+        f"GB on each of {report['devices']} device(s) of {report['device_memory'] / 1e9:.3g} GB, "
+        "and sent in a step",
+        ["", "weights", "grads", "optim.", "activ.", "gen.", "total", "sent", "recompute"],
+        rows,
+        dense=True,
+    )
+
+
+def _show_times(report: dict[str, Any]) -> None:
+    fastest = {each["name"]: report["strategies"][each["name"]] for each in report["fastest"]}
+    rows = [
+        [_with_ways(name, row), *(f"{row['time'][key]:.3g}" for key in _TIMES)]
+        for name, row in fastest.items()
+    ]
+    header = ["", "arithmetic", "stage waits", "in a node", "between nodes", "total"]
+    print_table("Estimated seconds of a step, for the best few", header, rows, dense=True)
+    speeds = [
+        f"--{name} {each['value']:.3g} ({each['source']})"
+        for name, each in report["speeds"].items()
+    ]
+    out.print(f"These follow from {', '.join(speeds)}. `lit_sft doctor` measures the links.")
+    if (seconds := report["checkpoint"] / _DISK_SPEED) > _SLOW_SAVE:
+        steps = seconds / fastest[report["best"]]["time"]["seconds"]
+        out.print(
+            f"All devices wait while one process writes a checkpoint of "
+            f"{report['checkpoint'] / 1e9:,.0f} GB. At {_DISK_SPEED / 1e9:g} GB a second, that "
+            f"takes as long as {steps:,.0f} step(s)."
+        )
+
+
+def _with_ways(name: str, row: dict[str, Any]) -> str:
+    is_one_split = name.rpartition("qlora+")[2] in ("tp", "pp")
+    return f"{name}{row['tensor'] * row['pipeline']}" if is_one_split else name

@@ -1,0 +1,1 @@
+"""Sharding and context, tensor and pipeline parallelism, as the axes of one device mesh."""

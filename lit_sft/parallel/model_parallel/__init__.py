@@ -1,1 +1,0 @@
-"""Tensor and pipeline parallelism, and the strategy that combines them."""

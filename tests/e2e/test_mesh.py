@@ -1,0 +1,75 @@
+"""Context parallelism, hybrid sharding, their combinations and the parameter server, against one
+process."""
+
+import pytest
+
+from tests.cases import spare
+from tests.e2e import test_full as full
+from tests.e2e.faults import callback
+from tests.e2e.test_model_parallel import ALL
+from tests.e2e.test_strategies import assert_same_run
+
+SHARD = "--trainer.strategy.shard=2"
+# Each layout's arguments and its ranks
+LAYOUTS = {
+    "cp": (["--config=cp"], 2),
+    "hsdp": (["--config=hsdp", SHARD], 4),
+    "tp+shard": (["--config=tp", SHARD], 4),
+    "pp+shard": (["--config=pp", SHARD], 4),
+    "cp+tp": (["--config=cp", "--config=tp"], 4),
+    "parameter_server": (["--config=parameter_server"], 3),
+    "fsdp+cp": (["--config=fsdp", "--config=cp"], 4),
+    "cp+pp": (["--config=cp", "--config=pp"], 4),
+    "hsdp+cp": (["--config=cp", "--config=hsdp", "--trainer.strategy.shard=1"], 4),
+    "cp+sequence": (["--config=cp", "--config=tp", "--trainer.strategy.sequence=true"], 4),
+    "shard+tp+pp": (["--config=tp", "--config=pp", SHARD], 8),
+    "fsdp+cp+tp+pp": (["--config=fsdp", "--config=cp", "--config=tp", "--config=pp"], 8),
+}
+# A run takes one step under each of these in turn. So each layout also reads a checkpoint that
+# another has written, and writes one that another reads.
+RELAYS = [
+    ("cp", "hsdp", "tp+shard"),
+    ("pp+shard", "parameter_server", "cp+tp"),
+]
+FULL_SGD = (*full.SGD, "--trainer.max_epochs=1")
+FULL_ADAMW = (*full.ADAMW, "--trainer.max_epochs=1")
+
+
+def run_in_turns(cli, arguments, layouts):
+    command = ("fit", *arguments, "--run=run")
+    for step, name in enumerate(layouts, 1):
+        options, ranks = LAYOUTS[name]
+        stop = callback("Stop", step=step) if step < len(layouts) else ()
+        said = cli(*command, *options, *stop, ranks=ranks).text
+        assert "could not be tried" not in said
+        assert "cannot be traced" not in said
+        command = full.RESUME
+
+
+@pytest.mark.parametrize("layouts", [*RELAYS, *(spare((name,)) for name in LAYOUTS)], ids=">".join)
+def test_the_same_adapter_with_sgd_and_dropout(cli, job, alone, layouts):
+    recipe = (*ALL, "--trainer.max_epochs=1")
+    run_in_turns(cli, (*job(), *recipe), layouts)
+    assert_same_run(cli, alone("13b", *recipe))
+
+
+@pytest.mark.parametrize("layouts", [*RELAYS, *(spare((name,)) for name in LAYOUTS)], ids=">".join)
+def test_the_same_weights_with_sgd(cli, job, alone, layouts):
+    run_in_turns(cli, (*job(), *FULL_SGD), layouts)
+    full.assert_same_model(cli, alone("13b", *FULL_SGD))
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        ("parameter_server", "pp+shard", "fsdp+cp"),
+        *(spare(layouts) for layouts in RELAYS),
+        spare(("tp+shard", "cp+tp", "cp")),
+        spare(("hsdp+cp", "cp+pp", "cp+sequence")),
+        spare(("shard+tp+pp", "fsdp+cp+tp+pp", "hsdp")),
+    ],
+    ids=">".join,
+)
+def test_tied_weights_and_adamws_moments_pass_between_layouts(cli, job, alone, layouts):
+    run_in_turns(cli, (*job("tied"), *FULL_ADAMW, "--model.recompute=full"), layouts)
+    full.assert_same_model(cli, alone("tied", *FULL_ADAMW))
