@@ -83,6 +83,11 @@ class ModelShape:
     def weight_bytes(self) -> int:
         return (self.frozen + self.trained) * self.width - self.saved_bytes
 
+    @property
+    def head_operations(self) -> int:
+        """For one answer token."""
+        return (6 if self.trains_head else 4) * self.embedding
+
     def operations(self, tokens: float, answer_tokens: float, attention_scores: float) -> float:
         """The arithmetic of the forward and backward passes, if nothing is recomputed."""
         # A frozen weight takes a multiplication and an addition forward, and again for the gradient
@@ -92,7 +97,7 @@ class ModelShape:
         below_last = (with_backward - 1) * layer + 2 * self.forward_only_layers * self.layer
         per_token = (below_last + 6 * self.added) * self.active_share
         # The last layer, like the head, is counted at the answers only.
-        per_answer = layer * self.active_share + (6 if self.trains_head else 4) * self.embedding
+        per_answer = layer * self.active_share + self.head_operations
         # Attention is two products forward and four backward.
         per_score = 12 * (self.layers - 1) * self.heads * self.head_width
         return per_token * tokens + per_answer * answer_tokens + per_score * attention_scores

@@ -1,7 +1,7 @@
 """Estimating how long a step takes, in order to rank the layouts of a job's devices.
 
 The estimate adds the time of the arithmetic to that of the traffic. It leaves out that some traffic
-overlaps with arithmetic, and also each message's latency, and that small products are slower.
+overlaps with arithmetic, that each message has a latency, and that small products are slower.
 """
 
 import math
@@ -13,6 +13,7 @@ from lit_sft.memory.traffic import RankLoad, Transfer
 from lit_sft.parallel.dims import ParallelDims
 
 _ARITHMETIC = {"none": 1, "selective": 1.22, "full": 1.5, "offload": 1.55}  # by what is recomputed
+_PYTHON_PER_LAYER = 0.003  # seconds to start the ops of one layer's two passes; an estimate
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,7 @@ class StepTime:
 
 
 def step_time(shape: ModelShape, dims: ParallelDims, load: RankLoad, cluster: Cluster) -> StepTime:
-    operations = shape.operations(load.tokens, load.answer_tokens, load.attention_scores)
-    share = math.ceil(shape.layers / dims.pipeline) / shape.layers / dims.size("context", "tensor")
-    arithmetic = operations * share * _ARITHMETIC[load.recompute] / cluster.device_speed
+    arithmetic = _arithmetic(shape, dims, load, cluster.device_speed)
     transfers = traffic.transfers(shape, dims, load)
     within = between = 0.0
     for transfer in transfers:
@@ -64,6 +63,17 @@ def step_time(shape: ModelShape, dims: ParallelDims, load: RankLoad, cluster: Cl
             within += on_links
     waiting = arithmetic * (dims.pipeline - 1) / load.packs
     return StepTime(arithmetic, waiting, within, between, round(traffic.total(transfers)))
+
+
+def _arithmetic(shape: ModelShape, dims: ParallelDims, load: RankLoad, speed: float) -> float:
+    """Of a pipeline's slowest stage: the first, with the most layers, or the last, with the head."""
+    speed *= dims.size("context", "tensor")
+    head = shape.head_operations * load.answer_tokens / speed
+    total = shape.operations(load.tokens, load.answer_tokens, load.attention_scores) / speed
+    layer = max((total - head) / shape.layers, load.packs * _PYTHON_PER_LAYER)
+    layer *= _ARITHMETIC[load.recompute]
+    per_stage = shape.layers / dims.pipeline
+    return max(math.ceil(per_stage) * layer, math.floor(per_stage) * layer + head)
 
 
 def _seconds(transfer: Transfer, dims: ParallelDims, cluster: Cluster) -> tuple[float, float]:

@@ -80,12 +80,12 @@ class _Stage:
 
     def _under_zero(self) -> Transfer:
         shape, stage, packs = self.shape, self.dims.stage, self.load.packs
-        scattered = shape.trained * shape.gradient_width * (packs if stage > 1 else 1)
-        gathered = shape.trained * shape.width
-        if stage == 3:  # an adapter's matrices are small, and stay gathered
-            base = shape.weight_bytes - shape.added * shape.width
-            gathered = 2 * packs * base + shape.added * shape.width
-        return self._on_ring(scattered + gathered, "shard")
+        gradients = shape.trained * shape.gradient_width * (packs if stage > 1 else 1)
+        if stage < 3:  # DeepSpeed all-reduces here, where the ZeRO paper has a reduce-scatter
+            return self._on_ring(2 * gradients + shape.trained * shape.width, "shard")
+        adapter = shape.added * shape.width  # its matrices are small, and stay gathered
+        gathered = 2 * packs * (shape.weight_bytes - adapter) + adapter
+        return self._on_ring(gradients + gathered, "shard")
 
     def _weights_and_gradients(self) -> Iterator[Transfer]:
         shape, dims, width = self.shape, self.dims, self.shape.gradient_width

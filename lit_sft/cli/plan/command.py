@@ -14,6 +14,7 @@ from lit_sft.cli.arguments import CONFIG_FLAGS, CONFIGS
 from lit_sft.cli.parser import CLI
 from lit_sft.cli.plan.report import show
 from lit_sft.cli.plan.search import BEST_FEW, CHOICES, Option, Planner
+from lit_sft.console import log
 from lit_sft.data.batches.balance import SortedSequences
 from lit_sft.device_memory import total_memory
 from lit_sft.errors import UserError, first_line, require
@@ -28,6 +29,8 @@ from lit_sft.models.precision import default_device, dtype_for_model
 from lit_sft.models.pretrained.source import context_length
 from lit_sft.models.quantization import Quantization
 from lit_sft.models.trained import LORA, finetuning_of
+from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.mesh.strategy import MeshStrategy
 from lit_sft.training import auto, memory_plan
 
 # In TFLOPS and GB a second. The GPUs' are those of a server with PCIe and 100 Gbit Ethernet.
@@ -78,7 +81,7 @@ def plan(cli: CLI) -> None:
         if own.four_bit or not kind:
             tracer = Tracer(partial(build, kind), here, loss)
             planners.append(Planner(own, workload, cluster, room, tracer, is_qlora=bool(kind)))
-    rows, fastest = _choose(planners, wants_qlora=bool(module.quantization))
+    rows, fastest = _choose(planners, _given_mesh(cli, cluster), bool(module.quantization))
     memory_plan.warn_if_untraceable(planners[0].tracer)
     commands = [shlex.join(["lit_sft", "fit", *_for_fit(cli), *o.arguments]) for o in fastest]
     report = {
@@ -104,7 +107,20 @@ def plan(cli: CLI) -> None:
         show(report, basis)
 
 
-def _choose(planners: list[Planner], wants_qlora: bool) -> tuple[list[Option], list[Option]]:
+def _given_mesh(cli: CLI, cluster: Cluster) -> ParallelDims | None:
+    """A mesh that the arguments name gets a row, whether it is among the best or not."""
+    strategy = cli.config_init.trainer.strategy
+    try:
+        if isinstance(strategy, MeshStrategy):
+            return strategy.dims_on(cluster.devices, cluster.per_node)
+    except UserError as error:
+        log.warning(f"The given strategy is left out: {error}")
+    return None
+
+
+def _choose(
+    planners: list[Planner], given: ParallelDims | None, wants_qlora: bool
+) -> tuple[list[Option], list[Option]]:
     """The rows of the report, and the best few that fit.
 
     Host memory is slow, and QLoRA changes the result. So both are last resorts, unless the user has
@@ -113,6 +129,8 @@ def _choose(planners: list[Planner], wants_qlora: bool) -> tuple[list[Option], l
     rows: list[Option] = []
     for planner in planners:
         planner.add_each_strategy()
+        if given and planner.is_qlora == wants_qlora:
+            planner.add_mesh(given)
         rows += planner.options.values()
     for planner in sorted(planners, key=lambda each: each.is_qlora != wants_qlora):
         planner.add_best_meshes()

@@ -32,12 +32,12 @@ def show(report: dict[str, Any], basis: str) -> None:
 def _show_memory(report: dict[str, Any]) -> None:
     rows = []
     for name, row in report["strategies"].items():
-        cells = (f"{row[key] / 1e9:.{2 if row[key] < 1e10 else 1}f}" for key in _SIZES)
+        cells = (_three_digits(row[key] / 1e9) for key in _SIZES)
         rows.append([_with_ways(name, row), *cells, row["recompute"] if row["fits"] else "no fit"])
     print_table(
         f"GB on each of {report['devices']} device(s) of {report['device_memory'] / 1e9:.3g} GB, "
         "and sent in a step",
-        ["", "weights", "grads", "optim.", "activ.", "gen.", "total", "sent", "recompute"],
+        ["", "weights", "grads", "opt.", "act.", "gen.", "total", "sent", "recompute"],
         rows,
         dense=True,
     )
@@ -63,6 +63,10 @@ def _show_times(report: dict[str, Any]) -> None:
             f"{report['checkpoint'] / 1e9:,.0f} GB. At {_DISK_SPEED / 1e9:g} GB a second, that "
             f"takes as long as {steps:,.0f} step(s)."
         )
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.{(value < 10) + (value < 100)}f}"
 
 
 def _with_ways(name: str, row: dict[str, Any]) -> str:

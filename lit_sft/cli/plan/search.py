@@ -65,7 +65,7 @@ class Option:
         for name, size in configs.items():
             if size:
                 words += [f"--trainer.strategy.{_SPLITS.get(name, 'shard')}", str(size)]
-        return words
+        return words + ["--trainer.strategy.sequence", "true"] * self.dims.sequence
 
 
 def _configs_of(dims: ParallelDims) -> dict[str, int | None]:
@@ -105,6 +105,11 @@ class Planner:
         for name in ("tp", "pp"):
             self._add_fewest_ways(name)
 
+    def add_mesh(self, dims: ParallelDims) -> None:
+        if dims not in self.options and not why_cannot_split(self.lm, dims):
+            parts = [f"{config}{size or ''}" for config, size in _configs_of(dims).items()]
+            self._add(dims, "+".join(parts + ["sequence"] * dims.sequence))
+
     def add_best_meshes(self) -> None:
         """A trace takes long. So meshes are traced in the order of their time with ample memory,
         until none can beat the best few."""
@@ -119,8 +124,7 @@ class Planner:
             cannot_win = len(best) == BEST_FEW and hopes[dims] >= best[-1]
             if cannot_win or (best and traced >= _MOST_TRACED):
                 return
-            if dims not in self.options:
-                self._add(dims, "+".join(f"{c}{n or ''}" for c, n in _configs_of(dims).items()))
+            self.add_mesh(dims)
 
     @cached_property
     def shape(self) -> ModelShape:

@@ -85,11 +85,14 @@ class MeshStrategy(SFTStrategy, FSDPStrategy):
         self._reductions: list[_Reduction] = []
         super().__init__(timeout=timedelta(seconds=timeout))
 
+    def dims_on(self, devices: int, per_node: int) -> ParallelDims:
+        sizes = self.shard, self.context, self.tensor, self.pipeline
+        return mesh_dims(devices, per_node, *sizes, self.sequence)
+
     def set_world_ranks(self) -> None:
         """The Trainer's constructor calls this, so a wrong count of devices is refused at once."""
         super().set_world_ranks()
-        sizes = self.shard, self.context, self.tensor, self.pipeline
-        dims = self._dims = mesh_dims(self.world_size, self.num_processes, *sizes, self.sequence)
+        dims = self._dims = self.dims_on(self.world_size, self.num_processes)
         self.in_lockstep = dims.stage == 3
         used = " × ".join(f"{axis} {size}" for axis, size in dims.axes.items() if size > 1)
         self.label = used or "one process"
