@@ -159,7 +159,8 @@ def pretrained(path):
 def model_parallel(name):
     """The strategies of that kind which take the model."""
     family = FAMILIES.get(name.partition("-")[0])
+    by_token = ("cp",) if family and not name.startswith("qwen3_5") else ()
     if not (family and family.own_layers):
-        return ()
+        return by_token
     has_experts_or_states = "num_experts_per_tok" in PACKED[name] or name.startswith("qwen3_5")
-    return ("pp",) if has_experts_or_states else ("tp", "pp")
+    return by_token + (("pp",) if has_experts_or_states else ("tp", "pp"))

@@ -66,7 +66,7 @@ def step_time(shape: ModelShape, dims: ParallelDims, load: RankLoad, cluster: Cl
 
 
 def _arithmetic(shape: ModelShape, dims: ParallelDims, load: RankLoad, speed: float) -> float:
-    """Of a pipeline's slowest stage: the first, with the most layers, or the last, with the head."""
+    """A pipeline goes at the pace of its first stage, or of its last, which has the head."""
     speed *= dims.size("context", "tensor")
     head = shape.head_operations * load.answer_tokens / speed
     total = shape.operations(load.tokens, load.answer_tokens, load.attention_scores) / speed

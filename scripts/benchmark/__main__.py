@@ -7,7 +7,7 @@ from lit_sft.console import set_up_logging
 from scripts.benchmark.defaults import defaults, objectives
 from scripts.benchmark.everyday import forgetting, tuning
 from scripts.benchmark.generation import generation
-from scripts.benchmark.memory import lengths, longest, memory
+from scripts.benchmark.memory import context, lengths, longest, memory
 from scripts.benchmark.operations import operations
 from scripts.benchmark.preferences import preferences
 from scripts.benchmark.scale import checks, comparing, scale
@@ -27,6 +27,7 @@ if __name__ == "__main__":
             profile,
             operations,
             lengths,
+            context,
             longest,
             generation,
             serving,

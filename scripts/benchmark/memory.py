@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,8 @@ from typing import Any
 import psutil
 import torch
 from lightning.pytorch.callbacks import Callback
+from torch.distributed.device_mesh import init_device_mesh
 
-from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import print_table
 from lit_sft.data.batches.balance import SortedSequences
 from lit_sft.device_memory import free_temporary_weights
@@ -28,11 +27,14 @@ from lit_sft.models.build import build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.parallel.dims import ParallelDims
+from lit_sft.parallel.mesh.groups import Group
 from scripts.benchmark.workloads import (
     DEVICE,
     Workload,
     config_of,
     in_new_process,
+    layout_arguments,
+    on_ranks,
     peak_memory,
     reset_peak_memory,
     workload,
@@ -40,6 +42,7 @@ from scripts.benchmark.workloads import (
 
 _LORA = Lora(targets="all", dropout=0.1)
 _MAX_TOKENS = 1 << 20
+_IN_THE_PAPER = ("ddp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "fsdp")
 
 
 class Probe(Callback):
@@ -80,9 +83,7 @@ def _by_the_zero_paper(parameters: int, dims: ParallelDims) -> int:
     )
 
 
-def _rank(work: Workload, arguments: list[str], rank: int, ranks: int, port: str) -> list[int]:
-    os.environ.update(torchrun_environment(rank, ranks, port))
-    torch.set_num_threads(1)
+def _rank(work: Workload, arguments: list[str]) -> list[int]:
     cli, probe = work.cli("fit", *arguments), Probe()
     cli.trainer.strategy.connect(cli.model)  # as `fit` does before it builds a model
     build_model(cli.model.model_spec)  # an empty model, so that its imports count as idle
@@ -106,23 +107,18 @@ def memory(
     with workload(model, finetuning) as work:
         for name in strategies.split(","):
             arguments = shlex.split(
-                f"--config={name} --trainer.precision={precision} --trainer.max_steps=2 "
+                f"--trainer.precision={precision} --trainer.max_steps=2 "
                 f"--data.global_batch_size={devices * packs} --data.micro_batch_size=1 "
                 f"--data.max_length={max_length} --model.recompute=none "
                 "--data.skip_bad_records=true"  # some answers exceed the maximum length
             )
-            arguments += ["--config=qlora"] * qlora
+            arguments += layout_arguments(name) + ["--config=qlora"] * qlora
             if axis := {"tp": "tensor", "pp": "pipeline"}.get(name):
                 arguments.append(f"--trainer.strategy.{axis}={devices}")
-            with reserved_port() as port, ThreadPoolExecutor(devices) as pool:
-                ranks = [
-                    pool.submit(in_new_process, _rank, work, arguments, n, devices, port)
-                    for n in range(devices)
-                ]
-            *measured, estimate, paper, size = map(max, *(rank.result() for rank in ranks))
+            *measured, estimate, paper, size = map(max, *on_ranks(devices, _rank, work, arguments))
             figures = (f"{value / 1e9:.2f}" for value in (*measured, paper, estimate))
             rows.append([name, *figures, f"{estimate / max(measured[1:]) - 1:+.0%}"])
-            if finetuning == "lora" or axis:  # the paper does not cover these
+            if finetuning == "lora" or name not in _IN_THE_PAPER:  # the paper does not cover these
                 rows[-1][-3] = ""
             print(*rows[-1], flush=True)
             work.remove_runs()
@@ -130,13 +126,18 @@ def memory(
     print_table(f"{model}: {size:,} parameters", header, rows)
 
 
-def _peak(work: Workload, length: int) -> int:
-    device = torch.device(DEVICE)
+def _peak(work: Workload, length: int, context: int = 1) -> int:
+    device, rank = torch.device(DEVICE), int(os.environ.get("RANK", 0))
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
     free_temporary_weights(device)  # so that the process's size tracks its tensors
     lm = build.build_model(build.ModelSpec(work.model, _LORA), dtype=work.dtype)
     build.choose_kernels(lm, device)
     build.load_model(lm, device, build.initial_values(lm, seed=0))
-    pack = PackShape(length, length, length, answer_share=0.5).example().to(device)
+    if context > 1:
+        lm.context_group = Group(init_device_mesh(DEVICE, (context,)))
+    pack = PackShape(length, length, length, answer_share=0.5).example()
+    pack = pack.part(rank, context).to(device)
     reset_peak_memory()
     idle = torch.cuda.memory_allocated() if DEVICE == "cuda" else psutil.Process().memory_info().rss
     lm(pack).sum().backward()
@@ -153,6 +154,22 @@ def lengths(
             peaks = [in_new_process(_peak, work, int(length)) for length in tokens.split(",")]
         rows.append([name, *(f"{peak / 1e9:.2f}" for peak in peaks)])
     print_table("peak GB, by the record's tokens", ["", *tokens.split(",")], rows)
+
+
+def context(model: str = "proportioned", tokens: int = 4096, ranks: str = "1,2,4") -> None:
+    """The same on the fullest rank, when context parallelism splits the record."""
+    rows, peaks = [], []
+    with workload(model) as work:
+        make = partial(build.build_model, build.ModelSpec(work.model, _LORA), dtype=work.dtype)
+        tracer, shape = Tracer(make, torch.device(DEVICE)), PackShape(tokens, tokens, tokens, 0.5)
+        for count in map(int, ranks.split(",")):
+            peaks.append(max(on_ranks(count, _peak, work, tokens, count)))
+            traced = tracer.trace(ParallelDims(context=count), shape, "none").peak
+            figures = peaks[-1] / 1e9, peaks[-1] / peaks[0], traced / 1e9
+            rows.append([str(count), *(f"{figure:.2f}" for figure in figures)])
+    print_table(
+        f"{model}: one record of {tokens:,} tokens", ["ranks", "GB", "share", "traced"], rows
+    )
 
 
 def longest(gigabytes: str = "24,80") -> None:

@@ -1,9 +1,7 @@
 """The bytes that each rank sends in a step under each layout, beside `plan`'s figure."""
 
-import os
 import shlex
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -14,10 +12,9 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.console import print_table
 from lit_sft.memory import traffic as estimated
-from scripts.benchmark.workloads import Workload, in_new_process, workload
+from scripts.benchmark.workloads import Workload, layout_arguments, on_ranks, workload
 
 LAYOUTS = (
     "ddp:4,zero1:4,zero2:4,zero3:4,fsdp:4,hsdp:4,cp:2,tp:2,pp:2,fsdp+cp:4,fsdp+tp:4,fsdp+pp:4,"
@@ -88,18 +85,11 @@ class Probe(Callback):
         self.figures = self.counter.total / steps, self.written / steps, estimated.total(transfers)
 
 
-def _rank(
-    work: Workload, layouts: list[str], job: list[str], rank: int, ranks: int, port: str
-) -> list[Any]:
+def _rank(work: Workload, layouts: list[str], job: list[str]) -> list[Any]:
     """One process runs all its layouts, since it takes longer to start than they take to run."""
-    os.environ.update(torchrun_environment(rank, ranks, port))
-    torch.set_num_threads(1)
     figures = []
     for layout in layouts:
-        arguments = [f"--config={name}" for name in layout.split("+")]
-        if "hsdp" in layout:  # on one node, its default would be the same as FSDP
-            arguments.append("--trainer.strategy.shard=2")
-        cli, probe = work.cli("fit", *arguments, *job), Probe()
+        cli, probe = work.cli("fit", *layout_arguments(layout), *job), Probe()
         cli.trainer.callbacks.append(probe)
         cli.trainer.fit(cli.model, cli.datamodule)
         figures.append(probe.figures)
@@ -126,16 +116,12 @@ def traffic(
         by_ranks[int(count)].append(layout)
     with workload(model, finetuning, targets="all", precision=precision) as work:
         for ranks, names in by_ranks.items():
-            with reserved_port() as port, ThreadPoolExecutor(ranks) as pool:
-                processes = [
-                    pool.submit(in_new_process, _rank, work, names, job, rank, ranks, port)
-                    for rank in range(ranks)
-                ]
-            for name, *figures in zip(names, *(each.result() for each in processes), strict=True):
+            by_rank = on_ranks(ranks, _rank, work, names, job)
+            for name, *figures in zip(names, *by_rank, strict=True):
                 counted, written, (expected, *_) = zip(*figures, strict=True)
-                by_rank = " ".join(f"{each / 1e6:.2f}" for each in counted)
+                each_rank = " ".join(f"{each / 1e6:.2f}" for each in counted)
                 compared = f"{expected / 1e6:.2f}", f"{expected / max(counted) - 1:+.1%}"
-                rows.append([name, by_rank, *compared, f"{max(written) / 1e6:.2f}"])
+                rows.append([name, each_rank, *compared, f"{max(written) / 1e6:.2f}"])
     header = ["", "counted on each rank", "plan", "off by", "on gloo's sockets"]
     print_table(
         f"{model}, {finetuning}: MB in a step. The last three are for the most.", header, rows

@@ -8,9 +8,10 @@ import shlex
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,6 +19,7 @@ from uuid import uuid4
 
 import torch
 
+from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
 from lit_sft.cli.parser import CLI
 from lit_sft.console import set_up_logging
 from lit_sft.data.chat.format import ChatFormat
@@ -224,6 +226,26 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each of its trainers
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_quietly, function, *arguments).result()
+
+
+def on_ranks(ranks: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Call a function in a new process for each rank, as torchrun would, on one thread each."""
+    with reserved_port() as port, ThreadPoolExecutor(ranks) as pool:
+        environments = (torchrun_environment(rank, ranks, port) for rank in range(ranks))
+        return list(pool.map(partial(in_new_process, _as_rank, function, arguments), environments))
+
+
+def _as_rank(function: Callable[..., Any], arguments: Any, environment: dict[str, str]) -> Any:
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    return function(*arguments)
+
+
+def layout_arguments(layout: str) -> list[str]:
+    """For configs joined by +. `hsdp` shards over two ranks, or on one node it would be FSDP."""
+    names = layout.split("+")
+    shard = ["--trainer.strategy.shard=2"] if "hsdp" in names else []
+    return [f"--config={name}" for name in names] + shard
 
 
 def peak_memory() -> int:

@@ -7,6 +7,7 @@ import torch
 import yaml
 
 from tests import tiny
+from tests.cases import spare
 from tests.e2e.faults import callback
 from tests.e2e.test_resume import RESUME
 from tests.e2e.test_strategies import ADAMW, SGD, assert_same_run, assert_same_scores
@@ -34,7 +35,9 @@ def test_lightnings_strategy_class_in_a_config(cli, job, alone, name, options, l
     assert_same_scores(cli, alone("13b", *ADAMW), "test")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp", "tp", "pp"])
+@pytest.mark.parametrize(
+    "strategy", ["ddp", "zero2", "zero3", "fsdp", "tp", "pp", "parameter_server", spare("cp")]
+)
 def test_a_subclasss_loss_and_the_hooks_hold_under_a_strategy(cli, job, alone, strategy):
     hooks = "--trainer.callbacks=tests.extensions.Hooks"
     cli("fit", "--config", strategy, *job(), *SMOOTHED, hooks, "--run=run", ranks=2)

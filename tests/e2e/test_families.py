@@ -107,7 +107,8 @@ def curve(cli, tag):
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [
-        *(("mixtral", strategy) for strategy in ("zero3", "fsdp", "pp")),
+        *(("mixtral", strategy) for strategy in ("zero3", "fsdp", "pp", "cp")),
+        *(spare(name, "cp") for name in ("gpt_oss", "deepseek_v3", "granitemoe")),
         ("gemma4", "fsdp"),
         *(spare("mixtral", strategy) for strategy in ("ddp", "zero2")),
         *(spare(name, each) for name in ("gpt_oss", "qwen3_5_moe") for each in ("zero3", "pp")),

@@ -100,8 +100,12 @@ def test_half_precision_keeps_fp32_masters(cli, job, alone, models, strategy, pr
     recipe = (*SGD, "--trainer.max_steps=2")  # in fp16, the third would overflow and be skipped
     arguments = ("--config", strategy, *job(), *recipe, "--trainer.precision", precision)
     cli("fit", *arguments, "--run=run", ranks=2)
-    base = pretrained(models["13b"]).state_dict()
-    ours, theirs = (weights(c.folder / "run/model") for c in (cli, alone("13b", *recipe)))
+    assert_close_in_half_precision(cli, alone("13b", *recipe), models["13b"])
+
+
+def assert_close_in_half_precision(cli, one, model):
+    base = pretrained(model).state_dict()
+    ours, theirs = (weights(c.folder / "run/model") for c in (cli, one))
     error, change = (
         torch.cat([(theirs[name] - other[name]).flatten() for name in base]).norm()
         for other in (ours, base)

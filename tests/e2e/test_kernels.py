@@ -74,7 +74,7 @@ def rank_with_broken_strategies(*arguments):
 def test_doctor_finds_this_machine_sound_with_no_download(cli, strategy):
     command = ("lit_sft", "doctor", "--accelerator=cpu", f"--strategies={strategy}")
     said = cli.shell(*command, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out
-    for subject in ("swiglu", "tiny 7B, one process", f"{strategy} on 2"):
+    for subject in ("swiglu", "within a node", "tiny 7B, one process", f"{strategy} on 2"):
         assert re.search(f"^{subject} +ok ", said, re.MULTILINE), said
     assert "All checks passed" in said
 
@@ -95,7 +95,7 @@ def test_doctor_fails_on_a_strategy_that_learns_something_else_or_dies(
     assert re.search("^fsdp on 2 +FAILED +differs from CPU fp32", table, re.MULTILINE)
     assert re.search("^tp on 2 +FAILED .*ZeroDivisionError", table, re.MULTILINE)
     assert re.search("^ddp on 2 +FAILED +Using the plain swiglu", table, re.MULTILINE)
-    assert re.search("^pp on 2 +FAILED +Error: .*cannot fill 3 stages", table, re.MULTILINE)
+    assert re.search("^pp on 2 +FAILED +Error: pipeline 3 does not divide", table, re.MULTILINE)
 
 
 def test_doctor_refuses_what_it_does_not_know(cli):

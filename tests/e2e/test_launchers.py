@@ -61,6 +61,7 @@ def on_two_nodes(cli, command, environment, processes=2):
     assert result.codes == [0, 0], result.text
     assert all(any((cli.folder / f"cache-{node}").glob("*.arrow")) for node in "01")
     assert f"on {processes} × cpu" in result.text
+    return result.text
 
 
 def test_two_nodes(cli, job, alone):
@@ -88,8 +89,9 @@ def test_the_slurm_example_in_the_environment_that_srun_gives(cli, job, alone):
 
 
 def test_with_one_slurm_task_on_each_node_that_task_starts_the_others(cli, job, alone):
-    command = ("fit", *job(), *SGD, "--run=run", "--trainer.devices=2")
-    on_two_nodes(cli, command, lambda node: slurm(2, 2, STEP_ID=0, PROCID=node, NODEID=node), 4)
+    command = ("fit", "--config=hsdp", *job(), *SGD, "--run=run", "--trainer.devices=2")
+    said = on_two_nodes(cli, command, lambda n: slurm(2, 2, STEP_ID=0, PROCID=n, NODEID=n), 4)
+    assert "FSDP with replicate 2 × shard 2" in said
     assert_same_run(cli, alone("13b", *SGD))
 
 
@@ -123,11 +125,12 @@ def test_deepspeed_takes_the_cpu_when_asked_to_on_a_machine_with_a_gpu(cli, job)
     assert said.split()[-1] == "cpu"
 
 
-@pytest.mark.parametrize("strategy", ["zero2", "tp", "pp"])
+@pytest.mark.parametrize("strategy", ["zero2", "fsdp+cp"])
 def test_the_timeout_reaches_every_group(cli, job, strategy):
-    fit = ("fit", "--config", strategy, *job(), "--trainer.strategy.timeout=4321")
+    configs = [f"--config={name}" for name in strategy.split("+")]
+    fit = ("fit", *configs, *job(), "--trainer.strategy.timeout=4321")
     # New processes, since those that stay keep the groups of earlier jobs.
-    cli(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2, fresh=True)
+    cli(*fit, "--trainer.max_steps=1", *callback("Timeouts"), ranks=2 * len(configs), fresh=True)
     timeouts = cli.json("timeouts.json")
     assert len(timeouts) > 1
     assert set(timeouts) == {4321}

@@ -1,8 +1,15 @@
 """Context parallelism, hybrid sharding, their combinations and the parameter server, against one
 process."""
 
-import pytest
+import json
+from pathlib import Path
 
+import pytest
+from lightning.pytorch.callbacks import Callback
+
+from lit_sft.memory import traffic
+from scripts.benchmark.traffic import SentBytes
+from tests import tiny
 from tests.cases import spare
 from tests.e2e import test_full as full
 from tests.e2e.faults import callback
@@ -73,3 +80,62 @@ def test_the_same_weights_with_sgd(cli, job, alone, layouts):
 def test_tied_weights_and_adamws_moments_pass_between_layouts(cli, job, alone, layouts):
     run_in_turns(cli, (*job("tied"), *FULL_ADAMW, "--model.recompute=full"), layouts)
     full.assert_same_model(cli, alone("tied", *FULL_ADAMW))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", spare("16-mixed")])
+@pytest.mark.parametrize("name", ["pp+shard", spare("tp+shard"), spare("fsdp+cp"), spare("hsdp")])
+def test_half_precision_is_close(cli, job, alone, models, name, precision):
+    recipe, (options, ranks) = (*full.SGD, "--trainer.max_steps=2"), LAYOUTS[name]
+    cli(
+        "fit",
+        *options,
+        *job(),
+        *recipe,
+        f"--trainer.precision={precision}",
+        "--run=run",
+        ranks=ranks,
+    )
+    full.assert_close_in_half_precision(cli, alone("13b", *recipe), models["13b"])
+
+
+class Audit(Callback):
+    """Notes the second step's traffic beside its estimate, and the bytes of the optimizer state."""
+
+    def on_train_batch_start(self, *_):
+        self.counter = SentBytes().__enter__()
+
+    def on_train_batch_end(self, *_):
+        self.counter.__exit__(None, None, None)
+
+    def on_train_end(self, trainer, module):
+        planner, budget = module.memory_plan.planner, module.memory_plan.budget
+        expected = traffic.total(
+            traffic.transfers(planner.shape, planner.dims, planner.load(budget))
+        )
+        states = trainer.optimizers[0].state.values()
+        moments = sum(t.nbytes for state in states for key, t in state.items() if key != "step")
+        figures = self.counter.total, expected, moments / (8 * module.lm.trainable_size)
+        Path(f"audit-{trainer.global_rank}.json").write_text(json.dumps(figures))
+
+
+@pytest.mark.parametrize(
+    ("name", "shares"),
+    [
+        ("pp+shard", [0.25] * 4),
+        ("parameter_server", [1, 0, 0]),
+        ("cp+tp", [0.5] * 4),
+        spare("hsdp", [0.5] * 4),
+        spare("tp+shard", [0.25] * 4),
+        spare("fsdp+cp", [0.25] * 4),
+    ],
+)
+def test_what_a_rank_sends_and_its_share_of_the_optimizer_state(cli, job, name, shares):
+    options, ranks = LAYOUTS[name]
+    rows = [{"instruction": f"{n % 10} {n // 10} rain", "output": "at noon"} for n in range(16)]
+    data = f"--data.train={tiny.write(cli.folder / 'even.json', rows)}"
+    brief = ("--trainer.max_steps=2", "--trainer.limit_val_batches=0")
+    audit = "--trainer.callbacks=tests.e2e.test_mesh.Audit"
+    cli("fit", *options, *job(), *full.FULL, data, *brief, audit, ranks=ranks)
+    sent, expected, held = zip(*(cli.json(f"audit-{n}.json") for n in range(ranks)), strict=True)
+    assert expected[0] == pytest.approx(max(sent), rel=0.1)
+    assert held == pytest.approx(shares, abs=0.01)

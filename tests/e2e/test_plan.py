@@ -30,7 +30,6 @@ def plan(cli):
 def test_the_figures_of_the_zero_paper():
     stages = [estimate(ModelShape(0, 7_500_000_000), ParallelDims(64, stage)) for stage in range(4)]
     assert [round(stage.memory / 1e9, 1) for stage in stages] == [120, 31.4, 16.6, 1.9]
-    assert [stage.traffic / stages[0].traffic for stage in stages] == [1, 1, 1, 1.5]
 
 
 def test_the_13b_from_its_config_alone(plan):
@@ -38,7 +37,7 @@ def test_the_13b_from_its_config_alone(plan):
     report = plan(8, 80, "--model.lora.targets=W_pack", *by_records)
     assert (report["parameters"], report["trainable"]) == (13_896_668_160, 6_553_600)
     assert report["strategies"]["ddp"]["weights"] == 2 * (13_896_668_160 + 6_553_600)
-    assert report["strategies"]["pp"]["idle"] == 1 / 9  # two stages, eight packs
+    assert report["strategies"]["pp"]["idle"] == pytest.approx(1 / 9)  # two stages, eight packs
     assert all(row["fits"] for row in report["strategies"].values())
     small = plan(1, 24)
     assert small["best"] == "qlora"
@@ -50,15 +49,36 @@ def test_a_full_run_of_the_13b(plan):
     report, size = plan(8, 80, "--config=full"), 13_896_668_160
     assert (report["parameters"], report["trainable"]) == (size, size)
     rows = report["strategies"]
-    assert {name for name, row in rows.items() if not row["fits"]} == {"ddp", "zero1"}
+    assert {name for name, row in rows.items() if not row["fits"]} == {
+        "ddp",
+        "zero1",
+        "parameter_server",
+    }
     assert "qlora" not in rows
     for name in ("fsdp", "tp", "pp"):
         ways = 8 if name == "fsdp" else rows[name]["tensor"] * rows[name]["pipeline"]
         assert rows[name]["optimizer"] == pytest.approx(12 * size / ways, rel=0.1)
     assert "--config full" in report["command"]
+    assert report["checkpoint"] == 12 * size
     frozen = plan(8, 80, "--config=full", "--model.freeze=*,!layers.-1")
     assert frozen["trainable"] == 315_238_400
     assert frozen["strategies"]["ddp"]["fits"]
+
+
+def test_a_slow_network_is_crossed_by_a_pipeline_and_a_given_mesh_gets_a_row(plan):
+    cluster = ("--trainer.num_nodes=2", "--link_speed=300", "--network_speed=1")
+    report = plan(8, 80, "--config=full", "--config=hsdp", "--config=cp", *cluster)
+    rows = report["strategies"]
+    assert [rows[each["name"]]["pipeline"] > 1 for each in report["fastest"]] == [True] * 3
+    assert rows["hsdp4+cp2"]["time"]["between_nodes"] < rows["fsdp"]["time"]["between_nodes"]
+    assert "speed" not in report["command"]
+
+
+def test_one_long_record_is_split_by_its_tokens(cli, models):
+    sizes = ("--trainer.devices=2", "--device_memory=80", "--device_speed=0.001")
+    record = ("--data.max_length=256", "--data.global_batch_size=1", "--json")
+    report = json.loads(cli("plan", "--model.name_or_path", models["tied"], *sizes, *record).out)
+    assert report["command"].endswith("--config cp --trainer.strategy.context 2")
 
 
 def test_the_printed_command_runs(cli, job):

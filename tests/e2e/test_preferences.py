@@ -68,10 +68,12 @@ STRATEGIES = [
     "fsdp",
     "tp",
     "pp",
+    "cp",
+    "parameter_server",
 ]
 USUAL = {
-    *(("dpo", "lora", strategy) for strategy in ("ddp", "zero2", "zero3", "fsdp", "tp", "pp")),
-    *(("kto", "lora", strategy) for strategy in ("zero3", "fsdp", "pp")),
+    *(("dpo", "lora", strategy) for strategy in ("ddp", "zero2", "zero3", "tp", "cp")),
+    *(("kto", "lora", strategy) for strategy in ("zero3", "pp", "cp")),
     *(("dpo", "full", strategy) for strategy in ("zero3", "fsdp", "pp")),
     ("orpo", "lora", "zero1"),
     ("simpo", "lora", "pp"),
@@ -81,7 +83,7 @@ CASES = [
     for name in ("dpo", "kto", "orpo", "simpo")
     for finetuning in ("lora", "full")
     for strategy in STRATEGIES
-    if name in ("dpo", "kto") or (name, finetuning, strategy) in USUAL
+    if name in ("dpo", "kto") or strategy == "cp" or (name, finetuning, strategy) in USUAL
 ]
 
 

@@ -72,7 +72,7 @@ def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
     [
         *((strategy, "lora") for strategy in ("ddp", "zero3", "pp")),
         ("fsdp", "full"),
-        *(spare(strategy, "lora") for strategy in ("zero2", "fsdp", "tp")),
+        *(spare(strategy, "lora") for strategy in ("zero2", "fsdp", "tp", "cp")),
         *(spare(strategy, "full") for strategy in ("ddp", "zero2", "zero3", "tp", "pp")),
     ],
 )
@@ -114,7 +114,7 @@ def conversations(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp", "tp", "pp"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "pp", *map(spare, ("fsdp", "tp", "cp"))])
 def test_the_same_with_a_mix_of_dialogues(cli, job, alone, conversations, strategy):
     arguments = (*job("llama"), *ADAMW, *conversations, "--data.micro_batch_size=1")
     cli("fit", "--config", strategy, *arguments, "--run", "run", ranks=2)
@@ -137,7 +137,8 @@ def test_fewer_records_than_ranks_and_beam_search(cli, alone, files, strategy):
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize(
-    "strategy", [*DISTINCT, "tp", "pp", *map(spare, ("zero1", "zero2_offload", "zero3_offload"))]
+    "strategy",
+    [*DISTINCT, "tp", "pp", "cp", *map(spare, ("zero1", "zero2_offload", "zero3_offload"))],
 )
 def test_half_precision_is_close(cli, job, alone, strategy, precision):
     # fp16 starts at a loss scale that this job can take, so no step is skipped.
@@ -155,7 +156,9 @@ def test_half_precision_is_close(cli, job, alone, strategy, precision):
     assert not torch.equal(ours, ours.half().float())
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", spare("zero3"), "fsdp"])
+@pytest.mark.parametrize(
+    "strategy", ["ddp", "zero2", spare("zero3"), spare("fsdp"), "parameter_server"]
+)
 def test_fp16_may_skip_a_step_but_not_all(cli, job, strategy):
     arguments = ("fit", "--config", strategy, *job(), "--trainer.precision", "16-mixed")
     once = (*callback("Poison", step=1, steps=1, gradient=True), ONE_EPOCH)

@@ -49,5 +49,7 @@ def test_dora_and_rslora(cli, job, alone, strategy):
     ],
 )
 def test_a_combination_that_cannot_work(cli, job, strategy, arguments, words):
-    assert words in cli.refuses("fit", "--config", strategy, *job(), *arguments)
+    assert words in cli.refuses(
+        "fit", "--config", strategy, *job(), *arguments, "--trainer.devices=2"
+    )
     assert not (cli.folder / "logs").exists()

@@ -80,7 +80,7 @@ def test_a_number_of_records_is_kept_and_recomputed_for(planner):
 
 def test_a_pipeline_gets_enough_packs_to_stay_busy(planner):
     own = planner(80, ParallelDims(pipeline=4))
-    assert own.needs(own.budget()).idle < 0.2
+    assert own.load(own.budget()).packs >= 4 * 4
 
 
 def test_generation_is_sized_by_the_memory_that_is_left(planner):

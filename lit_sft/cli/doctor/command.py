@@ -66,13 +66,13 @@ def doctor(
             f"--strategies has {name}.{suggest(name, known)} Choose from {', '.join(known)}.",
         )
     require(devices is None or devices > 0, f"--devices is {devices}. Set it to 1 or more.")
-    links.check_nodes(num_nodes)
+    nodes = links.Nodes.from_environment(num_nodes)
     dtype_of(precision, "cpu")  # refuses a wrong name before anything is run
 
     folder = Path(tempfile.mkdtemp(prefix="lit_sft-doctor-"))
     findings = list(_versions())
     try:
-        for finding in _examine(folder, accelerator, devices, num_nodes, precision, kernels, names):
+        for finding in _examine(folder, accelerator, devices, nodes, precision, kernels, names):
             log.info(f"{finding.subject}: {finding.verdict or finding.detail}")
             findings.append(finding)
     except UserError as error:  # nothing can run on these GPUs
@@ -92,7 +92,7 @@ def _examine(
     folder: Path,
     accelerator: str,
     devices: int | None,
-    nodes: int,
+    nodes: links.Nodes,
     precision: str | None,
     kernels: KernelChoice,
     strategies: list[str],

@@ -185,6 +185,6 @@ class Planner:
             if why_cannot_split(self.lm, make(None)):
                 continue
             yield make(None)
-            if not why_cannot_split(self.lm, widest := make("all")):
+            if (widest := make("all")).shards > 1 and not why_cannot_split(self.lm, widest):
                 least = make("node").shard
                 yield from (make(n) for n in divisors(widest.data) if n % least == 0)
