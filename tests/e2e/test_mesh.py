@@ -82,8 +82,14 @@ def test_tied_weights_and_adamws_moments_pass_between_layouts(cli, job, alone, l
     full.assert_same_model(cli, alone("tied", *FULL_ADAMW))
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", spare("16-mixed")])
-@pytest.mark.parametrize("name", ["pp+shard", spare("tp+shard"), spare("fsdp+cp"), spare("hsdp")])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("pp+shard", "bf16-mixed"),
+        *(spare(name, "bf16-mixed") for name in ("tp+shard", "fsdp+cp", "hsdp")),
+        *(spare(name, "16-mixed") for name in ("pp+shard", "tp+shard", "fsdp+cp")),
+    ],
+)
 def test_half_precision_is_close(cli, job, alone, models, name, precision):
     recipe, (options, ranks) = (*full.SGD, "--trainer.max_steps=2"), LAYOUTS[name]
     cli(

@@ -106,10 +106,9 @@ def _for_context(lm: CausalLM, dims: ParallelDims) -> str | None:
         )
     heads = anatomy.sizes_of(lm.model).heads
     if dims.context > (most := heads // dims.tensor):
-        return (
-            f"The model's {heads} heads are too few for context {dims.context} × tensor "
-            f"{dims.tensor}. Set --trainer.strategy.context to {most} or less."
-        )
+        fix = f"Set --trainer.strategy.context to {most} or less" if most > 1 else "Leave one out"
+        sizes = f"context {dims.context} × tensor {dims.tensor}"
+        return f"The model's {heads} heads are too few for {sizes}. {fix}."
     return None
 
 
