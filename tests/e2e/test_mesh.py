@@ -29,6 +29,7 @@ LAYOUTS = {
     "cp+pp": (["--config=cp", "--config=pp"], 4),
     "hsdp+cp": (["--config=cp", "--config=hsdp", "--trainer.strategy.shard=1"], 4),
     "cp+sequence": (["--config=cp", "--config=tp", "--trainer.strategy.sequence=true"], 4),
+    "three-shards+tp": (["--config=fsdp", "--config=tp"], 6),
     "shard+tp+pp": (["--config=tp", "--config=pp", SHARD], 8),
     "fsdp+cp+tp+pp": (["--config=fsdp", "--config=cp", "--config=tp", "--config=pp"], 8),
 }
@@ -55,9 +56,8 @@ def run_in_turns(cli, arguments, layouts):
 
 @pytest.mark.parametrize("layouts", [*RELAYS, *(spare((name,)) for name in LAYOUTS)], ids=">".join)
 def test_the_same_adapter_with_sgd_and_dropout(cli, job, alone, layouts):
-    recipe = (*ALL, "--trainer.max_epochs=1")
-    run_in_turns(cli, (*job(), *recipe), layouts)
-    assert_same_run(cli, alone("13b", *recipe))
+    run_in_turns(cli, (*job(), *ALL), layouts)
+    assert_same_run(cli, alone("13b", *ALL))
 
 
 @pytest.mark.parametrize("layouts", [*RELAYS, *(spare((name,)) for name in LAYOUTS)], ids=">".join)
@@ -102,6 +102,39 @@ def test_half_precision_is_close(cli, job, alone, models, name, precision):
         ranks=ranks,
     )
     full.assert_close_in_half_precision(cli, alone("13b", *recipe), models["13b"])
+
+
+NEW_TOKENS = f"--model.new_tokens={json.dumps(tiny.NEW_TOKENS)}"
+RECIPES = {
+    "biases": ("qwen3", *FULL_SGD, "--trainer.gradient_clip_val=7", "--model.recompute=selective"),
+    "frozen": ("13b", *FULL_SGD, "--model.freeze=embed_tokens,*.up_proj"),
+    "mostly-frozen": ("13b", *FULL_SGD, "--model.freeze=*,!layers.0"),
+    "beside-lora": ("tied", *ALL, "--model.lora.modules_to_save=norm,layers.1.mlp", NEW_TOKENS),
+    "logits": ("13b", *ALL, "--model=tests.extensions.Smoothed"),
+    "beams": ("llama", *ALL, "--model.generation.num_beams=2"),
+}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [
+        (recipe, name) if (recipe, name) == ("biases", "tp+shard") else spare(recipe, name)
+        for recipe in RECIPES
+        for name in ("tp+shard", "pp+shard", "fsdp+cp", "three-shards+tp")
+    ],
+)
+def test_other_models_and_settings(cli, job, alone, recipe, name):
+    model, *arguments = RECIPES[recipe]
+    run_in_turns(cli, (*job(model), *arguments), [name])
+    compare = full.assert_same_model if "--config=full" in arguments else assert_same_run
+    compare(cli, alone(model, *arguments))
+
+
+@pytest.mark.parametrize("name", [spare("cp"), spare("pp+shard"), spare("fsdp+cp")])
+@pytest.mark.parametrize("variant", ["--config=qlora", "--model.lora.use_dora=true"])
+def test_qlora_and_dora(cli, job, alone, variant, name):
+    run_in_turns(cli, (*job(), *ALL, variant), [name])
+    assert_same_run(cli, alone("13b", *ALL, variant))
 
 
 class Audit(Callback):

@@ -23,7 +23,8 @@ def test_under_ddp_one_rank_recovers_alone(cli, job, alone, backward):
 @pytest.mark.parametrize(
     "strategy",
     [
-        *("--config=zero2", "--config=fsdp", "--config=tp", "--config=pp", spare("--config=zero3")),
+        *("--config=zero2", "--config=fsdp", "--config=cp", "--config=pp"),
+        *(spare("--config=tp"), spare("--config=zero3")),
         '--trainer.strategy={"class_path": "tests.extensions.WithHook"}',
     ],
 )
