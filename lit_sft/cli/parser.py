@@ -39,6 +39,7 @@ _ONLY_FOR_FIT = (
 )
 # These describe the weights that a run has trained, and not the base model or another adapter.
 _ONLY_FOR_RUNS_WEIGHTS = ("finetuning", "freeze", "new_tokens")
+_CONFIG_OF_AXIS = {"shard": "hsdp", "context": "cp", "tensor": "tp", "pipeline": "pp"}
 
 
 class Parser(SuggestingParser, LightningArgumentParser):
@@ -58,6 +59,16 @@ class Parser(SuggestingParser, LightningArgumentParser):
                 "MODULE.CLASS before any of its arguments, as in --model.objective DPO "
                 "--model.objective.beta 0.2."
             )
+        axis = re.search(r"NestedArg\(key='(\w+)', val='(.*)'", message)
+        if axis and axis[1] in _CONFIG_OF_AXIS and '"trainer.strategy"' in message:
+            flag = f"--trainer.strategy.{axis[1]}"
+            if re.search("is not accepted|a dot import path", message):
+                raise UserError(
+                    f"{flag} is not an option of this strategy. Use --config "
+                    f"{_CONFIG_OF_AXIS[axis[1]]}, and put that before it."
+                )
+            words = ", all or node" if axis[1] == "shard" else ""
+            raise UserError(f"{flag} is {axis[2]}. Set it to a number{words}.")
         super().error(message)
 
 

@@ -58,7 +58,7 @@ def test_the_same_weights_and_scores(cli, job, alone, models, strategy, model, r
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [
-        ((TP, PP, "--model.recompute=full"), 4),
+        spare((TP, PP, "--model.recompute=full"), 4),
         ((TP, "--trainer.strategy.sequence=true", "--model.recompute=selective"), 4),
         spare((PP,), 4),
         ((PP, "--trainer.strategy.pipeline=3"), 3),
@@ -92,7 +92,8 @@ def test_frozen_parts_stay_as_they_were(cli, job, alone, models, strategy):
 @pytest.mark.parametrize(
     ("strategy", "precision"),
     [
-        *((name, "bf16-mixed") for name in ("ddp", "zero1", "zero2", "zero3", "fsdp", "tp", "pp")),
+        *((name, "bf16-mixed") for name in ("ddp", "zero1", "zero2", "zero3", "fsdp", "tp")),
+        spare("pp", "bf16-mixed"),
         *((name, "16-mixed") for name in ("zero2", "fsdp", "pp")),
     ],
 )
@@ -169,7 +170,7 @@ def test_from_one_strategy_to_the_next(cli, job, alone):
     assert_same_model(cli, alone("tied", *ADAMW))
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", "pp"])
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp", spare("tp"), spare("pp")])
 def test_no_rank_holds_the_unsharded_state_not_even_while_it_saves(cli, job, strategy):
     model = tiny.other("llama", cli.folder / "deep", num_hidden_layers=8)
     fit = ("fit", *job(), *FULL, "--model.name_or_path", model, "--trainer.max_steps=1")

@@ -70,7 +70,7 @@ def rank_with_broken_strategies(*arguments):
     processes._rank(*arguments)
 
 
-@pytest.mark.parametrize("strategy", ["zero2", spare("pp")])
+@pytest.mark.parametrize("strategy", ["cp", spare("zero2")])
 def test_doctor_finds_this_machine_sound_with_no_download(cli, strategy):
     command = ("lit_sft", "doctor", "--accelerator=cpu", f"--strategies={strategy}")
     said = cli.shell(*command, env={"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}).out

@@ -29,7 +29,7 @@ def test_the_same_adapter_and_scores(cli, job, alone, layout, ranks, model):
     [
         ((*SEQUENCE, "--trainer.strategy.tensor=3", "--model.recompute=selective"), 3, "13b"),
         ((*PP, "--trainer.strategy.pipeline=3", "--model.recompute=full"), 3, "llama"),
-        ((*SEQUENCE, *PP, "--model.recompute=full"), 8, "llama"),
+        spare((*SEQUENCE, *PP, "--model.recompute=full"), 8, "llama"),
     ],
     ids=["sequence", "three-stages", "all-three"],
 )

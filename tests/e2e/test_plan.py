@@ -67,10 +67,12 @@ def test_a_full_run_of_the_13b(plan):
 
 def test_a_slow_network_is_crossed_by_a_pipeline_and_a_given_mesh_gets_a_row(plan):
     cluster = ("--trainer.num_nodes=2", "--link_speed=300", "--network_speed=1")
-    report = plan(8, 80, "--config=full", "--config=hsdp", "--config=cp", *cluster)
+    report = plan(2, 400, "--config=full", "--config=hsdp", "--config=cp", *cluster)
     rows = report["strategies"]
     assert [rows[each["name"]]["pipeline"] > 1 for each in report["fastest"]] == [True] * 3
-    assert rows["hsdp4+cp2"]["time"]["between_nodes"] < rows["fsdp"]["time"]["between_nodes"]
+    given = rows["hsdp1+cp2"]
+    assert (given["replicate"], given["context"]) == (2, 2)
+    assert given["time"]["between_nodes"] == pytest.approx(4 * report["trainable"] / 1e9, rel=0.06)
     assert "speed" not in report["command"]
 
 

@@ -170,7 +170,7 @@ def test_fp16_may_skip_a_step_but_not_all(cli, job, strategy):
     assert "12 steps in a row" in cli.fails(*arguments, *always, ranks=2)
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
+@pytest.mark.parametrize("strategy", ["zero3", spare("fsdp")])
 def test_ranks_that_do_not_divide_the_adapter(cli, job, alone, strategy):
     cli("fit", "--config", strategy, *job("llama"), *ADAMW, "--run", "run", ranks=3)
     assert_same_run(cli, alone("llama", *ADAMW))
@@ -224,7 +224,7 @@ def test_weights_on_disk(cli, job):
     assert cli.predictions("one/validate") == cli.predictions("two/validate")
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", "pp"])
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp", "tp", spare("pp")])
 def test_no_rank_holds_the_unsharded_model(cli, job, strategy):
     model = tiny.other("llama", cli.folder / "deep", num_hidden_layers=8)
     arguments = (

@@ -23,10 +23,11 @@ def show(report: dict[str, Any], basis: str) -> None:
         )
         return
     _show_times(report)
-    best, *others = report["fastest"]
-    lines = [f"{each['name']} also fits:\n  {each['command']}" for each in reversed(others)]
-    lines.append(f"The best that fits is {best['name']}:\n  {best['command']}")
-    out.print("\n".join(lines), soft_wrap=True)
+    for each in reversed(report["fastest"]):  # the best comes last, where the eye is
+        name = _with_ways(each["name"], report["strategies"][each["name"]])
+        is_best = each["name"] == report["best"]
+        verdict = f"The best that fits is {name}" if is_best else f"{name} also fits"
+        out.print(f"{verdict}:\n  {each['command']}", soft_wrap=True)
 
 
 def _show_memory(report: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ _SPLITS = {"cp": "context", "tp": "tensor", "pp": "pipeline"}  # each config's a
 CHOICES = (*_DATA_PARALLEL, *_SPLITS, "hsdp", "zero3_nvme", "qlora")
 BEST_FEW = 3
 _MOST_STAGES = 16
-_MOST_TRACED = 12  # meshes, once one fits
+_MOST_TRACED = 64  # meshes, once one fits
 # Each split has costs that the step's time leaves out. So it must gain this much to be preferred.
 _MARGIN_PER_SPLIT = 1.03
 

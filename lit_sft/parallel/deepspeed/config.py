@@ -23,7 +23,7 @@ ZERO = "zero_optimization"
 LARGEST_BUCKET = 50_000_000  # the most elements that DeepSpeed reduces or updates at once
 # lit_sft implements these itself. They are checked against its settings, and then left out.
 _HANDLED_BY_US = ("optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu")
-_NO_TP = "lit_sft uses DeepSpeed for data parallelism only (see --config tp)"
+_NO_TP = "lit_sft uses DeepSpeed for data parallelism only (see --config tp and cp)"
 # With any other value, each of these keys makes DeepSpeed fail or scale the gradients wrongly.
 _ALLOWED_VALUES: dict[str, tuple[Any, str]] = {
     "tensor_parallel.autotp_size": ((0, 1), _NO_TP),
