@@ -11,7 +11,7 @@ Speeds = dict[str, float]  # in GB a second, by the name of `plan`'s option
 
 def saved(accelerator: str) -> Speeds:
     path = _file(accelerator)
-    return read_json(path, "Run `lit_sft doctor` again") if path.exists() else {}
+    return read_json(path, "Delete it, and run `lit_sft doctor` again") if path.exists() else {}
 
 
 def save(accelerator: str, speeds: Speeds) -> None:

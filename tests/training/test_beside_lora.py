@@ -15,6 +15,7 @@ from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.pretrained.vocabulary import parse_new_tokens
 from lit_sft.storage.adapter import read_adapter
 from tests import plain_loop, tiny
+from tests.cases import spare
 from tests.plain_loop import pretrained
 from tests.tiny import NEW_TOKENS
 
@@ -65,7 +66,7 @@ def loss_of(python, module):
     [
         ("7b", None, NEW_TOKENS),
         ("13b", "lm_head,input_layernorm", None),
-        ("llama", None, NEW_TOKENS),
+        spare("llama", None, NEW_TOKENS),
         ("llama", "embed_tokens,layers.0.mlp", NEW_TOKENS),
         ("tied", None, NEW_TOKENS),
         ("tied", "lm_head", NEW_TOKENS),
@@ -127,9 +128,9 @@ def test_new_rows_start_from_the_mean_and_only_they_learn(job, model):
         ("llama", {"modules_to_save": ["lm_head", "post_attention_layernorm", "score"]}, None),
         ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}, 384),
         ("llama", {}, 384),  # peft then stores both, though they are frozen
-        ("llama", {"trainable_token_indices": [5, 7]}, None),
+        spare("llama", {"trainable_token_indices": [5, 7]}, None),
         ("llama", {"trainable_token_indices": {"embed_tokens": [5, 321], "lm_head": [6]}}, 384),
-        ("tied", {"trainable_token_indices": [5, 7]}, None),
+        spare("tied", {"trainable_token_indices": [5, 7]}, None),
         ("tied", {"trainable_token_indices": [5, 321]}, 384),
         ("tied", {"modules_to_save": ["lm_head"]}, None),  # which unties it
         ("tied", {"modules_to_save": ["embed_tokens", "lm_head"]}, 384),

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from lit_sft.cli import link_speeds
 from lit_sft.cli.doctor import processes
 from lit_sft.cli.doctor.trials import Finding
-from lit_sft.errors import require
+from lit_sft.errors import UserError, require
 
 _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
 _SUBJECTS = {"link_speed": "within a node", "network_speed": "between nodes"}
@@ -60,10 +60,12 @@ def findings(folder: Path, accelerator: str, devices: int, nodes: Nodes) -> Iter
         yield Finding("links", "FAILED", f"{problem.rstrip('.')}.{advice}")
         return
     speeds = json.loads(result.read_bytes())
-    link_speeds.save(accelerator, speeds)
     for name, speed in speeds.items():
-        detail = f"{speed:.3g} GB/s. plan uses that here; elsewhere, pass it as --{name}."
-        yield Finding(_SUBJECTS[name], "ok", detail)
+        yield Finding(_SUBJECTS[name], "ok", f"{speed:.3g} GB/s, which is plan's --{name}")
+    try:
+        link_speeds.save(accelerator, speeds)
+    except UserError as error:  # the other checks do not need that folder
+        yield Finding("saving the speeds for plan", "FAILED", str(error))
 
 
 def _measure(accelerator: str, devices: int, nodes: Nodes, result: Path, local_rank: int) -> None:

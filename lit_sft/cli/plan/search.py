@@ -113,15 +113,15 @@ class Planner:
     def add_best_meshes(self) -> None:
         """A trace takes long. So meshes are traced in the order of their time with ample memory,
         until none can beat the best few."""
-        hopes = {
+        least_costs = {
             dims: _cost(dims, self._time(planner, planner.preferred_budget()))
             for dims in self._meshes()
             if (planner := self._budget_planner(dims)).has_room_for_model
         }
-        for traced, dims in enumerate(sorted(hopes, key=hopes.__getitem__)):
+        for traced, dims in enumerate(sorted(least_costs, key=least_costs.__getitem__)):
             on_device = (o for o in self.options.values() if not o.dims.offload_optimizer)
             best = sorted(option.cost for option in on_device if option.fits)[:BEST_FEW]
-            cannot_win = len(best) == BEST_FEW and hopes[dims] >= best[-1]
+            cannot_win = len(best) == BEST_FEW and least_costs[dims] >= best[-1]
             if cannot_win or (best and traced >= _MOST_TRACED):
                 return
             self.add_mesh(dims)

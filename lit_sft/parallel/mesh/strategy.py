@@ -121,18 +121,19 @@ class MeshStrategy(SFTStrategy, FSDPStrategy):
     def parallelize(self, lm: CausalLM, values: Tensors) -> None:
         # Only names are kept across the sharding. A weight itself would stay unsharded in memory.
         parts, summed = self._split(lm)
-        mesh, dims, rows = self._mesh, self.dims, {}
+        mesh, dims = self._mesh, self.dims
         if ranks := mesh.along(*dims.sharded_axes):
             self._sharding = Sharding(lm, ranks, self.device)
-            rows = self._sharding.rows
         self._gathers_once = dims.gathers_once(lm.trainable_size, lm.frozen_size)
 
-        self.parts = {}
+        # A weight that no axis has split needs no part, and is reduced over all ranks.
+        rows = self._sharding.rows if self._sharding else {}
+        splits_layers, self.parts = dims.tensor * dims.pipeline > 1, {}
         for name, part in parts.items():
             weight = lm.trainable[name]
             if weight in rows:
                 self.parts[weight] = replace(part, rows=rows[weight])
-            elif dims.tensor * dims.pipeline > 1:
+            elif splits_layers:
                 is_copy = mesh.rank("shard") > 0 or mesh.rank("context") > 0
                 self.parts[weight] = replace(part, is_primary=part.is_primary and not is_copy)
 
@@ -142,9 +143,7 @@ class MeshStrategy(SFTStrategy, FSDPStrategy):
         ]
         if ranks := mesh.along("replicate"):
             self._reductions.append(_Reduction(list(rows), ranks.size(), ranks.get_group()))
-        if dims.tensor * dims.pipeline > 1 and (
-            ranks := mesh.along("replicate", "shard", "context")
-        ):
+        if splits_layers and (ranks := mesh.along("replicate", "shard", "context")):
             unsharded = [weight for weight in self.parts if weight not in rows]
             self._reductions.append(_Reduction(unsharded, dims.data, ranks.get_group()))
 
@@ -218,7 +217,7 @@ class MeshStrategy(SFTStrategy, FSDPStrategy):
         return pipeline.run(self, lm, packs, stages, pack_loss, with_penalty, weight)
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """Replicas exchange only their shards, and only once a step, whatever links them."""
+        """Replicas exchange their shards here, and so cross the network only once a step."""
         if self._sharding:  # FSDP has averaged over the context-parallel ranks, which must add up
             self._sharding.take_gradients(factor=self.context)
         super().reduce_gradients([p for p in parameters if p not in self.parts])
