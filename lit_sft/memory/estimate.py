@@ -159,13 +159,11 @@ def estimate(
     trained = _local_trained_parameters(shape, dims)
     # With Adam, a trained parameter takes 16 bytes in all, in both fp32 and mixed precision.
     # DeepSpeed keeps a master copy of each weight even in fp32.
-    optimizer = trained * (12 if dims.deepspeed else 16 - 2 * shape.width)
-    if dims.stage >= 1:
-        optimizer = 0 if dims.offload_optimizer else optimizer / dims.shards
+    optimizer = _own_shard(shape, dims, trained) * (12 if dims.deepspeed else 16 - 2 * shape.width)
     return Estimate(
         weights=round(_weights(shape, dims)),
         gradients=round(_gradients(shape, dims, trained)),
-        optimizer=round(optimizer),
+        optimizer=0 if dims.offload_optimizer else round(optimizer),
         activations=round(_activations(shape, dims, tokens, packs, trace)),
     )
 
@@ -183,6 +181,12 @@ def _local_trained_parameters(shape: ModelShape, dims: ParallelDims) -> float:
     return shape.added + min(own, _local_base_parameters(shape, dims))
 
 
+def _own_shard(shape: ModelShape, dims: ParallelDims, parameters: float) -> float:
+    """A device's share of so many parameters, of which FSDP shards all but the adapter's."""
+    unsharded = 0 if dims.deepspeed else shape.added
+    return unsharded + (parameters - unsharded) / dims.shards
+
+
 def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
     # The trace includes each weight's new gradient. If gradients are reduce-scattered, the largest
     # layer, embedding or head also has temporary copies in fp32.
@@ -193,7 +197,7 @@ def _gradients(shape: ModelShape, dims: ParallelDims, trained: float) -> float:
         transient += shape.added * (3 * shape.width + 4)  # AdapterCopies, with their gradients
     if dims.stage < 2:
         return transient + trained * shape.width
-    part = trained / dims.shards
+    part = _own_shard(shape, dims, trained)
     if dims.offload_optimizer:
         return transient
     if not dims.deepspeed:
@@ -207,7 +211,9 @@ def _weights(shape: ModelShape, dims: ParallelDims) -> float:
     local = _local_weight_bytes(shape, dims)
     if dims.stage < 3:
         return local
-    own = 0 if dims.offload_parameters else local / dims.shards
+    own = (
+        0 if dims.offload_parameters else _own_shard(shape, dims, local / shape.width) * shape.width
+    )
     if dims.gathers_once(shape.trained, shape.frozen):
         return own + local
     # Add the weights that are gathered at once (the head, or two layers), and a gather buffer.

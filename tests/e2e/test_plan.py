@@ -37,6 +37,7 @@ def test_the_13b_from_its_config_alone(plan):
     report = plan(8, 80, "--model.lora.targets=W_pack", *by_records)
     assert (report["parameters"], report["trainable"]) == (13_896_668_160, 6_553_600)
     assert report["strategies"]["ddp"]["weights"] == 2 * (13_896_668_160 + 6_553_600)
+    assert report["strategies"]["fsdp"]["optimizer"] == 12 * 6_553_600  # the adapter is not sharded
     assert report["strategies"]["pp"]["idle"] == pytest.approx(1 / 9)  # two stages, eight packs
     assert all(row["fits"] for row in report["strategies"].values())
     small = plan(1, 24)

@@ -12,10 +12,12 @@ from tests.e2e.test_strategies import ADAMW, TWO_EPOCHS, assert_same_run
 from tests.launching import replace
 
 
-@pytest.mark.parametrize("backward", [True, spare(False)])
-def test_under_ddp_one_rank_recovers_alone(cli, job, alone, backward):
+@pytest.mark.parametrize(
+    ("strategy", "backward"), [("ddp", True), spare("ddp", False), spare("parameter_server", True)]
+)
+def test_with_unsharded_models_one_rank_recovers_alone(cli, job, alone, strategy, backward):
     scarce = callback("Scarce", tokens=40, rank=1, backward=backward)
-    said = cli("fit", "--config=ddp", *job(), *ADAMW, *scarce, "--run=run", ranks=2).text
+    said = cli("fit", "--config", strategy, *job(), *ADAMW, *scarce, "--run=run", ranks=2).text
     assert "Memory ran out, so the step was repeated" in said
     assert_same_run(cli, alone("13b", *ADAMW))
 

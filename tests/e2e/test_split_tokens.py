@@ -24,7 +24,8 @@ ALMOST_ALL_READ = [tiny.sample([5, 6], [7, 8, 9])]
 
 def weighted_loss(answers):
     """It is not linear in the tokens' losses, and it reads the logits too."""
-    return answers.cross_entropy().sum().square() / 1000 + answers.logits().logsumexp(1).sum() / 50
+    totals = sum(logits.logsumexp(1).sum() for logits, _ in answers.in_chunks())
+    return answers.cross_entropy().sum().square() / 1000 + totals / 50
 
 
 def loss_and_gradients(lm, packed):

@@ -213,8 +213,10 @@ class Answers:
         return self._of_all_ranks(self._logits_of(self._output))
 
     def in_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits and the targets, a few rows at a time, in an evaluation."""
-        assert self._split is None
+        """The logits and the targets, a few rows at a time unless ranks split the pack."""
+        if self._split:
+            yield self.logits(), self.targets
+            return
         rows = self._head.chunk_rows if self._head else max(1, CHUNK_LOGITS // self._output.size(1))
         for start in range(0, len(self.targets), rows):
             chunk = slice(start, start + rows)
