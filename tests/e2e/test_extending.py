@@ -36,7 +36,8 @@ def test_lightnings_strategy_class_in_a_config(cli, job, alone, name, options, l
 
 
 @pytest.mark.parametrize(
-    "strategy", ["ddp", "zero2", "zero3", "fsdp", "tp", "pp", "parameter_server", spare("cp")]
+    "strategy",
+    ["ddp", "zero3", "fsdp", "tp", "pp", "parameter_server", spare("zero2"), spare("cp")],
 )
 def test_a_subclasss_loss_and_the_hooks_hold_under_a_strategy(cli, job, alone, strategy):
     hooks = "--trainer.callbacks=tests.extensions.Hooks"

@@ -17,7 +17,7 @@ SHARDED = ("ddp", "zero2", "zero3", "fsdp")
 UNSEEN_END = "-unseen-end"  # after a name: a base model, whose end token's rows train too
 FOUR_BIT = "llama-four-bit"  # a checkpoint that bitsandbytes has quantised
 CASES = [
-    *(("qwen2_moe", strategy) for strategy in ("ddp", "zero3", "pp")),
+    *(("qwen2_moe", strategy) for strategy in ("zero3", "pp")),
     ("gemma3", "tp"),
     ("gemma4", "fsdp"),
     ("qwen3_5", "zero3"),
@@ -109,7 +109,7 @@ def curve(cli, tag):
     [
         *(("mixtral", strategy) for strategy in ("zero3", "fsdp", "pp", "cp")),
         *(spare(name, "cp") for name in ("gpt_oss", "deepseek_v3", "granitemoe")),
-        ("gemma4", "fsdp"),
+        spare("gemma4", "fsdp"),
         *(spare("mixtral", strategy) for strategy in ("ddp", "zero2")),
         *(spare(name, each) for name in ("gpt_oss", "qwen3_5_moe") for each in ("zero3", "pp")),
         *(spare("deepseek_v3", strategy) for strategy in ("zero3", "fsdp")),

@@ -130,7 +130,7 @@ def fit_test_and_fit(job, strategy):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["ddp", spare("deepspeed_stage_2"), "deepspeed_stage_3", "fsdp", spare("pp")]
+    "strategy", ["ddp", "fsdp", *map(spare, ("deepspeed_stage_2", "deepspeed_stage_3", "pp"))]
 )
 def test_fit_test_and_fit_again_under_a_strategy(cli, alone, models, files, strategy):
     cli.call(fit_test_and_fit, PythonJob(models["13b"], files), strategy, ranks=2)

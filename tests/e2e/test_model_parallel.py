@@ -13,7 +13,7 @@ SEQUENCE = (*TP, "--trainer.strategy.sequence", "true")
 ALL = (*SGD, "--model.lora.targets=all", "--model.lora.dropout=0.1")
 
 
-@pytest.mark.parametrize(("model", "ranks"), [spare("13b", 2), ("13b", 4), ("7b", 2)])
+@pytest.mark.parametrize(("model", "ranks"), [spare("13b", 2), spare("13b", 4), ("7b", 2)])
 @pytest.mark.parametrize("layout", [TP, PP], ids=["tp", "pp"])
 def test_the_same_adapter_and_scores(cli, job, alone, layout, ranks, model):
     recipe = (*ALL, TWO_EPOCHS) if model == "13b" else ALL

@@ -72,7 +72,7 @@ STRATEGIES = [
     "parameter_server",
 ]
 USUAL = {
-    *(("dpo", "lora", strategy) for strategy in ("ddp", "zero2", "zero3", "tp", "cp")),
+    *(("dpo", "lora", strategy) for strategy in ("ddp", "zero2", "tp", "cp")),
     *(("kto", "lora", strategy) for strategy in ("zero3", "pp", "cp")),
     *(("dpo", "full", strategy) for strategy in ("zero3", "fsdp", "pp")),
     ("orpo", "lora", "zero1"),

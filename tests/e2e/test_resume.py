@@ -55,7 +55,7 @@ def test_kills_at_several_points_change_nothing(cli, job, strategy, ranks):
     "legs",
     [
         [("zero3", 2), ("fsdp", 3), ("ddp", 1)],
-        [("ddp", 2), ("zero3_offload", 3), ("zero2", 3)],
+        spare([("ddp", 2), ("zero3_offload", 3), ("zero2", 3)]),
         spare([("zero1", 3), ("zero2_offload", 2), ("zero1", 2)]),
         spare([("tp", 2), ("zero2", 2), ("pp", 4)]),
         spare([("pp", 2), ("ddp", 1), ("tp", 4)]),

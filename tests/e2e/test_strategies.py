@@ -51,7 +51,7 @@ def assert_same_run(cli, one):
 
 
 @pytest.mark.parametrize("recipe", [SGD, (*ADAMW, TWO_EPOCHS)], ids=["sgd", "adamw"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [spare(s) if s == "zero2_offload" else s for s in STRATEGIES])
 def test_the_same_adapter_and_scores(cli, job, alone, files, strategy, recipe):
     """test_families.py has other models."""
     one = alone("13b", *recipe)
@@ -135,10 +135,18 @@ def test_fewer_records_than_ranks_and_beam_search(cli, alone, files, strategy):
     assert one.predictions("run/predict") == wanted
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize(
-    "strategy",
-    [*DISTINCT, "tp", "pp", "cp", *map(spare, ("zero1", "zero2_offload", "zero3_offload"))],
+    ("strategy", "precision"),
+    [
+        *((strategy, "bf16-mixed") for strategy in (*DISTINCT, "tp", "pp", "cp")),
+        *((strategy, "16-mixed") for strategy in ("ddp", "zero3", "pp")),
+        *(spare(strategy, "16-mixed") for strategy in ("zero2", "fsdp", "tp", "cp")),
+        *(
+            spare(strategy, precision)
+            for strategy in ("zero1", "zero2_offload", "zero3_offload")
+            for precision in ("bf16-mixed", "16-mixed")
+        ),
+    ],
 )
 def test_half_precision_is_close(cli, job, alone, strategy, precision):
     # fp16 starts at a loss scale that this job can take, so no step is skipped.

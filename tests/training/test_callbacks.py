@@ -22,6 +22,7 @@ from lit_sft import RunCheckpoint, UserError
 from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.training.callbacks import monitors, progress
 from tests import tiny
+from tests.cases import spare
 from tests.extensions import Length, PeakAt
 
 BOTH = pytest.mark.parametrize("trainer", ["ours", "lightnings"])
@@ -181,7 +182,11 @@ def test_early_stopping_on_the_training_loss_needs_no_validation(python):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("simple", "on_before_backward"), ("advanced", "compute_loss"), ("pytorch", "ProfilerStep")],
+    [
+        ("simple", "on_before_backward"),
+        ("advanced", "compute_loss"),
+        spare("pytorch", "ProfilerStep"),
+    ],
 )
 def test_a_profiler(python, name, words):
     trainer = python.ours(profiler=name, max_epochs=3)

@@ -63,6 +63,8 @@ def test_every_family_of_the_table_is_among_them():
 
 # Each of these has the language model of a multimodal family that runs by default.
 TWINS = ("gemma4_unified_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text")
+# Each of these has the layers of a later family or of an MoE that runs by default.
+TWINS += ("cohere", "glm", "granite", "olmo2", "qwen2", "qwen3_5")
 
 
 @pytest.mark.parametrize(
