@@ -27,8 +27,9 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    # The slowest folders go first, so that the workers finish at about the same time.
-    items.sort(key=lambda item: {"e2e": 0, "training": 1}.get(item.path.parent.name, 2))
+    # The slowest files go first, so that the workers finish at about the same time.
+    order = {"e2e": 0, "training": 1, "tests": 2, "inference": 3, "memory": 4, "data": 5}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
     for item in items:
         if "e2e" in item.path.parts:
             item.add_marker("e2e")

@@ -29,7 +29,7 @@ def test_an_op_that_is_wrong_on_one_rank_is_dropped_on_all(cli, job, alone):
     assert_same_run(cli, alone("13b", *ADAMW))
 
 
-@pytest.mark.parametrize("kernels", ["compiled", "plain"])
+@pytest.mark.parametrize("kernels", ["compiled", spare("plain")])
 def test_other_kernels_give_the_same_run(cli, job, alone, kernels):
     fit = ("fit", "--config=zero3", *job("llama"), *ADAMW, "--model.recompute=full", "--run=run")
     # What was compiled and checked at start-up is what runs.
