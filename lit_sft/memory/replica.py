@@ -54,8 +54,7 @@ class PackShape:
         sequences, dropout_keys = zip(*samples, strict=True)
         # A rotation takes the same memory whether it is the long or the short one.
         result = pack(sequences, dropout_keys, is_long=[False] * len(samples))
-        multiple = dims.train_shard().token_multiple
-        return result.padded(math.ceil(result.tokens / multiple) * multiple).part(0, dims.context)
+        return dims.train_shard().pad_and_split([result])[0]
 
 
 def as_on_one_device(lm: CausalLM, dims: ParallelDims) -> CausalLM:

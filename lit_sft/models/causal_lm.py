@@ -73,9 +73,8 @@ class CausalLM(nn.Module):
         routed = self.layers if self.trains_routers else self.layers[:-1]
         self.moe_blocks = [] if self.why_unpacked else moe.blocks(routed)
         # A strategy may change these three before the model is loaded.
-        self.skips_unread = not (
-            self.why_unpacked or self.trains_routers
-        )  # see `skip_unread_tokens`
+        # `skip_unread_tokens` in build.py applies the first.
+        self.skips_unread = not (self.why_unpacked or self.trains_routers)
         self.calls_are_collective = False  # whether calling a module gathers its weights
         self.context_group: ContextGroup | None = None  # for packs whose tokens are split
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lit_sft.data.batches.packing import common_prefix, tree_order
+from lit_sft.data.batches.packing import Pack, common_prefix, tree_order
 
 # A shared token skips the linear layers, but attention still gathers its key and value. So it
 # counts as this fraction of a token, which also bounds the keys that one pack gathers.
@@ -33,6 +33,15 @@ class DataShard:
     def packs(self, sequences: int, max_sequences: int) -> int:
         """How many packs each rank needs for a step, with at most `max_sequences` in each."""
         return max(self.min_packs, math.ceil(sequences / (self.ranks * max_sequences)))
+
+    def pad_and_split(self, packs: list[Pack]) -> list[Pack]:
+        """Pad a step's packs as the strategy requires, and take this rank's tokens of each."""
+        sizes = [pack.tokens for pack in packs]
+        if self.equal_packs:
+            sizes = [max(sizes)] * len(packs)
+        sizes = [math.ceil(size / self.token_multiple) * self.token_multiple for size in sizes]
+        padded = (pack.padded(size) for pack, size in zip(packs, sizes, strict=True))
+        return [pack.part(self.context_rank, self.context_ranks) for pack in padded]
 
 
 @dataclass(frozen=True)

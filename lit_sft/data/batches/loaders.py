@@ -116,7 +116,7 @@ class StepMaker:
             make_packs = partial(self._packs_of_examples, number, sequences, examples)
         groups = [group for groups in by_rank for group in groups]
         return Step(
-            packs=_as_required(make_packs(by_rank[shard.rank]), shard),
+            packs=shard.pad_and_split(make_packs(by_rank[shard.rank])),
             records=len(records),
             tokens=int(self._tokens[records].sum()),
             answer_tokens=int(self._answer_tokens[records].sum()),
@@ -153,16 +153,6 @@ class StepMaker:
         inputs = [np.array(sample.inputs) for sample in samples]
         keys = [dropout_keys(ids, self.order.seed, number) for ids in inputs]
         return pack(samples, keys, shares=shares, is_long=self._long_ones(inputs))
-
-
-def _as_required(packs: list[Pack], shard: DataShard) -> list[Pack]:
-    """Pad the packs as the strategy requires, and take this rank's tokens of each."""
-    sizes = [len(pack.ids) for pack in packs]
-    if shard.equal_packs:
-        sizes = [max(sizes)] * len(packs)
-    sizes = [math.ceil(size / shard.token_multiple) * shard.token_multiple for size in sizes]
-    padded = (pack.padded(size) for pack, size in zip(packs, sizes, strict=True))
-    return [pack.part(shard.context_rank, shard.context_ranks) for pack in padded]
 
 
 @dataclass
