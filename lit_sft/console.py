@@ -59,6 +59,7 @@ _NOISY_MESSAGES = (
     "barrier(): using the device under current context",  # which Lightning has set
     "TensorFloat32 tensor cores",  # fp32 is meant to be exact
     "Not enough SMs to use max_autotune_gemm",
+    "Online softmax is disabled",  # in the start-up check, whose logits have few rows
     # Lightning, if a run is resumed without its time limit, or from an earlier release
     "callbacks used to create the checkpoint need to be provided",
     # DeepSpeed

@@ -146,7 +146,9 @@ def _as_torchrun_would(ranks, port):
 
 def _shared_environment(port):
     own = {name: os.environ[name] for name in ("LIT_SFT_CACHE", memo.FOLDER)} | {"COLUMNS": "120"}
-    return LOOPBACK | own | {"PYTHONPATH": str(ROOT), "MASTER_PORT": port}
+    # The dependencies themselves may be on the path, as on a machine that cannot install them.
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return LOOPBACK | own | {"PYTHONPATH": path, "MASTER_PORT": port}
 
 
 def _start(target, arguments, environments, port, daemon=False):
