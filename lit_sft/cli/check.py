@@ -14,11 +14,13 @@ from lit_sft import files
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table, printable
 from lit_sft.data.chat.format import ChatFormat
+from lit_sft.data.records.record import PREFERENCE_KINDS, RecordKind
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.data.tokenize import overlap
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require
 from lit_sft.models.build import build_model
+from lit_sft.training import preflight
 from lit_sft.training.job_data import JobData
 
 _BINS = 10
@@ -32,9 +34,10 @@ def check(cli: CLI) -> None:
     job, chosen = cli.describe_fit()
     data = job.data
     build_model(job.spec, weights, preview=not weights)  # which checks the model's settings
+    preflight.check_objective(job)
     read = dict(data.splits)
     kind, new_tokens = job.objective.learns_from, data.settings.new_tokens
-    compares = kind != "answers"
+    compares = kind in PREFERENCE_KINDS
     if datamodule.split_sources.with_files("test"):
         read |= datamodule.read_splits("test", new_tokens, data.thinks, kind=kind).splits
     if datamodule.sources["predict"]:
@@ -68,7 +71,7 @@ def check(cli: CLI) -> None:
     if len(sources) > 1:
         _show_sources(sources)
     _show_histogram(report["train"]["histogram"])
-    _show_first_record(splits["train"], data.format, compares)
+    _show_first_record(splits["train"], data.format, kind)
 
 
 def _count_answers(samples: Samples, has_prompt: bool) -> dict[str, int]:
@@ -78,10 +81,12 @@ def _count_answers(samples: Samples, has_prompt: bool) -> dict[str, int]:
     return {"chosen_answers": chosen, "rejected_answers": answers - chosen}
 
 
-def _show_first_record(train: Samples, chat_format: ChatFormat, compares: bool) -> None:
-    what = "compared" if compares else "learned"
-    out.print(f"\nThe first training record. What is ⟦in brackets⟧ is {what}.")
-    sequences = train.sequences(0)
+def _show_first_record(train: Samples, chat_format: ChatFormat, kind: RecordKind) -> None:
+    compares, sequences = kind in PREFERENCE_KINDS, train.sequences(0)
+    note = f"What is ⟦in brackets⟧ is {'compared' if compares else 'learned'}."
+    if kind == "prompts":
+        note, sequences = "The model writes its answers.", [Sample.of_prompt(sequences[-1].prompt)]
+    out.print(f"\nThe first training record. {note}")
     for number, sequence in enumerate(sequences[:_SEQUENCES_SHOWN]):
         if compares:
             out.print("Rejected:" if number or train.column("is_rejected")[0] else "Chosen:")

@@ -8,12 +8,13 @@ from typing import Any
 from lit_sft.cli.parser import CLI
 from lit_sft.console import out, print_table
 from lit_sft.metrics.classification import CLASSIFICATION
-from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, FORGETTING_KL
+from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, DIVERGENCE, FORGETTING_KL, is_reward
 from lit_sft.storage.results import BY_NAME, PREDICTIONS, PREFIX, RESULTS, scored_files
 from lit_sft.training.callbacks.results import ResultsWriter
 
 _MOST_CLASSES = 40  # in the terminal; the results have all
 _LONGEST_CLASS = 60  # characters
+_WITH_FOUR_DECIMALS = ("-reward", "-margin", DIVERGENCE, FORGETTING_KL)
 
 
 def evaluate(cli: CLI) -> None:
@@ -77,7 +78,7 @@ def format_result(name: str, value: object) -> str:
         return str(value)
     if name.endswith(CUT_OFF):  # a count, which Lightning logs as a float
         return f"{value:.0f}"
-    if "loss" in name or name.endswith(("-reward", "-margin", FORGETTING_KL)):
+    if "loss" in name or is_reward(name) or name.endswith(_WITH_FOUR_DECIMALS):
         return f"{value:,.4f}"
     if "per_second" in name and value < 1:
         return f"{value:.3f}"

@@ -69,10 +69,9 @@ def _print_validation(
     elif best is not None:
         columns = {best: f"step {best} (best)"} | columns
     scores = dict(by_step)
-    if "val_loss_before" in results:
-        columns = {0: "before"} | columns
-        keys = {name: key_before(name) for name in by_step[last]}
-        scores[0] = {name: results[key] for name, key in keys.items() if key in results}
+    keys = {name: key_before(name) for name in by_step[last]}
+    if before := {name: results[key] for name, key in keys.items() if key in results}:
+        columns, scores[0] = {0: "before"} | columns, before
     # The scores that all columns have come first.
     first = ("val/loss", *scores.get(0, ()))
     names = sorted(by_step[last], key=lambda name: (name not in first, name.endswith(CUT_OFF)))

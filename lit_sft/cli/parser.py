@@ -55,9 +55,9 @@ class Parser(SuggestingParser, LightningArgumentParser):
     def error(self, message: str, *_: Any) -> NoReturn:
         if re.search(r'"model\.objective".*(is abstract|a dot import path)', message, re.DOTALL):
             raise UserError(
-                "model.objective names no objective. Set it to SFT, DPO, ORPO, SimPO, KTO or "
-                "MODULE.CLASS before any of its arguments, as in --model.objective DPO "
-                "--model.objective.beta 0.2."
+                "model.objective names no objective. Set it to SFT, DPO, ORPO, SimPO, KTO, "
+                "Distill, GRPO or MODULE.CLASS before any of its arguments, as in "
+                "--model.objective DPO --model.objective.beta 0.2."
             )
         axis = re.search(r"NestedArg\(key='(\w+)', val='(.*)'", message)
         if axis and axis[1] in _CONFIG_OF_AXIS and '"trainer.strategy"' in message:

@@ -16,6 +16,7 @@ from lit_sft.cli.fit import fit
 from lit_sft.cli.parser import CLI
 from lit_sft.console import log, out, print_table
 from lit_sft.errors import UserError, first_line, require
+from lit_sft.metrics.names import REWARD
 from lit_sft.models.trained import FULL
 from lit_sft.parallel import collectives
 from lit_sft.parsing import read_json
@@ -125,8 +126,8 @@ class _Tuning:
         if self._is_first and folder and not folder.last_checkpoint.exists():
             shutil.rmtree(folder.path, ignore_errors=True)  # a kill may have left half a save
 
-        def record(loss: float) -> None:
-            trial.losses.append(loss)
+        def record(score: float) -> None:
+            trial.losses.append(_sign(cli.model.objective.goal) * score)
             collectives.on_first_rank(cli.trainer.strategy, self._save)
 
         cli.rebuild(folder, trial.rate, [PauseTrial(step, record)])
@@ -162,7 +163,7 @@ class _Tuning:
     def _settle(self, run: Run, winner: Trial) -> None:
         self._discard_losers()
         trials.promote(trials.trial_run(run, winner.rate), run)
-        results = _describe(self._search, winner)
+        results = _describe(self._search, winner, self._cli.model.objective.goal)
         files.write(run.path / PLOT, _plot(results))
         files.write_json(run.path / RESULTS, results)
         run.search_file.unlink()  # last, as it marks the search as unfinished
@@ -185,15 +186,22 @@ def _without_repeated_messages() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
-def _describe(search: RateSearch, winner: Trial) -> dict[str, Any]:
-    def losses(trial: Trial) -> list[float | None]:
-        return [*trial.losses, *[None] * (len(search.steps) - len(trial.losses))]
+def _sign(goal: str) -> int:
+    """The search looks for the least value."""
+    return -1 if goal == REWARD else 1
+
+
+def _describe(search: RateSearch, winner: Trial, goal: str) -> dict[str, Any]:
+    def scores(trial: Trial) -> list[float | None]:
+        missing = len(search.steps) - len(trial.losses)
+        return [*(_sign(goal) * loss for loss in trial.losses), *[None] * missing]
 
     return {
         "learning_rate": winner.rate,
+        "goal": goal,
         "steps": search.steps,
         "trials": [
-            {"learning_rate": each.rate, "val_loss": losses(each), "diverged": each.has_diverged}
+            {"learning_rate": each.rate, f"val_{goal}": scores(each), "diverged": each.has_diverged}
             for each in search.trials
         ],
     }
@@ -201,17 +209,18 @@ def _describe(search: RateSearch, winner: Trial) -> dict[str, Any]:
 
 def _print_trials(results: dict[str, Any], run: Run) -> None:
     chosen, rates = results["learning_rate"], [t["learning_rate"] for t in results["trials"]]
+    goal = results["goal"]
     rows = [
         [
             f"{rate:g}",
-            *("" if loss is None else f"{loss:#.4g}" for loss in trial["val_loss"]),
+            *("" if loss is None else f"{loss:#.4g}" for loss in trial[f"val_{goal}"]),
             "chosen" if rate == chosen else "diverged" if trial["diverged"] else "stopped",
         ]
         for rate, trial in zip(rates, results["trials"], strict=True)
     ]
     header = ["learning rate", *(f"step {step}" for step in results["steps"]), ""]
     out.print()
-    print_table("The trials' validation loss", header, rows, dense=True)
+    print_table(f"The trials' validation {goal}", header, rows, dense=True)
     print_paths({"Plot": run.path / PLOT})
     if chosen in (rates[0], rates[-1]):
         out.print(
@@ -227,10 +236,11 @@ def _plot(results: dict[str, Any]) -> bytes:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = figure.subplots(1, len(results["steps"]), sharex=True)  # their losses differ in scale
     rates = [trial["learning_rate"] for trial in results["trials"]]
+    goal = results["goal"]
     for round_, (axes, step) in enumerate(zip(panels, results["steps"], strict=True)):
-        axes.plot(rates, [trial["val_loss"][round_] for trial in results["trials"]], "o-")
+        axes.plot(rates, [trial[f"val_{goal}"][round_] for trial in results["trials"]], "o-")
         axes.axvline(results["learning_rate"], color="gray", linestyle=":", label="chosen")
-        axes.set(title=f"validation loss after step {step}", xscale="log", xlabel="learning rate")
+        axes.set(title=f"validation {goal} after step {step}", xscale="log", xlabel="learning rate")
         axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
         axes.minorticks_off()
     axes.legend()

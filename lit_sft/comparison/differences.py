@@ -9,9 +9,9 @@ from lit_sft.comparison.result import Answer, RecordKey, Result
 from lit_sft.console import log
 from lit_sft.metrics.classification import MACRO_F1
 from lit_sft.metrics.collection import PERCENTAGES
-from lit_sft.metrics.names import FORGETTING, LOSSES, is_loss, without_source
+from lit_sft.metrics.names import FORGETTING, LOSSES, REWARD, is_loss, is_reward, without_source
 from lit_sft.metrics.scoring import DECIMALS
-from lit_sft.storage.results import FORGETTING_DATA
+from lit_sft.storage.results import FORGETTING_DATA, REWARD_USED
 
 _FEW_RECORDS = 30
 _ON_OBJECTIVES_SCALE = ("loss", "reward-margin", "chosen-reward", "rejected-reward")
@@ -76,6 +76,11 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
             "are on different scales, and are not compared."
         )
         names = [name for name in names if without_source(name) not in _ON_OBJECTIVES_SCALE]
+    if first.stored.get(REWARD_USED) != other.stored.get(REWARD_USED) and REWARD in names:
+        log.warning(
+            f"{first.name} and {other.name} have different rewards, which are not compared."
+        )
+        names = [name for name in names if not is_reward(name)]
     has_raw_text = "perplexity" in first.scores and "perplexity" in other.scores
     if has_raw_text and first.tokens_digest != other.tokens_digest:  # raw text has no lines
         log.warning(
@@ -134,7 +139,7 @@ def _statistic(
     name: str, answers: list[Answer], reported: float, is_preference: bool
 ) -> bootstrap.Statistic | None:
     """None if the per-record values do not reproduce the reported score, as with a ratio."""
-    values = [answer.scores.get(name, math.nan) for answer in answers]
+    values = [answer.scores.get(name, 0) for answer in answers]
     statistic: bootstrap.Statistic | None
     if name == MACRO_F1:
         pairs, has_class = (
@@ -146,13 +151,10 @@ def _statistic(
         statistic = statistic.among(has_class)
     elif name == "sacrebleu":
         statistic = bootstrap.corpus_bleu([a.pair if a.pair[1] else ("", "") for a in answers])
-    elif is_preference:  # a record with one rated answer lacks the scores of the other kind
-        has_value = [name in answer.scores for answer in answers]
-        statistic = bootstrap.mean([a.scores.get(name, 0) for a in answers], has_value)
-    elif name == "loss":
+    elif name == "loss" and not is_preference:
         statistic = bootstrap.mean(values, [a.scores.get("tokens", math.nan) for a in answers])
-    else:
-        statistic = bootstrap.mean(values)
+    else:  # a record may lack some scores, such as one that has a reward but no reference
+        statistic = bootstrap.mean(values, [name in answer.scores for answer in answers])
     is_same = math.isclose(statistic.value(), reported, rel_tol=1e-5, abs_tol=_ROUNDING)
     return statistic if is_same else None
 

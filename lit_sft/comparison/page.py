@@ -120,7 +120,9 @@ def read_losses(run: Run) -> Losses:
         validated = states[SCORES_KEY]["scores"].items()
         training = dict(enumerate(states[LOSSES_KEY]["losses"], start=1))
         before = states.get(BASELINE_KEY, {}).get("loss")
-        validation = {step: scores["val/loss"] for step, scores in validated}
+        validation = {
+            step: scores["val/loss"] for step, scores in validated if "val/loss" in scores
+        }
         return Losses(training, validation if before is None else {0: before} | validation)
     events = EventAccumulator(str(run.events_dir), {"scalars": 0}).Reload()
 

@@ -8,7 +8,7 @@ from typing import Any
 from lit_sft.comparison.result import Result
 from lit_sft.metrics.collection import as_list, name_of
 from lit_sft.parsing import plain
-from lit_sft.storage.results import SPEC, ResultsFolder
+from lit_sft.storage.results import REWARD_USED, SPEC, ResultsFolder
 from lit_sft.storage.run.config_file import as_typed, flatten
 
 Settings = dict[str, Any]
@@ -47,6 +47,8 @@ def _of_evaluation(result: Result) -> Settings:
     settings |= _of_metrics(stored.get("metrics"))
     if "objective" in stored:
         settings["model.objective"] = stored["objective"]
+    if REWARD_USED in stored:
+        settings["reward"] = stored[REWARD_USED]
     if "adapter" in stored or result.provenance:
         settings["weights"] = _weights(result)
     if not result.provenance:

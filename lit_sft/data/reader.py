@@ -26,7 +26,13 @@ from lit_sft.data.records.columns import (
     as_option,
 )
 from lit_sft.data.records.preferences import PreferenceParser
-from lit_sft.data.records.record import BadRecord, FixableByColumns, Record, RecordKind
+from lit_sft.data.records.record import (
+    PREFERENCE_KINDS,
+    BadRecord,
+    FixableByColumns,
+    Record,
+    RecordKind,
+)
 from lit_sft.data.records.row_parser import Learn, RowParser
 from lit_sft.data.records.values import lowered
 from lit_sft.data.sources import Source
@@ -103,14 +109,14 @@ class RecordReader:
         self._warn_of_limit(cut_short, left_out, total)
 
     def _parser(self, source: Source) -> RowParser:
-        if self.kind == "answers":
+        if self.kind not in PREFERENCE_KINDS:
             return RowParser(source.columns, source.instruction, self.learn, self.needs_answer)
         return PreferenceParser(source.columns, source.instruction, self.needs_answer, self.kind)
 
     def _guess_columns(
         self, rows: list[dict[str, Any]], parser: RowParser
     ) -> dict[str, str] | None:
-        if self.kind != "answers" and self.needs_answer:
+        if self.kind in PREFERENCE_KINDS and self.needs_answer:
             return guess_preference_columns(rows, parser.columns.given, self.kind)
         return guess_columns(rows, parser.columns.given, self.needs_answer)
 

@@ -1,6 +1,11 @@
-"""A sequence of tokens with labels for those that are learned, and the sequences of one record."""
+"""A sequence of tokens with labels for those that are learned, and what a loss knows of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # the processes that tokenise import this file, and have no need of torch
+    from torch import Tensor
 
 IGNORE = -100
 
@@ -16,20 +21,44 @@ class Sample:
         """A sample with no answer, of which nothing is learned."""
         return cls(ids, [IGNORE] * len(ids), len(ids))
 
+    @classmethod
+    def of_answer(cls, prompt: list[int], answer: list[int]) -> "Sample":
+        return cls(prompt + answer, [IGNORE] * len(prompt) + answer, len(prompt))
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.ids[: self.prompt_length]
+
+    @property
+    def answer_tokens(self) -> int:
+        return len(self.labels) - self.labels.count(IGNORE)
+
     @property
     def inputs(self) -> list[int]:
         return self.ids[: input_length(len(self.ids), self.prompt_length)]
 
 
+class TeacherOutput(NamedTuple):
+    """A teacher's logits in a form that takes little memory: its head's input, and that head."""
+
+    hidden: "Tensor"  # [answer tokens, the teacher's width]
+    head: "Callable[[Tensor], Tensor]"
+
+
 @dataclass
 class Example:
-    """A record of preference data. Its sequences always share a pack.
+    """Sequences that always share a pack, with all else that their loss needs.
+
+    That is a record of preference data, or one sequence for an objective that samples or has a
+    teacher.
 
     Attributes:
         sequences: The prompt with each answer, from the best answer to the worst.
         has_chosen: False if its only answer is rated as bad.
         mismatched: The prompt with another record's answer, if the objective asks for that.
         reference_logprobs: Of each sequence's answer, if the objective has a reference model.
+        weight: What the objective's `judge` has given a sampled answer.
+        teacher: For each answer token, if the objective has a teacher.
         step_values: What the objective's `prepare` has returned for this step.
     """
 
@@ -37,6 +66,8 @@ class Example:
     has_chosen: bool = True
     mismatched: Sample | None = None
     reference_logprobs: list[float] | None = None
+    weight: float = 1.0
+    teacher: TeacherOutput | None = None
     step_values: dict[str, float] = field(default_factory=dict)
 
     @property

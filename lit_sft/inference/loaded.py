@@ -1,4 +1,4 @@
-"""Loading the model that `chat`, `serve` and `Assistant` use, on a single device."""
+"""Loading a frozen model on a single device: for `chat`, `serve` and `Assistant`, or to teach."""
 
 import torch
 
@@ -33,7 +33,7 @@ class LoadedModel:
         if precision is None and self.device.type != "cpu":  # a CPU's default is fp32
             precision = origin.settings.precision
         dtype = dtype_for_model(origin.source, precision, self.device.type)
-        self.lm = lm = _load(origin, self.device, dtype)
+        self.lm = lm = load(origin, self.device, dtype)
 
         self.context = context_length(lm.config)
         token_bytes = anatomy.CacheSize.of(lm).token_bytes
@@ -48,20 +48,25 @@ class LoadedModel:
         return engine_class(self.lm, settings)(self.lm, self.device, self.capacity)
 
 
-def _load(origin: ModelSource, device: torch.device, dtype: torch.dtype) -> CausalLM:
+def build_frozen(origin: ModelSource, dtype: torch.dtype, preview: bool = False) -> CausalLM:
+    """On the meta device. With `preview`, an untuned model's weight files are not opened."""
     source, trained, quantization = origin.source, origin.trained, origin.settings.quantization
+    if trained:
+        return build.build_tuned(source, trained, dtype, quantization, origin.kernels)
+    with_experts = all(each.quantizes_experts for each in origin.adapters)
+    spec = build.ModelSpec(source, Full(), (), quantization, origin.kernels, with_experts)
+    return build.build_model(spec, dtype=dtype, trains=False, preview=preview)
+
+
+def load(origin: ModelSource, device: torch.device, dtype: torch.dtype) -> CausalLM:
+    source, trained = origin.source, origin.trained
     # The adapters come first, because reading them is quick and may refuse one.
     adapters = [
         served_adapters.read_updates(source, each.trained, each.name)
         for each in origin.adapters
         if each.trained
     ]
-    if trained:
-        lm = build.build_tuned(source, trained, dtype, quantization, origin.kernels)
-    else:
-        with_experts = all(each.quantizes_experts for each in origin.adapters)
-        spec = build.ModelSpec(source, Full(), (), quantization, origin.kernels, with_experts)
-        lm = build.build_model(spec, dtype=dtype, trains=False)
+    lm = build_frozen(origin, dtype)
     build.choose_kernels(lm, device)
     served_adapters.add_adapters(lm, adapters, device)
     build.load_model(lm, device, trained.tensors if trained else {})

@@ -1,9 +1,10 @@
-"""Finding the model that `chat`, `serve` and `Assistant` use. No base weights are loaded yet."""
+"""Finding a model to chat with, to serve or to learn from. No base weights are loaded yet."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from lit_sft.console import log
 from lit_sft.errors import UserError, require
@@ -41,7 +42,7 @@ class ModelSource:
             "A run has its own model and adapter. Give run and ckpt_path, or model and adapter.",
         )
         # Go by a folder's contents, whichever argument names it.
-        if run and not ckpt_path and not Run(Path(run).expanduser()).config_file.exists():
+        if run and not ckpt_path and not cls.is_run(run):
             is_model = _has_file(run, "config.json") or _has_file(run, adapter_files.CONFIG)
             model = run if is_model else None
         if model and not adapter and _has_file(model, adapter_files.CONFIG):
@@ -52,7 +53,29 @@ class ModelSource:
             load_config(model)  # raises a clear error if this is not a model
             settings = RunSettings.read(model, "config.json") or RunSettings()
             return cls(_display_name(model), model, None, settings)
-        tuned = RunModel.open(run, ckpt_path)
+        return cls._of_run(RunModel.open(run, ckpt_path))
+
+    @classmethod
+    def at(cls, path: str) -> "ModelSource":
+        """Whatever `path` names: a checkpoint of a run, a run, an adapter or a model."""
+        if cls.is_checkpoint(path):
+            run = Run.holding(path)
+            require(run, f"{path} is in no run's folder, which would name its model. Give the run.")
+            return cls._of_run(RunModel.of(cast(Run, run), path))
+        if cls.is_run(path):
+            return cls._of_run(RunModel.of(Run(Path(path).expanduser())))
+        return cls.resolve(None, None, path, None)
+
+    @staticmethod
+    def is_checkpoint(path: str) -> bool:
+        return path.endswith(".ckpt")
+
+    @staticmethod
+    def is_run(path: str) -> bool:
+        return Run(Path(path).expanduser()).config_file.exists()
+
+    @classmethod
+    def _of_run(cls, tuned: RunModel) -> "ModelSource":
         name = _display_name(str(tuned.run.path))
         return cls(name, tuned.base.source, tuned.weights, tuned.settings, tuned.kernels)
 
@@ -91,7 +114,7 @@ class ModelSource:
 
     @classmethod
     def _adapter_at(cls, path: str, model: str | None) -> "ModelSource":
-        if not Run(Path(path).expanduser()).config_file.exists():
+        if not cls.is_run(path):
             return cls._from_adapter(path, model)
         run = cls.resolve(path, None, None, None)
         require(

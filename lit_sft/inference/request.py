@@ -61,17 +61,22 @@ class Request:
     losses: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the labelled tokens
     prompt_scores: list[ScoredToken] = field(default_factory=list)  # of those tokens too
     finish_reason: FinishReason | None = None
-    has_stop_token: bool = False
+    stop_token: int | None = None  # the one that has ended the answer, if any has
     was_scored_apart: bool = False  # whether its labelled tokens have had a pass of their own
 
     @property
     def prompt(self) -> list[int]:
-        return self.sample.ids[: self.sample.prompt_length]
+        return self.sample.prompt
 
     @property
     def all_tokens(self) -> list[int]:
         """The prompt and the answer so far, from which an engine can resume the request."""
         return self.prompt + self.tokens
+
+    @property
+    def written(self) -> list[int]:
+        """The answer's tokens, with the one that has ended it."""
+        return self.tokens if self.stop_token is None else [*self.tokens, self.stop_token]
 
     @property
     def max_length(self) -> int:
@@ -101,7 +106,7 @@ class Request:
         if score and self.top_logprobs is not None:
             self.scores.append(score.with_top(self.top_logprobs))
         if token in self.stop:
-            self.finish_reason, self.has_stop_token = "stop", True
+            self.finish_reason, self.stop_token = "stop", token
             return
         self.tokens.append(token)
         if self.constraint and self.constraint.advance(token):

@@ -47,6 +47,21 @@ def gather_cost(shape: ModelShape, on_gpu: bool) -> float:
 
 
 @dataclass(frozen=True)
+class TeacherLoad:
+    """A teacher, of which each device holds an unsharded copy."""
+
+    shape: ModelShape
+    tracer: Tracer
+    vocabulary: int
+
+    def peak(self, pack: PackShape) -> int:
+        """The activations of its pass over a pack. It reads one sequence at a time if it must."""
+        if self.shape.unpacked:
+            pack = replace(pack, tokens=pack.length, keys=pack.length)
+        return self.tracer.trace(ParallelDims(), pack, mode=None).peak
+
+
+@dataclass(frozen=True)
 class Workload:
     """The properties of a job that decide its memory use, under any strategy."""
 
@@ -58,6 +73,8 @@ class Workload:
     generation: Generation
     answer_share: float = 1.0  # the largest share of answer tokens among a record's unshared ones
     sequence_answers: float | None = None  # a sequence's answer tokens on average; None is all
+    group_tokens: int = 0  # of one prompt with all its sampled answers, at most
+    teacher: TeacherLoad | None = None
 
     @cached_property
     def step_tokens(self) -> float:
@@ -103,6 +120,8 @@ def smallest(budgets: Sequence[Budget]) -> Budget:
         return min(filter(None, (getattr(each.limit, field) for each in budgets)), default=None)
 
     limit = PackLimit(least("records"), least("tokens"), least("sequences"))
+    if all(each.limit.group_tokens for each in budgets):
+        limit = replace(limit, group_tokens=least("group_tokens"))
     mode = max((each.recompute for each in budgets), key=MODES.index)
     return replace(min(budgets, key=lambda each: each.tokens), limit=limit, recompute=mode)
 
@@ -137,15 +156,29 @@ class BudgetPlanner:
         return replace(training, generation=capacity, gathers_to_generate=gathers)
 
     def needs(self, budget: Budget) -> Estimate:
-        trace = Trace()
+        trace, of_teacher = Trace(), 0
         if budget.tokens:
             pack = self.largest_pack(budget)
+            if teacher := self.workload.teacher:  # whose pass is over before the student's begins
+                of_teacher = teacher.peak(pack)
             if not self.shape.unpacked:
                 pack = replace(pack, length=max(pack.length, pack.keys // _SEQUENCES_TRACED))
             trace = self.tracer.trace(self._traced_dims, pack, budget.recompute, budget.tiles)
         training = estimate(self.shape, self.dims, budget.tokens, budget.packs, trace)
         gathered = unsharded_bytes(self.shape, self.dims) if budget.gathers_to_generate else 0
-        return replace(training, generation=gathered + self._generation_bytes(budget.generation))
+        return replace(
+            training,
+            activations=max(training.activations, of_teacher),
+            generation=gathered + self._generation_bytes(budget.generation),
+            teacher=self._teacher_bytes,
+        )
+
+    @property
+    def _teacher_bytes(self) -> int:
+        if not (teacher := self.workload.teacher):
+            return 0
+        shape, rows = teacher.shape, self._rank_tokens * self.workload.answer_share
+        return round(shape.weight_bytes + rows * shape.hidden * shape.width)
 
     def load(self, budget: Budget) -> RankLoad:
         """What the busiest rank computes in a typical step."""
@@ -192,7 +225,7 @@ class BudgetPlanner:
         """
         mode, limit = budget.recompute, budget.limit
         if not is_one_sequence and tokens > longest:
-            limit = replace(limit, tokens=tokens * 2 // 3)
+            limit = replace(limit, tokens=tokens * 2 // 3, group_tokens=None)
         elif not is_one_sequence:  # a token limit cannot go below the longest sequence
             limit = replace(limit, tokens=min(tokens, limit.tokens or tokens), sequences=1)
         elif more := self._modes[MODES.index(mode) + 1 :]:
@@ -296,11 +329,16 @@ class BudgetPlanner:
             tokens = min(tokens, max(_MAX_TOKENS_ON_CPU * context, for_prefix))
         enough_for_most_steps = math.ceil(_MARGIN * self._rank_tokens)
         tokens = min(tokens, enough_for_most_steps)
+        group = min(self.workload.group_tokens, _MAX_TOKENS_ON_GPU * context)
         least = _MIN_TOKENS_ON_GPU * context if self.on_gpu else 1
         if self.dims.pipeline > 1:
             packs = _PACKS_PER_STAGE * self.dims.pipeline
             tokens = min(tokens, max(least, math.ceil(self._rank_tokens / packs)))
         least = min(tokens, max(least, self.workload.longest))
+        while group > tokens:  # a pack is this large only if that keeps a prompt's answers together
+            limit = PackLimit(tokens=tokens, group_tokens=group)
+            yield replace(self._budget_for_tokens(group), limit=limit, packs=self._packs_of(tokens))
+            group = group * 3 // 4
         while tokens > least:
             yield self._budget_for_tokens(tokens)
             tokens = tokens * 3 // 4  # coarse steps keep the result stable as free memory varies
@@ -308,10 +346,13 @@ class BudgetPlanner:
 
     def _budget_for_tokens(self, tokens: int) -> Budget:
         largest = max(tokens, self.workload.longest)
-        packs = max(self.dims.pipeline, math.ceil(self._rank_tokens / largest))
         keys = math.ceil(largest * self.workload.keys_per_token)
-        limit = PackLimit(tokens=tokens)
+        limit, packs = PackLimit(tokens=tokens), self._packs_of(tokens)
         return Budget(limit, tokens=largest, keys=keys, packs=packs, tiles=self._tiles)
+
+    def _packs_of(self, tokens: int) -> int:
+        largest = max(tokens, self.workload.longest)
+        return max(self.dims.pipeline, math.ceil(self._rank_tokens / largest))
 
     @property
     def _rank_tokens(self) -> float:
@@ -323,7 +364,7 @@ class BudgetPlanner:
 
     @property
     def _spare_bytes(self) -> float:
-        return USABLE * self.room - estimate(self.shape, self.dims).memory
+        return USABLE * self.room - estimate(self.shape, self.dims).memory - self._teacher_bytes
 
     def _can_gather_weights(self) -> bool:
         """Whether the unsharded weights fit. If not, every generated token gathers them again."""

@@ -137,11 +137,12 @@ class Estimate:
     gradients: int
     optimizer: int
     activations: int
-    generation: int = 0  # replaces the activations during validation and testing
+    generation: int = 0  # replaces the activations during sampling, validation and testing
+    teacher: int = 0  # its weights, and what it leaves on a step's answer tokens
 
     @property
     def memory(self) -> int:
-        model_state = self.weights + self.gradients + self.optimizer
+        model_state = self.weights + self.gradients + self.optimizer + self.teacher
         return model_state + max(self.activations, self.generation)
 
 

@@ -78,8 +78,9 @@ def _run_largest_pack(
     replica.fill(weights, _sharing_zeros(weights, device), _sharing_zeros(trained, device))
     lm.to(device)
 
-    # The gradients and the optimizer state do not exist yet, so reserve their memory.
-    _reserved = torch.empty(needs.gradients + needs.optimizer, dtype=torch.uint8, device=device)
+    # The gradients, the optimizer state and any teacher do not exist yet, so reserve their memory.
+    later = needs.gradients + needs.optimizer + needs.teacher
+    _reserved = torch.empty(later, dtype=torch.uint8, device=device)
     loss: replica.Loss = Answers.cross_entropy
     if tracer.loss_communicates:
         loss = loss_from_logits

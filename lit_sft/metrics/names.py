@@ -18,7 +18,24 @@ PREFERENCE_SCORES: Mapping[str, bool | None] = {
     "rejected-reward": None,
     "chosen-logprob": True,
 }
+DIVERGENCE = "divergence"  # of a student from its teacher
+REWARD = "reward"
+# What a step logs of the answers that the model has written for it
+NO_SIGNAL, ANSWER_LENGTH, CUT_OFF_SHARE = SAMPLING_SCORES = (
+    "no-signal-share",
+    "answer-length",
+    "cut-off-share",
+)
 RESERVED = (*LOSSES, *FORGETTING, *COUNTS_AND_TIMES, *PREFERENCE_SCORES)
+
+
+def reward_part(name: str) -> str:
+    return f"{REWARD}:{name}"
+
+
+def is_reward(name: str) -> bool:
+    """Whether this is a reward for generated answers, or one of its parts."""
+    return without_source(name).partition(":")[0] == REWARD
 
 
 def of_source(source: str, scores: Mapping[str, float]) -> dict[str, float]:
@@ -34,4 +51,5 @@ def without_source(name: str) -> str:
 def is_loss(name: str) -> bool:
     """Lower is better for such a score, unless its metric says otherwise."""
     name = without_source(name)
-    return name in FORGETTING or any(word in name for word in LOSSES)
+    has_word = any(word in name for word in LOSSES) and not is_reward(name)
+    return has_word or name in (*FORGETTING, DIVERGENCE)

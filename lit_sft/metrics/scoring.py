@@ -1,7 +1,8 @@
 """Scoring predictions: all records together, a subset such as one source, or a single record."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -20,6 +21,15 @@ Scores = dict[str, float]
 Pair = tuple[str, str]  # a prediction and its reference
 
 DECIMALS = 4
+
+
+def mean_scores(by_record: Iterable[Mapping[str, float]]) -> Scores:
+    """Each score's mean over the records that have it."""
+    values = defaultdict(list)
+    for scores in by_record:
+        for name, value in scores.items():
+            values[name].append(value)
+    return {name: math.fsum(own) / len(own) for name, own in values.items()}
 
 
 class Scorer:

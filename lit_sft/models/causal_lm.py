@@ -1,8 +1,9 @@
 """A causal language model's forward passes over a pack. `build.py` creates the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,13 +118,33 @@ class CausalLM(nn.Module):
 
     def answers(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Answers:
         """The model's output at the positions that predict an answer token."""
-        if self.why_unpacked:
-            return self._unpacked_answers(pack)
-        hidden = self.hidden_where_read(pack, inputs_embeds=inputs_embeds)
-        hidden = hidden.index_select(0, pack.answer_rows)
+        if self.why_unpacked and not isinstance(self.head, Head):
+            return Answers(pack, self._unknown_logits(pack, partial(_at_answers, pack)))
+        hidden = self.head_inputs(pack, inputs_embeds)
         if self.context_group:
             return Answers(pack, hidden, self.head, self.context_group.all_gather)
         return Answers(pack, hidden, self.head)
+
+    def head_inputs(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
+        """The last hidden states at the positions that predict an answer token."""
+        if not self.why_unpacked:
+            hidden = self.hidden_where_read(pack, inputs_embeds=inputs_embeds)
+            return hidden.index_select(0, pack.answer_rows)
+        if isinstance(self.head, Head):
+            return _at_answers(pack, self._run_padded(self.decoder, pack).last_hidden_state)
+        kept = []
+
+        def keep(hidden: Tensor) -> Tensor:
+            kept.append(_at_answers(pack, hidden))
+            return kept[0][:0]  # so that the head has nothing to compute
+
+        self._unknown_logits(pack, keep)
+        return kept[0]
+
+    def logits_of(self, head_inputs: Tensor) -> Tensor:
+        if isinstance(self.head, Head):
+            return self.head.transform(self.head(head_inputs))
+        return self._unknown_logits(self.pack([]).to(head_inputs.device), lambda _: head_inputs)
 
     def hidden(self, pack: Pack, inputs_embeds: Tensor | None = None) -> Tensor:
         """The last hidden state of each of a pack's tokens."""
@@ -184,24 +205,23 @@ class CausalLM(nn.Module):
         ):
             return self.decode(pack.positions[None], backend, **inputs).squeeze(0)
 
-    def _unpacked_answers(self, pack: Pack) -> Answers:
+    def _unknown_logits(self, pack: Pack, head_inputs: Callable[[Tensor], Tensor]) -> Tensor:
+        """In an unknown family, only the model's own code knows what surrounds the head. So all of
+        that code runs, and `head_inputs` chooses the rows that the head gets."""
+        with self.head.register_forward_pre_hook(lambda _, given: head_inputs(given[0])[None]):
+            return self._run_padded(self.model, pack).logits[0]
+
+    def _run_padded(self, model: nn.Module, pack: Pack) -> Any:
         """Run the pack as a batch that is padded on the right, which works for any model.
 
         A training pack holds one sequence, and so has no padding, unless its record has several
         answers to compare.
         """
         ids = pack.ids[pack.paths]
-        inputs = {"attention_mask": (pack.paths >= 0).long(), "use_cache": False}
         keys = pack.dropout_keys[pack.paths] if self.training else None
-
-        def at_answers(rows: Tensor) -> Tensor:
-            return rows.flatten(0, 1).index_select(0, pack.answer_cells)
-
         with self.context.using(keys), self.autocast(ids.device):
-            if isinstance(self.head, Head):
-                hidden = self.decoder(ids, **inputs).last_hidden_state
-                return Answers(pack, at_answers(hidden), self.head)
-            # In an unknown family, only the model's own code knows what surrounds the head.
-            with self.head.register_forward_pre_hook(lambda _, given: at_answers(given[0])[None]):
-                logits = self.model(ids, **inputs).logits[0]
-        return Answers(pack, logits)
+            return model(ids, attention_mask=(pack.paths >= 0).long(), use_cache=False)
+
+
+def _at_answers(pack: Pack, padded: Tensor) -> Tensor:
+    return padded.flatten(0, 1).index_select(0, pack.answer_cells)

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
 from torch import Tensor
 
 from lit_sft.data.records.record import RecordKind
 from lit_sft.data.sample import Example, Sample
+from lit_sft.metrics.rewards import Reward
 from lit_sft.models.nn.head import Answers
+from lit_sft.models.quantization import Quantization
 
 # Values to log beside the losses, by name. Each is averaged over the step, without its NaNs.
 ScoreTensors = dict[str, Tensor]
@@ -30,6 +33,25 @@ class Policy(Protocol):
         """The mean of the values that all processes pass for their shares of the step."""
 
 
+@dataclass(frozen=True)
+class Rollout:
+    """An answer that the model has written for a training step.
+
+    Attributes:
+        sequence: The prompt and the answer, with the token that has ended it.
+        text: The answer, without its reasoning.
+        is_cut_off: Whether max_new_tokens or the model's context has ended it.
+        scores: Its reward and the parts of that, if the objective has `rewards`.
+        weight: For its loss. An answer of weight 0 counts in the step's mean, but is not computed.
+    """
+
+    sequence: Sample
+    text: str
+    is_cut_off: bool
+    scores: Mapping[str, float] = field(default_factory=dict)
+    weight: float = 1.0
+
+
 class Objective(ABC):
     """A loss, and what a run needs to know of it.
 
@@ -37,17 +59,40 @@ class Objective(ABC):
     dataclass needs nothing more.
     """
 
-    learns_from: ClassVar[RecordKind] = "answers"
     # Whether the loss compares the model with the one that the run has started from
     uses_reference: ClassVar[bool] = False
     uses_mismatched: ClassVar[bool] = False  # whether `prepare` reads `Example.mismatched`
     # The scores that `compute_loss` returns, and for each whether more is better, if either is
     scores: ClassVar[Mapping[str, bool | None]] = {}
+    # The validation score by which a run and `tune`'s trials are judged: the loss, or one of the
+    # scores, or the reward
+    goal: ClassVar[str] = "loss"
+
+    # A step first has the model write `samples` answers, for this share of its records.
+    on_policy: float = 0.0
+    samples: int = 1
+    temperature: float = 1.0
+    # A model or a run, whose output a step then leaves in each `Example.teacher`
+    teacher: str | None = None
+    teacher_quantization: Quantization | None = None
 
     # What the settings that are `auto` come to
     monitor: ClassVar[str | None] = None  # chooses best.ckpt; None leaves that to the data
     learning_rate_factor: ClassVar[float] = 1.0  # on the rate that SFT would get
     epochs: ClassVar[tuple[int, int]] = (2, 4)  # the fewest and the most
+
+    @property
+    def learns_from(self) -> RecordKind:
+        return "answers"
+
+    @property
+    def rewards(self) -> Reward | None:
+        """What scores each answer that the model writes, in training and in evaluations."""
+        return None
+
+    def judge(self, group: Sequence[Rollout]) -> list[Rollout]:
+        """Give weights to the answers that the model has written to one prompt."""
+        return list(group)
 
     def prepare(self, examples: Sequence[Example], policy: Policy) -> dict[str, float]:
         """Compute what the loss needs to know of the entire step, before the step's first pack.

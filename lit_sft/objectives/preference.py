@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_sft.data.records.record import RecordKind
 from lit_sft.data.sample import Example
 from lit_sft.errors import UserError
 from lit_sft.metrics.names import PREFERENCE_SCORES
@@ -160,7 +159,7 @@ class PreferenceObjective(Objective):
 class PairwiseObjective(PreferenceObjective):
     """An objective on pairs. A subclass defines `reward` and `pair_loss`."""
 
-    learns_from: ClassVar[RecordKind] = "pairs"
+    learns_from = "pairs"
     monitor: ClassVar[str | None] = "val/reward-accuracy"
 
     @abstractmethod
@@ -179,7 +178,7 @@ class RatingObjective(PreferenceObjective):
     Of a pair or a ranking, the best answer is good and the others are bad.
     """
 
-    learns_from: ClassVar[RecordKind] = "ratings"
+    learns_from = "ratings"
     # The accuracy of single answers falls when all rewards drift, even if their order is right.
     monitor: ClassVar[str | None] = "val/loss"
 

@@ -16,7 +16,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from torch import Tensor, nn
-from torch.distributed import distributed_c10d
+from torch.distributed import ProcessGroup, distributed_c10d
 from torch.optim import Optimizer
 
 from lit_sft.data.batches.balance import DataShard
@@ -112,6 +112,11 @@ class Parallelism(ABC):
     def eval_shard(self) -> DataShard:
         """Which records this process gets for passes without gradients."""
         return self.dims.eval_shard(getattr(self.strategy, "global_rank", 0))
+
+    @property
+    def model_group(self) -> ProcessGroup | None:
+        """The processes that train on the same records as this one, if there are others."""
+        return None
 
     @property
     def generates_alone(self) -> bool:

@@ -30,6 +30,7 @@ PREFIX = "predict_"  # of each score in RESULTS
 _CONTENTS = (PREDICTIONS, PARTIAL, RESULTS)
 BY_NAME = "by_name"  # the key in RESULTS for the scores of each named source
 FORGETTING_DATA = "forgetting_data"  # and for the digest of the general records' tokens
+REWARD_USED = "reward"  # and for the definition of the reward, if the answers have one
 SOURCE_NAME = "source_name"  # the field for the `name` of a line's source, if that has one
 SCORES = "scores"  # the field for a line's own scores
 _LINE_SCORES = {"rouge-l", "loss", "tokens"}  # every scored line has at least these

@@ -150,14 +150,22 @@ def max_length(longest: int, context: int) -> Choice:
     return Choice(length, f"that holds the longest record, of {longest:,} tokens")
 
 
-def max_new_tokens(longest_answer: int, context: int, must_think: bool) -> Choice:
-    """`must_think` says that the model will reason first, though the answers at hand do not."""
+def max_new_tokens(
+    longest_answer: int, context: int, must_think: bool, is_unguided: bool = False
+) -> Choice:
+    """`must_think` says that the model will reason first, though the answers at hand do not.
+    `is_unguided` says that it will not be trained on answers like those."""
     tokens = max(_power_of_two(2 * longest_answer), _FEWEST_NEW_TOKENS)
     reason = f"at least twice the longest answer, of {longest_answer:,} tokens"
     if must_think and tokens < _NEW_TOKENS_TO_THINK:
         tokens, reason = _NEW_TOKENS_TO_THINK, "that leaves room for reasoning"
     elif not longest_answer:
         tokens, reason = TOKENS_WITHOUT_DATA, "the data has no answers to go by"
+    elif is_unguided and tokens < TOKENS_WITHOUT_DATA:
+        tokens, reason = (
+            TOKENS_WITHOUT_DATA,
+            "the model's own answers may be longer than the data's",
+        )
     return Choice(tokens, reason) if tokens < context else Choice(context, "the model's context")
 
 

@@ -2,25 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lit_sft.console import warn_once
+from lit_sft.data.batches.groups import GroupStepMaker
 from lit_sft.data.batches.loaders import Step
-from lit_sft.data.sample import Example
+from lit_sft.data.batches.packing import Pack
+from lit_sft.data.sample import Example, Sample
 from lit_sft.errors import require
+from lit_sft.metrics.names import DIVERGENCE
 from lit_sft.metrics.scoring import Scores
 from lit_sft.objectives.base import ScoreTensors
 from lit_sft.objectives.preference import PreferenceObjective
+from lit_sft.ops import cpu_matmul
+from lit_sft.parallel import collectives
 from lit_sft.parallel.base import WithPenalty, without_penalty
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
 from lit_sft.training.load_balancing import LoadBalancing
-from lit_sft.training.logprobs import LogprobRunner, ReferenceJournal
+from lit_sft.training.logprobs import LogprobRunner, ReferenceJournal, in_passes
 from lit_sft.training.memory_plan import MemoryPlan
+from lit_sft.training.rollouts import RolloutRunner, StepAnswers
+from lit_sft.training.teacher import Teacher
 
 
 class Criterion:
@@ -32,6 +41,10 @@ class Criterion:
         self.objective = job.objective
         self._job, self._learner, self._plan = job, learner, plan
         self._policy = LogprobRunner(job, learner, plan, journal)
+        self._rollouts = RolloutRunner(job, learner, plan)
+        device = learner.parallelism.device
+        self._teacher = Teacher(job.teacher, device, job.dtype) if job.teacher else None
+        self.step_answers: StepAnswers | None = None  # of the latest step, if it has any such
         self._has_prepared_run = False
         self._is_reference = False  # whether the weights that are evaluated are the reference's
         self._step_values: Scores = {}
@@ -39,7 +52,7 @@ class Criterion:
         self._count = 0  # the step's divisor
         self._balancing: LoadBalancing | None = None
         if job.trains and learner.lm.moe_blocks:
-            coefficient, device = float(job.settings.load_balancing), learner.parallelism.device
+            coefficient = float(job.settings.load_balancing)
             self._balancing = LoadBalancing(learner.lm, self.objective, coefficient, device)
 
     # Training
@@ -63,6 +76,7 @@ class Criterion:
 
     def prepare_step(self, step: Step) -> int:
         """Give the examples what the loss needs. Returns the step's divisor. It is a collective."""
+        answers = self._fill(step) if isinstance(self._plan.steps, GroupStepMaker) else None
         examples = step.examples
         if self.objective.uses_reference:
             self._policy.reference_logprobs([s for each in examples for s in each.sequences])
@@ -71,15 +85,36 @@ class Criterion:
         self._step_values = self.objective.prepare(examples, self._policy)
         for example in examples:
             example.step_values = self._step_values
-        self._count = self.objective.count(step.records, step.answer_tokens)
+        if answers:
+            self._step_values = self._step_values | answers.scores(bool(self.objective.rewards))
+        self._count = self.objective.count(step.records, (answers or step).answer_tokens)
         return self._count
+
+    def _fill(self, step: Step) -> StepAnswers:
+        """Give the step its packs. This changes it in place, because callbacks read it too."""
+        steps, parallelism = self._plan.steps, self._learner.parallelism
+        assert isinstance(steps, GroupStepMaker)
+        self.step_answers = answers = self._rollouts.for_step(step.number)
+        filled = steps.fill(step, answers.groups, self._plan.budget.limit, parallelism.train_shard)
+        vars(step).update(vars(filled.to(parallelism.device)))
+        return answers
+
+    def finish_step(self, step: Step) -> None:
+        """Lightning keeps a step until the next one is ready."""
+        for example in step.examples:
+            example.teacher = None
 
     @property
     def with_penalty(self) -> WithPenalty:
         return self._balancing.run if self._balancing else without_penalty
 
-    def begin_passes(self) -> None:
-        """A step that has run out of memory repeats its passes, which must not count twice."""
+    def begin_passes(self, packs: list[Pack]) -> None:
+        """A step that has run out of memory repeats its passes, which must not count twice. The
+        teacher's passes are among those that can be repeated. It is a collective."""
+        if self._teacher:
+            for pack in packs:
+                lacking = [example for example in pack.examples if example.teacher is None]
+                self._teacher.annotate(lacking, self._learner.parallelism.model_group)
         self._pack_scores = []
         if self._balancing:
             self._balancing.begin_passes()
@@ -148,6 +183,57 @@ class Criterion:
         logprobs = iter(self._policy.of_bundles([each.sequences for each in examples]))
         return [self._evaluate(each, [next(logprobs) for _ in each.sequences]) for each in examples]
 
+    def answer_scores(self, answers: Mapping[int, str]) -> dict[int, Scores]:
+        """The rewards of an evaluation's answers, or the divergence from the teacher, by each
+        record's index. Every rank passes all the answers. It is a collective."""
+        scores: dict[int, Scores] = {index: {} for index in sorted(answers)}
+        if self.objective.rewards and self._job.stage != "predict":
+            rewards = self._rollouts.reward(self._job.evaluated_split, sorted(answers.items()))
+            scores = dict(zip(scores, rewards, strict=True))
+        if self._teacher:
+            for index, divergence in self._divergences(list(scores)).items():
+                scores[index][DIVERGENCE] = divergence
+        return scores
+
+    @torch.inference_mode(False)  # what the ops cache here is used in training too
+    @torch.no_grad()
+    def _divergences(self, records: list[int]) -> dict[int, float]:
+        """The loss for each validation record, as a mean over its answer tokens. If a record has no
+        answer, the student writes one, always with the same seed."""
+        samples, parallelism = self._job.data.splits["val"], self._learner.parallelism
+        lengths = samples.column("answer_tokens")
+        unanswered = [index for index in records if not lengths[index]]
+        written = dict(zip(unanswered, self._rollouts.write("val", unanswered, 0, 1), strict=True))
+        own = [
+            (index, sequence)
+            for index in records[parallelism.eval_shard.rank :: parallelism.eval_shard.ranks]
+            for sequence in (
+                [written[index][0].sequence] if index in written else samples.sequences(index)
+            )
+            if sequence.answer_tokens
+        ]
+        losses = defaultdict(list)
+        for (index, _), by_token in zip(own, self._losses([s for _, s in own]), strict=True):
+            losses[index].append(by_token)
+        means = {index: float(torch.cat(each).double().mean()) for index, each in losses.items()}
+        return {k: v for each in parallelism.gather_by_data_rank(means) for k, v in each.items()}
+
+    def _losses(self, sequences: list[Sample]) -> list[Tensor]:
+        assert self._teacher is not None
+        lm, parallelism, plan = self._learner.lm, self._learner.parallelism, self._plan
+        passes = in_passes(
+            [[each] for each in sequences], min(plan.pass_tokens, plan.budget.tokens)
+        )
+        losses: list[Tensor] = []
+        with self._learner.evaluating(), cpu_matmul.at_full_speed(parallelism.device, lm.dtype):
+            # Under sharding, a rank that has no pass left runs a filler.
+            while collectives.any_rank(parallelism.strategy, bool(samples := next(passes, []))):
+                pack = replace(lm.pack(samples), examples=[Example([each]) for each in samples])
+                self._teacher.annotate(pack.examples)
+                by_token, _ = self.objective.compute_loss(lm.answers(pack.to(parallelism.device)))
+                losses += by_token.cpu().split(pack.answer_lengths)[: len(samples)]
+        return losses
+
     @torch.no_grad()
     def _evaluate(self, example: Example, logprobs: list[float]) -> Scores:
         objective = self.objective
@@ -160,12 +246,3 @@ class Criterion:
         losses, scores = objective.evaluate(torch.tensor(logprobs, dtype=torch.float64), [example])
         values = {name: float(value) for name, value in ({"loss": losses} | scores).items()}
         return {name: value for name, value in values.items() if not math.isnan(value)}
-
-
-def mean_scores(by_record: Iterable[Scores]) -> Scores:
-    """Each score's mean over the records that have it."""
-    values = defaultdict(list)
-    for scores in by_record:
-        for name, value in scores.items():
-            values[name].append(value)
-    return {name: math.fsum(own) / len(own) for name, own in values.items()}

@@ -203,7 +203,9 @@ class SFTDataModule(pl.LightningDataModule):
             kind: What the objective learns from.
         """
         stage, stored = TrainerFn(stage).value, stored or {}
-        call = stage, new_tokens, stage != "fit" and model_thinks, stored, kind, self._lengths()
+        if stage == "fit" and kind != "prompts":
+            model_thinks = None  # the model is about to learn that from the answers
+        call = stage, new_tokens, model_thinks, stored, kind, self._lengths()
         if self._latest and self._latest[0] == call:
             return self._latest[1]
 

@@ -21,12 +21,12 @@ from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.inference.request import Request, record_seed
 from lit_sft.inference.transcript import Transcript
 from lit_sft.metrics.names import of_source
-from lit_sft.metrics.scoring import Scorer, Scores
+from lit_sft.metrics.scoring import Scorer, Scores, mean_scores
 from lit_sft.models.pretrained.source import stop_tokens, vocabulary_size
 from lit_sft.parallel import collectives
 from lit_sft.parallel.message_queue import MessageQueue
 from lit_sft.training import forgetting
-from lit_sft.training.criterion import Criterion, mean_scores
+from lit_sft.training.criterion import Criterion
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
 from lit_sft.training.memory_plan import MemoryPlan
@@ -50,7 +50,7 @@ class Prediction:
         is_text: Whether the record is raw text, for which nothing is generated.
         is_cut_off: Whether max_new_tokens or the model's context ended the answer.
         scores: For preference data, the objective's loss and scores. The record's own answer is
-            then the chosen one.
+            then the chosen one. `Evaluator.finish` adds any reward, or the divergence.
     """
 
     index: int
@@ -118,8 +118,7 @@ class Evaluator:
         self._stop = stop_tokens(job.spec.source, job.data.format.eos_id)
         size = vocabulary_size(learner.lm.config)
         self._constrainer = Constrainer(job.data.format, size, self._stop)
-        if plan.budget.gathers_to_generate:
-            learner.parallelism.keep_gathered(learner.lm, True)
+        plan.keep_gathered(True)
         self.predictions: list[Prediction] = []  # this rank's, until `exchange` adds the others'
         self.has_exchanged = False
         # Of the records that are not finished
@@ -169,9 +168,13 @@ class Evaluator:
     def finish(self, metrics: MetricCollection) -> EvaluationResult:
         """The first process scores in input order, so the ranks' shares cannot change a score."""
         parallelism = self._learner.parallelism
-        if self._plan.budget.gathers_to_generate:
-            parallelism.keep_gathered(self._learner.lm, False)
         self._plan.capacity = self._engine.capacity
+        del self._engine  # whose cache is no longer needed
+        self._plan.keep_gathered(False)
+        # No journal holds these, so that a reward which was corrected applies to all answers.
+        added = self._criterion.answer_scores({p.index: p.text for p in self.predictions})
+        for prediction in self.predictions:
+            prediction.scores |= added[prediction.index]
 
         scorer = None
         scores: Scores = {}

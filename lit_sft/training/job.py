@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from lit_sft.data.batches.examples import Examples
+from lit_sft.data.batches.groups import Sampling
 from lit_sft.data.sources import GENERAL
 from lit_sft.errors import require
 from lit_sft.memory.estimate import ModelShape
@@ -29,6 +30,7 @@ from lit_sft.training.auto import Auto, Choice, Choices
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job_data import SPLITS, JobData
 from lit_sft.training.settings import ModelSettings
+from lit_sft.training.teacher import TeacherSource
 
 NO_LIMIT = -1  # on the epochs or the steps, as Lightning writes it
 
@@ -69,6 +71,21 @@ class Job:
     @property
     def objective(self) -> Objective:
         return self.settings.objective
+
+    @cached_property
+    def teacher(self) -> TeacherSource | None:
+        """Only `fit` uses it, so a run can be tested after its teacher is gone."""
+        if not (self.trains and self.objective.teacher):
+            return None
+        return TeacherSource.of(self.objective, self.spec.kernels)
+
+    @property
+    def sampling(self) -> Sampling:
+        objective, context = self.objective, self.data.context
+        if self.teacher:
+            context = min(context, self.teacher.context)
+        tokens = self.settings.generation.token_limit
+        return Sampling(objective.on_policy, objective.samples, tokens, context)
 
     @property
     def changes_weights(self) -> bool:
@@ -137,9 +154,13 @@ class Job:
     def changeable_settings(self) -> dict[str, Any]:
         """The others that decide the result. A resumed run may change them, and is told so."""
         assert self.training is not None
-        arguments = arguments_of(self.objective).items()
-        return {
-            **{f"{OBJECTIVE}.{name}": plain(value) for name, value in arguments},
+        arguments = arguments_of(self.objective)
+        if self.teacher:  # it may have moved, or have been trained further in the same place
+            arguments["teacher"] = f"the weights {self.teacher.fingerprint}"
+        settings = {f"{OBJECTIVE}.{name}": plain(value) for name, value in arguments.items()}
+        if self.objective.on_policy:
+            settings["model.generation.max_new_tokens"] = self.sampling.max_tokens
+        return settings | {
             "model.lora.dropout": self.settings.lora.dropout,
             "model.load_balancing": self.settings.load_balancing,
             "model.weight_decay": self.settings.weight_decay,
@@ -254,7 +275,10 @@ def _choose_for_generation(
     def rule() -> Choice:
         splits = data.splits.values() if stage == "fit" else [data.splits[SPLITS[stage]]]
         longest = max(int(split.column("longest_answer").max()) for split in splits)
-        return auto.max_new_tokens(longest, data.context, data.thinks and stage != "fit")
+        # Answers that are not learned say little of how long the model's own will be.
+        is_unguided = settings.objective.learns_from == "prompts"
+        must_think = data.thinks and (is_unguided or stage != "fit")
+        return auto.max_new_tokens(longest, data.context, must_think, is_unguided)
 
     key, generation = "model.generation.max_new_tokens", settings.generation
     tokens = choices.resolve(key, generation.max_new_tokens, rule)

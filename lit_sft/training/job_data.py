@@ -147,15 +147,15 @@ class SplitReader:
 
     def read(self, stage: str, sources: dict[str, Any], model_thinks: bool | None) -> JobData:
         """`sources` are those of the stage, by split. `model_thinks` says whether a tuned model
-        was trained for prompts that switch thinking on."""
+        was trained for prompts that switch thinking on. With None, the answers decide that."""
         settings, splits = self._settings, {}
         max_length = 0  # until the first split has been read
-        if "train" in sources:
+        if "train" in sources and settings.reader.kind != "prompts":
             to_train = partial(SplitBuilder.to_train, sources=sources["train"])
             splits["train"], max_length = self._read_and_choose_length(to_train)
             report("train", splits["train"], max_length)
-        thinks = self._thinks(splits.get("train"), None if stage == "fit" else model_thinks)
-        for name in sources.keys() - {"train", GENERAL}:
+        thinks = self._thinks(splits.get("train"), model_thinks)
+        for name in sorted(sources.keys() - {*splits, GENERAL}):  # train comes before val
             to_score = partial(
                 SplitBuilder.to_score, name=name, sources=sources[name], thinks=thinks
             )
@@ -244,7 +244,9 @@ class SplitReader:
             return False
         if self._settings.thinking != "auto":
             return self._settings.thinking
-        return self._most_answers_think(train) if model_thinks is None else model_thinks
+        if model_thinks is None and self._settings.reader.kind != "prompts":
+            return self._most_answers_think(train)
+        return bool(model_thinks)
 
     def _most_answers_think(self, train: Samples | None) -> bool:
         settings = self._settings

@@ -78,25 +78,13 @@ class LogprobRunner:
     @torch.inference_mode(False)  # what the ops cache here is used in training too
     def of_bundles(self, bundles: Sequence[Bundle]) -> list[float]:
         """The present weights' log-probability of each sequence's answer, in order."""
-        passes, logprobs = self._passes(bundles), []
+        passes, logprobs = in_passes(bundles, self._plan.pass_tokens), []
         with self._learner.evaluating():
             # Under sharding, a rank that has no pass left runs a dummy one.
             while self._engine.any_rank(bool(samples := next(passes, []))):
                 losses = self._engine.losses(samples)[: len(samples)]
                 logprobs += [-float(own.double().sum()) for own in losses]
         return logprobs
-
-    def _passes(self, bundles: Sequence[Bundle]) -> Iterator[list[Sample]]:
-        samples: list[Sample] = []
-        tokens = 0
-        for bundle in bundles:
-            size = len(bundle) * max(len(sample.ids) for sample in bundle)
-            if samples and tokens + size > self._plan.pass_tokens:
-                yield samples
-                samples, tokens = [], 0
-            samples += bundle
-            tokens += size
-        yield samples
 
     @cached_property
     def _engine(self) -> Engine:
@@ -169,6 +157,19 @@ class LogprobRunner:
             if self._job.trains and not self._learner.lm.finetuning.fits_in_memory:
                 reference.weights = None  # they would be a second model, and the run has them now
         return stored
+
+
+def in_passes(bundles: Sequence[Bundle], most_tokens: int) -> Iterator[list[Sample]]:
+    samples: list[Sample] = []
+    tokens = 0
+    for bundle in bundles:
+        size = len(bundle) * max(len(sample.ids) for sample in bundle)
+        if samples and tokens + size > most_tokens:
+            yield samples
+            samples, tokens = [], 0
+        samples += bundle
+        tokens += size
+    yield samples
 
 
 def _all_sequences(example: Example) -> list[Sample]:

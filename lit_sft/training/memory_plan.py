@@ -4,8 +4,9 @@ The size of a pack never changes the result, so a step that has run out of memor
 """
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,20 +15,32 @@ import torch
 from torch import Tensor, nn
 
 from lit_sft.console import log, warn_once
+from lit_sft.data.batches.groups import GroupStepMaker
 from lit_sft.data.batches.loaders import EvalBatches, Step, StepMaker, TrainSteps
-from lit_sft.data.batches.packing import Pack
+from lit_sft.data.batches.packing import FILLER, Pack
+from lit_sft.data.records.record import PREFERENCE_KINDS
+from lit_sft.data.sample import Example, TeacherOutput
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.lazy import in_fp32
 from lit_sft.memory import trial
-from lit_sft.memory.budget import Budget, BudgetPlanner, Workload, gather_cost, smallest
+from lit_sft.memory.budget import (
+    Budget,
+    BudgetPlanner,
+    TeacherLoad,
+    Workload,
+    gather_cost,
+    smallest,
+)
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.replica import Convert, Loss, MakeLoss
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models import build
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
+from lit_sft.models.nn.head import Answers
+from lit_sft.objectives import Objective
 from lit_sft.parallel import collectives
 from lit_sft.training import preflight
 from lit_sft.training.job import Job
@@ -43,7 +56,7 @@ class MemoryPlan:
     Args:
         job: Its records show how large a pack can get.
         learner: The plan sets how much its model recomputes.
-        make_loss: Gives the loss to trace. None means plain cross-entropy.
+        make_loss: Gives a user's loss to trace. With None, `stand_in_loss` decides.
     """
 
     def __init__(self, job: Job, learner: Learner, make_loss: MakeLoss | None = None) -> None:
@@ -51,6 +64,8 @@ class MemoryPlan:
         parallelism, device = learner.parallelism, learner.parallelism.device
         self.steps = step_maker(job, learner.shape, device) if job.trains else None
         workload = workload_of(job, self.steps)
+        if job.teacher:
+            workload = replace(workload, teacher=job.teacher.load_on(device, job.dtype))
         if job.training:
             size = parallelism.micro_batch_size(job.training)
             workload = replace(workload, micro_batch_size=size)
@@ -61,6 +76,7 @@ class MemoryPlan:
         replica = partial(
             build.build_model, job.spec, weights, job.dtype, trains=job.changes_weights
         )
+        make_loss = make_loss or stand_in_loss(job.objective, workload.teacher)
         tracer = Tracer(replica, device, make_loss, learner.lm.kernels.versions)
         self.planner = BudgetPlanner(
             learner.shape, tracer, parallelism.dims, workload, learner.free_bytes
@@ -126,6 +142,17 @@ class MemoryPlan:
         """The most tokens of a pass without gradients. With 0, each sequence has its own pass."""
         lm = self._learner.lm
         return self.capacity.pass_tokens if lm.can_be_padded or not lm.why_unpacked else 0
+
+    @contextmanager
+    def gathered_if_it_fits(self) -> Iterator[None]:
+        """For generating, where sharded weights would otherwise be gathered for each token."""
+        self.keep_gathered(True)
+        yield
+        self.keep_gathered(False)
+
+    def keep_gathered(self, keep: bool) -> None:
+        if self.budget.gathers_to_generate:
+            self._learner.parallelism.keep_gathered(self._learner.lm, keep)
 
     def make_engine(self, generation: Generation) -> Engine:
         lm, parallelism = self._learner.lm, self._learner.parallelism
@@ -205,7 +232,8 @@ class MemoryPlan:
         if smaller is None:
             return NeedsSmallerBudget(str(self._too_long(failed.longest)), {})
         # Even if all records are of the longest kind, this many have half the failed pack's tokens.
-        records = max(1, failed.tokens // 2 // self.planner.workload.longest)
+        workload = self.planner.workload
+        records = max(1, failed.tokens // 2 // max(workload.longest, workload.group_tokens))
         options: dict[str, Any] = {"data.micro_batch_size": records}
         if smaller.recompute != "none":
             options["model.recompute"] = smaller.recompute
@@ -225,6 +253,8 @@ class MemoryPlan:
         advice = f"By a trace of the model, {traced:,} tokens fit: pass --data.max_length {traced}"
         if not 0 < traced < length:  # the trace knows nothing of what else takes memory
             advice = f"Free the device of other programs, or try --data.max_length {shorter}"
+        if self._job.objective.on_policy:
+            advice = "Lower --model.generation.max_new_tokens, or --data.max_length for the prompts"
         return UserError(
             f"One {what} of {length:,} tokens does not fit in memory, even with model.recompute "
             f"{self.budget.recompute}. {advice}, in a new run. To keep the length, leave more room "
@@ -236,8 +266,12 @@ class MemoryPlan:
 def step_maker(job: Job, shape: ModelShape, device: torch.device) -> StepMaker:
     """It lets records share tokens only where that pays for this model on this device."""
     cost = gather_cost(shape, on_gpu=device.type == "cuda")
-    examples = None if job.objective.learns_from == "answers" else job.examples("train")
-    return job.data.step_maker(not shape.unpacked, cost, examples, shape.short_length)
+    examples = job.examples("train") if job.objective.learns_from in PREFERENCE_KINDS else None
+    steps = job.data.step_maker(not shape.unpacked, cost, examples, shape.short_length)
+    if not (job.objective.on_policy or job.teacher):
+        return steps
+    settings = {field.name: getattr(steps, field.name) for field in fields(steps)}
+    return GroupStepMaker(**settings, sampling=job.sampling)
 
 
 def workload_of(job: Job, steps: StepMaker | None) -> Workload:
@@ -250,8 +284,32 @@ def workload_of(job: Job, steps: StepMaker | None) -> Workload:
     if steps is None:
         return Workload([], 0, *settings)
     surveyed = Workload(steps.survey(), steps.longest, *settings)
-    share = steps.answer_share(surveyed.prefix)
-    return replace(surveyed, answer_share=share, sequence_answers=steps.mean_answer_tokens)
+    return replace(
+        surveyed,
+        answer_share=steps.answer_share(surveyed.prefix),
+        sequence_answers=steps.mean_answer_tokens,
+        group_tokens=steps.group_tokens,
+    )
+
+
+def stand_in_loss(objective: Objective, teacher: TeacherLoad | None) -> MakeLoss | None:
+    """The loss to trace for an objective that reads what a step leaves on its examples. Any other
+    objective takes the memory of plain cross-entropy."""
+    if not (teacher or objective.on_policy):
+        return None
+
+    def loss(lm: CausalLM, answers: Answers) -> Tensor:
+        examples = [Example([FILLER]) for _ in answers.lengths]
+        for example, rows in zip(examples, answers.lengths, strict=True) if teacher else ():
+            assert teacher is not None
+            hidden = answers.targets.new_zeros(rows, teacher.shape.hidden, dtype=lm.dtype)
+            example.teacher = TeacherOutput(
+                hidden, lambda x: x.new_zeros(len(x), teacher.vocabulary)
+            )
+        answers.examples = examples
+        return objective.compute_loss(answers)[0]
+
+    return lambda lm, *_: partial(loss, lm)
 
 
 def warn_if_untraceable(tracer: Tracer) -> None:

@@ -26,7 +26,7 @@ lit_sft/parallel/.
 import gc
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -45,11 +45,12 @@ from torchmetrics import MeanMetric
 from lit_sft.console import warn_once
 from lit_sft.data.batches.loaders import EvalBatch, Step
 from lit_sft.data.batches.packing import Pack
+from lit_sft.data.records.record import PREFERENCE_KINDS
 from lit_sft.errors import UserError, require
 from lit_sft.lazy import gather_all
 from lit_sft.memory.replica import MakeLoss
 from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
-from lit_sft.metrics.scoring import Scores
+from lit_sft.metrics.scoring import Scores, mean_scores
 from lit_sft.models.build import ModelSpec, build_model
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
@@ -66,9 +67,9 @@ from lit_sft.storage import adapter as adapter_files
 from lit_sft.storage.checkpoint import Checkpoint, CheckpointDict
 from lit_sft.storage.run.folder import Run, read_checkpoint
 from lit_sft.storage.run.settings import TrainingData
-from lit_sft.training import lightning_compat, optim, preflight, saving
+from lit_sft.training import lightning_compat, optim, preflight, quick_validation, saving
 from lit_sft.training.auto import Auto, Choices
-from lit_sft.training.criterion import Criterion, mean_scores
+from lit_sft.training.criterion import Criterion
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.evaluator import EvaluationResult, Evaluator, Journal, Prediction
 from lit_sft.training.job import Job, TrainerSettings, resolve_job
@@ -91,8 +92,8 @@ class SFTModule(LightningModule):
 
     Args:
         name_or_path: A model's folder or hub name.
-        objective: What to minimise: SFT, DPO, ORPO, SimPO, KTO, or a class of your own. By default
-            SFT. `--config dpo` and the like also set it.
+        objective: What to minimise: SFT, DPO, ORPO, SimPO, KTO, Distill, GRPO, or a class of your
+            own. By default SFT. `--config dpo` and the like also set it.
         adapter: A PEFT adapter to continue from, or to score.
         lora: The adapter to train.
         optimizer: AdamW, or plain SGD.
@@ -229,6 +230,7 @@ class SFTModule(LightningModule):
         """On one process of each machine: find mistakes, and only then download the weights."""
         job = self._job_from_trainer()
         preflight.check_tokenizer(job)
+        preflight.check_objective(job)
         preflight.check_no_other_trainable(self)
         preflight.try_metrics(self.metrics, job.data)
         if job.trains and not is_overridden("configure_optimizers", self, SFTModule):
@@ -245,6 +247,7 @@ class SFTModule(LightningModule):
         # A subclass may have replaced `prepare_data`. So these checks are made again, before a
         # callback writes to the run folder.
         preflight.check_tokenizer(self.job)
+        preflight.check_objective(self.job)
         preflight.check_checkpoint(self.job)
         if self._learner is None and self.tuned_weights:
             self.base.check_matches(self.tuned_weights)
@@ -304,10 +307,14 @@ class SFTModule(LightningModule):
         return job
 
     def loss_to_trace(self) -> MakeLoss | None:
-        """A user's loss on tokens, whose memory is traced before the first step. An objective on
-        preference data sees only sums of the cross-entropy."""
+        """A user's loss on SFT's data, whose memory is traced before the first step. Any other loss
+        reads examples, which a traced pack lacks."""
+        objective = self.objective
         is_ours = getattr(self.compute_loss, "__func__", None) is SFTModule.compute_loss
-        if (is_ours and type(self.objective) is SFT) or self.objective.learns_from != "answers":
+        reads_examples = (
+            objective.learns_from != "answers" or objective.on_policy or objective.teacher
+        )
+        if (is_ours and type(objective) is SFT) or reads_examples:
             return None
         shared = [self._trainer, self._job, self._training_job, self._learner, self._stored_weights]
         return lambda *replica: loss_of_copy(
@@ -339,18 +346,20 @@ class SFTModule(LightningModule):
         """One optimizer step. `step.packs` are this process's, and every process has as many."""
         learner, criterion = self.learner, self.criterion
 
-        # Give the records what the objective needs, such as the reference's log-probabilities.
+        # Give the records what the objective needs, such as sampled answers with their rewards, or
+        # the reference's log-probabilities.
         count = criterion.prepare_step(step)
 
         # Run each pack through `self.forward`, and then backward. If memory runs out, the plan
         # repeats that with smaller packs.
         def passes(packs: list[Pack]) -> Tensor:
-            criterion.begin_passes()
+            criterion.begin_passes(packs)
             return learner.compute_gradients(
                 packs, count, self, self.manual_backward, criterion.with_penalty
             )
 
         total_loss = self.memory_plan.run(step, passes)
+        criterion.finish_step(step)
 
         # Average the ranks' gradients, clip them, and step the optimizer.
         optimizer, clip = cast(Optimizer, self.optimizers()), self.trainer.gradient_clip_val
@@ -365,7 +374,7 @@ class SFTModule(LightningModule):
         losses = self.compute_loss(answers)
         count = self.objective.count(len(answers.examples), len(answers.targets))
         if losses.shape != (count,):
-            what = "answer tokens" if self.objective.learns_from == "answers" else "records"
+            what = "records" if self.objective.learns_from in PREFERENCE_KINDS else "answer tokens"
             raise UserError(
                 f"compute_loss returned the shape {list(losses.shape)} for {count} {what}. Return "
                 "one loss for each; the step takes their mean."
@@ -396,7 +405,7 @@ class SFTModule(LightningModule):
         self._log_step_number()
         if self.global_step % (getattr(self.trainer, "log_every_n_steps", 0) or 1) == 0:
             self._reset_recent()
-        return {"loss": loss, "recent_scores": recent} | asdict(stats)
+        return {"loss": loss, "scores": scores, "recent_scores": recent} | asdict(stats)
 
     def _reset_recent(self) -> None:
         self.train_loss.reset()
@@ -435,6 +444,12 @@ class SFTModule(LightningModule):
 
     def on_predict_epoch_end(self) -> None:
         self._score()  # Lightning allows no `self.log` here
+
+    def validate_quickly(self, on_batch: Callable[[EvalBatch], object] = lambda _: None) -> Scores:
+        """During `fit`, and unseen by callbacks. It is a collective."""
+        parts = self.job, self.learner, self.memory_plan, self.criterion, self.metrics
+        batches, count = lightning_compat.validation_batches(self.trainer)
+        return quick_validation.validate(*parts, batches, count, on_batch)
 
     def _score(self) -> dict[str, float]:
         evaluator = self.active_evaluator

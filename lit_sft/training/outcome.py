@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from lit_sft.console import log
+from lit_sft.metrics.names import REWARD
 from lit_sft.models.trained import FULL, LORA, Finetuning
 
 Verdict = Literal["helped", "helped a little", "learned nothing", "got worse"]
@@ -19,6 +20,7 @@ _LEAST_CHANGE = 0.01  # in nats, for losses that are close to 0
 _MEMORIZED = 0.25  # a training loss that falls by this share, while validation stays where it was
 _FIRST_STEPS = 5  # the loss can fall so quickly that later steps no longer show where it began
 _FEW_STEPS = 50
+_MOSTLY_IDLE = 0.8  # of the prompts
 _RATE_FACTOR = 5
 # Below these learning rates, more steps of SFT do little.
 _LOW_RATES = {LORA: 2e-4, FULL: 1e-5}
@@ -44,6 +46,7 @@ class History:
     finetuning: Finetuning
     limit: tuple[str, int]  # the option that has ended the run, and its value
     rate_factor: float = 1.0  # how the objective's usual learning rate compares with SFT's
+    goal: str = "loss"  # what the values are, if they are not the loss
 
     @property
     def low_rate(self) -> float:
@@ -60,14 +63,55 @@ def judge(history: History) -> Outcome | None:
     if best and last in validation and _has_relapsed(validation, best, last):
         return Outcome(
             "got worse",
-            f"Validation got worse after step {best}: its loss rose from {validation[best]:.4f} to "
-            f"{validation[last]:.4f}. Use that step's weights, with --ckpt_path best.",
+            f"Validation got worse after step {best}: its {history.goal} rose from "
+            f"{validation[best]:.4f} to {validation[last]:.4f}. Use that step's weights, with "
+            "--ckpt_path best.",
         )
     if 0 in validation and last in validation:
-        return _compare(history, "validation loss", validation[0], validation[last], noise=0)
+        name = f"validation {history.goal}"
+        return _compare(history, name, validation[0], validation[last], noise=0)
     if last < 2:
         return None
-    return _compare(history, "training loss", *_training_trend(history.training))
+    return _compare(history, f"training {history.goal}", *_training_trend(history.training))
+
+
+def judge_rewards(history: History, no_signal: Sequence[float]) -> Outcome | None:
+    """For a history of rewards, which have any scale and sign.
+
+    `no_signal` is each step's share of the prompts whose answers all had the same reward.
+    """
+    validation, best, last = history.validation, history.best_step, len(history.training)
+    if 0 in validation and last in validation:
+        name, before, after, noise = "validation", validation[0], validation[last], 0.0
+    elif last > 1:
+        name, (before, after, noise) = "training", _training_trend(history.training)
+    else:
+        return None
+    margin = max(_LEAST_GAIN * max(abs(before), abs(after)), noise)
+    relapse = _LEAST_RELAPSE * max(abs(before), abs(after))
+    change = f"from {before:.4f} to {after:.4f}"
+    if best and name == "validation" and validation[best] - max(before, after) > relapse:
+        return Outcome(
+            "got worse",
+            f"Validation got worse after step {best}: its reward fell from {validation[best]:.4f} "
+            f"to {after:.4f}. Use that step's weights, with --ckpt_path best.",
+        )
+    if after > before + margin:
+        return Outcome("helped", f"The run has helped: the {name} reward rose {change}.")
+    if after < before - margin:
+        return Outcome(
+            "got worse",
+            f"The run has made the model worse: the {name} reward fell {change}. Train again with "
+            f"--model.learning_rate {history.learning_rate / _RATE_FACTOR:.2g}.",
+        )
+    advice = _to_learn(replace(history, training=[-reward for reward in history.training]))
+    if (idle := float(np.mean(no_signal))) > _MOSTLY_IDLE:
+        advice = (
+            f"For {idle:.0%} of the prompts, all answers had the same reward, which teaches "
+            "nothing. If those were all wrong, give partial credit, or start from an SFT run."
+        )
+    message = f"The run has learned next to nothing: the {name} reward went {change}."
+    return Outcome("learned nothing", f"{message} {advice}")
 
 
 def _has_relapsed(validation: dict[int, float], best: int, last: int) -> bool:
@@ -119,9 +163,10 @@ def _to_learn(history: History) -> str:
         option, value = history.limit
         return f"Train for more steps, with --{option} {math.ceil(value * 2 * _FEW_STEPS / steps)}."
     start, end, noise = _training_trend(history.training) if steps > 1 else (0, 0, 0)
-    if end < start - max(_MEMORIZED * start, noise):
+    if end < start - max(_MEMORIZED * abs(start), noise):
         return (
-            "The training loss did fall, so what it has learned does not carry over. Train on "
+            f"The training {history.goal} did {'rise' if history.goal == REWARD else 'fall'}, so "
+            "what it has learned does not carry over. Train on "
             "more records like those of the validation data."
         )
     higher = max(_RATE_FACTOR * rate, history.low_rate)

@@ -2,12 +2,14 @@
 
 import shutil
 
+import numpy as np
 from lightning.pytorch import LightningModule
 from torchmetrics import MetricCollection
 
 from lit_sft.console import log, warn_once
+from lit_sft.data.records.columns import as_option
 from lit_sft.device_memory import total_memory
-from lit_sft.errors import require
+from lit_sft.errors import UserError, require
 from lit_sft.memory.budget import USABLE
 from lit_sft.memory.estimate import estimate
 from lit_sft.metrics.collection import is_built_in
@@ -39,6 +41,26 @@ def check_tokenizer(job: Job) -> None:
     )
 
 
+def check_objective(job: Job) -> None:
+    """Refuse a teacher or a reward that does not suit the model or the data."""
+    if job.teacher:
+        job.teacher.check(job.data, job.spec.source)
+    reward = job.objective.rewards
+    if reward is None or job.stage == "predict":
+        return
+    reward.load()
+    for split in {"train", job.evaluated_split} & job.data.splits.keys():
+        samples = job.data.splits[split]
+        lacking = np.flatnonzero(samples.column("answer_tokens") == 0)
+        if reward.needs_references and len(lacking):
+            raise UserError(
+                f"The reward compares each answer with its record's own, but {len(lacking):,} "
+                f"record(s) of data.{split} have none. The first is "
+                f"{samples.record(int(lacking[0])).location}. Add the field `output`, or map a "
+                f"column to it with {as_option({'output': 'COLUMN'})}."
+            )
+
+
 def check_model(job: Job, weights: TunedWeights | None, parallelism: Parallelism) -> None:
     """Check the settings on a model without weights, and only then download those."""
     trains = job.changes_weights
@@ -52,10 +74,14 @@ def check_model(job: Job, weights: TunedWeights | None, parallelism: Parallelism
         "--model.generation.num_beams 1, or use --config fsdp.",
     )
     needed = estimate(job.shape_of(lm), parallelism.dims).memory  # without any activations
+    if job.teacher:
+        needed += job.teacher.load_on(parallelism.device, job.dtype).shape.weight_bytes
     available = total_memory(parallelism.device, parallelism.processes_per_node)
     if needed > USABLE * available:
         warn_of_memory(needed, available)
     lm.loader.check_files()  # which downloads them
+    if job.teacher:
+        job.teacher.check_files()
     if weights:
         job.base.check_matches(weights)
 

@@ -1,7 +1,8 @@
 """Which learning rates `tune` tries, how far each goes, and which wins.
 
 A *trial* is the beginning of a real run, on that run's own schedule, so the winner need not start
-again. The trials go through two *rounds*, and after each they are judged by the validation loss.
+again. The trials go through two *rounds*, and after each they are judged by the validation loss,
+or by whichever other score is the objective's `goal`.
 
 Early on, a higher rate is ahead merely because it has moved further. So the first round only
 narrows the field, and the rate below its leader always goes on.
@@ -27,7 +28,7 @@ _FEWEST_STEPS = 10
 @dataclass
 class Trial:
     rate: float
-    losses: list[float] = field(default_factory=list)  # after each round that it has finished
+    losses: list[float] = field(default_factory=list)  # after each round; a reward is negated
     has_diverged: bool = False
 
 

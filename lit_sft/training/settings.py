@@ -88,10 +88,12 @@ class ModelSettings:
             "full, or leave model.freeze out.",
         )
         dropout = self.lora.dropout_rate
-        if dropout and self.objective.uses_reference:
+        objective = self.objective
+        if dropout and (objective.uses_reference or objective.on_policy):
+            other = "reference" if objective.uses_reference else "model that wrote the answers"
             warn_once(
-                f"model.lora.dropout is off under {type(self.objective).__name__}, since its noise "
-                "would count as a difference from the reference."
+                f"model.lora.dropout is off under {type(objective).__name__}, since its noise "
+                f"would count as a difference from the {other}."
             )
             dropout = 0.0
         return replace(self.lora, dropout=dropout)

@@ -19,6 +19,7 @@ from lit_sft.console import log, show_log
 from lit_sft.device_memory import NeedsSmallerBudget
 from lit_sft.errors import UserError, require
 from lit_sft.files import CannotWrite
+from lit_sft.metrics.rewards import RewardFailed
 from lit_sft.models.precision import dtype_for_model, dtype_of
 from lit_sft.models.trained import FULL
 from lit_sft.parallel.base import SFTStrategy
@@ -28,7 +29,12 @@ from lit_sft.training import lightning_compat, loggers, trainer_options
 from lit_sft.training.auto import Auto, Choices
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
-from lit_sft.training.callbacks.run_folder import RunFolder, how_to_go_on, how_to_retry
+from lit_sft.training.callbacks.run_folder import (
+    RunFolder,
+    how_to_go_on,
+    how_to_resume,
+    how_to_retry,
+)
 from lit_sft.training.callbacks.stopping import EndAllRanks
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job import NO_LIMIT
@@ -228,6 +234,11 @@ class Trainer(pl.Trainer):
             message = f"{error.reason} {how_to_retry(self, stage, error.options)}".strip()
             ending.announce(message)
             raise UserError(message) from error.__cause__
+        except RewardFailed as error:
+            if not (stage == "fit" and self.global_step):
+                raise
+            saved = f"Step {self.global_step} is saved. {how_to_resume(self)}"
+            raise RewardFailed(f"{error}\n{saved}") from error.__cause__
         except CannotWrite as error:
             if not (error.disk_is_full and stage == "fit" and self.run):
                 raise

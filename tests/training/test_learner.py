@@ -12,7 +12,7 @@ from lit_sft.metrics.collection import make_metrics
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.trained import Provenance
 from lit_sft.storage.adapter import read_adapter
-from lit_sft.training import validation_loss
+from lit_sft.training import quick_validation
 from lit_sft.training.criterion import Criterion
 from lit_sft.training.evaluator import Evaluator
 from lit_sft.training.job import TrainerSettings
@@ -115,8 +115,9 @@ def test_an_evaluator_scores_saves_and_resumes(python):
     loss = plain_loop.mean_loss(plain_loop.pretrained(python.name), samples).item()
     assert scores["loss"] == pytest.approx(loss, abs=1e-5)
     criterion = Criterion(job, learner, plan, None)
-    records = validation_loss.by_record(job, learner, plan, criterion, batches.without_prompts())
-    assert validation_loss.mean(records.values()) == {"loss": pytest.approx(loss, abs=1e-5)}
+    parts = job, learner, plan, criterion, make_metrics(None)
+    quick = quick_validation.validate(*parts, batches, len(batches))
+    assert quick == {"loss": pytest.approx(loss, abs=1e-5)}
 
     resumed = ListJournal(first.appended[:3])
     assert evaluate(resumed) == (texts, pytest.approx(scores))

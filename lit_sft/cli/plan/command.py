@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ from lit_sft.models.trained import LORA, finetuning_of
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.mesh.strategy import MeshStrategy
 from lit_sft.training import auto, memory_plan
+from lit_sft.training.teacher import TeacherSource
 
 # In TFLOPS and GB a second. The GPUs' are those of a server with PCIe and 100 Gbit Ethernet.
 _ASSUMED_SPEEDS = {
@@ -73,8 +74,12 @@ def plan(cli: CLI) -> None:
         return lm
 
     lm = build(module.quantization)
-    shape, loss = ModelShape.of(lm), module.loss_to_trace()
+    shape, objective = ModelShape.of(lm), module.objective
     workload, basis, chosen = _workload(cli, lm, here)
+    if objective.teacher:
+        teacher = TeacherSource.of(objective, module.kernels).load_on(here, dtype)
+        workload = replace(workload, teacher=teacher)
+    loss = module.loss_to_trace() or memory_plan.stand_in_loss(objective, workload.teacher)
     planners = []
     for kind in (None, "nf4") if finetuning_of(lm.tuning) == LORA else (None,):
         own = lm if kind == module.quantization else build(kind)
@@ -95,6 +100,8 @@ def plan(cli: CLI) -> None:
         "checkpoint": shape.trained * (12 if module.optimizer == "adamw" else 4),
         "strategies": {option.label: _row(option) for option in rows},
         "auto": chosen,
+        "untimed": ["sampling"] * bool(objective.on_policy)
+        + ["the teacher"] * bool(objective.teacher),
         "fastest": [
             {"name": o.label, "command": c} for o, c in zip(fastest, commands, strict=True)
         ],
@@ -174,7 +181,13 @@ def _workload(
         if length == "auto":
             length = min(auto.SHORTEST_MAX_LENGTH, context_length(lm.config))
         settings = data.micro_batch_size, module.recompute, module.generation
-        workload = Workload([SortedSequences.unshared(records, length)], length, length, *settings)
+        answers, longest = records, length
+        if module.objective.on_policy:
+            answers *= module.objective.samples
+            longest = min(length + module.generation.token_limit, context_length(lm.config))
+        workload = Workload(
+            [SortedSequences.unshared(answers, longest)], longest, length, *settings
+        )
         basis = f"steps of {records:,} records of {length:,} tokens (data.max_length)"
         return workload, f"{basis}, as the data was not read: {first_line(error)}", {}
 

@@ -4,7 +4,16 @@ from typing import Any
 
 from lit_sft.console import out, print_table
 
-_SIZES = ("weights", "gradients", "optimizer", "activations", "generation", "memory", "traffic")
+_SIZES = {  # each key of a row, and its column's title
+    "weights": "weights",
+    "teacher": "teacher",
+    "gradients": "grads",
+    "optimizer": "opt.",
+    "activations": "act.",
+    "generation": "gen.",
+    "memory": "total",
+    "traffic": "sent",
+}
 _TIMES = ("arithmetic", "waiting", "within_node", "between_nodes", "seconds")
 _DISK_SPEED = 1e9  # bytes a second
 _SLOW_SAVE = 10  # seconds
@@ -31,14 +40,16 @@ def show(report: dict[str, Any], basis: str) -> None:
 
 
 def _show_memory(report: dict[str, Any]) -> None:
+    has_teacher = any(row["teacher"] for row in report["strategies"].values())
+    sizes = {key: title for key, title in _SIZES.items() if has_teacher or key != "teacher"}
     rows = []
     for name, row in report["strategies"].items():
-        cells = (_three_digits(row[key] / 1e9) for key in _SIZES)
+        cells = (_three_digits(row[key] / 1e9) for key in sizes)
         rows.append([_with_ways(name, row), *cells, row["recompute"] if row["fits"] else "no fit"])
     print_table(
         f"GB on each of {report['devices']} device(s) of {report['device_memory'] / 1e9:.3g} GB, "
         "and sent in a step",
-        ["", "weights", "grads", "opt.", "act.", "gen.", "total", "sent", "recompute"],
+        ["", *sizes.values(), "recompute"],
         rows,
         dense=True,
     )
@@ -57,6 +68,8 @@ def _show_times(report: dict[str, Any]) -> None:
         for name, each in report["speeds"].items()
     ]
     out.print(f"These follow from {', '.join(speeds)}. `lit_sft doctor` measures the links.")
+    if report["untimed"]:
+        out.print(f"They leave out the time for {' and '.join(report['untimed'])}.")
     if (seconds := report["checkpoint"] / _DISK_SPEED) > _SLOW_SAVE:
         steps = seconds / fastest[report["best"]]["time"]["seconds"]
         out.print(

@@ -51,6 +51,7 @@ class PackLimit:
     records: int | None = None
     tokens: int | None = None
     sequences: int | None = None
+    group_tokens: int | None = None  # one record's sampled answers may exceed `tokens` up to this
 
 
 @dataclass(frozen=True)

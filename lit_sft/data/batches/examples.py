@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lit_sft.data.sample import IGNORE, Example, Sample
+from lit_sft.data.sample import Example, Sample
 from lit_sft.data.tokenize.cache import Samples
 
 
@@ -31,6 +31,6 @@ class Examples:
         return [s for s in self._samples.sequences(index) if len(s.ids) > s.prompt_length]
 
     def _joined(self, with_prompt: Sample, with_answer: Sample) -> Sample:
-        prompt = with_prompt.ids[: with_prompt.prompt_length]
+        prompt = with_prompt.prompt
         answer = with_answer.ids[with_answer.prompt_length :][: self._max_length - len(prompt)]
-        return Sample(prompt + answer, [IGNORE] * len(prompt) + answer, len(prompt))
+        return Sample.of_answer(prompt, answer)

@@ -35,10 +35,11 @@ class Step:
     attention_scores: int  # pairs of a query and a key, for one head of one layer
     # packs this rank's sequences again, under another limit
     repack: Callable[[PackLimit], list[Pack]]
+    number: int = 0  # how many steps come before it
 
     @property
     def examples(self) -> list[Example]:
-        """This rank's records of preference data. Repacking keeps these objects."""
+        """This rank's, if the objective needs them. Repacking keeps these objects."""
         return [example for pack in self.packs for example in pack.examples]
 
     def to(self, device: torch.device) -> "Step":
@@ -72,6 +73,11 @@ class StepMaker:
 
     def _example_tokens(self) -> np.ndarray:
         return self.samples.column("prompt_length") + self._answer_tokens
+
+    @property
+    def group_tokens(self) -> int:
+        """The most tokens that should be in one pack if memory allows, but need not be."""
+        return 0
 
     @property
     def mean_answer_tokens(self) -> float:
@@ -123,6 +129,7 @@ class StepMaker:
             computed_tokens=sum(map(sequences.tokens, groups)),
             attention_scores=sum(map(sequences.scores, groups)),
             repack=lambda limit: make_packs(balance_step(sequences, limit, DataShard(), local)[0]),
+            number=number,
         )
 
     def _packs(
@@ -142,12 +149,11 @@ class StepMaker:
         groups: list[Group],
     ) -> list[Pack]:
         """`examples` are by their position in `bundles`."""
-        packs = []
-        for group in groups:
-            own = [examples[at] for at in group]
-            samples = [sample for example in own for sample in example.sequences]
-            packs.append(replace(self._pack(number, samples, bundles.shares_tokens), examples=own))
-        return packs
+        return [self._pack_examples(number, [examples[at] for at in g], bundles) for g in groups]
+
+    def _pack_examples(self, number: int, own: list[Example], bundles: SortedSequences) -> Pack:
+        samples = [sample for example in own for sample in example.sequences]
+        return replace(self._pack(number, samples, bundles.shares_tokens), examples=own)
 
     def _pack(self, number: int, samples: list[Sample], shares: bool) -> Pack:
         inputs = [np.array(sample.inputs) for sample in samples]

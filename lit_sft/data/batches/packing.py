@@ -48,7 +48,7 @@ class Pack:
     answer_cells: Tensor  # [answer tokens], where each is predicted in the flattened `paths`
     prompt_lengths: list[int]
     answer_lengths: list[int]
-    examples: Sequence[Example] = ()  # for preference data, the records that the samples are of
+    examples: Sequence[Example] = ()  # what the samples are of, if the objective needs that
     is_long: Tensor | None = None  # [tokens], for a model that rotates long sequences differently
     split: TokenSplit | None = None  # set if this is one rank's `part` of a pack
 

@@ -15,7 +15,7 @@ from lit_sft.data.chat.replies import Context, Replies, Reply
 from lit_sft.data.chat.template import USE_OTHER_TEMPLATE, ChatTemplate, UnsupportedByTemplate
 from lit_sft.data.chat.tokens import BaichuanTokens, Retokenizer, Tokens
 from lit_sft.data.records.record import BadRecord, Message, Record, ToolCall, Tools
-from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
 
 _PROMPT_END = 16  # tokens; enough to see whether a prompt has opened a think block
@@ -74,7 +74,7 @@ class ChatFormat:
             if both[: len(prompt)] != prompt:  # a token spans the prompt's end and the reply
                 both = prompt + self.tokens.ids(reply_text)
             reply = [*both[len(prompt) :], end_id]
-            yield Sample(prompt + reply, [IGNORE] * len(prompt) + reply, len(prompt))
+            yield Sample.of_answer(prompt, reply)
 
     def read(
         self, ids: list[int], prompt: list[int], finished: bool = True, tools: Tools = ()

@@ -9,8 +9,10 @@ Role = Literal["system", "user", "assistant", "tool"]
 Tools = tuple[dict[str, Any], ...]  # tool definitions, in OpenAI's format
 
 # What an objective learns from: good answers; answers to one prompt that are ranked against each
-# other; or answers that are each rated as good or bad, which a pair's answers are too
-RecordKind = Literal["answers", "pairs", "ratings"]
+# other; answers that are each rated as good or bad, which a pair's answers are too; or prompts, to
+# which the model writes its own answers
+RecordKind = Literal["answers", "pairs", "ratings", "prompts"]
+PREFERENCE_KINDS = ("pairs", "ratings")
 
 NOT_TEXT = "this is image, audio or video data, and lit_sft learns from text only"
 

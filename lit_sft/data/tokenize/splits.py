@@ -10,7 +10,7 @@ import numpy as np
 from lit_sft.checksums import file_sha256
 from lit_sft.console import log
 from lit_sft.data.reader import Position, RecordReader
-from lit_sft.data.records.record import BadRecord, Record
+from lit_sft.data.records.record import PREFERENCE_KINDS, BadRecord, Record
 from lit_sft.data.sources import Source, copy_name, is_copy
 from lit_sft.data.tokenize.cache import Notes, Samples, cached
 from lit_sft.data.tokenize.encoder import Encode, Encoder
@@ -29,7 +29,7 @@ class SplitBuilder:
 
     @property
     def _compares(self) -> bool:
-        return self.reader.kind != "answers"
+        return self.reader.kind in PREFERENCE_KINDS
 
     def to_train(self, sources: Sequence[Source]) -> Samples:
         encode = self.encoder.to_compare if self._compares else self.encoder.to_train
@@ -62,7 +62,9 @@ class SplitBuilder:
     def _split(
         self, name: str, sources: Sequence[Source], encode: Encode, purpose: object
     ) -> Samples:
-        reader = replace(self.reader, needs_answer=name != "predict")
+        reader = replace(
+            self.reader, needs_answer=name != "predict" and self.reader.kind != "prompts"
+        )
         files = [file for source in sources for file in source.files]
 
         def produce(notes: Notes) -> Iterator[Row]:

@@ -136,6 +136,10 @@ class ContinuousEngine(Engine):
             room = min(room, _CHUNK_ON_GPU if self.device.type == "cuda" else _CHUNK_ON_CPU)
         chunks: list[Chunk] = []
         for request in requests:
+            if chunks and request not in self._sequences and chunks[-1].can_serve(request):
+                self._join(request)
+                chunks[-1].twins.append(request)
+                continue
             if room <= 0 or request.adapter != requests[0].adapter:
                 continue
             if request not in self._sequences:
@@ -170,14 +174,16 @@ class ContinuousEngine(Engine):
             self.cache.extend(chunk.sequence, chunk.sample.ids[chunk.start : chunk.end])
         score_given_tokens(Answers(packed, hidden[packed.answer_rows], self.lm.head), requests)
         # Only the last of the chunks can have been cut short, so the others' rows come first.
-        complete = [chunk.request for chunk in chunks if chunk.is_last]
+        last_chunks = enumerate(chunk for chunk in chunks if chunk.is_last)
+        complete = {r: row for row, chunk in last_chunks for r in (chunk.request, *chunk.twins)}
+        self.cache.fork({self._sequences[twin]: c.sequence for c in chunks for twin in c.twins})
         self._prefilled.update(complete)
         # A reference answer may make a short prompt long. That prompt is prefilled again, alone.
-        ready = {row: r for row, r in enumerate(complete) if self._has_right_rotation(r)}
-        for row, request in enumerate(complete):
-            request.was_scored_apart |= row not in ready
-        rows = torch.tensor(list(ready) or [0]).to(self.device, non_blocking=True)
-        self._next_tokens(hidden[packed.prompt_rows[rows]], list(ready.values()))
+        ready = {r: row for r, row in complete.items() if self._has_right_rotation(r)}
+        for request in complete:
+            request.was_scored_apart |= request not in ready
+        rows = torch.tensor(list(ready.values()) or [0]).to(self.device, non_blocking=True)
+        self._next_tokens(hidden[packed.prompt_rows[rows]], list(ready))
 
     def _decode(self, requests: list[Request]) -> None:
         if not requests:  # a sharded rank with no requests must still run the model

@@ -109,10 +109,29 @@ class KVCache:
         self._release(earlier)
         if extra:  # the sequence will write other tokens into this page, so it gets a copy
             self.reserve({sequence: length + extra})
-            for pair in self._layers.values():
-                for pool in pair:
-                    pool[sequence.pages[-1].index] = pool[closest.index]
+            self._copy_pages([(closest, sequence.pages[-1])])
             self._release([closest])
+
+    def fork(self, sources: Mapping[CachedSequence, CachedSequence]) -> None:
+        """Give each of these empty sequences all that its source has. They share the full pages."""
+        if not sources:
+            return
+        for sequence, source in sources.items():
+            sequence.tokens, sequence.states = list(source.tokens), dict(source.states)
+            sequence.pages = source.pages[: len(source.tokens) // PAGE]
+            for page in sequence.pages:
+                self._hold(page)
+        self.reserve({sequence: len(sequence.tokens) for sequence in sources})
+        unfinished = (sequence for sequence in sources if len(sequence.tokens) % PAGE)
+        self._copy_pages([(sources[each].pages[-1], each.pages[-1]) for each in unfinished])
+
+    def _copy_pages(self, pairs: Sequence[tuple[_Page, _Page]]) -> None:
+        """Each pair is a source and its target."""
+        indices = torch.tensor([[page.index for page in pair] for pair in pairs], dtype=torch.long)
+        sources, targets = indices.view(-1, 2).to(self._device, non_blocking=True).unbind(1)
+        for pools in self._layers.values():
+            for pool in pools:
+                pool[targets] = pool[sources]
 
     def reserve(self, lengths: Mapping[CachedSequence, int]) -> None:
         """Give each sequence pages for this many tokens."""

@@ -1,7 +1,7 @@
 """A prefill: one packed pass over prompts, or over chunks of them, that fills the KV cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -35,6 +35,18 @@ class Chunk:
     start: int
     end: int
     is_last: bool
+    # Other requests with the same prompt. They get its keys and its logits at no further cost.
+    twins: list[Request] = field(default_factory=list)
+
+    def can_serve(self, other: Request) -> bool:
+        """Whether a request that is yet to start could be among the `twins`."""
+        own = self.request
+        return (
+            self.is_last
+            and not (own.is_scored or other.is_scored)
+            and own.adapter == other.adapter
+            and own.sample == other.sample == Sample.of_prompt(own.prompt)
+        )
 
     @cached_property
     def sample(self) -> Sample:

@@ -91,7 +91,7 @@ class Responder(ABC):
 
     def _usage(self) -> Json:
         prompts = sum(request.sample.prompt_length for request in self._requests[:: self._body.n])
-        written = sum(len(request.tokens) + request.has_stop_token for request in self._requests)
+        written = sum(len(request.written) for request in self._requests)
         return {
             "prompt_tokens": prompts,
             "completion_tokens": written,

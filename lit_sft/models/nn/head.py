@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ _ROWS_PER_NORMALIZE = 8192
 _MIN_NORM = 1e-12  # as in F.normalize
 ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for `TokenRows`, within a module
 Cut = Callable[[Tensor], Tensor]  # takes this rank's shard of a tensor
+# Given some rows' logits and targets, returns each row's loss in fp32, and the gradient of that
+# loss with respect to the row's logits. It runs without autograd.
+TokenLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def uncut(tensor: Tensor) -> Tensor:
@@ -95,18 +99,22 @@ class Head(nn.Module):
     def chunk_rows(self) -> int:
         return max(self.chunk_size, _MIN_GPU_CHUNK) if self.kernels.on_gpu else self.chunk_size
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """With targets, returns each target's cross-entropy. Without, returns the logits before
-        `transform`, since transformers' models apply that themselves."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None = None, loss: TokenLoss | None = None
+    ) -> Tensor:
+        """With targets, returns each row's `loss`, which is by default the cross-entropy. Without,
+        returns the logits before `transform`, since transformers' models apply that themselves."""
         trained = self._trained_rows()
         if targets is None:
             return self.project(hidden, trained)
         if torch.is_grad_enabled():
-            return _Loss.apply(hidden, trained, targets, self)
-        chunks = zip(hidden.split(self.chunk_rows), targets.split(self.chunk_rows), strict=True)
-        return torch.cat(
-            [fused.token_losses(self.transform(self.project(h, trained)), t) for h, t in chunks]
-        )
+            return _Loss.apply(hidden, trained, targets, self, loss or self.kernels.cross_entropy)
+        losses = []
+        for rows, own in zip(*(x.split(self.chunk_rows) for x in (hidden, targets)), strict=True):
+            logits = self.transform(self.project(rows, trained))
+            losses.append(loss(logits, own)[0] if loss else fused.token_losses(logits, own))
+            del logits  # free them before the next chunk's are allocated
+        return torch.cat(losses)
 
     def _trained_rows(self) -> Tensor | None:
         """The rows that train (all, some or none), normalised and cast under autograd."""
@@ -179,7 +187,7 @@ class Answers:
     Attributes:
         targets: The id of each answer token.
         lengths: How many of the rows belong to each sequence, in order.
-        examples: For preference data, the records that those sequences are of.
+        examples: What those sequences are of, unless the objective reads them as SFT does.
     """
 
     def __init__(
@@ -199,14 +207,30 @@ class Answers:
         self._head = head
         self._split, self._all_gather = pack.split, all_gather
 
-    def cross_entropy(self) -> Tensor:
+    def cross_entropy(self, temperature: float = 1.0) -> Tensor:
         """One value for each row. The head works in chunks, so it never holds all the logits."""
         if self._head is None:
-            return fused.token_losses(self._output, self.targets)
-        targets = self.targets
+            logits = self._output if temperature == 1 else self._output.float() / temperature
+            return fused.token_losses(logits, self.targets)
+        if temperature == 1:
+            return self._in_head(self.targets, None)
+        return self._in_head(self.targets, partial(_tempered_cross_entropy, temperature))
+
+    def token_losses(self, loss: TokenLoss, targets: Tensor) -> Tensor:
+        """Any loss on the logits, computed in chunks. `targets` has whatever each row needs."""
+        if self._head is not None:
+            return self._in_head(targets, loss)
+        logits = self._output
+        with torch.no_grad():
+            losses, gradient = loss(logits, targets)
+        # The second term is 0, and gives autograd the gradient that `loss` has computed.
+        return losses + ((logits - logits.detach()) * gradient).sum(-1)
+
+    def _in_head(self, targets: Tensor, loss: TokenLoss | None) -> Tensor:
+        assert self._head is not None
         if split := self._split:
             targets = targets.index_select(0, split.answers.items[split.rank])
-        return self._of_all_ranks(self._head(self._output, targets))
+        return self._of_all_ranks(self._head(self._output, targets, loss))
 
     def logits(self) -> Tensor:
         """[rows, vocabulary] in fp32. They take much more memory than `cross_entropy` does."""
@@ -233,6 +257,13 @@ class Answers:
         return self._head.transform(self._head(output)).float()
 
 
+def _tempered_cross_entropy(
+    temperature: float, logits: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    losses, gradient = fused.fast_cross_entropy(fused.eager, logits.float() / temperature, targets)
+    return losses, gradient.div_(temperature).to(logits.dtype)
+
+
 class _Loss(torch.autograd.Function):
     """Computes the input's gradient while a chunk's logits exist, so no logit is computed twice.
 
@@ -242,9 +273,14 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, trained: Tensor | None, targets: Tensor, head: Head
+        ctx: Any,
+        hidden: Tensor,
+        trained: Tensor | None,
+        targets: Tensor,
+        head: Head,
+        loss: TokenLoss,
     ) -> Tensor:
-        losses = torch.empty_like(targets, dtype=torch.float32)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         trained_rows = 0 if trained is None else len(trained)
         aligned_rows = math.ceil(trained_rows / _ALIGNMENT) * _ALIGNMENT
@@ -254,7 +290,7 @@ class _Loss(torch.autograd.Function):
         for start in range(0, len(hidden), head.chunk_rows):
             chunk = slice(start, start + head.chunk_rows)
             logits = head.transform(head.project(hidden[chunk], trained))
-            losses[chunk], gradient = head.kernels.cross_entropy(logits, targets[chunk])
+            losses[chunk], gradient = loss(logits, targets[chunk])
             gradient = head.transform.back(gradient, logits)
             if ctx.needs_input_grad[0]:
                 hidden_gradient[chunk] = head.project_back(gradient, trained)
@@ -275,4 +311,4 @@ class _Loss(torch.autograd.Function):
             grad_hidden = (hidden_gradient * weights).to(hidden_gradient.dtype)
         if ctx.needs_input_grad[1]:
             grad_trained = (kept.T @ (features * weights).to(kept.dtype))[: ctx.trained_rows]
-        return grad_hidden, grad_trained, None, None
+        return grad_hidden, grad_trained, None, None, None

@@ -50,7 +50,7 @@ class _ReceiveResult(_Stub):
         super().__init__(lm, mesh)
         self.chunk_rows, self.transform = lm.head.chunk_rows, lm.head.transform  # for `Answers`
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, *_loss: Any) -> Tensor:
         if targets is None:
             return self.broadcast(hidden.new_empty(*hidden.shape[:-1], self.config.vocab_size))
         return self.broadcast(hidden.new_empty(len(targets), dtype=torch.float32))

@@ -107,6 +107,11 @@ class MeshStrategy(SFTStrategy, FSDPStrategy):
     def _mesh(self) -> Mesh:
         return Mesh(self.dims, self.device.type)
 
+    @property
+    def model_group(self) -> dist.ProcessGroup | None:
+        ranks = self._mesh.along("pipeline", "context", "tensor")
+        return ranks.get_group() if ranks else None
+
     def connect(self, model: pl.LightningModule) -> None:
         super().connect(model)
         if self.dims.stage:

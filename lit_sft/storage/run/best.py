@@ -14,7 +14,8 @@ from lit_sft.storage.run.folder import Run, step_file
 # Keys of a checkpoint's `callbacks`
 SCORES_KEY = "saver"  # the scores of each validated step
 LOSSES_KEY = "progress"  # the training loss of each step
-BASELINE_KEY = "baseline"  # the validation loss before training
+BASELINE_KEY = "baseline"  # the validation scores before training
+_IDENTIFYING = ("val/loss", "val/reward", "val/divergence")
 
 
 def read_validations(run: Run) -> tuple[int | None, dict[int, Scores]]:
@@ -75,7 +76,8 @@ def _holds(path: Path, step: int, scores: Scores, losses: list[float]) -> bool:
         if checkpoint.finetuning_of(content) == FULL:  # written before its step is validated
             return content["callbacks"][LOSSES_KEY]["losses"] == losses[:step]
         stored = content["callbacks"][SCORES_KEY]["scores"][step]
-        return stored.get("val/loss") == scores.get("val/loss")
+        # Records without answers give no loss.
+        return all(stored.get(name) == scores.get(name) for name in _IDENTIFYING)
     return False
 
 

@@ -148,6 +148,10 @@ def _self_contained(config: dict[str, Any], run: RunLayout) -> dict[str, Any]:
     for key in ("name_or_path", "adapter"):
         if model.get(key):
             model[key] = portable(model[key])
+    objective = model.get("objective")
+    arguments = (objective.get("init_args") or {}) if isinstance(objective, dict) else {}
+    if isinstance(arguments.get("teacher"), str):
+        arguments["teacher"] = portable(arguments["teacher"])
     if data.get("chat_template"):  # store the text, since the file may later change or move
         data["chat_template"] = inline_template_file(data["chat_template"])
     if (generation := model.get("generation") or {}).get("json_schema"):

@@ -38,6 +38,10 @@ class RunModel:
         owner = Run.holding(ckpt_path) if ckpt_path not in (None, "last", "best") else None
         run = owner if owner and not path else Run.find(path)
         log.info(f"Using the run {run.path}")
+        return cls.of(run, ckpt_path)
+
+    @classmethod
+    def of(cls, run: Run, ckpt_path: str | None = None) -> "RunModel":
         config = run.config()
         model, data = config["model"], config["data"]
         source = at_revision(model["name_or_path"], model["revision"])

@@ -1,30 +1,26 @@
 """The validation scores before the first step, against which a run is judged."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.data.batches.loaders import EvalBatch, EvalBatches
 from lit_sft.metrics.scoring import Scores
 from lit_sft.storage.run.best import BASELINE_KEY
-from lit_sft.training import validation_loss
 from lit_sft.training.callbacks.display import EvaluationProgress, log_line
 from lit_sft.training.lightning_compat import validation_batches
 from lit_sft.training.module import SFTModule
 
 
 class Baseline(Callback):
-    """It generates nothing, and runs outside Lightning's validation loop, so that early stopping
-    and the checkpoints never take the untrained model for a candidate."""
+    """It runs outside Lightning's validation loop, so that early stopping and the checkpoints never
+    take the untrained model for a candidate."""
 
     state_key = BASELINE_KEY
 
     def __init__(self) -> None:
-        self.scores: Scores = {}  # those that need no generating
+        self.scores: Scores = {}
         self.progress: EvaluationProgress | None = None  # while it runs
         self._records = ""  # identifies the records that the loss was computed on
         self._is_fitting = False
@@ -36,7 +32,7 @@ class Baseline(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._is_fitting:
             loss, self._records = state_dict["loss"], state_dict["records"]
-            self.scores = {} if loss is None else {"loss": loss} | state_dict.get("others", {})
+            self.scores = ({} if loss is None else {"loss": loss}) | state_dict.get("others", {})
 
     def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         self._is_fitting, self.progress = stage == "fit", None
@@ -51,21 +47,15 @@ class Baseline(Callback):
         """Unlike in `on_train_start`, the progress bar and the signal handlers are in place."""
         if trainer.global_step > 0 or not self._records:
             return
-        batches = self._counted(*validation_batches(trainer))
-        records = validation_loss.by_record(
-            module.job, module.learner, module.memory_plan, module.criterion, batches
+        batches, count = validation_batches(trainer)
+        self.progress = progress = EvaluationProgress("val", batches.records_in(count))
+        scores = module.validate_quickly(
+            lambda batch: progress.add(range(batches.records_in(batch.number + 1)))
         )
-        scores = validation_loss.scores(module.job, records)
-        if not math.isfinite(scores.get("loss", math.nan)):
+        self.progress, goal = None, module.job.objective.goal
+        if not math.isfinite(scores[goal]):
             return  # the first step will say what is wrong
         self.scores = scores
-        log_line(trainer, ["step 0", f"val loss {scores['loss']:.4f}"])
+        log_line(trainer, ["step 0", f"val {goal} {scores[goal]:.4f}"])
         for logger in trainer.loggers:
             logger.log_metrics({f"val/{name}": value for name, value in scores.items()}, 0)
-
-    def _counted(self, batches: EvalBatches, count: int) -> Iterator[EvalBatch]:
-        self.progress = progress = EvaluationProgress("val", batches.records_in(count))
-        for batch in islice(batches.without_prompts(), count):
-            yield batch
-            progress.add(range(batches.records_in(batch.number + 1)))
-        self.progress = None

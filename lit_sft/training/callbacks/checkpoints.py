@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lit_sft.console import log
 from lit_sft.errors import at_least, one_of, require
+from lit_sft.metrics.rewards import RewardFailed
 from lit_sft.parallel import collectives
 from lit_sft.storage import checkpoint
 from lit_sft.storage.run import best
@@ -42,8 +43,9 @@ class RunCheckpoint(Checkpoint):
         monitor: The logged value that decides best.ckpt at each validation. The lower val/loss
             breaks a tie. Under SFT, auto is val/loss if all of the validation data is raw text,
             val/macro-f1 for classification, val/rouge-l if any reference has Chinese, and
-            otherwise val/word-rouge-l. Under DPO and SimPO it is val/reward-accuracy, and under
-            ORPO and KTO val/loss. A named source's scores are val/NAME/loss and so on.
+            otherwise val/word-rouge-l. Under DPO and SimPO it is val/reward-accuracy, under
+            ORPO and KTO val/loss, under Distill val/divergence, and under GRPO val/reward. A named
+            source's scores are val/NAME/loss and so on.
         mode: Whether less or more is better. By default a metric's `higher_is_better`, or else
             less for a name with `loss` in it and more for the others.
         save_top_k: Keep the latest so many, and the best so many. -1 keeps all.
@@ -211,6 +213,14 @@ class RunCheckpoint(Checkpoint):
         if trainer.global_step not in self.scores and trainer.enable_validation:
             validate_now(trainer)  # the run has ended between two validations
         self.save_if_unsaved(trainer, module)
+
+    def on_exception(self, trainer: pl.Trainer, module: SFTModule, error: BaseException) -> None:
+        """A reward fails on all ranks at once, and between two updates. So no step need be lost."""
+        if not (isinstance(error, RewardFailed) and self._is_fitting):
+            return
+        resumed = module.job.checkpoint
+        if trainer.global_step > (resumed.step if resumed else 0):
+            self.save_if_unsaved(trainer, module)
 
     def _most_checkpoints(self, trainer: pl.Trainer) -> int:
         """How many steps have a checkpoint at the same time, counting one that is being written."""

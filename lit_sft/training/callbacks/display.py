@@ -14,6 +14,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
+from rich.text import Text
 
 from lit_sft.console import log, out, printable
 
@@ -51,6 +52,7 @@ class RecentStats:
     mfu: float | None
     memory_gb: float
     scores: dict[str, float] = field(default_factory=dict)  # the objective's main ones
+    answers: list[str] = field(default_factory=list)  # a line each, of the latest sampled ones
 
     def words(self, brief: bool = False) -> list[str]:
         speed = f"{self.tokens_per_second:,.0f} tokens/s"
@@ -150,6 +152,9 @@ class Display(ProgressBar):
             lines.append(_bar(run.step_text(), run.step, run.steps, run.outlook()))
         if stats:
             lines.append("  ".join([*stats.words(brief=True), *self._logged_for_bar]))
+            lines += (
+                Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in stats.answers
+            )
         if evaluation:
             done, total = len(evaluation.finished), evaluation.total
             lines.append(_bar(evaluation.count_text(), done, total, evaluation.outlook()))

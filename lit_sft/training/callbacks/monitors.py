@@ -3,15 +3,22 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
-import numpy as np
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
+from lit_sft.data.records.record import PREFERENCE_KINDS
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require, suggest
 from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.collection import is_built_in, is_minor
-from lit_sft.metrics.names import CUT_OFF, LOSSES, is_loss, without_source
+from lit_sft.metrics.names import (
+    CUT_OFF,
+    DIVERGENCE,
+    LOSSES,
+    SAMPLING_SCORES,
+    is_loss,
+    without_source,
+)
 from lit_sft.metrics.scoring import Scorer, Scores
 from lit_sft.metrics.text import main_rouge
 from lit_sft.objectives.config import make_objective
@@ -99,25 +106,36 @@ def check_against_data(
     if trial and list(trial.total) != _score_names(module):
         return  # a metric gives a dictionary, whose keys may depend on the records
     data = module.job.data
-    is_text = data.splits["val"].column("is_text")
+    is_text, has_answer = (data.splits["val"].column(n) > 0 for n in ("is_text", "answer_tokens"))
 
-    def logged_for(are_texts: np.ndarray) -> list[str]:
-        names = _BESIDE_METRICS if are_texts.all() else logged_names(module)
-        return [name for name in names if name != "val/perplexity" or are_texts.any()]
+    def logged_for(records: list[int]) -> list[str]:
+        if not has_answer[records].any():
+            others = [name for name in _BESIDE_METRICS if not name.startswith("val/")]
+            return [f"val/{CUT_OFF}", *_of_objective(module), *others]
+        names = logged_names(module)
+        if is_text[records].all():
+            names = [*_of_objective(module), *_BESIDE_METRICS]
+        return [name for name in names if name != "val/perplexity" or is_text[records].any()]
 
-    logged = logged_for(is_text)
+    logged = logged_for(list(range(len(is_text))))
     for source, indices in data.by_source_name("val", range(len(is_text))).items():
-        logged += _of_source(source, logged_for(is_text[indices]))
+        logged += _of_source(source, logged_for(indices))
     _check_monitors(trainer, monitor, logged)
 
 
 def logged_names(module: SFTModule) -> list[str]:
-    objective = make_objective(module.objective)
     validated = [*_score_names(module), CUT_OFF]
-    if objective.learns_from != "answers":
+    return [*(f"val/{name}" for name in validated), *_of_objective(module), *_BESIDE_METRICS]
+
+
+def _of_objective(module: SFTModule) -> list[str]:
+    objective = make_objective(module.objective)
+    rewards = objective.rewards.names if objective.rewards else []
+    trained = [*objective.scores, *rewards, *(SAMPLING_SCORES if objective.on_policy else ())]
+    validated = [*rewards, *[DIVERGENCE] * bool(objective.teacher)]
+    if objective.learns_from in PREFERENCE_KINDS:
         validated += objective.scores
-    trained = [f"train/{name}" for name in objective.scores]
-    return [*(f"val/{name}" for name in validated), *trained, *_BESIDE_METRICS]
+    return [*(f"val/{name}" for name in validated), *(f"train/{name}" for name in trained)]
 
 
 def _score_names(module: SFTModule) -> list[str]:

@@ -13,8 +13,10 @@ import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
+from lit_sft.console import log, printable
 from lit_sft.data.batches.loaders import Step
 from lit_sft.memory.estimate import ModelShape
+from lit_sft.metrics.names import NO_SIGNAL, REWARD
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn import moe
 from lit_sft.storage.run.best import LOSSES_KEY
@@ -26,9 +28,13 @@ from lit_sft.training.callbacks.display import (
     log_line,
 )
 from lit_sft.training.lightning_compat import TimeLimit, steps_between_validations
+from lit_sft.training.loggers import Sample
+from lit_sft.training.loggers.local import log_samples
 from lit_sft.training.module import SFTModule
 
 _SCORES_SHOWN = 1  # of the objective's, so that a line fits a terminal. Loggers get all.
+_PROMPTS_LOGGED = 3  # each with its best and its worst sampled answer
+_LONGEST_ANSWER = 100  # characters, in the display
 _TIMED_STEPS = 50  # the time left is estimated from the latest so many
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
@@ -64,6 +70,9 @@ class Progress(Callback):
     def __init__(self, time_limit: TimeLimit | None) -> None:
         self.time_limit = time_limit
         self.losses: list[float] = []
+        # For each step, if the objective has rewards: their mean, and the share of idle prompts
+        self.rewards: list[float] = []
+        self.no_signal: list[float] = []
         self.tokens = 0
         self.records = 0
         self.seconds = 0.0
@@ -76,7 +85,8 @@ class Progress(Callback):
         self._validation_seconds = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("losses", "tokens", "records", "seconds")}
+        keys = ("losses", "rewards", "no_signal", "tokens", "records", "seconds")
+        return {key: getattr(self, key) for key in keys}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._is_fitting:  # testing an older checkpoint must not undo the later steps
@@ -111,7 +121,11 @@ class Progress(Callback):
         self, trainer: pl.Trainer, module: SFTModule, outputs: dict[str, Any], step: Step, *_: Any
     ) -> None:
         self._count(module, step, outputs["mean_loss"])
-        self.stats = stats = self._recent_stats(module, outputs)
+        if REWARD in (scores := outputs["scores"]):
+            self.rewards.append(scores[REWARD])
+            self.no_signal.append(scores[NO_SIGNAL])
+        samples = _best_and_worst_answers(module)
+        self.stats = stats = self._recent_stats(module, outputs, samples)
         self.position = position = self._position(trainer)
         _log_speed(module, stats)
 
@@ -123,8 +137,11 @@ class Progress(Callback):
             entry = {name: float(v) for name, v in logged.items() if name.startswith("train/")}
             for logger in trainer.loggers:
                 logger.log_metrics(entry, trainer.global_step)
+        log_samples(trainer.loggers, "train", samples, trainer.global_step)
         if not has_visible_bar(trainer):
             log_line(trainer, [position.step_text(), *stats.words(), *position.outlook()])
+            for line in stats.answers:
+                log.info(line)
         elif isinstance(trainer.progress_bar_callback, Display):  # lines would break another bar
             log_line(trainer, [position.step_text(), *stats.words(brief=True)])
         self._recent.clear()
@@ -143,7 +160,11 @@ class Progress(Callback):
         self._recent["computed_tokens"] += step.computed_tokens
         self._recent["flops"] += step_flops(module.learner.shape, step)
 
-    def _recent_stats(self, module: SFTModule, outputs: dict[str, Any]) -> RecentStats:
+    def _recent_stats(
+        self, module: SFTModule, outputs: dict[str, Any], samples: list[Sample]
+    ) -> RecentStats:
+        # A run that samples has a loss that says little, so it shows all its scores.
+        shown = None if module.job.objective.on_policy else _SCORES_SHOWN
         recent, memory = self._recent, memory_gb(module.device)
         self.memory = max(self.memory, memory)
         return RecentStats(
@@ -153,7 +174,8 @@ class Progress(Callback):
             computed_tokens_per_second=recent["computed_tokens"] / recent["seconds"],
             mfu=recent["flops"] / recent["seconds"] / self._peak if self._peak else None,
             memory_gb=memory,
-            scores=dict(islice(outputs["recent_scores"].items(), _SCORES_SHOWN)),
+            scores=dict(islice(outputs["recent_scores"].items(), shown)),
+            answers=list(map(_as_line, samples[:2])),
         )
 
     def _position(self, trainer: pl.Trainer) -> Position:
@@ -166,6 +188,25 @@ class Progress(Callback):
         if self.time_limit:
             seconds = min(seconds, max(0, self.time_limit.time_remaining() or 0))
         return Position(step, steps, int(trainer.num_training_batches), seconds)
+
+
+def _best_and_worst_answers(module: SFTModule) -> list[Sample]:
+    """For a few of the latest step's prompts. Those whose answers differ in reward come first."""
+    answers, train = module.criterion.step_answers, module.job.data.splits["train"]
+    rollouts = answers.rollouts if answers else []
+    rollouts = sorted(rollouts, key=lambda pair: not any(answer.weight for answer in pair[1]))
+    samples = []
+    for index, group in rollouts[:_PROMPTS_LOGGED]:
+        best, *others = sorted(group, key=lambda answer: -answer.weight)
+        record, reference = train.record(index), train.reference(index)
+        samples += [Sample.of(record, reference, a.text, a.scores) for a in (best, *others[-1:])]
+    return samples
+
+
+def _as_line(sample: Sample) -> str:
+    reward = f"reward {sample.reward}: " if sample.reward else ""
+    more = "…" * (len(sample.prediction) > _LONGEST_ANSWER)
+    return printable(f"  {reward}{sample.prediction[:_LONGEST_ANSWER]!r}{more}")
 
 
 def _validations_left(trainer: pl.Trainer) -> float:

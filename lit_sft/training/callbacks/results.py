@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_sft import files
 from lit_sft.console import log, warn_once
-from lit_sft.data.records.record import Record
 from lit_sft.data.sources import GENERAL
 from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.collection import NAMES
-from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, LOSSES, without_source
+from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF, LOSSES, REWARD, without_source
 from lit_sft.metrics.scoring import DECIMALS, Scorer, Scores
 from lit_sft.models.trained import TunedWeights
 from lit_sft.objectives.config import as_config
@@ -33,13 +31,13 @@ from lit_sft.training.callbacks.run_folder import results_name, run_of
 from lit_sft.training.evaluator import Journal, Prediction, scores_of
 from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import number_of_batches
-from lit_sft.training.loggers import RunLogger, Sample
-from lit_sft.training.loggers.local import as_text
+from lit_sft.training.loggers import Sample
+from lit_sft.training.loggers.local import log_samples
 from lit_sft.training.module import SFTModule
 
 _IN_MEMORY = "memory"  # what results call weights that no file holds
 _MOST_SOURCES = 50  # a field `source` with more values than this does not name corpora
-_EXAMPLES, _LONGEST_INPUT = 5, 2000  # for the loggers: records, and characters
+_EXAMPLES = 5  # records, for the loggers
 _STEPS = ("validation_step", "test_step", "predict_step")
 
 
@@ -62,6 +60,7 @@ class ResultsWriter(Callback, Journal):
         job, split = module.job, module.job.evaluated_split
         self._trainer, self._split, self._samples = trainer, split, job.data.splits[split]
         self._source_names = job.data.names_of_records(split)
+        self._is_rejected = self._samples.column("is_rejected")
         self._predictions: dict[int, Prediction] = {}
         self._batches, self._seconds = 0, 0.0
         self._started = time.perf_counter()
@@ -219,6 +218,9 @@ class ResultsWriter(Callback, Journal):
             self.results["objective"] = objective
             stated = module.objective.scores.items()
             higher_is_better = higher_is_better | {n: v for n, v in stated if v is not None}
+        if (reward := module.job.objective.rewards) and module.job.stage != "predict":
+            self.results[results.REWARD_USED] = reward.as_config()
+            higher_is_better = higher_is_better | {REWARD: True}
         self.results |= {
             "trained_in_this_run": is_of_this_run,
             "metrics": self._spec["chosen_metrics"],
@@ -255,7 +257,7 @@ class ResultsWriter(Callback, Journal):
     def _line(self, p: Prediction) -> Line:
         fields = self._samples.record(p.index).fields
         # An answer that is rated as bad leaves no reference, and its `label` is that rating.
-        reference = p.reference if p.reference or p.scores else None
+        reference = p.reference if p.reference or self._is_rejected[p.index] else None
         name = self._source_names[p.index]
         return results.make_line(fields, p.text, reference, p.reasoning, p.is_cut_off, name)
 
@@ -279,16 +281,12 @@ class ResultsWriter(Callback, Journal):
         step, scores = trainer.global_step, module.evaluation_result.scores
         shown = [prediction for prediction in predictions if not prediction.is_text][:_EXAMPLES]
         samples = [
-            Sample(_last_question(self._samples.record(p.index)), p.reference, p.text)
-            for p in shown
+            Sample.of(self._samples.record(p.index), p.reference, p.text, p.scores) for p in shown
         ]
-        for logger in trainer.loggers:
-            if trainer.predicting:  # the module cannot log in this stage
+        if trainer.predicting:  # the module cannot log in this stage
+            for logger in trainer.loggers:
                 logger.log_metrics({f"predict/{name}": v for name, v in scores.items()}, step)
-            if samples and isinstance(logger, RunLogger):
-                logger.log_samples(self._split, samples, step)
-            elif samples and isinstance(logger, TensorBoardLogger):  # the user's own
-                logger.experiment.add_text(f"{self._split}/predictions", as_text(samples), step)
+        log_samples(trainer.loggers, self._split, samples, step)
         if module.job.trains:
             log_line(trainer, [f"step {step}", *_main_scores(scores, rouge_for(self._samples))])
 
@@ -310,11 +308,6 @@ class ResultsWriter(Callback, Journal):
                 f"{overlap:,} of the {records:,} records have an input that is also in the "
                 "training data, so the scores may be higher than on new data."
             )
-
-
-def _last_question(record: Record) -> str:
-    text = next((m.content for m in reversed(record.messages) if m.role == "user"), "")
-    return text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]}…"
 
 
 def _rounded(scores: Scores) -> Scores:
@@ -360,10 +353,11 @@ def _run_that_holds(path: str | None) -> Run | None:
 
 def _main_scores(scores: Scores, rouge: str) -> list[str]:
     """The loss, the ROUGE-L that is named `rouge`, and the objective's and the user's scores."""
-    words = [f"val loss {scores['loss']:.4f}"]
+    words = [f"loss {scores['loss']:.4f}"] if "loss" in scores else []
     if rouge in scores:
         words.append(f"{rouge} {scores[rouge]:.2f}")
     if "perplexity" in scores:
         words.append(f"perplexity {scores['perplexity']:.2f}")
     added = [name for name in scores if name not in LOSSES and without_source(name) not in NAMES]
-    return [*words, *(f"{name} {scores[name]:.4g}" for name in added)]
+    first, *others = [*words, *(f"{name} {scores[name]:.4g}" for name in added)]
+    return [f"val {first}", *others]

@@ -9,7 +9,7 @@ from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
 from lit_sft import files
-from lit_sft.metrics.names import ALSO_IN_TRAIN
+from lit_sft.metrics.names import ALSO_IN_TRAIN, REWARD
 from lit_sft.storage.results import finite
 from lit_sft.training.callbacks.baseline import Baseline
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
@@ -17,7 +17,7 @@ from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.results import describe_provenance, describe_weights
 from lit_sft.training.callbacks.run_folder import run_folder_of, run_of
 from lit_sft.training.module import SFTModule
-from lit_sft.training.outcome import History, Outcome, judge
+from lit_sft.training.outcome import History, Outcome, judge, judge_rewards
 
 PLOT = "training_loss.png"
 
@@ -47,11 +47,13 @@ class Summary(Callback):
             "train_tokens_per_second": round(progress.tokens / progress.seconds, 1),
             "memory_gb": round(progress.memory, 2),
         }
-        validation = {step: own["val/loss"] for step, own in scores.items()}
+        goal = module.job.objective.goal
+        validation = {step: own[f"val/{goal}"] for step, own in scores.items()}
+        training = progress.rewards if goal == REWARD else losses
         for name, value in self.baseline.scores.items():
             results[key_before(f"val/{name}")] = value
         if self.baseline.scores:
-            validation[0] = self.baseline.scores["loss"]
+            validation[0] = self.baseline.scores[goal]
         if ranking := checkpoints.ranking():
             results["monitor"] = checkpoints.monitor
             results["best_step"] = ranking[0]
@@ -62,7 +64,7 @@ class Summary(Callback):
             results[f"val_{ALSO_IN_TRAIN}"] = _count_overlap(trainer, module)
         if progress.time_limit and progress.time_limit.has_cut_short(trainer):
             results["stopped_by"] = "trainer.max_time"
-        elif outcome := self._judge(trainer, module, validation):
+        elif outcome := self._judge(trainer, module, training, validation):
             results["outcome"] = asdict(outcome)
             if not run_folder_of(trainer).command_line:  # which prints it below its tables
                 outcome.log()
@@ -70,11 +72,15 @@ class Summary(Callback):
         # From the file, since the module's own copy may be spread over the processes.
         weights = describe_weights(run.read_weights_dir(module.base.source))
         results["provenance"] = describe_provenance(module.job, weights, "train")
-        files.write(run.path / PLOT, _plot(losses, validation))
+        files.write(run.path / PLOT, _plot(training, validation, goal))
         files.write_json(run.results_file, results)
 
     def _judge(
-        self, trainer: pl.Trainer, module: SFTModule, validation: dict[int, float]
+        self,
+        trainer: pl.Trainer,
+        module: SFTModule,
+        training: list[float],
+        validation: dict[int, float],
     ) -> Outcome | None:
         folder, job = run_folder_of(trainer), module.job
         if folder.options.get("fast_dev_run"):  # such a run is not meant to learn
@@ -84,10 +90,9 @@ class Summary(Callback):
             limit = ("trainer.max_steps", trainer.max_steps)
         best = next(iter(self.checkpoints.ranking()), None) if folder.saves_checkpoints else None
         rate, finetuning = float(job.settings.learning_rate), job.spec.method.finetuning
-        factor = job.objective.learning_rate_factor
-        return judge(
-            History(self.progress.losses, validation, best, rate, finetuning, limit, factor)
-        )
+        factor, goal = job.objective.learning_rate_factor, job.objective.goal
+        history = History(training, validation, best, rate, finetuning, limit, factor, goal)
+        return judge_rewards(history, self.progress.no_signal) if goal == REWARD else judge(history)
 
 
 def _count_overlap(trainer: pl.Trainer, module: SFTModule) -> int | None:
@@ -97,7 +102,7 @@ def _count_overlap(trainer: pl.Trainer, module: SFTModule) -> int | None:
     return None if found is None else int(found.sum())
 
 
-def _plot(losses: list[float], validation: dict[int, float]) -> bytes:
+def _plot(losses: list[float], validation: dict[int, float], name: str = "loss") -> bytes:
     from matplotlib.figure import Figure  # imported late, as it takes a third of a second
 
     figure = Figure(figsize=(7, 4))
@@ -110,7 +115,7 @@ def _plot(losses: list[float], validation: dict[int, float]) -> bytes:
     axes.plot(steps[width - 1 :], smooth, color="C0", label=f"mean of {width}")
     if validation:
         axes.plot(*zip(*sorted(validation.items()), strict=True), "C1o-", label="validation")
-    axes.set(xlabel="optimizer step", ylabel="loss")
+    axes.set(xlabel="optimizer step", ylabel=name)
     axes.locator_params("x", integer=True)
     axes.legend()
     buffer = io.BytesIO()

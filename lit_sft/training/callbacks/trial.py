@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.training import validation_loss
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
 from lit_sft.training.callbacks.display import log_line
-from lit_sft.training.lightning_compat import find_callback, validation_batches
+from lit_sft.training.lightning_compat import find_callback
 from lit_sft.training.module import SFTModule
 from lit_sft.training.optim import Diverged
 
@@ -21,7 +19,7 @@ class Paused(Exception):
 
 
 class PauseTrial(Callback):
-    """Once `step` steps are taken: give the validation loss to `record`, save, and pause."""
+    """Once `step` steps are taken: give the objective's goal to `record`, save, and pause."""
 
     def __init__(self, step: int, record: Callable[[float], None]) -> None:
         self._step, self._record = step, record
@@ -29,16 +27,12 @@ class PauseTrial(Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, module: SFTModule, *_: Any) -> None:
         if trainer.global_step < self._step:
             return
-        loader, count = validation_batches(trainer)
-        batches = islice(loader.without_prompts(), count)
-        records = validation_loss.by_record(
-            module.job, module.learner, module.memory_plan, module.criterion, batches
-        ).values()
-        loss = validation_loss.mean(records)["loss"]
-        if not math.isfinite(loss):
-            raise Diverged(f"The validation loss is {loss} at step {self._step}.")
-        log_line(trainer, [f"step {self._step}", f"val loss {loss:.4f}"])
-        self._record(loss)
+        goal = module.job.objective.goal
+        score = module.validate_quickly()[goal]
+        if not math.isfinite(score):
+            raise Diverged(f"The validation {goal} is {score} at step {self._step}.")
+        log_line(trainer, [f"step {self._step}", f"val {goal} {score:.4f}"])
+        self._record(score)
         checkpoints = find_callback(trainer, RunCheckpoint)
         assert checkpoints is not None
         checkpoints.save_if_unsaved(trainer, module)

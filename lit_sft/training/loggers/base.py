@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lit_sft.data.records.record import Record
+from lit_sft.metrics.names import REWARD, is_reward
 from lit_sft.storage.run.config_file import as_typed, flatten
 from lit_sft.storage.run.folder import Run
+
+_LONGEST_INPUT = 2000  # characters
 
 Settings = dict[str, str | float]  # by dotted key
 
@@ -18,9 +22,21 @@ class Sample(NamedTuple):
     input: str
     reference: str
     prediction: str
+    reward: str = ""  # with its parts, if the objective has one
+
+    @classmethod
+    def of(
+        cls, record: Record, reference: str, prediction: str, scores: Mapping[str, float]
+    ) -> "Sample":
+        question = next((m.content for m in reversed(record.messages) if m.role == "user"), "")
+        if len(question) > _LONGEST_INPUT:
+            question = f"{question[:_LONGEST_INPUT]}…"
+        parts = [f"{name} {value:.4g}" for name, value in scores.items() if is_reward(name)]
+        return cls(question, reference, prediction, ", ".join(parts).removeprefix(f"{REWARD} "))
 
     def __str__(self) -> str:
-        return "\n".join(f"{name + ':':12}{text}" for name, text in self._asdict().items())
+        shown = {name: text for name, text in self._asdict().items() if text or name != "reward"}
+        return "\n".join(f"{name + ':':12}{text}" for name, text in shown.items())
 
 
 @dataclass(frozen=True)

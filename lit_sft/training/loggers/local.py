@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
@@ -47,10 +47,19 @@ class TensorBoard(RunLogger, TensorBoardLogger):
         TensorBoardLogger.log_metrics(self, metrics, step)
 
     def write_samples(self, tag: str, samples: list[Sample], step: int) -> None:
-        self.experiment.add_text(tag, as_text(samples), step)
+        self.experiment.add_text(tag, _as_text(samples), step)
 
 
-def as_text(samples: list[Sample]) -> str:
+def log_samples(loggers: Iterable[Logger], split: str, samples: list[Sample], step: int) -> None:
+    """To the run's loggers, and to a TensorBoard logger of the user's own."""
+    for logger in loggers if samples else ():
+        if isinstance(logger, RunLogger):
+            logger.log_samples(split, samples, step)
+        elif isinstance(logger, TensorBoardLogger):
+            logger.experiment.add_text(f"{split}/predictions", _as_text(samples), step)
+
+
+def _as_text(samples: list[Sample]) -> str:
     """For TensorBoard, which reads text as Markdown."""
     return as_code("\n\n".join(map(str, samples)))
 

@@ -1,14 +1,22 @@
-"""The validation scores that need no generating: before a run's first step, and for `tune`."""
+"""Validating outside Lightning's loop: before a run's first step, and for `tune`.
+
+If the objective's `goal` is the loss, nothing is generated, and only the losses are reported.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
-from lit_sft.data.batches.loaders import EvalBatch
+import torch
+from torchmetrics import MetricCollection
+
+from lit_sft.data.batches.loaders import EvalBatch, EvalBatches
 from lit_sft.data.sample import IGNORE
 from lit_sft.metrics.names import of_source
-from lit_sft.metrics.scoring import Scores
-from lit_sft.training.criterion import Criterion, mean_scores
+from lit_sft.metrics.scoring import Scores, mean_scores
+from lit_sft.training.criterion import Criterion
+from lit_sft.training.evaluator import Evaluator
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
 from lit_sft.training.memory_plan import MemoryPlan
@@ -23,7 +31,36 @@ class RecordLoss:
     scores: Scores = field(default_factory=dict)  # of an objective on preference data
 
 
-def by_record(
+@torch.no_grad()
+def validate(
+    job: Job,
+    learner: Learner,
+    plan: MemoryPlan,
+    criterion: Criterion,
+    metrics: MetricCollection,
+    batches: EvalBatches,
+    count: int,
+    on_batch: Callable[[EvalBatch], object] = lambda _: None,
+) -> Scores:
+    """The scores of the first `count` batches. `on_batch` follows each. It is a collective."""
+
+    def taken(batches: EvalBatches) -> Iterator[EvalBatch]:
+        for batch in islice(batches, count):
+            yield batch
+            on_batch(batch)
+
+    if job.objective.goal == "loss":
+        return _means(
+            job, _by_record(job, learner, plan, criterion, taken(batches.without_prompts()))
+        )
+    with learner.evaluating():
+        evaluator = Evaluator(job, learner, plan, criterion, count)
+        for batch in taken(batches):
+            evaluator.step(batch)
+        return evaluator.finish(metrics).scores
+
+
+def _by_record(
     job: Job, learner: Learner, plan: MemoryPlan, criterion: Criterion, batches: Iterable[EvalBatch]
 ) -> dict[int, RecordLoss]:
     """For batches without prompts, by each record's index. It is a collective."""
@@ -58,15 +95,15 @@ def _cross_entropies(
     return dict(records)
 
 
-def mean(records: Iterable[RecordLoss]) -> Scores:
+def _mean(records: Iterable[RecordLoss]) -> Scores:
     records = list(records)
     loss = sum(record.total for record in records) / sum(record.weight for record in records)
     return {"loss": loss} | mean_scores(record.scores for record in records)
 
 
-def scores(job: Job, records: dict[int, RecordLoss]) -> Scores:
+def _means(job: Job, records: dict[int, RecordLoss]) -> Scores:
     """The means over all records, and over those of each named source."""
-    means = mean(records.values())
+    means = _mean(records.values())
     for name, indices in job.data.by_source_name("val", records).items():
-        means |= of_source(name, mean(records[index] for index in indices))
+        means |= of_source(name, _mean(records[index] for index in indices))
     return means
