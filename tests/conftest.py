@@ -104,12 +104,15 @@ def real_tokenizer_models(reference, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Tiny models with tokenizers, by name: 7b, 13b, llama, tied (a Llama) and qwen3."""
+    """Tiny models with tokenizers, by name: 7b, 13b, llama, tied (a Llama) and qwen3. `brief` is a Llama
+    whose sampled answers often end after a few tokens, and `teacher` a wider model for it."""
     folder = tmp_path_factory.mktemp("models")
     return {
         "7b": tiny.baichuan("7b", folder / "7b"),
         "13b": tiny.baichuan("13b", folder / "13b"),
         "llama": tiny.other("llama", folder / "llama"),
+        "brief": tiny.other("llama", folder / "brief", eos_token_id=list(range(1, 60))),
+        "teacher": tiny.other("qwen3", folder / "teacher", hidden_size=48),
         "tied": tiny.other("llama", folder / "tied", tie_word_embeddings=True),
         "qwen3": tiny.other(
             "qwen3",

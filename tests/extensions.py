@@ -16,6 +16,15 @@ from lit_sft.parallel import DDP
 GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
+def letters(prediction, record):
+    """A reward that differs between most answers."""
+    return sum(map(str.isalpha, prediction)) / len(record["input"])
+
+
+def fails_at_noon(prediction, record):
+    return 1 / ("noon" not in record["input"])
+
+
 class Smoothed(SFTModule):
     """Its loss uses both the logits and the chunked cross-entropy."""
 

@@ -13,6 +13,7 @@ from lit_sft.data.batches.packing import pack
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import delta_rule, flash
+from lit_sft.storage import checkpoint
 from lit_sft.storage.adapter import read_adapter
 from lit_sft.storage.run.folder import Run
 from scripts.benchmark.workloads import random_model
@@ -162,6 +163,39 @@ def test_preferences_learn_what_they_do_on_a_cpu(on_gpu, cli, job, preferences, 
     on_gpu(*fit, "--run=half")
     losses = [cli.json(f"{run}/train_results.json")["train_loss"] for run in ("cpu", "half")]
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+def test_distillation_learns_what_it_does_on_a_cpu(on_gpu, cli, job, models):
+    teacher = f"--model.objective.teacher={models['teacher']}"
+    fit = ("fit", "--config=distill", teacher, "--model.objective.beta=0.5", *job("brief"), *SGD)
+    cli(*fit, "--run=cpu")
+    on_gpu(*fit, "--run=gpu", "--trainer.precision=32-true")
+    assert tiny.distance(cli.adapter("cpu"), cli.adapter("gpu")) < 1e-4
+    on_gpu(*fit, "--run=half")
+    losses = [cli.json(f"{run}/train_results.json")["train_loss"] for run in ("cpu", "half")]
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+@pytest.mark.parametrize("options", [[], ["--config=full", "--trainer.precision=16-mixed"]])
+def test_a_student_learns_from_its_own_answers_and_a_quantised_teacher(
+    on_gpu, cli, job, models, options
+):
+    teacher = (f"--model.objective.teacher={models['teacher']}", "--model.objective.on_policy=1")
+    quantised = "--model.objective.teacher_quantization=nf4"
+    on_gpu("fit", "--config=distill", *teacher, quantised, *job("brief"), *options, "--run=run")
+    results = cli.json("run/train_results.json")
+    assert results["val/divergence"] < results["val_divergence_before"]
+
+
+@pytest.mark.parametrize("options", [[], ["--config=full", "--model.learning_rate=0.003"]])
+def test_grpo_raises_a_reward(on_gpu, cli, job, options):
+    """A GPU draws other random numbers than a CPU, so the two runs cannot be compared."""
+    reward = ("--model.objective.reward=tests.extensions.letters", "--model.learning_rate=0.01")
+    longer = ("--model.generation.max_new_tokens=24", "--trainer.max_epochs=8")
+    sizes = ("--data.micro_batch_size=auto", "--run=run")
+    on_gpu("fit", "--config=grpo", *job("brief"), *reward, *longer, *sizes, *options)
+    rewards = checkpoint.read("run/checkpoints/last.ckpt")["callbacks"]["progress"]["rewards"]
+    assert sum(rewards[-6:]) > 1.2 * sum(rewards[:6])
 
 
 def test_a_deterministic_run_repeats_bit_for_bit_across_a_resume(on_gpu, cli, job):

@@ -254,7 +254,7 @@ class MemoryPlan:
         if not 0 < traced < length:  # the trace knows nothing of what else takes memory
             advice = f"Free the device of other programs, or try --data.max_length {shorter}"
         if self._job.objective.on_policy:
-            advice = "Lower --model.generation.max_new_tokens, or --data.max_length for the prompts"
+            advice = "Lower --model.generation.max_new_tokens or --data.max_prompt_length"
         return UserError(
             f"One {what} of {length:,} tokens does not fit in memory, even with model.recompute "
             f"{self.budget.recompute}. {advice}, in a new run. To keep the length, leave more room "

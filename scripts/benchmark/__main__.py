@@ -9,6 +9,7 @@ from scripts.benchmark.everyday import forgetting, tuning
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import context, lengths, longest, memory
 from scripts.benchmark.operations import operations
+from scripts.benchmark.post_training import distillation, grpo
 from scripts.benchmark.preferences import preferences
 from scripts.benchmark.scale import checks, comparing, scale
 from scripts.benchmark.serving import server_memory, serving
@@ -24,6 +25,8 @@ if __name__ == "__main__":
         [
             training,
             preferences,
+            grpo,
+            distillation,
             profile,
             operations,
             lengths,

@@ -2,14 +2,12 @@
 
 import json
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_sft.cli.parser import CLI
@@ -24,6 +22,7 @@ from scripts.benchmark.workloads import (
     Workload,
     csl_records,
     in_new_process,
+    now,
     peak_memory,
     spread,
     workload,
@@ -57,26 +56,20 @@ class _Clock:
     def timing_the_reference(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def timed(*arguments: Any) -> Any:
-            start = _now()
+            start = now()
             result = function(*arguments)
-            self._reference += _now() - start
+            self._reference += now() - start
             return result
 
         return timed
 
     def end_step(self, *_: Any, **__: Any) -> None:
-        self._step_ends.append(_now())
+        self._step_ends.append(now())
 
     def result(self, first_loss: float) -> _Result:
         ends = self._step_ends
         step = (ends[-1] - ends[0]) / (len(ends) - 1)
         return _Result(self._reference / len(ends) / BATCH, step / BATCH, first_loss, peak_memory())
-
-
-def _now() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def _job(work: Workload) -> CLI:

@@ -25,6 +25,7 @@ from scripts.benchmark.workloads import (
     SHAPES,
     Workload,
     in_new_process,
+    now,
     peak_memory,
     spread,
     workload,
@@ -35,10 +36,12 @@ BATCH = 32 if DEVICE == "cuda" else 8
 # With frozen routers lit_sft has no load-balancing loss, so TRL's fastest settings omit it too.
 _PLAIN = {"gradient_checkpointing": False, "router_aux_loss_coef": 0.0}
 _ONE = _PLAIN | {"per_device_train_batch_size": 1}
+_GROUPED = _PLAIN | {"train_sampling_strategy": "group_by_length"}
 TRL = {
     "trl": {},
     "trl-packed": _ONE | {"packing": True},
-    "trl-grouped": _PLAIN | {"train_sampling_strategy": "group_by_length"},
+    "trl-grouped": _GROUPED,
+    "trl-grouped-16": _GROUPED | {"per_device_train_batch_size": 16},
     "trl-padding-free": _PLAIN | {"padding_free": True, "max_length": None},
     "trl-one-by-one": _ONE | {"gradient_accumulation_steps": BATCH},
 }
@@ -70,9 +73,7 @@ class _Clock:
         self.computed += computed
 
     def end_step(self) -> None:
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        self.marks.append((self.read, self.computed, time.perf_counter()))
+        self.marks.append((self.read, self.computed, now()))
 
     def result(self) -> _Result:
         read, computed, seconds = (

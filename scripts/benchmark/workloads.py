@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -47,6 +48,7 @@ SHAPES = {
     "system-prompt": (768, 2048, 12, 6, 6144, False),  # with the records of `_with_system_prompt`
     "proportioned-alibi": (768, 2048, 12, 6, 6144, True),
     "full-vocabulary": (768, 2048, 12, 6, 125696, True),
+    "teacher": (1024, 2816, 20, 8, 6144, False),  # for the proportioned model
     "small": (128, 352, 4, 2, 6144, False),
     "small-alibi": (128, 352, 4, 4, 6144, True),
     "deep": (32, 88, 40, 4, 6144, True),
@@ -246,6 +248,13 @@ def layout_arguments(layout: str) -> list[str]:
     names = layout.split("+")
     shard = ["--trainer.strategy.shard=2"] if "hsdp" in names else []
     return [f"--config={name}" for name in names] + shard
+
+
+def now() -> float:
+    """The time, once a GPU has done all its work."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def peak_memory() -> int:

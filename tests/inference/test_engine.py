@@ -266,3 +266,27 @@ def test_scoring_splits_a_pack_that_does_not_fit(models):
     torch.testing.assert_close(engine.losses(given), wanted)
     with pytest.raises(UserError, match="one sequence of 60 tokens"):
         engine.losses([tiny.sample([5] * 60, [2])])
+
+
+@pytest.mark.parametrize("name", ["13b", "qwen3_5_text"])
+def test_samples_of_one_prompt_compute_it_once_and_keep_their_own_texts(models, tmp_path, name):
+    """One prompt ends at the end of a page, and the other takes two passes."""
+    lm = tiny.load(models.get(name) or families.make(name, tmp_path)).eval()
+    prompts = [tiny.sample(list(range(n, 2 * n)), []) for n in (32, 70)]
+    settings = Generation(20, do_sample=True)
+
+    def texts(**capacity):
+        requests = [Request(p, settings, seed, STOP) for p in prompts for seed in range(4)]
+        tiny.engine(lm, settings, **capacity).run(requests)
+        return [request.written for request in requests]
+
+    alone, prefilled = texts(rows=1), []
+
+    def count(_embedding, arguments):
+        if arguments[0].size(1) > 1:
+            prefilled.append(arguments[0].numel())
+
+    lm.model.get_input_embeddings().register_forward_pre_hook(count)
+    assert texts(pass_tokens=64) == alone
+    assert prefilled == [64, 38]
+    assert len(set(map(tuple, alone))) == 8

@@ -6,6 +6,7 @@ moved away from its reference.
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,16 +14,20 @@ import torch
 from datasets import Dataset
 from lightning.pytorch.callbacks import Callback
 from peft import PeftModel, set_peft_model_state_dict
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer
 from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from lit_sft import Generation, SFTDataModule, SFTModule, Trainer
 from lit_sft.data.sample import Example
 from lit_sft.models.trained import TunedWeights
-from lit_sft.objectives import DPO, KTO, ORPO, SimPO
+from lit_sft.objectives import DPO, GRPO, KTO, ORPO, Distill, SimPO
 from lit_sft.storage.adapter import write_adapter
+from scripts.benchmark.post_training import padded
 from tests import plain_loop, tiny
+from tests.cases import spare
+from tests.extensions import letters
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 RECORDS = 6
@@ -46,6 +51,7 @@ class LastStep(Callback):
     def on_train_batch_end(self, trainer, module, outputs, step, index):
         self.losses.append(outputs["mean_loss"])
         self.examples, self.scores = step.examples, outputs["recent_scores"]
+        self.answers = module.criterion.step_answers
         assert len(step.packs) > 1
 
 
@@ -53,13 +59,13 @@ class Comparison:
     def __init__(self, model, adapter, tmp_path):
         self.model, self.adapter, self.folder = model, adapter, tmp_path
 
-    def ours(self, objective, rows, rate=0.05):
+    def ours(self, objective, rows, rate=0.05, new_tokens=1):
         module = SFTModule(
             self.model,
             objective=objective,
             adapter=self.adapter,
             **{"optimizer": "sgd", "learning_rate": rate, "lr_schedule": "constant"},
-            generation=Generation(max_new_tokens=1),
+            generation=Generation(max_new_tokens=new_tokens),
         )
         train = tiny.write(self.folder / "train.json", rows)
         sizes = {"val_size": 0, "global_batch_size": len(rows), "micro_batch_size": 2}
@@ -78,6 +84,7 @@ class Comparison:
     def trl(self, trainer, config, uses_reference=True, **settings):
         """TRL tokenises one made-up record. The tests hand it our ids."""
         row = {"prompt": "a", "chosen": "b", "rejected": "c"}
+        parts = settings.pop("parts", {})
         reference = {"ref_model": self._with_adapter().merge_and_unload()} if uses_reference else {}
         usual = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
         with patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True):
@@ -86,7 +93,7 @@ class Comparison:
                 args=config(str(self.folder / "trl"), **usual, **settings),
                 train_dataset=Dataset.from_list([row, row]),
                 processing_class=tiny.tokenizer(),
-                **reference,
+                **reference | parts,
             )
 
     def assert_same(self, loss):
@@ -238,3 +245,66 @@ def test_orpo_stays_finite_for_an_answer_that_is_certain():
     loss.backward()
     assert loss.item() == pytest.approx(0, abs=1e-6)
     assert logprobs.grad.isfinite().all()
+
+
+def letters_or_nothing(prediction, record):
+    return 0 if "rain" in record["input"][:9] else letters(prediction, record)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_grpo(compare, models, temperature):
+    """TRL gets our finished answers in place of generating, and computes their rewards, their
+    advantages and the divisor itself."""
+    compare.model, rows = models["brief"], tiny.records(RECORDS)
+    objective = GRPO(letters_or_nothing, samples=4, temperature=temperature)
+    step = compare.ours(objective, rows, new_tokens=150)
+    rollouts = [(rows[index], answer) for index, group in step.answers.rollouts for answer in group]
+    assert not any(answer.is_cut_off for _, answer in rollouts)
+    assert 0 < step.scores["no-signal-share"] < 1
+
+    class Trainer(GRPOTrainer):
+        def _tokenize_prompts(self, prompts):
+            return [answer.sequence.prompt for _, answer in rollouts], None, {}
+
+        def _generate_single_turn(self, *_, **__):
+            return [split(answer.sequence)[1] for _, answer in rollouts], None, None
+
+    def reward(**_):
+        return [letters_or_nothing(answer.text, row) for row, answer in rollouts]
+
+    settings = {"num_generations": 4, "per_device_train_batch_size": len(rollouts)}
+    settings |= {"temperature": temperature, "parts": {"reward_funcs": reward}}
+    trainer = compare.trl(Trainer, GRPOConfig, uses_reference=False, **settings)
+    trainer.current_gradient_accumulation_steps = 1
+    trainer.model.train()
+    batch = trainer._generate_and_score_completions([{"prompt": "a"}] * len(rollouts))
+    compare.assert_same(trainer.compute_loss(trainer.model, batch))
+    theirs = last_metrics(trainer)
+    assert step.scores["reward"] == pytest.approx(theirs["reward"])
+    assert step.scores["no-signal-share"] == pytest.approx(theirs["frac_reward_zero_std"])
+    assert step.scores["answer-length"] == pytest.approx(theirs["completions/mean_length"])
+
+
+@pytest.mark.parametrize(
+    ("beta", "on_policy", "temperature"),
+    [(0, 0, 1), (0.3, 0.5, 0.7), (1, 1, 1), spare(0, 1, 0.5), spare(0.5, 0, 1), spare(1, 0, 1.5)],
+)
+def test_distillation(compare, models, beta, on_policy, temperature):
+    compare.model = models["brief"]
+    objective = Distill(models["teacher"], beta, on_policy, temperature)
+    step = compare.ours(objective, tiny.records(RECORDS), new_tokens=6)
+    assert len(step.answers.rollouts) in {0: [0], 0.5: range(1, RECORDS), 1: [RECORDS]}[on_policy]
+
+    class Trainer(GKDTrainer):
+        """TRL's loss has a temperature, but its trainer uses that only to sample."""
+
+        generalized_jsd_loss = staticmethod(
+            partial(GKDTrainer.generalized_jsd_loss, temperature=temperature)
+        )
+
+    parts = {"teacher_model": plain_loop.pretrained(models["teacher"])}
+    trainer = compare.trl(Trainer, GKDConfig, uses_reference=False, beta=beta, parts=parts)
+    sequences = [example.sequences[0] for example in step.examples]
+    batch = padded([{"input_ids": each.ids, "labels": each.labels} for each in sequences])
+    compare.assert_same(trainer.compute_loss(trainer.model, batch))
+    assert step.scores["divergence"] == pytest.approx(step.losses[-1])

@@ -10,7 +10,7 @@ import pytest
 from lit_sft import Lora
 from lit_sft.models.trained import LORA
 from lit_sft.training.callbacks.baseline import Baseline
-from lit_sft.training.outcome import History, judge
+from lit_sft.training.outcome import History, judge, judge_rewards
 from tests import tiny
 from tests.e2e.faults import Stop
 
@@ -94,3 +94,22 @@ def test_following_the_advice_makes_a_run_learn(python, cli, logged):
         advised.append(option)
     assert set(advised) == settings.keys()
     assert "has helped:" in said.message
+
+
+@pytest.mark.parametrize(
+    ("validation", "best", "no_signal", "verdict", "words"),
+    [
+        ({0: -3, 100: -2}, 100, 0.1, "helped", "reward rose from -3.0000 to -2.0000"),
+        ({0: 0, 100: 0.5}, 100, 0.1, "helped", "rose"),
+        ({0: 0.2, 50: 0.9, 100: 0.5}, 50, 0.1, "got worse", "--ckpt_path best"),
+        ({0: 0.5, 50: 0.4, 100: 0.2}, 50, 0.1, "got worse", "--model.learning_rate 2e-05"),
+        ({0: 0, 100: 0}, 100, 0.9, "learned nothing", "For 90% of the prompts"),
+        ({0: 0.5, 100: 0.5}, 100, 0.1, "learned nothing", "--model.learning_rate 0.0005"),
+    ],
+)
+def test_a_run_on_a_reward(validation, best, no_signal, verdict, words):
+    limit = ("trainer.max_epochs", 2)
+    history = History([0.5] * 100, validation, best, 1e-4, LORA, limit, 0.1, "reward")
+    outcome = judge_rewards(history, [no_signal] * 100)
+    assert outcome.verdict == verdict
+    assert words in outcome.message
