@@ -104,8 +104,10 @@ def real_tokenizer_models(reference, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Tiny models with tokenizers, by name: 7b, 13b, llama, tied (a Llama) and qwen3. `brief` is a Llama
-    whose sampled answers often end after a few tokens, and `teacher` a wider model for it."""
+    """Tiny models with tokenizers, by name: 7b, 13b, llama, tied (a Llama) and qwen3.
+
+    `brief` is a Llama whose sampled answers soon end, and `teacher` a wider model for it.
+    """
     folder = tmp_path_factory.mktemp("models")
     return {
         "7b": tiny.baichuan("7b", folder / "7b"),

@@ -25,6 +25,7 @@ from lit_sft.metrics.scoring import Scores, mean_scores
 from lit_sft.models.generation import Generation
 from lit_sft.models.pretrained.source import stop_tokens, vocabulary_size
 from lit_sft.objectives import Rollout
+from lit_sft.ops.paged_attention import PAGE
 from lit_sft.parallel import collectives
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
@@ -110,7 +111,7 @@ class RolloutRunner:
             position: self._requests(prompts[position], [step, records[position]], count)
             for position in range(shard.rank, len(records), shard.ranks)
         }
-        self._run([request for own in requests.values() for request in own])
+        self._run([request for own in requests.values() for request in own], count)
         own = {position: list(map(self._read, each)) for position, each in requests.items()}
         written = {
             k: v for each in self._parallelism.gather_by_data_rank(own) for k, v in each.items()
@@ -137,12 +138,15 @@ class RolloutRunner:
             stop = [*stop, *range(job.teacher.vocabulary, vocabulary_size(self._learner.lm.config))]
         return [Request(prompt, settings, seed, stop) for seed in seeds]
 
-    def _run(self, requests: list[Request]) -> None:
+    def _run(self, requests: list[Request], count: int) -> None:
         """The engine is new each time, since an update makes all cached keys stale."""
         with self._learner.evaluating(), self._plan.gathered_if_it_fits():
             engine = self._plan.make_engine(Generation())
             for request in requests:
                 engine.add(request)
+            # The answers to one prompt share its keys, except those in its last page.
+            prompts = sum(request.sample.prompt_length for request in requests) // count
+            engine.expect(prompts + sum(request.max_tokens + 2 * PAGE for request in requests))
             while engine.is_busy():
                 engine.step()
         self._plan.capacity = engine.capacity

@@ -4,7 +4,7 @@ import torch
 from jsonargparse import auto_cli
 
 from lit_sft.console import set_up_logging
-from scripts.benchmark.defaults import defaults, objectives
+from scripts.benchmark.defaults import defaults, distilled, objectives, rewarded
 from scripts.benchmark.everyday import forgetting, tuning
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import context, lengths, longest, memory
@@ -44,6 +44,8 @@ if __name__ == "__main__":
             comparing,
             defaults,
             objectives,
+            distilled,
+            rewarded,
             tuning,
             forgetting,
         ],

@@ -153,6 +153,69 @@ def objectives(
     dispatch(["compare", sft, *tuned])
 
 
+def distilled(
+    task: str,
+    records: int,
+    teacher_records: int,
+    runs: str = "",
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    teacher: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    folder: str = "logs/distilled",
+) -> None:
+    """Tune a teacher, and compare its students with SFT on the same records.
+
+    Args:
+        task: One of tickets, csl and bookings.
+        records: How many of its training records each student gets, and SFT too.
+        teacher_records: How many the teacher is tuned on. They include the students'.
+        runs: Arguments for `fit --config distill`, with a semicolon between two runs'.
+        model: The student's folder or hub name.
+        teacher: The teacher's.
+        folder: For the data and the runs. A run that is finished there is not repeated.
+    """
+    root = Path(folder) / f"{task}-{records}-{teacher_records}"
+    train, test = TASKS[task]()
+
+    def arguments(name: str, model: str, count: int) -> list[str]:
+        return [f"--model.name_or_path={model}", *write_splits(root / name, train[:count], test)]
+
+    tuned = fit_and_test(root / "teacher", arguments("teacher", teacher, teacher_records), "")
+    sft = fit_and_test(root / "sft", arguments("sft", model, records), "")
+    taught = ["--config=distill", f"--model.objective.teacher={tuned}"]
+    taught += arguments("students", model, records)
+    students = [fit_and_test(root / "students", taught, own) for own in runs.split(";")]
+    dispatch(["compare", sft, *students, tuned])
+
+
+def is_right(prediction: str, record: dict[str, Any]) -> bool:
+    """Whether the first number in the answer is the larger one."""
+    return re.findall(r"\d+", prediction)[:1] == [str(record["larger"])]
+
+
+def is_brief(prediction: str, _record: dict[str, Any]) -> bool:
+    return 0 < len(prediction.split()) <= 8
+
+
+def rewarded(
+    records: int = 130,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    folder: str = "logs/rewarded",
+) -> None:
+    """GRPO on prompts without answers, against the untuned model on 200 other prompts."""
+    numbers = [(a, b) for a in range(10, 100) for b in range(10, 100) if a != b]
+    question = "Which is larger, {} or {}? Reply with the number only."
+    rows = [
+        {"instruction": question.format(a, b), "larger": max(a, b)}
+        for a, b in random.Random(0).sample(numbers, 700)
+    ]
+    reward = f"[{__name__}.is_right, {{name: {__name__}.is_brief, weight: 0.5}}]"
+    arguments = [f"--model.name_or_path={model}", f"--model.objective.reward={reward}"]
+    arguments += write_splits(Path(folder), rows[: min(records, 400)], rows[400:600])
+    run = fit_and_test(Path(folder), ["--config=grpo", *arguments], "")
+    dispatch(["test", f"--run={run}", "--base"])
+    dispatch(["compare", run])
+
+
 def with_wrong_answers(rows: Rows) -> Rows:
     """Each record with its own answer as `chosen`, and the next record's as `rejected`. In a line
     of codes, only one code is the next record's."""

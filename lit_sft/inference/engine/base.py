@@ -87,6 +87,9 @@ class Engine(ABC):
         request.max_tokens = 1 if request.only_scores else min(request.settings.token_limit, left)
         self.waiting.append(request)
 
+    def expect(self, cache_tokens: int) -> None:  # noqa: B027
+        """A hint that the requests to come may need so much of the cache."""
+
     def is_busy(self) -> bool:
         return self.any_rank(bool(self.waiting or self.running))
 

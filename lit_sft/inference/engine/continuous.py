@@ -47,6 +47,10 @@ class ContinuousEngine(Engine):
         self._prefilled: set[Request] = set()
         self._must_decode = False
 
+    def expect(self, cache_tokens: int) -> None:
+        if self.device.type == "cuda":  # each time the pool grows, all CUDA graphs are made again
+            self.cache.least_pages = max(self.cache.least_pages, pages_for(cache_tokens))
+
     @property
     def _most_pages(self) -> int:
         return pages_for(self.capacity.cache_tokens)

@@ -64,6 +64,7 @@ class KVCache:
 
     def __init__(self, most_pages: int, device: torch.device) -> None:
         self._most_pages, self._device = most_pages, device
+        self.least_pages = _LEAST_PAGES  # once it holds anything
         self.size = 0  # in pages, without the scratch page
         self.resizes = 0  # each one moves the layers' tensors
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
@@ -137,7 +138,7 @@ class KVCache:
         """Give each sequence pages for this many tokens."""
         missing = {each: pages_for(length) - len(each.pages) for each, length in lengths.items()}
         needed = self.held_pages + sum(missing.values())
-        recent = max(needed, _LEAST_PAGES, *self._recently_held)
+        recent = max(needed, self.least_pages, *self._recently_held)
         if needed > self.size:
             self._resize(needed)
         elif 2 * recent < self.size:
@@ -196,7 +197,7 @@ class KVCache:
 
     def _resize(self, needed: int) -> None:
         """Move the pages that are kept to the start of a new pool, with room for `needed`."""
-        size = max(needed, min(max(int(_GROWTH * needed), _LEAST_PAGES), self._most_pages))
+        size = max(needed, min(max(int(_GROWTH * needed), self.least_pages), self._most_pages))
         while len(self._held) + len(self._idle) > size:
             self._evict()
         kept = [*self._held, *self._idle]
