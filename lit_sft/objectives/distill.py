@@ -30,7 +30,7 @@ class Distill(Objective):
         on_policy: The share of the records whose answers the student writes itself. With 1, the
             records need no answers.
         temperature: Divides both models' logits. The student also writes at this temperature.
-        teacher_quantization: nf4 keeps the teacher's linear layers and experts in four bits.
+        teacher_quantization: nf4 keeps the teacher's layers in four bits.
     """
 
     scores = MappingProxyType({DIVERGENCE: False})

@@ -138,6 +138,10 @@ class Parallelism(ABC):
         by_rank = dict(collectives.all_gather(self.strategy, (self.eval_shard.rank, value)))
         return list(by_rank.values())
 
+    def merge_by_data_rank(self, own: dict[int, T]) -> dict[int, T]:
+        """A collective, which joins the dictionaries of all ranks."""
+        return {key: value for each in self.gather_by_data_rank(own) for key, value in each.items()}
+
     # Before the weights are fetched
 
     def check(self, lm: CausalLM, settings: TrainingSettings | None) -> None:  # noqa: B027

@@ -1,32 +1,28 @@
 """Applying a job's objective: preparing its steps, and averaging its scores over the devices."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lit_sft.console import warn_once
 from lit_sft.data.batches.groups import GroupStepMaker
 from lit_sft.data.batches.loaders import Step
 from lit_sft.data.batches.packing import Pack
-from lit_sft.data.sample import Example, Sample
+from lit_sft.data.sample import Example
 from lit_sft.errors import require
 from lit_sft.metrics.names import DIVERGENCE
 from lit_sft.metrics.scoring import Scores
 from lit_sft.objectives.base import ScoreTensors
 from lit_sft.objectives.preference import PreferenceObjective
-from lit_sft.ops import cpu_matmul
-from lit_sft.parallel import collectives
 from lit_sft.parallel.base import WithPenalty, without_penalty
+from lit_sft.training.divergence import DivergenceMeter
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
 from lit_sft.training.load_balancing import LoadBalancing
-from lit_sft.training.logprobs import LogprobRunner, ReferenceJournal, in_passes
+from lit_sft.training.logprobs import LogprobRunner, ReferenceJournal
 from lit_sft.training.memory_plan import MemoryPlan
 from lit_sft.training.rollouts import RolloutRunner, StepAnswers
 from lit_sft.training.teacher import Teacher
@@ -191,48 +187,10 @@ class Criterion:
             rewards = self._rollouts.reward(self._job.evaluated_split, sorted(answers.items()))
             scores = dict(zip(scores, rewards, strict=True))
         if self._teacher:
-            for index, divergence in self._divergences(list(scores)).items():
+            meter = DivergenceMeter(self._job, self._learner, self._plan, self._teacher)
+            for index, divergence in meter.measure(list(scores)).items():
                 scores[index][DIVERGENCE] = divergence
         return scores
-
-    @torch.inference_mode(False)  # what the ops cache here is used in training too
-    @torch.no_grad()
-    def _divergences(self, records: list[int]) -> dict[int, float]:
-        """The loss for each validation record, as a mean over its answer tokens. If a record has no
-        answer, the student writes one, always with the same seed."""
-        samples, parallelism = self._job.data.splits["val"], self._learner.parallelism
-        lengths = samples.column("answer_tokens")
-        unanswered = [index for index in records if not lengths[index]]
-        written = dict(zip(unanswered, self._rollouts.write("val", unanswered, 0, 1), strict=True))
-        own = [
-            (index, sequence)
-            for index in records[parallelism.eval_shard.rank :: parallelism.eval_shard.ranks]
-            for sequence in (
-                [written[index][0].sequence] if index in written else samples.sequences(index)
-            )
-            if sequence.answer_tokens
-        ]
-        losses = defaultdict(list)
-        for (index, _), by_token in zip(own, self._losses([s for _, s in own]), strict=True):
-            losses[index].append(by_token)
-        means = {index: float(torch.cat(each).double().mean()) for index, each in losses.items()}
-        return {k: v for each in parallelism.gather_by_data_rank(means) for k, v in each.items()}
-
-    def _losses(self, sequences: list[Sample]) -> list[Tensor]:
-        assert self._teacher is not None
-        lm, parallelism, plan = self._learner.lm, self._learner.parallelism, self._plan
-        passes = in_passes(
-            [[each] for each in sequences], min(plan.pass_tokens, plan.budget.tokens)
-        )
-        losses: list[Tensor] = []
-        with self._learner.evaluating(), cpu_matmul.at_full_speed(parallelism.device, lm.dtype):
-            # Under sharding, a rank that has no pass left runs a filler.
-            while collectives.any_rank(parallelism.strategy, bool(samples := next(passes, []))):
-                pack = replace(lm.pack(samples), examples=[Example([each]) for each in samples])
-                self._teacher.annotate(pack.examples)
-                by_token, _ = self.objective.compute_loss(lm.answers(pack.to(parallelism.device)))
-                losses += by_token.cpu().split(pack.answer_lengths)[: len(samples)]
-        return losses
 
     @torch.no_grad()
     def _evaluate(self, example: Example, logprobs: list[float]) -> Scores:

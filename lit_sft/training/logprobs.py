@@ -131,8 +131,7 @@ class LogprobRunner:
     def _compute_and_store(self, bundles: Sequence[Bundle]) -> None:
         keys = [_key(sequence) for bundle in bundles for sequence in bundle]
         own = dict(zip(keys, self.of_bundles(bundles), strict=True))
-        by_rank = self._learner.parallelism.gather_by_data_rank(own)
-        new = {key: logprob for each in by_rank for key, logprob in each.items()}
+        new = self._learner.parallelism.merge_by_data_rank(own)
         if not all(map(math.isfinite, new.values())):
             raise non_finite_output_error(self._learner.parallelism.device)
         self._stored.update(new)

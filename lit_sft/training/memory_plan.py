@@ -298,15 +298,16 @@ def stand_in_loss(objective: Objective, teacher: TeacherLoad | None) -> MakeLoss
     if not (teacher or objective.on_policy):
         return None
 
+    def example(targets: Tensor, dtype: torch.dtype) -> Example:
+        if teacher is None:
+            return Example([FILLER])
+        hidden = targets.new_zeros(len(targets), teacher.shape.hidden, dtype=dtype)
+        output = TeacherOutput(hidden, lambda rows: rows.new_zeros(len(rows), teacher.vocabulary))
+        return Example([FILLER], teacher=output)
+
     def loss(lm: CausalLM, answers: Answers) -> Tensor:
-        examples = [Example([FILLER]) for _ in answers.lengths]
-        for example, rows in zip(examples, answers.lengths, strict=True) if teacher else ():
-            assert teacher is not None
-            hidden = answers.targets.new_zeros(rows, teacher.shape.hidden, dtype=lm.dtype)
-            example.teacher = TeacherOutput(
-                hidden, lambda x: x.new_zeros(len(x), teacher.vocabulary)
-            )
-        answers.examples = examples
+        by_sequence = answers.targets.split(answers.lengths)
+        answers.examples = [example(targets, lm.dtype) for targets in by_sequence]
         return objective.compute_loss(answers)[0]
 
     return lambda lm, *_: partial(loss, lm)

@@ -72,8 +72,7 @@ def _by_record(
                 own[index] = RecordLoss(scores["loss"], 1, scores)
     else:
         own = _cross_entropies(job, learner, plan, batches)
-    by_rank = learner.parallelism.gather_by_data_rank(own)
-    return dict(sorted(item for each in by_rank for item in each.items()))
+    return dict(sorted(learner.parallelism.merge_by_data_rank(own).items()))
 
 
 def _cross_entropies(

@@ -7,6 +7,7 @@ them, so that the step's packs can be balanced by the lengths that the answers r
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -113,9 +114,7 @@ class RolloutRunner:
         }
         self._run([request for own in requests.values() for request in own], count)
         own = {position: list(map(self._read, each)) for position, each in requests.items()}
-        written = {
-            k: v for each in self._parallelism.gather_by_data_rank(own) for k, v in each.items()
-        }
+        written = self._parallelism.merge_by_data_rank(own)
         return [
             [
                 Rollout(Sample.of_answer(prompt.ids, a.tokens), a.text, a.is_cut_off)
@@ -133,10 +132,16 @@ class RolloutRunner:
         room = min(job.sampling.max_tokens, job.sampling.context - prompt.prompt_length)
         settings = Generation(room, do_sample=True, temperature=job.objective.temperature)
         seeds = np.random.SeedSequence([job.data.seed, *key]).generate_state(count).tolist()
+        return [Request(prompt, settings, seed, self._stop) for seed in seeds]
+
+    @cached_property
+    def _stop(self) -> list[int]:
+        job = self._job
         stop = stop_tokens(job.spec.source, job.data.format.eos_id)
-        if job.teacher:  # which could not read a token from the padding of the student's vocabulary
-            stop = [*stop, *range(job.teacher.vocabulary, vocabulary_size(self._learner.lm.config))]
-        return [Request(prompt, settings, seed, stop) for seed in seeds]
+        if not job.teacher:
+            return stop
+        # The teacher could not read a token from the padding of a larger vocabulary.
+        return [*stop, *range(job.teacher.vocabulary, vocabulary_size(self._learner.lm.config))]
 
     def _run(self, requests: list[Request], count: int) -> None:
         """The engine is new each time, since an update makes all cached keys stale."""

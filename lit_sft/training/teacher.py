@@ -4,6 +4,7 @@ Each device holds the entire teacher, frozen. It leaves only the input of its he
 examples. The loss then computes both models' logits from those, a few rows at a time.
 """
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -57,11 +58,11 @@ class TeacherSource:
         settings = replace(origin.settings, quantization=quantization)
         return cls(objective.teacher, replace(origin, settings=settings, kernels=kernels))
 
-    @property
+    @cached_property
     def context(self) -> int:
         return context_length(load_config(self.origin.source))
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
         """The rows of its embedding, including any that no token has."""
         source, trained = self.origin.source, self.origin.trained
@@ -127,23 +128,26 @@ class TeacherSource:
             f"cannot be compared: {token!r} has {ids[0]} there, and {ids[1]} here. Train on the "
             "teacher's answers instead:\n"
             f"  lit_sft predict {self._options_to_predict()} --data.predict PROMPTS\n"
-            f"  lit_sft fit --model.name_or_path {student} --data.train PREDICTIONS "
+            f"  lit_sft fit --model.name_or_path {shlex.quote(student)} --data.train PREDICTIONS "
             """--data.columns '{"output": "predict"}'\n"""
             "PREDICTIONS is the file that the first command names when it ends."
         )
 
     def _options_to_predict(self) -> str:
         if ModelSource.is_checkpoint(self.name):
-            return f"--ckpt_path {self.name}"
+            return shlex.join(["--ckpt_path", self.name])
         if ModelSource.is_run(self.name):
-            return f"--run {self.name}"
-        weights = f"--model.adapter {self.name}" if self.origin.trained else "--base"
-        return f"--model.name_or_path {self.origin.source} {weights}"
+            return shlex.join(["--run", self.name])
+        weights = ["--model.adapter", self.name] if self.origin.trained else ["--base"]
+        return shlex.join(["--model.name_or_path", self.origin.source, *weights])
 
     def _check_length(self, data: JobData) -> None:
-        longest = max(int(split.column("longest").max()) for split in data.splits.values())
+        longest = max(
+            max(split.column("longest").max(), split.column("prompt_length").max() + 1)
+            for split in data.splits.values()
+        )
         require(
-            longest < self.context,
+            longest <= self.context,
             f"The teacher takes {self.context:,} tokens, and the longest record has {longest:,}. "
             f"Pass --data.max_length {self.context * 3 // 4}, which cuts the longer ones.",
         )
@@ -173,7 +177,9 @@ class Teacher:
         self._lm = lm = loaded.load(source.origin, device, source.dtype(of_student, device))
         self._width = lm.head.weight.size(1)
         four_bit = ", in four bits" if lm.four_bit else ""
-        log.info(f"The teacher is {source.name}: {lm.frozen_size:,} parameters{four_bit}")
+        # The fingerprint is taken now, since the files may change before the first checkpoint.
+        weights = f"{lm.frozen_size:,} parameters{four_bit}, fingerprint {source.fingerprint}"
+        log.info(f"The teacher is {source.name}: {weights}")
 
     @torch.no_grad()
     def annotate(self, examples: Sequence[Example], group: dist.ProcessGroup | None = None) -> None:

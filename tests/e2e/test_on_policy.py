@@ -74,6 +74,15 @@ def test_the_same_weights(cli, job, alone, recipe, name, finetuning, strategies)
     assert_same_run(cli, alone("brief", *arguments), name)
 
 
+@pytest.mark.parametrize(
+    "strategies", [spare(("zero3", "pp", "cp")), spare(("fsdp", "zero2", "tp"))]
+)
+def test_steps_without_any_signal(cli, job, strategies):
+    never = "--model.objective.reward=exact-match"
+    take_turns(cli, (*job("brief"), *GRPO, never, *SGD), strategies)
+    assert not any(t.any() for name, t in cli.adapter("run").items() if "lora_B" in name)
+
+
 @pytest.mark.parametrize(("name", "finetuning"), [("grpo", "lora"), spare("distill", "full")])
 def test_a_killed_run_resumes_on_two_processes(cli, job, alone, recipe, name, finetuning):
     arguments = recipe(name, finetuning)

@@ -138,6 +138,15 @@ def test_a_teacher_may_be_a_run_its_adapter_or_its_checkpoint(fit, python, model
     assert "test/rouge-l" in scores
 
 
+def test_prompts_alone_are_validated_on_the_students_answers(fit, models):
+    train, val = ([{"input": row["input"]} for row in tiny.records(n, n)] for n in (19, 3))
+    data, settings = {"train": train, "val": val}, {"on_policy": 1, "beta": 1}
+    fit(models["teacher"], data=data, model={"learning_rate": 0.01}, run="run", **settings)
+    results = json.loads(Path("run/train_results.json").read_bytes())
+    assert 0 < results["val/divergence"] != results["val_divergence_before"]
+    assert (results["best_step"], "val/loss" in results) == (1, False)
+
+
 def test_a_teacher_may_be_quantised(fit, models):
     loss, _ = fit(models["llama"], teacher_quantization="nf4")
     assert loss > 1e-3

@@ -121,7 +121,7 @@ class Progress(Callback):
         self, trainer: pl.Trainer, module: SFTModule, outputs: dict[str, Any], step: Step, *_: Any
     ) -> None:
         self._count(module, step, outputs["mean_loss"])
-        if REWARD in (scores := outputs["scores"]):
+        if NO_SIGNAL in (scores := outputs["scores"]):
             self.rewards.append(scores[REWARD])
             self.no_signal.append(scores[NO_SIGNAL])
         samples = _best_and_worst_answers(module)

@@ -86,6 +86,8 @@ class ResultsWriter(Callback, Journal):
         }
         if module.criterion.scores_records:
             self._spec["objective"] = plain(as_config(job.objective))
+        if job.objective.rewards and job.stage != "predict":
+            self._spec[results.REWARD_USED] = job.objective.rewards.as_config()
         if not job.trains:
             names = results.scored_files(self._spec["provenance"])
             log.info(f"Evaluating {len(self._samples):,} records of {names}")
@@ -218,8 +220,8 @@ class ResultsWriter(Callback, Journal):
             self.results["objective"] = objective
             stated = module.objective.scores.items()
             higher_is_better = higher_is_better | {n: v for n, v in stated if v is not None}
-        if (reward := module.job.objective.rewards) and module.job.stage != "predict":
-            self.results[results.REWARD_USED] = reward.as_config()
+        if reward := self._spec.get(results.REWARD_USED):
+            self.results[results.REWARD_USED] = reward
             higher_is_better = higher_is_better | {REWARD: True}
         self.results |= {
             "trained_in_this_run": is_of_this_run,
