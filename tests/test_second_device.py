@@ -115,10 +115,16 @@ def train_on_the_simulated_device():
     replace(trainer_options, "choose_strategy", lambda *_: SingleDevice(simulation.DEVICE))
 
 
-@pytest.mark.parametrize("objective", ["sft", "kto", spare("dpo")])
-def test_the_entire_command_with_validation_and_a_resume(cli, job, preferences, objective):
+@pytest.mark.parametrize("objective", ["sft", "distill", *map(spare, ("kto", "dpo", "grpo"))])
+def test_the_entire_command_with_validation_and_a_resume(cli, job, models, preferences, objective):
     fit = ("fit", *job(), "--data.micro_batch_size=auto", "--model.lr_schedule=constant")
-    if objective != "sft":
+    if objective == "distill":
+        teacher = f"--model.objective.teacher={models['teacher']}"
+        fit = (*fit, *job("brief"), "--config=distill", teacher, "--model.objective.on_policy=0.5")
+    elif objective == "grpo":
+        reward = "--model.objective.reward=tests.extensions.letters"
+        fit = (*fit, *job("brief"), "--config=grpo", reward, "--model.objective.temperature=0.8")
+    elif objective != "sft":
         pairs = (f"--data.{split}={file}" for split, file in preferences["pairs"].items())
         fit = (*fit, f"--config={objective}", *pairs)
     cli(*fit, "--run=cpu")

@@ -92,7 +92,8 @@ def test_vocabularies_may_differ_by_padding(fit, models, tmp_path, padded):
     [
         ("gemma2", "opt"),
         ("opt", "granite"),
-        *(spare(name, "qwen3") for name in ("mamba", "qwen2_moe", "qwen3_5", "gpt2", "gpt_oss")),
+        *(spare(name, "qwen3") for name in ("mamba", "qwen2_moe", "gpt2", "gpt_oss")),
+        spare("qwen3_5", "qwen3_5_moe"),
     ],
 )
 def test_teacher_and_student_may_be_of_any_family(fit, files, tmp_path, teacher, student):
