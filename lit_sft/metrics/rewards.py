@@ -157,8 +157,8 @@ def _import(name: str) -> RewardFunction:
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"The reward {name} cannot be imported: {first_line(error)}.\nName it as "
-            "MODULE.FUNCTION, with the module in the working folder or on PYTHONPATH. To evaluate "
-            "without it, pass --model.objective SFT."
+            "MODULE.FUNCTION, with the module in the working folder or on PYTHONPATH. To generate "
+            "answers without it, use `lit_sft predict`."
         ) from error
     require(
         callable(function) and not isinstance(function, type),

@@ -9,6 +9,7 @@ import torch
 
 from lit_sft.data.batches.examples import Examples
 from lit_sft.data.batches.groups import Sampling
+from lit_sft.data.records.columns import WrongColumns
 from lit_sft.data.sources import GENERAL
 from lit_sft.errors import require
 from lit_sft.memory.estimate import ModelShape
@@ -192,9 +193,14 @@ def resolve_job(
     new_tokens = new_tokens_of(weights.config) if weights else settings.spec(base.source).new_tokens
     model_thinks = weights.thinks if weights and not weights.is_initial else None
     objective = settings.objective
-    data = datamodule.read_splits(
-        stage, tuple(new_tokens), model_thinks, stored, objective.learns_from
-    )
+    kind = objective.learns_from
+    try:
+        data = datamodule.read_splits(stage, tuple(new_tokens), model_thinks, stored, kind)
+    except WrongColumns as error:
+        if trains and objective.teacher and kind == "answers":
+            hint = f"Records without answers need --{OBJECTIVE}.on_policy 1."
+            error.args = (f"{hint}\n{error}",)
+        raise
 
     choices.begin_job(stored, trains)
     epochs, steps, training = trainer.max_epochs, 0.0, None

@@ -118,3 +118,11 @@ def test_a_shared_prefix_is_stored_once(lm):
         engine.step()
     assert engine.cache.held_pages == 6 + 20
     assert stored_tokens(engine) < 1.3 * 26 * PAGE
+
+
+def test_a_pool_that_has_room_from_the_start_is_never_moved(lm):
+    """On a GPU, each move would make all CUDA graphs useless."""
+    engine = tiny.engine(lm, Generation())
+    engine.cache.least_pages = 8 * 6
+    engine.run(Request(tiny.sample(TEXTS[0][:20], []), Generation(70)) for _ in range(8))
+    assert (engine.cache.size, engine.cache.resizes) == (48, 1)

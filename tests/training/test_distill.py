@@ -142,6 +142,8 @@ def test_a_teacher_may_be_a_run_its_adapter_or_its_checkpoint(fit, python, model
 def test_prompts_alone_are_validated_on_the_students_answers(fit, models):
     train, val = ([{"input": row["input"]} for row in tiny.records(n, n)] for n in (19, 3))
     data, settings = {"train": train, "val": val}, {"on_policy": 1, "beta": 1}
+    with pytest.raises(UserError, match=r"without answers need --model\.objective\.on_policy 1"):
+        fit(models["teacher"], data=data)
     fit(models["teacher"], data=data, model={"learning_rate": 0.01}, run="run", **settings)
     results = json.loads(Path("run/train_results.json").read_bytes())
     assert 0 < results["val/divergence"] != results["val_divergence_before"]

@@ -6,7 +6,7 @@ from lit_sft.console import out, print_table
 
 _SIZES = {  # each key of a row, and its column's title
     "weights": "weights",
-    "teacher": "teacher",
+    "teacher": "teach.",
     "gradients": "grads",
     "optimizer": "opt.",
     "activations": "act.",
