@@ -137,15 +137,19 @@ def search_working_folder() -> None:
         sys.path.append("")
 
 
-def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]:
-    """Import a user's class. In an error, `what` names the class's role and `fix` is the advice."""
+def import_name(path: str, what: str, fix: str) -> Any:
+    """Import a user's MODULE.NAME. In an error, `what` names its role and `fix` is the advice."""
     search_working_folder()
     try:
-        found = pkgutil.resolve_name(class_path)
+        return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"The {what} class {class_path} cannot be imported: {first_line(error)}.\n{fix}"
+            f"The {what} {path} cannot be imported: {first_line(error)}.\n{fix}"
         ) from error
+
+
+def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]:
+    found = import_name(class_path, f"{what} class", fix)
     if not (isinstance(found, type) and issubclass(found, base)):
         package = base.__module__.partition(".")[0]
         raise UserError(

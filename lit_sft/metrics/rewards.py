@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pkgutil
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from lit_sft.metrics.classification import ACCURACY, CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.names import REWARD, reward_part
 from lit_sft.metrics.task import ExactMatch, JsonMatch, JsonValid
 from lit_sft.metrics.text import CharacterRouge, CorpusBleu, ReferenceScores, WordRouge
-from lit_sft.parsing import search_working_folder
+from lit_sft.parsing import import_name
 
 RewardFunction = Callable[[str, dict[str, Any]], Any]  # of a prediction and its record's fields
 
@@ -151,15 +150,11 @@ def _part(name: Any, weight: Any) -> _Part:
 
 
 def _import(name: str) -> RewardFunction:
-    search_working_folder()
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"The reward {name} cannot be imported: {first_line(error)}.\nName it as "
-            "MODULE.FUNCTION, with the module in the working folder or on PYTHONPATH. To generate "
-            "answers without it, use `lit_sft predict`."
-        ) from error
+    fix = (
+        "Name it as MODULE.FUNCTION, with the module in the working folder or on PYTHONPATH. To "
+        "generate answers without it, use `lit_sft predict`."
+    )
+    function = import_name(name, "reward", fix)
     require(
         callable(function) and not isinstance(function, type),
         f"The reward {name} is not a function. Name one that takes (prediction, record).",
