@@ -6,6 +6,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 
 from lit_sft import SFTDataModule, SFTModule, Trainer
 from lit_sft.data.batches.loaders import Step
+from lit_sft.inference.engine.sampling import Sampler
 from lit_sft.models.generation import Generation
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import flash
@@ -113,6 +114,12 @@ def train_on_the_simulated_device():
     simulation.Simulation().__enter__()
     replace(CPUAccelerator, "setup_device", lambda *_: None)
     replace(trainer_options, "choose_strategy", lambda *_: SingleDevice(simulation.DEVICE))
+    noise = Sampler._noise  # the simulated device has no random generator
+
+    def on_the_host(self, request, like):
+        return noise(self, request, torch.empty(like.shape)).to(like.device)
+
+    replace(Sampler, "_noise", on_the_host)
 
 
 @pytest.mark.parametrize("objective", ["sft", "distill", *map(spare, ("kto", "dpo", "grpo"))])
