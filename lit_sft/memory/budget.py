@@ -47,7 +47,7 @@ def gather_cost(shape: ModelShape, on_gpu: bool) -> float:
 
 
 @dataclass(frozen=True)
-class TeacherLoad:
+class TeacherMemory:
     """A teacher, of which each device holds an unsharded copy."""
 
     shape: ModelShape
@@ -74,7 +74,7 @@ class Workload:
     answer_share: float = 1.0  # the largest share of answer tokens among a record's unshared ones
     sequence_answers: float | None = None  # a sequence's answer tokens on average; None is all
     group_tokens: int = 0  # of one prompt with all its sampled answers, at most
-    teacher: TeacherLoad | None = None
+    teacher: TeacherMemory | None = None
 
     @cached_property
     def step_tokens(self) -> float:

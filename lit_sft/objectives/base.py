@@ -64,8 +64,8 @@ class Objective(ABC):
     uses_mismatched: ClassVar[bool] = False  # whether `prepare` reads `Example.mismatched`
     # The scores that `compute_loss` returns, and for each whether more is better, if either is
     scores: ClassVar[Mapping[str, bool | None]] = {}
-    # The validation score by which a run and `tune`'s trials are judged: the loss, or one of the
-    # scores, or the reward
+    # The validation score by which a run and `tune`'s trials are judged: the loss, the
+    # divergence or the reward
     goal: ClassVar[str] = "loss"
 
     # A step first has the model write `samples` answers, for this share of its records.

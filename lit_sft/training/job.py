@@ -192,8 +192,7 @@ def resolve_job(
     stored = trainer.checkpoint.chosen if trainer.checkpoint else {}
     new_tokens = new_tokens_of(weights.config) if weights else settings.spec(base.source).new_tokens
     model_thinks = weights.thinks if weights and not weights.is_initial else None
-    objective = settings.objective
-    kind = objective.learns_from
+    objective, kind = settings.objective, settings.objective.learns_from
     try:
         data = datamodule.read_splits(stage, tuple(new_tokens), model_thinks, stored, kind)
     except WrongColumns as error:

@@ -28,7 +28,7 @@ from lit_sft.memory import trial
 from lit_sft.memory.budget import (
     Budget,
     BudgetPlanner,
-    TeacherLoad,
+    TeacherMemory,
     Workload,
     gather_cost,
     smallest,
@@ -65,7 +65,7 @@ class MemoryPlan:
         self.steps = step_maker(job, learner.shape, device) if job.trains else None
         workload = workload_of(job, self.steps)
         if job.teacher:
-            workload = replace(workload, teacher=job.teacher.load_on(device, job.dtype))
+            workload = replace(workload, teacher=job.teacher.memory_on(device, job.dtype))
         if job.training:
             size = parallelism.micro_batch_size(job.training)
             workload = replace(workload, micro_batch_size=size)
@@ -292,7 +292,7 @@ def workload_of(job: Job, steps: StepMaker | None) -> Workload:
     )
 
 
-def stand_in_loss(objective: Objective, teacher: TeacherLoad | None) -> MakeLoss | None:
+def stand_in_loss(objective: Objective, teacher: TeacherMemory | None) -> MakeLoss | None:
     """The loss to trace for an objective that reads what a step leaves on its examples. Any other
     objective takes the memory of plain cross-entropy."""
     if not (teacher or objective.on_policy):

@@ -75,7 +75,7 @@ def check_model(job: Job, weights: TunedWeights | None, parallelism: Parallelism
     )
     needed = estimate(job.shape_of(lm), parallelism.dims).memory  # without any activations
     if job.teacher:
-        needed += job.teacher.load_on(parallelism.device, job.dtype).shape.weight_bytes
+        needed += job.teacher.memory_on(parallelism.device, job.dtype).shape.weight_bytes
     available = total_memory(parallelism.device, parallelism.processes_per_node)
     if needed > USABLE * available:
         warn_of_memory(needed, available)

@@ -24,7 +24,7 @@ from lit_sft.data.sample import Example, TeacherOutput
 from lit_sft.errors import UserError, require
 from lit_sft.inference import loaded
 from lit_sft.inference.model_source import ModelSource
-from lit_sft.memory.budget import TeacherLoad
+from lit_sft.memory.budget import TeacherMemory
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models.chat_format import load_chat_format
@@ -86,13 +86,13 @@ class TeacherSource:
             return dtype_for_model(self.origin.source, None, device.type)
         return of_student
 
-    def load_on(self, device: torch.device, of_student: torch.dtype) -> TeacherLoad:
+    def memory_on(self, device: torch.device, of_student: torch.dtype) -> TeacherMemory:
         """What it adds to that device's memory. No weights are read."""
         build = partial(
             loaded.build_frozen, self.origin, self.dtype(of_student, device), preview=True
         )
         lm = build()
-        return TeacherLoad(ModelShape.of(lm), Tracer(build, device), self.vocabulary)
+        return TeacherMemory(ModelShape.of(lm), Tracer(build, device), self.vocabulary)
 
     def check_files(self) -> None:
         """This downloads them, if need be."""

@@ -77,7 +77,7 @@ def plan(cli: CLI) -> None:
     shape, objective = ModelShape.of(lm), module.objective
     workload, basis, chosen = _workload(cli, lm, here)
     if objective.teacher:
-        teacher = TeacherSource.of(objective, module.kernels).load_on(here, dtype)
+        teacher = TeacherSource.of(objective, module.kernels).memory_on(here, dtype)
         workload = replace(workload, teacher=teacher)
     loss = module.loss_to_trace() or memory_plan.stand_in_loss(objective, workload.teacher)
     planners = []
