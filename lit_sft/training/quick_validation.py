@@ -103,6 +103,6 @@ def _mean(records: Iterable[RecordLoss]) -> Scores:
 def _means(job: Job, records: dict[int, RecordLoss]) -> Scores:
     """The means over all records, and over those of each named source."""
     means = _mean(records.values())
-    for name, indices in job.data.by_source_name("val", records).items():
+    for name, indices in job.data.by_source_name(job.evaluated_split, records).items():
         means |= of_source(name, _mean(records[index] for index in indices))
     return means

@@ -14,6 +14,7 @@ from lit_sft.export import folder, model_card, weights
 from lit_sft.models.pretrained.files import Weights
 from lit_sft.storage.adapter import read_adapter
 from tests import tiny
+from tests.cases import spare_test
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import ADAMW
 from tests.launching import replace
@@ -59,6 +60,7 @@ def test_a_7b_as_a_llama_in_a_process_without_lit_sft(cli, job, models):
     assert_llama_equals(cli, models["7b"], [AWKWARD, *tiny.records(20)])
 
 
+@spare_test
 def test_the_same_with_the_real_tokenizer_on_real_text(cli, job, reference, real_tokenizer_models):
     model = real_tokenizer_models["7b"]
     cli("fit", *job(), "--model.name_or_path", model, "--run=run", "--trainer.max_steps=1")

@@ -9,7 +9,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from lit_sft.cli.doctor.processes import reserved_port
-from tests.cases import spare
+from tests.cases import spare, spare_test
 from tests.e2e.faults import callback
 from tests.e2e.test_strategies import SGD, assert_same_run
 from tests.launching import ROOT, fork_the_worker, until
@@ -39,6 +39,7 @@ with open(f"rank-{os.environ['RANK']}.json", "w") as file:
 """
 
 
+@spare_test
 def test_deepspeeds_launcher(cli, job, alone):
     """It starts a module that records what it is given. Forked ranks, which need not import
     anything, then run the program with that."""

@@ -7,7 +7,7 @@ from lit_sft.__main__ import dispatch
 from lit_sft.memory.estimate import ModelShape, estimate
 from lit_sft.models.nn.decoder import RMSNorm
 from lit_sft.parallel.dims import ParallelDims
-from tests.cases import spare
+from tests.cases import spare, spare_test
 
 THIRTEEN_B = {
     **{"model_type": "baichuan", "vocab_size": 125696, "hidden_size": 5120},
@@ -46,6 +46,7 @@ def test_the_13b_from_its_config_alone(plan):
     assert plan(1, 2)["command"] is None
 
 
+@spare_test
 def test_a_full_run_of_the_13b(plan):
     report, size = plan(8, 80, "--config=full"), 13_896_668_160
     assert (report["parameters"], report["trainable"]) == (size, size)
@@ -102,6 +103,7 @@ def test_fit_warns_before_it_fetches_a_model_that_cannot_fit(cli, job, models):
     assert said.index("unlikely to fit") < said.index("has no model")
 
 
+@spare_test
 def test_qlora_on_an_8b_llama_takes_78000_tokens_in_24_gb(cli, plan):
     llama = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072}
     llama |= {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
