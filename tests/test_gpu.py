@@ -153,27 +153,26 @@ def test_a_run_is_trained_tested_exported_and_asked(
     assert list(json.loads(assistant.generate("rain", **form, num_beams=1))) == ["a"]
 
 
-@pytest.mark.parametrize(("recipe", "kind"), [("dpo", "pairs"), ("kto", "ratings")])
-def test_preferences_learn_what_they_do_on_a_cpu(on_gpu, cli, job, preferences, recipe, kind):
-    data = [f"--data.{split}={path}" for split, path in preferences[kind].items()]
-    fit = ("fit", "--config", recipe, *job(), *data, *SGD)
+def assert_learns_as_on_a_cpu(on_gpu, cli, fit):
     cli(*fit, "--run=cpu")
     on_gpu(*fit, "--run=gpu", "--trainer.precision=32-true")
     assert tiny.distance(cli.adapter("cpu"), cli.adapter("gpu")) < 1e-4
     on_gpu(*fit, "--run=half")
     losses = [cli.json(f"{run}/train_results.json")["train_loss"] for run in ("cpu", "half")]
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+@pytest.mark.parametrize(("recipe", "kind"), [("dpo", "pairs"), ("kto", "ratings")])
+def test_preferences_learn_what_they_do_on_a_cpu(on_gpu, cli, job, preferences, recipe, kind):
+    data = [f"--data.{split}={path}" for split, path in preferences[kind].items()]
+    fit = ("fit", "--config", recipe, *job(), *data, *SGD)
+    assert_learns_as_on_a_cpu(on_gpu, cli, fit)
 
 
 def test_distillation_learns_what_it_does_on_a_cpu(on_gpu, cli, job, models):
     teacher = f"--model.objective.teacher={models['teacher']}"
     fit = ("fit", "--config=distill", teacher, "--model.objective.beta=0.5", *job("brief"), *SGD)
-    cli(*fit, "--run=cpu")
-    on_gpu(*fit, "--run=gpu", "--trainer.precision=32-true")
-    assert tiny.distance(cli.adapter("cpu"), cli.adapter("gpu")) < 1e-4
-    on_gpu(*fit, "--run=half")
-    losses = [cli.json(f"{run}/train_results.json")["train_loss"] for run in ("cpu", "half")]
-    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+    assert_learns_as_on_a_cpu(on_gpu, cli, fit)
 
 
 @pytest.mark.parametrize("options", [[], ["--config=full", "--trainer.precision=16-mixed"]])

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_sft.console import log
-from lit_sft.data.sample import IGNORE, Sample
+from lit_sft.data.sample import Sample
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.inference.engine.sampling import non_finite_output_error
 from lit_sft.metrics.names import FORGETTING_KL, FORGETTING_LOSS
@@ -58,7 +58,7 @@ def _groups(samples: Samples, most_tokens: int) -> Iterator[list[Sample]]:
     group: list[Sample] = []
     tokens = 0
     for sequence in (each for index in range(len(samples)) for each in samples.sequences(index)):
-        own = sum(label != IGNORE for label in sequence.labels)
+        own = sequence.answer_tokens
         if group and tokens + own > most_tokens:
             yield group
             group, tokens = [], 0
