@@ -12,24 +12,15 @@ from lit_sft.data.formats.files import UnknownEncoding, read_rows
 from lit_sft.data.formats.folders import TXT_FILE
 from lit_sft.data.formats.jsonstream import BadRow
 from lit_sft.data.formats.tables import Rows, UnknownColumns, could_be_header
-from lit_sft.data.records.column_advice import (
-    HiddenOptionDetector,
-    guess_columns,
-    guess_preference_columns,
-    with_options,
-)
-from lit_sft.data.records.columns import (
-    ANSWER_FIELDS,
-    Columns,
-    MissingField,
-    WrongColumns,
-    as_option,
-)
+from lit_sft.data.records.column_advice import guess_columns, guess_preference_columns
+from lit_sft.data.records.columns import ANSWER_FIELDS, Columns, WrongColumns, as_option
+from lit_sft.data.records.hidden_options import HiddenOptionDetector, with_options
 from lit_sft.data.records.preferences import PreferenceParser
 from lit_sft.data.records.record import (
     PREFERENCE_KINDS,
     BadRecord,
     FixableByColumns,
+    MissingField,
     Record,
     RecordKind,
 )

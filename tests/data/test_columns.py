@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_sft.data.reader import RecordReader
-from lit_sft.data.records.columns import Template, WrongColumns, check_columns
+from lit_sft.data.records.column_templates import Template
+from lit_sft.data.records.columns import WrongColumns, check_columns
 from lit_sft.data.records.record import BadRecord
 from lit_sft.data.records.row_parser import RowParser
 from lit_sft.data.sources import Source

@@ -9,7 +9,7 @@ import pytest
 
 from lit_sft import RunCheckpoint, UserError
 from lit_sft.data.sample import IGNORE
-from lit_sft.data.tokenize import encoder
+from lit_sft.data.tokenize import documents
 from lit_sft.storage.checkpoint import Checkpoint
 from tests import plain_loop, tiny
 
@@ -33,7 +33,7 @@ def test_every_token_of_a_long_document_is_learned_once(
     python, models, monkeypatch, model, max_length
 ):
     python.name = models[model]
-    monkeypatch.setattr(encoder, "_BLOCK", 100)
+    monkeypatch.setattr(documents, "_BLOCK", 100)
     Path("long.txt").write_text(LONG)
     samples = sequences(python, "long.txt", max_length=max_length)
     tokenizer = tiny.chat_format(python.name).tokenizer

@@ -15,14 +15,8 @@ from xopen import xopen
 from lit_sft.console import log
 from lit_sft.data.formats.folders import TXT_FILE
 from lit_sft.data.formats.jsonstream import MAX_RECORD, TOO_LARGE, BadRow, IsMessage, read_json
-from lit_sft.data.formats.tables import (
-    IsHeader,
-    Rows,
-    has_header,
-    looks_like_table,
-    read_table,
-    read_workbook,
-)
+from lit_sft.data.formats.tables import IsHeader, Rows, has_header, looks_like_table, read_table
+from lit_sft.data.formats.workbooks import read_workbook
 from lit_sft.errors import UserError, require
 
 # When a .txt file that holds no records is read as one Document

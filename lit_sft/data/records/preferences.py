@@ -9,8 +9,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lit_sft.data.records.columns import PREFERENCE_NAMES, MissingField, as_option
-from lit_sft.data.records.record import BadRecord, Message, Record, RecordKind, learning_only
+from lit_sft.data.records.columns import PREFERENCE_NAMES, as_option
+from lit_sft.data.records.record import (
+    BadRecord,
+    Message,
+    MissingField,
+    Record,
+    RecordKind,
+    learning_only,
+)
 from lit_sft.data.records.row_parser import USE_RATINGS, MatchedRow, RowParser, message_list
 from lit_sft.data.records.values import as_json, as_rating, describe_type, has_value, lowered
 

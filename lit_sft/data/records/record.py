@@ -40,6 +40,10 @@ class FixableByColumns(BadRecord):
     """A bad record whose message suggests a change to `data.columns`."""
 
 
+class MissingField(FixableByColumns):
+    """The record has no such column at all, so `data.columns` may be wrong."""
+
+
 @dataclass(frozen=True)
 class ToolCall:
     name: str

@@ -9,19 +9,15 @@ from typing import Any, Literal
 
 from lit_sft.data.formats.files import Document
 from lit_sft.data.formats.jsonstream import BadRow
-from lit_sft.data.records.columns import (
-    PREFERENCE_NAMES,
-    Columns,
-    MissingField,
-    as_option,
-    is_metadata,
-)
-from lit_sft.data.records.dialogues import CALL_KEYS, DialogueParser, only_text, with_reasoning
+from lit_sft.data.records.columns import PREFERENCE_NAMES, Columns, as_option, is_metadata
+from lit_sft.data.records.dialogues import CALL_KEYS, DialogueParser, with_reasoning
+from lit_sft.data.records.parts import only_text
 from lit_sft.data.records.record import (
     NOT_TEXT,
     BadRecord,
     FixableByColumns,
     Message,
+    MissingField,
     Record,
     Tools,
     learning_only,

@@ -8,7 +8,7 @@ from typing import Any
 from lit_sft.data.records.record import BadRecord, Message, ToolCall, Tools
 from lit_sft.data.records.values import as_json, as_text, describe_type, first_value, has_value
 
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMAS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 # Bedrock and Gemini wrap tools in objects with these keys.
 _WRAPPERS = ("tools", "toolSpec", "functionDeclarations", "function_declarations")
@@ -95,12 +95,12 @@ def read_calls(value: Any, name: str) -> tuple[ToolCall, ...]:
 
 def _read_call(call: Any, name: str) -> ToolCall:
     function = _function_of(call)
-    unknown = function.keys() - {"name", "id", "type", "index", *_ARGUMENTS}
+    unknown = function.keys() - {"name", "id", "type", "index", *ARGUMENT_KEYS}
     if not function.get("name") or any(has_value(function[key]) for key in unknown):
         raise BadRecord(
             f'{name} has a tool call that is not {{"name": ..., "arguments": ...}}. Correct it'
         )
-    given = first_value(function, _ARGUMENTS)
+    given = first_value(function, ARGUMENT_KEYS)
     arguments = {} if given is None else as_json(given, name)
     if not isinstance(arguments, dict):
         raise BadRecord(

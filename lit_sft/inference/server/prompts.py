@@ -8,7 +8,7 @@ from functools import partial
 from lit_sft.data.chat.replies import Reply
 from lit_sft.data.records.record import BadRecord, Message, Tools
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.data.tokenize.encoder import first_token
+from lit_sft.data.tokenize.documents import first_token
 from lit_sft.data.tokenize.truncation import clip
 from lit_sft.errors import UserError
 from lit_sft.inference.constraints.grammar import AnswerForm
