@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from lit_sft.data.chat.template import PLAIN_TEMPLATE
 from lit_sft.errors import UserError
 from lit_sft.models.pretrained.fingerprint import Base
-from lit_sft.models.pretrained.source import load_tokenizer
+from lit_sft.models.pretrained.source import load_config, load_tokenizer
 from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.models.tuning import adapter_names
 from lit_sft.storage.adapter import read_adapter, write_adapter
@@ -81,6 +81,28 @@ def test_tensors_that_have_no_part_in_the_logits_are_allowed(tmp_path, kind, nam
     before = logits(families.make(kind, tmp_path))
     store(tmp_path, {name: torch.ones(4, dtype=torch.uint8) for name in names})
     assert torch.equal(logits(tmp_path), before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rms_norm_eps": "1e-6"}, "rms_norm_eps"),
+        ({"num_attention_heads": 5}, "attention heads"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "factor"),
+    ],
+)
+def test_a_wrong_value_in_the_config_is_named(llama, changes, cause):
+    change(llama / "config.json", **changes)
+    with pytest.raises(UserError, match=f"(?s)refuses a value in the config.json .*{cause}"):
+        load_config(str(llama))
+
+
+def test_an_index_that_belongs_to_other_shards_is_refused(llama):
+    shards = dict.fromkeys([*weights(llama), f"{Q}.bias"], "shard.safetensors")
+    (llama / "model.safetensors").rename(llama / "shard.safetensors")
+    (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(UserError, match=rf"shard\.safetensors lacks {Q}\.bias"):
+        tiny.load(llama)
 
 
 @pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])

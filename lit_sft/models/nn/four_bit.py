@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_sft.hub import offline
+
 _ALIGNMENT = 64  # bytes, since the kernels read several numbers at once
 _SCALES_PER_BLOCK = 256  # of nested scales, which are quantised to 8 bits in their turn
 
@@ -58,7 +60,8 @@ class FourBit:
 
     def quantize(self, weight: Tensor) -> Tensor:
         """The packed bytes. `weight` must be entire, since its blocks' scales share an offset."""
-        from bitsandbytes.functional import quantize_4bit
+        with offline():  # as it is imported, bitsandbytes asks the hub for a kernel
+            from bitsandbytes.functional import quantize_4bit
 
         options = {"blocksize": self.block, "compress_statistics": self.is_nested}
         return self.pack(*quantize_4bit(weight.contiguous(), quant_type=self.kind, **options))

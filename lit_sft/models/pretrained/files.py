@@ -214,6 +214,12 @@ class Weights:
     @cached_property
     def layout(self) -> dict[str, Tensor]:
         """Each tensor's shape and dtype, on the meta device."""
+        for name, path in self.files.items():
+            require(
+                name in self._open(path).layout,
+                f"{path} lacks {name}, which the model's index file places there. The files may "
+                "come from different saves. Download or copy the model again.",
+            )
         return {name: self._open(path).layout[name] for name, path in self.files.items()}
 
     def read(self, name: str) -> Tensor:

@@ -10,7 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import (
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    StrictDataclassError,
+)
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import lit_sft.models.baichuan2  # noqa: F401  (registers it)
@@ -104,6 +108,11 @@ def load_config(name_or_path: str) -> Any:
     read_json(path / "config.json")  # so that a damaged file is not reported as an unknown model
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except (StrictDataclassError, KeyError) as error:  # KeyError: rotary scaling that lacks a key
+        raise UserError(
+            f"transformers refuses a value in the config.json of {name_or_path}: {error}\n"
+            "Correct that value, in a copy of the model's folder if it comes from a hub."
+        ) from error
     except (OSError, ValueError) as error:
         raise UserError(
             f"Could not read the config of {name_or_path}: {first_line(error)}\n"
