@@ -1,7 +1,7 @@
 """Finding the files of each split, in a file, a folder or a data set on the hub."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -45,7 +45,10 @@ class SplitSources:
         sources = parse_sources(given or [], split, {} if split == GENERAL else self.defaults)
         if not self.reads_entire_folders:
             return sources
-        return [s if s.split or "://" in s.path else replace(s, split="all") for s in sources]
+        return [
+            s if s.split or "://" in s.path else replace(s, split=_ALL, follows_links=False)
+            for s in sources
+        ]
 
     def with_files(self, split: str) -> list[Source]:
         """Empty if the user names no such split, and the training data's folders have none."""
@@ -162,9 +165,7 @@ def _listing(source: Source, split: str) -> _Listing:
     require(not source.revision, f"data.{split}: {source.path} is local. Remove its revision.")
     path = _local_path(source.path)
     if path.is_dir():
-        names = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
-        splits = folders.by_split(folders.data_files(names, source.path))
-        return _Listing(splits, lambda names: [path / name for name in names])
+        return _folder_listing(path, source)
     if not path.exists():
         nearby = suggest(str(path), map(str, path.parent.glob("*")))
         raise UserError(
@@ -178,6 +179,37 @@ def _listing(source: Source, split: str) -> _Listing:
         path.is_file(), f"data.{split}: {source.path} is a pipe or a device. Save it to a file."
     )
     return _Listing({UNNAMED: [path.name]}, lambda _: [path])
+
+
+def _folder_listing(folder: Path, source: Source) -> _Listing:
+    def fetch(names: list[str]) -> list[Path]:
+        files = [folder / name for name in names]
+        for file in files:
+            require(file.exists(), f"{file} is a link to a missing file. Correct or remove it.")
+        return files
+
+    if source.follows_links:
+        paths = _files_under(folder)
+    else:
+        paths = filter(Path.is_file, folder.rglob("*"))
+    names = (str(path.relative_to(folder)) for path in paths)
+    return _Listing(folders.by_split(folders.data_files(names, source.path)), fetch)
+
+
+def _files_under(folder: Path, walked: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The files under a folder, with those of linked folders, which `rglob` leaves out.
+
+    A link to a folder that contains or lies in a `walked` one is skipped, as it would repeat files.
+    A broken link is listed, so that it is refused if it names a data file of the split.
+    """
+    walked = (*walked, folder.resolve())
+    for path in folder.rglob("*"):
+        if path.is_file() or not path.exists():
+            yield path
+        elif path.is_symlink() and path.is_dir():
+            target = path.resolve()
+            if not any(target.is_relative_to(f) or f.is_relative_to(target) for f in walked):
+                yield from _files_under(path, walked)
 
 
 def _hub_path_listing(data_set: HubDataSet) -> _Listing:

@@ -37,10 +37,10 @@ _COPY = re.compile(r"records-[0-9a-f]{16}\.jsonl")
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of `data.train` or another split. The last two fields are not set by the user."""
+    """One entry of `data.train` or another split. The last three fields are not set by the user."""
 
     path: str
-    name: str | None = None  # under which its records also get scores of their own
+    name: str | None = None  # if set, the source's records also get scores under this name
     weight: float | None = None
     max_samples: int | None = None
     columns: dict[str, str] | None = None
@@ -50,6 +50,7 @@ class Source:
     revision: str | None = None
     files: tuple[Path, ...] = ()
     is_for_training: bool = True
+    follows_links: bool = True  # to other folders, from a local folder; `rules_version` 1 does not
 
 
 def paths(sources: Sources) -> list[str]:
@@ -62,7 +63,7 @@ def absolute(path: str) -> str:
 
 
 def resolve(path: str) -> str:
-    """The hub's address for OWNER/NAME, unless that is, or is meant as, a local path."""
+    """Turn OWNER/NAME into a hub address, unless OWNER exists locally or NAME is a data file's."""
     name = _HUB_NAME.fullmatch(path)
     is_local = not name or Path(name[1]).exists() or is_data_file(name[2])
     return path if is_local else HUB + path
@@ -84,6 +85,7 @@ def copy_name(digest: str) -> str:
 
 
 def is_copy(path: str | Path) -> bool:
+    """Whether the file has a `copy_name`, and so holds records that were given in memory."""
     return bool(_COPY.fullmatch(Path(path).name))
 
 
@@ -92,8 +94,9 @@ def is_source(entry: Mapping[Any, Any]) -> bool:
     path = entry.get("path")
     if isinstance(path, str) and ("://datasets/" in path or is_data_file(path)):
         return True
-    has_only_its_keys = all(get_close_matches(str(key), _KEYS, cutoff=0.8) for key in entry)
-    return has_only_its_keys and bool(entry.keys() - {"instruction", "name", "split", "subset"})
+    has_only_source_keys = all(get_close_matches(str(key), _KEYS, cutoff=0.8) for key in entry)
+    # These four keys are common in records too, so they alone do not make a source.
+    return has_only_source_keys and bool(entry.keys() - {"instruction", "name", "split", "subset"})
 
 
 def parse_sources(sources: Sources, split: str, defaults: dict[str, Any]) -> list[Source]:

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from lit_sft import hub as client
-from lit_sft.data.source_files import companion_split, with_files
+from lit_sft.data.source_files import SplitSources, companion_split, with_files
 from lit_sft.data.sources import Source, parse_sources
 from lit_sft.errors import UserError
 from tests import hub
@@ -96,6 +96,28 @@ def test_a_folder_that_leaves_doubt_is_refused_with_a_source_that_works(
     tmp_path, names, split, words, then
 ):
     assert found(advised(write(tmp_path, names), words, split), split) == then
+
+
+def test_linked_folders_are_read_unless_they_lead_back_to_listed_files(tmp_path):
+    folder, elsewhere = tmp_path / "data", tmp_path / "elsewhere"
+    write(folder, "a/one.json")
+    write(elsewhere, "two.json")
+    (folder / "b").symlink_to(elsewhere)
+    (folder / "latest").symlink_to("a")
+    (folder / "up").symlink_to("..")
+    (elsewhere / "back").symlink_to(folder)
+    assert found(str(folder)) == "a/one.json two.json"
+    by_old_rules = SplitSources({"train": str(folder)}, {}, False, reads_entire_folders=True)
+    assert names_in(by_old_rules.with_files("train")) == "a/one.json"
+
+
+def test_a_broken_link_to_a_data_file_of_the_split_is_refused(tmp_path):
+    folder = write(tmp_path, "train.json")
+    for name in ("notes.md", "test.json"):
+        (tmp_path / name).symlink_to("missing")
+    assert found(folder) == "train.json"
+    with pytest.raises(UserError, match=r"test\.json is a link to a missing file"):
+        found(folder, "test")
 
 
 def test_txt_files_beside_records_are_refused(tmp_path):
