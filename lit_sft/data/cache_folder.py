@@ -14,7 +14,9 @@ from lit_sft.errors import UserError
 from lit_sft.files import CannotWrite
 
 _LIMIT_VARIABLE, _DEFAULT_LIMIT = "LIT_SFT_CACHE_GB", 20
-_IN_USE_FOR = 3600  # seconds. A job's own splits stay, even if they alone are over the limit.
+# A file that was used this recently is never removed, so a job keeps its own splits even if they
+# alone are over the limit.
+_IN_USE_SECONDS = 3600
 _TABLE = re.compile(r"[0-9a-f]{32}\.arrow")  # the folder may hold the user's own files too
 
 
@@ -24,8 +26,8 @@ def cache_dir() -> Path:
 
 @contextmanager
 def writing() -> Iterator[Path]:
-    """Yield the folder, and afterwards keep it within its limit."""
-    folder, limit = cache_dir(), _limit()
+    """Yield the folder, and afterwards remove old files until it is within its size limit."""
+    folder, limit = cache_dir(), _limit_in_bytes()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
@@ -39,12 +41,12 @@ def writing() -> Iterator[Path]:
 
 
 def note_use(path: Path) -> None:
+    """Mark a file as just used, so that it is among the last to be removed."""
     with suppress(OSError):  # the cache may be read-only
         os.utime(path)
 
 
-def _limit() -> float:
-    """In bytes."""
+def _limit_in_bytes() -> float:
     text = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_LIMIT)
     if not re.fullmatch(r"\d+(\.\d+)?", text):
         raise UserError(f"{_LIMIT_VARIABLE} is {text}. Set it to a number, such as 50.")
@@ -52,7 +54,7 @@ def _limit() -> float:
 
 
 def _remove_least_recent(folder: Path, limit: float) -> None:
-    """A job that has mapped a table can go on reading it after it is removed."""
+    """This is safe while other jobs run: a memory-mapped table stays readable after removal."""
     entries = []
     for path in folder.iterdir():
         if _TABLE.fullmatch(path.name) or is_copy(path):
@@ -60,7 +62,7 @@ def _remove_least_recent(folder: Path, limit: float) -> None:
                 entries.append((path.stat(), path))
     size = sum(stat.st_size for stat, _ in entries)
     for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
-        if size <= limit or time.time() - stat.st_mtime < _IN_USE_FOR:
+        if size <= limit or time.time() - stat.st_mtime < _IN_USE_SECONDS:
             return
         with suppress(OSError):  # it may be another user's
             for part in (path.with_suffix(".json"), path, path.with_suffix(".lock")):

@@ -26,7 +26,7 @@ def is_on_a_hub(path: str) -> bool:
 
 
 class _HuggingFaceRepository:
-    """All its files come from one commit, even if the branch moves on meanwhile."""
+    """Downloads every file from one commit, even if the branch gets new commits meanwhile."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self._revision = name, revision
@@ -48,7 +48,7 @@ class _HuggingFaceRepository:
 
 
 class HubDataSet:
-    """Constructing it fetches the file list and the README, but no data."""
+    """The constructor fetches the file list and the README, but no data."""
 
     def __init__(self, address: str, revision: str | None = None) -> None:
         prefix = HUB if address.startswith(HUB) else _MODELSCOPE

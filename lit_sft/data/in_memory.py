@@ -70,7 +70,7 @@ def _entry(given: Any, split: str) -> str | dict[str, Any]:
 
 
 def _is_list_of_records(items: list[Any] | tuple[Any, ...]) -> bool:
-    """A list may also hold several sources, each of them a dictionary or a list."""
+    """False for a list of several sources, which may be dictionaries or lists too."""
 
     def is_record(item: Any) -> bool:
         if isinstance(item, list | tuple):  # a record may be just a dialogue's messages
@@ -85,7 +85,8 @@ def _is_list_of_records(items: list[Any] | tuple[Any, ...]) -> bool:
 
 def _rows_of_frame(frame: pd.DataFrame, split: str) -> Iterator[dict[Any, Any]]:
     repeated = list(frame.columns[frame.columns.duplicated()])
-    require(not repeated, f"data.{split} has two columns named {repeated[:1]}. Rename one.")
+    if repeated:
+        raise UserError(f"data.{split} has two columns named {repeated[0]!r}. Rename one.")
     columns = []
     for _, column in frame.items():
         # One empty cell turns a column of integers into floats, and the label 1 would become 1.0.
@@ -95,7 +96,10 @@ def _rows_of_frame(frame: pd.DataFrame, split: str) -> Iterator[dict[Any, Any]]:
 
 
 def _write(rows: Iterable[Any], split: str, is_padded: bool = False) -> str:
-    """Arrow pads each tool with the keys of all the others, so such rows are `is_padded`."""
+    """Write the rows to the cache, and return the file's path.
+
+    `is_padded` is for rows from Arrow, which gives each tool the keys of all the others, as nulls.
+    """
     with cache_folder.writing() as folder, TemporaryDirectory(dir=folder) as scratch:
         written = Path(scratch) / "records"
         # A lone surrogate becomes an escape, which the reader then reports with its record.
@@ -117,7 +121,7 @@ def _as_json(value: Any, path: tuple[Any, ...] = ()) -> Any:
         raise TypeError(f"is nested more than {MAX_DEPTH} levels deep. Flatten it")
     if value is None or value is pd.NA or value is pd.NaT:
         return None
-    if isinstance(value, float | np.floating):  # by its text, or float32's 0.1 would gain digits
+    if isinstance(value, float | np.floating):  # via text, or float32's 0.1 would gain digits
         return None if math.isnan(value) else float(str(value))
     if isinstance(value, str | int):
         return value
@@ -125,7 +129,7 @@ def _as_json(value: Any, path: tuple[Any, ...] = ()) -> Any:
         return {str(key): _as_json(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return [_as_json(item, (*path, index)) for index, item in enumerate(value)]
-    if isinstance(value, datetime) and value.time() == time():  # as a table shows such a date
+    if isinstance(value, datetime) and value.time() == time():  # midnight means just a date
         return value.date().isoformat()
     if isinstance(value, date | time | Decimal | UUID | os.PathLike):
         return str(value)

@@ -46,7 +46,7 @@ class Findings:
     skipped: int = 0
     errors: list[str] = field(default_factory=list)  # of the first few bad records
     warnings: list[str] = field(default_factory=list)
-    # each key is a phrase, printed after its count
+    # Each key is a phrase, which is printed after its count.
     counts: dict[str, int] = field(default_factory=dict)
 
     def count(self, counts: Counter[str]) -> None:
@@ -66,6 +66,8 @@ class RecordReader:
     kind: RecordKind = "answers"
     findings: Findings = field(default_factory=Findings, repr=False)
     _rows_read: int = field(default=0, init=False, repr=False)
+    # The error messages so far, and "good" once a record is valid. If there is only one entry, the
+    # report shows that message once.
     _distinct_outcomes: set[str] = field(default_factory=set, init=False, repr=False)
     _suggests_columns: bool = field(default=False, init=False, repr=False)
     _has_several_sources: bool = field(default=False, init=False, repr=False)
@@ -112,7 +114,7 @@ class RecordReader:
         return guess_columns(rows, parser.columns.given, self.needs_answer)
 
     def note_bad_record(self, location: str, error: BadRecord, fatal: bool = False) -> None:
-        """Raises at once if the error is fatal, and otherwise when there are enough to show."""
+        """Raises at once if the error is `fatal`, or if enough errors are collected to show."""
         self.findings.skipped += 1
         if len(self.findings.errors) < _ERRORS_SHOWN or fatal:
             self.findings.errors.append(f"{location}: {error}.")

@@ -1,4 +1,4 @@
-"""A sequence of tokens with labels for those that are learned, and what a loss knows of it."""
+"""`Sample`, a sequence of tokens with its labels, and `Example`, all that a loss is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -49,16 +49,17 @@ class TeacherOutput(NamedTuple):
 class Example:
     """Sequences that always share a pack, with all else that their loss needs.
 
-    That is a record of preference data, or one sequence for an objective that samples or has a
-    teacher.
+    An example is a record of preference data, or one sequence for an objective that samples or has
+    a teacher.
 
     Attributes:
         sequences: The prompt with each answer, from the best answer to the worst.
-        has_chosen: False if its only answer is rated as bad.
+        has_chosen: False if the record's only answer is rated as bad.
         mismatched: The prompt with another record's answer, if the objective asks for that.
-        reference_logprobs: Of each sequence's answer, if the objective has a reference model.
-        weight: What the objective's `judge` has given a sampled answer.
-        teacher: For each answer token, if the objective has a teacher.
+        reference_logprobs: The reference model's log-probability of each sequence's answer, if the
+            objective has a reference model.
+        weight: The weight that the objective's `judge` has given a sampled answer.
+        teacher: The teacher's output for each answer token, if the objective has a teacher.
         step_values: What the objective's `prepare` has returned for this step.
     """
 
@@ -72,7 +73,7 @@ class Example:
 
     @property
     def tokens(self) -> int:
-        """The length of its sequences, with their prompt counted once."""
+        """The total length of the sequences, with their prompt counted once."""
         answers = sum(len(sequence.ids) - sequence.prompt_length for sequence in self.sequences)
         return self.sequences[0].prompt_length + answers
 

@@ -145,6 +145,7 @@ class SortedSequences:
 
 
 def _scores(length: int) -> int:
+    """How many pairs of a query and a key causal attention computes for one sequence."""
     return math.comb(length + 1, 2)
 
 

@@ -1,7 +1,8 @@
 """Steps whose sequences are not known in advance, because the model may write their answers.
 
-A *group* is the examples that one record gives in one step, such as eight sampled answers. It stays
-in one pack if memory allows, so that its prompt is computed once. Its loss does not need that.
+A *group* is the examples that one record gives in one step, such as eight sampled answers. A group
+stays in one pack if memory allows, so that its prompt is computed once. The loss is the same if the
+group is split.
 """
 
 import math
@@ -22,7 +23,7 @@ Bundle = list[Example]  # all of a group, or the part of it that fits into a pac
 class Sampling:
     """What the model writes for a step."""
 
-    share: float = 0.0  # of the records. The others keep their own answers.
+    share: float = 0.0  # the share of records whose answers the model writes; others keep theirs
     answers: int = 1  # for each such record
     max_tokens: int = 0  # in one answer
     context: int = 0  # the most tokens of a prompt with its answer
@@ -44,13 +45,13 @@ class GroupStepMaker(StepMaker):
         self._can_sample = ~samples.column("is_text") & (sampling.share > 0)
         room = np.minimum(sampling.max_tokens, sampling.context - self._prompts)
         self._written = np.where(self._can_sample, room, 0)  # tokens in one answer, at most
-        is_read = ~self._can_sample | (sampling.share < 1)
+        may_keep_answer = ~self._can_sample | (sampling.share < 1)
         self._longest = np.maximum(
-            is_read * samples.column("longest"), self._prompts + self._written
+            may_keep_answer * samples.column("longest"), self._prompts + self._written
         )
         written = sampling.answers * self._written
-        self._tokens = np.maximum(is_read * self._tokens, self._prompts + written)
-        self._answer_tokens = np.maximum(is_read * self._answer_tokens, written)
+        self._tokens = np.maximum(may_keep_answer * self._tokens, self._prompts + written)
+        self._answer_tokens = np.maximum(may_keep_answer * self._answer_tokens, written)
 
     @property
     def longest(self) -> int:
@@ -73,7 +74,16 @@ class GroupStepMaker(StepMaker):
         return replace(by_prompt, lengths=lengths, extra_keys=repeats.tolist())
 
     def step(self, number: int, limit: PackLimit, shard: DataShard) -> Step:
-        return Step([], len(self.order.records(number)), 0, 0, 0, 0, lambda _: [], number)
+        return Step(
+            packs=[],
+            records=len(self.order.records(number)),
+            tokens=0,
+            answer_tokens=0,
+            computed_tokens=0,
+            attention_scores=0,
+            repack=lambda _: [],
+            number=number,
+        )
 
     def is_sampled(self, step: int, record: int) -> bool:
         """Whether the model writes this record's answers in that step."""
@@ -114,7 +124,7 @@ class GroupStepMaker(StepMaker):
     ) -> tuple[list[Bundle], SortedSequences, list[list[list[int]]]]:
         """The sorted bundles, their lengths, and their positions by rank and by pack."""
         bundles = [bundle for group in groups for bundle in self._split(group, limit)]
-        if not bundles:  # the ranks still take their step, each on a filler
+        if not bundles:  # every rank must still call the model, and does so on FILLER
             nothing: list[list[int]] = [[]] * shard.min_packs
             return [], SortedSequences([], [], []), [nothing] * shard.ranks
         inputs = ([np.array(each.sequences[0].inputs) for each in bundle] for bundle in bundles)
@@ -127,7 +137,8 @@ class GroupStepMaker(StepMaker):
         )
 
     def _split(self, group: list[Example], limit: PackLimit) -> Iterator[Bundle]:
-        most = limit.group_tokens or limit.tokens or math.inf
+        """Split a group into bundles that each have one prompt and fit into a pack."""
+        max_tokens = limit.group_tokens or limit.tokens or math.inf
         bundle: Bundle = []
         tokens = 0
         for example in group:
@@ -135,7 +146,7 @@ class GroupStepMaker(StepMaker):
             own = len(sequence.inputs)
             is_shared = bundle and bundle[0].sequences[0].prompt == sequence.prompt
             added = own - sequence.prompt_length if is_shared else own
-            if bundle and (tokens + added > most or limit.sequences == 1 or not is_shared):
+            if bundle and (tokens + added > max_tokens or limit.sequences == 1 or not is_shared):
                 yield bundle
                 bundle, tokens, added = [], 0, own
             bundle.append(example)

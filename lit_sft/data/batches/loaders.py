@@ -33,13 +33,13 @@ class Step:
     answer_tokens: int
     computed_tokens: int  # a prefix counts once for each pack that holds it
     attention_scores: int  # pairs of a query and a key, for one head of one layer
-    # packs this rank's sequences again, under another limit
+    # Packs this rank's sequences again, under another limit.
     repack: Callable[[PackLimit], list[Pack]]
     number: int = 0  # how many steps come before it
 
     @property
     def examples(self) -> list[Example]:
-        """This rank's, if the objective needs them. Repacking keeps these objects."""
+        """This rank's examples, if the objective needs any. Repacking keeps these objects."""
         return [example for pack in self.packs for example in pack.examples]
 
     def to(self, device: torch.device) -> "Step":
@@ -56,7 +56,7 @@ class StepMaker:
     packed: bool = True  # False for a model that takes a row for each sequence
     gather_cost: float = 0  # what gathering one key costs, in tokens
     examples: Examples | None = None  # for preference data, whose records each stay in one pack
-    short_length: int | None = None  # longer sequences share no token with shorter ones
+    short_length: int | None = None  # see `long_ones`
 
     def __post_init__(self) -> None:
         self._tokens = self.samples.column("tokens")
@@ -81,7 +81,7 @@ class StepMaker:
 
     @property
     def mean_answer_tokens(self) -> float:
-        """Of one sequence, or of a record whose sequences stay together."""
+        """The mean for one sequence, or for one record if its sequences stay together."""
         count = len(self._sequences) if self.examples is not None else self._sequences.sum()
         return float(self._answer_tokens.sum() / count)
 

@@ -17,7 +17,10 @@ class Share:
 
 
 def shares(groups: Sequence[np.ndarray], weights: Sequence[float]) -> list[Share]:
-    """Divide an epoch, as long as all sources together, by weight. Each gets at least a record."""
+    """Divide an epoch among the sources by weight. `groups` has the records of each source.
+
+    The epoch has as many records as all sources together, and at least one from each source.
+    """
     total = sum(map(len, groups))
     ends = np.round(total * np.cumsum(weights) / sum(weights)).astype(int)
     counts = np.diff(ends, prepend=0).tolist()
@@ -43,7 +46,7 @@ class Order:
         return self._cached_epoch(epoch)[index * self.batch_size : (index + 1) * self.batch_size]
 
     def records_between(self, first_step: int, end_step: int) -> np.ndarray:
-        """Each record that these steps have, once."""
+        """The distinct records of these steps."""
         steps = [self.records(step) for step in range(first_step, end_step)]
         return np.unique(np.concatenate(steps)) if steps else np.arange(0)
 

@@ -48,8 +48,10 @@ class Pack:
     answer_cells: Tensor  # [answer tokens], where each is predicted in the flattened `paths`
     prompt_lengths: list[int]
     answer_lengths: list[int]
-    examples: Sequence[Example] = ()  # what the samples are of, if the objective needs that
-    is_long: Tensor | None = None  # [tokens], for a model that rotates long sequences differently
+    examples: Sequence[
+        Example
+    ] = ()  # those that the samples belong to, if the objective needs them
+    is_long: Tensor | None = None  # [tokens], whether each is in a long sequence: see `long_ones`
     split: TokenSplit | None = None  # set if this is one rank's `part` of a pack
 
     @property
@@ -59,7 +61,7 @@ class Pack:
 
     @property
     def is_divisible(self) -> bool:
-        """Whether its samples could be spread over several packs."""
+        """Whether the pack's samples could be spread over several packs."""
         return len(self.examples) > 1 if self.examples else len(self.paths) > 1
 
     @property
@@ -133,13 +135,17 @@ def tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
 
 
 def long_ones(lengths: Iterable[int], short_length: int | None) -> list[bool]:
-    """Whether each sequence is long. Empty for a model that rotates all sequences alike."""
+    """Whether each sequence is longer than `short_length`. Empty if there is no such length.
+
+    Some models use other rotary frequencies for every token of such a sequence, so a long sequence
+    can share no token with a short one.
+    """
     return [length > short_length for length in lengths] if short_length else []
 
 
 def for_sharing(ids: Sequence[np.ndarray], is_long: Sequence[bool]) -> list[np.ndarray]:
-    """The ids by which sequences are compared. A token of a long sequence has other keys than the
-    same token of a short one, so it gets another id."""
+    """The ids by which sequences are compared. The ids of a long sequence are inverted bitwise, so
+    that they match none of a short one."""
     return [~own if long else own for own, long in zip_longest(ids, is_long)]
 
 

@@ -1,8 +1,8 @@
 """How a pack's tokens are spread over the ranks of context parallelism.
 
 The ranks take the tokens in turn: of n ranks, rank r has the tokens r, r + n, r + 2n and so on.
-Answers lie at the ends of records, so with one stretch each, the last rank would run most of the
-head.
+If each rank had one contiguous range, the last rank would run most of the head, because answers lie
+at the ends of records.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from torch import Tensor
 class Spread:
     """A list of items, each of which lies on the rank that has its token.
 
-    Collectives need tensors of one size, so all ranks have as many rows, and some are padding.
+    Collectives need tensors of one size, so every rank has the same number of rows, and some rows
+    are padding.
     """
 
     items: Tensor  # [ranks, rows], the item in each row; padding repeats the first item
@@ -38,6 +39,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class TokenSplit:
+    """One rank's view of how a pack is split."""
+
     rank: int
     ranks: int
     everywhere: Spread  # all of the pack's tokens

@@ -40,7 +40,7 @@ class Endings(NamedTuple):
 
 
 class Delimiters(NamedTuple):
-    """The last three exist only where arguments are written between tags."""
+    """The texts between the pieces of a call. The last three are only for arguments in tags."""
 
     opener: str
     after_name: str
@@ -213,7 +213,7 @@ def is_raw_text(schema: Any) -> bool:
 
 
 def _parse_value(text: str, schema: Any) -> Any:
-    """Some templates write Python's True."""
+    """An argument between tags: text, JSON, or a Python literal, as some templates write True."""
     if is_raw_text(schema):
         return text
     with suppress(ValueError):

@@ -40,7 +40,7 @@ class ChatFormat:
         self.eos_id = self.replies.end_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process constructs it anew, since the caches inside cannot be pickled."""
+        """Pickle only the constructor's arguments, since the caches inside cannot be pickled."""
         return type(self), (self.tokenizer, self.template.source, self.stop_ids)
 
     def fingerprint(self) -> str:

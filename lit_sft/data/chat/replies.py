@@ -42,11 +42,13 @@ class Context(NamedTuple):
 class Reply:
     text: str
     reasoning: str = ""
-    # parsed only if tools were given; otherwise they stay in the text
+    # Calls are parsed only if tools were given. Otherwise they stay in the text.
     calls: tuple[ToolCall, ...] = ()
 
 
 class Replies:
+    """Writes and parses the answers of one chat template."""
+
     def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
         self._template, self._tokens = template, tokens
         self._cached_frame = lru_cache(self._frame)

@@ -27,16 +27,19 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Tokens:
+    """A tokenizer that reads and writes guarded text."""
+
     def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         self.special_ids = {i for i, token in added.items() if token.special}
         self.special_ids.update(tokenizer.all_special_ids)
-        self.special = any_of(tokenizer.convert_ids_to_tokens(list(self.special_ids)))
+        special = tokenizer.convert_ids_to_tokens(list(self.special_ids))
+        self.special = any_of(special)
         # The stop tokens that a template can write: added or special tokens
         writable = {*stop_ids, tokenizer.eos_token_id} & (added.keys() | self.special_ids)
         self.stops = {tokenizer.convert_ids_to_tokens(index): index for index in writable}
-        self._protect({*tokenizer.convert_ids_to_tokens(list(self.special_ids)), *self.stops})
+        self._protect({*special, *self.stops})
         self.boundary = any_of(self._boundaries())
 
     def _protect(self, texts: Iterable[str]) -> None:

@@ -22,11 +22,13 @@ from lit_sft.errors import UserError, require
 # When a .txt file that holds no records is read as one Document
 RawText = Literal["never", "unless tabular", "always"]
 
-# The encodings that chardet may choose. Given all that it knows, it mistakes some for rarer ones.
+# The encodings that chardet may choose. With no such list, it often picks a rarer encoding.
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "gb18030", "big5", "cp949", "cp932", "euc-jp", "cp1252")
 MAX_DOCUMENT = 200_000_000  # characters in a .txt file
-MAX_BLANK = 16_000_000  # bytes of white space in a row. All of a sheet's rows, empty, take fewer.
+# The most bytes of consecutive white space. An Excel sheet's million empty rows, saved as text,
+# take fewer.
+MAX_BLANK = 16_000_000
 _BLOCK, _BUFFER = 4096, 1 << 16
 _SAMPLE = 200_000  # bytes; chardet looks at no more
 _LONG_ASCII = re.compile(rb"([\x01-\x7f]{16})[\x01-\x7f]+([\x01-\x7f]{16})")
@@ -51,7 +53,7 @@ class UnknownEncoding(UserError):
 
 
 class _LimitedBlanks(io.RawIOBase):
-    """Refuses a file that goes on without content, as a small compressed file can for hours."""
+    """Refuses a long run of white space. A small compressed file can unpack to hours of it."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path, self._blank = file, path, 0

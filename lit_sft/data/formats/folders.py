@@ -61,7 +61,7 @@ def data_files(names: Iterable[str], folder: str) -> list[str]:
 
 
 def by_split(names: list[str]) -> dict[str, list[str]]:
-    """Group files under `train`, `validation`, `test`, UNNAMED and AMBIGUOUS. None is empty."""
+    """Group files under `train`, `validation`, `test`, UNNAMED and AMBIGUOUS, if there are any."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(split_of(name), []).append(name)

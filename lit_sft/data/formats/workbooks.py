@@ -64,7 +64,7 @@ def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str
         if header:
             check_column_names(header, f"{path}, sheet {sheet.title!r},")
             tables.append((sheet.title, header, chain(below, lines)))
-        elif sum(_count_filled(cells) > 1 for _, cells in top) > 1:  # a smaller sheet is a note
+        elif sum(_count_filled(cells) > 1 for _, cells in top) > 1:  # a table, and not just a note
             unknown.append(sheet.title)
     if not tables:
         raise UnknownColumns(

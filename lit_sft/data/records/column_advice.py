@@ -51,7 +51,7 @@ def guess_columns(
     if not found & {"instruction", "input"}:
         texts = [key for key in unused if isinstance(rows[0].get(key), str)]
         longest = max(texts, key=lambda key: sum(len(str(r.get(key))) for r in rows), default="")
-        # Of two text columns, the first is the question. Among more, the longest is.
+        # The question is the first of two text columns, or the longest of more than two.
         is_pair = len(texts) == 2 and needs_answer and not answer and "output" not in found
         question = take((*_QUESTIONS, lowered(texts[0] if is_pair else longest)))
         if not question:
@@ -71,7 +71,7 @@ def guess_columns(
 def guess_preference_columns(
     rows: list[dict[str, Any]], given: Mapping[str, str], kind: RecordKind
 ) -> dict[str, str] | None:
-    """The same for preference data. Of two answers, the first is taken to be the chosen one."""
+    """`guess_columns` for preference data. The first of two answers is taken as the chosen one."""
     columns, keys = Columns(given, reads_preferences=True), list(rows[0])
     found = columns.fields_in(keys)
     unused = [key for key in columns.unused_keys(keys) if not is_metadata(key)]

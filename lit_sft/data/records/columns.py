@@ -39,7 +39,8 @@ _FALLBACK_NAMES = {"instruction": ("query",), "messages": ("conversation", "cont
 _QUESTION_FIELDS = {"instruction", "input", "messages"}
 ANSWER_FIELDS = ("output", "reasoning", *PREFERENCE_NAMES)
 _TEXT_FIELDS = ("instruction", "input", "system", "text", *ANSWER_FIELDS)
-_IGNORE = "ignore"  # a key of `data.columns`, whose value lists columns to ignore, with commas
+_IGNORE = "ignore"  # a key of `data.columns`, whose value is a comma-separated list of columns
+# Column names that are probably meant as `input`, including its usual misspellings
 LIKE_INPUT = ("inputs", "imput", "inptu", "context", "query")
 _METADATA = re.compile(
     r"(^|[_ ])(id|uuid|index|url|source|meta|metadata|date|time|timestamp|lang|language|license"

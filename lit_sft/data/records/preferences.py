@@ -64,7 +64,7 @@ class PreferenceParser(RowParser):
     # Pairs and rankings
 
     def _ranked_answers(self, matched: MatchedRow) -> list[_Answer | None]:
-        """From the best to the worst. None stands for the answer that the usual fields give."""
+        """The answers, best first. None stands for the answer in `output` or in the messages."""
         row, keys = matched.values, matched.keys
         if "rejected" in keys:
             chosen = (keys["chosen"], row[keys["chosen"]]) if "chosen" in keys else None
@@ -174,7 +174,8 @@ class PreferenceParser(RowParser):
 
 
 def _without_other_layouts(row: dict[str, Any]) -> dict[str, Any]:
-    """In a table, a row also has the empty columns of other rows, which would hide its own."""
+    """Drop an empty column such as `chosen` if the row fills another name of the same field, such
+    as `chosen_response`. A table that mixes layouts has both, and the empty one could match."""
     filled = {lowered(key) for key, value in row.items() if has_value(value)}
     others = {name for names in PREFERENCE_NAMES.values() if filled & set(names) for name in names}
     return {key: value for key, value in row.items() if lowered(key) not in others - filled}

@@ -8,9 +8,11 @@ from typing import Any, Literal
 Role = Literal["system", "user", "assistant", "tool"]
 Tools = tuple[dict[str, Any], ...]  # tool definitions, in OpenAI's format
 
-# What an objective learns from: good answers; answers to one prompt that are ranked against each
-# other; answers that are each rated as good or bad, which a pair's answers are too; or prompts, to
-# which the model writes its own answers
+# What an objective learns from:
+#   answers: good answers
+#   pairs: answers to one prompt, ranked against each other
+#   ratings: answers that are each rated as good or bad. A pair counts as one of each.
+#   prompts: prompts alone, to which the model writes its own answers
 RecordKind = Literal["answers", "pairs", "ratings", "prompts"]
 PREFERENCE_KINDS = ("pairs", "ratings")
 

@@ -36,7 +36,7 @@ from lit_sft.data.records.values import (
 )
 
 Learn = Literal["all", "last"]
-Keys = dict[str, str]  # the row's key for each field that has a value
+Keys = dict[str, str]  # the row's key for each field
 
 USE_PAIRS = "To train on the pairs, pass --config dpo, or orpo, simpo or kto"
 USE_RATINGS = "To train on the ratings, pass --config kto"
@@ -50,8 +50,8 @@ _SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium",
 @dataclass(frozen=True)
 class MatchedRow:
     values: dict[str, Any]  # with each template's text in place of its columns
-    found: Keys  # also has the fields that are blank
-    keys: Keys
+    found: Keys  # every field that the row has, even if it is blank
+    keys: Keys  # only the fields that have a value
     unused: dict[str, Any]  # the other columns that have a value, by their lowered names
 
 
@@ -150,7 +150,8 @@ class RowParser:
         return Record(tuple(messages), tools)
 
     def _refuse_preferences(self, matched: MatchedRow, original: dict[str, Any]) -> None:
-        """A pair is accepted if the row has a separate good answer, or the user has named one."""
+        """Refuse preference data, unless the row has a good answer apart from the pair, or
+        `data.columns` names the answer to learn."""
         row, keys, unused = matched.values, matched.keys, matched.unused
         if mapped := sorted(self.columns.given.keys() & PREFERENCE_NAMES.keys()):
             advice = USE_RATINGS if mapped == ["label"] else USE_PAIRS

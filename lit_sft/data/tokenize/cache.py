@@ -133,7 +133,7 @@ def cached(key: Any, produce: Produce) -> tuple[Dataset, Notes]:
 
 
 def _code() -> list[str]:
-    """The code that turns a file into rows. It is in the key, so a fix never meets stale ids."""
+    """Hashes of the code that makes the rows, so that changed code never gets stale rows."""
     package = Path(__file__).parents[1]
     paths = [package / "reader.py", package / "sample.py"]
     for stage in ("formats", "records", "chat", "tokenize"):

@@ -11,8 +11,8 @@ from lit_sft.errors import require
 # A tokenizer needs a hundred times the memory of its text, so long text is tokenised in blocks.
 _BLOCK = 100_000  # characters
 _BLOCK_CONTEXT = 64
-# A seam is where a token most likely ends: at a line's start, before a word, or after Chinese
-# punctuation.
+# Blocks end at a *seam*, where a token most likely ends: at a line's start, before a word, or after
+# Chinese punctuation.
 _SEAMS = tuple(map(re.compile, (r"(?<=\S\n)(?=\S)", r"(?<=\S)(?= \S)", r"(?<=[。，])(?=\w)")))
 
 

@@ -64,8 +64,8 @@ class Encoder:
         return self.format.fingerprint(), *settings
 
     def encode_with(self, encode: Encode, record: Record) -> Iterable[Encoded]:
-        """The cache rows of a record. `encode` is one of the `to_*` methods. Raw text needs none,
-        and gets a row for each piece."""
+        """The cache rows of a record, by `encode`, which is one of the `to_*` methods. Raw text is
+        encoded alike for every purpose, and gets a row for each piece."""
         if record.is_text:
             text, length = record.answers[0].content, self.piece_length or self.max_length
             pieces = document_sequences(text, self.format, length, self.prerendered)
@@ -204,7 +204,7 @@ class Encoder:
             encoded.reference = self._reference(record, answers[-1])
             encoded.sequences = [s for s in map(self._within_context, answers) if s]
             # The prompt to generate from may differ from the reference's in its thinking switch.
-            if answers[-1].ids[: answers[-1].prompt_length] != prompt.ids:
+            if answers[-1].prompt != prompt.ids:
                 encoded.sequences.append(prompt)
         return encoded
 
@@ -261,10 +261,10 @@ class Encoder:
 
     def _reference(self, record: Record, sample: Sample) -> str:
         """The text to score a prediction against. Tool calls are as the model would write them."""
-        answer, start = record.messages[-1], sample.prompt_length
+        answer = record.messages[-1]
         if not answer.calls:
             return answer.content
-        return self.format.read(sample.ids[start:-1], sample.ids[:start]).text
+        return self.format.read(sample.ids[sample.prompt_length : -1], sample.prompt).text
 
 
 def _up_to_answers(record: Record, answers: list[int]) -> Record:

@@ -62,6 +62,7 @@ class SplitBuilder:
     def _split(
         self, name: str, sources: Sequence[Source], encode: Encode, purpose: object
     ) -> Samples:
+        """`purpose` stands for `encode` in the cache's key."""
         reader = replace(
             self.reader, needs_answer=name != "predict" and self.reader.kind != "prompts"
         )
@@ -149,7 +150,7 @@ def report(name: str, samples: Samples, max_length: int) -> None:
         log.warning(f"{name}: {warning}")
     if truncated := samples.column("truncated").sum():
         log.warning(f"{name}: {truncated:,} records were truncated to fit in {max_length:,} tokens")
-    # Splitting is no reason for a warning, since nothing of the records is lost.
+    # Splitting needs no warning, since no part of a record is lost.
     if count := notes.split_dialogues:
         log.info(f"{name}: {count:,} dialogues are split into windows, to fit data.max_length")
     if count := notes.split_documents:

@@ -82,7 +82,8 @@ class Truncation:
         return record
 
     def _keeps_end(self, message: Message) -> bool:
-        """A separate input has what matters at its start. Other texts may end with the question."""
+        """Whether to cut out a message's middle, rather than its end. A separate input matters most
+        at its start, but any other question may ask what it wants at its end."""
         is_separate = message.has_input and message.instruction_length
         return message.role == "user" and not (is_separate or self.cuts_ends_only)
 
