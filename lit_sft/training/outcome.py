@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -13,14 +13,14 @@ from lit_sft.models.trained import FULL, LORA, Finetuning
 
 Verdict = Literal["helped", "helped a little", "learned nothing", "got worse"]
 
-_LEAST_GAIN = 0.02  # a loss that has moved by a smaller share has stayed where it was
-_LEAST_RELAPSE = 0.05  # the same for a rise after the best step
+_LEAST_GAIN = 0.02  # a value that has moved by a smaller share counts as unchanged
+_LEAST_RELAPSE = 0.05  # the same for getting worse after the best step
 _SMALL_GAIN = 0.1
-_LEAST_CHANGE = 0.01  # in nats, for losses that are close to 0
-_MEMORIZED = 0.25  # a training loss that falls by this share, while validation stays where it was
+_LEAST_CHANGE = 0.01  # a value close to 0 must also get worse by this much
+_MEMORIZED = 0.25  # a gain of this share in training, with none in validation, is overfitting
 _FIRST_STEPS = 5  # the loss can fall so quickly that later steps no longer show where it began
 _FEW_STEPS = 50
-_MOSTLY_IDLE = 0.8  # of the prompts
+_MOSTLY_NO_SIGNAL = 0.8  # of the prompts
 _RATE_FACTOR = 5
 # Below these learning rates, more steps of SFT do little.
 _LOW_RATES = {LORA: 2e-4, FULL: 1e-5}
@@ -37,16 +37,27 @@ class Outcome:
 
 @dataclass(frozen=True)
 class History:
-    """A finished run's losses, and the settings that advice may refer to."""
+    """A finished run's values of its `goal`, and the settings that advice may refer to."""
 
-    training: Sequence[float]  # the loss of each step
-    validation: dict[int, float]  # the loss by step; step 0 is before training
+    training: Sequence[float]  # of each step
+    validation: dict[int, float]  # by step; step 0 is before training
     best_step: int | None
     learning_rate: float
     finetuning: Finetuning
     limit: tuple[str, int]  # the option that has ended the run, and its value
     rate_factor: float = 1.0  # how the objective's usual learning rate compares with SFT's
-    goal: str = "loss"  # what the values are, if they are not the loss
+    goal: str = "loss"  # what the values are: the loss, the divergence or the reward
+    # For each step, the share of the prompts whose answers all had the same reward
+    no_signal: Sequence[float] = ()
+
+    def gain(self, before: float, after: float) -> float:
+        """By how much `after` is the better value. It is negative if `after` is the worse one."""
+        return after - before if self.goal == REWARD else before - after
+
+    @property
+    def verbs(self) -> tuple[str, str]:
+        """For a message: what the goal did when it improved, and when it got worse."""
+        return ("rose", "fell") if self.goal == REWARD else ("fell", "rose")
 
     @property
     def low_rate(self) -> float:
@@ -58,12 +69,12 @@ class History:
 
 
 def judge(history: History) -> Outcome | None:
-    """None if there is only one training loss to go by."""
+    """None if there is only one training step to go by."""
     validation, best, last = history.validation, history.best_step, len(history.training)
-    if best and last in validation and _has_relapsed(validation, best, last):
+    if best and last in validation and _has_relapsed(history, best, last):
         return Outcome(
             "got worse",
-            f"Validation got worse after step {best}: its {history.goal} rose from "
+            f"Validation got worse after step {best}: its {history.goal} {history.verbs[1]} from "
             f"{validation[best]:.4f} to {validation[last]:.4f}. Use that step's weights, with "
             "--ckpt_path best.",
         )
@@ -75,51 +86,12 @@ def judge(history: History) -> Outcome | None:
     return _compare(history, f"training {history.goal}", *_training_trend(history.training))
 
 
-def judge_rewards(history: History, no_signal: Sequence[float]) -> Outcome | None:
-    """For a history of rewards, which have any scale and sign.
-
-    `no_signal` is each step's share of the prompts whose answers all had the same reward.
-    """
-    validation, best, last = history.validation, history.best_step, len(history.training)
-    if 0 in validation and last in validation:
-        name, before, after, noise = "validation", validation[0], validation[last], 0.0
-    elif last > 1:
-        name, (before, after, noise) = "training", _training_trend(history.training)
-    else:
-        return None
-    margin = max(_LEAST_GAIN * max(abs(before), abs(after)), noise)
-    relapse = _LEAST_RELAPSE * max(abs(before), abs(after))
-    change = f"from {before:.4f} to {after:.4f}"
-    if best and name == "validation" and validation[best] - max(before, after) > relapse:
-        return Outcome(
-            "got worse",
-            f"Validation got worse after step {best}: its reward fell from {validation[best]:.4f} "
-            f"to {after:.4f}. Use that step's weights, with --ckpt_path best.",
-        )
-    if after > before + margin:
-        return Outcome("helped", f"The run has helped: the {name} reward rose {change}.")
-    if after < before - margin:
-        return Outcome(
-            "got worse",
-            f"The run has made the model worse: the {name} reward fell {change}. Train again with "
-            f"--model.learning_rate {history.learning_rate / _RATE_FACTOR:.2g}.",
-        )
-    advice = _to_learn(replace(history, training=[-reward for reward in history.training]))
-    if (idle := float(np.mean(no_signal))) > _MOSTLY_IDLE:
-        advice = (
-            f"For {idle:.0%} of the prompts, all answers had the same reward, which teaches "
-            "nothing. If those were all wrong, give partial credit, or start from an SFT run."
-        )
-    message = f"The run has learned next to nothing: the {name} reward went {change}."
-    return Outcome("learned nothing", f"{message} {advice}")
-
-
-def _has_relapsed(validation: dict[int, float], best: int, last: int) -> bool:
+def _has_relapsed(history: History, best: int, last: int) -> bool:
     """Whether the best step had gained something, and the last step has lost some of it again."""
-    before = validation.get(0, math.inf)
-    has_gained = validation[best] < (1 - _LEAST_GAIN) * before
-    rise = validation[last] - validation[best]
-    return has_gained and rise > max(_LEAST_RELAPSE * validation[best], _LEAST_CHANGE)
+    before, at_best = history.validation.get(0), history.validation[best]
+    has_gained = before is None or history.gain(before, at_best) > _LEAST_GAIN * abs(before)
+    lost = -history.gain(at_best, history.validation[last])
+    return has_gained and lost > max(_LEAST_RELAPSE * abs(at_best), _LEAST_CHANGE)
 
 
 def _training_trend(losses: Sequence[float]) -> tuple[float, float, float]:
@@ -138,17 +110,18 @@ def _training_trend(losses: Sequence[float]) -> tuple[float, float, float]:
 
 
 def _compare(history: History, name: str, before: float, after: float, noise: float) -> Outcome:
-    margin, change = max(_LEAST_GAIN * before, noise), f"from {before:.4f} to {after:.4f}"
-    if after < before - margin:
+    gain, margin = history.gain(before, after), max(_LEAST_GAIN * abs(before), noise)
+    (improved, worsened), change = history.verbs, f"from {before:.4f} to {after:.4f}"
+    if gain > margin:
         is_held_back = history.has_low_rate or len(history.training) < _FEW_STEPS
-        if is_held_back and after > (1 - _SMALL_GAIN) * before:
-            message = f"The run has helped only a little: the {name} fell {change}."
+        if is_held_back and gain < _SMALL_GAIN * abs(before):
+            message = f"The run has helped only a little: the {name} {improved} {change}."
             return Outcome("helped a little", f"{message} {_to_learn(history)}")
-        return Outcome("helped", f"The run has helped: the {name} fell {change}.")
-    if after > before + max(margin, _LEAST_CHANGE):
+        return Outcome("helped", f"The run has helped: the {name} {improved} {change}.")
+    if -gain > max(margin, _LEAST_CHANGE):
         return Outcome(
             "got worse",
-            f"The run has made the model worse: the {name} rose {change}. Train again with "
+            f"The run has made the model worse: the {name} {worsened} {change}. Train again with "
             f"--model.learning_rate {history.learning_rate / _RATE_FACTOR:.2g}.",
         )
     return Outcome(
@@ -158,16 +131,21 @@ def _compare(history: History, name: str, before: float, after: float, noise: fl
 
 
 def _to_learn(history: History) -> str:
+    """The advice for a run that has learned little or nothing."""
+    if history.no_signal and (share := float(np.mean(history.no_signal))) > _MOSTLY_NO_SIGNAL:
+        return (
+            f"For {share:.0%} of the prompts, all answers had the same reward, which teaches "
+            "nothing. If those were all wrong, give partial credit, or start from an SFT run."
+        )
     rate, steps = history.learning_rate, len(history.training)
     if not history.has_low_rate and steps < _FEW_STEPS:
         option, value = history.limit
         return f"Train for more steps, with --{option} {math.ceil(value * 2 * _FEW_STEPS / steps)}."
     start, end, noise = _training_trend(history.training) if steps > 1 else (0, 0, 0)
-    if end < start - max(_MEMORIZED * abs(start), noise):
+    if history.gain(start, end) > max(_MEMORIZED * abs(start), noise):
         return (
-            f"The training {history.goal} did {'rise' if history.goal == REWARD else 'fall'}, so "
-            "what it has learned does not carry over. Train on "
-            "more records like those of the validation data."
+            f"The training {history.goal} {history.verbs[0]}, so what the model has learned does "
+            "not carry over. Train on more records like those of the validation data."
         )
     higher = max(_RATE_FACTOR * rate, history.low_rate)
     return f"Train again with --model.learning_rate {higher:.2g}."

@@ -10,7 +10,7 @@ import pytest
 from lit_sft import Lora
 from lit_sft.models.trained import LORA
 from lit_sft.training.callbacks.baseline import Baseline
-from lit_sft.training.outcome import History, judge, judge_rewards
+from lit_sft.training.outcome import History, judge
 from tests import tiny
 from tests.e2e.faults import Stop
 
@@ -35,6 +35,7 @@ FLAT, FALLING = [2.0] * 100, np.linspace(2, 0.1, 100)
         (FLAT[:10], {0: 2, 10: 1.9}, 10, "helped a little", "--trainer.max_epochs 20"),
         (FLAT, {0: 2, 100: 1.9}, 100, "helped", "from 2.0000 to 1.9000"),
         (FALLING, {0: 2, 100: 2}, 100, "learned nothing", "does not carry over"),
+        (FLAT, {0: -2, 100: -1.99}, 100, "learned nothing", "went from -2.0000 to -1.9900"),
         (FALLING, {}, None, "helped", "the training loss fell"),
         (FALLING[::-1], {}, None, "got worse", "the training loss rose"),
         ([4, 1, *[0.1] * 998], {}, None, "helped", "the training loss fell"),
@@ -102,6 +103,7 @@ def test_following_the_advice_makes_a_run_learn(python, cli, logged):
         ({0: -3, 100: -2}, 100, 0.1, "helped", "reward rose from -3.0000 to -2.0000"),
         ({0: 0, 100: 0.5}, 100, 0.1, "helped", "rose"),
         ({0: 0.2, 50: 0.9, 100: 0.5}, 50, 0.1, "got worse", "--ckpt_path best"),
+        ({50: 0.9, 100: 0.5}, 50, 0.1, "got worse", "its reward fell from 0.9000 to 0.5000"),
         ({0: 0.5, 50: 0.4, 100: 0.2}, 50, 0.1, "got worse", "--model.learning_rate 2e-05"),
         ({0: 0, 100: 0}, 100, 0.9, "learned nothing", "For 90% of the prompts"),
         ({0: 0.5, 100: 0.5}, 100, 0.1, "learned nothing", "--model.learning_rate 0.0005"),
@@ -109,7 +111,7 @@ def test_following_the_advice_makes_a_run_learn(python, cli, logged):
 )
 def test_a_run_on_a_reward(validation, best, no_signal, verdict, words):
     limit = ("trainer.max_epochs", 2)
-    history = History([0.5] * 100, validation, best, 1e-4, LORA, limit, 0.1, "reward")
-    outcome = judge_rewards(history, [no_signal] * 100)
+    history = History([0.5] * 100, validation, best, 1e-4, LORA, limit, 0.1, "reward", [no_signal])
+    outcome = judge(history)
     assert outcome.verdict == verdict
     assert words in outcome.message

@@ -17,7 +17,7 @@ from lit_sft.training.callbacks.progress import Progress
 from lit_sft.training.callbacks.results import describe_provenance, describe_weights
 from lit_sft.training.callbacks.run_folder import run_folder_of, run_of
 from lit_sft.training.module import SFTModule
-from lit_sft.training.outcome import History, Outcome, judge, judge_rewards
+from lit_sft.training.outcome import History, Outcome, judge
 
 PLOT = "training_loss.png"
 
@@ -66,7 +66,7 @@ class Summary(Callback):
             results["stopped_by"] = "trainer.max_time"
         elif outcome := self._judge(trainer, module, training, validation):
             results["outcome"] = asdict(outcome)
-            if not run_folder_of(trainer).command_line:  # which prints it below its tables
+            if not run_folder_of(trainer).command_line:  # a command prints it below its tables
                 outcome.log()
         run = run_of(trainer)
         # From the file, since the module's own copy may be spread over the processes.
@@ -91,8 +91,10 @@ class Summary(Callback):
         best = next(iter(self.checkpoints.ranking()), None) if folder.saves_checkpoints else None
         rate, finetuning = float(job.settings.learning_rate), job.spec.method.finetuning
         factor, goal = job.objective.learning_rate_factor, job.objective.goal
-        history = History(training, validation, best, rate, finetuning, limit, factor, goal)
-        return judge_rewards(history, self.progress.no_signal) if goal == REWARD else judge(history)
+        no_signal = self.progress.no_signal
+        return judge(
+            History(training, validation, best, rate, finetuning, limit, factor, goal, no_signal)
+        )
 
 
 def _count_overlap(trainer: pl.Trainer, module: SFTModule) -> int | None:
