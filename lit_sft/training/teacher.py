@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lit_sft import checksums, files
-from lit_sft.console import log, warn_once
+from lit_sft.console import log
 from lit_sft.data import cache_folder
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import PLAIN_TEMPLATE
@@ -30,7 +30,7 @@ from lit_sft.memory.tracing import Tracer
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.precision import dtype_for_model
 from lit_sft.models.pretrained.fingerprint import Base
-from lit_sft.models.pretrained.source import context_length, load_config, vocabulary_size
+from lit_sft.models.pretrained.source import context_length, load_config
 from lit_sft.models.pretrained.vocabulary import Vocabulary, new_tokens_of
 from lit_sft.objectives import Objective
 from lit_sft.ops import cpu_matmul
@@ -65,29 +65,24 @@ class TeacherSource:
     @cached_property
     def vocabulary(self) -> int:
         """The rows of its embedding, including any that no token has."""
-        source, trained = self.origin.source, self.origin.trained
-        return (
-            Vocabulary.of(source, (), trained).size
-            if trained
-            else vocabulary_size(load_config(source))
-        )
+        return Vocabulary.of(self.origin.source, (), self.origin.trained).size
 
     @cached_property
     def fingerprint(self) -> str:
-        """It identifies the weights, wherever they are."""
+        """Identifies the teacher's weights, wherever they are stored."""
         trained = self.origin.trained
         return checksums.digest(
             [Base(self.origin.source).fingerprint, trained and trained.digest()]
         )[:16]
 
     def dtype(self, of_student: torch.dtype, device: torch.device) -> torch.dtype:
-        """Some families overflow in fp16, and the teacher's need not be the student's."""
+        """The student's dtype, unless that is fp16 and the teacher's family overflows in it."""
         if of_student == torch.float16 and device.type == "cuda":
             return dtype_for_model(self.origin.source, None, device.type)
         return of_student
 
     def memory_on(self, device: torch.device, of_student: torch.dtype) -> TeacherMemory:
-        """What it adds to that device's memory. No weights are read."""
+        """What the teacher adds to that device's memory. No weights are read."""
         build = partial(
             loaded.build_frozen, self.origin, self.dtype(of_student, device), preview=True
         )
@@ -95,7 +90,7 @@ class TeacherSource:
         return TeacherMemory(ModelShape.of(lm), Tracer(build, device), self.vocabulary)
 
     def check_files(self) -> None:
-        """This downloads them, if need be."""
+        """Check the teacher's weight files, and download them if need be."""
         loaded.build_frozen(self.origin, torch.float32).loader.check_files()
 
     # The teacher reads the student's token ids. If those meant something else to it, the student
@@ -109,13 +104,10 @@ class TeacherSource:
         self._check_length(data)
         if data.only_text("train"):
             return
-        if data.settings.training_data.chat_template is None:  # or the user has decided
+        if data.settings.training_data.chat_template is None:  # otherwise the user has chosen
             self._check_template(own, data.format, student)
-        if settings.instruction and data.settings.training_data.instruction is None:
-            warn_once(
-                f"The teacher was trained with --data.instruction {settings.instruction!r}. Unless "
-                "these records hold that text themselves, pass it here too."
-            )
+        if settings.instruction:
+            self._check_instruction(settings.instruction, data)
 
     def _check_tokens(self, own: ChatFormat, other: ChatFormat, student: str) -> None:
         ours, theirs = own.tokenizer.get_vocab(), other.tokenizer.get_vocab()
@@ -164,6 +156,19 @@ class TeacherSource:
             f"The teacher {self.name} has another chat template than {student}. It would get "
             "prompts that it was never trained on, and might teach another way to end an answer. "
             f"To train the student with the teacher's template, pass --data.chat_template {path}"
+        )
+
+    def _check_instruction(self, instruction: str, data: JobData) -> None:
+        """The records may contain the text themselves, or the user may have chosen another."""
+        if any(source.instruction is not None for source in data.settings.sources.named("train")):
+            return
+        train = data.splits["train"]
+        messages = (each for row in range(len(train)) for each in train.record(row).messages)
+        require(
+            any(instruction.strip() in message.content for message in messages),
+            f"The teacher {self.name} was trained with an instruction that no training record has, "
+            "so it would not know its task. Pass --data.instruction "
+            f"{shlex.quote(instruction)}. To distil without it, pass --data.instruction ''.",
         )
 
 

@@ -14,7 +14,10 @@ from lit_sft.errors import UserError
 from lit_sft.models.nn import head
 from lit_sft.objectives import Distill
 from lit_sft.objectives.distill import divergence
+from lit_sft.storage.run.settings import RunSettings
+from lit_sft.training import preflight
 from lit_sft.training.callbacks.progress import Progress
+from lit_sft.training.job import TrainerSettings
 from tests import families, plain_loop, tiny
 from tests.cases import spare
 
@@ -183,6 +186,22 @@ def test_another_chat_template_is_refused_with_an_option_that_works(fit, models,
         fit(str(teacher))
     template = str(caught.value).rpartition("--data.chat_template ")[2]
     assert abs(fit(str(teacher), data={"chat_template": template})[0]) < 1e-6
+
+
+def test_a_teachers_instruction_must_be_in_the_records_or_be_waived(python, models, tmp_path):
+    teacher = shutil.copytree(models["llama"], tmp_path / "teacher")
+    RunSettings("Be brief.").write(teacher)
+    python.name = models["llama"]
+
+    def check(**data):
+        module = python.module(objective=Distill(str(teacher)))
+        preflight.check_objective(module.resolve_job(python.data(**data), TrainerSettings()))
+
+    with pytest.raises(UserError, match=r"--data.instruction 'Be brief\.'"):
+        check()
+    check(instruction="Be brief.")
+    check(instruction="")
+    check(train=[row | {"instruction": "Be brief."} for row in tiny.records(19)])
 
 
 def test_a_record_beyond_the_teachers_context_is_refused(fit, tmp_path):
