@@ -1,14 +1,17 @@
+"""`lit_sft fit`: training, and the report at its end."""
+
 import json
 import shlex
 from typing import Any
 
-from lit_sft.cli.evaluate import format_result, print_paths
+from lit_sft.cli.evaluate import format_result
 from lit_sft.cli.parser import CLI
-from lit_sft.console import out, print_table
+from lit_sft.console import out, print_paths, print_table
 from lit_sft.metrics.collection import is_minor
 from lit_sft.metrics.names import ALSO_IN_TRAIN, CUT_OFF
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
-from lit_sft.training.callbacks.run_folder import how_to_resume, run_of
+from lit_sft.training.callbacks.resume_advice import how_to_resume
+from lit_sft.training.callbacks.run_folder import run_of
 from lit_sft.training.callbacks.summary import PLOT, key_before
 
 _TRAINING_RESULTS = (
@@ -55,7 +58,7 @@ def fit(cli: CLI) -> None:
     if "outcome" in results:
         out.print(f"\n{results['outcome']['message']}", soft_wrap=True)
     if stopped_by:
-        out.print(f"{stopped_by} has stopped it. {how_to_resume(cli.trainer)}", soft_wrap=True)
+        out.print(f"{stopped_by} has stopped the run. {how_to_resume(cli.trainer)}", soft_wrap=True)
 
 
 def _print_validation(

@@ -59,8 +59,11 @@ class _Part:
 
 
 class Reward:
-    """A built-in score counts from 0 to 1 here. A function is imported only when it is needed, so
-    that a run can be used where that function is missing."""
+    """What `model.objective.reward` describes, as a function of one answer.
+
+    A built-in score counts from 0 to 1 here. A function is imported only when it is needed, so
+    that a run can be used where that function is missing.
+    """
 
     def __init__(self, given: Any) -> None:
         require(given, f"GRPO needs a reward. Set {_KEY}. {_FORMS}")
@@ -74,7 +77,7 @@ class Reward:
 
     @property
     def names(self) -> list[str]:
-        """Of the values that a call returns. A lone part would only repeat the total."""
+        """The names of the values that a call returns. A lone part would only repeat the total."""
         return [REWARD, *self._labels] if self._labels[1:] else [REWARD]
 
     @property
@@ -102,7 +105,7 @@ class Reward:
 def _checked(part: _Part, *arguments: Any) -> float:
     try:
         value = part.score(*arguments)
-    except (Exception, SystemExit) as error:  # a reward may run the code that the model has written
+    except (Exception, SystemExit) as error:  # code that a reward runs may call sys.exit
         frame = traceback.extract_tb(error.__traceback__)[-1]
         is_ours = frame.filename == __file__  # the call itself has failed
         where = "" if is_ours else f" in {Path(frame.filename).name}, line {frame.lineno}"
@@ -140,7 +143,7 @@ def _part(name: Any, weight: Any) -> _Part:
     require(isinstance(name, str), f"{_KEY} has {name!r}. {_FORMS}")
     require(
         name not in (MACRO_F1, CLASSIFICATION),
-        f"{_KEY} has {name}, which a single answer has no value of. Use {ACCURACY}.",
+        f"{_KEY} has {name}, which cannot score a single answer. Use {ACCURACY}.",
     )
     require(
         name in _SCORES or "." in name,

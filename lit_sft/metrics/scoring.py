@@ -35,10 +35,13 @@ def mean_scores(by_record: Iterable[Mapping[str, float]]) -> Scores:
 class Scorer:
     """Scores `pairs`, which are keyed by record index, in this process alone.
 
-    `total` has the scores of all pairs, and `of` gives those of a subset.
+    `total` has the scores of all pairs, and `of` gives those of a subset. `taken` has the names
+    of the scores that the caller will add, which no metric may give too.
     """
 
-    def __init__(self, metrics: MetricCollection, pairs: Mapping[int, Pair]) -> None:
+    def __init__(
+        self, metrics: MetricCollection, pairs: Mapping[int, Pair], taken: Collection[str] = ()
+    ) -> None:
         self._metrics: dict[str, Metric] = dict(metrics.items())
         self.pairs = pairs
         # Built-in metrics score each record once, however many subsets it is in.
@@ -51,10 +54,12 @@ class Scorer:
         self.higher_is_better: dict[str, bool] = {}  # only where the metric declares it
         for name, metric in metrics.items():
             scores = self._of_metric(name, pairs)
-            for taken in scores.keys() & {*self.total, *RESERVED}:
-                raise UserError(
-                    f"The metric {name} gives {taken}, a name that is taken. Rename it."
-                )
+            clashes = sorted(scores.keys() & {*self.total, *RESERVED, *taken})
+            require(
+                not clashes,
+                f"The metric {name} gives {', '.join(clashes)}, a name that is taken by another "
+                "score. Rename the metric's score.",
+            )
             self.total |= scores
             if metric.higher_is_better is not None:
                 self.higher_is_better |= dict.fromkeys(scores, metric.higher_is_better)
@@ -66,7 +71,7 @@ class Scorer:
             try:
                 scores |= self._of_metric(name, indices)
             except UserError:
-                warn_once(f"{name} fails on some single records or sources, so they lack it.")
+                warn_once(f"{name} fails on some single records or sources, and is left out there.")
         return {name: value for name, value in scores.items() if math.isfinite(value)}
 
     def classification_report(self) -> dict[str, Any] | None:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lit_sft.data.records.record import RecordKind
 from lit_sft.data.sample import Example, Sample
+from lit_sft.errors import UserError
+from lit_sft.metrics.names import DIVERGENCE
 from lit_sft.metrics.rewards import Reward
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.quantization import Quantization
@@ -41,8 +43,8 @@ class Rollout:
         sequence: The prompt and the answer, with the token that has ended it.
         text: The answer, without its reasoning.
         is_cut_off: Whether max_new_tokens or the model's context has ended it.
-        scores: Its reward and the parts of that, if the objective has `rewards`.
-        weight: For its loss. An answer of weight 0 counts in the step's mean, but is not computed.
+        scores: Its reward and that reward's parts, if the objective has `rewards`.
+        weight: The factor on its loss. With 0, it counts in the step's mean, but is not computed.
     """
 
     sequence: Sample
@@ -76,7 +78,7 @@ class Objective(ABC):
     teacher: str | None = None
     teacher_quantization: Quantization | None = None
 
-    # What the settings that are `auto` come to
+    # These decide the settings that are `auto`.
     monitor: ClassVar[str | None] = None  # chooses best.ckpt; None leaves that to the data
     learning_rate_factor: ClassVar[float] = 1.0  # on the rate that SFT would get
     epochs: ClassVar[tuple[int, int]] = (2, 4)  # the fewest and the most
@@ -89,6 +91,17 @@ class Objective(ABC):
     def rewards(self) -> Reward | None:
         """What scores each answer that the model writes, in training and in evaluations."""
         return None
+
+    @property
+    def evaluation_scores(self) -> list[str]:
+        """The names of the scores that an evaluation has because of this objective."""
+        rewards = self.rewards.names if self.rewards else []
+        return [*rewards, DIVERGENCE] if self.teacher else rewards
+
+    @property
+    def higher_is_better(self) -> dict[str, bool]:
+        """Those of `scores` that state a direction."""
+        return {name: value for name, value in self.scores.items() if value is not None}
 
     def judge(self, group: Sequence[Rollout]) -> list[Rollout]:
         """Give weights to the answers that the model has written to one prompt."""
@@ -112,3 +125,12 @@ class Objective(ABC):
         Let a loss depend on its own record only, since which records share a pack changes with the
         devices. A process that has run out of records gets a dummy pack, which has no answers.
         """
+
+
+def check_one_loss_each(losses: Tensor, count: int, method: str, item: str) -> None:
+    """Refuse a user's `method` that has returned a mean, which would scale the gradient wrongly."""
+    if losses.shape != (count,):
+        raise UserError(
+            f"{method} returned the shape {list(losses.shape)} for {count} {item}(s). Return one "
+            "loss for each; the step takes their mean."
+        )

@@ -30,7 +30,7 @@ class GRPO(Objective):
         reward: A score such as rouge-l or exact-match, a function of (prediction, record) as
             MODULE.FUNCTION, or a list of these, each of which may be {name: ..., weight: ...}.
         samples: How many answers the model writes for each prompt.
-        temperature: At which it writes them.
+        temperature: The temperature at which the model samples those answers.
     """
 
     learns_from = "prompts"
@@ -59,7 +59,8 @@ class GRPO(Objective):
     def judge(self, group: Sequence[Rollout]) -> list[Rollout]:
         """An answer's weight is its *advantage*: how far its reward is above the group's mean."""
         worst = min(group, key=lambda answer: answer.scores[REWARD])
-        # Otherwise the model could learn to ramble, if the start of an answer earns the reward.
+        # An answer that was cut off gets the group's lowest reward. Otherwise the model could learn
+        # to ramble, if the start of an answer earns the reward.
         group = [replace(a, scores=worst.scores) if a.is_cut_off else a for a in group]
         rewards = [answer.scores[REWARD] for answer in group]
         if math.isclose(min(rewards), max(rewards), abs_tol=1e-12):

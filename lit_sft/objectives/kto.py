@@ -18,8 +18,8 @@ class KTO(RatingObjective):
 
     Args:
         beta: A larger value keeps the model closer to the one that the run starts from.
-        desirable_weight: On the loss of a good answer. Raise it if those are the fewer.
-        undesirable_weight: On the loss of a bad answer.
+        desirable_weight: The factor on the loss of a good answer. Raise it if good ones are rarer.
+        undesirable_weight: The factor on the loss of a bad answer.
     """
 
     uses_mismatched = True

@@ -18,7 +18,7 @@ from lit_sft.data.sample import Example
 from lit_sft.errors import UserError
 from lit_sft.metrics.names import PREFERENCE_SCORES
 from lit_sft.models.nn.head import Answers
-from lit_sft.objectives.base import Objective, ScoreTensors
+from lit_sft.objectives.base import Objective, ScoreTensors, check_one_loss_each
 
 _TIE = 1e-4  # rewards that are closer than this differ only by rounding
 
@@ -112,6 +112,10 @@ class PreferenceObjective(Objective):
     @abstractmethod
     def _record_losses(self, answers: Likelihoods, ranking: _Ranking) -> Tensor: ...
 
+    @property
+    def evaluation_scores(self) -> list[str]:
+        return [*super().evaluation_scores, *self.scores]
+
     def count(self, records: int, answer_tokens: int) -> int:
         return records
 
@@ -124,10 +128,8 @@ class PreferenceObjective(Objective):
         self, logprobs: Tensor, examples: Sequence[Example]
     ) -> tuple[Tensor, ScoreTensors]:
         """Each record's loss and scores, given the log-probabilities of its answers in order."""
-        answers, ranking = (
-            self._likelihoods(logprobs, examples),
-            _Ranking(examples, logprobs.device),
-        )
+        answers = self._likelihoods(logprobs, examples)
+        ranking = _Ranking(examples, logprobs.device)
         losses = self._record_losses(answers, ranking)
         with torch.no_grad():
             return losses, self._scores(answers, ranking)
@@ -168,7 +170,7 @@ class PairwiseObjective(PreferenceObjective):
 
     def _record_losses(self, answers: Likelihoods, ranking: _Ranking) -> Tensor:
         losses = self.pair_loss(answers[ranking.better], answers[ranking.worse])
-        _check_one_each(losses, ranking.better, "pair_loss", "pair")
+        check_one_loss_each(losses, len(ranking.better), "pair_loss", "pair")
         return ranking.pairs.mean_by_record(losses)
 
 
@@ -188,16 +190,8 @@ class RatingObjective(PreferenceObjective):
 
     def _record_losses(self, answers: Likelihoods, ranking: _Ranking) -> Tensor:
         losses = self.rating_loss(answers, ranking.is_good)
-        _check_one_each(losses, ranking.is_good, "rating_loss", "answer")
+        check_one_loss_each(losses, len(ranking.is_good), "rating_loss", "answer")
         return ranking.answers.mean_by_record(losses)
-
-
-def _check_one_each(losses: Tensor, items: Tensor, method: str, item: str) -> None:
-    if losses.shape != items.shape:
-        raise UserError(
-            f"{method} returned the shape {list(losses.shape)} for {len(items)} {item}(s). Return "
-            "one loss for each; the step takes their mean."
-        )
 
 
 def _tensor(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -37,7 +37,7 @@ class Choice:
 
 
 class Choices:
-    """What `auto` has come to for one object's settings, by their config keys.
+    """The values that were chosen for one object's `auto` settings, by their config keys.
 
     The object replaces each auto by its value. This remembers which settings were auto, so that
     the next job chooses them again.
@@ -45,7 +45,7 @@ class Choices:
 
     def __init__(self) -> None:
         self.made: dict[str, Choice] = {}
-        self._earlier: dict[str, Choice] = {}  # these go before the rules
+        self._earlier: dict[str, Choice] = {}  # these take precedence over the rules
         self._trains = False
         self._logged: dict[str, Any] = {}
 
@@ -67,7 +67,7 @@ class Choices:
         return current == "auto" or (key in self.made and self.made[key].value == current)
 
     def resolve(self, key: str, current: Any, rule: Callable[[], Choice]) -> Any:
-        """The value to use."""
+        """The user's value, or for auto an earlier choice, or else what `rule` chooses."""
         if not self.is_auto(key, current):
             self.made.pop(key, None)
             return current
@@ -162,10 +162,8 @@ def max_new_tokens(
     elif not longest_answer:
         tokens, reason = TOKENS_WITHOUT_DATA, "the data has no answers to go by"
     elif is_unguided and tokens < TOKENS_WITHOUT_DATA:
-        tokens, reason = (
-            TOKENS_WITHOUT_DATA,
-            "the model's own answers may be longer than the data's",
-        )
+        tokens = TOKENS_WITHOUT_DATA
+        reason = "the model's own answers may be longer than the data's"
     return Choice(tokens, reason) if tokens < context else Choice(context, "the model's context")
 
 

@@ -40,9 +40,9 @@ class Criterion:
         self._rollouts = RolloutRunner(job, learner, plan)
         device = learner.parallelism.device
         self._teacher = Teacher(job.teacher, device, job.dtype) if job.teacher else None
-        self.step_answers: StepAnswers | None = None  # of the latest step, if it has any such
+        self.step_answers: StepAnswers | None = None  # the latest step's, if `_fill` made it
         self._has_prepared_run = False
-        self._is_reference = False  # whether the weights that are evaluated are the reference's
+        self._is_reference = False  # whether the Evaluator's pass is on the reference's weights
         self._step_values: Scores = {}
         self._pack_scores: list[ScoreTensors] = []
         self._count = 0  # the step's divisor
@@ -82,7 +82,7 @@ class Criterion:
         for example in examples:
             example.step_values = self._step_values
         if answers:
-            self._step_values = self._step_values | answers.scores(bool(self.objective.rewards))
+            self._step_values = self._step_values | answers.scores()
         self._count = self.objective.count(step.records, (answers or step).answer_tokens)
         return self._count
 
@@ -96,7 +96,7 @@ class Criterion:
         return answers
 
     def finish_step(self, step: Step) -> None:
-        """Lightning keeps a step until the next one is ready."""
+        """Free the teacher's hidden states. Lightning keeps a step until the next one is ready."""
         for example in step.examples:
             example.teacher = None
 
@@ -105,8 +105,10 @@ class Criterion:
         return self._balancing.run if self._balancing else without_penalty
 
     def begin_passes(self, packs: list[Pack]) -> None:
-        """A step that has run out of memory repeats its passes, which must not count twice. The
-        teacher's passes are among those that can be repeated. It is a collective."""
+        """Run the teacher on these packs, and clear the step's scores. It is a collective.
+
+        A step that has run out of memory starts again from here, so no score counts twice.
+        """
         if self._teacher:
             for pack in packs:
                 lacking = [example for example in pack.examples if example.teacher is None]
@@ -132,8 +134,11 @@ class Criterion:
         return scores | self._balancing.step_scores(self._count, summed)
 
     def _objective_scores(self) -> Scores:
-        """Only a pipeline's last stage has scores, and tensor-parallel ranks all have the same
-        ones. Neither changes the ratio of a sum to a count."""
+        """The mean of each of the objective's `scores`, from sums and counts over all processes.
+
+        Only a pipeline's last stage has scores, and tensor-parallel ranks all have the same
+        ones. Neither changes the ratio of a sum to a count.
+        """
         names, parallelism = list(self.objective.scores), self._learner.parallelism
         if not names:
             return self._step_values
@@ -161,20 +166,20 @@ class Criterion:
             self._policy.prepare_reference(self._job.evaluated_split, records)
         elif not self._job.trains:
             warn_once(
-                "These weights were not trained against a reference, so they are their own. All "
-                "rewards are 0, and all pairs are ties."
+                "These weights were not trained against a reference model, so they are their own "
+                "reference. All rewards are 0, and all pairs are ties."
             )
 
     def record_scores(self, index: int, logprobs: Sequence[float]) -> Scores:
         """A record's loss and scores, given the log-probability of each of its answers."""
         example = self._job.examples(self._job.evaluated_split)[index]
-        return self._evaluate(example, list(logprobs))
+        return self._evaluate(example, list(logprobs), self._is_reference)
 
     def validation_scores(self, indices: Sequence[int]) -> list[Scores]:
-        """Of these validation records, after `prepare_run`. It is a collective."""
+        """The loss and scores of these validation records, after `prepare_run`. A collective."""
         split = self._job.examples("val")
         examples = [split[index] for index in indices]
-        if self.objective.uses_reference and self._learner.is_reference:  # so it need not run
+        if self.objective.uses_reference and self._learner.is_reference:  # no pass is needed
             return [self._evaluate(each, self._policy.stored(each.sequences)) for each in examples]
         logprobs = iter(self._policy.of_bundles([each.sequences for each in examples]))
         return [self._evaluate(each, [next(logprobs) for _ in each.sequences]) for each in examples]
@@ -183,7 +188,7 @@ class Criterion:
         """The rewards of an evaluation's answers, or the divergence from the teacher, by each
         record's index. Every rank passes all the answers. It is a collective."""
         scores: dict[int, Scores] = {index: {} for index in sorted(answers)}
-        if self.objective.rewards and self._job.stage != "predict":
+        if self._job.rewards:
             rewards = self._rollouts.reward(self._job.evaluated_split, sorted(answers.items()))
             scores = dict(zip(scores, rewards, strict=True))
         if self._teacher:
@@ -193,13 +198,15 @@ class Criterion:
         return scores
 
     @torch.no_grad()
-    def _evaluate(self, example: Example, logprobs: list[float]) -> Scores:
+    def _evaluate(
+        self, example: Example, logprobs: list[float], is_reference: bool = False
+    ) -> Scores:
+        """`is_reference` says that `logprobs` are also the reference's, so none need be stored."""
         objective = self.objective
         assert isinstance(objective, PreferenceObjective)
         if objective.uses_reference:
-            is_own = self._is_reference
             example.reference_logprobs = (
-                logprobs if is_own else self._policy.stored(example.sequences)
+                logprobs if is_reference else self._policy.stored(example.sequences)
             )
         losses, scores = objective.evaluate(torch.tensor(logprobs, dtype=torch.float64), [example])
         values = {name: float(value) for name, value in ({"loss": losses} | scores).items()}

@@ -19,6 +19,8 @@ from lit_sft.training.teacher import Teacher
 
 @dataclass(frozen=True)
 class DivergenceMeter:
+    """Runs the teacher and the student on validation records, without gradients."""
+
     job: Job
     learner: Learner
     plan: MemoryPlan
@@ -38,7 +40,8 @@ class DivergenceMeter:
         return parallelism.merge_by_data_rank(means)
 
     def _own_sequences(self, records: list[int]) -> list[tuple[int, Sample]]:
-        """If a record has no answer, the student writes one, always with the same seed."""
+        """This rank's sequences, each with its record's index. If a record has no answer, the
+        student writes one, always with the same seed."""
         samples, shard = self.job.data.splits["val"], self.learner.parallelism.eval_shard
         lengths = samples.column("answer_tokens")
         unanswered = [index for index in records if not lengths[index]]

@@ -31,7 +31,7 @@ from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
 from lit_sft.training.memory_plan import MemoryPlan
 
-_LARGEST_EXPONENT = 88  # whose power of e fits in fp32, in which Lightning logs
+_LARGEST_EXPONENT = 88  # Lightning logs in fp32, where e to a higher power overflows
 _PAUSE_SECONDS = 0.02
 _MOST_SILENT_SECONDS = 120
 
@@ -121,7 +121,7 @@ class Evaluator:
         plan.keep_gathered(True)
         self.predictions: list[Prediction] = []  # this rank's, until `exchange` adds the others'
         self.has_exchanged = False
-        # Of the records that are not finished
+        # What is known of the records that are not finished
         self._indices: dict[Request, int] = {}
         self._references: dict[int, str] = {}
         self._losses: defaultdict[int, list[Tensor]] = defaultdict(list)
@@ -166,12 +166,12 @@ class Evaluator:
         return others
 
     def finish(self, metrics: MetricCollection) -> EvaluationResult:
-        """The first process scores in input order, so the ranks' shares cannot change a score."""
+        """Score on the first process and in input order, so no strategy can change a score."""
         parallelism = self._learner.parallelism
         self._plan.capacity = self._engine.capacity
         del self._engine  # whose cache is no longer needed
         self._plan.keep_gathered(False)
-        # No journal holds these, so that a reward which was corrected applies to all answers.
+        # The journal does not hold rewards, so a corrected reward function applies to all answers.
         added = self._criterion.answer_scores({p.index: p.text for p in self.predictions})
         for prediction in self.predictions:
             prediction.scores |= added[prediction.index]
@@ -183,7 +183,8 @@ class Evaluator:
             pairs = {
                 p.index: (p.text, p.reference) for p in ordered if p.reference and not p.is_text
             }
-            scorer = Scorer(metrics, pairs) if pairs else None
+            taken = self._job.objective.evaluation_scores
+            scorer = Scorer(metrics, pairs, taken) if pairs else None
             by_index = {prediction.index: prediction for prediction in ordered}
             scores = scores_of(ordered, scorer) | self._forgetting
             named = self._job.data.by_source_name(self._job.evaluated_split, by_index)
@@ -205,7 +206,7 @@ class Evaluator:
         return predictions
 
     def _add_other_losses(self, batch: EvalBatch) -> None:
-        """Of the sequences that nothing is generated from, such as a dialogue's earlier turns."""
+        """Score the sequences that nothing is generated from, such as earlier turns."""
         for samples, indices in zip(batch.other_groups, batch.other_indices, strict=True):
             if not self._engine.any_rank(any(index in self._references for index in indices)):
                 continue  # a stopped job has done all of these
@@ -273,7 +274,7 @@ class _Relay:
 
 
 def scores_of(predictions: Sequence[Prediction], scorer: Scorer | None) -> Scores:
-    """The scores of these predictions together. A preference objective's loss replaces ours."""
+    """The scores of these predictions together. A preference objective has its own loss."""
     scores: Scores = {}
     if scorer and (indices := [p.index for p in predictions if p.index in scorer.pairs]):
         scores |= scorer.total if len(indices) == len(scorer.pairs) else scorer.of(indices)

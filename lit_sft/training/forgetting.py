@@ -30,8 +30,8 @@ _LOGPROBS_AT_ONCE = 250_000_000  # for each process: 1 GB in fp32
 def measure(learner: Learner, samples: Samples) -> Scores:
     """KL(base ‖ tuned) and the rise in cross-entropy, in nats for each answer token.
 
-    It is a collective. Sharded processes must call the model equally often, so each of those
-    computes all the sequences. Others share them out.
+    It is a collective. Processes that shard one model must call it equally often, so each of them
+    computes all the sequences. Under DDP, the processes divide the sequences among themselves.
     """
     log.info(f"Measuring forgetting on {len(samples):,} records")
     parallelism, lm = learner.parallelism, learner.lm

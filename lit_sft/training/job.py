@@ -13,6 +13,7 @@ from lit_sft.data.records.columns import WrongColumns
 from lit_sft.data.sources import GENERAL
 from lit_sft.errors import require
 from lit_sft.memory.estimate import ModelShape
+from lit_sft.metrics.rewards import Reward
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
@@ -52,7 +53,7 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class Job:
-    """All that decides a job's result. It takes no weights and no other process to make one."""
+    """All that decides a job's result. Making one needs no weights and no other process."""
 
     stage: str
     spec: ModelSpec
@@ -75,10 +76,15 @@ class Job:
 
     @cached_property
     def teacher(self) -> TeacherSource | None:
-        """Only `fit` uses it, so a run can be tested after its teacher is gone."""
+        """Only `fit` uses the teacher, so a run can be tested after its teacher is gone."""
         if not (self.trains and self.objective.teacher):
             return None
         return TeacherSource.of(self.objective, self.spec.kernels)
+
+    @property
+    def rewards(self) -> Reward | None:
+        """`predict` computes no reward, so that it works where the reward's code is missing."""
+        return None if self.stage == "predict" else self.objective.rewards
 
     @property
     def sampling(self) -> Sampling:
@@ -90,13 +96,13 @@ class Job:
 
     @property
     def changes_weights(self) -> bool:
-        """An evaluation may also have to put the reference's weights, or the base model's, in
-        place of the tuned ones."""
+        """Whether the job trains, or puts the reference's or the base model's weights in place of
+        the tuned ones for a while."""
         has_reference = self.objective.uses_reference and self.stage != "predict"
         return self.trains or has_reference or GENERAL in self.data.splits
 
     def shape_of(self, lm: CausalLM) -> ModelShape:
-        """What this job's memory depends on, of a model that has not been split."""
+        """The sizes that this job's memory depends on. `lm` must not have been split yet."""
         return ModelShape.of(lm) if self.trains else ModelShape.of(lm).without_training()
 
     def examples(self, split: str) -> Examples:
@@ -112,7 +118,7 @@ class Job:
         return replace(self, settings=replace(self.settings, generation=generation))
 
     def provenance(self, step: int) -> Provenance:
-        """Of the weights after that many steps."""
+        """Where the weights come from, once they have been trained for that many steps."""
         train_tokens = self.data.splits["train"].notes.digest
         objective = type(self.objective).__name__
         return Provenance(self.base.fingerprint, step, train_tokens, self.data.thinks, objective)
@@ -153,7 +159,7 @@ class Job:
         return values | {"total_steps": self.total_steps}
 
     def changeable_settings(self) -> dict[str, Any]:
-        """The others that decide the result. A resumed run may change them, and is told so."""
+        """The other settings that decide the result. A resume may change them, with a warning."""
         assert self.training is not None
         arguments = arguments_of(self.objective)
         if self.teacher:  # it may have moved, or have been trained further in the same place
@@ -182,8 +188,8 @@ def resolve_job(
 
     Args:
         base: The base model.
-        settings: The module's.
-        choices: What auto has come to in the module's earlier jobs.
+        settings: The module's settings.
+        choices: The values that were chosen for auto in the module's earlier jobs.
         weights: The trainable parameters' values, which may bring their own tokens and rank.
         datamodule: Reads the splits.
         trainer: The Trainer's settings.

@@ -69,7 +69,7 @@ class Learner:
     _source: TunedWeights | None  # what the model was given, until a step changes it
     _path: str | None  # of a file or folder that holds the present values
     _provenance: Provenance | None
-    _reference: Reference | None  # what they were trained against, once that is known
+    _reference: Reference | None  # the model that they were trained against, if known
 
     def __init__(
         self,
@@ -232,7 +232,7 @@ class Learner:
 
     @property
     def weights(self) -> TunedWeights | None:
-        """Their present values, which are read only on demand. None if there are none.
+        """The trainable parameters' present values, if any. They are read only on demand.
 
         Sharded tensors cannot be read from here. Use `snapshot` or `read_on_first_rank`.
         """
@@ -300,11 +300,11 @@ class Learner:
     # The reference. The methods here are collectives.
 
     def begin_run(self, uses_reference: bool) -> None:
-        """A new run's reference is the model as it is now, whatever that was trained against."""
+        """Make the present weights the reference, in place of any that an earlier run had."""
         self._reference = Reference.of(self._keep_source()) if uses_reference else None
 
     def find_reference(self) -> Reference:
-        """Weights that were not trained against a reference are their own."""
+        """Weights that were not trained against a reference are their own reference."""
         if self._reference is None:
             name = self._provenance and self._provenance.reference
             self._reference = Reference(name) if name else Reference.of(self._keep_source())
@@ -394,6 +394,6 @@ def _add_marker_rows(
         f"{fact}, and cannot learn that while model.freeze covers the head. Remove that "
         "pattern, or pass --data.chat_template plain.",
     )
-    log.info(f"{fact}. So the adapter also trains the rows for that.")
+    log.info(f"{fact}. So the adapter also trains the rows of those tokens.")
     initial = TunedWeights(lm.tuning, build.initial_values(lm, job.data.seed), is_initial=True)
     return untrained_tokens.with_rows(weights or initial, lm, markers)

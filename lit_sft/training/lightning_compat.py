@@ -1,7 +1,7 @@
 """Everything that adapts Lightning to SFTModule, under lit_sft's Trainer or Lightning's own.
 
-Lightning's private attributes are used here and nowhere else in training/. Check this file first
-when Lightning is upgraded.
+The private attributes of Lightning's loops and callbacks are used here and nowhere else. Check this
+file first when Lightning is upgraded.
 """
 
 from dataclasses import dataclass
@@ -94,7 +94,7 @@ def find_callback(trainer: pl.Trainer, kind: type[T]) -> T | None:
 
 
 def number_of_batches(trainer: pl.Trainer) -> float:
-    """In the evaluation that is running, after any `limit_*_batches`."""
+    """The batches of the evaluation that is running, after any `limit_*_batches`."""
     if trainer.sanity_checking:
         return trainer.num_sanity_val_batches[0]
     if trainer.validating:
@@ -124,7 +124,7 @@ def finish_trainer(trainer: pl.Trainer, finetuning: Finetuning) -> None:
         find_callback(trainer, ExtraHooks),
         "Your configure_callbacks leaves out SFTModule's. Add super().configure_callbacks().",
     )
-    # Ours goes first, so that the user's callbacks see a resumed run's restored state.
+    # ExtraHooks goes first, so that the user's callbacks see a resumed run's restored state.
     callbacks_of(trainer).sort(key=lambda callback: not isinstance(callback, ExtraHooks))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # not if the user chose another
         trainer.strategy.checkpoint_io = CheckpointFiles()
@@ -145,7 +145,7 @@ class ExtraHooks(Callback):
     hidden_clip_value: float | None = None
 
     def hide_clip_value(self, trainer: pl.Trainer) -> None:
-        """Until `setup`. Before that, Lightning refuses to clip a manually optimised module."""
+        """Hide it until `setup`, since Lightning refuses to clip a manually optimised module."""
         if trainer.gradient_clip_val is not None:
             self.hidden_clip_value = trainer.gradient_clip_val
             trainer.gradient_clip_val = None
@@ -237,7 +237,7 @@ class TimeLimit(Timer):
 
 
 def count_before_saving(stopper: EarlyStopping) -> None:
-    """Let it update its patience when a validation ends, so that the checkpoint includes that."""
+    """Make early stopping count when a validation ends, so that the checkpoint has the count."""
     stopper._check_on_train_epoch_end = False
 
 

@@ -65,9 +65,8 @@ class LoadBalancing:
             counts = members @ is_chosen
             self._choices[block] += counts.sum(0)
             if self._coefficient:
-                if (
-                    self._context_group
-                ):  # each rank adds its tokens' term to the entire sequence's loss
+                # Each rank adds its own tokens' term to the loss of the entire sequence.
+                if self._context_group:
                     counts = self._context_group.all_gather(counts[None]).sum(0)
                 products = counts * (members @ self._probabilities(output)) / lengths.square()
                 total = total + (weights * products).sum() * output.size(1) / len(self._blocks)
@@ -104,7 +103,8 @@ class LoadBalancing:
             yield routed
 
     def _sequences(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor]:
-        """[sequences, tokens], 1 at each sequence's tokens. Then their lengths, and weights."""
+        """A [sequences, tokens] matrix that is 1 at each sequence's tokens, and each sequence's
+        length and weight, as columns."""
         count = self._objective.count
         weights: list[float] = [count(0, answer) for answer in pack.answer_lengths]
         if pack.examples:  # a record's sequences share its weight

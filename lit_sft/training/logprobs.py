@@ -72,7 +72,7 @@ class LogprobRunner:
         return float(np.mean([value for own in by_rank for value in own]))
 
     def stored(self, sequences: Sequence[Sample]) -> list[float]:
-        """The reference's log-probabilities, once `prepare_reference` has had their records."""
+        """The reference's log-probabilities, which `prepare_reference` must have computed."""
         return [self._stored[_key(sequence)] for sequence in sequences]
 
     @torch.inference_mode(False)  # what the ops cache here is used in training too
@@ -154,11 +154,12 @@ class LogprobRunner:
             )
             stored.update(saved | stored)
             if self._job.trains and not self._learner.lm.finetuning.fits_in_memory:
-                reference.weights = None  # they would be a second model, and the run has them now
+                reference.weights = None  # the run folder has them now, so free their memory
         return stored
 
 
 def in_passes(bundles: Sequence[Bundle], most_tokens: int) -> Iterator[list[Sample]]:
+    """The bundles' sequences in order, in passes of at most so many tokens, or of one bundle."""
     samples: list[Sample] = []
     tokens = 0
     for bundle in bundles:

@@ -3,48 +3,36 @@
 The size of a pack never changes the result, so a step that has run out of memory is repeated.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_sft.console import log, warn_once
 from lit_sft.data.batches.groups import GroupStepMaker
 from lit_sft.data.batches.loaders import EvalBatches, Step, StepMaker, TrainSteps
-from lit_sft.data.batches.packing import FILLER, Pack
+from lit_sft.data.batches.packing import Pack
 from lit_sft.data.records.record import PREFERENCE_KINDS
-from lit_sft.data.sample import Example, TeacherOutput
 from lit_sft.device_memory import NeedsSmallerBudget, release_cached_memory
 from lit_sft.errors import UserError, is_out_of_memory
 from lit_sft.inference.engine import Engine, engine_class
 from lit_sft.lazy import in_fp32
 from lit_sft.memory import trial
-from lit_sft.memory.budget import (
-    Budget,
-    BudgetPlanner,
-    TeacherMemory,
-    Workload,
-    gather_cost,
-    smallest,
-)
+from lit_sft.memory.budget import Budget, BudgetPlanner, Workload, gather_cost, smallest
 from lit_sft.memory.estimate import ModelShape
-from lit_sft.memory.replica import Convert, Loss, MakeLoss
+from lit_sft.memory.replica import MakeLoss
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models import build
-from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.generation import Generation
-from lit_sft.models.nn.head import Answers
-from lit_sft.objectives import Objective
 from lit_sft.parallel import collectives
 from lit_sft.training import preflight
 from lit_sft.training.job import Job
 from lit_sft.training.learner import Learner
+from lit_sft.training.traced_loss import stand_in_loss
 
 # Runs some packs forward and backward, and returns the sum of their losses
 Passes = Callable[[list[Pack]], Tensor]
@@ -123,7 +111,8 @@ class MemoryPlan:
     def loaders(
         self, budget: Callable[[], Budget], steps_taken: Callable[[], int]
     ) -> dict[str, TrainSteps | EvalBatches]:
-        """By split. They outlive the job, so they get the budget by a call that holds no model."""
+        """The loaders, by split. They outlive the job and must not keep its model in memory, so
+        they get the budget from a function and not from this plan."""
         shard = self._learner.parallelism.train_shard
         loaders: dict[str, TrainSteps | EvalBatches] = {}
         if self.steps:
@@ -264,7 +253,7 @@ class MemoryPlan:
 
 
 def step_maker(job: Job, shape: ModelShape, device: torch.device) -> StepMaker:
-    """It lets records share tokens only where that pays for this model on this device."""
+    """Its steps let records share tokens only where that pays for this model on this device."""
     cost = gather_cost(shape, on_gpu=device.type == "cuda")
     examples = job.examples("train") if job.objective.learns_from in PREFERENCE_KINDS else None
     steps = job.data.step_maker(not shape.unpacked, cost, examples, shape.short_length)
@@ -292,27 +281,6 @@ def workload_of(job: Job, steps: StepMaker | None) -> Workload:
     )
 
 
-def stand_in_loss(objective: Objective, teacher: TeacherMemory | None) -> MakeLoss | None:
-    """The loss to trace for an objective that reads what a step leaves on its examples. Any other
-    objective takes the memory of plain cross-entropy."""
-    if not (teacher or objective.on_policy):
-        return None
-
-    def example(targets: Tensor, dtype: torch.dtype) -> Example:
-        if teacher is None:
-            return Example([FILLER])
-        hidden = targets.new_zeros(len(targets), teacher.shape.hidden, dtype=dtype)
-        output = TeacherOutput(hidden, lambda rows: rows.new_zeros(len(rows), teacher.vocabulary))
-        return Example([FILLER], teacher=output)
-
-    def loss(lm: CausalLM, answers: Answers) -> Tensor:
-        by_sequence = answers.targets.split(answers.lengths)
-        answers.examples = [example(targets, lm.dtype) for targets in by_sequence]
-        return objective.compute_loss(answers)[0]
-
-    return lambda lm, *_: partial(loss, lm)
-
-
 def warn_if_untraceable(tracer: Tracer) -> None:
     if tracer.model_problem:
         warn_once(
@@ -325,33 +293,6 @@ def warn_if_untraceable(tracer: Tracer) -> None:
             f"The memory of compute_loss cannot be traced ({tracer.loss_problem}). Micro-batches "
             "are sized for a loss that calls logits()."
         )
-
-
-def loss_of_copy(
-    module: Any, shared: list[Any], lm: CausalLM, device: torch.device, convert: Convert
-) -> Loss:
-    """`compute_loss` of a copy of the module, so that tracing leaves the user's own unchanged.
-
-    The copy has `lm` as its model, `convert`ed parameters and buffers, and the same `shared`
-    objects, which are large or cannot be copied. It logs nothing.
-    """
-    replaced: dict[int, Any] = {id(each): each for each in shared}
-    replaced[id(module._criterion)] = None  # so the copy's scores go nowhere
-    if module.lm is not None:
-        replaced[id(module.lm)] = lm
-    others = (child for child in module.children() if not isinstance(child, CausalLM))
-    for tensor in chain(
-        module.parameters(recurse=False),
-        module.buffers(recurse=False),
-        *(chain(child.parameters(), child.buffers()) for child in others),
-    ):
-        converted = convert(tensor)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        replaced[id(tensor)] = nn.Parameter(converted, False) if is_parameter else converted
-    copied: Any = copy.deepcopy(module, replaced)
-    copied.lm, copied._trainer, copied._device = lm, module._trainer, device
-    copied.log = copied.log_dict = lambda *_, **__: None
-    return copied.compute_loss
 
 
 def _random_state(device: torch.device) -> Callable[[], None]:

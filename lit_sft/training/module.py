@@ -35,7 +35,6 @@ from typing import Any, Self, cast
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.core.saving import load_hparams_from_yaml
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
@@ -51,7 +50,7 @@ from lit_sft.lazy import gather_all
 from lit_sft.memory.replica import MakeLoss
 from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
 from lit_sft.metrics.scoring import Scores, mean_scores
-from lit_sft.models.build import ModelSpec, build_model
+from lit_sft.models.build import ModelSpec
 from lit_sft.models.generation import Generation
 from lit_sft.models.nn.head import Answers
 from lit_sft.models.pretrained.fingerprint import Base
@@ -60,6 +59,7 @@ from lit_sft.models.quantization import Quantization
 from lit_sft.models.trained import FULL, LORA, TunedWeights
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.objectives import SFT, Objective
+from lit_sft.objectives.base import check_one_loss_each
 from lit_sft.objectives.config import as_config, make_objective
 from lit_sft.ops.kernels import KernelChoice
 from lit_sft.parallel import collectives
@@ -75,7 +75,7 @@ from lit_sft.training.evaluator import EvaluationResult, Evaluator, Journal, Pre
 from lit_sft.training.job import Job, TrainerSettings, resolve_job
 from lit_sft.training.learner import Learner, StepStats
 from lit_sft.training.logprobs import ReferenceJournal
-from lit_sft.training.memory_plan import MemoryPlan, loss_of_copy
+from lit_sft.training.memory_plan import MemoryPlan
 from lit_sft.training.settings import (
     FinetuningName,
     ModelSettings,
@@ -85,6 +85,7 @@ from lit_sft.training.settings import (
     as_dataclass,
     keep_hparams_plain,
 )
+from lit_sft.training.traced_loss import loss_of_copy, reads_examples
 
 
 class SFTModule(LightningModule):
@@ -178,7 +179,7 @@ class SFTModule(LightningModule):
 
         self.lm: Any = None  # the learner's model, as a submodule for torch and Lightning to see
         self.active_evaluator: Evaluator | None = None  # while an evaluation runs
-        self._job: Job | None = None  # the latest
+        self._job: Job | None = None  # the latest job
         self._training_job: Job | None = None  # the latest `fit`
         self._learner: Learner | None = None
         self._plan: MemoryPlan | None = None
@@ -232,7 +233,7 @@ class SFTModule(LightningModule):
         preflight.check_tokenizer(job)
         preflight.check_objective(job)
         preflight.check_no_other_trainable(self)
-        preflight.try_metrics(self.metrics, job.data)
+        preflight.try_metrics(self.metrics, job)
         if job.trains and not is_overridden("configure_optimizers", self, SFTModule):
             optim.check_schedule(job.settings, job.total_steps)
         if self._learner is None:
@@ -244,10 +245,11 @@ class SFTModule(LightningModule):
     def before_callbacks_setup(self) -> None:
         """Lightning sets the callbacks up before the module, and they read the job."""
         self._job, self._plan, self._criterion = self._job_from_trainer(), None, None
-        # A subclass may have replaced `prepare_data`. So these checks are made again, before a
-        # callback writes to the run folder.
-        preflight.check_tokenizer(self.job)
-        preflight.check_objective(self.job)
+        # A subclass's `prepare_data` may leave out the checks that keep a run from going wrong
+        # unnoticed. They must be made before a callback writes to the run folder.
+        if is_overridden("prepare_data", self, SFTModule):
+            preflight.check_tokenizer(self.job)
+            preflight.check_objective(self.job)
         preflight.check_checkpoint(self.job)
         if self._learner is None and self.tuned_weights:
             self.base.check_matches(self.tuned_weights)
@@ -281,7 +283,7 @@ class SFTModule(LightningModule):
         datamodule.use_loaders(loaders)
 
     def resolve_job(self, datamodule: SFTDataModule, trainer: TrainerSettings) -> Job:
-        """Also puts the values that were chosen for `auto` into the attributes and `hparams`."""
+        """Describe a job, and put the values chosen for `auto` in the attributes and `hparams`."""
         given = ModelSettings.of(self)
         job = resolve_job(
             self.base, given, self.auto_choices, self.tuned_weights, datamodule, trainer
@@ -307,14 +309,9 @@ class SFTModule(LightningModule):
         return job
 
     def loss_to_trace(self) -> MakeLoss | None:
-        """A user's loss on SFT's data, whose memory is traced before the first step. Any other loss
-        reads examples, which a traced pack lacks."""
-        objective = self.objective
+        """A user's own loss, for the memory plan to trace. None if there is none to trace."""
         is_ours = getattr(self.compute_loss, "__func__", None) is SFTModule.compute_loss
-        reads_examples = (
-            objective.learns_from != "answers" or objective.on_policy or objective.teacher
-        )
-        if (is_ours and type(objective) is SFT) or reads_examples:
+        if (is_ours and type(self.objective) is SFT) or reads_examples(self.objective):
             return None
         shared = [self._trainer, self._job, self._training_job, self._learner, self._stored_weights]
         return lambda *replica: loss_of_copy(
@@ -373,12 +370,8 @@ class SFTModule(LightningModule):
         answers = self.lm.answers(pack, inputs_embeds)
         losses = self.compute_loss(answers)
         count = self.objective.count(len(answers.examples), len(answers.targets))
-        if losses.shape != (count,):
-            what = "records" if self.objective.learns_from in PREFERENCE_KINDS else "answer tokens"
-            raise UserError(
-                f"compute_loss returned the shape {list(losses.shape)} for {count} {what}. Return "
-                "one loss for each; the step takes their mean."
-            )
+        item = "record" if self.objective.learns_from in PREFERENCE_KINDS else "answer token"
+        check_one_loss_each(losses, count, "compute_loss", item)
         return losses.sum().float()
 
     def compute_loss(self, answers: Answers) -> Tensor:
@@ -392,7 +385,7 @@ class SFTModule(LightningModule):
         return losses
 
     def _log_step(self, stats: StepStats, scores: Scores) -> dict[str, Any]:
-        """Returns the step's outputs, which callbacks get."""
+        """Log the step's statistics. Returns the step's outputs, which callbacks get."""
         loss = self.train_loss.mean_value.new_full((), stats.mean_loss)
         self.train_loss.update(loss)
         self.log("loss", loss, prog_bar=True, logger=False)
@@ -412,7 +405,7 @@ class SFTModule(LightningModule):
         self._recent_scores = []
 
     def _log_step_number(self) -> None:
-        """Loggers take this as the x of the entry. Their own count would start from 0."""
+        """Loggers file the entry under this step. Their own count would start from 0."""
         self.log("step", float(self.global_step))
 
     # Evaluation
@@ -446,7 +439,7 @@ class SFTModule(LightningModule):
         self._score()  # Lightning allows no `self.log` here
 
     def validate_quickly(self, on_batch: Callable[[EvalBatch], object] = lambda _: None) -> Scores:
-        """During `fit`, and unseen by callbacks. It is a collective."""
+        """Validate during `fit`, without calling any callback. It is a collective."""
         parts = self.job, self.learner, self.memory_plan, self.criterion, self.metrics
         batches, count = lightning_compat.validation_batches(self.trainer)
         return quick_validation.validate(*parts, batches, count, on_batch)
@@ -548,7 +541,8 @@ class SFTModule(LightningModule):
             self._training_data = TrainingData.of_checkpoint(checkpoint)
 
     def restore_training_state(self) -> None:
-        """At the start of `fit`, once the strategy has its optimizer."""
+        """Restore a resumed run's optimizer and position, or else fix a new run's reference. It is
+        called at the start of `fit`, once the strategy has its optimizer."""
         checkpoint = self.job.checkpoint
         if checkpoint and checkpoint.optimizer:
             self.learner.parallelism.write_optimizer(self.lm, checkpoint.optimizer)
@@ -559,7 +553,8 @@ class SFTModule(LightningModule):
             self.learner.begin_run(self.objective.uses_reference)
 
     def prepare_reference(self) -> None:
-        """Before the first step, once the progress bar and the signal handlers are in place."""
+        """Compute the reference's log-probabilities. It is called before the first step, once the
+        progress bar and the signal handlers are in place."""
         if self.objective.uses_reference:
             _, batches = lightning_compat.validation_batches(self.trainer)
             self.criterion.prepare_run(self.global_step, batches)
@@ -586,18 +581,7 @@ class SFTModule(LightningModule):
         """
         path = os.fspath(checkpoint_path)
         content = read_checkpoint(path)
-        settings = content["hyper_parameters"]
-        if content.get("lacks_settings") and (run := Run.holding(path)):
-            settings = run.config()["model"]
-        if hparams_file:
-            settings = load_hparams_from_yaml(Path(hparams_file))
-        revision = Checkpoint.of(content, path).weights.config.get("revision")
-        settings = settings | {"adapter": None, "revision": revision}
-        parameters = inspect.signature(cls.__init__).parameters
-        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-            settings = {name: value for name, value in settings.items() if name in parameters}
-
-        module = cls(**settings | kwargs)
+        module = cls(**saving.stored_arguments(cls, content, path, hparams_file) | kwargs)
         module.start_from(Checkpoint.of(content, path, module.base.source).weights)
         module._training_data = TrainingData.of_checkpoint(content)
         module.on_load_checkpoint(content)
@@ -630,15 +614,15 @@ class SFTModule(LightningModule):
         # A full run's checkpoint has its weights elsewhere, and `on_load_checkpoint` takes them.
         if tensors or (strict and not self._is_run_by_trainer):
             present, prompts = self.tuned_weights, self._prompt_settings()
-            lm = self.lm if self.lm and self.lm.trainable else build_model(self.model_spec, present)
-            weights = saving.weights_of_state_dict(tensors, self.model_spec, lm, prompts)
+            spec = self.model_spec
+            weights = saving.weights_of_state_dict(tensors, spec, self.lm, present, prompts)
             if self._is_run_by_trainer and present:  # the tensors are those of the checkpoint
                 weights = replace(present, config=weights.config, tensors=weights.tensors)
             self.start_from(weights)
         return self._load_own_state(others, strict, assign)
 
     def _load_own_state(self, state: Mapping[str, Any], strict: bool, assign: bool = False) -> Any:
-        """What a subclass has added."""
+        """Load the state that a subclass has added."""
         with self._hiding_model():
             return super().load_state_dict(state, strict, assign)
 

@@ -22,7 +22,6 @@ from lit_sft.parallel import collectives
 from lit_sft.parallel.base import Parallelism
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.job import Job
-from lit_sft.training.job_data import JobData
 
 _TRIAL_RECORDS = 8
 _FP32 = 4  # bytes
@@ -45,8 +44,7 @@ def check_objective(job: Job) -> None:
     """Refuse a teacher or a reward that does not suit the model or the data."""
     if job.teacher:
         job.teacher.check(job.data, job.spec.source)
-    reward = job.objective.rewards
-    if reward is None or job.stage == "predict":
+    if (reward := job.rewards) is None:
         return
     reward.load()
     for split in {"train", job.evaluated_split} & job.data.splits.keys():
@@ -147,7 +145,7 @@ def check_no_other_trainable(module: LightningModule) -> None:
     )
 
 
-def try_metrics(metrics: MetricCollection, data: JobData) -> Scorer | None:
+def try_metrics(metrics: MetricCollection, job: Job) -> Scorer | None:
     """Score a few references against themselves, if the user has added a metric of their own.
 
     A metric that cannot score text would otherwise fail only after an epoch.
@@ -156,12 +154,12 @@ def try_metrics(metrics: MetricCollection, data: JobData) -> Scorer | None:
         return None
     references = [
         samples.reference(index)
-        for name, samples in data.splits.items()
+        for name, samples in job.data.splits.items()
         if name != "train"
         for index in range(min(len(samples), _TRIAL_RECORDS))
     ]
     pairs = {index: (text, text) for index, text in enumerate(references) if text}
-    return Scorer(metrics, pairs) if pairs else None
+    return Scorer(metrics, pairs, job.objective.evaluation_scores) if pairs else None
 
 
 def warn_of_memory(needed: float, available: float) -> None:

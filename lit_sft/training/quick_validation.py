@@ -12,7 +12,6 @@ import torch
 from torchmetrics import MetricCollection
 
 from lit_sft.data.batches.loaders import EvalBatch, EvalBatches
-from lit_sft.data.sample import IGNORE
 from lit_sft.metrics.names import of_source
 from lit_sft.metrics.scoring import Scores, mean_scores
 from lit_sft.training.criterion import Criterion
@@ -63,7 +62,7 @@ def validate(
 def _by_record(
     job: Job, learner: Learner, plan: MemoryPlan, criterion: Criterion, batches: Iterable[EvalBatch]
 ) -> dict[int, RecordLoss]:
-    """For batches without prompts, by each record's index. It is a collective."""
+    """The losses of batches without prompts, by each record's index. It is a collective."""
     if criterion.scores_records:
         own = {}
         for batch in batches:
@@ -84,7 +83,7 @@ def _cross_entropies(
         for batch in batches:
             for group, indices in zip(batch.other_groups, batch.other_indices, strict=True):
                 pairs = zip(indices, group, strict=True)
-                labelled = [(i, sample) for i, sample in pairs if set(sample.labels) != {IGNORE}]
+                labelled = [(i, sample) for i, sample in pairs if sample.answer_tokens]
                 if not engine.any_rank(bool(labelled)):
                     continue
                 losses = engine.losses([sample for _, sample in labelled])

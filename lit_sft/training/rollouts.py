@@ -20,7 +20,7 @@ from lit_sft.data.sample import Example, Sample
 from lit_sft.device_memory import empty_allocator_cache
 from lit_sft.inference.request import Request
 from lit_sft.inference.transcript import Transcript
-from lit_sft.metrics.names import ANSWER_LENGTH, CUT_OFF_SHARE, NO_SIGNAL
+from lit_sft.metrics.names import ANSWER_LENGTH, CUT_OFF_SHARE, NO_SIGNAL, REWARD
 from lit_sft.metrics.rewards import RewardFailed
 from lit_sft.metrics.scoring import Scores, mean_scores
 from lit_sft.models.generation import Generation
@@ -51,21 +51,33 @@ class StepAnswers:
     answer_tokens: int  # including those answers
     rollouts: list[tuple[int, list[Rollout]]]  # each sampled record's index, and its answers
 
-    def scores(self, has_rewards: bool) -> Scores:
+    def scores(self) -> Scores:
         answers = [answer for _, group in self.rollouts for answer in group]
         if not answers:
             return {}
         scores = mean_scores(answer.scores for answer in answers)
-        if has_rewards:
-            is_idle = (not any(answer.weight for answer in group) for _, group in self.rollouts)
-            scores[NO_SIGNAL] = statistics.fmean(is_idle)
+        if REWARD in scores:
+            scores[NO_SIGNAL] = statistics.fmean(_has_no_signal(own) for _, own in self.rollouts)
         scores[ANSWER_LENGTH] = statistics.fmean(a.sequence.answer_tokens for a in answers)
         scores[CUT_OFF_SHARE] = statistics.fmean(answer.is_cut_off for answer in answers)
         return scores
 
+    def best_and_worst(self, prompts: int) -> list[tuple[int, Rollout]]:
+        """The best and the worst answer to so many prompts, each with its record's index. Prompts
+        whose answers differ in reward come first."""
+        answers: list[tuple[int, Rollout]] = []
+        for index, group in sorted(self.rollouts, key=lambda p: _has_no_signal(p[1]))[:prompts]:
+            best, *others = sorted(group, key=lambda answer: -answer.weight)
+            answers += [(index, answer) for answer in (best, *others[-1:])]
+        return answers
+
+
+def _has_no_signal(group: list[Rollout]) -> bool:
+    return not any(answer.weight for answer in group)
+
 
 class RolloutRunner:
-    """All its public methods are collectives."""
+    """Samples answers and rewards them. All its public methods are collectives."""
 
     def __init__(self, job: Job, learner: Learner, plan: MemoryPlan) -> None:
         self._job, self._learner, self._plan = job, learner, plan
@@ -165,9 +177,9 @@ class RolloutRunner:
     # Rewarding
 
     def reward(self, split: str, answers: Sequence[tuple[int, str]]) -> list[Scores]:
-        """Of each answer, which comes with its record's index. Every rank passes all, and computes
-        its share. If a reward fails, every rank raises."""
-        reward, samples = self._job.objective.rewards, self._job.data.splits[split]
+        """The rewards of answers, each of which comes with its record's index. Every rank passes
+        all the answers, and computes its share. If a reward fails, every rank raises."""
+        reward, samples = self._job.rewards, self._job.data.splits[split]
         assert reward is not None
         strategy = self._parallelism.strategy
         rank, ranks = getattr(strategy, "global_rank", 0), collectives.world_size(strategy)

@@ -1,10 +1,13 @@
-"""Between a module's weights and what is stored of them: checkpoints, state dicts and folders."""
+"""Converting a module's weights to and from checkpoints, state dicts and saved folders."""
 
+import inspect
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.core.saving import load_hparams_from_yaml
 from torch import Tensor
 
 from lit_sft.console import log
@@ -23,7 +26,8 @@ from lit_sft.models.pretrained.vocabulary import NewToken, new_tokens_of
 from lit_sft.models.trained import LORA, TunedWeights
 from lit_sft.models.tuning import adapter_names, untrained_tokens
 from lit_sft.storage import adapter as adapter_files
-from lit_sft.storage.checkpoint import BASE, Checkpoint, OptimizerState
+from lit_sft.storage.checkpoint import BASE, Checkpoint, CheckpointDict, OptimizerState
+from lit_sft.storage.run.folder import Run
 from lit_sft.storage.run.settings import RunSettings, TrainingData
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job import NO_LIMIT, Job
@@ -46,7 +50,10 @@ def make_checkpoint(
     job: Job | None,
     subclass_settings: dict[str, Any],
 ) -> Checkpoint:
-    """It is a collective. A full run's tensors stay sharded until the strategy writes them."""
+    """Gather what a checkpoint stores. It is a collective.
+
+    A full run's tensors stay sharded until the strategy writes them.
+    """
     if weights.finetuning.fits_in_memory:
         weights = replace(weights, tensors=gather_all(weights.tensors))
         if optimizer:
@@ -57,6 +64,23 @@ def make_checkpoint(
         return Checkpoint(step, weights, None, {}, {}, {BASE: base.fingerprint}, chosen)
     settings = job.changeable_settings() | subclass_settings
     return Checkpoint(step, weights, optimizer, job.schedule(), settings, job.identity(), chosen)
+
+
+def stored_arguments(
+    kind: type, content: CheckpointDict, path: str, hparams_file: str | os.PathLike[str] | None
+) -> dict[str, Any]:
+    """The constructor's arguments with which the module's class `kind` rebuilds a checkpoint."""
+    arguments = content["hyper_parameters"]
+    if content.get("lacks_settings") and (run := Run.holding(path)):
+        arguments = run.config()["model"]
+    if hparams_file:
+        arguments = load_hparams_from_yaml(Path(hparams_file))
+    revision = Checkpoint.of(content, path).weights.config.get("revision")
+    arguments = arguments | {"adapter": None, "revision": revision}
+    parameters = inspect.signature(kind).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 def log_resume(checkpoint: Checkpoint, job: Job, subclass_settings: dict[str, Any]) -> None:
@@ -135,9 +159,16 @@ def split_state_dict(
 
 
 def weights_of_state_dict(
-    tensors: dict[str, Tensor], spec: ModelSpec, lm: CausalLM, prompts: PromptSettings
+    tensors: dict[str, Tensor],
+    spec: ModelSpec,
+    lm: CausalLM | None,
+    present: TunedWeights | None,
+    prompts: PromptSettings,
 ) -> TunedWeights:
-    """A state dict has no config, so it must fit the module's model, `lm`."""
+    """A state dict has no config, so it must fit the module's model `lm`, or, while no trainable
+    model is loaded, the module's `present` weights."""
+    if not (lm and lm.trainable):
+        lm = build.build_model(spec, present)
     weights = adapter_names.convert_adapter(TunedWeights(lm.tuning, tensors), spec.source)
     shapes = lm.trainable_shapes
     rows = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(ROWS)}

@@ -29,12 +29,8 @@ from lit_sft.training import lightning_compat, loggers, trainer_options
 from lit_sft.training.auto import Auto, Choices
 from lit_sft.training.callbacks import monitors
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
-from lit_sft.training.callbacks.run_folder import (
-    RunFolder,
-    how_to_go_on,
-    how_to_resume,
-    how_to_retry,
-)
+from lit_sft.training.callbacks.resume_advice import how_to_recover, how_to_resume, how_to_retry
+from lit_sft.training.callbacks.run_folder import RunFolder
 from lit_sft.training.callbacks.stopping import EndAllRanks
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job import NO_LIMIT
@@ -150,7 +146,7 @@ class Trainer(pl.Trainer):
             strategy=chosen,
             devices=launch.devices,
             num_nodes=launch.num_nodes,
-            max_epochs=max_epochs if isinstance(max_epochs, int) else NO_LIMIT,  # for now
+            max_epochs=max_epochs if isinstance(max_epochs, int) else NO_LIMIT,  # until resolved
             max_steps=max_steps,
             gradient_clip_val=gradient_clip_val,
             log_every_n_steps=log_every_n_steps,
@@ -242,7 +238,7 @@ class Trainer(pl.Trainer):
         except CannotWrite as error:
             if not (error.disk_is_full and stage == "fit" and self.run):
                 raise
-            raise UserError(f"{error} {how_to_go_on(self)}") from error
+            raise UserError(f"{error} {how_to_recover(self)}") from error
         finally:
             ending.stop_watching()
             self.callback(RunFolder).unlock()
@@ -257,7 +253,7 @@ class Trainer(pl.Trainer):
             raise UserError(f"lit_sft's Trainer runs an SFTModule, not a {type(model).__name__}.")
         self.datamodule = data or self.datamodule
         data = lightning_compat.datamodule_of(self)
-        data.forget_splits()  # a job that was refused here has left them behind
+        data.forget_splits()  # an earlier job that was refused may have left them
         # The strategy serves one module at a time, and may hold the previous module's weights.
         previous = self.lightning_module
         if previous is not model and isinstance(previous, SFTModule) and previous.runs_on(self):
@@ -283,7 +279,7 @@ class Trainer(pl.Trainer):
             self.strategy.connect(model)
             data.prepare_data()
             model.prepare_data()
-        lightning_compat.missing_callbacks(self)  # a subclass may have replaced the hook that does
+        lightning_compat.missing_callbacks(self)  # a subclass may skip this in its own hook
         return {"model": model, "datamodule": data, "ckpt_path": path}
 
     def _choose_precision(self, model: SFTModule) -> None:

@@ -14,6 +14,8 @@ from lit_sft.cli.compare import compare
 from lit_sft.data.sample import Sample
 from lit_sft.errors import UserError
 from lit_sft.objectives import GRPO, Rollout
+from lit_sft.training import preflight
+from lit_sft.training.job import TrainerSettings
 from tests import tiny
 from tests.e2e.faults import Scarce
 from tests.extensions import letters
@@ -57,6 +59,19 @@ def judged(rewards, cut_off=()):
         for index, reward in enumerate(rewards)
     ]
     return GRPO("rouge-l").judge(group)
+
+
+def test_a_metric_may_not_share_its_name_with_a_score_of_the_objective(python):
+    metrics = [{"class_path": "tests.extensions.Length", "name": "reward"}]
+
+    def try_under(objective):
+        module = python.module(objective=objective, metrics=metrics)
+        job = module.resolve_job(python.data(), TrainerSettings())
+        return preflight.try_metrics(module.metrics, job)
+
+    assert "reward" in try_under(None).total
+    with pytest.raises(UserError, match="gives reward, a name that is taken"):
+        try_under(GRPO(LETTERS))
 
 
 def test_an_answer_that_was_cut_off_gets_the_lowest_reward_of_its_group():

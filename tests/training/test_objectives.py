@@ -6,6 +6,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from lit_sft.data.batches.balance import DataShard, PackLimit
 from lit_sft.metrics.names import PREFERENCE_SCORES
 from lit_sft.objectives import DPO, KTO, ORPO, SFT, Objective, PairwiseObjective, SimPO
 from lit_sft.storage.adapter import read_adapter
+from lit_sft.training.callbacks.monitors import natural_mode
 from lit_sft.training.job import TrainerSettings
 from lit_sft.training.logprobs import LogprobRunner
 from tests import families, plain_loop, tiny
@@ -421,3 +423,23 @@ class Forgetful(SFT):
 def test_mistakes_in_an_objective(pairs, make, words):
     with pytest.raises(UserError, match=words):
         pairs.fit(module=pairs.module(objective=make()), limit_val_batches=0)
+
+
+def test_a_sanity_check_does_not_make_later_weights_their_own_reference(pairs):
+    """`tune` validates in this way, and would see a loss of ln 2 at every learning rate."""
+    losses = []
+    quickly = LambdaCallback(
+        on_train_batch_end=lambda _, module, *__: losses.append(module.validate_quickly()["loss"])
+    )
+    module = pairs.module(objective=DPO(), **SGD)
+    trainer, _ = pairs.fit(module=module, max_steps=1, num_sanity_val_steps=1, callbacks=[quickly])
+    assert losses[0] != LN_2
+    assert losses == [pytest.approx(float(trainer.callback_metrics["val/loss"]), abs=1e-5)]
+
+
+def test_an_objective_says_whether_less_of_its_score_is_better():
+    class Entropic(SFT):
+        scores = MappingProxyType({"entropy": False})
+
+    modes = [natural_mode("train/entropy", each, None) for each in (Entropic(), SFT())]
+    assert modes == ["min", "max"]

@@ -33,6 +33,7 @@ from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.mesh.strategy import MeshStrategy
 from lit_sft.training import auto, memory_plan
 from lit_sft.training.teacher import TeacherSource
+from lit_sft.training.traced_loss import stand_in_loss
 
 # In TFLOPS and GB a second. The GPUs' are those of a server with PCIe and 100 Gbit Ethernet.
 _ASSUMED_SPEEDS = {
@@ -79,7 +80,7 @@ def plan(cli: CLI) -> None:
     if objective.teacher:
         teacher = TeacherSource.of(objective, module.kernels).memory_on(here, dtype)
         workload = replace(workload, teacher=teacher)
-    loss = module.loss_to_trace() or memory_plan.stand_in_loss(objective, workload.teacher)
+    loss = module.loss_to_trace() or stand_in_loss(objective, workload.teacher)
     planners = []
     for kind in (None, "nf4") if finetuning_of(lm.tuning) == LORA else (None,):
         own = lm if kind == module.quantization else build(kind)

@@ -14,8 +14,8 @@ from lit_sft.training.module import SFTModule
 
 
 class Baseline(Callback):
-    """It runs outside Lightning's validation loop, so that early stopping and the checkpoints never
-    take the untrained model for a candidate."""
+    """Validates outside Lightning's validation loop, so that early stopping and the checkpoints
+    never treat the untrained model as a candidate."""
 
     state_key = BASELINE_KEY
 
@@ -44,7 +44,7 @@ class Baseline(Callback):
             self.scores, self._records = {}, records
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
-        """Unlike in `on_train_start`, the progress bar and the signal handlers are in place."""
+        """By this hook, unlike by `on_train_start`, the bar and the signal handlers are ready."""
         if trainer.global_step > 0 or not self._records:
             return
         batches, count = validation_batches(trainer)

@@ -46,8 +46,8 @@ class RunCheckpoint(Checkpoint):
             otherwise val/word-rouge-l. Under DPO and SimPO it is val/reward-accuracy, under
             ORPO and KTO val/loss, under Distill val/divergence, and under GRPO val/reward. A named
             source's scores are val/NAME/loss and so on.
-        mode: Whether less or more is better. By default a metric's `higher_is_better`, or else
-            less for a name with `loss` in it and more for the others.
+        mode: Whether less or more is better. By default what the metric or the objective states,
+            or else less for a name with `loss` in it and more for the others.
         save_top_k: Keep the latest so many, and the best so many. -1 keeps all.
         save_last: Keep a copy of the latest as last.ckpt.
     """
@@ -91,7 +91,7 @@ class RunCheckpoint(Checkpoint):
         self._saved_at = time.monotonic()
 
     def settings(self) -> dict[str, Any]:
-        """As a config has them."""
+        """The arguments, in the form that a config's section `checkpoint` has."""
         interval = self.train_time_interval
         return {
             "every_n_train_steps": self.every_n_train_steps,
@@ -147,9 +147,9 @@ class RunCheckpoint(Checkpoint):
         self._saves_once = not module.job.spec.method.finetuning.fits_in_memory
         if self._is_fitting:
             self.monitor = monitors.choose(self._given_monitor, self.mode, module)
-            # A trial shows the names of the scores that a user's metrics give.
-            trial = try_metrics(module.metrics, module.job.data)
-            self._natural_mode = monitors.natural_mode(self.monitor, trial)
+            # Scoring a few records shows the names of the scores that a user's metrics give.
+            trial = try_metrics(module.metrics, module.job)
+            self._natural_mode = monitors.natural_mode(self.monitor, module.job.objective, trial)
             monitors.check_against_data(trainer, module, self.monitor, trial)
 
     def on_fit_start(self, trainer: pl.Trainer, module: SFTModule) -> None:
@@ -172,7 +172,7 @@ class RunCheckpoint(Checkpoint):
             self.on_train_end(trainer, module)
 
     def _resumes_from_best(self, trainer: pl.Trainer) -> bool:
-        """Such a step has been validated, even if off the schedule."""
+        """The step of best.ckpt has been validated, even if that was not on the schedule."""
         assert self._resumed_from is not None
         best_file = self._resumed_from.with_name("best.ckpt")
         is_best = best_file.exists() and best_file.samefile(self._resumed_from)
@@ -302,7 +302,7 @@ class RunCheckpoint(Checkpoint):
         return names
 
     def _remove_old(self, folder: Path, step: int) -> None:
-        if not self.save_last:  # one from before a resume would be taken for the latest
+        if not self.save_last:  # a last.ckpt from before a resume would pass for the latest
             (folder / "last.ckpt").unlink(missing_ok=True)
         if self.save_top_k <= 0:
             return

@@ -6,21 +6,14 @@ from typing import Any, cast
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
-from lit_sft.data.records.record import PREFERENCE_KINDS
 from lit_sft.data.tokenize.cache import Samples
 from lit_sft.errors import require, suggest
 from lit_sft.metrics.classification import CLASSIFICATION, MACRO_F1
 from lit_sft.metrics.collection import is_built_in, is_minor
-from lit_sft.metrics.names import (
-    CUT_OFF,
-    DIVERGENCE,
-    LOSSES,
-    SAMPLING_SCORES,
-    is_loss,
-    without_source,
-)
+from lit_sft.metrics.names import CUT_OFF, LOSSES, SAMPLING_SCORES, is_loss, without_source
 from lit_sft.metrics.scoring import Scorer, Scores
 from lit_sft.metrics.text import main_rouge
+from lit_sft.objectives import Objective
 from lit_sft.objectives.config import make_objective
 from lit_sft.training.lightning_compat import callbacks_of, count_before_saving
 from lit_sft.training.module import SFTModule
@@ -63,9 +56,9 @@ def after_resume(chosen: str, earlier: Iterable[Scores]) -> str:
     return _DEFAULT_OF_OLD_RUNS if is_older else chosen
 
 
-def natural_mode(monitor: str, trial: Scorer | None) -> str:
+def natural_mode(monitor: str, objective: Objective, trial: Scorer | None) -> str:
     """Whether less ("min") or more ("max") is better."""
-    stated = trial.higher_is_better if trial else {}
+    stated = objective.higher_is_better | (trial.higher_is_better if trial else {})
     for name in (monitor.removeprefix("val/"), without_source(monitor)):
         if name in stated:
             return "max" if stated[name] else "min"
@@ -85,7 +78,7 @@ def check_names(trainer: pl.Trainer, module: SFTModule, monitor: str) -> None:
     """A wrong name would otherwise show only at the first validation."""
     if _only_metrics_are_logged(trainer, module) and all(map(is_built_in, module.metrics.values())):
         logged = logged_names(module)
-        # The sources are not read yet, so any name of one passes here.
+        # The sources are not read yet, so any source's name is accepted here.
         watched = [monitor, *(stopper.monitor for stopper in trainer.early_stopping_callbacks)]
         sources = {name.split("/")[1] for name in watched if name.count("/") == 2}
         logged += [name for source in sources for name in _of_source(source, logged)]
@@ -129,17 +122,16 @@ def logged_names(module: SFTModule) -> list[str]:
 
 
 def _of_objective(module: SFTModule) -> list[str]:
+    """The names that are logged because of the module's objective."""
     objective = make_objective(module.objective)
     rewards = objective.rewards.names if objective.rewards else []
     trained = [*objective.scores, *rewards, *(SAMPLING_SCORES if objective.on_policy else ())]
-    validated = [*rewards, *[DIVERGENCE] * bool(objective.teacher)]
-    if objective.learns_from in PREFERENCE_KINDS:
-        validated += objective.scores
+    validated = objective.evaluation_scores
     return [*(f"val/{name}" for name in validated), *(f"train/{name}" for name in trained)]
 
 
 def _score_names(module: SFTModule) -> list[str]:
-    """This takes each of the user's metrics to give one number, and not a dictionary."""
+    """This assumes that each of the user's metrics gives one number, and not a dictionary."""
     names: list[str] = []
     for key, metric in module.metrics.items():
         names += cast(Any, metric).names if is_built_in(metric) else [key]
@@ -161,7 +153,7 @@ def _only_metrics_are_logged(trainer: pl.Trainer, module: SFTModule) -> bool:
 
 
 class EarlyStoppingSetup(Callback):
-    """It comes before the run folder is made, so that a refused job leaves none."""
+    """Checks early stopping before the run folder is made, so that a refused job leaves none."""
 
     def setup(self, trainer: pl.Trainer, module: SFTModule, stage: str) -> None:
         for stopper in trainer.early_stopping_callbacks:

@@ -28,14 +28,14 @@ from lit_sft.training.callbacks.display import (
     log_line,
 )
 from lit_sft.training.lightning_compat import TimeLimit, steps_between_validations
-from lit_sft.training.loggers import Sample
+from lit_sft.training.loggers import LoggedAnswer
 from lit_sft.training.loggers.local import log_samples
 from lit_sft.training.module import SFTModule
 
-_SCORES_SHOWN = 1  # of the objective's, so that a line fits a terminal. Loggers get all.
+_SCORES_SHOWN = 1  # of the objective's scores, so that a line fits a terminal
 _PROMPTS_LOGGED = 3  # each with its best and its worst sampled answer
 _LONGEST_ANSWER = 100  # characters, in the display
-_TIMED_STEPS = 50  # the time left is estimated from the latest so many
+_TIMED_STEPS = 50  # the time left is estimated from this many of the latest steps
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets. The first match counts. Lightning's own
 # table lacks the A800 and the H200.
@@ -70,7 +70,8 @@ class Progress(Callback):
     def __init__(self, time_limit: TimeLimit | None) -> None:
         self.time_limit = time_limit
         self.losses: list[float] = []
-        # For each step, if the objective has rewards: their mean, and the share of idle prompts
+        # For each step, if the objective has rewards: their mean, and the share of the prompts
+        # whose answers all had the same reward
         self.rewards: list[float] = []
         self.no_signal: list[float] = []
         self.tokens = 0
@@ -124,14 +125,18 @@ class Progress(Callback):
         if NO_SIGNAL in (scores := outputs["scores"]):
             self.rewards.append(scores[REWARD])
             self.no_signal.append(scores[NO_SIGNAL])
-        samples = _best_and_worst_answers(module)
-        self.stats = stats = self._recent_stats(module, outputs, samples)
         self.position = position = self._position(trainer)
-        _log_speed(module, stats)
-
         is_logged = trainer.global_step % trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
-        if not (is_logged or position.step == position.steps):
+        has_entry = is_logged or position.step == position.steps
+        # Between the log's entries, only the display shows answers, and only those to one prompt.
+        has_display = isinstance(trainer.progress_bar_callback, Display)
+        prompts = _PROMPTS_LOGGED if has_entry else int(has_display)
+        samples = _best_and_worst_answers(module, prompts)
+        self.stats = stats = self._recent_stats(module, outputs, samples)
+        _log_speed(module, stats)
+        if not has_entry:
             return
+
         if not is_logged and not trainer.should_stop:  # Lightning would leave the last steps out
             logged = trainer.logged_metrics
             entry = {name: float(v) for name, v in logged.items() if name.startswith("train/")}
@@ -142,7 +147,7 @@ class Progress(Callback):
             log_line(trainer, [position.step_text(), *stats.words(), *position.outlook()])
             for line in stats.answers:
                 log.info(line)
-        elif isinstance(trainer.progress_bar_callback, Display):  # lines would break another bar
+        elif has_display:  # lines would break another bar
             log_line(trainer, [position.step_text(), *stats.words(brief=True)])
         self._recent.clear()
 
@@ -161,7 +166,7 @@ class Progress(Callback):
         self._recent["flops"] += step_flops(module.learner.shape, step)
 
     def _recent_stats(
-        self, module: SFTModule, outputs: dict[str, Any], samples: list[Sample]
+        self, module: SFTModule, outputs: dict[str, Any], samples: list[LoggedAnswer]
     ) -> RecentStats:
         # A run that samples has a loss that says little, so it shows all its scores.
         shown = None if module.job.objective.on_policy else _SCORES_SHOWN
@@ -190,20 +195,16 @@ class Progress(Callback):
         return Position(step, steps, int(trainer.num_training_batches), seconds)
 
 
-def _best_and_worst_answers(module: SFTModule) -> list[Sample]:
-    """For a few of the latest step's prompts. Those whose answers differ in reward come first."""
+def _best_and_worst_answers(module: SFTModule, prompts: int) -> list[LoggedAnswer]:
+    """For so many of the latest step's prompts. This reads their records."""
     answers, train = module.criterion.step_answers, module.job.data.splits["train"]
-    rollouts = answers.rollouts if answers else []
-    rollouts = sorted(rollouts, key=lambda pair: not any(answer.weight for answer in pair[1]))
-    samples = []
-    for index, group in rollouts[:_PROMPTS_LOGGED]:
-        best, *others = sorted(group, key=lambda answer: -answer.weight)
-        record, reference = train.record(index), train.reference(index)
-        samples += [Sample.of(record, reference, a.text, a.scores) for a in (best, *others[-1:])]
-    return samples
+    return [
+        LoggedAnswer.of(train.record(index), train.reference(index), answer.text, answer.scores)
+        for index, answer in (answers.best_and_worst(prompts) if answers else [])
+    ]
 
 
-def _as_line(sample: Sample) -> str:
+def _as_line(sample: LoggedAnswer) -> str:
     reward = f"reward {sample.reward}: " if sample.reward else ""
     more = "…" * (len(sample.prediction) > _LONGEST_ANSWER)
     return printable(f"  {reward}{sample.prediction[:_LONGEST_ANSWER]!r}{more}")

@@ -34,8 +34,8 @@ class ReferenceWriter(Callback, ReferenceJournal):
             resumed = job.checkpoint.weights if job.checkpoint else None
             reference_files.write_weights(run.path, reference, resumed)
         model: list[Any] = [job.base.fingerprint, reference.name, job.spec.quantization]
-        key = checksums.digest([*model, str(job.dtype)])[:8]
-        self._file = PartialFile(folder / reference_files.LOGPROBS, key)
+        model_key = checksums.digest([*model, str(job.dtype)])[:8]
+        self._file = PartialFile(folder / reference_files.LOGPROBS, model_key)
         entries = self._file.start(keep=True)
         return {key: logprob for entry in entries for key, logprob in entry["logprobs"]}
 

@@ -1,4 +1,4 @@
-"""Writing an evaluation's predictions and scores into the run folder, and telling the log."""
+"""Writing an evaluation's predictions and scores into the run folder, and into the log."""
 
 import time
 from collections import defaultdict
@@ -31,7 +31,7 @@ from lit_sft.training.callbacks.run_folder import results_name, run_of
 from lit_sft.training.evaluator import Journal, Prediction, scores_of
 from lit_sft.training.job import Job
 from lit_sft.training.lightning_compat import number_of_batches
-from lit_sft.training.loggers import Sample
+from lit_sft.training.loggers import LoggedAnswer
 from lit_sft.training.loggers.local import log_samples
 from lit_sft.training.module import SFTModule
 
@@ -86,8 +86,8 @@ class ResultsWriter(Callback, Journal):
         }
         if module.criterion.scores_records:
             self._spec["objective"] = plain(as_config(job.objective))
-        if job.objective.rewards and job.stage != "predict":
-            self._spec[results.REWARD_USED] = job.objective.rewards.as_config()
+        if job.rewards:
+            self._spec[results.REWARD_USED] = job.rewards.as_config()
         if not job.trains:
             names = results.scored_files(self._spec["provenance"])
             log.info(f"Evaluating {len(self._samples):,} records of {names}")
@@ -218,8 +218,7 @@ class ResultsWriter(Callback, Journal):
         higher_is_better = scorer.higher_is_better if scorer else {}
         if objective := self._spec.get("objective"):
             self.results["objective"] = objective
-            stated = module.objective.scores.items()
-            higher_is_better = higher_is_better | {n: v for n, v in stated if v is not None}
+            higher_is_better = higher_is_better | module.job.objective.higher_is_better
         if reward := self._spec.get(results.REWARD_USED):
             self.results[results.REWARD_USED] = reward
             higher_is_better = higher_is_better | {REWARD: True}
@@ -283,7 +282,8 @@ class ResultsWriter(Callback, Journal):
         step, scores = trainer.global_step, module.evaluation_result.scores
         shown = [prediction for prediction in predictions if not prediction.is_text][:_EXAMPLES]
         samples = [
-            Sample.of(self._samples.record(p.index), p.reference, p.text, p.scores) for p in shown
+            LoggedAnswer.of(self._samples.record(p.index), p.reference, p.text, p.scores)
+            for p in shown
         ]
         if trainer.predicting:  # the module cannot log in this stage
             for logger in trainer.loggers:

@@ -1,7 +1,6 @@
 """Opening the run folder: the folder itself, its locks, its config and its loggers."""
 
 import math
-import shlex
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft.console import log
 from lit_sft.errors import UserError
 from lit_sft.models.pretrained.source import split_revision
-from lit_sft.models.trained import LORA
 from lit_sft.parallel import collectives
 from lit_sft.parsing import plain
 from lit_sft.storage.run import config_file
@@ -47,7 +45,7 @@ class RunFolder(Callback):
 
     Args:
         path: By default, `setup` makes a new folder.
-        options: The Trainer's.
+        options: The arguments that the Trainer was given.
         checkpoint_settings: Gives the config's section `checkpoint`.
     """
 
@@ -63,7 +61,7 @@ class RunFolder(Callback):
         self.command_line: CommandLine | None = None
         self.saves_checkpoints = options.get("enable_checkpointing") is not False
         self._checkpoint_settings = checkpoint_settings
-        self._locks: ExitStack | None = None  # only the first process writes, so only it has any
+        self._locks: ExitStack | None = None  # held by the first process, which alone writes
 
     def lock(self, run: Run, stage: str, is_tuned: bool) -> None:
         """Until `unlock`. `fit` writes the run itself, and any other stage its own folder."""
@@ -155,53 +153,3 @@ def run_of(trainer: pl.Trainer) -> Run:
     run = run_folder_of(trainer).run
     assert run is not None
     return run
-
-
-def how_to_resume(trainer: pl.Trainer) -> str:
-    folder, run = run_folder_of(trainer), run_of(trainer)
-    if not folder.saves_checkpoints:
-        saved = str(run.weights_dir)
-        arguments = f"..., adapter={saved!r}" if run.finetuning == LORA else f"{saved!r}, ..."
-        way = (
-            run.how_to_reuse() if folder.command_line else f"Train on from SFTModule({arguments})."
-        )
-        kept = run.finetuning.product
-        return f"Checkpoints are off, so there is only the {kept}, and no exact resume. {way}"
-    return resume_command(trainer)
-
-
-def how_to_go_on(trainer: pl.Trainer) -> str:
-    """After a failed save, a run may have a checkpoint, or only its weights, or nothing."""
-    run = run_of(trainer)
-    if run.last_checkpoint.exists() or run.tuned_in or run.resumes_from_start("last"):
-        return resume_command(trainer)
-    if run.holds_results():
-        return f"No checkpoint was saved, so the run cannot be resumed. {run.how_to_reuse()}"
-    return "Nothing was saved, so start the run again."
-
-
-def resume_command(trainer: pl.Trainer) -> str:
-    folder, run = run_folder_of(trainer), run_of(trainer)
-    if not folder.command_line:
-        call = f'Trainer(run={str(run.path)!r}, ...).fit(model, data, ckpt_path="last")'
-        return f"To resume:\n  {call}"
-    name, run = ("tune", run.tuned_in) if run.tuned_in else ("fit", run)
-    command = f"lit_sft {name} --run {shlex.quote(str(run.path))} --ckpt_path last"
-    if trainer.num_nodes > 1:
-        command += f" --trainer.num_nodes {trainer.num_nodes}"
-    return f"To resume:\n  {command}"
-
-
-def how_to_retry(trainer: pl.Trainer, stage: str, options: dict[str, Any]) -> str:
-    """How to go on with a job that needs other `options`, which are by config key."""
-    if not options:
-        return ""
-    can_resume = stage == "fit" and run_of(trainer).last_checkpoint.exists()
-    if not run_folder_of(trainer).command_line:
-        settings = " and ".join(f"{k.partition('.')[2]}={v!r}" for k, v in options.items())
-        then = how_to_resume(trainer) if can_resume else "Then run it again."
-        return f"Set {settings}, which changes no result. {then}"
-    flags = " ".join(f"--{key} {value}" for key, value in options.items())
-    if can_resume:
-        return f"A smaller budget changes no result. {how_to_resume(trainer)} {flags}"
-    return f"Run the same command again with {flags}, which changes no result."

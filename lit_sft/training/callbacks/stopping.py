@@ -18,7 +18,7 @@ from lit_sft.errors import Interrupted
 from lit_sft.parallel import collectives
 from lit_sft.parallel.message_queue import MessageQueue
 from lit_sft.training.callbacks.checkpoints import RunCheckpoint
-from lit_sft.training.callbacks.run_folder import how_to_resume, resume_command
+from lit_sft.training.callbacks.resume_advice import how_to_resume, resume_command
 from lit_sft.training.lightning_compat import parallelism_of
 from lit_sft.training.module import SFTModule
 
@@ -69,7 +69,7 @@ class Interrupts(Checkpoint):
         )
 
     def stop_between_steps(self, trainer: pl.Trainer) -> None:
-        """For the reference's pass, which saves as it goes. It is a collective."""
+        """Stop the reference's pass, which saves as it goes, after a signal. It is a collective."""
         if number := collectives.all_max(trainer.strategy, self._received):
             raise Interrupted(
                 f"Stopped by {signal.Signals(number).name}, and saved the reference's "

@@ -4,11 +4,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from lit_sft.errors import require, suggest
-from lit_sft.training.loggers.base import LoggedJob, RunLogger, Sample
+from lit_sft.training.loggers.base import LoggedAnswer, LoggedJob, RunLogger
 from lit_sft.training.loggers.local import CsvLogger, TensorBoard
 from lit_sft.training.loggers.trackers import MLflow, SwanLab, Tracker, Wandb
 
-__all__ = ["LoggedJob", "RunLogger", "Sample", "check_names", "make_loggers"]
+__all__ = ["LoggedAnswer", "LoggedJob", "RunLogger", "check_names", "make_loggers"]
 
 _BY_NAME: dict[str, type[RunLogger]] = {
     "tensorboard": TensorBoard,

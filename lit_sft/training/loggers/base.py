@@ -18,7 +18,9 @@ _LONGEST_INPUT = 2000  # characters
 Settings = dict[str, str | float]  # by dotted key
 
 
-class Sample(NamedTuple):
+class LoggedAnswer(NamedTuple):
+    """One of the model's answers, as a row of a logger's table of samples."""
+
     input: str
     reference: str
     prediction: str
@@ -27,7 +29,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(
         cls, record: Record, reference: str, prediction: str, scores: Mapping[str, float]
-    ) -> "Sample":
+    ) -> "LoggedAnswer":
         question = next((m.content for m in reversed(record.messages) if m.role == "user"), "")
         if len(question) > _LONGEST_INPUT:
             question = f"{question[:_LONGEST_INPUT]}…"
@@ -43,7 +45,7 @@ class Sample(NamedTuple):
 class LoggedJob:
     run: Run
     section: str | None  # the folder of an evaluation's results, such as test-base. None for `fit`.
-    step: int  # that the weights are of when the job starts
+    step: int  # how many steps the weights have been trained for when the job starts
 
     @property
     def trains(self) -> bool:
@@ -69,7 +71,7 @@ class RunLogger(Logger):
     def write_metrics(self, metrics: dict[str, float], step: int) -> None: ...
 
     @abstractmethod
-    def write_samples(self, tag: str, samples: list[Sample], step: int) -> None: ...
+    def write_samples(self, tag: str, samples: list[LoggedAnswer], step: int) -> None: ...
 
     @rank_zero_only
     def log_settings(self) -> None:
@@ -85,7 +87,7 @@ class RunLogger(Logger):
         self.write_metrics({self._tag(name): metrics[name] for name in kept}, self._step(step))
 
     @rank_zero_only
-    def log_samples(self, split: str, samples: list[Sample], step: int) -> None:
+    def log_samples(self, split: str, samples: list[LoggedAnswer], step: int) -> None:
         self.write_samples(self._tag(f"{split}/predictions"), samples, self._step(step))
 
     def _tag(self, name: str) -> str:
@@ -109,4 +111,4 @@ class StandaloneLogger(RunLogger):
         return ""
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """`log_settings` has these too, under the keys that a user types."""
+        """`log_settings` logs these too, under the keys that a user types."""

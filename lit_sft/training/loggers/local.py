@@ -14,7 +14,13 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from lit_sft import files
 from lit_sft.console import as_code
-from lit_sft.training.loggers.base import LoggedJob, RunLogger, Sample, Settings, StandaloneLogger
+from lit_sft.training.loggers.base import (
+    LoggedAnswer,
+    LoggedJob,
+    RunLogger,
+    Settings,
+    StandaloneLogger,
+)
 
 _ENCODING = "utf-8-sig"  # without the BOM, Excel shows Chinese as nonsense
 _FORMULA = re.compile(r"(?!-([\d.]+(e[+-]\d+)?|inf)\Z)[=+\-@\t\r]")  # but not a negative number
@@ -46,11 +52,13 @@ class TensorBoard(RunLogger, TensorBoardLogger):
     def write_metrics(self, metrics: dict[str, float], step: int) -> None:
         TensorBoardLogger.log_metrics(self, metrics, step)
 
-    def write_samples(self, tag: str, samples: list[Sample], step: int) -> None:
+    def write_samples(self, tag: str, samples: list[LoggedAnswer], step: int) -> None:
         self.experiment.add_text(tag, _as_text(samples), step)
 
 
-def log_samples(loggers: Iterable[Logger], split: str, samples: list[Sample], step: int) -> None:
+def log_samples(
+    loggers: Iterable[Logger], split: str, samples: list[LoggedAnswer], step: int
+) -> None:
     """To the run's loggers, and to a TensorBoard logger of the user's own."""
     for logger in loggers if samples else ():
         if isinstance(logger, RunLogger):
@@ -59,7 +67,7 @@ def log_samples(loggers: Iterable[Logger], split: str, samples: list[Sample], st
             logger.experiment.add_text(f"{split}/predictions", _as_text(samples), step)
 
 
-def _as_text(samples: list[Sample]) -> str:
+def _as_text(samples: list[LoggedAnswer]) -> str:
     """For TensorBoard, which reads text as Markdown."""
     return as_code("\n\n".join(map(str, samples)))
 
@@ -91,9 +99,9 @@ class CsvLogger(StandaloneLogger):
         rows = [(step, name, float(value), now) for name, value in metrics.items()]
         self._append("metrics.csv", ("step", "name", "value", "time"), rows)
 
-    def write_samples(self, tag: str, samples: list[Sample], step: int) -> None:
+    def write_samples(self, tag: str, samples: list[LoggedAnswer], step: int) -> None:
         rows = [(step, tag, *sample) for sample in samples]
-        self._append("samples.csv", ("step", "name", *Sample._fields), rows)
+        self._append("samples.csv", ("step", "name", *LoggedAnswer._fields), rows)
 
     def _append(self, name: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         self._folder.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Experiment trackers. A run stores its id in each, so that later jobs log to the same entry.
+"""Experiment trackers. A run stores each tracker's id for it, so that later jobs log to one entry.
 
 Their accounts, projects and servers come from their own environment variables. Lightning's loggers
 for them leave a tracked run open at a job's end, and `tune` has several in one process.
@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lit_sft import files
 from lit_sft.errors import UserError, first_line
 from lit_sft.parsing import read_json
-from lit_sft.training.loggers.base import Sample, Settings, StandaloneLogger
+from lit_sft.training.loggers.base import LoggedAnswer, Settings, StandaloneLogger
 
 _PROJECT = "lit_sft"
 
@@ -58,7 +58,7 @@ class Tracker(StandaloneLogger):
 class Wandb(Tracker):
     package = "wandb"
     advice = "Run `wandb login`, or set WANDB_MODE=offline."
-    # Its own steps can only rise, and a resumed run takes some again. So ours are a logged value.
+    # wandb's own step can only rise, and a resumed run repeats steps. So ours is a logged value.
     _STEP = "step"
 
     def open(self, tracked_id: str | None, title: str) -> str:
@@ -71,7 +71,7 @@ class Wandb(Tracker):
             project=os.environ.get("WANDB_PROJECT") or _PROJECT,
             dir=os.environ.get("WANDB_DIR") or self.job.run.path,
             reinit="create_new",
-            # Its console would take over the stream that the progress bar draws on.
+            # wandb's console would take over the stream that the progress bar draws on.
             settings=wandb.Settings(console="off", quiet=True),
         )
         self.experiment.define_metric("*", step_metric=self._STEP)
@@ -83,10 +83,10 @@ class Wandb(Tracker):
     def write_metrics(self, metrics: dict[str, float], step: int) -> None:
         self.experiment.log(metrics | {self._STEP: step})
 
-    def write_samples(self, tag: str, samples: list[Sample], step: int) -> None:
+    def write_samples(self, tag: str, samples: list[LoggedAnswer], step: int) -> None:
         import wandb
 
-        table = wandb.Table(list(Sample._fields), list(map(list, samples)))
+        table = wandb.Table(list(LoggedAnswer._fields), list(map(list, samples)))
         self.experiment.log({tag: table, self._STEP: step})
 
     def close(self, has_failed: bool) -> None:
@@ -96,7 +96,7 @@ class Wandb(Tracker):
 class MLflow(Tracker):
     package = "mlflow"
     advice = "Set MLFLOW_TRACKING_URI to a server, or to a local store such as sqlite:///mlflow.db."
-    _LONGEST_VALUE, _SETTINGS_AT_ONCE = 6000, 100  # its limits
+    _LONGEST_VALUE, _SETTINGS_AT_ONCE = 6000, 100  # MLflow's limits
 
     def open(self, tracked_id: str | None, title: str) -> str:
         from mlflow import MlflowClient
@@ -142,8 +142,10 @@ class MLflow(Tracker):
         ]
         self.experiment.log_batch(self._id, entries)
 
-    def write_samples(self, tag: str, samples: list[Sample], step: int) -> None:
-        columns = dict(zip(Sample._fields, map(list, zip(*samples, strict=True)), strict=True))
+    def write_samples(self, tag: str, samples: list[LoggedAnswer], step: int) -> None:
+        columns = dict(
+            zip(LoggedAnswer._fields, map(list, zip(*samples, strict=True)), strict=True)
+        )
         self.experiment.log_table(
             self._id, {"step": [step] * len(samples)} | columns, f"{tag}.json"
         )
@@ -176,7 +178,7 @@ class SwanLab(Tracker):
     def write_metrics(self, metrics: dict[str, float], step: int) -> None:
         self.experiment.log(metrics, step)
 
-    def write_samples(self, tag: str, samples: list[Sample], step: int) -> None:
+    def write_samples(self, tag: str, samples: list[LoggedAnswer], step: int) -> None:
         import swanlab
 
         self.experiment.log({tag: [swanlab.Text(str(sample)) for sample in samples]}, step)
