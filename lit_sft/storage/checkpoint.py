@@ -73,8 +73,9 @@ class Checkpoint:
 
     @classmethod
     def of(cls, content: CheckpointDict, path: str, base: str | None = None) -> "Checkpoint":
-        """Given the source of the `base` model, weights and moments get its current layer names."""
-        content = old_formats.upgrade_checkpoint(content)  # a user's plugin may have read the file
+        """If `base` names the base model, weights and moments get its current layer names."""
+        # A user's own CheckpointIO may have read the file, and then it has not been upgraded yet.
+        content = old_formats.upgrade_checkpoint(content)
         step, identity = content["step"], content["identity"]
         reference = reference_files.from_checkpoint(content.get("reference"))
         provenance = Provenance(
@@ -192,8 +193,9 @@ def read(path: str | Path, advise: Callable[[], str] = str) -> CheckpointDict:
 
     A full run's tensors are checked only when they are used. `advise` then returns the fix.
     """
-    if Path(path).is_file() and is_tensor_file(Path(path)):
-        content = full_run.read_checkpoint(Path(path), advise)
+    local = Path(path).expanduser()
+    if local.is_file() and is_tensor_file(local):
+        content = full_run.read_checkpoint(local, advise)
     else:
         content = _load_with_torch(path)
     require(

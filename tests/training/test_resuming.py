@@ -1,11 +1,13 @@
 """Resuming with other settings, or in another folder."""
 
 import shutil
+from contextlib import chdir
 
 import pytest
 
 from lit_sft import Lora, RunCheckpoint
 from lit_sft.storage.checkpoint import Checkpoint
+from lit_sft.storage.run.folder import Run
 from tests.e2e.faults import Stop
 from tests.extensions import PeakAt, Smoothed
 
@@ -44,6 +46,20 @@ def test_a_branch_gets_the_best_checkpoint_of_the_steps_that_it_shares(python, c
     python.fit(module=python.module(learning_rate=0.01), run="other", max_epochs=1)
     moved = shutil.copy(start, "other/checkpoints/moved.ckpt")
     assert best_steps(four_epochs(python, 3, moved, "moved", monitor="val/em"), cli) == (6, 6)
+
+
+def test_which_run_holds_a_checkpoint(tmp_path, monkeypatch):
+    run = Run(tmp_path / "run")
+    run.checkpoints.mkdir(parents=True)
+    for path in (run.config_file, run.best_checkpoint, tmp_path / "config.yaml"):
+        path.touch()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Run.holding("~/run/checkpoints/best.ckpt") == run
+    assert run.checkpoint("~/run/checkpoints/best.ckpt") == run.best_checkpoint
+    with chdir(run.checkpoints):
+        assert Run.holding("best.ckpt").path.resolve() == run.path.resolve()
+    with chdir(tmp_path):  # a project's folder, with a config.yaml of the user's
+        assert Run.holding("copied.ckpt") is Run.holding("downloads/copied.ckpt") is None
 
 
 def test_a_resume_that_keeps_no_last_checkpoint_leaves_no_old_one(python):

@@ -72,8 +72,9 @@ class Run(RunLayout):
     @classmethod
     def holding(cls, checkpoint: str | Path) -> "Run | None":
         """The run that contains a checkpoint file, if any does."""
-        run = cls(Path(checkpoint).parent.parent)
-        return run if run.config_file.exists() else None
+        # `parent` cannot leave the working folder, as it must for a bare name such as best.ckpt.
+        run = cls(Path(os.path.normpath(Path(checkpoint).expanduser() / ".." / "..")))
+        return run if run.is_run else None
 
     @property
     def reference_dir(self) -> Path:
@@ -98,8 +99,11 @@ class Run(RunLayout):
         return self._has_adapter or has_checkpoints or full_run.holds_weights(self.model_dir)
 
     def resumes_from_start(self, ckpt_path: str | Path | None) -> bool:
-        """A run that has saved only its reference's log-probabilities has no checkpoint. It still
-        resumes with `--ckpt_path last`, so that one command serves wherever a run was stopped."""
+        """Whether `ckpt_path` asks to resume a run that has saved only its reference so far.
+
+        Such a run has no checkpoint. It still accepts `--ckpt_path last`, so that the same command
+        resumes a run wherever it was stopped.
+        """
         return ckpt_path == "last" and self.reference_dir.is_dir() and not self.holds_results()
 
     # Writing
@@ -110,7 +114,7 @@ class Run(RunLayout):
         return locks.writing(self.path / (part or ""), self.lock_file(part), job, alternative)
 
     def make_latest(self) -> None:
-        """This needs no lock: one short append cannot interleave with another job's."""
+        """Append this run to the history. A short append is atomic, so it needs no lock."""
         path, here = (self.tuned_in or self).path.absolute(), Path.cwd()
         # A relative path stays valid if the project's folder is moved.
         line = os.fsencode(path.relative_to(here) if path.is_relative_to(here) else path)
@@ -193,7 +197,8 @@ class Run(RunLayout):
 
     def checkpoint(self, name: str) -> Path:
         """`last`, `best`, or a file."""
-        path = {"last": self.last_checkpoint, "best": self.best_checkpoint}.get(name, Path(name))
+        aliases = {"last": self.last_checkpoint, "best": self.best_checkpoint}
+        path = aliases.get(name) or Path(name).expanduser()
         if path.is_file():
             return path
         self._refuse_while_searching()
@@ -210,7 +215,7 @@ class Run(RunLayout):
     def read_weights(self, ckpt_path: str | None = None, base: str | None = None) -> TunedWeights:
         """The weights that the run saved last, or those of the checkpoint `ckpt_path`.
 
-        Given the source of the `base` model, they get that model's current layer names.
+        If `base` names the base model, the weights are renamed to its current layer names.
         """
         if ckpt_path:
             path = str(self.checkpoint(ckpt_path))
@@ -257,7 +262,7 @@ class Run(RunLayout):
     # Recovering from damage
 
     def _last_intact_checkpoint(self) -> Checkpoint | None:
-        steps = sorted(self.checkpoints.glob("step-*.ckpt"), reverse=True)
+        steps = reversed(self.step_checkpoints)
         paths = [self.checkpoints / "last.ckpt", *steps, self.best_checkpoint]
         return next(filter(None, map(_if_intact, paths)), None)
 

@@ -27,6 +27,18 @@ class RunLayout:
         return beside if beside.exists() else self.path / CONFIG
 
     @property
+    def is_run(self) -> bool:
+        """A config.yaml is not enough, because a project's own folder may have one too."""
+        written = (
+            self.locks_dir,
+            self.checkpoints,
+            self.adapter_dir,
+            self.results_file,
+            self.status_file,
+        )
+        return self.config_file.is_file() and any(path.exists() for path in written)
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -59,15 +71,23 @@ class RunLayout:
 
     @property
     def events_dir(self) -> Path:
-        """TensorBoard's HParams tab finds no scores directly in its --logdir, so they are a level
-        down. A run that already has them in its own folder keeps them together there."""
+        """The folder of TensorBoard's event files.
+
+        It is a subfolder, because the HParams tab ignores scores that are directly in --logdir. A
+        run that already has event files in its top folder keeps writing them there.
+        """
         return self.path if any(self.path.glob("events.out.*")) else self.path / "tensorboard"
+
+    @property
+    def step_checkpoints(self) -> list[Path]:
+        """The checkpoints that are named after their step, the earliest first."""
+        return sorted(self.checkpoints.glob("step-*.ckpt"))
 
     @property
     def last_checkpoint(self) -> Path:
         """last.ckpt, or the latest step's file if the run keeps no last.ckpt."""
         path = self.checkpoints / "last.ckpt"
-        return path if path.exists() else max(self.checkpoints.glob("step-*.ckpt"), default=path)
+        return path if path.exists() else max(self.step_checkpoints, default=path)
 
     @property
     def best_checkpoint(self) -> Path:
@@ -87,7 +107,7 @@ class RunLayout:
 
     @property
     def search_file(self) -> Path:
-        """It exists while `tune` has not chosen the run's learning rate."""
+        """This file exists only until `tune` has chosen the run's learning rate."""
         return self.trials_dir / "search.json"
 
     @property

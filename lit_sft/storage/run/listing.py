@@ -1,4 +1,4 @@
-"""Finding the runs in a folder, and summing each up from its small files. It needs no torch."""
+"""Finding the runs in a folder, and summarising each from its small files, without torch."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from lit_sft.parsing import read_json
 from lit_sft.storage import locks
 from lit_sft.storage.run.layout import LOGS, RunLayout, started_here
 
-# libyaml's loader is faster than PyYAML's own, which counts for hundreds of runs.
+# libyaml's loader is faster than PyYAML's own, which matters for hundreds of runs.
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -26,7 +26,7 @@ class RunSummary:
     data: list[str]
     state: str  # running, tuning, finished, stopped or damaged
     step: int | None
-    steps: int | None  # that the run is to take
+    steps: int | None  # how many steps the run will take in all
     monitor: str | None
     best_score: float | None
     modified: float  # when its training last wrote a file, in seconds since 1970
@@ -36,7 +36,7 @@ def list_runs(folder: Path | None) -> list[RunSummary]:
     """The oldest first. Without a folder: those in logs/, and all that were started from here."""
     found = list(_runs_under(folder or LOGS))
     if folder is None:
-        found += filter(_is_run, map(RunLayout, started_here()))
+        found += (run for run in map(RunLayout, started_here()) if run.is_run)
     distinct = {run.path.resolve(): run for run in reversed(found)}.values()
     return sorted(map(_summarize, distinct), key=lambda summary: summary.modified)
 
@@ -45,17 +45,11 @@ def _runs_under(folder: Path) -> Iterator[RunLayout]:
     for parent, names, _ in os.walk(folder):
         run = RunLayout(Path(parent))
         names[:] = [name for name in names if not name.startswith(".")]
-        if _is_run(run):
+        if run.is_run:
             yield run
             names[:] = [name for name in names if run.path / name != run.trials_dir]
         links = (RunLayout(run.path / name) for name in names if (run.path / name).is_symlink())
-        yield from filter(_is_run, links)
-
-
-def _is_run(run: RunLayout) -> bool:
-    """Many other folders have a config.yaml."""
-    marks = (run.locks_dir, run.checkpoints, run.adapter_dir, run.results_file, run.status_file)
-    return run.config_file.is_file() and any(path.exists() for path in marks)
+        yield from (link for link in links if link.is_run)
 
 
 def _summarize(run: RunLayout) -> RunSummary:
@@ -71,7 +65,7 @@ def _summarize(run: RunLayout) -> RunSummary:
         model, data, state = "", [], "damaged"
 
     # Runs of earlier releases have no status file.
-    saved = (path.stem.removeprefix("step-") for path in run.checkpoints.glob("step-*.ckpt"))
+    saved = (path.stem.removeprefix("step-") for path in run.step_checkpoints)
     latest_saved = max((int(step) for step in saved if step.isdecimal()), default=None)
     monitor = results.get("monitor") or status.get("monitor")
     written = (run.config_file, run.results_file, run.status_file, run.search_file)
