@@ -31,8 +31,6 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         content = _from_version_1(content)
     if content["version"] == 2:
         content = _from_version_2(content)
-    if content["optimizer"]:  # a run that began without a balancing loss goes on without one
-        content = content | {"chosen": {"model.load_balancing": 0.0} | content["chosen"]}
     return content
 
 
@@ -67,7 +65,7 @@ def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
     return content | {
         "version": 3,
         "identity": {"data.train's weights (in records of an epoch)": None} | content["identity"],
-        "chosen": content.get("chosen") or _values_for_auto(content, config),
+        "chosen": _values_for_auto(content, config),
     }
 
 
@@ -80,6 +78,7 @@ def _values_for_auto(content: dict[str, Any], config: dict[str, Any]) -> dict[st
         "model.learning_rate": model.get("learning_rate", 1e-5),
         "model.warmup_steps": model.get("warmup_steps", 0),
         "model.lora.dropout": lora.get("dropout", config.get("lora_dropout", 0.1)),
+        "model.load_balancing": 0.0,  # a run that began without this loss goes on without it
         "model.generation.max_new_tokens": generation.get("max_new_tokens", 512),
         "data.max_length": data.get("max_length", 1024),
         "data.max_prompt_length": data.get("max_length", 1024),

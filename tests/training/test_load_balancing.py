@@ -12,7 +12,7 @@ from lit_sft.data.sample import Example
 from lit_sft.models import build
 from lit_sft.models.tuning.full import Full
 from lit_sft.objectives import SFT, SimPO
-from lit_sft.storage import old_formats
+from lit_sft.storage.checkpoint import Checkpoint
 from lit_sft.training.load_balancing import LoadBalancing
 from tests import families, tiny
 from tests.python_job import PythonJob
@@ -115,5 +115,5 @@ def test_frozen_routers_have_no_loss_and_their_evenness_is_logged(python):
 
 
 def test_a_run_that_began_without_the_loss_goes_on_without_it():
-    stored = {"version": 3, "optimizer": {"updates": 2}, "chosen": {"model.learning_rate": 1e-4}}
-    assert old_formats.upgrade_checkpoint(stored)["chosen"]["model.load_balancing"] == 0
+    stored = tiny.ASSETS / "stored/families-v1/qwen2_moe/run/checkpoints/step-00000002.ckpt"
+    assert Checkpoint.load(stored).chosen["model.load_balancing"] == 0
