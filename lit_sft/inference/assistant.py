@@ -49,7 +49,7 @@ class Completion:
 
 
 class Assistant:
-    """A model on one device: a run's, or else `model` with or without an `adapter`.
+    """Generates answers on one device, from a run, or from a `model` and an optional `adapter`.
 
     Args:
         run: The run's folder. By default the latest.
@@ -210,7 +210,7 @@ class Assistant:
             *_, last = variant.format.answers(Record((*record.messages[:-1], answer)), thinks)
             require(
                 len(last.inputs) <= self._model.context,
-                f"With the choice {choice[:80]!r}, a prompt is past the context. Shorten it.",
+                f"With the choice {choice[:80]!r}, a prompt exceeds the context. Shorten it.",
             )
             return last
 
@@ -264,9 +264,12 @@ class Assistant:
         for index, (record, sample) in enumerate(prompts):
             request = variant.request(sample, settings, record_seed(seed, index))
             request.top_logprobs = top_logprobs
-            if settings.num_beams == 1:
-                form, thinks = AnswerForm.of(settings, record.tools), variant.settings.thinks
-                request.constraint = variant.constrainer.constraint(form, sample.ids, thinks)
+            form, thinks = AnswerForm.of(settings, record.tools), variant.settings.thinks
+            require(
+                form.is_free or settings.num_beams == 1,
+                "Beam search cannot enforce a strict tool's schema. Pass num_beams=1.",
+            )
+            request.constraint = variant.constrainer.constraint(form, sample.ids, thinks)
             transcripts.append(Transcript(variant.format, request, on_piece))
 
         self._run([transcript.request for transcript in transcripts], settings)

@@ -181,6 +181,12 @@ def test_under_each_real_chat_template(name):
             jsonschema.validate(call.arguments, schemas[call.name])
 
 
+def test_beam_search_refuses_a_strict_tool(learned):
+    assistant = Assistant(learned.folder / "run")
+    with pytest.raises(UserError, match="cannot enforce a strict tool's schema"):
+        assistant.generate("rain", tools=TOOLS, num_beams=2)
+
+
 def test_what_tags_cannot_keep_is_refused():
     template = (FOLDER / f"{next(n for n in NAMES if 'qwen3_5' in n)}.jinja").read_text("utf-8")
     writer = Writer(ChatFormat(tokenizer_for(template), template))
