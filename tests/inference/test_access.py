@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import httpx2
 import pytest
 
-from lit_sft.inference.server import connections
+from lit_sft.inference.server import app
 from lit_sft.inference.server.access import Access
 from tests import tiny
 from tests.inference.clients import KEY, send, serving
@@ -63,7 +63,7 @@ def test_with_a_key_the_key_decides(models):
 
 @pytest.mark.parametrize("earlier", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
 def test_half_sent_headers_time_out(server, monkeypatch, earlier):
-    monkeypatch.setattr(connections, "HEADERS_TIMEOUT", 0.5)
+    monkeypatch.setattr(app, "_HEADERS_TIMEOUT", 0.5)
     with socket.create_connection(server.address, timeout=30) as own:
         own.sendall(earlier)
         received = b""

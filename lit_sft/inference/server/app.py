@@ -16,15 +16,16 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lit_sft.inference.loaded import LoadedModel
 from lit_sft.inference.server.access import Access
-from lit_sft.inference.server.connections import Connection
 from lit_sft.inference.server.prompts import Prompter
 from lit_sft.inference.server.protocol import ApiError, Body, ChatBody, CompletionBody
 from lit_sft.inference.server.responses import ChatResponder, CompletionResponder, Responder
 from lit_sft.inference.server.worker import Job, Worker
 
+_HEADERS_TIMEOUT = 10  # seconds
 _BODY_TIMEOUT = 30  # seconds
 # Bodies that are still arriving may together hold as much as this many of the largest. A small body
 # is always read, so that a few slow senders cannot lock the usual clients out.
@@ -35,6 +36,8 @@ _SPARE_CONNECTIONS = 256  # besides those of admitted clients
 
 @dataclass(eq=False)
 class Api:
+    """OpenAI's API for a loaded model and its adapters."""
+
     model: LoadedModel
     access: Access
     max_queue: int
@@ -76,7 +79,7 @@ class Api:
     def _http_server(self) -> uvicorn.Server:
         config = uvicorn.Config(
             self._app(),
-            http=Connection,
+            http=_Connection,
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -196,6 +199,35 @@ class Api:
         self._clients[watcher] = answers
         watcher.add_done_callback(self._clients.pop)
         return watcher
+
+
+class _Connection(H11Protocol):
+    """An HTTP connection that closes if a request's headers do not arrive in time.
+
+    uvicorn's own timeout ends at the first byte, so a client could stay connected for ever.
+    """
+
+    _timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._start_timer()
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._start_timer()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        self._timer = self.loop.call_later(_HEADERS_TIMEOUT, self._close_if_waiting)
+
+    def _close_if_waiting(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
