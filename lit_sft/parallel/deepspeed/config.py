@@ -44,8 +44,9 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 def read(config: str | dict[str, Any]) -> FlatConfig:
     """Read a user's config, and drop its "auto" values."""
     if not isinstance(config, dict):
-        require(Path(config).is_file(), f"There is no DeepSpeed config {config}. Give a JSON file.")
-        config = read_json(Path(config), "Correct it")
+        path = Path(config).expanduser()
+        require(path.is_file(), f"There is no DeepSpeed config {config}. Give a JSON file.")
+        config = read_json(path, "Correct it")
     return dict(flatten(config))
 
 
@@ -67,8 +68,8 @@ def check_supported(given: FlatConfig, device: torch.device) -> None:
             )
 
 
-def check_moves_bytes(given: FlatConfig) -> None:
-    """Refuse the settings under which ZeRO-3 would take a four-bit weight's bytes for numbers."""
+def check_supports_four_bits(given: FlatConfig) -> None:
+    """Refuse settings under which ZeRO-3 would treat a four-bit weight's bytes as floats."""
     require(
         given.get(f"{ZERO}.offload_param.device") != "nvme",
         "DeepSpeed's NVMe buffers cannot hold weights in four bits. Use --config zero3_offload.",

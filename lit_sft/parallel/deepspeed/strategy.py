@@ -143,7 +143,7 @@ class DeepSpeed(SFTStrategy, DeepSpeedStrategy):
         )
         self._adapt_to_cpu()
         if lm.four_bit and self.stage == 3:
-            deepspeed_config.check_moves_bytes(self._options)
+            deepspeed_config.check_supports_four_bits(self._options)
         if settings:
             deepspeed_config.check_supported(self._options, self.device)
             settings = replace(settings, micro_batch_size=self.micro_batch_size(settings))
