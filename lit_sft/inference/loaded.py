@@ -1,4 +1,4 @@
-"""Loading a frozen model on a single device: for `chat`, `serve` and `Assistant`, or to teach."""
+"""Loading a frozen model on a single device: for `chat`, `serve`, `Assistant` or a teacher."""
 
 import torch
 
@@ -49,7 +49,7 @@ class LoadedModel:
 
 
 def build_frozen(origin: ModelSource, dtype: torch.dtype, preview: bool = False) -> CausalLM:
-    """On the meta device. With `preview`, an untuned model's weight files are not opened."""
+    """Build on the meta device. `preview` leaves an untuned model's weights unopened."""
     source, trained, quantization = origin.source, origin.trained, origin.settings.quantization
     if trained:
         return build.build_tuned(source, trained, dtype, quantization, origin.kernels)

@@ -1,4 +1,4 @@
-"""Finding a model to chat with, to serve or to learn from. No base weights are loaded yet."""
+"""Finding a model for `chat`, `serve` or a teacher. No base weights are loaded yet."""
 
 import os
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class ModelSource:
     trained: TunedWeights | None
     settings: RunSettings
     kernels: KernelChoice = "auto"
-    adapters: list["ModelSource"] = field(default_factory=list)  # that are served beside this base
+    adapters: list["ModelSource"] = field(default_factory=list)  # served on top of this base
 
     @classmethod
     def resolve(
@@ -90,7 +90,7 @@ class ModelSource:
         require(not base.trained, f"--model {model} is not a base model. Give the adapters' base.")
         for each in adapters:
             assert each.trained
-            # An adapter of lit_sft's knows its base's weights. Any other has only the base's name.
+            # lit_sft's adapters store their base's fingerprint. Others store only its name.
             require(
                 model or each.trained.provenance or each.source == base.source,
                 f"The adapter {each.name} is for {each.source}, and {first.name} for "
@@ -102,7 +102,7 @@ class ModelSource:
                 each.settings.quantization == first.settings.quantization
                 and each.quantizes_experts == first.quantizes_experts,
                 f"Only one of the adapters {first.name} and {each.name} was trained on a quantised "
-                "base, or on quantised experts, so they cannot share one. Start a server for each.",
+                "base, or on quantised experts, so they need two bases. Start a server for each.",
             )
         settings = replace(base.settings, quantization=first.settings.quantization)
         return replace(base, settings=settings, adapters=adapters)

@@ -19,7 +19,7 @@ _SEED_STRIDE = 2654435761  # large, so that nearby job seeds give their records 
 class ScoredToken(NamedTuple):
     token: int
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens at its position, with their own
+    top: list[tuple[int, float]]  # the likeliest tokens at its position, with their logprobs
 
     def with_top(self, count: int) -> "ScoredToken":
         return self._replace(top=self.top[:count])
@@ -35,7 +35,7 @@ class Constraint(Protocol):
         """Take the answer's next token, and return whether the answer can grow no further."""
 
     def check_complete(self) -> None:
-        """For an answer that has stopped: raise if the form could not be kept to its end."""
+        """Raise if an answer has stopped without completing the required form."""
 
 
 @dataclass(eq=False)
@@ -59,9 +59,9 @@ class Request:
     tokens: list[int] = field(default_factory=list)  # without the stop token
     scores: list[ScoredToken] = field(default_factory=list)  # of `tokens`, and of the stop token
     losses: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the labelled tokens
-    prompt_scores: list[ScoredToken] = field(default_factory=list)  # of those tokens too
+    prompt_scores: list[ScoredToken] = field(default_factory=list)  # of the labelled tokens
     finish_reason: FinishReason | None = None
-    stop_token: int | None = None  # the one that has ended the answer, if any has
+    stop_token: int | None = None  # the token that ended the answer, if one did
     was_scored_apart: bool = False  # whether its labelled tokens have had a pass of their own
 
     @property
@@ -75,7 +75,7 @@ class Request:
 
     @property
     def written(self) -> list[int]:
-        """The answer's tokens, with the one that has ended it."""
+        """The answer's tokens, including the stop token."""
         return self.tokens if self.stop_token is None else [*self.tokens, self.stop_token]
 
     @property

@@ -11,7 +11,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def token_bytes(tokenizer: Any, size: int) -> list[bytes]:
-    """By id, for a model with `size` logits. An id that the tokenizer lacks has no bytes."""
+    """The bytes of each of a model's `size` token ids. An id that the tokenizer lacks has none."""
     ids = list(range(min(size, len(tokenizer))))
     if hasattr(tokenizer, "backend_tokenizer"):
         try:

@@ -55,7 +55,7 @@ class TeacherMemory:
     vocabulary: int
 
     def peak(self, pack: PackShape) -> int:
-        """The activations of its pass over a pack. It reads one sequence at a time if it must."""
+        """The activations of the teacher's pass. An unpacked model runs one sequence at a time."""
         if self.shape.unpacked:
             pack = replace(pack, tokens=pack.length, keys=pack.length)
         return self.tracer.trace(ParallelDims(), pack, mode=None).peak
@@ -73,7 +73,7 @@ class Workload:
     generation: Generation
     answer_share: float = 1.0  # the largest share of answer tokens among a record's unshared ones
     sequence_answers: float | None = None  # a sequence's answer tokens on average; None is all
-    group_tokens: int = 0  # of one prompt with all its sampled answers, at most
+    group_tokens: int = 0  # the most tokens in one prompt with all its sampled answers
     teacher: TeacherMemory | None = None
 
     @cached_property
@@ -159,7 +159,7 @@ class BudgetPlanner:
         trace, of_teacher = Trace(), 0
         if budget.tokens:
             pack = self.largest_pack(budget)
-            if teacher := self.workload.teacher:  # whose pass is over before the student's begins
+            if teacher := self.workload.teacher:  # its pass ends before the student's begins
                 of_teacher = teacher.peak(pack)
             if not self.shape.unpacked:
                 pack = replace(pack, length=max(pack.length, pack.keys // _SEQUENCES_TRACED))
@@ -201,7 +201,7 @@ class BudgetPlanner:
         return self._spare_bytes >= 0
 
     def preferred_budget(self) -> Budget:
-        """The training budget of a device with ample memory. It takes no trace."""
+        """The training budget of a device with ample memory. Computing it needs no trace."""
         mode = self.workload.recompute
         return replace(self._sizes()[0], recompute="none" if mode == "auto" else mode)
 

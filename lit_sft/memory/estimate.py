@@ -31,8 +31,8 @@ class ModelShape:
     heads: int = 1
     key_heads: int = 1
     head_width: int = 0
-    active_share: float = 1.0  # of a layer's parameters, those that one token uses
-    saved_bytes: int = 0  # by the weights that are kept in four bits
+    active_share: float = 1.0  # the share of a layer's parameters that one token uses
+    saved_bytes: int = 0  # the bytes saved by keeping weights in four bits
     unpacked: bool = False  # whether each sequence needs a row of its own
     short_length: int | None = None  # longer sequences get another rotation
     cache: CacheSize = CacheSize(1)  # noqa: RUF009  (CacheSize is frozen)
@@ -85,7 +85,7 @@ class ModelShape:
 
     @property
     def head_operations(self) -> int:
-        """For one answer token."""
+        """The arithmetic of the head's forward and backward pass for one answer token."""
         return (6 if self.trains_head else 4) * self.embedding
 
     def operations(self, tokens: float, answer_tokens: float, attention_scores: float) -> float:
@@ -103,7 +103,7 @@ class ModelShape:
         return per_token * tokens + per_answer * answer_tokens + per_score * attention_scores
 
     def without_training(self) -> "ModelShape":
-        """For an evaluation whose base weights are loaded as trainable ones are, in fp32."""
+        """The shape for an evaluation, in which trained base weights are frozen but still fp32."""
         in_fp32 = (self.trained - self.added) * 4 // self.width
         return replace(
             self,
@@ -138,7 +138,7 @@ class Estimate:
     optimizer: int
     activations: int
     generation: int = 0  # replaces the activations during sampling, validation and testing
-    teacher: int = 0  # its weights, and what it leaves on a step's answer tokens
+    teacher: int = 0  # the teacher's weights, and its hidden states for a step's answer tokens
 
     @property
     def memory(self) -> int:
@@ -183,7 +183,7 @@ def _local_trained_parameters(shape: ModelShape, dims: ParallelDims) -> float:
 
 
 def _own_shard(shape: ModelShape, dims: ParallelDims, parameters: float) -> float:
-    """A device's share of so many parameters, of which FSDP shards all but the adapter's."""
+    """One device's share of this many parameters. FSDP leaves the adapter's unsharded."""
     unsharded = 0 if dims.deepspeed else shape.added
     return unsharded + (parameters - unsharded) / dims.shards
 
@@ -223,7 +223,7 @@ def _weights(shape: ModelShape, dims: ParallelDims) -> float:
 
 
 def _local_weight_bytes(shape: ModelShape, dims: ParallelDims) -> float:
-    """Before any sharding."""
+    """The bytes of one device's weights under tensor and pipeline parallelism, before sharding."""
     saved = math.ceil(shape.layers / dims.pipeline) * shape.saved_bytes / shape.layers
     return (_local_base_parameters(shape, dims) + shape.added) * shape.width - saved
 

@@ -38,7 +38,7 @@ class PackShape:
     answer_share: float = 1.0  # the share of answer tokens among a sequence's unshared tokens
 
     def example(self, dims: ParallelDims = ParallelDims()) -> Pack:  # noqa: B008
-        """Such a pack, as the first device gets it."""
+        """A pack of this shape, padded and split as the first device would get it."""
         length = min(self.length, self.tokens)
         others = math.ceil(max(self.keys, self.tokens) / length) - 1
         prefix = min(length - 1, max(0, self.keys - self.tokens) // others) if others else 0

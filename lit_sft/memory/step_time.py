@@ -12,13 +12,14 @@ from lit_sft.memory.estimate import ModelShape
 from lit_sft.memory.traffic import RankLoad, Transfer
 from lit_sft.parallel.dims import ParallelDims
 
-_ARITHMETIC = {"none": 1, "selective": 1.22, "full": 1.5, "offload": 1.55}  # by what is recomputed
+# The factor by which each mode of model.recompute lengthens a layer's two passes
+_RECOMPUTE_COST = {"none": 1, "selective": 1.22, "full": 1.5, "offload": 1.55}
 _PYTHON_PER_LAYER = 0.003  # seconds to start the ops of one layer's two passes; an estimate
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """The speeds are per second."""
+    """The machines that a job would run on. All speeds are per second."""
 
     nodes: int
     per_node: int  # devices
@@ -33,10 +34,10 @@ class Cluster:
 
 @dataclass(frozen=True)
 class StepTime:
-    """In seconds, on the device that takes the longest."""
+    """The parts of a step's time, in seconds, on the device that takes the longest."""
 
     arithmetic: float
-    waiting: float  # of a pipeline's stage, for the other stages
+    waiting: float  # how long a pipeline's stage waits for the other stages
     within_node: float
     between_nodes: float
     sent: int  # bytes
@@ -71,7 +72,7 @@ def _arithmetic(shape: ModelShape, dims: ParallelDims, load: RankLoad, speed: fl
     head = shape.head_operations * load.answer_tokens / speed
     total = shape.operations(load.tokens, load.answer_tokens, load.attention_scores) / speed
     layer = max((total - head) / shape.layers, load.packs * _PYTHON_PER_LAYER)
-    layer *= _ARITHMETIC[load.recompute]
+    layer *= _RECOMPUTE_COST[load.recompute]
     per_stage = shape.layers / dims.pipeline
     return max(math.ceil(per_stage) * layer, math.floor(per_stage) * layer + head)
 

@@ -41,7 +41,7 @@ class Transfer:
 
 
 def transfers(shape: ModelShape, dims: ParallelDims, load: RankLoad) -> list[Transfer]:
-    """Of the device that sends the most. The stages of a pipeline differ in that."""
+    """The transfers of the device that sends the most, since a pipeline's stages differ."""
     counts = map(len, np.array_split(range(shape.layers), dims.pipeline))
     stages = (
         _Stage(shape, dims, load, layers, index == 0, index == dims.pipeline - 1)
@@ -56,6 +56,8 @@ def total(sent: list[Transfer]) -> float:
 
 @dataclass(frozen=True)
 class _Stage:
+    """One stage of a pipeline, or the entire model if there is no pipeline."""
+
     shape: ModelShape
     dims: ParallelDims
     load: RankLoad
@@ -71,9 +73,9 @@ class _Stage:
             yield self._under_zero()
         else:
             yield from self._weights_and_gradients()
-            yield self._between_heads()
-            yield self._between_tokens()
-            yield from self._between_stages()
+            yield self._tensor_parallel()
+            yield self._context_parallel()
+            yield from self._pipeline_parallel()
 
     def _on_ring(self, size: float, *axes: Axis) -> Transfer:
         return Transfer(size * (1 - 1 / self.dims.size(*axes)), axes)
@@ -128,7 +130,7 @@ class _Stage:
         """The tokens that the model's last layer skips, once it has their keys and values."""
         return self._tokens - self._answers if self.is_last and not self.dims.sequence else 0
 
-    def _between_heads(self) -> Transfer:
+    def _tensor_parallel(self) -> Transfer:
         """Attention and the MLP each have an all-reduce forward, and one backward."""
         shape, forwards = self.shape, self.load.forward_passes
         reduced = (3 + forwards) * self.layers * self._tokens - (2 + forwards) * self._unread
@@ -142,7 +144,7 @@ class _Stage:
         elements = (2 * reduced + gathered) * shape.hidden + 2 * logits
         return self._on_ring(elements * shape.width, "tensor")
 
-    def _between_tokens(self) -> Transfer:
+    def _context_parallel(self) -> Transfer:
         """Queries, keys, values and outputs are exchanged, and then their gradients."""
         shape, tensor, context = self.shape, self.dims.tensor, self.dims.context
         if context == 1:
@@ -154,7 +156,7 @@ class _Stage:
         size = vectors * shape.head_width * shape.width * (1 + self.load.forward_passes)
         return Transfer(size * (1 - 1 / context), ("context",), "all-to-all")
 
-    def _between_stages(self) -> Iterator[Transfer]:
+    def _pipeline_parallel(self) -> Iterator[Transfer]:
         shape, neighbours = self.shape, 2 - self.is_first - self.is_last
         yield Transfer(neighbours * self._tokens * shape.hidden * shape.width, ("pipeline",))
         if shape.is_tied and shape.trains_head and neighbours == 1:  # the two ends share a weight

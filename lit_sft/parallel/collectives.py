@@ -17,7 +17,7 @@ V = TypeVar("V")
 
 
 def world_size(strategy: Strategy) -> int:
-    """Lightning's base class has no such attribute."""
+    """The number of processes. Lightning's base `Strategy` has no `world_size`."""
     return getattr(strategy, "world_size", 1)
 
 

@@ -36,13 +36,17 @@ _SUPPORTED_VALUES: dict[str, list[Any]] = {
 
 
 def read_adapter(name_or_path: str, base: str | None = None) -> TunedWeights:
-    """Given the source of the `base` model, the weights get that model's current layer names."""
+    """If `base` names the base model, the weights are renamed to its current layer names."""
     adapter = read_as_stored(name_or_path, base)
     return adapter_names.convert_adapter(adapter, base) if base else adapter
 
 
 def read_as_stored(name_or_path: str, base: str | None) -> TunedWeights:
-    """Only another tool's embeddings need the `base`, which defaults to the one in the config."""
+    """The adapter under the layer names that its file has.
+
+    The `base` model is needed only to convert embeddings that another tool has stored. By default
+    it is the model that the adapter's config names.
+    """
     config = _read_config(name_or_path)
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     for key, values in _SUPPORTED_VALUES.items():
@@ -59,7 +63,7 @@ def read_as_stored(name_or_path: str, base: str | None) -> TunedWeights:
     adapter = TunedWeights(config, tensors, name_or_path)
     if (metadata := notes.get(METADATA_KEY)) is not None:
         return _verified(adapter, checksums.verified(metadata) or {}, path)
-    if all(".lora_" in name for name in tensors):
+    if peft_embeddings.has_only_lora(adapter):
         return adapter
     return peft_embeddings.from_peft(adapter, base or config["base_model_name_or_path"])
 

@@ -38,7 +38,11 @@ def writing(folder: Path, lock_file: Path, job: str, alternative: str) -> Iterat
 
 
 def is_held(lock_file: Path) -> bool:
-    """The lock is tried only if a job has left its mark, so that looking hinders no new job."""
+    """Whether a job holds the lock now.
+
+    Testing the lock takes it for a moment, which would refuse a job that starts just then. So the
+    lock is tested only if its holder file exists.
+    """
     if not _holder_file(lock_file).exists():
         return False
     try:
@@ -49,7 +53,7 @@ def is_held(lock_file: Path) -> bool:
 
 
 def _holder_file(lock_file: Path) -> Path:
-    """It says which job holds the lock. It is separate, since filelock may empty its own file."""
+    """The file that names the lock's holder. filelock may empty the lock file itself."""
     return lock_file.with_suffix(".holder")
 
 

@@ -20,7 +20,7 @@ from lit_sft.models.pretrained import source
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.multimodal import embedding_and_head
 from lit_sft.models.pretrained.vocabulary import NewToken
-from lit_sft.models.trained import TunedWeights
+from lit_sft.models.trained import MERGE_WITH_PEFT, TunedWeights
 from lit_sft.models.tuning import adapter_names
 from lit_sft.models.tuning.lora import PREFIX
 from lit_sft.models.tuning.targets import modules_named
@@ -35,10 +35,15 @@ _WEIGHT_SUFFIXES = [
 ]
 
 
+def has_only_lora(adapter: TunedWeights) -> bool:
+    """Whether all its tensors are LoRA's own, which need no conversion."""
+    return all(".lora_" in name for name in adapter.tensors)
+
+
 def for_peft(adapter: TunedWeights, lm: CausalLM) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config changes and the extra tensors that peft needs in order to load an adapter."""
     config, tensors = adapter.config, adapter.tensors
-    if all(".lora_" in name for name in tensors):
+    if has_only_lora(adapter):
         return {}, {}
     model = build_empty(lm.config, torch.float32, packed=False)  # `lm` may be one pipeline stage
     (embedding, _), (head, head_module) = embedding_and_head(model).items()
@@ -68,7 +73,7 @@ def from_peft(adapter: TunedWeights, base: str) -> TunedWeights:
         require(
             indices[head] == indices[embedding],
             f"The adapter {adapter.label} trains different rows of the embedding and the head, "
-            "which are tied. Merge it with peft, and give the result as the model.",
+            f"which are tied. {MERGE_WITH_PEFT}",
         )
 
     weights = _fold_rows_into_weights(tensors, indices, list(ends), is_tied)
@@ -161,7 +166,7 @@ def _tokens_beyond(count: int, path: Path, base_config: Any) -> list[NewToken]:
     added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if i >= count}
     require(
         len(tokenizer) <= count + len(added),
-        f"The tokenizer in {path} is not the base model's tokenizer plus new tokens. Merge the "
-        "adapter with peft, and give the result as the model.",
+        f"The tokenizer in {path} is not the base model's tokenizer plus new tokens. "
+        f"{MERGE_WITH_PEFT}",
     )
     return [NewToken(added[index].content, added[index].special) for index in sorted(added)]

@@ -1,8 +1,8 @@
 """Storing a run's reference model: in its reference/ folder, and in each of its checkpoints.
 
-The folder has the tuned weights that the run has started from, unless it started from the base
-model, and the log-probabilities as they are computed. A checkpoint has all those
-log-probabilities, and a starting adapter too, so that it resumes anywhere.
+The reference is the model that the run started from. The folder holds its tuned weights, if it has
+any, and its log-probabilities, which are appended as they are computed. A checkpoint holds all the
+log-probabilities, and the tuned weights if they are an adapter, so that it can resume anywhere.
 """
 
 from contextlib import suppress
@@ -24,7 +24,11 @@ _COPY_AGAIN = "Copy it again."
 
 
 def write_weights(run: Path, reference: Reference, resumed: TunedWeights | None) -> None:
-    """A full run that has `resumed` another run's checkpoint copies them from that run."""
+    """Save the reference's tuned weights in the run, unless they are already there.
+
+    A full run's checkpoint lacks these weights. If such a run has `resumed` from another run's
+    checkpoint, the weights are copied from that other run.
+    """
     path = run / FOLDER / _WEIGHTS
     if reference.name == BASE_MODEL or _read(path, reference.name):
         return
@@ -33,7 +37,7 @@ def write_weights(run: Path, reference: Reference, resumed: TunedWeights | None)
 
 
 def find_weights(name: str, beside: TunedWeights) -> TunedWeights:
-    """The reference's weights, from the run that has the folder or the checkpoint `beside`."""
+    """The reference's weights, from the run that contains the tuned weights `beside`."""
     if weights := _read_beside(beside, name):
         return weights
     raise UserError(
@@ -45,6 +49,7 @@ def find_weights(name: str, beside: TunedWeights) -> TunedWeights:
 
 
 def _read_beside(weights: TunedWeights, name: str) -> TunedWeights | None:
+    # A run is one level above its adapter/ or model/, and two levels above its checkpoints.
     runs = list(Path(weights.path).resolve().parents)[:2] if weights.path else []
     return next(filter(None, (_read(run / FOLDER / _WEIGHTS, name) for run in runs)), None)
 

@@ -26,13 +26,17 @@ PREDICTIONS = "generated_predictions.jsonl"
 PARTIAL = "generated_predictions.partial.jsonl"
 RESULTS = "predict_results.json"
 SPEC = "subject.json"
-PREFIX = "predict_"  # of each score in RESULTS
 _CONTENTS = (PREDICTIONS, PARTIAL, RESULTS)
-BY_NAME = "by_name"  # the key in RESULTS for the scores of each named source
-FORGETTING_DATA = "forgetting_data"  # and for the digest of the general records' tokens
-REWARD_USED = "reward"  # and for the definition of the reward, if the answers have one
-SOURCE_NAME = "source_name"  # the field for the `name` of a line's source, if that has one
-SCORES = "scores"  # the field for a line's own scores
+
+# Keys of RESULTS
+PREFIX = "predict_"  # begins the key of each score
+BY_NAME = "by_name"  # the scores of each named source
+FORGETTING_DATA = "forgetting_data"  # the digest of the general records' tokens
+REWARD_USED = "reward"  # the definition of the reward, if the answers have one
+
+# Fields of a line of PREDICTIONS
+SOURCE_NAME = "source_name"  # the `name` of the record's source, if the source has one
+SCORES = "scores"  # the line's own scores
 _LINE_SCORES = {"rouge-l", "loss", "tokens"}  # every scored line has at least these
 _TEXT = str | int | float  # a spreadsheet or another tool may have turned text into a number
 
@@ -70,7 +74,7 @@ def spec_key(spec: EvaluationSpec) -> str:
         return {k: Path(v).name if k == "source" else without_folders(v) for k, v in value.items()}
 
     provenance = without_folders(spec["provenance"])
-    # A digest ignores the order of keys, but that of a schema's properties changes the answers.
+    # A digest ignores the order of keys, but the order of a schema's properties changes answers.
     generation = json.dumps(spec["generation"])
     return checksums.digest(spec | {"provenance": provenance, "generation": generation})[:8]
 
@@ -136,7 +140,8 @@ def _move(source: Path, target: Path) -> None:
 class PartialFile:
     """Results are appended to this file as they finish, so that a stopped job can resume.
 
-    Each line has a checksum, and a key of all that its result depends on.
+    Each line has a checksum and the job's `key`, which is a digest of everything that the results
+    depend on. A line with another key is from a different job, and is dropped.
     """
 
     def __init__(self, path: Path, key: str) -> None:

@@ -12,14 +12,16 @@ from lit_sft.models.json_schema import Schema, check_schema, why_unenforceable
 _ANY_OBJECT: Schema = {"type": "object"}
 _NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
 _FIRST_TAG = re.compile(r"\s*<[^<>]*>")
-# Between tags, arguments are written one by one, and a string has no quotes. So llguidance's JSON
-# grammar does not see the object or those strings, and their other keywords cannot be enforced.
-_OF_OBJECTS = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const", "minProperties", "maxProperties"}
-_OF_STRINGS = {"allOf", "anyOf", "oneOf", "$ref", "pattern", "format", "minLength", "maxLength"}
+# Some templates write each argument between tags, and strings without quotes. llguidance's JSON
+# grammar then sees neither the object of arguments nor the strings, so it cannot enforce these
+# keywords on them.
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
+_OBJECT_KEYWORDS = _COMBINING | {"enum", "const", "minProperties", "maxProperties"}
+_STRING_KEYWORDS = _COMBINING | {"pattern", "format", "minLength", "maxLength"}
 
 
 def calls_after_first_word(lark: Lark, syntax: CallSyntax, tools: Tools, is_parallel: bool) -> str:
-    """Calls of these tools, without `syntax.first_word`, with which the first of them begins."""
+    """An expression for calls of these tools. The caller puts `syntax.first_word` before it."""
     calls = _CallRules(lark, syntax, is_parallel)
     functions = [tool["function"] for tool in tools]
     last = lark.one_of(calls.call(function, has_next=False) for function in functions)
@@ -32,8 +34,11 @@ def calls_after_first_word(lark: Lark, syntax: CallSyntax, tools: Tools, is_para
 
 
 class _CallRules:
-    """The arguments of a `strict` tool fit its schema. Those of any other tool fit as much of its
-    schema as can be enforced."""
+    """Writes the rules for one call of a tool.
+
+    A `strict` tool's arguments fit its schema. Any other tool's arguments fit as much of the schema
+    as can be enforced.
+    """
 
     def __init__(self, lark: Lark, syntax: CallSyntax, is_parallel: bool) -> None:
         self._lark, self._delimiters, self._is_json = lark, syntax.delimiters, syntax.is_json
@@ -64,7 +69,7 @@ class _CallRules:
         """One or more arguments in the schema's order, then `ending`. None if the tool has none."""
         lark, delimiters = self._lark, self._delimiters
         if is_strict:
-            _refuse_keywords(schema, _OF_OBJECTS, tool)
+            _refuse_keywords(schema, _OBJECT_KEYWORDS, tool)
         required = schema.get("required", [])
         properties = schema.get("properties", {})
         keys = [*properties, *(key for key in required if key not in properties)]
@@ -73,7 +78,9 @@ class _CallRules:
             raise UserError("This chat template's calls cannot be enforced. Use tool_choice auto.")
         next_key, end = (lark.frame(text[tag.end() :]) for text in (delimiters.next_key, ending))
 
-        later, may_end = None, True  # about the arguments after this one
+        # Build the rule from the last argument backwards. `later` is the rule for the arguments
+        # after this one, and `may_end` says whether all of those are optional.
+        later, may_end = None, True
         for key in reversed(keys):
             _check_identifier(key, f"In the tool {tool}, the argument")
             value = self._value(tool, schema, key, is_strict, tag[0])
@@ -89,7 +96,7 @@ class _CallRules:
         own = schema.get("properties", {}).get(key, {})
         if is_raw_text(own):
             if is_strict:
-                _refuse_keywords(own, _OF_STRINGS, tool)
+                _refuse_keywords(own, _STRING_KEYWORDS, tool)
             listed = [own["const"]] if "const" in own else own.get("enum", [])
             if not (texts := [text for text in listed if isinstance(text, str) and text]):
                 return lark.text_between(after_key, tag.strip())

@@ -1,6 +1,7 @@
 """The grammar of an entire answer: free reasoning, if there is any, and then the required form.
 
-It allows the frame that training writes around an answer, and that `Replies.read` takes off again.
+The grammar also allows the chat template's own text around an answer. The model is trained to write
+that text, and `Replies.read` removes it.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from lit_sft.models.json_schema import Schema
 
 @dataclass(frozen=True)
 class AnswerForm:
-    """What an answer may be: a text of the schema or among the choices, or calls of the tools."""
+    """What an answer may be: JSON that fits the schema, one of the choices, or tool calls."""
 
     schema: Schema | None = None
     choices: Sequence[str] = ()
@@ -42,8 +43,11 @@ def answer_grammar(
     thinks: bool,
     drops_first_space: bool,
 ) -> str:
-    """`drops_first_space` says that the tokenizer starts a text with a space, which it removes
-    again when it decodes."""
+    """The Lark grammar of the answer to `prompt`.
+
+    `drops_first_space` says that the tokenizer adds a space at the start of a text, and removes
+    that space when it decodes.
+    """
     lark, replies = Lark(chat_format.tokens), chat_format.replies
     answer = _answer(lark, form, chat_format)
     space = lark.optional(" ") if drops_first_space else ""
@@ -58,7 +62,10 @@ def answer_grammar(
 
 
 def may_reason(chat_format: ChatFormat, prompt: list[int], thinks: bool) -> bool:
-    """Any other model must not be able to escape its form into a think block."""
+    """Whether the answer to `prompt` may begin with a think block.
+
+    A think block is free text, so a model that does not reason could use it to evade the form.
+    """
     template = chat_format.template
     always_may = chat_format.replies.think_open in template.source and not template.has_switch
     return thinks or always_may or chat_format.opens_reasoning(prompt)
@@ -66,7 +73,7 @@ def may_reason(chat_format: ChatFormat, prompt: list[int], thinks: bool) -> bool
 
 def _answer(lark: Lark, form: AnswerForm, chat_format: ChatFormat) -> str:
     replies, options = chat_format.replies, []
-    # Where a prompt opens the think block, a lead closes it. The reasoning has done that already.
+    # Skip the leads that close a think block, because the reasoning's own rule has closed it.
     lead = lark.optional(*(lead for lead in replies.leads if replies.think_close not in lead))
     has_free_text = form.schema is None and not form.choices and not form.must_call
     if not form.must_call:

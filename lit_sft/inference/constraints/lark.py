@@ -33,7 +33,7 @@ class Lark:
         return self.rule(as_lark(schema, lenient))
 
     def frame(self, text: str) -> str:
-        """A text of the chat template's. Unlike a user's text, it may hold special tokens."""
+        """Fixed text from the chat template. Unlike a user's text, it may hold special tokens."""
         symbols = []
         for index, part in enumerate(self._around_specials.split(text)):
             if index % 2:
@@ -43,7 +43,7 @@ class Lark:
         return " ".join(symbols)
 
     def optional(self, *frames: str) -> str:
-        """One of these texts of the template's, or nothing."""
+        """One of these texts from the chat template, or nothing."""
         given = [self.frame(text) for text in dict.fromkeys(frames) if text]
         return f"{self.one_of(given)}?" if given else ""
 

@@ -18,7 +18,7 @@ _ANCHOR = "\n"  # goes before a text to tokenise, as some tokenizers prepend a s
 
 
 class Constrainer:
-    """Makes the constraints for one model's answers. It reads the tokenizer only when first needed.
+    """Makes the constraints for one model's answers. The tokenizer is read on first use.
 
     Args:
         size: The number of the model's logits.
@@ -37,7 +37,7 @@ class Constrainer:
         return _Vocabulary(self._format.tokens, self.token_bytes, self._stop)
 
     def constraint(self, form: AnswerForm, prompt: list[int], thinks: bool) -> "Matcher | None":
-        """For the answer to `prompt`. None if the form leaves the answer free."""
+        """The constraint on the answer to `prompt`, or None if the form allows any answer."""
         if form.is_free:
             return None
         vocabulary = self._vocabulary
@@ -57,7 +57,7 @@ class Matcher:
         self._matcher = matcher
 
     def copy(self) -> "Matcher":
-        """For another answer to the same prompt, without compiling the grammar again."""
+        """A matcher for another answer to the same prompt. The grammar is not compiled again."""
         return Matcher(self._matcher.deep_copy())
 
     def forbidden(self) -> Tensor:
@@ -98,8 +98,11 @@ class _Vocabulary:
         self.for_llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
 
     def __call__(self, text: str) -> list[int]:
-        """llguidance tokenises text that the grammar fixes, so that the model gets the tokens that
-        it was trained on. They must spell exactly that text, which a normalizer may not allow."""
+        """Tokenise text that the grammar forces, into the tokens that the model was trained on.
+
+        llguidance needs tokens that spell exactly this text. If the tokenizer's normalizer changes
+        the text, the longest matching tokens are used instead.
+        """
         if BREAK not in text:
             ids = self._tokens.ids(self._tokens.guard(text))
             anchored = self._tokens.ids(self._tokens.guard(_ANCHOR + text))[len(self._anchor) :]

@@ -33,7 +33,7 @@ class Capacity:
     """How much an engine works on at once. A single request may exceed these limits."""
 
     rows: int  # requests that are generated together
-    cache_tokens: int  # that all of them together hold in the KV cache
+    cache_tokens: int  # tokens that all those requests together hold in the KV cache
     pass_tokens: int  # prompt tokens in one prefill pass
 
     @classmethod
@@ -88,7 +88,7 @@ class Engine(ABC):
         self.waiting.append(request)
 
     def expect(self, cache_tokens: int) -> None:  # noqa: B027
-        """A hint that the requests to come may need so much of the cache."""
+        """A hint that the requests to come may need this many tokens of the cache."""
 
     def is_busy(self) -> bool:
         return self.any_rank(bool(self.waiting or self.running))

@@ -17,10 +17,10 @@ from lit_sft.inference.request import Request
 from lit_sft.models.anatomy import CacheSize
 from lit_sft.models.nn.head import Answers
 
-# A pass costs about the same for one prompt as for a few. So prompts wait until all of them fit, or
-# until one fits for every this many running requests.
+# A pass costs about the same for one prompt as for a few. So a prefill is put off until all waiting
+# prompts fit, or until at least one fits per this many running requests.
 _RUNNING_PER_JOINING = 8
-# The most tokens in a prefill that keeps answers waiting. The value for a GPU is an estimate.
+# The most tokens in a prefill while other requests wait to decode. The GPU's value is an estimate.
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 512, 2048
 _LEAST_PASS_TOKENS = 32
 # A request joins if the cache has room for this many more tokens of every request's answer.
@@ -79,7 +79,10 @@ class ContinuousEngine(Engine):
     # Which requests run
 
     def _missing_pages(self, request: Request, more_tokens: int) -> int:
-        """A request's recurrent states lie outside the pool, and count as pages that it lacks."""
+        """How many more pages a request needs for `more_tokens` further tokens.
+
+        Its recurrent states lie outside the pool, so their memory always counts as missing pages.
+        """
         length = request.sample.prompt_length + len(request.tokens) + more_tokens
         held = len(self._sequences[request].pages) if request in self._sequences else 0
         return pages_for(min(length, request.max_length)) - held + self._state_pages
@@ -107,7 +110,7 @@ class ContinuousEngine(Engine):
         return any(long_ones([length], self.lm.short_length))
 
     def _has_right_rotation(self, request: Request) -> bool:
-        """Whether its keys are those from which the model would compute its next token."""
+        """Whether a request's cached keys have the rotation that its current length needs."""
         length = request.sample.prompt_length + len(request.tokens)
         return self._sequences[request].is_long == self._is_long(length)
 
@@ -142,7 +145,7 @@ class ContinuousEngine(Engine):
         for request in requests:
             if chunks and request not in self._sequences and chunks[-1].can_serve(request):
                 self._join(request)
-                chunks[-1].twins.append(request)
+                chunks[-1].duplicates.append(request)
                 continue
             if room <= 0 or request.adapter != requests[0].adapter:
                 continue
@@ -179,10 +182,11 @@ class ContinuousEngine(Engine):
         score_given_tokens(Answers(packed, hidden[packed.answer_rows], self.lm.head), requests)
         # Only the last of the chunks can have been cut short, so the others' rows come first.
         last_chunks = enumerate(chunk for chunk in chunks if chunk.is_last)
-        complete = {r: row for row, chunk in last_chunks for r in (chunk.request, *chunk.twins)}
-        self.cache.fork({self._sequences[twin]: c.sequence for c in chunks for twin in c.twins})
+        complete = {r: row for row, c in last_chunks for r in (c.request, *c.duplicates)}
+        self.cache.fork({self._sequences[r]: c.sequence for c in chunks for r in c.duplicates})
         self._prefilled.update(complete)
-        # A reference answer may make a short prompt long. That prompt is prefilled again, alone.
+        # A short prompt may have had the long rotation because of its reference answer. Such a
+        # prompt is prefilled again without that answer, before it generates.
         ready = {r: row for r, row in complete.items() if self._has_right_rotation(r)}
         for request in complete:
             request.was_scored_apart |= request not in ready

@@ -121,7 +121,7 @@ class DecodeStep:
         self._lm, self._cache, self._device = lm, cache, device
         self._layers = [m for m in lm.layers.modules() if isinstance(m, DecoderLayer)]
         self._alike = [each for layer in self._layers for each in _like_any_layer(layer)]
-        # A sharded model's layers keep the products that their strategy has given them.
+        # A split model's layers keep the matrix multiplications that their strategy has set up.
         uses_few_rows = is_alone and lm.dtype == torch.float32
         self._products = _few_rows_products(lm) if uses_few_rows else []
         has_fast_head = uses_few_rows and few_rows.applies_to(lm.head.weight)
@@ -228,7 +228,7 @@ def _overriding(overrides: Sequence[_Override]) -> Iterator[None]:
 
 
 def _like_any_layer(layer: DecoderLayer) -> list[_Override]:
-    """Hides what only training and prefills use, and what would make each layer compile anew."""
+    """Overrides that hide what only training and prefills use, so that layers share one graph."""
     mlp = next(m for m in layer.mlp.modules() if not isinstance(m, CheckpointWrapper))
     untiled = MethodType(type(mlp).forward, mlp)
     return [(layer, "is_last", False), (layer, "mlp", mlp), (mlp, "forward", untiled)]

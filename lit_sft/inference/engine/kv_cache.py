@@ -21,7 +21,7 @@ from lit_sft.ops.paged_attention import PAGE, SCRATCH_PAGE
 
 _GROWTH = 1.25  # the pool's size over what is needed, so that the pool is seldom copied
 _LEAST_PAGES = 16
-# The pool shrinks if it was under half full each time that one of this many sequences finished.
+# The pool shrinks if it was under half full when each of this many latest sequences finished.
 _RECENT_SEQUENCES = 64
 
 
@@ -60,13 +60,13 @@ class CachedSequence:
 
 
 class KVCache:
-    """The pool grows past `most_pages` only if its holders need that, which the engine limits."""
+    """The pool grows past `most_pages` only if running sequences need more, as a long one may."""
 
     def __init__(self, most_pages: int, device: torch.device) -> None:
         self._most_pages, self._device = most_pages, device
-        self.least_pages = _LEAST_PAGES  # once it holds anything
+        self.least_pages = _LEAST_PAGES  # the smallest size of a pool that is in use
         self.size = 0  # in pages, without the scratch page
-        self.resizes = 0  # each one moves the layers' tensors
+        self.resizes = 0  # each resize gives the layers' tensors new addresses
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self._roots: dict[tuple[int, bool], _Page] = {}  # by adapter and rotation
         self._held: dict[_Page, None] = {}  # these two are ordered sets
@@ -114,7 +114,7 @@ class KVCache:
             self._release([closest])
 
     def fork(self, sources: Mapping[CachedSequence, CachedSequence]) -> None:
-        """Give each of these empty sequences all that its source has. They share the full pages."""
+        """Make each of these empty sequences a copy of its source. The two share full pages."""
         if not sources:
             return
         for sequence, source in sources.items():

@@ -35,11 +35,11 @@ class Chunk:
     start: int
     end: int
     is_last: bool
-    # Other requests with the same prompt. They get its keys and its logits at no further cost.
-    twins: list[Request] = field(default_factory=list)
+    # Other requests with the same prompt, which share this chunk's keys and logits.
+    duplicates: list[Request] = field(default_factory=list)
 
     def can_serve(self, other: Request) -> bool:
-        """Whether a request that is yet to start could be among the `twins`."""
+        """Whether a request that has not started yet can be one of the `duplicates`."""
         own = self.request
         return (
             self.is_last
@@ -50,7 +50,7 @@ class Chunk:
 
     @cached_property
     def sample(self) -> Sample:
-        """It has the labels that this chunk predicts. The last chunk has the reference answer."""
+        """The tokens so far, with only this chunk's labels. The last chunk adds the reference."""
         entire = sample_of(self.request)
         length = len(entire.ids) if self.is_last else self.end + 1
         labels = [IGNORE] * (self.start + 1) + entire.labels[self.start + 1 : length]

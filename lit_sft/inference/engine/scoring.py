@@ -11,7 +11,7 @@ from lit_sft.models.nn.head import Answers
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> list[ScoredToken]:
-    """Each row's token, with the `top` likeliest tokens of that row."""
+    """The log-probability of each row's token, and of the `top` likeliest tokens of that row."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     own = logprobs.gather(1, tokens[:, None]).squeeze(1)
     columns = (x.tolist() for x in (tokens, own, *logprobs.topk(top)))
@@ -27,7 +27,7 @@ def most_alternatives(requests: Sequence[Request]) -> int | None:
 
 
 def score_given_tokens(answers: Answers, requests: Sequence[Request]) -> None:
-    """Give each request the scores of its labelled tokens in a pass, after those that it has."""
+    """Append the scores of a pass's labelled tokens to the requests that they belong to."""
     top = most_alternatives(requests)
     scored: list[ScoredToken] = []
     if top is None:

@@ -1,8 +1,8 @@
 """Who may use the server.
 
-A browser lets any web page send requests to a server on the user's machine. It names that page in
+A browser lets any web page send requests to a server on the user's machine, and names that page in
 the Origin header. A page can also point its own domain at 127.0.0.1, which shows in the Host
-header. A page does not know the API key, so a server that has a key needs neither check.
+header. So both headers are checked, unless the server has an API key, which no such page knows.
 """
 
 import ipaddress

@@ -33,6 +33,8 @@ OnPiece = Callable[[int, Reply], object]  # takes an answer's index, and a new p
 
 @dataclass
 class Prompter:
+    """Makes the engine's requests for one of the served models."""
+
     model: LoadedModel
     variant: Variant
 
@@ -153,7 +155,8 @@ class Prompter:
             _refuse_beams(settings, name)
         if body.top_count is not None:
             _refuse_beams(settings, "logprobs")
-            self.variant.constrainer.token_bytes  # noqa: B018  (is read now, off the event loop)
+            # The first use is slow, so make it here and not on the event loop.
+            self.variant.constrainer.token_bytes  # noqa: B018
         seed = secrets.randbits(32) if body.seed is None else body.seed % 2**32
         return [
             self.variant.request(
@@ -177,7 +180,7 @@ class Prompter:
         return Sample.of_prompt(ids)
 
     def _with_token_limit(self, body: Body, settings: Generation, prompt: int) -> Generation:
-        """A model that no run has given a limit may write to the end of its context."""
+        """If neither the request nor the run sets a limit, the answer may fill the context."""
         limit = self.context if settings.max_new_tokens == "auto" else settings.token_limit
         limit = min(body.token_limit or limit, self.context - prompt)
         return replace(settings, max_new_tokens=max(limit, 1))

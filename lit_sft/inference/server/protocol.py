@@ -25,9 +25,9 @@ def unsupported(name: str, fix: str = "Leave it out") -> ApiError:
     return ApiError(400, f"This server cannot honour {name}. {fix}.", name, "unsupported_parameter")
 
 
-MAX_MESSAGES = 1000
 MAX_CALLS = 1000  # in all messages together
 MAX_ANSWERS = 128  # `n` times the number of prompts
+_MAX_MESSAGES = 1000
 _MAX_PARTS = 4000  # content parts and tool calls, in all messages together
 _MAX_TOP_LOGPROBS = 20
 _MIN_TEMPERATURE = 1e-3  # below this, sampling takes the likeliest token anyway
@@ -177,7 +177,7 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
-    messages: list[Json] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Json] = Field(min_length=1, max_length=_MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)  # the newer name of max_tokens
     logprobs: bool = False
     top_logprobs: TopCount = 0

@@ -21,6 +21,8 @@ from lit_sft.inference.variant import Variant
 
 
 class Responder(ABC):
+    """Writes the response to one job. Each of the two endpoints has a subclass."""
+
     id_prefix: str
     response_object: str
     chunk_object: str
@@ -148,7 +150,8 @@ class CompletionResponder(Responder):
         request = self._requests[index]
         scored: list[Any] = request.scores[start:end]
         if self._body.echo and not start:
-            # Nothing predicts the first of the given ids. Before a text, it is the server's own.
+            # A prompt's first token has no log-probability. If the prompt was given as text, the
+            # server has added that token, so it is not listed.
             is_text = isinstance(self._given_prompt(index), str)
             first = [] if is_text else [(request.prompt[0], None, None)]
             scored = [*first, *request.prompt_scores, *scored]

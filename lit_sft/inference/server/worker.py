@@ -60,10 +60,12 @@ class Job:
 
 
 class Worker:
+    """Steps the engines in the thread that calls `run`. Any thread may submit jobs."""
+
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._engines: dict[type[Engine], Engine] = {}  # beams need another engine than the rest
-        self._answers: dict[Request, tuple[Job, int]] = {}  # that the engines are working on
+        self._engines: dict[type[Engine], Engine] = {}  # beam search needs an engine of its own
+        self._answers: dict[Request, tuple[Job, int]] = {}  # the job and index of each open request
         self._new: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
 
     def submit(self, job: Job) -> None:

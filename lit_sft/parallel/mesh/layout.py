@@ -30,7 +30,7 @@ def mesh_dims(
     pipeline: int = 1,
     sequence: bool = False,
 ) -> ParallelDims:
-    """The devices that the other axes leave over become replicas."""
+    """Divide the devices along these axes. Any devices that are left over become replicas."""
     asked = {"shard": shard, "context": context, "tensor": tensor, "pipeline": pipeline}
     fixed = {axis: size for axis, size in asked.items() if isinstance(size, int) and size > 1}
     size = math.prod(fixed.values())
@@ -113,8 +113,8 @@ def _for_context(lm: CausalLM, dims: ParallelDims) -> str | None:
 
 
 def _for_sharding(lm: CausalLM, dims: ParallelDims) -> str | None:
-    """Older releases shard only floating-point parameters. Bytes cannot pass as half-precision
-    numbers, because a copy on a GPU need not keep the bits of a NaN."""
+    # Before torch 2.13, FSDP shards only floating-point parameters. Four-bit weights cannot be
+    # viewed as half-precision numbers instead, because a copy on a GPU may change a NaN's bits.
     if dims.stage and lm.four_bit and torch.__version__ < "2.13":
         return (
             f"The FSDP of torch {torch.__version__} cannot shard weights that are in four bits. "

@@ -21,6 +21,8 @@ from lit_sft.parallel.base import Parallelism, WithPenalty
 
 
 class _Stub(nn.Module):
+    """Takes the place of a module that another stage holds."""
+
     def __init__(self, lm: CausalLM, mesh: DeviceMesh) -> None:
         super().__init__()
         self.group = mesh.get_group()
@@ -93,8 +95,8 @@ def share_results(lm: CausalLM, mesh: DeviceMesh) -> None:
 class _StageModule(nn.Module):
     """One stage of the model. The schedule passes only tensors, so packs go by their index.
 
-    Beside the hidden states, a stage passes on the sum of the penalties so far. So the last stage
-    has the entire loss, and each stage's penalty gets its gradient by the usual way back.
+    With the hidden states, a stage passes on the sum of the penalties so far. So the last stage has
+    the entire loss, and the ordinary backward pass reaches each stage's penalty.
     """
 
     def __init__(
@@ -115,7 +117,7 @@ class _StageModule(nn.Module):
         pack, run = self.packs[int(index)], self.pack_loss if self.is_last else self.lm.hidden
         forward = partial(run, pack, None if self.is_first else received)
         output, penalty = self.with_penalty(pack, forward)
-        # They need a gradient even if this stage has nothing trainable.
+        # Both outputs need a gradient even if this stage has nothing trainable.
         return output[None].requires_grad_(), (earlier + penalty).requires_grad_()
 
 

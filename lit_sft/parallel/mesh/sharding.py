@@ -21,7 +21,7 @@ class Sharding:
     """Loads and shards a model, or the part of it that the other axes have left to this rank.
 
     In `lm.trainable`, each sharded weight becomes a plain tensor that shares its shard's memory.
-    The optimizer and the checkpoints so need not know DTensor.
+    So the optimizer and the checkpoints never see a DTensor.
 
     Attributes:
         rows: For each of those plain tensors, the rows of the weight that it holds.
@@ -91,7 +91,7 @@ class Sharding:
 
 
 def _units(lm: CausalLM) -> list[nn.Module]:
-    """The modules that are each gathered at once. A pipeline's stage may lack both outer ones."""
+    """The modules that are each gathered at once. A stage may lack the embedding and the head."""
     embedding, head = lm.model.get_input_embeddings(), lm.head
     outer = [module for module in (embedding, head) if hasattr(module, "weight")]
     if outer[1:] and embedding.weight is head.weight and not head.weight.requires_grad:

@@ -40,6 +40,8 @@ from lit_sft.parallel.parts import Part
 
 
 class _Reduction(NamedTuple):
+    """Gradients that each step sums over a group of ranks, and divides by `divisor`."""
+
     weights: list[nn.Parameter]
     divisor: int
     group: dist.ProcessGroup

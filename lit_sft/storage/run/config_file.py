@@ -45,7 +45,10 @@ def write(path: Path, config: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Has only the keys that the run's classes took, so the command line's parser accepts it."""
+    """The run's config, in a form that the command line's parser accepts.
+
+    Unlike `Run.config`, this does not add newer settings, which a user's subclass may not take.
+    """
     config = read_yaml(path)
     text = path.read_text("utf-8", "replace")
     if text.startswith(_FIRST_LINE):
@@ -68,7 +71,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def located(config: dict[str, Any], file: Path) -> dict[str, Any]:
-    """The config of this `file`, with absolute paths for the records that its run keeps."""
+    """Replace each run:// path in a config with an absolute path beside the config's `file`."""
 
     def locate(path: str) -> str:
         is_in_run = path.startswith(_IN_RUN)
@@ -133,7 +136,7 @@ def _checksum(settings: str) -> str:
 
 
 def _self_contained(config: dict[str, Any], run: RunLayout) -> dict[str, Any]:
-    """A copy that works from any working folder. The run gets any records given in memory."""
+    """A copy that works from any folder. Records given in memory are saved in the run."""
 
     def stored(path: str) -> str:
         if not (is_copy(path) and Path(path).is_file()):

@@ -22,7 +22,7 @@ _VERSION = 1
 class RunSettings:
     """The defaults are for a model that lit_sft has not tuned."""
 
-    instruction: str | None = None  # is put before each user message
+    instruction: str | None = None  # goes before the last question of a dialogue
     chat_template: str | None = None  # as in `data.chat_template`, but never a file name
     thinks: bool = False  # whether prompts switch thinking on
     generation: Generation = field(default_factory=Generation)
@@ -44,7 +44,10 @@ class RunSettings:
 
     @classmethod
     def read(cls, name_or_path: str, config: str) -> "RunSettings | None":
-        """From a folder or hub repository that has the file `config`. None if FILE is missing."""
+        """Read FILE from a folder or hub repository, or return None if it has no such file.
+
+        `config` is the file that marks the folder as a model or an adapter, such as config.json.
+        """
         path = folder(name_or_path, FILE, config=config) / FILE
         if not path.exists():
             return None

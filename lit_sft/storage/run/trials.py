@@ -12,7 +12,7 @@ def trial_run(run: Run, rate: float) -> Run:
 
 
 def discard(trial: Run) -> None:
-    """Delete a loser's weights and settings. What its loggers have written stays."""
+    """Delete the weights and settings of a trial that has lost, but keep its logs."""
     for path in trial.path.glob("*"):
         if path.is_file():
             path.unlink()
@@ -21,7 +21,7 @@ def discard(trial: Run) -> None:
 
 
 def promote(trial: Run, run: Run) -> None:
-    """Make the winner the run itself. After a kill, another call moves the rest."""
+    """Move the winning trial's files into the run. If this is interrupted, call it again."""
     if not trial.path.exists():
         return
     if trial.config_file.exists():  # the run's config.yaml may be the user's own file
