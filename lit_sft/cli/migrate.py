@@ -12,17 +12,18 @@ from jsonargparse import Namespace
 
 from lit_sft.cli.llama_factory.data_sets import DataSets
 from lit_sft.cli.llama_factory.objective import translate_objective
-from lit_sft.cli.llama_factory.options import Options, Script, flag, names
+from lit_sft.cli.llama_factory.options import Options, flag, names
+from lit_sft.cli.llama_factory.script import Script
 from lit_sft.console import log
 from lit_sft.errors import require
 
 
 def migrate(file: str, devices: int | None = None) -> None:
-    """Print the config for a LLaMA-Factory run. Options that do not carry over go to stderr.
+    """Print the config for a LLaMA-Factory run. Options with no equivalent are named on stderr.
 
     Args:
-        file: Its command line, or its YAML or JSON file.
-        devices: How many GPUs it ran on in all, if the file does not say.
+        file: A file with the run's command line, or the run's YAML or JSON file.
+        devices: The total number of GPUs that the run used, if the file does not say.
     """
     path = Path(file).expanduser()
     require(devices is None or devices > 0, f"--devices is {devices}. Give 1 or more.")
@@ -70,11 +71,12 @@ _WHY_DROPPED = {
 class Translation(Options):
     def __init__(self, script: Script, folder: Path, devices: int | None) -> None:
         super().__init__(script.options, folder)
-        # LLaMA-Factory's defaults have changed over time, and only these hint at the release.
+        # LLaMA-Factory's defaults have changed over time. These two are all that the script tells
+        # of its release: an early one is from 2023, and an old one from mid-2024 or before.
         self.is_early = any(key in script.options for key in _EARLY_OPTIONS)
         self.is_old = self.is_early or script.uses_train_bash
         self.devices = devices or script.devices
-        self.flat: dict[str, Any] = {}
+        self.flat: dict[str, Any] = {}  # our config, under dotted keys
 
     def config(self) -> dict[str, Any]:
         stage = self.take("stage", default="sft")
@@ -128,7 +130,7 @@ class Translation(Options):
         take = self.take
         settings = {
             "max_new_tokens": take("max_new_tokens", int, 512 if self.is_old else 1024),
-            "num_beams": take("num_beams", int, take("eval_num_beams", int)),
+            "num_beams": take("num_beams", int, formerly="eval_num_beams"),
         }
         sampling = {name: take(name, kind, default) for name, (kind, default) in _SAMPLING.items()}
         if "do_sample" not in self.left:
@@ -193,8 +195,8 @@ class Translation(Options):
             "use_llama_pro trains layers that were inserted. Remove it, and then name those layers "
             "in model.freeze.",
         )
-        count = take("freeze_trainable_layers", int, take("num_layer_trainable", int))
-        modules = take("freeze_trainable_modules", names, take("name_module_trainable", names))
+        count = take("freeze_trainable_layers", int, formerly="num_layer_trainable")
+        modules = take("freeze_trainable_modules", names, formerly="name_module_trainable")
         if self.is_old and (count is None or modules is None):
             count = 3 if count is None else count
             modules = modules or ["mlp"]
@@ -209,7 +211,7 @@ class Translation(Options):
         return unfrozen + take("freeze_extra_modules", names, [])
 
     def _new_tokens(self) -> None:
-        special = self.take("add_special_tokens", names, self.take("new_special_tokens", names, []))
+        special = self.take("add_special_tokens", names, [], formerly="new_special_tokens")
         if special:
             self.notes.append(
                 f"{', '.join(special)} will be added as ordinary tokens, so answers show them."
@@ -267,7 +269,7 @@ class Translation(Options):
                 self.notes.append(f"num_train_epochs = {epochs} is rounded up.")
         flat["checkpoint.every_n_train_steps"] = self._interval("save_steps", 500)
         flat["trainer.log_every_n_steps"] = self._interval("logging_steps")
-        if (take("eval_strategy") or take("evaluation_strategy")) == "steps":
+        if take("eval_strategy", formerly="evaluation_strategy") == "steps":
             flat["trainer.val_check_interval"] = self._interval("eval_steps") or None
 
     def _interval(self, name: str, default: int | None = None) -> int | None:

@@ -6,7 +6,8 @@ import pytest
 import torch
 import yaml
 
-from lit_sft import SFTModule
+from lit_sft import SFTModule, UserError
+from lit_sft.cli.llama_factory.script import Script
 from tests import tiny
 
 SAMPLING = {"do_sample": True, "temperature": 0.95, "top_p": 0.7, "top_k": 50}
@@ -133,6 +134,16 @@ def test_no_setting_is_left_to_lit_sfts_own_defaults(migrated):
 )
 def test_options_that_depend_on_each_other(migrated, options, key, value):
     assert migrated("run.yaml", f"model_name_or_path: m\n{options}")[0]["model"][key] == value
+
+
+def test_a_file_that_the_command_names_is_never_ignored(tmp_path):
+    command, options = tmp_path / "train.sh", tmp_path / "options.yaml"
+    command.write_text("llamafactory-cli train options.yaml model_name_or_path=m")
+    options.write_text("lora_rank: 64")
+    assert Script.read(command).options == {"lora_rank": 64, "model_name_or_path": "m"}
+    options.write_text("lora_rank: [64")
+    with pytest.raises(UserError, match=r"options\.yaml is not a YAML or JSON file"):
+        Script.read(command)
 
 
 def test_the_same_part_of_a_hub_data_set_or_a_folder_is_read(cli, migrated):

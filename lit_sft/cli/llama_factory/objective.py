@@ -22,15 +22,10 @@ def translate_objective(options: Options, stage: str, adapter: str | None) -> di
     return {"class_path": f"lit_sft.objectives.{name}", "init_args": arguments}
 
 
-def _take(options: Options, name: str, earlier_name: str, kind: type, default: Any) -> Any:
-    """Releases before mid-2024 had other names."""
-    return options.take(name, kind, options.take(earlier_name, kind, default))
-
-
 def _pairwise(options: Options) -> tuple[str, dict[str, Any]]:
-    loss = _take(options, "pref_loss", "dpo_loss", str, "sigmoid")
-    beta = _take(options, "pref_beta", "dpo_beta", float, 0.1)
-    sft_weight = _take(options, "pref_ftx", "dpo_ftx", float, 0.0)
+    loss = options.take("pref_loss", str, "sigmoid", formerly="dpo_loss")
+    beta = options.take("pref_beta", float, 0.1, formerly="dpo_beta")
+    sft_weight = options.take("pref_ftx", float, 0.0, formerly="dpo_ftx")
     if loss in ("sigmoid", "ipo"):
         return "DPO", {"beta": beta, "loss": loss, "sft_weight": sft_weight}
     require(
@@ -45,10 +40,10 @@ def _pairwise(options: Options) -> tuple[str, dict[str, Any]]:
 
 
 def _kto(options: Options) -> tuple[str, dict[str, Any]]:
-    sft_weight = _take(options, "pref_ftx", "kto_ftx", float, 0.0)
+    sft_weight = options.take("pref_ftx", float, 0.0, formerly="kto_ftx")
     require(not sft_weight, "lit_sft's kto has no pref_ftx. Remove it.")
     return "KTO", {
-        "beta": _take(options, "pref_beta", "kto_beta", float, 0.1),
+        "beta": options.take("pref_beta", float, 0.1, formerly="kto_beta"),
         "desirable_weight": options.take("kto_chosen_weight", float, 1.0),
         "undesirable_weight": options.take("kto_rejected_weight", float, 1.0),
     }
