@@ -1,7 +1,10 @@
+"""`lit_sft serve`: checking its options, loading the model and starting the server."""
+
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,22 +39,22 @@ def serve(
 
     Args:
         run: The run's folder. By default the latest.
-        ckpt_path: best, last or a file, in place of what the run has last saved.
-        model: A base model or an export, in place of a run.
+        ckpt_path: Use this checkpoint (best, last or a file), and not the run's final weights.
+        model: Use a base model or an exported model, instead of a run.
         adapter: A PEFT adapter. By default it is applied to the base model that it names.
             Repeat it as NAME=PATH to serve several adapters, and their base.
         host: The address to listen on. The default accepts only this machine.
         port: The port to listen on. 0 picks a free one.
         api_key: The key that clients must send. By default LIT_SFT_API_KEY, if that is set.
-        name: What clients call the model. By default its folder's name, or its hub name.
+        name: The model's name in requests. By default its folder's name, or its hub name.
             With NAME=PATH, this names the base.
         precision: 32-true, bf16-mixed or 16-mixed.
         max_batch_size: The most requests to generate together. The default depends on the device.
         max_queue: How many more requests may wait. Further requests get a 503.
         max_body_bytes: The size limit of a request's body.
-        allow_hosts: Other names by which clients reach a server on loopback, as through a proxy.
+        allow_hosts: More host names to accept in requests, such as that of a reverse proxy.
         allow_origins: The web pages that may use the server, such as http://localhost:3000.
-        kernels: plain starts sooner, without compiling the decoding step. By default the run's.
+        kernels: Set to plain to start sooner, without compiling. By default the run's.
     """
     require(
         find_spec("fastapi") and find_spec("uvicorn"),
@@ -81,7 +84,8 @@ def serve(
                 f"Anyone who can reach {address} can use this model, as there is no API key. Pass "
                 f"--api_key, or set {_KEY_VARIABLE}."
             )
-        # Other machines know a server by names that it cannot guess.
+        # Other machines may know this one by any name, so by default only a server on loopback
+        # checks the host that a request names.
         access = Access(
             api_key, [host, *hosts] if hosts or is_loopback(address) else [ANY], origins
         )
@@ -92,7 +96,7 @@ def serve(
         loaded.compile()
         api = Api(loaded, access, max_queue, max_body_bytes)
         _on_first_signal(api.stop)
-        listener.listen()
+        _listen(listener)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         context = min(prompter.context for prompter in api.prompters.values())
         log.info(
@@ -138,7 +142,9 @@ def _source(
     paths: dict[str, str] = {}
     for each in adapters:
         own_name, _, path = each.partition("=")
-        require(own_name and path, f"--adapter {each} lacks a part. Give it as NAME=PATH.")
+        require(
+            own_name and path, f"--adapter {each} lacks a name or a path. Give it as NAME=PATH."
+        )
         require(own_name not in paths, f"Two adapters are named {own_name}. Rename one.")
         paths[own_name] = path
     source = ModelSource.with_adapters(model, paths)
@@ -153,15 +159,27 @@ def _source(
 def _bind(host: str, port: int) -> socket.socket:
     """Bind but do not listen yet, so that clients are refused, not kept waiting, while loading."""
     require(0 <= port < 1 << 16, f"--port is {port}. Give one from 0 to 65535.")
-    try:
+    with _explaining_failure(host, port):
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+    return listener
+
+
+def _listen(listener: socket.socket) -> None:
+    """Two servers that are still loading can bind the same port, but only one can listen on it."""
+    with _explaining_failure(*listener.getsockname()[:2]):
+        listener.listen()
+
+
+@contextmanager
+def _explaining_failure(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port or "
             "--host."
         ) from error
-    return listener

@@ -13,7 +13,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_sft import Assistant, Generation
+from lit_sft import Assistant, Generation, UserError
+from lit_sft.cli.serve import _bind, _listen
 from lit_sft.inference.loaded import LoadedModel
 from lit_sft.inference.model_source import ModelSource
 from lit_sft.inference.request import Request
@@ -248,6 +249,13 @@ def test_errors_at_the_start(cli, logged):
     assert "no API key" not in logged.text
     cli.refuses("serve", "--port=0", "--host=0.0.0.0")  # it ends before it would listen
     assert "no API key" in logged.text
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_explained():
+    with _bind("127.0.0.1", 0) as first, _bind(*first.getsockname()) as second:
+        _listen(first)
+        with pytest.raises(UserError, match="another --port"):
+            _listen(second)
 
 
 def test_a_sampled_text_depends_on_neither_batches_nor_ranks(learned, client):
