@@ -10,8 +10,9 @@ from lit_sft.metrics.scoring import Pair
 from lit_sft.metrics.text import CorpusBleu
 
 RESAMPLES = 10_000
-_COUNTS_AT_ONCE = 2_000_000  # limits the memory
-_MOST_CLASSES, _MOST_CELLS = 1000, 10_000_000  # so do these, for a table of records by classes
+_COUNTS_AT_ONCE = 2_000_000  # limits the memory of a resample's matrix
+# Limits on macro-F1's table, which has a row for each record and a column for each class
+_MOST_CLASSES, _MOST_CELLS = 1000, 10_000_000
 _ORDERS = range(1, 5)  # of BLEU's n-grams
 
 
@@ -26,7 +27,7 @@ class Statistic:
         return float(self.of_sums(self.terms.sum(axis=0, keepdims=True))[0])
 
     def among(self, is_member: Sequence[bool]) -> "Statistic":
-        """The same statistic over a longer list of records, of which the others count nothing."""
+        """The same statistic over a longer list of records, in which non-members add nothing."""
         terms = np.zeros((len(is_member), self.terms.shape[1]))
         terms[np.array(is_member)] = self.terms
         return Statistic(terms, self.of_sums)

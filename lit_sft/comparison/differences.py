@@ -81,8 +81,9 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
             f"{first.name} and {other.name} have different rewards, which are not compared."
         )
         names = [name for name in names if not is_reward(name)]
+    # Raw text has no lines among the predictions, so only its digest shows whether it is the same.
     has_raw_text = "perplexity" in first.scores and "perplexity" in other.scores
-    if has_raw_text and first.tokens_digest != other.tokens_digest:  # raw text has no lines
+    if has_raw_text and first.tokens_digest != other.tokens_digest:
         log.warning(
             f"{first.name} and {other.name} were scored on different tokens, so their perplexities "
             "are not compared. Test both with the same data and tokenizer."
@@ -94,7 +95,7 @@ def _comparable_scores(first: Result, other: Result) -> list[str]:
 
 
 def _records_of(score: str, result: Result) -> set[RecordKey] | None:
-    """Two results may give one name to different sources."""
+    """The records of a named source's score. Two results may use one name for different data."""
     if source := result.source_of(score):
         return {key for key, answer in result.answers.items() if answer.source_name == source}
     return None
@@ -142,13 +143,10 @@ def _statistic(
     values = [answer.scores.get(name, 0) for answer in answers]
     statistic: bootstrap.Statistic | None
     if name == MACRO_F1:
-        pairs, has_class = (
-            [a.pair for a in answers if a.pair[1]],
-            [bool(a.pair[1]) for a in answers],
-        )
+        pairs = [answer.pair for answer in answers if answer.pair[1]]
         if not pairs or (statistic := bootstrap.macro_f1(pairs)) is None:
             return None
-        statistic = statistic.among(has_class)
+        statistic = statistic.among([bool(answer.pair[1]) for answer in answers])
     elif name == "sacrebleu":
         statistic = bootstrap.corpus_bleu([a.pair if a.pair[1] else ("", "") for a in answers])
     elif name == "loss" and not is_preference:

@@ -49,7 +49,7 @@ function holds(record, pattern) {
   return [record.reference, ...answers, ...record.parts.map(([, text]) => text)].some((text) => pattern.test(text));
 }
 
-// An element with this text, in which all that the search finds is highlighted.
+// An element with this text, in which the search's matches are highlighted.
 function textOf(tag, text) {
   const pattern = searched();
   const made = element(tag, "text");
@@ -124,7 +124,7 @@ function setOpen(tableRow, isOpen) {
   toggle.ariaExpanded = isOpen;
 }
 
-// Only a row with a text that is too long for it can be opened. A search opens it to show its find.
+// Only a row with a text that is too long for it can be opened. A search opens it to show a hidden match.
 function markLongTexts() {
   const rows = [...control("predictions").tBodies[0].rows].filter((each) => !each.classList.contains("open"));
   const texts = rows.map((each) => [...each.querySelectorAll("td > .text")]);
@@ -146,7 +146,7 @@ function turnTo(first) {
   control("next").disabled = start + PAGE_SIZE >= shown.length;
 }
 
-// For what the user does: show the list from its top, and keep the choices for the Back button.
+// After a user's action: show the list from its top, and keep the choices for the Back button.
 function show(first) {
   const isScrolledPast = control("list").getBoundingClientRect().top < 0;
   turnTo(first);

@@ -6,36 +6,29 @@ text.
 
 import base64
 import hashlib
-import io
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jinja2
-import numpy as np
 from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_sft.comparison import table
-from lit_sft.comparison.confusion import Matrix
+from lit_sft.comparison.curves import plot, read_losses
 from lit_sft.comparison.differences import higher_is_better
 from lit_sft.comparison.records import parts_of, shown
-from lit_sft.comparison.result import Answer
+from lit_sft.comparison.result import Answer, Result
 from lit_sft.comparison.table import Column
 from lit_sft.console import printable
-from lit_sft.errors import UserError
+from lit_sft.metrics.classification import MACRO_F1, Confusion
 from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.names import LOSSES
 from lit_sft.metrics.text import main_rouge
-from lit_sft.storage import checkpoint
 from lit_sft.storage.results import reference_of
-from lit_sft.storage.run.best import BASELINE_KEY, LOSSES_KEY, SCORES_KEY
-from lit_sft.storage.run.folder import Run
 
-Curve = dict[int, float]  # the loss by step
-_MOST_POINTS = 200
+_MOST_CLASSES = 20  # in a confusion matrix
 
 
 def render(columns: Sequence[Column], warnings: Sequence[str]) -> bytes:
@@ -49,7 +42,7 @@ def render(columns: Sequence[Column], warnings: Sequence[str]) -> bytes:
         colours=colours,
         warnings=warnings,
         table=table,
-        matrices=list(filter(None, (Matrix.of(column.result) for column in columns))),
+        matrices=list(filter(None, (ConfusionMatrix.of(column.result) for column in columns))),
         curves=_curves(columns, colours),
         predictions=_predictions(columns, colours),
         style=_asset("page.css"),
@@ -108,49 +101,27 @@ def _answer(answer: Answer | None, names: list[str]) -> dict[str, Any] | None:
     }
 
 
-class Losses(NamedTuple):
-    training: Curve
-    validation: Curve
+@dataclass(frozen=True)
+class ConfusionMatrix:
+    name: str  # of the result
+    classes: list[str]  # the largest first
+    left_out: int  # the number of smaller classes, which have no row
+    other_columns: list[str]  # these follow the columns of `classes`
+    rows: list[list[int]]  # for each true class, how often each answer was given
 
-
-def read_losses(run: Run) -> Losses:
-    """From the last checkpoint, which has every step's loss, or else from the TensorBoard log."""
-    with suppress(UserError, KeyError):
-        states = checkpoint.read(run.last_checkpoint)["callbacks"]
-        validated = states[SCORES_KEY]["scores"].items()
-        training = dict(enumerate(states[LOSSES_KEY]["losses"], start=1))
-        before = states.get(BASELINE_KEY, {}).get("loss")
-        validation = {
-            step: scores["val/loss"] for step, scores in validated if "val/loss" in scores
-        }
-        return Losses(training, validation if before is None else {0: before} | validation)
-    events = EventAccumulator(str(run.events_dir), {"scalars": 0}).Reload()
-
-    def curve(tag: str) -> Curve:
-        logged = events.Scalars(tag) if tag in events.Tags()["scalars"] else []
-        return {event.step: event.value for event in logged}
-
-    return Losses(curve("train/loss"), curve("val/loss"))
-
-
-def plot(runs: Sequence[tuple[Losses, str]]) -> bytes:
-    """An SVG with each run in its colour. The legend is in the page, where its text is escaped."""
-    figure = Figure(figsize=(11, 2.8), layout="constrained")
-    training, validation = figure.subplots(1, 2, sharex=True, sharey=True)
-    for losses, colour in runs:
-        training.plot(*_thinned(losses.training), color=colour)
-        validation.plot(*_thinned(losses.validation), "o-", color=colour, markersize=4)
-    training.set(title="training", xlabel="optimizer step", ylabel="loss")
-    validation.set(title="validation", xlabel="optimizer step")
-    training.locator_params("x", integer=True)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return buffer.getvalue()
-
-
-def _thinned(curve: Curve) -> np.ndarray:
-    """Steps and losses. A long run's neighbouring points are averaged, or noise hides the trend."""
-    points = np.array(sorted(curve.items())).reshape(-1, 2)
-    if len(points) > _MOST_POINTS:
-        points = np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])
-    return points.T
+    @classmethod
+    def of(cls, result: Result) -> Self | None:
+        """None unless the result was scored as a classification."""
+        pairs = [answer.pair for answer in result.answers.values() if answer.pair[1]]
+        if MACRO_F1 not in result.scores or not pairs:
+            return None
+        confusion = Confusion(pairs)
+        classes, smaller = confusion.classes[:_MOST_CLASSES], confusion.classes[_MOST_CLASSES:]
+        others = ["another class", "not a class"] if smaller else ["not a class"]
+        columns = dict.fromkeys(smaller, len(classes)) | {n: i for i, n in enumerate(classes)}
+        width = len(classes) + len(others)
+        counts: Counter[tuple[str, int]] = Counter()
+        for (reference, answer), count in confusion.counts.items():
+            counts[reference, columns.get(answer, width - 1)] += count
+        rows = [[counts[name, column] for column in range(width)] for name in classes]
+        return cls(result.name, classes, len(smaller), others, rows)

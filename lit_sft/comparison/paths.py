@@ -89,10 +89,9 @@ def _locate(predictions: Path) -> ResultLocation:
 
 
 def _is_run(folder: Path) -> bool:
-    """A config.yaml is not enough, because a project's own folder may have one too."""
+    """A copy of a run that has only its config and its predictions counts too."""
     run = Run(folder)
-    has_begun = run.holds_results() or run.results_file.exists() or (folder / ".locks").exists()
-    return run.config_file.exists() and (has_begun or bool(_stages_of(run)))
+    return run.is_run or (run.config_file.exists() and bool(_stages_of(run)))
 
 
 def _stages_of(run: Run) -> list[str]:

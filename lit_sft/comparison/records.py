@@ -19,7 +19,7 @@ def shown(text: str) -> str:
 
 
 def parts_of(fields: Line) -> list[Part]:
-    """Without the reference, which has its own column. An input may equal it, and then stays."""
+    """The record's parts, except for the reference answer, which has its own column."""
     reference, parts = reference_of(fields), []
     answer_field = _answer_field(fields, reference)
     for name, value in fields.items():
@@ -33,7 +33,7 @@ def parts_of(fields: Line) -> list[Part]:
 
 
 def _answer_field(fields: Line, reference: str) -> str | None:
-    """Of the fields that hold the reference, the last that is not named as a question."""
+    """The last field that holds the reference. An input may equal it too, and is not chosen."""
     known: dict[str, str] = {}
     with suppress(BadRecord):
         known = Columns({}, False).match(tuple(name for name in fields if name != "label"))

@@ -15,7 +15,9 @@ Settings = dict[str, Any]
 
 # A `test` can override these settings, so they are taken from its results and not from the config.
 _FROM_RESULTS = ("model.generation.", "model.metrics", "data.test", "data.predict")
-_DIGEST = 8  # characters
+# Results of release 0.2 lack these settings, which then count as None.
+_ADDED_IN_0_3 = ("model.generation.json_schema", "model.generation.choices")
+_DIGEST = 8  # the characters that are shown of a digest
 
 
 def differing(results: Sequence[Result]) -> list[Settings]:
@@ -40,10 +42,8 @@ def _of_training(result: Result) -> Settings:
 def _of_evaluation(result: Result) -> Settings:
     stored = result.stored
     settings = flatten({"model": {"generation": stored.get("generation", {})}})
-    if settings:  # results of release 0.2 lack these two keys
-        settings = {
-            f"model.generation.{key}": None for key in ("json_schema", "choices")
-        } | settings
+    if settings:
+        settings = dict.fromkeys(_ADDED_IN_0_3) | settings
     settings |= _of_metrics(stored.get("metrics"))
     if "objective" in stored:
         settings["model.objective"] = stored["objective"]
@@ -54,8 +54,8 @@ def _of_evaluation(result: Result) -> Settings:
     if not result.provenance:
         return settings
     if stored["generation"]["do_sample"]:
-        subject = ResultsFolder(result.location.path).read(SPEC) or {}
-        settings["seed of sampling"] = subject.get("seed")
+        spec = ResultsFolder(result.location.path).read(SPEC) or {}
+        settings["seed of sampling"] = spec.get("seed")
     base, adapter, data = (result.provenance[part] for part in ("base", "adapter", "data"))
     settings |= {
         "model.name_or_path": base["source"],

@@ -5,7 +5,7 @@ from contextlib import chdir
 
 import pytest
 
-from lit_sft.comparison.page import read_losses
+from lit_sft.comparison.curves import read_losses
 from lit_sft.storage.run.folder import Run
 from tests import tiny
 from tests.launching import Launcher
@@ -79,6 +79,10 @@ def test_the_curves_come_from_the_log_once_the_checkpoints_are_gone(runs, tmp_pa
     logged = read_losses(Run(copy))
     assert logged.training[6] == pytest.approx(unbroken.training[6])
     assert logged.validation == pytest.approx(unbroken.validation)
+
+
+def test_a_run_with_no_checkpoint_and_no_log_has_no_curves(tmp_path):
+    assert read_losses(Run(tmp_path)) == ({}, {})
 
 
 def test_the_results_of_release_0_1(compare, tmp_path):
