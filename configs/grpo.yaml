@@ -1,4 +1,4 @@
-# GRPO: the model learns from the better of its own answers. Add --model.objective.reward.
+# GRPO: the model samples answers, and learns from their rewards. Add --model.objective.reward.
 model:
   objective:
     class_path: lit_sft.objectives.GRPO

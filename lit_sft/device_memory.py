@@ -12,6 +12,7 @@ import torch
 from lit_sft.errors import UserError
 
 USABLE = 0.9  # the usable share of a device's memory; the driver and fragmentation take the rest
+_M_MMAP_THRESHOLD = -3  # the option of glibc's mallopt, from malloc.h
 
 
 class NeedsSmallerBudget(UserError):
@@ -54,9 +55,6 @@ def free_memory(device: torch.device, processes: int) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return min(total_memory(device, processes), psutil.virtual_memory().available // processes)
-
-
-_M_MMAP_THRESHOLD = -3
 
 
 def free_temporary_weights(device: torch.device) -> None:

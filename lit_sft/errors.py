@@ -83,7 +83,7 @@ def first_of(problems: Sequence[str]) -> str:
 
 
 def list_some(names: Sequence[str], limit: int) -> str:
-    """Such as "a, b and 7 more"."""
+    """Join the first `limit` names and count the others, as in "a, b and 7 more"."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 

@@ -12,7 +12,16 @@ from uuid import uuid4
 
 from lit_sft.errors import UserError, require
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _DISK_FULL
+
+
+def is_disk_error(error: BaseException) -> bool:
+    """Whether the error is about a local file. A failed connection is an OSError too."""
+    return isinstance(error, OSError) and (bool(error.filename) or is_disk_full(error))
 
 
 class CannotWrite(UserError):
@@ -20,7 +29,7 @@ class CannotWrite(UserError):
         super().__init__(path, error)  # passing both makes it picklable, for other processes
         self.path = path
         self.reason = error.strerror or str(error)
-        self.disk_is_full = error.errno in DISK_FULL
+        self.disk_is_full = is_disk_full(error)
 
     def __str__(self) -> str:
         if self.disk_is_full:
@@ -79,7 +88,7 @@ def link(source: Path, path: Path) -> None:
 @contextmanager
 def each_atomic(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder for a library's files, then move each to `folder` atomically."""
-    scratch = folder / ".files.tmp"  # on the same disk, so a message names the one that is full
+    scratch = folder / ".files.tmp"  # on the same disk, so that an error names the right disk
     shutil.rmtree(scratch, ignore_errors=True)  # a killed job may have left it
     try:
         scratch.mkdir(parents=True)
@@ -87,8 +96,8 @@ def each_atomic(folder: Path) -> Iterator[Path]:
         for path in scratch.iterdir():
             link(path, folder / path.name)
     except OSError as error:
-        if scratch.is_dir() and error.errno not in DISK_FULL:
-            raise  # it comes from reading another file
+        if scratch.is_dir() and not is_disk_full(error):
+            raise  # the error comes from reading another file
         raise CannotWrite(folder, error) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -97,4 +106,5 @@ def each_atomic(folder: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any, among_writers: bool = False) -> None:
     text = json.dumps(value, indent=2, ensure_ascii=False)
     with atomic(path, among_writers) as scratch:
-        scratch.write_bytes(f"{text}\n".encode(errors="backslashreplace"))  # as a path may need
+        # A path in `value` may hold bytes that are not UTF-8.
+        scratch.write_bytes(f"{text}\n".encode(errors="backslashreplace"))

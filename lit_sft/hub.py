@@ -13,14 +13,15 @@ from huggingface_hub.file_download import repo_folder_name
 
 from lit_sft.console import log
 from lit_sft.errors import UserError, first_line
-from lit_sft.files import DISK_FULL
+from lit_sft.files import is_disk_error
 
 Kind = Literal["model", "dataset"]
 
 # Seconds to wait for an answer. The hub's own client would wait forever.
 _TIMEOUT_IF_CACHED = 5
 _TIMEOUT = 30
-_PROBE_LASTS = 300  # seconds, so that a job's start waits for a silent server only once
+# Seconds for which a probe's result is reused, so that a job waits for a silent server only once.
+_PROBE_LIFETIME = 300
 # A repository counts as cached if the cache has one of these files.
 _MAIN_FILES = {"model": ("*.safetensors", "*.bin"), "dataset": ("*",)}
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -32,7 +33,7 @@ class Server:
     lists_files: bool = True  # some mirrors serve a repository's files, but cannot list them
 
 
-# What each repository's probe has found, and until when that is taken to hold
+# The result of each repository's probe, and the time at which that result expires.
 _probed: dict[tuple[str, Kind, str | None], tuple[Server, float]] = {}
 
 
@@ -51,7 +52,7 @@ def connection(repository: str, kind: Kind, revision: str | None = None) -> Iter
     a UserError that suggests a fix."""
     key = repository, kind, revision
     if key not in _probed or time.monotonic() > _probed[key][1]:
-        _probed[key] = _probe(*key), time.monotonic() + _PROBE_LASTS
+        _probed[key] = _probe(*key), time.monotonic() + _PROBE_LIFETIME
     server = _probed[key][0]
     try:
         with offline() if server.why_unreachable else nullcontext():
@@ -94,7 +95,7 @@ def _probe(repository: str, kind: Kind, revision: str | None) -> Server:
 
 def _advice(error: Exception, kind: Kind, revision: str | None) -> str:
     causes = (error, error.__cause__)
-    if isinstance(error, OSError) and (error.filename or error.errno in DISK_FULL):
+    if is_disk_error(error):
         return "Set the variable HF_HOME to a folder that you may write to, with free space."
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"It is gated. Accept its terms on its page, then {_LOG_IN}."

@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
-NamedTensors = Iterable[tuple[str, Tensor]]  # one after another
+NamedTensors = Iterable[tuple[str, Tensor]]  # each is produced only when it is needed
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -45,7 +45,7 @@ class LazyTensors(Mapping[str, Tensor]):
         return len(self.layout)
 
     def checked(self, check: Callable[[str, Tensor], None]) -> Self:
-        """The same tensors, each of which is passed to `check` when it is read."""
+        """Return the same tensors, each of which is passed to `check` when it is read."""
 
         def read(name: str) -> Tensor:
             check(name, tensor := self._read(name))
@@ -65,18 +65,18 @@ class ShardedTensors(LazyTensors):
         raise RuntimeError(f"{name} is sharded, so all processes must gather it together.")
 
     def gather(self, name: str) -> Tensor:
-        """It is a collective."""
+        """Return the unsharded tensor. This is a collective, so all processes must call it."""
         return self._read(name)
 
 
 def gather_all(tensors: Tensors) -> dict[str, Tensor]:
-    """All tensors, in this process's memory. It is a collective if they are sharded."""
+    """Read all tensors into this process's memory. This is a collective if they are sharded."""
     read = tensors.gather if isinstance(tensors, ShardedTensors) else tensors.__getitem__
     return {name: read(name) for name in tensors}
 
 
 def in_fp32(shapes: Mapping[str, Collection[int]]) -> dict[str, Tensor]:
-    """The layout of fp32 tensors of these shapes."""
+    """Return fp32 tensors of these shapes on the meta device, for use as a `layout`."""
     return {
         name: torch.empty(tuple(shape), dtype=torch.float32, device="meta")
         for name, shape in shapes.items()
@@ -84,7 +84,7 @@ def in_fp32(shapes: Mapping[str, Collection[int]]) -> dict[str, Tensor]:
 
 
 def layout_of(tensors: Tensors) -> Tensors:
-    """Gives the tensors' shapes and dtypes, and reads no lazy tensor."""
+    """Return tensors with the same shapes and dtypes, without reading any lazy tensor."""
     return tensors.layout if isinstance(tensors, LazyTensors) else tensors
 
 
@@ -101,5 +101,5 @@ def checksum(tensor: Tensor) -> str:
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
-    """Makes no copy if the tensor is contiguous and on the host."""
+    """Return the tensor's bytes, without a copy if it is contiguous and in host memory."""
     return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data

@@ -15,8 +15,8 @@ from lit_sft.errors import UserError, first_line, require
 from lit_sft.hub import Kind
 
 PREFIX = "modelscope://"
-# The client's cache does not say which files it lacks. Without that list, a data set that was only
-# partly downloaded would pass for an entire one while the server is down.
+# The client's cache does not say which files it lacks, so we save the repository's list of files.
+# Otherwise a partly downloaded data set would look complete while the server is down.
 _LISTING = ".lit_sft-files.json"
 
 
@@ -24,7 +24,7 @@ class Repository:
     """Constructing it fetches the list of files. If the server is down, the cache is used."""
 
     def __init__(self, name: str, kind: Kind, revision: str | None) -> None:
-        os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "ERROR")  # it reports each request
+        os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "ERROR")  # or the client logs each request
         try:
             from modelscope_hub import HubApi
             from modelscope_hub.errors import NetworkError, ServerError
@@ -94,7 +94,7 @@ class Repository:
                 "Check the name and the revision. If it is private, set MODELSCOPE_API_TOKEN. Or "
                 "give the path of a local copy."
             )
-            if isinstance(error, OSError) and (error.filename or error.errno in files.DISK_FULL):
+            if files.is_disk_error(error):
                 advice = "Set MODELSCOPE_CACHE to a folder that you may write to, with free space."
             raise UserError(
                 f"Could not fetch {self._name} from ModelScope: {first_line(error)}\n{advice}"

@@ -1,4 +1,4 @@
-"""Reading settings: YAML and JSON files, values on the command line, and class names.
+"""Reading settings: YAML and JSON files, and the names of a user's classes and functions.
 
 Every error names the file. A repeated key is an error.
 """
@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from jsonargparse import get_loader, set_loader
 from yaml.composer import ComposerError
 
 from lit_sft.errors import UserError, first_line, require
 
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 _Entry = tuple[yaml.ScalarNode, Any]  # a key, and the node of its value
+T = TypeVar("T")
 
 
 class RepeatedKey(yaml.YAMLError):
@@ -33,11 +33,11 @@ class _Loader(yaml.SafeLoader):
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Python's stack would overflow at a few hundred levels."""
+        """Limit the nesting, because Python's stack would overflow at a few hundred levels."""
         self._depth += 1
         try:
-            if self._depth > _MAX_DEPTH:
-                problem = f"it is nested more than {_MAX_DEPTH} levels deep"
+            if self._depth > MAX_DEPTH:
+                problem = f"it is nested more than {MAX_DEPTH} levels deep"
                 raise ComposerError(problem=problem, problem_mark=self.peek_event().start_mark)
             return super().compose_node(parent, index)
         finally:
@@ -109,30 +109,8 @@ def read_json(path: Path, fix: str = "Download or copy it again") -> dict[str, A
     return content
 
 
-PARSER_MODE = "lit_sft"
-_NULL_SPELLINGS = ("null", "Null", "NULL", "~")
-
-
-def _load_option(text: str) -> Any:
-    """Read an option's value as YAML, but keep text that YAML would take for a comment."""
-    if text.count("[") + text.count("{") > _MAX_DEPTH:
-        load_yaml(text)  # refuses deep nesting, on which the next loader would overflow the stack
-    value = get_loader("yaml")(text)
-    if value is None and text.strip() not in _NULL_SPELLINGS:  # such as "### Task", "---" or "&c"
-        return text
-    if isinstance(value, dict | list):
-        load_yaml(text)  # refuses a repeated key
-    return value
-
-
-set_loader(PARSER_MODE, _load_option, (yaml.YAMLError,))
-
-
-T = TypeVar("T")
-
-
 def search_working_folder() -> None:
-    """Let imports find a user's modules there, as `python -m lit_sft` does."""
+    """Let imports find a user's modules in the working folder, as `python -m lit_sft` does."""
     if "" not in sys.path:
         sys.path.append("")
 
@@ -159,7 +137,7 @@ def import_class(class_path: str, base: type[T], what: str, fix: str) -> type[T]
 
 
 def plain(value: Any) -> Any:
-    """The value as YAML and JSON can hold it. Raises TypeError for any other object."""
+    """Convert a value to the types that YAML and JSON can hold, or raise TypeError."""
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, Integral):

@@ -10,8 +10,11 @@ from torch import Tensor
 
 @dataclass
 class Spans:
-    """A span is a run of queries from one sequence. Its keys are that sequence up to the run's
-    end. So the queries match the last keys, and the causal mask is aligned at the bottom right."""
+    """A span is a range of consecutive queries from one sequence.
+
+    Its keys are that sequence's tokens up to the end of the span. So the queries line up with the
+    last keys, and the causal mask is aligned at the bottom right.
+    """
 
     query_lengths: list[int]
     key_lengths: list[int]

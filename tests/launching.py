@@ -37,9 +37,11 @@ from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 from lightning.pytorch.strategies.launchers import subprocess_script
 from safetensors.torch import load_file
 
-from lit_sft.__main__ import dispatch, explain, main
+from lit_sft.__main__ import dispatch, main
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
-from lit_sft.console import set_up_logging, warn_once
+from lit_sft.cli.error_messages import explain
+from lit_sft.cli.logging_setup import set_up_logging
+from lit_sft.console import warn_once
 from lit_sft.models.pretrained.source import small_files
 from tests import memo
 

@@ -7,7 +7,7 @@ import logging
 import os
 from contextlib import redirect_stdout, suppress
 
-from lit_sft.console import set_up_logging
+from lit_sft.cli.logging_setup import set_up_logging
 
 gc.disable()  # as the program does while it imports
 # What is launched from here never runs on a GPU, because a fork cannot use its parent's CUDA.

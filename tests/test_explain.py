@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed
 
-from lit_sft.__main__ import explain
+from lit_sft.cli.error_messages import explain
 from lit_sft.errors import is_out_of_memory, raise_if_out_of_memory
 
 GLOO = RuntimeError(

@@ -34,6 +34,8 @@ _CLASS_FLAGS = {
 
 
 class Arguments:
+    """The rewritten arguments are in `words`."""
+
     def __init__(self, given: list[str]) -> None:
         self.words: list[str] = []
         self.classes: dict[str, str] = {}  # the last value of each class key
@@ -82,15 +84,17 @@ class Arguments:
 
 
 def _check_strategies_combine(configs: list[str]) -> None:
-    """The later of two strategies replaces the earlier, unless both are axes of one mesh. Someone
-    who names a split beside ZeRO wants both, and would silently get one."""
+    """Refuse cp, tp or pp together with ZeRO or the parameter server.
+
+    The user wants both, but the later config would silently replace the earlier one.
+    """
     splits = [name for name in configs if name in ("cp", "tp", "pp")]
     others = [name for name in configs if name.startswith(("zero", "parameter_server"))]
     if splits and others:
         given = " ".join(f"--config {name}" for name in splits)
-        fix = f"Use {given} alone, whose spare devices are data-parallel"
+        fix = f"Use {given} alone, which uses any further devices for data parallelism"
         if others[-1].startswith("zero"):
-            fix = f"To shard beside that split, use --config fsdp {given}"
+            fix = f"To shard the weights too, use --config fsdp {given}"
         raise UserError(f"--config {others[-1]} does not combine with {given}. {fix}.")
 
 
@@ -106,7 +110,7 @@ def _options(given: list[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def _config_path(value: str) -> str:
-    if "{" in value or Path(value).is_file():
+    if "{" in value or _is_file(value):
         return value
     bundled = {path.stem: path for path in CONFIGS.glob("*.yaml")}
     name = value.removeprefix("configs/").removesuffix(".yaml")

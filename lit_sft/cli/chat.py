@@ -1,3 +1,5 @@
+"""`lit_sft chat`: a conversation with a model, in the terminal."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,15 +22,15 @@ def chat(
     json_schema: dict | str | None = None,
     choices: list | None = None,
 ) -> None:
-    """Talk to a model. Each line is a turn; /clear forgets the earlier ones, /exit ends.
+    """Talk to a model. Each line is a turn. /clear forgets the earlier turns, and /exit ends.
 
     Args:
         run: The run's folder. By default the latest.
-        ckpt_path: best, last or a file, in place of what the run has last saved.
-        system: The system text.
-        max_new_tokens: The limit on an answer's length. By default the run's.
+        ckpt_path: Use this checkpoint (best, last or a file), and not the run's final weights.
+        system: The system prompt.
+        max_new_tokens: The most tokens in an answer. By default the run's.
         precision: 32-true, bf16-mixed or 16-mixed.
-        model: A base model or an export, in place of a run.
+        model: Use a base model or an exported model, instead of a run.
         adapter: A PEFT adapter. By default it is applied to the base model that it names.
         json_schema: Each answer is JSON that fits this schema or file. By default the run's.
         choices: Each answer is one of these, as in [good, bad]. By default the run's.

@@ -1,4 +1,4 @@
-"""`lit_sft check`: what `fit` would make of the data. No weights are loaded."""
+"""`lit_sft check`: a report on the data as `fit` would read it. No weights are loaded."""
 
 import json
 import math
@@ -25,15 +25,15 @@ from lit_sft.training.job_data import JobData
 
 _BINS = 10
 _SEQUENCES_SHOWN = 3
-_BAR = 40  # characters in the longest bar
-_ENDS = 60  # tokens shown of each end of a long sequence
+_BAR_WIDTH = 40  # characters in the longest bar
+_FIRST_TOKENS, _LAST_TOKENS = 60, 180  # only these are shown of a long sequence
 
 
 def check(cli: CLI) -> None:
     datamodule, weights = cli.datamodule, cli.model.tuned_weights
     job, chosen = cli.describe_fit()
     data = job.data
-    build_model(job.spec, weights, preview=not weights)  # which checks the model's settings
+    build_model(job.spec, weights, preview=not weights)  # this checks the model's settings
     preflight.check_objective(job)
     read = dict(data.splits)
     kind, new_tokens = job.objective.learns_from, data.settings.new_tokens
@@ -42,7 +42,7 @@ def check(cli: CLI) -> None:
         read |= datamodule.read_splits("test", new_tokens, data.thinks, kind=kind).splits
     if datamodule.sources["predict"]:
         read |= datamodule.read_splits("predict", new_tokens, data.thinks, kind=kind).splits
-    # The report is of entire files, so the records that are held out count under `train`.
+    # The report describes entire files, so the held-out records count under `train`.
     splits = {name: samples.with_held_out() for name, samples in read.items()}
     held_out = len(splits["train"]) - len(read["train"])
     if held_out:
@@ -52,7 +52,7 @@ def check(cli: CLI) -> None:
     if compares:
         for name in splits.keys() - {"predict"}:
             report[name] |= _count_answers(splits[name], has_prompt=name != "train")
-    trained_on = overlap.hashes_of(data.splits["train"])  # without what is held out
+    trained_on = overlap.hashes_of(data.splits["train"])  # without the held-out records
     for name in splits.keys() - {"train"}:
         report[name]["also_in_train"] = int(overlap.find(splits[name], trained_on).sum())
     sources = _sources(data)
@@ -83,7 +83,7 @@ def _count_answers(samples: Samples, has_prompt: bool) -> dict[str, int]:
 
 def _show_first_record(train: Samples, chat_format: ChatFormat, kind: RecordKind) -> None:
     compares, sequences = kind in PREFERENCE_KINDS, train.sequences(0)
-    note = f"What is ⟦in brackets⟧ is {'compared' if compares else 'learned'}."
+    note = f"The tokens ⟦in brackets⟧ are {'compared' if compares else 'learned'}."
     if kind == "prompts":
         note, sequences = "The model writes its answers.", [Sample.of_prompt(sequences[-1].prompt)]
     out.print(f"\nThe first training record. {note}")
@@ -96,7 +96,7 @@ def _show_first_record(train: Samples, chat_format: ChatFormat, kind: RecordKind
 
 
 def _sources(data: JobData) -> list[dict[str, Any]]:
-    """Each source's records to train on, and its part in an epoch."""
+    """For each source, its number of training records and its share of an epoch."""
     train, sources = data.splits["train"], data.settings.sources.named("train")
     records = np.bincount(train.column("source"), minlength=len(sources)).tolist()
     counts = [share.count for share in data.shares] if data.shares else records
@@ -116,7 +116,7 @@ def _show_sources(sources: list[dict[str, Any]]) -> None:
 
 def _dump(splits: dict[str, Samples], path: Path, compares: bool) -> None:
     inputs = {Path(file).resolve() for samples in splits.values() for file in samples.files}
-    require(path.resolve() not in inputs, f"--dump would overwrite the data, {path}. Name another.")
+    require(path not in inputs, f"--dump would overwrite the data, {path}. Name another.")
     train = splits["train"]
     everything, trained = train.with_held_out(), set(train.rows.tolist())
     is_rejected = everything.column("is_rejected")
@@ -178,7 +178,7 @@ def _show_histogram(bins: list[dict[str, int]]) -> None:
     out.print("\nTraining records by length in tokens")
     most = max(entry["records"] for entry in bins)
     for entry in bins:
-        bar = "█" * math.ceil(_BAR * entry["records"] / most)
+        bar = "█" * math.ceil(_BAR_WIDTH * entry["records"] / most)
         out.print(f"{entry['from']:>6} to {entry['to']:<6}{entry['records']:>9,} {bar}")
 
 
@@ -193,8 +193,8 @@ def _tokens(sample: Sample, chat_format: ChatFormat) -> Text:
                 pieces.append((chat_format.tokenizer.decode([label]), True))
             pieces.append((printable(text).replace("\n", "\\n"), label == token))
             pending = []
-    if len(pieces) > 4 * _ENDS:
-        pieces[_ENDS : -3 * _ENDS] = [(f" … {len(pieces) - 4 * _ENDS:,} more … ", False)]
+    if (hidden := len(pieces) - _FIRST_TOKENS - _LAST_TOKENS) > 0:
+        pieces[_FIRST_TOKENS:-_LAST_TOKENS] = [(f" … {hidden:,} more … ", False)]
     shown, inside = Text(), False
     for text, learned in [*pieces, ("", False)]:
         if learned == inside:

@@ -13,70 +13,75 @@ _WIDTH = 100
 class Command:
     summary: str
     function: str  # MODULE:NAME in lit_sft.cli
-    options: dict[str, str]  # each as it is typed, and what it does
-    example: str  # its arguments
+    options: dict[str, str]  # each option as it is typed, and what it does
+    example: str  # the arguments of an example
     positional: str = ""
 
 
 _DATA = {
-    "--config NAME": "A YAML file, or a bundled one such as demo, qlora, zero2 or dpo. Repeatable.",
-    "--model.name_or_path MODEL": "A model's folder or hub name.",
-    "--data.train SOURCE": "A file, a folder or a hub data set, or a list of them.",
-    "--data.columns MAPPING": "The column of each field, as in '{input: text, output: title}'.",
+    "--config NAME": "A YAML file, or a bundled one such as demo, qlora or dpo. Repeatable.",
+    "--model.name_or_path MODEL": "A folder or a Hugging Face name. By default Baichuan2-13B-Chat.",
+    "--data.train SOURCE": "The training data: a file, a folder, a hub data set, or a list.",
+    "--data.columns MAPPING": "Which columns to read, as in '{input: text, output: title}'.",
     "--data.instruction TEXT": "An instruction to put before every record's text.",
 }
 _TRAINING = _DATA | {
-    "--data.val SOURCE": "What to score during training. By default a tenth of data.train.",
-    "--data.test SOURCE": "What `test` will score.",
-    "--model.learning_rate RATE": "By default from the model's width.",
-    "--model.lora.rank N": "The adapter's rank. `--config full` trains the entire model instead.",
-    "--model.metrics NAMES": "Beside ROUGE and BLEU: classification, exact-match, json-match.",
-    "--data.global_batch_size N": "Records in a step. By default from the number of records.",
-    "--trainer.max_epochs N": "By default enough for about 100 steps, from 2 to 4.",
+    "--data.val SOURCE": "The validation data. By default a tenth of the training data.",
+    "--data.test SOURCE": "The test data, which `lit_sft test` scores afterwards.",
+    "--model.learning_rate RATE": "By default chosen from the model's hidden size.",
+    "--model.lora.rank N": "By default 8. With `--config full`, all weights train instead.",
+    "--model.metrics NAMES": "Metrics to add to ROUGE and BLEU, such as classification, "
+    "exact-match or json-match.",
+    "--data.global_batch_size N": "Records in one optimizer step. By default chosen from the data.",
+    "--trainer.max_epochs N": "By default 2 to 4 epochs: more for less data.",
     "--trainer.devices N": "How many GPUs to use. By default all.",
-    "--trainer.logger NAME": "wandb, mlflow, swanlab or csv, beside TensorBoard.",
-    "--run DIR": "The run's folder. By default a new one in logs/.",
-    "--ckpt_path last": "Resume a run that has stopped.",
+    "--trainer.logger NAME": "Log to wandb, mlflow, swanlab or csv, as well as TensorBoard.",
+    "--run DIR": "The output folder. By default a new one in logs/.",
+    "--ckpt_path last": "Resume the latest run, or the one that --run names.",
     "--print_config": "Print all settings as YAML, and exit.",
 }
 _RUN = {
-    "--run DIR": "The run. By default the latest.",
-    "--ckpt_path best": "best, last or a file, in place of the run's final weights.",
+    "--run DIR": "The folder that fit wrote. By default the latest run.",
+    "--ckpt_path NAME": "A checkpoint: best, last or a file. By default the final weights.",
 }
 _GENERATING = {
-    "--base": "Use the untuned model, to see what tuning has gained.",
-    "--model.generation.max_new_tokens N": "The limit on an answer's length.",
-    "--model.generation.choices LIST": "Each answer is one of these, as in '[good, bad]'.",
+    "--base": "Use the untuned base model, as a baseline.",
+    "--model.generation.max_new_tokens N": "The most tokens in an answer.",
+    "--model.generation.choices LIST": "Allow only these answers, as in '[good, bad]'.",
     "--trainer.devices N": "How many GPUs to use.",
 }
 _METRICS = {"--model.metrics NAMES": _TRAINING["--model.metrics NAMES"]}
 _SERVED = _RUN | {
-    "--model MODEL": "A base model or an export, in place of a run.",
-    "--adapter DIR": "A PEFT adapter.",
+    "--model MODEL": "Use a base model or an exported model, instead of a run.",
+    "--adapter PATH": "Use a LoRA adapter in PEFT's format, instead of a run.",
 }
-_JSON = {"--json": "Print JSON in place of tables."}
+_JSON = {"--json": "Print JSON instead of tables."}
 _SMALL_JOB = "--model.name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --data.train tickets.jsonl"
 
 COMMANDS = {
-    "fit": Command("Train an adapter, or the entire model.", "fit:fit", _TRAINING, _SMALL_JOB),
+    "fit": Command("Fine-tune a model, with LoRA or in full.", "fit:fit", _TRAINING, _SMALL_JOB),
     "tune": Command(
         "Try five learning rates, and finish the run with the best.",
         "tune:tune",
-        _TRAINING | {"--model.learning_rate RATE": "The middle of the rates. By default fit's."},
+        _TRAINING
+        | {"--model.learning_rate RATE": "The middle of the five rates. By default as in fit."},
         _SMALL_JOB,
     ),
     "validate": Command(
-        "Generate and score on the validation data.",
+        "Generate answers for the validation data, and score them.",
         "evaluate:evaluate",
-        _RUN | {"--data.val SOURCE": "By default the run's."} | _METRICS | _GENERATING,
+        _RUN
+        | {"--data.val SOURCE": "The data to score. By default the run's."}
+        | _METRICS
+        | _GENERATING,
         "--ckpt_path best",
     ),
     "test": Command(
-        "Generate and score on the test data.",
+        "Generate answers for the test data, and score them.",
         "evaluate:evaluate",
         _RUN
-        | {"--data.test SOURCE": "By default the run's."}
-        | {"--data.forgetting true": "Also measure how far the model has moved from its base."}
+        | {"--data.test SOURCE": "The data to score. By default the run's."}
+        | {"--data.forgetting true": "Also measure how much the model has changed on general text."}
         | _METRICS
         | _GENERATING,
         "--data.test tickets-test.jsonl --model.metrics classification",
@@ -88,56 +93,56 @@ COMMANDS = {
         "--data.predict new-tickets.jsonl",
     ),
     "score": Command(
-        "Score a file of predictions, with the fields `predict` and `label`.",
+        "Score a file of predictions that has the fields `predict` and `label`.",
         "score:score",
         {"--metrics NAMES": _TRAINING["--model.metrics NAMES"]},
         "generated_predictions.jsonl --metrics classification",
         positional="FILE",
     ),
     "compare": Command(
-        "Put runs or results side by side, and tell real differences from noise.",
+        "Compare the scores of runs, and tell real differences from noise.",
         "compare:compare",
-        {"--html FILE": "Also write a page with the curves and the predictions."} | _JSON,
+        {"--html FILE": "Also write a web page with the loss curves and the predictions."} | _JSON,
         "logs/first logs/second --html comparison.html",
         positional="PATH [PATH ...]",
     ),
     "runs": Command(
-        "List the runs in a folder. By default, those that were started from this one.",
+        "List the runs in a folder. By default, those started from the working folder.",
         "runs:runs",
         _JSON,
         "logs",
         positional="[FOLDER]",
     ),
     "check": Command(
-        "Report on the data that fit would read. It takes fit's options.",
+        "Check the data and show its statistics, without training. Takes fit's options.",
         "check:check",
-        _DATA | {"--dump FILE": "Write each training sequence to this file."} | _JSON,
+        _DATA | {"--dump FILE": "Write the tokens of each training sequence to this file."} | _JSON,
         _SMALL_JOB,
     ),
     "plan": Command(
-        "Estimate each strategy, and find the best layout. It takes fit's options.",
+        "Estimate memory and time, and find the best way to use the GPUs. Takes fit's options.",
         "plan.command:plan",
         _DATA
         | {"--trainer.devices N": "GPUs on each machine."}
         | {"--trainer.num_nodes N": "The number of machines."}
         | {"--device_memory GB": "The memory of one GPU. By default this machine's."}
-        | {"--link_speed GB/S": "What a GPU sends within its machine. doctor measures it."}
-        | {"--network_speed GB/S": "What a machine sends to the others. doctor measures it."}
+        | {"--link_speed GB/S": "The bandwidth between GPUs. `lit_sft doctor` measures it."}
+        | {"--network_speed GB/S": "The bandwidth between machines. `lit_sft doctor` measures it."}
         | _JSON,
         "--config baichuan2_13b --trainer.devices 8 --device_memory 80",
     ),
     "doctor": Command(
-        "Check this machine: driver, kernels, links and each strategy.",
+        "Test this machine's GPUs, kernels, bandwidth and parallel strategies.",
         "doctor.command:doctor",
         {
-            "--devices N": "By default all GPUs, or two processes on the CPU.",
-            "--strategies NAMES": "Those to try, separated by commas. By default all.",
-            "--num_nodes N": "Also time the network. Run this on each machine, as for fit.",
+            "--devices N": "How many GPUs to test. By default all, or two processes on the CPU.",
+            "--strategies NAMES": "The strategies to try, separated by commas. By default all.",
+            "--num_nodes N": "Also measure the network. Run the command on all N machines.",
         },
         "--strategies ddp,zero2",
     ),
     "prepare": Command(
-        "Build the reference experiment's data, from CSL, LCSTS and XL-Sum.",
+        "Build a headline data set from CSL, LCSTS and XL-Sum, for the Baichuan2 configs.",
         "prepare:prepare",
         {
             "--out DIR": "The folder for train.json and test.json. By default data/.",
@@ -150,34 +155,34 @@ COMMANDS = {
     "migrate": Command(
         "Turn a LLaMA-Factory command or YAML into a config.",
         "migrate:migrate",
-        {"--devices N": "How many GPUs it ran on in all, if the file does not say."},
+        {"--devices N": "The total number of GPUs that the run used, if the file does not say."},
         "train_lora.yaml > config.yaml",
         positional="FILE",
     ),
     "export": Command(
-        "Write a run as a standalone model.",
+        "Write a run as a standalone model, with its adapter merged in.",
         "export:export",
-        {"--out DIR": "A new or empty folder."}
+        {"--out DIR": "Where to write the model: a new or empty folder. Required."}
         | _RUN
-        | {"--format NAME": "merged, the default; or for Baichuan2, llama or gguf."}
-        | {"--dtype NAME": "bf16, fp16, fp32 or q8_0. By default the base model's."},
+        | {"--format NAME": "By default merged. A Baichuan2 can also become llama or gguf."}
+        | {"--dtype NAME": "bf16, fp16, fp32, or q8_0 for gguf. By default the base model's."},
         "--out exported",
     ),
     "chat": Command(
-        "Talk to a run's model, or to any other.",
+        "Talk to a run's model, or to any other model, in the terminal.",
         "chat:chat",
-        _SERVED | {"--system TEXT": "The system text."},
+        _SERVED | {"--system TEXT": "The system prompt."},
         "--run logs/first",
     ),
     "serve": Command(
-        "Serve a model through OpenAI's API.",
+        "Serve a model over HTTP, with an OpenAI-compatible API.",
         "serve:serve",
         _SERVED
         | {
-            "--adapter DIR": "A PEFT adapter. Repeat it as NAME=DIR to serve several.",
+            "--adapter PATH": "A LoRA adapter in PEFT's format. Repeat as NAME=PATH for several.",
             "--host ADDRESS": "Where to listen. The default accepts only this machine.",
             "--port N": "By default 8000.",
-            "--api_key KEY": "The key that clients must send. By default LIT_SFT_API_KEY.",
+            "--api_key KEY": "The key that clients must send. By default $LIT_SFT_API_KEY.",
         },
         "--run logs/first --port 8000",
     ),

@@ -1,8 +1,10 @@
+"""`lit_sft compare`: its options, and the tables that it prints."""
+
 from argparse import Namespace
 from collections.abc import Sequence
 
 from lit_sft import files
-from lit_sft.cli.mistakes import SuggestingParser
+from lit_sft.cli.base_parser import SuggestingParser
 from lit_sft.comparison import table
 from lit_sft.comparison.table import Column
 from lit_sft.console import kept_warnings, log, out, print_table, printable_json
@@ -24,7 +26,7 @@ def _parse(arguments: list[str]) -> Namespace:
         help="A run, a folder of runs, or results such as RUN/test. Each is compared with the "
         "first. One run alone is compared with its `test --base`.",
     )
-    parser.add_argument("--json", action="store_true", help="Print JSON in place of tables.")
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of tables.")
     parser.add_argument(
         "--html",
         metavar="FILE",

@@ -1,3 +1,5 @@
+"""`lit_sft export`: writing a run as a standalone model, and checking the result."""
+
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,7 +50,7 @@ def export(
             plain Llama. gguf converts a Baichuan2 for llama.cpp and Ollama.
         dtype: By default the base model's, or a more precise one if that would keep under 90% of
             the tuning's effect on the logits. q8_0 is for gguf only.
-        ckpt_path: best, last or a file, in place of what the run has last saved.
+        ckpt_path: Use this checkpoint (best, last or a file), and not the run's final weights.
     """
     require(dtype != "q8_0" or format == "gguf", "--dtype q8_0 needs --format gguf. Add that.")
     target = Path(out).expanduser().resolve()

@@ -15,7 +15,7 @@ def saved(accelerator: str) -> Speeds:
 
 
 def save(accelerator: str, speeds: Speeds) -> None:
-    """A measurement on one node keeps what an earlier one has found between nodes."""
+    """Update the saved speeds. Measuring on one node keeps an earlier speed between nodes."""
     files.write_json(_file(accelerator), saved(accelerator) | speeds, among_writers=True)
 
 

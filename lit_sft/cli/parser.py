@@ -11,12 +11,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_sft.cli import run_choice
 from lit_sft.cli.arguments import CLASS_KEYS, Arguments
-from lit_sft.cli.mistakes import SuggestingParser
+from lit_sft.cli.base_parser import PARSER_MODE, SuggestingParser
 from lit_sft.console import log
 from lit_sft.data.in_memory import as_files
 from lit_sft.data.sources import SPLIT_KEYS
 from lit_sft.errors import UserError, first_line, require
-from lit_sft.parsing import PARSER_MODE, import_class, search_working_folder
+from lit_sft.parsing import import_class, search_working_folder
 from lit_sft.storage.adapter import base_revision
 from lit_sft.storage.run import config_file
 from lit_sft.storage.run.folder import Run
@@ -24,12 +24,11 @@ from lit_sft.training.callbacks.checkpoints import RunCheckpoint
 from lit_sft.training.callbacks.run_folder import CommandLine, RunFolder
 from lit_sft.training.datamodule import SFTDataModule
 from lit_sft.training.job import Job, TrainerSettings
-from lit_sft.training.job_data import SPLITS
 from lit_sft.training.module import SFTModule
 from lit_sft.training.trainer import Trainer
 
 _BASES = {"model": SFTModule, "data": SFTDataModule}
-# `test` and `predict` ignore the options that made a `fit` short.
+# `validate`, `test` and `predict` ignore these options in a run's saved config.
 _ONLY_FOR_FIT = (
     "fast_dev_run",
     "limit_train_batches",
@@ -40,6 +39,12 @@ _ONLY_FOR_FIT = (
 # These describe the weights that a run has trained, and not the base model or another adapter.
 _ONLY_FOR_RUNS_WEIGHTS = ("finetuning", "freeze", "new_tokens")
 _CONFIG_OF_AXIS = {"shard": "hsdp", "context": "cp", "tensor": "tp", "pipeline": "pp"}
+_PLAN_OPTIONS = {
+    "--device_memory": "The memory of one GPU, in GB. By default that of this machine's GPU.",
+    "--device_speed": "The TFLOPS that one GPU sustains in training.",
+    "--link_speed": "The GB a second that one GPU can send within its machine.",
+    "--network_speed": "The GB a second that one machine can send to the others.",
+}
 
 
 class Parser(SuggestingParser, LightningArgumentParser):
@@ -77,11 +82,12 @@ class CLI(LightningCLI):
 
     model: SFTModule
     datamodule: SFTDataModule
-    trainer: Trainer  # None for `check` and `plan`, which may name devices that are not here
+    trainer: Trainer  # None for `check` and `plan`, which may name devices that this machine lacks
 
     def __init__(self, command: str, arguments: list[str], description: str = "") -> None:
         search_working_folder()  # for the user's objective or callbacks
-        self.command = "fit" if command == "tune" else command  # which has the same options
+        self.command = "fit" if command == "tune" else command  # tune has fit's options
+        self._has_trainer = command not in ("check", "plan")
         self.arguments = Arguments(arguments)
         self.classes = self.arguments.classes
         self._added_callbacks: Sequence[Callback] = ()
@@ -105,28 +111,26 @@ class CLI(LightningCLI):
             "--seed_everything",
             type=int,
             default=42,
-            help="Seeds the adapter, dropout and the data's order.",
+            help="The seed for the adapter's initial values, dropout and the order of the data.",
         )
         add(
             "--run",
             type=str | None,
-            help="The run folder. By default a new one to train, else the latest.",
+            help="The run's folder. By default a new one for training, and otherwise the latest.",
         )
         add("--ckpt_path", type=str | None, help="A checkpoint: last, best, or a file.")
         for section, key in CLASS_KEYS.items():
             text = f"A subclass of {_BASES[section].__name__}. `--{section} CLASS` is short for it."
             add(f"--{key}", type=str | None, help=text)
         if self.command in run_choice.EVALUATING:
-            add("--base", action="store_true", help="Use the untuned model.")
-        if self.command not in SPLITS:
-            add("--json", action="store_true", help="Print JSON in place of tables.")
+            add("--base", action="store_true", help="Use the untuned base model.")
+        if not self._has_trainer:
+            add("--json", action="store_true", help="Print JSON instead of tables.")
         if self.command == "check":
-            add("--dump", type=str | None, help="Write each training sequence to this file.")
+            add("--dump", type=str | None, help="Write the training tokens to this file.")
         if self.command == "plan":
-            add("--device_memory", type=float | None, help="GB on a GPU. By default this one's.")
-            add("--device_speed", type=float | None, help="TFLOPS that a GPU sustains in training.")
-            add("--link_speed", type=float | None, help="GB/s that a GPU sends within its node.")
-            add("--network_speed", type=float | None, help="GB/s that a node sends to the others.")
+            for flag, text in _PLAN_OPTIONS.items():
+                add(flag, type=float | None, help=text)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(
@@ -175,8 +179,9 @@ class CLI(LightningCLI):
 
     def _saved_config(self, run: Run) -> dict[str, Any]:
         """The run's settings that apply to this command. Rebuild the parser for their classes."""
-        saved = config_file.read(run.config_file)  # a subclass may refuse run.config()'s added keys
-        saved["trainer"].pop("num_nodes", None)  # a lone machine would wait for the others
+        # run.config() would add the keys of later releases, which a user's subclass may refuse.
+        saved = config_file.read(run.config_file)
+        saved["trainer"].pop("num_nodes", None)  # or a single machine would wait for the others
         if not run.resumes_from_start(self.given.ckpt_path):
             saved["model"]["adapter"] = None  # the run's own adapter takes its place
         stored, given = saved["model"].get("objective"), self.given.model.get("objective")
@@ -188,7 +193,7 @@ class CLI(LightningCLI):
             if self.given.base or self.given.model.get("adapter"):
                 for key in _ONLY_FOR_RUNS_WEIGHTS:
                     saved["model"].pop(key, None)
-        if self.command == "predict":  # `test` and `validate` keep it, and warn
+        if self.command == "predict":  # `test` and `validate` keep this limit, with a warning
             saved["data"]["max_samples"] = None
         # These stored values followed from settings that the arguments replace.
         if self.given.data.get("max_length", "auto") != "auto":
@@ -224,7 +229,7 @@ class CLI(LightningCLI):
         try:
             super().instantiate_classes()
         except ValueError as error:
-            # What a strategy's or a callback's constructor raises comes back only as text.
+            # jsonargparse passes on only the text of an error in a strategy or a callback.
             text = re.sub(r"Problem with given class_path '(.+)':\s+", r"\1: ", str(error))
             reasons = re.findall(r"^\s+- (?!Expected a|Does not validate)(.+)", text, re.M)
             if not reasons:
@@ -232,7 +237,7 @@ class CLI(LightningCLI):
             raise UserError(reasons[0]) from error
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
-        if self.command not in SPLITS:
+        if not self._has_trainer:
             return None
         options = dict(vars(self.config_init.trainer))
         given = options.pop("callbacks") or []
@@ -260,7 +265,7 @@ class CLI(LightningCLI):
         }
 
     def rebuild(self, run: Run | None, rate: float, callbacks: Sequence[Callback] = ()) -> None:
-        """For `tune`: new objects, which train `run` at this learning rate, from where it is."""
+        """For `tune`: build new objects that start or resume `run` at this learning rate."""
         self.config.model.learning_rate = rate
         self.config.ckpt_path = "last" if run and run.last_checkpoint.exists() else None
         self.runs, self._added_callbacks = run_choice.Runs(run, run), callbacks
@@ -268,7 +273,7 @@ class CLI(LightningCLI):
         self.instantiate_classes()
 
     def describe_fit(self) -> tuple[Job, dict[str, float]]:
-        """Without a Trainer: the job that `fit` would run, and the value of each auto."""
+        """Return the job that `fit` would run, and the value of each `auto`. Needs no Trainer."""
         model, data, options = self.model, self.datamodule, self.config.trainer
         trainer = TrainerSettings(
             max_epochs="auto" if options.max_epochs is None else options.max_epochs,

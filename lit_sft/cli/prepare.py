@@ -57,12 +57,12 @@ def prepare(
     test_size: int = 1_000,
     seed: int = 42,
 ) -> None:
-    """Draw headlines from CSL, LCSTS and XL-Sum in equal shares, with no text twice.
+    """Draw headlines from CSL, LCSTS and XL-Sum in equal shares, without duplicates.
 
     Args:
         out: The folder for train.json and test.json.
         corpora: The corpora to draw from, separated by commas.
-        csl: A local copy, in place of the hub's: its file, its folder, or CSL's own TSV.
+        csl: A local copy, to skip the download: its file, its folder, or CSL's own TSV.
         lcsts: A local copy: its file or its folder.
         xlsum: A local copy: one language's archive or JSON Lines, or a folder of the archives.
         train_size: Records to train on.
@@ -72,7 +72,8 @@ def prepare(
     local, names = {"csl": csl, "lcsts": lcsts, "xlsum": xlsum}, corpora.lower().split(",")
     for name in names:
         require(
-            name in CORPORA, f"{name!r} is none of {', '.join(CORPORA)}.{suggest(name, CORPORA)}"
+            name in CORPORA,
+            f"--corpora has {name!r}.{suggest(name, CORPORA)} Choose from {', '.join(CORPORA)}.",
         )
     require(min(train_size, test_size) > 0, "--train_size and --test_size must be 1 or more.")
     targets = [Path(out, name).expanduser() for name in ("train.json", "test.json")]
@@ -84,7 +85,7 @@ def prepare(
         _interleave([_draw(name, path, total, seed) for path in found[name]])
         for name in sorted(found)
     ]
-    distinct: dict[int, dict[str, str]] = {}
+    distinct: dict[int, dict[str, str]] = {}  # two corpora may hold the same text
     for key, record in _interleave(shares):
         distinct.setdefault(key, record)
     drawn = list(distinct.values())[:total]

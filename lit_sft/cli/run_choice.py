@@ -38,7 +38,7 @@ def choose(command: str, given: Namespace, model_name: Callable[[str], str]) -> 
     if given.ckpt_path not in (None, "last", "best"):
         if (owner := Run.holding(given.ckpt_path)) is None:
             return _named_run(named)
-        # Training on from an earlier step needs a new folder.
+        # Training from a checkpoint file writes to a new run, unless --run names one.
         return Runs(owner, (named or owner) if evaluating else named)
     run = Run.find(given.run)
     branches_off = command == "fit" and given.ckpt_path == "best"

@@ -1,10 +1,10 @@
-"""The command `runs`. It imports nothing slow."""
+"""`lit_sft runs`: a line for each run in a folder. This file imports nothing slow."""
 
 import time
 from dataclasses import asdict
 from pathlib import Path
 
-from lit_sft.cli.mistakes import SuggestingParser
+from lit_sft.cli.base_parser import SuggestingParser
 from lit_sft.console import out, print_table, printable_json
 from lit_sft.errors import list_some, require
 from lit_sft.storage.run.layout import LOGS
@@ -21,7 +21,7 @@ def runs(arguments: list[str]) -> None:
         nargs="?",
         help="By default logs/, and each run that was started from the working folder.",
     )
-    parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     given = parser.parse_args(arguments)
     folder = Path(given.folder).expanduser() if given.folder else None
     require(not folder or folder.is_dir(), f"{folder} is not a folder. Name one that holds runs.")

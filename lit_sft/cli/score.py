@@ -1,3 +1,5 @@
+"""`lit_sft score`: the scores of an existing file of predictions."""
+
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -40,7 +42,7 @@ def score(file: str, metrics: _MetricSpec | list[_MetricSpec] | None = None) -> 
     pairs = {n: (str(line["predict"]), reference_of(line)) for n, line in enumerate(lines)}
     if empty := sum(not reference for _, reference in pairs.values()):
         consequence = (
-            "They are left out, as the job left them out" if results else "They count as wrong"
+            "They are left out, as in the job's own scores" if results else "They count as wrong"
         )
         log.warning(f"{empty:,} of the {len(lines):,} records have no `label`. {consequence}.")
     if results:

@@ -1,4 +1,4 @@
-"""The command `tune`: run the trials of a `RateSearch`, and finish the winner as `fit` would."""
+"""`lit_sft tune`: run the trials of a `RateSearch`, and finish the winner as `fit` would."""
 
 import io
 import logging
@@ -11,10 +11,9 @@ from typing import Any
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lit_sft import files
-from lit_sft.cli.evaluate import print_paths
 from lit_sft.cli.fit import fit
 from lit_sft.cli.parser import CLI
-from lit_sft.console import log, out, print_table
+from lit_sft.console import log, out, print_paths, print_table
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.metrics.names import REWARD
 from lit_sft.models.trained import FULL
@@ -58,8 +57,8 @@ def _check_options(cli: CLI) -> None:
     )
     require(
         options.enable_checkpointing is not False and not options.fast_dev_run,
-        "tune goes on from its trials' checkpoints. Leave out trainer.enable_checkpointing and "
-        "trainer.fast_dev_run.",
+        "tune resumes its trials from their checkpoints. Leave out trainer.enable_checkpointing "
+        "and trainer.fast_dev_run.",
     )
     require(
         options.limit_val_batches != 0,
@@ -74,11 +73,11 @@ def _check_options(cli: CLI) -> None:
 
 
 class _Tuning:
-    """Every process runs the same trials, and gets the same losses. The first one writes."""
+    """Every process runs the same trials and gets the same losses. Only the first writes files."""
 
     def __init__(self, cli: CLI) -> None:
         self._cli, self._run = cli, cli.runs.target
-        self._is_first = cli.trainer.is_global_zero
+        self._is_first_process = cli.trainer.is_global_zero
         job, _ = cli.describe_fit()
         preflight.check_tokenizer(job)
         self._search = RateSearch.around(job)
@@ -88,17 +87,17 @@ class _Tuning:
             self._search = stored
 
     def search(self) -> Run:
-        """Returns the run, which then holds the winner's checkpoint."""
+        """Run the trials, and return the run, which then holds the winner's checkpoint."""
         with ExitStack() as locks:
-            if self._is_first:
+            if self._is_first_process:
                 self._open(locks)
             while trial := self._search.next_trial():
-                self._take_through_round(trial)
+                self._run_next_round(trial)
             winner = self._search.winner()
             assert self._run is not None
-            if self._is_first:
-                self._settle(self._run, winner)
-        if self._cli.trainer.state.fn:  # or else no process has been started yet
+            if self._is_first_process:
+                self._promote_winner(self._run, winner)
+        if self._cli.trainer.state.fn:  # if no trial has run, there are no other processes yet
             self._cli.trainer.strategy.barrier()
         return self._run
 
@@ -118,20 +117,20 @@ class _Tuning:
         self._search.write(run.search_file)
         run.make_latest()
 
-    def _take_through_round(self, trial: Trial) -> None:
+    def _run_next_round(self, trial: Trial) -> None:
         cli, step = self._cli, self._search.steps[len(trial.losses)]
         log.info(f"\nTrying the learning rate {trial.rate:g}, up to step {step}.")
         # In a new run's first trial, the other processes learn the folder from the first one.
         folder = trials.trial_run(self._run, trial.rate) if self._run else None
-        if self._is_first and folder and not folder.last_checkpoint.exists():
-            shutil.rmtree(folder.path, ignore_errors=True)  # a kill may have left half a save
+        if self._is_first_process and folder and not folder.last_checkpoint.exists():
+            shutil.rmtree(folder.path, ignore_errors=True)  # a killed job may have left files
 
         def record(score: float) -> None:
             trial.losses.append(_sign(cli.model.objective.goal) * score)
             collectives.on_first_rank(cli.trainer.strategy, self._save)
 
         cli.rebuild(folder, trial.rate, [PauseTrial(step, record)])
-        # Early stopping begins with the winner's last part, so that all trials go equally far.
+        # Early stopping applies only once the winner is chosen, so that all trials go equally far.
         trainer = cli.trainer
         trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, EarlyStopping)]
         try:
@@ -160,7 +159,7 @@ class _Tuning:
         for trial in self._search.losers():
             trials.discard(trials.trial_run(self._run, trial.rate))
 
-    def _settle(self, run: Run, winner: Trial) -> None:
+    def _promote_winner(self, run: Run, winner: Trial) -> None:
         self._discard_losers()
         trials.promote(trials.trial_run(run, winner.rate), run)
         results = _describe(self._search, winner, self._cli.model.objective.goal)
@@ -171,13 +170,14 @@ class _Tuning:
 
 @contextmanager
 def _without_repeated_messages() -> Iterator[None]:
-    """Each trial would say again what it has read, and what it has chosen for each `auto`."""
+    """Otherwise each trial would repeat the messages about its data and each `auto` setting."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        message, count = record.getMessage(), len(seen)
+        if (message := record.getMessage()) in seen:
+            return False
         seen.add(message)
-        return len(seen) > count
+        return True
 
     log.addFilter(is_new)
     try:
@@ -187,7 +187,7 @@ def _without_repeated_messages() -> Iterator[None]:
 
 
 def _sign(goal: str) -> int:
-    """The search looks for the least value."""
+    """The search minimises, so a reward is negated."""
     return -1 if goal == REWARD else 1
 
 
@@ -225,7 +225,7 @@ def _print_trials(results: dict[str, Any], run: Run) -> None:
     if chosen in (rates[0], rates[-1]):
         out.print(
             f"The {'lowest' if chosen == rates[0] else 'highest'} rate has won, so a better one "
-            f"may lie beyond it. To look there, tune with --model.learning_rate {chosen:g}.",
+            f"may lie beyond it. To search there, run tune with --model.learning_rate {chosen:g}.",
             soft_wrap=True,
         )
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_sft.console import warn_once
+from lit_sft.console import shortened, warn_once
 from lit_sft.data.batches.groups import GroupStepMaker
 from lit_sft.data.formats import jsonstream
 from lit_sft.data.records.record import Record
@@ -203,11 +203,9 @@ class RolloutRunner:
 
 
 def _describe(error: RewardFailed, record: Record, answer: str) -> str:
-    def shortened(text: str) -> str:
-        return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}…"
-
+    fields = shortened(jsonstream.dumps(record.fields), _LONGEST_QUOTE)
     return (
-        f"{error}\n  The record is {record.location}: {shortened(jsonstream.dumps(record.fields))}"
-        f"\n  The answer is {shortened(repr(answer))}\n"
+        f"{error}\n  The record is {record.location}: {fields}"
+        f"\n  The answer is {shortened(repr(answer), _LONGEST_QUOTE)}\n"
         "Make the reward return a number for any answer, as a function of (prediction, record)."
     )

@@ -3,7 +3,7 @@ import platform
 import torch
 from jsonargparse import auto_cli
 
-from lit_sft.console import set_up_logging
+from lit_sft.cli.logging_setup import set_up_logging
 from scripts.benchmark.defaults import defaults, distilled, objectives, rewarded
 from scripts.benchmark.everyday import forgetting, tuning
 from scripts.benchmark.generation import generation

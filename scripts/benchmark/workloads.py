@@ -21,8 +21,8 @@ from uuid import uuid4
 import torch
 
 from lit_sft.cli.doctor.processes import reserved_port, torchrun_environment
+from lit_sft.cli.logging_setup import set_up_logging
 from lit_sft.cli.parser import CLI
-from lit_sft.console import set_up_logging
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.tokens import BaichuanTokens
 from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE

@@ -47,7 +47,7 @@ def doctor(
     strategies: str = STRATEGIES,
     num_nodes: int = 1,
 ) -> None:
-    """Check this machine: versions, driver, kernels, links, and a tiny model under each strategy.
+    """Check this machine's driver, kernels and link speeds, and try each strategy on it.
 
     Args:
         accelerator: By default the GPUs, if there are any.
@@ -55,8 +55,8 @@ def doctor(
         precision: 32-true, bf16-mixed or 16-mixed. By default the same as for training.
         kernels: The same as `model.kernels` of `fit`.
         strategies: The strategies to try, separated by commas.
-        num_nodes: Also time the network between so many machines. Run the command on each, with
-            MASTER_ADDR, MASTER_PORT and NODE_RANK set as for `fit`.
+        num_nodes: Also measure the network between this many machines. Run the command on each,
+            with MASTER_ADDR, MASTER_PORT and NODE_RANK set as for `fit`.
     """
     names = list(dict.fromkeys(name.strip() for name in strategies.split(",") if name.strip()))
     known = STRATEGIES.split(",")
@@ -115,7 +115,7 @@ def _examine(
         devices = devices or _CPU_PROCESSES
     dtype = dtype_of(precision, accelerator)
     yield Finding("trials", "", f"{devices} × {accelerator}, {str(dtype).removeprefix('torch.')}")
-    # The links come first, while the nodes are still in step.
+    # Measure the links first: all nodes must join at about the same time.
     yield from links.findings(folder, accelerator, devices, nodes)
     yield from _kernels(kernels, torch.device(accelerator), dtype)
     yield from Trials(folder, accelerator, devices, precision, kernels).findings(strategies)

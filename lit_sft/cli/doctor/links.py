@@ -20,9 +20,9 @@ from lit_sft.errors import UserError, require
 
 _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
 _SUBJECTS = {"link_speed": "within a node", "network_speed": "between nodes"}
-_MESSAGE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}  # so large that the latency does not count
+_MESSAGE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}  # large enough to hide the latency
 _REPEATS = 5
-_JOINING_LIMIT = timedelta(minutes=3)  # for which a node waits for the others
+_JOINING_LIMIT = timedelta(minutes=3)  # how long a node waits for the others
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def findings(folder: Path, accelerator: str, devices: int, nodes: Nodes) -> Iter
 
 
 def _measure(accelerator: str, devices: int, nodes: Nodes, result: Path, local_rank: int) -> None:
-    """One process for each device runs this. Each node's first writes the speeds to `result`."""
+    """Runs in a process for each device. The first of each node writes the speeds to `result`."""
     device = torch.device("cpu")
     if accelerator == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", local_rank))
@@ -97,10 +97,10 @@ def _ring_speed(rings: torch.Tensor, device: torch.device) -> float:
     ring, _ = dist.new_subgroups_by_enumeration(rings.tolist())
     message = torch.zeros(_MESSAGE_BYTES[device.type] // 4, device=device)
     seconds = []
-    for _ in range(1 + _REPEATS):  # the first one makes the connections
+    for _ in range(1 + _REPEATS):  # the first repeat opens the connections, and is not counted
         dist.barrier()
         start = time.perf_counter()
         dist.all_reduce(message, group=ring)
-        message[0].item()  # which waits for a GPU
+        message[0].item()  # waits until a GPU has finished
         seconds.append(time.perf_counter() - start)
     return 2 * (1 - 1 / rings.size(1)) * message.nbytes / statistics.median(seconds[1:]) / 1e9

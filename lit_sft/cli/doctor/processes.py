@@ -73,7 +73,7 @@ def _exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:
 
 @contextmanager
 def reserved_port() -> Iterator[str]:
-    """Hold a port for the ranks, so that no other socket takes it before the first listens."""
+    """Hold a port for the ranks, so that nothing else takes it before the first rank listens."""
     with socket.socket() as holder:
         # The first rank can bind the port too, as both set this option and this one never listens.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -124,6 +124,6 @@ def _logged(work: Callable[[], object], log: Path) -> None:
     console.log.addFilter(watch_log)
     try:
         work()
-    except Exception as error:  # a bug, which is raised and not logged
+    except Exception as error:  # a bug is raised and not logged, so `watch_log` misses it
         report(f"{type(error).__name__}: {error}")
         raise

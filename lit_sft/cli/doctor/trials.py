@@ -79,7 +79,7 @@ STRATEGIES = (
     "ddp,zero1,zero2,zero3,zero2_offload,zero3_offload,fsdp,hsdp,cp,tp,pp,parameter_server,"
     "fsdp+cp,fsdp+tp,fsdp+pp,cp+tp"
 )
-# These layouts need a multiple of so many devices.
+# For these strategies, the number of devices must be a multiple of the given number.
 _DEVICES = {
     "cp": 2,
     "tp": 2,

@@ -1,4 +1,4 @@
-"""From `fit`'s arguments to `plan`'s report."""
+"""`lit_sft plan`: building its report from `fit`'s arguments."""
 
 import json
 import shlex
@@ -35,7 +35,7 @@ from lit_sft.training import auto, memory_plan
 from lit_sft.training.teacher import TeacherSource
 from lit_sft.training.traced_loss import stand_in_loss
 
-# In TFLOPS and GB a second. The GPUs' are those of a server with PCIe and 100 Gbit Ethernet.
+# In TFLOPS and GB a second. For GPUs, these describe a server with PCIe and 100 Gbit Ethernet.
 _ASSUMED_SPEEDS = {
     "cuda": {"device_speed": 125.0, "link_speed": 25.0, "network_speed": 12.5},
     "cpu": {"device_speed": 0.1, "link_speed": 1.0, "network_speed": 1.0},
@@ -50,21 +50,21 @@ def plan(cli: CLI) -> None:
     require(
         trainer.num_nodes > 0, f"trainer.num_nodes is {trainer.num_nodes}. Set it to 1 or more."
     )
-    device = default_device() if trainer.accelerator == "auto" else trainer.accelerator
-    on_gpus = device != "cpu" or (device_memory and trainer.accelerator == "auto")
+    accelerator = default_device() if trainer.accelerator == "auto" else trainer.accelerator
+    on_gpus = accelerator != "cpu" or bool(device_memory and trainer.accelerator == "auto")
     require(
-        device_memory or device == "cpu" or torch.cuda.is_available(),
-        "There is no GPU here to take the size from. Pass --device_memory GB.",
+        device_memory or accelerator == "cpu" or torch.cuda.is_available(),
+        "This machine has no GPU whose memory could be planned for. Pass --device_memory GB.",
     )
-    local = _count(trainer.devices, bool(on_gpus))
-    here = torch.device("cuda" if on_gpus else "cpu")
-    room = device_memory * 1e9 if device_memory else total_memory(here, local)
-    speeds = _speeds(cli, here.type)
+    per_node = _devices_per_node(trainer.devices, on_gpus)
+    device = torch.device("cuda" if on_gpus else "cpu")
+    room = device_memory * 1e9 if device_memory else total_memory(device, per_node)
+    speeds = _speeds(cli, device.type)
     tflops, link, network = (each["value"] for each in speeds.values())
-    cluster = Cluster(trainer.num_nodes, local, tflops * 1e12, link * 1e9, network * 1e9)
+    cluster = Cluster(trainer.num_nodes, per_node, tflops * 1e12, link * 1e9, network * 1e9)
     # A GPU that only --device_memory describes is taken to have bf16.
     precision = trainer.precision or ("bf16" if on_gpus and device_memory else None)
-    dtype = dtype_for_model(module.base.source, precision, device)
+    dtype = dtype_for_model(module.base.source, precision, accelerator)
     weights = module.tuned_weights
 
     def build(kind: Quantization | None) -> CausalLM:
@@ -76,17 +76,17 @@ def plan(cli: CLI) -> None:
 
     lm = build(module.quantization)
     shape, objective = ModelShape.of(lm), module.objective
-    workload, basis, chosen = _workload(cli, lm, here)
+    workload, basis, chosen = _workload(cli, lm, device)
     if objective.teacher:
-        teacher = TeacherSource.of(objective, module.kernels).memory_on(here, dtype)
+        teacher = TeacherSource.of(objective, module.kernels).memory_on(device, dtype)
         workload = replace(workload, teacher=teacher)
     loss = module.loss_to_trace() or stand_in_loss(objective, workload.teacher)
     planners = []
     for kind in (None, "nf4") if finetuning_of(lm.tuning) == LORA else (None,):
-        own = lm if kind == module.quantization else build(kind)
-        if own.four_bit or not kind:
-            tracer = Tracer(partial(build, kind), here, loss)
-            planners.append(Planner(own, workload, cluster, room, tracer, is_qlora=bool(kind)))
+        variant = lm if kind == module.quantization else build(kind)
+        if variant.four_bit or not kind:
+            tracer = Tracer(partial(build, kind), device, loss)
+            planners.append(Planner(variant, workload, cluster, room, tracer, is_qlora=bool(kind)))
     rows, fastest = _choose(planners, _given_mesh(cli, cluster), bool(module.quantization))
     memory_plan.warn_if_untraceable(planners[0].tracer)
     commands = [shlex.join(["lit_sft", "fit", *_for_fit(cli), *o.arguments]) for o in fastest]
@@ -98,6 +98,7 @@ def plan(cli: CLI) -> None:
         "device_memory": round(room),
         "speeds": speeds,
         "micro_batch_tokens": (fastest or rows)[0].budget.tokens,
+        # In fp32: the weights, and AdamW's two moments
         "checkpoint": shape.trained * (12 if module.optimizer == "adamw" else 4),
         "strategies": {option.label: _row(option) for option in rows},
         "auto": chosen,
@@ -156,7 +157,8 @@ def _choose(
 
 
 def _speeds(cli: CLI, accelerator: str) -> dict[str, dict[str, Any]]:
-    """Each speed with its source. --device_memory describes another machine than this one."""
+    """Each speed with its source. With --device_memory the plan is for another machine, so what
+    `doctor` has measured on this one does not apply."""
     measured = {} if cli.config.device_memory else link_speeds.saved(accelerator)
     speeds = {}
     for name, assumed in _ASSUMED_SPEEDS[accelerator].items():
@@ -169,7 +171,7 @@ def _speeds(cli: CLI, accelerator: str) -> dict[str, dict[str, Any]]:
 def _workload(
     cli: CLI, lm: CausalLM, device: torch.device
 ) -> tuple[Workload, str, dict[str, float]]:
-    """Return the workload, the source of its records' lengths, and the value of each auto."""
+    """Return the workload, the source of its records' lengths, and the value of each `auto`."""
     module, data = cli.model, cli.datamodule
     try:
         job, chosen = cli.describe_fit()
@@ -210,7 +212,8 @@ def _for_fit(cli: CLI) -> list[str]:
     return words
 
 
-def _count(devices: int | list[int] | str, on_gpus: bool) -> int:
+def _devices_per_node(devices: int | list[int] | str, on_gpus: bool) -> int:
+    """Lightning's own parser would refuse GPUs that this machine does not have."""
     if str(devices) in ("auto", "-1"):
         return max(1, torch.cuda.device_count()) if on_gpus else 1
     if isinstance(devices, list):

@@ -23,7 +23,8 @@ def show(report: dict[str, Any], basis: str) -> None:
     """`basis` says where the records' lengths are from."""
     out.print(
         f"{report['parameters']:,} parameters in {report['dtype']}, and {report['trainable']:,} "
-        f"to train.\nA micro-batch has up to {report['micro_batch_tokens']:,} tokens, by {basis}"
+        f"to train.\nA micro-batch has up to {report['micro_batch_tokens']:,} tokens, based on "
+        f"{basis}"
     )
     _show_memory(report)
     if not report["fastest"]:
@@ -32,7 +33,7 @@ def show(report: dict[str, Any], basis: str) -> None:
         )
         return
     _show_times(report)
-    for each in reversed(report["fastest"]):  # the best comes last, where the eye is
+    for each in reversed(report["fastest"]):  # the best comes last, just above the prompt
         name = _with_ways(each["name"], report["strategies"][each["name"]])
         is_best = each["name"] == report["best"]
         verdict = f"The best that fits is {name}" if is_best else f"{name} also fits"
@@ -62,14 +63,14 @@ def _show_times(report: dict[str, Any]) -> None:
         for name, row in fastest.items()
     ]
     header = ["", "arithmetic", "stage waits", "in a node", "between nodes", "total"]
-    print_table("Estimated seconds of a step, for the best few", header, rows, dense=True)
+    print_table("Estimated seconds for a step, in the fastest layouts", header, rows, dense=True)
     speeds = [
         f"--{name} {each['value']:.3g} ({each['source']})"
         for name, each in report["speeds"].items()
     ]
-    out.print(f"These follow from {', '.join(speeds)}. `lit_sft doctor` measures the links.")
+    out.print(f"The times assume {', '.join(speeds)}. `lit_sft doctor` measures the links.")
     if report["untimed"]:
-        out.print(f"They leave out the time for {' and '.join(report['untimed'])}.")
+        out.print(f"They do not include {' and '.join(report['untimed'])}.")
     if (seconds := report["checkpoint"] / _DISK_SPEED) > _SLOW_SAVE:
         steps = seconds / fastest[report["best"]]["time"]["seconds"]
         out.print(
@@ -84,5 +85,6 @@ def _three_digits(value: float) -> str:
 
 
 def _with_ways(name: str, row: dict[str, Any]) -> str:
+    """Add the number of ways to the name of a single split, as in tp4."""
     is_one_split = name.rpartition("qlora+")[2] in ("tp", "pp")
     return f"{name}{row['tensor'] * row['pipeline']}" if is_one_split else name

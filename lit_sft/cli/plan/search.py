@@ -29,7 +29,7 @@ _SPLITS = {"cp": "context", "tp": "tensor", "pp": "pipeline"}  # each config's a
 CHOICES = (*_DATA_PARALLEL, *_SPLITS, "hsdp", "zero3_nvme", "qlora")
 BEST_FEW = 3
 _MOST_STAGES = 16
-_MOST_TRACED = 64  # meshes, once one fits
+_MOST_TRACED = 64  # the search ends after this many meshes, if any of them fits
 # Each split has costs that the step's time leaves out. So it must gain this much to be preferred.
 _MARGIN_PER_SPLIT = 1.03
 
@@ -92,7 +92,7 @@ class Planner:
     room: float  # the bytes of one device
     tracer: Tracer
     is_qlora: bool
-    options: dict[ParallelDims, Option] = field(default_factory=dict)  # all that are estimated
+    options: dict[ParallelDims, Option] = field(default_factory=dict)  # those estimated so far
 
     def add_each_strategy(self) -> None:
         """Estimate each strategy alone, whether it fits or not."""
@@ -111,8 +111,11 @@ class Planner:
             self._add(dims, "+".join(parts + ["sequence"] * dims.sequence))
 
     def add_best_meshes(self) -> None:
-        """A trace takes long. So meshes are traced in the order of their time with ample memory,
-        until none can beat the best few."""
+        """Estimate the most promising meshes, because tracing all of them would take too long.
+
+        A mesh's time with unlimited memory is a lower bound. The meshes are traced in that order,
+        until no other mesh can beat the best few.
+        """
         least_costs = {
             dims: _cost(dims, self._time(planner, planner.preferred_budget()))
             for dims in self._meshes()
@@ -173,7 +176,7 @@ class Planner:
                 del self.options[dims]
 
     def _meshes(self) -> Iterator[ParallelDims]:
-        """Tensor parallelism stays within a node, and sharding covers at least one."""
+        """Tensor parallelism stays within a node, and sharding spans at least one entire node."""
         devices = self.cluster.devices
         stages = [n for n in divisors(devices) if n <= _MOST_STAGES]
         for context, tensor, pipeline in product(

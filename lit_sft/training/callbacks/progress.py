@@ -13,7 +13,7 @@ import torch
 from lightning import pytorch as pl
 from lightning.pytorch.callbacks import Callback
 
-from lit_sft.console import log, printable
+from lit_sft.console import log, printable, shortened
 from lit_sft.data.batches.loaders import Step
 from lit_sft.memory.estimate import ModelShape
 from lit_sft.metrics.names import NO_SIGNAL, REWARD
@@ -206,8 +206,7 @@ def _best_and_worst_answers(module: SFTModule, prompts: int) -> list[LoggedAnswe
 
 def _as_line(sample: LoggedAnswer) -> str:
     reward = f"reward {sample.reward}: " if sample.reward else ""
-    more = "…" * (len(sample.prediction) > _LONGEST_ANSWER)
-    return printable(f"  {reward}{sample.prediction[:_LONGEST_ANSWER]!r}{more}")
+    return printable(f"  {reward}{shortened(sample.prediction, _LONGEST_ANSWER)!r}")
 
 
 def _validations_left(trainer: pl.Trainer) -> float:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lit_sft.console import shortened
 from lit_sft.data.records.record import Record
 from lit_sft.metrics.names import REWARD, is_reward
 from lit_sft.storage.run.config_file import as_typed, flatten
@@ -31,8 +32,7 @@ class LoggedAnswer(NamedTuple):
         cls, record: Record, reference: str, prediction: str, scores: Mapping[str, float]
     ) -> "LoggedAnswer":
         question = next((m.content for m in reversed(record.messages) if m.role == "user"), "")
-        if len(question) > _LONGEST_INPUT:
-            question = f"{question[:_LONGEST_INPUT]}…"
+        question = shortened(question, _LONGEST_INPUT)
         parts = [f"{name} {value:.4g}" for name, value in scores.items() if is_reward(name)]
         return cls(question, reference, prediction, ", ".join(parts).removeprefix(f"{REWARD} "))
 

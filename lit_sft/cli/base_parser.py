@@ -1,4 +1,4 @@
-"""Parsers that answer a mistyped option with the right one, and not with a page of usage."""
+"""What the parsers of all commands share: how a value is read, and how a mistake is reported."""
 
 import argparse
 import difflib
@@ -7,9 +7,13 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 import jsonargparse
+import yaml
 
 from lit_sft.errors import UserError, suggest
+from lit_sft.parsing import MAX_DEPTH, load_yaml
 
+PARSER_MODE = "lit_sft"  # the name under which jsonargparse finds `_load_option`
+_NULL_SPELLINGS = ("null", "Null", "NULL", "~")
 # What other trainers call some of fit's options
 _OTHER_NAMES = {
     "lr": "model.learning_rate",
@@ -22,7 +26,24 @@ _OTHER_NAMES = {
 }
 
 
+def _load_option(text: str) -> Any:
+    """Read an option's value as YAML, but keep text that YAML would take for a comment."""
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        load_yaml(text)  # refuses deep nesting, on which the next loader would overflow the stack
+    value = jsonargparse.get_loader("yaml")(text)
+    if value is None and text.strip() not in _NULL_SPELLINGS:  # such as "### Task", "---" or "&c"
+        return text
+    if isinstance(value, dict | list):
+        load_yaml(text)  # refuses a repeated key
+    return value
+
+
+jsonargparse.set_loader(PARSER_MODE, _load_option, (yaml.YAMLError,))
+
+
 class SuggestingParser(argparse.ArgumentParser):
+    """Answers a mistyped option with the right one, and not with a page of usage."""
+
     def error(self, message: str, *_: Any) -> NoReturn:
         unknown = re.search(
             r"(?:[Uu]nrecognized arguments: -+|[Kk]ey '|[Oo]ption ')([\w.-]+)", message
@@ -31,9 +52,8 @@ class SuggestingParser(argparse.ArgumentParser):
         if unknown:
             group = re.search(r"Group '([\w.]+)'", message)
             key = f"{group[1]}.{unknown[1]}" if group else unknown[1]
-            hint = _suggest_key(
-                key, [action.dest for action in self._actions if action.dest != key]
-            )
+            known = [action.dest for action in self._actions if action.dest != key]
+            hint = _suggest_key(key, known)
         raise UserError(f"{message.rstrip('.')}.{hint}\nSee `{self.prog} --help`.")
 
 
