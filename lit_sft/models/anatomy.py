@@ -15,6 +15,7 @@ from lit_sft.ops.examples import RecurrentSizes, Sizes
 
 
 def ops_of(lm: CausalLM) -> list[str]:
+    """The names of the ops in `Kernels` that this model calls."""
     modules = list(lm.modules())
     users: dict[str, type] = {
         "cross_entropy": Head,
@@ -65,15 +66,15 @@ class CacheSize:
 
     @classmethod
     def of(cls, lm: CausalLM) -> "CacheSize":
-        """From the entire model's config, so that all stages of a pipeline get the same."""
-        config, width = _of_first_layer(lm.config), lm.dtype.itemsize
+        """This reads the entire model's config, so that all stages of a pipeline agree."""
+        config, itemsize = _of_first_layer(lm.config), lm.dtype.itemsize
         _, key_heads, key_width, value_width = _attention_sizes(config)
-        per_layer = key_heads * (key_width + value_width) * width
+        per_layer = key_heads * (key_width + value_width) * itemsize
         if not lm.is_recurrent:
             return cls(getattr(config, "num_hidden_layers", len(lm.layers)) * per_layer)
         sizes, layers = _recurrent_sizes(config), config.layer_types.count("linear_attention")
-        state = 4 * sizes.heads * sizes.key_width * sizes.value_width
-        state += sizes.window * sizes.channels * width
+        state = 4 * sizes.heads * sizes.key_width * sizes.value_width  # always in fp32
+        state += sizes.window * sizes.channels * itemsize
         token_bytes = max(1, config.num_hidden_layers - layers) * per_layer
         return cls(token_bytes, math.ceil(layers * state / token_bytes))
 

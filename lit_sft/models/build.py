@@ -139,6 +139,7 @@ def build_model(
 
 
 def quantizes_experts(spec: ModelSpec, start: TunedWeights | None) -> bool:
+    """Whether QLoRA quantises an MoE's experts. An adapter keeps the base it was trained on."""
     return bool(start.config.get(QUANTIZES_EXPERTS)) if start else spec.quantizes_experts
 
 
@@ -244,7 +245,7 @@ def load_added(lm: CausalLM, device: torch.device, values: Tensors) -> None:
 def load_model(lm: CausalLM, device: torch.device, values: Tensors) -> None:
     """Load every parameter that is still empty. `values` holds the trainable parameters."""
     load_added(lm, device, values)
-    quantization.install(lm)  # unless that was done for a strategy
+    quantization.install(lm)  # a strategy that shards the model has called this already
     lm.loader.finish(lm, device)
     skip_unread_tokens(lm)
 

@@ -70,11 +70,12 @@ class CausalLM(nn.Module):
         self.mlp_name = family.mlp if family else "mlp"
         routers = moe.routers(model)
         self.trains_routers = any(p.requires_grad for each in routers for p in each.parameters())
-        # The blocks whose routers see every token. Only a balancing loss needs the last layer's.
+        # The MoE blocks whose routers see every token. The last layer computes only the tokens that
+        # the head reads, unless the routers train, and so need their load-balancing loss.
         routed = self.layers if self.trains_routers else self.layers[:-1]
         self.moe_blocks = [] if self.why_unpacked else moe.blocks(routed)
-        # A strategy may change these three before the model is loaded.
-        # `skip_unread_tokens` in build.py applies the first.
+        # A strategy may change the next three attributes before the model is loaded.
+        # `skips_unread` takes effect in `skip_unread_tokens`, in build.py.
         self.skips_unread = not (self.why_unpacked or self.trains_routers)
         self.calls_are_collective = False  # whether calling a module gathers its weights
         self.context_group: ContextGroup | None = None  # for packs whose tokens are split
@@ -108,7 +109,7 @@ class CausalLM(nn.Module):
         return self.model.get_submodule(self._layers_path)
 
     def pack(self, samples: Sequence[Sample]) -> Pack:
-        """The samples as a pack in which this model computes each as it would alone."""
+        """Pack the samples so that this model gives each one the result that it has alone."""
         lengths = (len(sample.inputs) for sample in samples)
         return pack(samples, is_long=long_ones(lengths, self.short_length))
 
@@ -142,6 +143,7 @@ class CausalLM(nn.Module):
         return kept[0]
 
     def logits_of(self, head_inputs: Tensor) -> Tensor:
+        """The logits for some rows that `head_inputs` has returned."""
         if isinstance(self.head, Head):
             return self.head.transform(self.head(head_inputs))
         return self._unknown_logits(self.pack([]).to(head_inputs.device), lambda _: head_inputs)

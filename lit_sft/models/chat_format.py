@@ -35,7 +35,10 @@ def load_chat_format(
 
 
 def template_of_old_run(name_or_path: str, chat_template: str | None) -> str | None:
-    """`data.chat_template` for a run of release 0.1 or 0.2, which read no processor's template."""
+    """The value of `data.chat_template` for a run of release 0.1 or 0.2.
+
+    Those releases did not read a processor's template, and used the plain one in its place.
+    """
     return _PLAIN if chat_template is None and processor_template(name_or_path) else chat_template
 
 
@@ -112,6 +115,6 @@ def for_export(chat_format: ChatFormat, thinks: bool, instruction: str | None) -
 
 
 def without_instruction(template: str) -> str:
-    """Undo `for_export`'s instruction. When lit_sft loads an export, a setting supplies it."""
+    """Remove the instruction that `for_export` adds. In lit_sft, `data.instruction` supplies it."""
     part = re.compile(f"{re.escape(_START)}.*?\n{re.escape(_END)}", re.DOTALL)
     return part.sub("", template, count=1)

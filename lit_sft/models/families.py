@@ -25,8 +25,8 @@ class LogitTransform:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits
 
-    def back(self, gradient: Tensor, transformed: Tensor) -> Tensor:
-        """The backward pass, in place: turns the gradient of `transformed` into the input's."""
+    def backward(self, gradient: Tensor, transformed: Tensor) -> Tensor:
+        """Turn the gradient of `transformed` into the gradient of the logits, in place."""
         if self.softcap:
             gradient.mul_(1 - (transformed / self.softcap).square_())
         if self.scale != 1:
@@ -157,7 +157,7 @@ def can_be_padded(model: Any) -> bool:
 
 
 def short_length(config: Any) -> int | None:
-    """The most tokens of a sequence that gets LongRoPE's short rotation. None for other models."""
+    """The length up to which LongRoPE uses its short frequencies. None without LongRoPE."""
     parameters = _rotary_parameters(config)
     is_longrope = parameters.get("rope_type") == "longrope"
     return parameters["original_max_position_embeddings"] if is_longrope else None
@@ -168,7 +168,10 @@ def _rotary_parameters(config: Any) -> dict[str, Any]:
 
 
 def _rotates_by_length(config: Any) -> bool:
-    """Dynamic scaling does not count. It starts beyond the context, which no sequence exceeds."""
+    """Whether any layer's rotary frequencies depend on the sequence's length.
+
+    Dynamic scaling does not count. It starts beyond the context, which no sequence exceeds.
+    """
     parameters = _rotary_parameters(config)
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     return any(each.get("rope_type") == "longrope" for each in (parameters, *by_layer_type))

@@ -20,15 +20,16 @@ class Generation:
     """How to decode. The model's own generation_config.json gives only its stop tokens.
 
     Args:
-        max_new_tokens: The longest answer. auto leaves room for twice the longest in the data.
-        do_sample: Sample, in place of taking the likeliest token.
-        temperature: For sampling.
-        top_k: Sample from this many tokens; 0 is all.
-        top_p: Sample from the tokens that hold this much probability.
+        max_new_tokens: The most tokens in an answer. auto leaves room for twice the longest
+            answer in the data.
+        do_sample: Sample each token, instead of taking the likeliest one.
+        temperature: Divides the logits before sampling.
+        top_k: Sample from this many of the likeliest tokens. 0 means all tokens.
+        top_p: Sample from the likeliest tokens that together have this much probability.
         num_beams: More than 1 is beam search.
-        length_penalty: For beam search.
-        repetition_penalty: 1 is none.
-        no_repeat_ngram_size: 0 is none.
+        length_penalty: In beam search, a larger value favours longer answers.
+        repetition_penalty: A value above 1 makes repeated tokens less likely.
+        no_repeat_ngram_size: No n-gram of this many tokens is repeated. 0 turns this off.
         json_schema: Each answer is JSON that fits this schema. Give the schema, or its file.
         choices: Each answer is one of these texts.
     """
@@ -64,10 +65,10 @@ class Generation:
         if self.choices is not None:
             _check_choices(self.choices, f"{key}.choices")
             self.choices = list(dict.fromkeys(self.choices))
-        forms = [name for name in UNCONSTRAINED if getattr(self, name) is not None]
-        require(len(forms) < 2, f"{key} has json_schema and choices. Set one of them to null.")
-        for name in forms:
-            require(self.num_beams == 1, f"Beams cannot keep to {name}. Set {key}.num_beams to 1.")
+        given = [name for name in UNCONSTRAINED if getattr(self, name) is not None]
+        require(len(given) < 2, f"{key} has json_schema and choices. Set one of them to null.")
+        for name in given:
+            require(self.num_beams == 1, f"Beams cannot enforce {name}. Set {key}.num_beams to 1.")
 
     def changed(self, **changes: Any) -> "Generation":
         """A copy, without the settings that the changes would contradict."""
@@ -110,13 +111,12 @@ def _check_choices(choices: Any, key: str) -> None:
     for choice in choices:
         require(
             isinstance(choice, str),
-            f"{key} has {choice!r}, which is not text. YAML takes yes, no and digits for other "
-            """values, so put each choice in quotes, as in '["yes", "no"]'.""",
+            f"{key} has {choice!r}, which is not text. YAML reads yes, no and digits as booleans "
+            """and numbers, so put each choice in quotes, as in '["yes", "no"]'.""",
         )
         require(
             choice and choice == choice.strip(),
-            f"{key} has {choice!r}, but an answer is never empty and has no white space at either "
-            "end. Correct it.",
+            f"{key} has {choice!r}. A choice must not be empty, or start or end with white space.",
         )
     size = sum(map(len, choices))
     require(

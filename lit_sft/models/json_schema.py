@@ -1,4 +1,4 @@
-"""Checking that llguidance can hold an answer to a JSON schema, before any model is loaded."""
+"""Checking that llguidance can enforce a JSON schema, before any model is loaded."""
 
 import json
 import re
@@ -18,13 +18,13 @@ Schema = dict[str, Any]
 
 
 def as_lark(schema: Schema, lenient: bool = False) -> str:
-    """The schema in llguidance's syntax. If `lenient`, keywords that it lacks are not enforced."""
+    """The schema in llguidance's syntax. With `lenient`, unsupported keywords are ignored."""
     options = {"whitespace_pattern": _WHITE_SPACE, "lenient": lenient, "coerce_one_of": lenient}
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 
 def check_schema(schema: Any, name: str) -> None:
-    """`name` is what a message calls the schema."""
+    """Refuse a schema that cannot be enforced. `name` is what the message calls the schema."""
     require(isinstance(schema, dict), f"{name} is not a JSON object. Give a JSON schema.")
     problem = why_unenforceable(schema)
     require(not problem, f"{name} cannot be enforced: {problem}. Change that part of the schema.")

@@ -22,12 +22,16 @@ _MOST_ELEMENTS = 2**31 - 1  # bitsandbytes' CUDA kernels count in int32
 
 
 def _frozen_weights(lm: CausalLM) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
-    """The weights that four bits can hold, each after its module's path, its module and its name
-    there. A custom router is left out, because it has a forward pass of its own."""
+    """Yield (module path, module, attribute name, weight) for each weight that can be quantised.
+
+    A custom router is left out, because it has a forward pass of its own.
+    """
     routers, experts = moe.custom_routers(lm.layers), moe.find(lm.layers)
     for path, module in list(lm.layers.named_modules()):
         is_linear = isinstance(module, nn.Linear) and module not in routers
-        for name in moe.WEIGHTS if path in experts else ("weight",) * is_linear:
+        if not is_linear and path not in experts:
+            continue
+        for name in moe.WEIGHTS if path in experts else ["weight"]:
             if not (weight := getattr(module, name)).requires_grad:
                 yield path, module, name, weight
 
@@ -67,8 +71,9 @@ def check(lm: CausalLM, with_experts: bool) -> None:
     if moe.find(lm) and not with_experts:
         warn_once(
             "This adapter was made by another tool or an earlier release, whose QLoRA leaves the "
-            "experts unquantised. They stay so, which saves little memory. To quantise them, merge "
-            "the adapter with `lit_sft export`, and use the result as the model."
+            "experts unquantised. So they stay unquantised here, and QLoRA saves little memory. To "
+            "quantise them, merge the adapter with `lit_sft export`, and use the result as the "
+            "model."
         )
 
 
@@ -86,7 +91,7 @@ def install(lm: CausalLM) -> None:
 
 
 def read_as_computed(lm: CausalLM, name: str) -> Tensor:
-    """A copy of a weight in fp32, with the values that its four bits give it if it has those."""
+    """A copy of a weight in fp32. A weight that is kept in four bits has its dequantised values."""
     if format := lm.four_bit.get(name):
         packed = lm.loader.read_packed(name, format, torch.device("cpu"))
         return format.dequantize(packed, torch.float32)

@@ -23,7 +23,10 @@ _BEYOND_LORA = {
 
 @torch.no_grad()
 def merge_if_lossless(lm: CausalLM) -> None:
-    """A weight in half precision or in four bits would round most of a small update away."""
+    """Merge LoRA into the base weights if they are in fp32.
+
+    A weight in half precision or in four bits would round most of a small update away.
+    """
     if lm.dtype != torch.float32 or lm.four_bit:
         return
     for name, layer in _lora_layers(lm).items():
@@ -58,7 +61,10 @@ def read_updates(source: str, adapter: TunedWeights, name: str) -> dict[str, Upd
 
 
 def add_adapters(lm: CausalLM, adapters: Sequence[dict[str, Update]], device: torch.device) -> None:
-    """Give a base model these adapters, numbered from 1. Loading it would rename some layers."""
+    """Give a base model these adapters, numbered from 1.
+
+    Call this before `load_model`, which wraps the last MLP and so changes its layers' paths.
+    """
     for path in {path for adapter in adapters for path in adapter}:
         updates = {n: own[path] for n, own in enumerate(adapters, start=1) if path in own}
         base = lm.model.get_submodule(path)

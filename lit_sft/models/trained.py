@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lit_sft import checksums, lazy
-from lit_sft.errors import UserError, first_of, require
+from lit_sft.errors import UserError, first_of, list_some, require
 
 # Says which parameters train. For an adapter it is peft's config, and for a full run it has the
 # keys `finetuning` and `freeze`. Both kinds name the base model, and may have `VOCABULARY_KEYS`.
@@ -29,8 +29,8 @@ LORA_KEYS = (
 )
 _BESIDE_LORA_KEYS = ("modules_to_save", "ensure_weight_tying", "trainable_token_indices")
 VOCABULARY_KEYS = ("new_tokens", "vocab_size")
-# Whether QLoRA quantises an MoE's experts under this adapter. An adapter without the key was made
-# where QLoRA leaves them unquantised, so it must keep that base.
+# Whether QLoRA quantises an MoE's experts under this adapter. An adapter without the key comes from
+# another tool or an earlier release. It was trained on unquantised experts, and must keep them.
 QUANTIZES_EXPERTS = "quantizes_experts"
 OWN_KEYS = (*VOCABULARY_KEYS, QUANTIZES_EXPERTS)  # which peft does not know
 _STRUCTURE = (*LORA_KEYS, *_BESIDE_LORA_KEYS, *OWN_KEYS, "finetuning", "freeze")
@@ -145,11 +145,11 @@ class TunedWeights:
             raise self.mismatch_error(first_of(problems))
 
     def check_complete(self) -> None:
-        """Call this before saving the weights again. Running on text does not need `left_out`."""
+        """Refuse to save these weights again if trained tensors were `left_out` on reading."""
         require(
             not self.left_out,
             f"The adapter {self.label} has also trained a vision or audio encoder, which "
-            f"would be lost: {', '.join(self.left_out[:1])}. {MERGE_WITH_PEFT}",
+            f"would be lost: {list_some(self.left_out, 1)}. {MERGE_WITH_PEFT}",
         )
 
     def mismatch_error(self, reason: str) -> UserError:
@@ -157,8 +157,9 @@ class TunedWeights:
             f"{self.label} does not fit this model: {reason}. It was made for "
             f"{self.config.get('base_model_name_or_path')}; check --model.name_or_path."
         )
-        for_adapter = f"The adapter {problem}\nIs it the right model? {MERGE_WITH_PEFT}"
-        return UserError({LORA: for_adapter, FULL: problem}[self.finetuning])
+        if self.finetuning == LORA:
+            problem = f"The adapter {problem}\nIs it the right model? {MERGE_WITH_PEFT}"
+        return UserError(problem)
 
 
 @dataclass

@@ -21,7 +21,7 @@ from lit_sft.ops.fused import Compiler
 from lit_sft.ops.segments import Level
 
 _CHUNK = 64  # tokens
-_LEAST_LOG_DECAY = -25  # what remains below this is far under fp32's rounding of the rest
+_LEAST_LOG_DECAY = -25  # a factor below exp(-25) is far smaller than fp32's rounding error
 
 
 class Inputs(NamedTuple):
@@ -46,7 +46,7 @@ def step(inputs: Inputs, memory: Tensor) -> tuple[Tensor, Tensor]:
 def plain(inputs: Inputs, memory: Tensor | None, level: Level) -> tuple[Tensor, Tensor | None]:
     """A level's outputs, and the memories after its segments if the level keeps those.
 
-    `memory` is None if all are empty. Within a chunk, the tokens' updates depend on one another
+    `memory` is None if all are zero. Within a chunk, the tokens' updates depend on one another
     through a triangular system. So only the chunks follow in turn, and all else is matrix products.
     """
     size, heads = min(_CHUNK, level.lengths[0]), inputs.value.size(1)
@@ -88,7 +88,7 @@ def plain(inputs: Inputs, memory: Tensor | None, level: Level) -> tuple[Tensor, 
 
     rows = chunks.places // size * heads * size + chunks.places % size
     rows = rows[:, None] + torch.arange(heads, device=rows.device) * size
-    output = torch.cat(outputs).flatten(0, 2).index_select(0, rows.flatten()).view(inputs[2].shape)
+    output = torch.cat(outputs).flatten(0, 2).index_select(0, rows.flatten()).view_as(inputs.value)
     return output.to(inputs.value.dtype), torch.cat(finished) if finished else None
 
 

@@ -23,7 +23,7 @@ from lit_sft.spans import Spans
 _TOKENS = 509
 _ANSWERS = 61
 
-# A function that calls a version of the op in each way that a model does, and then the inputs
+# (call, *inputs), where `call(version, *inputs)` runs the op in each way that a model does
 Example = tuple[Any, ...]
 
 

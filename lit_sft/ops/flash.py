@@ -6,8 +6,8 @@ slope, and keys get 8 that hold the position. Half precision can hold neither in
 the slope is a sum of three terms and the position a sum of two: six products, and two zeros to
 make up the multiple of 8 that the kernel needs.
 
-The kernel has no sinks either. But it returns the logarithm of each softmax's denominator, from
-which the share of the weight that a sink leaves to the keys follows.
+The kernel has no sinks either. But it returns the logarithm of each softmax's denominator. From
+that we compute the share of the attention weight that the sink takes, and scale the output down.
 """
 
 import inspect

@@ -62,7 +62,7 @@ class Kernels:
         self.choice = choice
         self.failures: dict[str, str] = {}  # by op, why its best version is not used
         self.use({}, on_gpu=False)
-        # The version of the entire decoding step, which the engine checks once that is worthwhile
+        # The version of the entire decoding step. The engine sets it once compiling would pay off.
         self.decoding: str | None = None
         self.decoded_layers = 0  # how many times a layer has run in a decoding step
 
@@ -72,7 +72,7 @@ class Kernels:
 
     @contextmanager
     def plain(self) -> Iterator[None]:
-        """A context in which every op runs its plain version."""
+        """A context in which every op except attention runs its plain version."""
         chosen = {op: getattr(self, op) for op in _FUNCTIONS}
         vars(self).update({op: plain for op, (plain, _) in _FUNCTIONS.items()})
         try:
@@ -156,7 +156,7 @@ def _function(op: str, version: str, compiler: Compiler | None = None) -> Functi
 
 
 def _failure(op: str, version: str, given: Examples) -> str | None:
-    """What is wrong with a version of an op, if anything, against the plain version in fp32."""
+    """Compare a version of an op with the plain version in fp32. Returns any problem found."""
     if version == "plain":
         return None
     # The check needs gradients and a true fp32, whatever modes its caller is in.
@@ -208,7 +208,7 @@ def _results(op: str, version: str, call: Function, inputs: list[Any]) -> dict[s
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    """The norm shows a small error everywhere. The maximum shows a large one in a few places."""
+    """The norm detects a small error everywhere, and the maximum a large error in a few places."""
     difference = result.float() - expected
     overall = difference.norm() / expected.norm()
     largest = difference.abs().max() / expected.abs().max()

@@ -2,7 +2,7 @@
 
 A layer's keys are [pages, key heads, PAGE, width], and so are its values. A *visit* is one sequence
 reading one of its pages. Scores are computed for each visit and then combined for each sequence,
-so the work follows the tokens that the sequences have, and not the longest of them. It also spreads
+so the work grows with the sum of the lengths, and no sequence is padded. This also spreads
 one long sequence over all of a GPU, where torch's attention would use one core for each head.
 """
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from lit_sft.spans import Spans
 
 
-def _sent(values: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
+def _to_device(values: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device, non_blocking=True)
 
 
@@ -41,7 +41,7 @@ class Level:
         self, lengths: list[int], sources: list[int], keeps_states: bool, device: torch.device
     ) -> None:
         self.lengths, self._device = lengths, device
-        self.sources = _sent(sources, device)  # for each segment, the state that it continues from
+        self.sources = _to_device(sources, device)  # the state that each segment continues from
         self.keeps_states = keeps_states  # whether anything reads the states after the segments
         self._chunks: dict[int, Chunks] = {}
 
@@ -60,8 +60,8 @@ class Level:
             is_real = tokens < ends
             places = np.flatnonzero(is_real)[tokens[is_real].argsort()]
             arrays = np.minimum(tokens, ends - 1), is_real, places
-            sent = (_sent(array, self._device) for array in arrays)
-            self._chunks[size] = Chunks(np.bincount(steps).tolist(), *sent)
+            on_device = (_to_device(array, self._device) for array in arrays)
+            self._chunks[size] = Chunks(np.bincount(steps).tolist(), *on_device)
         return self._chunks[size]
 
 
@@ -122,7 +122,7 @@ class Segments:
         for _ in range(history):
             windows.insert(0, previous[windows[0]])
         numbers = {segment[-1]: number for number, segment in enumerate(ordered)}
-        self.order, self.places = _sent(order, device), _sent(order.argsort(), device)
-        self.windows = _sent(np.stack(windows)[:, order], device)
-        self.stop_windows = _sent(np.stack(windows[1:], 1)[list(stops)], device)
-        self.stop_segments = _sent([numbers[token] for token in stops], device)
+        self.order, self.places = _to_device(order, device), _to_device(order.argsort(), device)
+        self.windows = _to_device(np.stack(windows)[:, order], device)
+        self.stop_windows = _to_device(np.stack(windows[1:], 1)[list(stops)], device)
+        self.stop_segments = _to_device([numbers[token] for token in stops], device)

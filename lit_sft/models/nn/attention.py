@@ -53,7 +53,7 @@ class PromptCache(Protocol):
         """Keep a recurrent layer's state after each of the `stops`."""
 
     def update(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the prompts' keys and values. Returns the given ones, then the cached prefixes'."""
+        """Store the prompts' keys and values. Return them with the cached prefixes' appended."""
 
 
 class PackedBackend(AttentionBackend):
@@ -111,8 +111,7 @@ class PaddedBackend(AttentionBackend):
 
     def __init__(self, layer_arguments: dict[str, Any]) -> None:
         self.mask = layer_arguments.get("attention_mask")
-        # Older releases of transformers call it past_key_values.
-        self.cache = layer_arguments.get("cache", layer_arguments.get("past_key_values"))
+        self.cache = layer_arguments.get("cache")
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec

@@ -78,7 +78,7 @@ class MLP(nn.Module):
 
 
 class RoutedMLP(nn.Module):
-    """gpt-oss's router and experts. Its own block returns a pair, and an MLP only the output."""
+    """gpt-oss's MoE block. It returns only the output, where transformers' block returns a pair."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lit_sft.hub import offline
 
 _ALIGNMENT = 64  # bytes, since the kernels read several numbers at once
-_SCALES_PER_BLOCK = 256  # of nested scales, which are quantised to 8 bits in their turn
+_SCALES_PER_BLOCK = 256  # with nesting, the scales are themselves quantised to 8 bits, in blocks
 
 
 @dataclass(frozen=True)

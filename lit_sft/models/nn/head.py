@@ -160,7 +160,7 @@ class Head(nn.Module):
         return through_frozen + gradient[:, ids] @ trained
 
     def linear(self, features: Tensor, weight: Tensor) -> Tensor:
-        """Decoding replaces this with a product that is faster for a few rows."""
+        """The engine replaces this method with one that is faster for a few rows."""
         return F.linear(features, weight)
 
     # New tokens can leave the vocabulary's size unaligned. A GPU multiplies the excess separately.
@@ -187,7 +187,7 @@ class Answers:
     Attributes:
         targets: The id of each answer token.
         lengths: How many of the rows belong to each sequence, in order.
-        examples: What those sequences are of, unless the objective reads them as SFT does.
+        examples: The examples that those sequences belong to, if the objective has examples.
     """
 
     def __init__(
@@ -291,7 +291,7 @@ class _Loss(torch.autograd.Function):
             chunk = slice(start, start + head.chunk_rows)
             logits = head.transform(head.project(hidden[chunk], trained))
             losses[chunk], gradient = loss(logits, targets[chunk])
-            gradient = head.transform.back(gradient, logits)
+            gradient = head.transform.backward(gradient, logits)
             if ctx.needs_input_grad[0]:
                 hidden_gradient[chunk] = head.project_back(gradient, trained)
             if trained is not None:

@@ -49,7 +49,7 @@ def _routers_and_experts(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Modul
 
 
 def blocks(model: nn.Module) -> list[Block]:
-    """Of a family that lit_sft knows. The experts may be inside peft's layers."""
+    """The MoE blocks of a known family. Their experts may be wrapped in peft's layers."""
     return [
         Block(router, experts.num_experts)
         for router, holder in _routers_and_experts(model)
@@ -100,7 +100,7 @@ def keep_packed(experts: Any, name: str, packed: nn.Parameter, format: FourBit) 
 
 
 def _without_autocast(route: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-    """DeepSeek's kind of router asks for fp32, as its bias decides between close scores."""
+    """Routers like DeepSeek's need fp32, because their bias decides between close scores."""
     with torch.autocast(hidden.device.type, enabled=False):
         return route(hidden)
 

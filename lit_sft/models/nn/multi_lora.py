@@ -26,7 +26,7 @@ class MultiLoraLinear(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        """`updates` are by the number of their adapter."""
+        """`updates` maps each adapter's number to its matrices for this layer."""
         super().__init__()
         self.base, self.context = base, context
         a, b = zip(*updates.values(), strict=True)

@@ -105,7 +105,8 @@ def _in_tiles(
     sizes = [(tokens + tile) // tiles for tile in range(tiles)]
     outputs, start = [], 0
     for size, part in zip(sizes, hidden.split(sizes, 1), strict=True):
-        own = slice(start, start + max(size, 1))  # an empty tile runs a token, and drops it
+        # An empty tile runs one token and drops the output, to keep the number of calls fixed.
+        own = slice(start, start + max(size, 1))
         with context.using(None if keys is None else keys[..., own]):
             output = _recomputed(context, None, mlp, part if size else hidden[:, own])
         outputs.append(output[:, :size])

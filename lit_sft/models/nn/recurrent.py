@@ -58,8 +58,6 @@ class GatedDeltaNet(nn.Module):
     key_dim: int
     head_k_dim: int
     head_v_dim: int
-    num_k_heads: int
-    num_v_heads: int
 
     @staticmethod
     def adopt(layer: Any, kernels: Kernels) -> "GatedDeltaNet":
@@ -87,7 +85,10 @@ class GatedDeltaNet(nn.Module):
     def scan(
         self, inputs: Tensor, gates: Tensor, segments: Segments, resumed: Sequence[State] = ()
     ) -> tuple[Tensor, list[State]]:
-        """A pack's outputs, and the states after its stops. `gates` is [2, tokens, heads]."""
+        """A pack's outputs, and the states after the `stops` of `segments`.
+
+        `gates` is [2, tokens, heads], and holds the delta rule's `log_decay` and `strength`.
+        """
         history, memory = inputs.new_zeros(1, self.conv_kernel_size - 1, inputs.size(1)), None
         if resumed:
             empty = State(history[0], torch.zeros_like(resumed[0].memory))
@@ -138,5 +139,5 @@ class GatedDeltaNet(nn.Module):
 
 @cache
 def _extending(original: type) -> type:
-    """The dense models and the MoE each have a class of their own in transformers."""
+    """Our subclass of `original`. transformers has one class for dense models and one for MoEs."""
     return type(GatedDeltaNet.__name__, (GatedDeltaNet, original), {})

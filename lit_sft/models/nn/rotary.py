@@ -21,7 +21,7 @@ def install(decoder: Any, short_length: int | None, context: TokenContext) -> No
     if short_length:
         decoder.rotary_emb = RotaryByLength(original, short_length, context)
     elif getattr(original, "rope_type", None) == "dynamic":
-        # It scales only beyond the context, but it makes the host wait to find that out.
+        # Dynamic scaling starts only beyond the context, but checking for that waits for the GPU.
         original.rope_type = "default"
 
 
@@ -33,7 +33,8 @@ class RotaryByLength(nn.Module):
     def forward(self, hidden: Tensor, position_ids: Tensor, *args: Any) -> Rotary:
         if self.context.is_long is None:  # a call through transformers' own API
             return self.original(hidden, position_ids, *args)
-        # The largest position decides, so one table gets no large position, and the other one more.
+        # transformers chooses the frequencies by the largest position. So the positions are clamped
+        # to get the short table, and one large position is appended to get the long table.
         short = self.original(hidden, position_ids.clamp(max=self.short_length - 1), *args)
         long = self.original(hidden, F.pad(position_ids, (0, 1), value=self.short_length), *args)
         is_long = self.context.is_long[..., None]

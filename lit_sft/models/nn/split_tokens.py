@@ -30,14 +30,14 @@ class ContextGroup(Protocol):
         """Send `x[r]` to each rank r. Row r of the result comes from rank r."""
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Join the ranks' rows. All ranks must compute the same from the result."""
+        """Join the ranks' rows. All ranks must compute the same loss from the result."""
 
 
 def exchanged_heads(heads: int, key_heads: int, ranks: int) -> tuple[int, int]:
     """How many query heads and key heads the ranks exchange, which are multiples of `ranks`.
 
-    A query head must land beside its key head. So key heads are repeated if there are too few to
-    go round, and heads of zeros are added if that is not enough.
+    A query head must land beside its key head. So key heads are repeated if there are too few for
+    all ranks, and heads of zeros are added if that is not enough.
     """
     group = heads // key_heads
     options = []

@@ -9,7 +9,7 @@ from torch import Tensor
 class TokenContext:
     dropout_keys: Tensor | None = None  # one for each token; None turns dropout off
     read_at: Tensor | None = None  # the tokens whose last hidden state will be read; None is all
-    # For a model with several adapters: each row's, or one for all rows. 0 is the base model.
+    # The number of each row's adapter, or one number for all rows. 0 is the base model.
     adapters: Tensor | None = None
     adapter_count = 0
     is_long: Tensor | None = None  # for each token, whether its sequence has the long rotation

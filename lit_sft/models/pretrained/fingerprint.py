@@ -25,6 +25,8 @@ _OTHER_FIX = {
 
 @dataclass
 class Base:
+    """A base model, on which tuned weights were trained or are to be loaded."""
+
     source: str  # a folder, or a hub name with its revision
 
     @cached_property
@@ -85,7 +87,8 @@ class Base:
         require(
             revision or is_folder(name),
             f"{made_for}, and {name} would be loaded at main. Pass --model.revision {wanted}, or "
-            f"main if that is meant. For `chat` and `serve`, pass --model {name}@{wanted}.",
+            "--model.revision main to load main anyway. For `chat` and `serve`, pass --model "
+            f"{name}@{wanted}.",
         )
         # The user has chosen these weights, and a branch and a commit may name the same ones.
         warn_once(f"{made_for}. Check that {self.source} has the same weights.")

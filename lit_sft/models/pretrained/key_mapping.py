@@ -128,7 +128,7 @@ class _Group:
 
     converter: WeightConverter
     first: str  # the name of the first weight
-    patterns: dict[str, str] = field(default_factory=dict)  # the pattern that each has matched
+    patterns: dict[str, str] = field(default_factory=dict)  # by stored name, the pattern it matches
     weights: list[str] = field(default_factory=list)
 
 
@@ -183,7 +183,7 @@ class WeightMap:
         except (RuntimeError, ValueError) as error:
             raise_if_out_of_memory(error)
             raise UserError(
-                f"The tensors for {group.first} in {self.files.folder} do not go together "
+                f"The tensors for {group.first} in {self.files.folder} cannot be combined "
                 f"({first_line(error)}). Download or copy the model again."
             ) from error
 

@@ -41,7 +41,7 @@ def build_empty(config: Any, dtype: torch.dtype, packed: bool) -> Any:
     if packed:
         implementation = attention.IMPLEMENTATION
     elif getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        implementation = "eager"
+        implementation = "eager"  # transformers' SDPA path ignores the soft cap
     auto = AutoModelForImageTextToText if multimodal.is_multimodal(config) else AutoModelForCausalLM
     with init_empty_weights(include_buffers=False):
         model = auto.from_config(
@@ -186,7 +186,7 @@ class Loader:
         return format.quantize(weight.to(device))
 
     def value(self, parameter: Tensor, device: torch.device) -> Tensor:
-        """The value for `parameter`. Marks it as loaded."""
+        """Read the value for `parameter`, and mark the parameter as loaded."""
         name = self.names.pop(parameter)
         if name in self._packed:
             return self.read_packed(name, self._packed[name], device)

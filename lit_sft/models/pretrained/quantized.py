@@ -14,18 +14,20 @@ from lit_sft.models.pretrained.schemes import BitsAndBytes, Parts, Scheme, schem
 
 
 class QuantizedWeights(Weights):
-    """The files as if they were unquantised, in bf16. A weight is computed in `dtype`."""
+    """`layout` lists each quantised weight in bf16, and reading one dequantises it to `dtype`."""
 
     def __init__(self, name_or_path: str, scheme: Scheme, dtype: torch.dtype) -> None:
         self._stored, self._scheme, self._dtype = Weights(name_or_path), scheme, dtype
         self.folder, self.files = self._stored.folder, dict(self._stored.files)
-        self._parts: dict[str, list[str]] = {}  # by weight, what its tensors' names add to its own
+        self._parts: dict[str, list[str]] = {}  # by weight, the suffixes of its stored tensors
         for stored in self._stored.files:
-            name, rest = scheme.split(stored) or ("", "")
+            name, suffix = scheme.split(stored) or ("", "")
             if name and name + scheme.codes in self._stored.files:
-                self._parts.setdefault(name, [scheme.codes]).append(rest)
-        for name, parts in self._parts.items():
-            self.files[name], *_ = [self.files.pop(name + rest) for rest in parts]
+                self._parts.setdefault(name, [scheme.codes]).append(suffix)
+        for name, suffixes in self._parts.items():
+            for suffix in suffixes:
+                del self.files[name + suffix]
+            self.files[name] = self._stored.files[name + scheme.codes]
 
     @cached_property
     def layout(self) -> dict[str, Tensor]:
@@ -63,7 +65,7 @@ class QuantizedWeights(Weights):
         return self._scheme.packed(self._read_parts(name))
 
     def _read_parts(self, name: str) -> Parts:
-        return {rest: self._stored.read(name + rest) for rest in self._parts[name]}
+        return {suffix: self._stored.read(name + suffix) for suffix in self._parts[name]}
 
 
 def open_weights(source: str, config: Any, dtype: torch.dtype = torch.float32) -> Weights:

@@ -17,19 +17,22 @@ from lit_sft.hub import offline
 from lit_sft.models.nn.four_bit import FourBit
 
 CONFIG_KEY = "quantization_config"
-Parts = dict[str, Tensor]  # one weight's stored tensors, by what their names add to the weight's
+Parts = dict[str, Tensor]  # one weight's stored tensors, by the suffix after the weight's name
 
 
 class Scheme(ABC):
-    codes = ""  # what the name of a weight's codes adds to the weight's own name
+    codes = ""  # the suffix of the tensor that holds a weight's codes
 
     @abstractmethod
     def split(self, stored: str) -> tuple[str, str] | None:
-        """If the tensor lies beside a weight's codes: that weight's name, and the rest."""
+        """Split the name of a weight's scales or state into the weight's name and a suffix.
+
+        Returns None for any other tensor.
+        """
 
     @abstractmethod
     def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
-        """The weight."""
+        """Compute the weight from its codes and scales."""
 
     @abstractmethod
     def shape(self, parts: Parts) -> torch.Size:
@@ -128,7 +131,7 @@ class MXFP4(Scheme):
     def shape(self, parts: Parts) -> torch.Size:
         experts, outputs, blocks, size = parts["_blocks"].shape
         if parts["_scales"].shape != (experts, outputs, blocks):
-            raise ValueError("it has not one scale for each block")
+            raise ValueError("it does not have one scale for each block")
         return torch.Size([experts, 2 * blocks * size, outputs])
 
 

@@ -79,7 +79,7 @@ class Lora:
         return config
 
     def prepare_for_inference(self, model: nn.Module) -> None:
-        """An adapter is small, so it is loaded as it is for training."""
+        """There is nothing to do. An adapter is small, so it stays in fp32, as in training."""
 
     def saved_name(self, name: str) -> str:
         return PREFIX + name.replace(".default", "").replace("_vector.weight", "_vector")

@@ -24,7 +24,7 @@ def find(model: Any, given: list[str], use_dora: bool) -> list[str]:
     """Resolve the setting to layer names. An empty list means `qkv`, as stored runs expect."""
     is_all_or_auto = given in (ALL, AUTO)
     excluded = {model.get_output_embeddings(), *moe.custom_routers(model)}
-    if is_all_or_auto:  # there is no load-balancing loss, so a router should not train by default
+    if is_all_or_auto:  # a router trains only if the user names it
         excluded |= moe.routers(model)
     layers = [
         name

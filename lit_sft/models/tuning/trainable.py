@@ -26,7 +26,7 @@ def needs_unsharded_weights(lm: CausalLM) -> str | None:
 
 
 def borrowed_parameters(lm: CausalLM) -> Iterator[tuple[nn.Module, nn.Parameter]]:
-    """Each module that reads a parameter of a child that it never calls, with that parameter."""
+    """Yield (module, parameter) where a module reads a child's parameter without calling it."""
     for layer in lm.modules():
         adapted: list[Any] = [layer] if isinstance(layer, LoraLinear | LoraExperts) else []
         if isinstance(layer, MLP | SelfAttention | GatedDeltaNet):
