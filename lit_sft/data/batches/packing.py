@@ -48,9 +48,7 @@ class Pack:
     answer_cells: Tensor  # [answer tokens], where each is predicted in the flattened `paths`
     prompt_lengths: list[int]
     answer_lengths: list[int]
-    examples: Sequence[
-        Example
-    ] = ()  # those that the samples belong to, if the objective needs them
+    examples: Sequence[Example] = ()  # the samples' examples, if the objective needs them
     is_long: Tensor | None = None  # [tokens], whether each is in a long sequence: see `long_ones`
     split: TokenSplit | None = None  # set if this is one rank's `part` of a pack
 
