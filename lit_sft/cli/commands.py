@@ -211,7 +211,11 @@ def _two_columns(rows: dict[str, str]) -> str:
     indent = max(map(len, rows)) + 4
     return "\n".join(
         textwrap.fill(
-            text, _WIDTH, initial_indent=f"  {name}".ljust(indent), subsequent_indent=" " * indent
+            text,
+            _WIDTH,
+            initial_indent=f"  {name}".ljust(indent),
+            subsequent_indent=" " * indent,
+            break_on_hyphens=False,  # keeps a name such as exact-match on one line
         )
         for name, text in rows.items()
     )
