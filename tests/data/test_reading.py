@@ -239,6 +239,24 @@ def test_a_spreadsheets_cells_are_read_as_they_are_shown(tmp_path):
         read_files([tmp_path / "a.xlsx"], columns={"input": "unused"})
 
 
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.merge_range("A1:C1", "Tickets of May")
+        sheet.write_row("A2", ["input", "output", "instruction"])
+        sheet.write_column("A3", "abcd")
+        sheet.merge_range("B3:B4", "same")
+        sheet.write_column("B5", ["third", "fourth"])
+        sheet.merge_range("C3:C5", "Sort")
+    records = read_files([tmp_path / "a.xlsx"])
+    assert [[message.content for message in record.messages] for record in records] == [
+        ["Sort\na", "same"],
+        ["Sort\nb", "same"],
+        ["Sort\nc", "third"],
+        ["d", "fourth"],
+    ]
+
+
 def test_text_that_a_script_has_saved_as_a_formula(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["instruction", "input", "output"])

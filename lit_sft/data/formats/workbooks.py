@@ -1,11 +1,13 @@
 """Reading the tables of an Excel workbook (.xlsx), with each cell as text."""
 
 import zipfile
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, time
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
+from xml.etree.ElementTree import iterparse
 
 from lit_sft.data.formats.folders import UNNAMED, split_of
 from lit_sft.data.formats.jsonstream import BadRow
@@ -63,7 +65,8 @@ def _sheets(file: BinaryIO, path: Path, is_header: IsHeader, warn: Callable[[str
         header, below = _find_sheet_header(top, is_header)
         if header:
             check_column_names(header, f"{path}, sheet {sheet.title!r},")
-            tables.append((sheet.title, header, chain(below, lines)))
+            rows = _fill_merged_cells(chain(below, lines), sheet)
+            tables.append((sheet.title, header, rows))
         elif sum(_count_filled(cells) > 1 for _, cells in top) > 1:  # a table, and not just a note
             unknown.append(sheet.title)
     if not tables:
@@ -113,6 +116,38 @@ def _sheet_rows(values: Any, formulas: Any, path: Path) -> Iterator[tuple[int, _
         cells = [_cell_text(cell, raw.data_type == "f") for cell, raw in zip(*row, strict=True)]
         if _count_filled(cells):
             yield number, cells
+
+
+def _fill_merged_cells(
+    rows: Iterable[tuple[int, _Cells]], sheet: Any
+) -> Iterator[tuple[int, _Cells]]:
+    """A cell that is merged downwards shows in each of its rows, but only the first stores it."""
+    starting = _merged_cells(sheet)
+    merged: dict[int, tuple[int, str | BadRow]] = {}  # by column: the last row, and the content
+    for number, cells in rows:
+        merged = {column: cell for column, cell in merged.items() if cell[0] >= number}
+        for column, (_, content) in merged.items():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = content
+        for column, last_row in starting.get(number, []):
+            if column < len(cells):
+                merged[column] = last_row, cells[column]
+        yield number, cells
+
+
+def _merged_cells(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By the number of their first row: the column index and the last row of each merged cell."""
+    from openpyxl.utils import range_boundaries
+
+    found = defaultdict(list)
+    # openpyxl reports merged cells only for a workbook that it holds in memory entirely.
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag.endswith("}mergeCell"):
+                column, first_row, _, last_row = range_boundaries(element.attrib["ref"])
+                found[first_row].append((column - 1, last_row))
+            element.clear()
+    return found
 
 
 def _find_sheet_header(top: _NumberedRows, is_header: IsHeader) -> tuple[list[str], _NumberedRows]:
