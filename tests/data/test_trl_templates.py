@@ -160,9 +160,11 @@ def check_reading_calls(chat_format, name):
     if not chat_format.replies.call_syntax:
         assert name.startswith(UNREADABLE_CALLS)
         return
-    schema = {"type": "object", "properties": {"code": {"type": "string"}}}
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    schema = {"type": "object", "properties": {"code": {"type": "string"}, "zip": optional}}
     tools = read_tools([{"name": "run", "description": "Runs.", "parameters": schema}], "tools")
-    arguments = [{"code": "12", "days": [1, "雨"], "wet": False}, {}, {"code": 'if a:\n  b("}")'}]
+    first = {"code": "12", "days": [1, "雨"], "wet": False, "zip": "90210"}
+    arguments = [first, {}, {"code": 'if a:\n  b("}")'}]
     calls = tuple(ToolCall("run", own, call_id(n + 1)) for n, own in enumerate(arguments))
     if name in ("llama3_1", "llama3_2", "gptoss"):  # which take one call at a time
         calls = calls[:1]

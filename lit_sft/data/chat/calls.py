@@ -213,9 +213,29 @@ def is_raw_text(schema: Any) -> bool:
 
 
 def _parse_value(text: str, schema: Any) -> Any:
-    """An argument between tags: text, JSON, or a Python literal, as some templates write True."""
+    """An argument between tags, as the type that its schema asks for."""
+    types = _types(schema)
+    if "null" in types and text in ("null", "None"):
+        return None
     if is_raw_text(schema):
         return text
+    value = _parse_literal(text)
+    # pydantic writes an optional string as `anyOf`. Under a grammar, such a string has quotes.
+    return text if types - {"null"} == {"string"} and not isinstance(value, str) else value
+
+
+def _types(schema: Any) -> set[str]:
+    """The JSON types that a schema allows. "any" stands for a schema that names none."""
+    if not isinstance(schema, dict):
+        return {"any"}
+    if isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
+        return {name for option in options for name in _types(option)}
+    named = schema.get("type", "any")
+    return set(map(str, named if isinstance(named, list) else [named]))
+
+
+def _parse_literal(text: str) -> Any:
+    """JSON, or a Python literal, as some templates write True. Anything else is text."""
     with suppress(ValueError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError):
