@@ -31,6 +31,7 @@ from lit_sft.errors import UserError, list_some, require, suggest
 
 _ERRORS_SHOWN = 10
 _OWN_COLUMNS = "To map the columns of one source alone, give it `columns` of its own."
+_SKIP_BAD_RECORDS = "To leave bad records out instead, pass --data.skip_bad_records true."
 _Unmapped = list[tuple[dict[str, Any], str]]  # rows that lack a field, each with its error
 
 
@@ -64,6 +65,7 @@ class RecordReader:
     skip_bad: bool = False
     needs_answer: bool = True
     kind: RecordKind = "answers"
+    how_to_skip: str = field(default=_SKIP_BAD_RECORDS, repr=False)  # the advice in an error
     findings: Findings = field(default_factory=Findings, repr=False)
     _rows_read: int = field(default=0, init=False, repr=False)
     # The error messages so far, and "good" once a record is valid. If there is only one entry, the
@@ -135,7 +137,7 @@ class RecordReader:
         if self._has_several_sources and self._suggests_columns:
             lines.append(_OWN_COLUMNS)
         if can_skip and not self.skip_bad:
-            lines.append("To leave bad records out instead, pass --data.skip_bad_records true.")
+            lines.append(self.how_to_skip)
         return UserError("\n  ".join(lines))
 
     def _wrong_columns(self, message: str, columns: dict[str, str] | None) -> WrongColumns:

@@ -83,6 +83,14 @@ def test_copies_are_held_out_together(models, tmp_path, kind, size, held_out):
     assert len(splits["val"]) == held_out
 
 
+def test_a_held_out_record_that_cannot_be_scored_gets_advice_that_works(models, tmp_path):
+    rows = [{"system": "#" * 200, "instruction": f"{n}", "output": "noon"} for n in range(4)]
+    options = {"train": tiny.write(tmp_path / "a.json", rows), "max_length": 256}
+    with pytest.raises(UserError, match=r"held out for validation.* --data.val_size 0"):
+        prepared(models["llama"], val_size=1, **options)
+    assert len(prepared(models["llama"], val_size=0, **options)["train"]) == 4
+
+
 def test_a_folders_files_go_to_their_own_splits(models, files):
     folder = os.path.dirname(files["train"])  # noqa: PTH120
     assert {k: len(v) for k, v in prepared(models["13b"], train=folder).items()} == {

@@ -18,6 +18,10 @@ from lit_sft.data.tokenize.rows import Row, encode_all
 from lit_sft.errors import require
 
 _EXAMPLES_SHOWN = 5
+_HOLD_OUT_NONE = (
+    "These records can be trained on, but they were held out for validation. To hold out no "
+    "records, pass --data.val_size 0, or name other records as data.val."
+)
 
 
 @dataclass
@@ -46,7 +50,9 @@ class SplitBuilder:
         encode = partial(self.encoder.to_score, thinks=thinks, compares=self._compares)
 
         def produce(notes: Notes) -> Iterator[Row]:
-            reader = replace(self.reader, skip_bad=False, findings=notes)
+            reader = replace(
+                self.reader, skip_bad=False, findings=notes, how_to_skip=_HOLD_OUT_NONE
+            )
             sources, indices = samples.column("source"), samples.column("index")
             is_text = samples.column("is_text")
             # Raw text is scored on the same sequences that it would have been trained on.
