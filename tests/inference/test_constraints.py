@@ -184,7 +184,7 @@ def test_under_each_real_chat_template(name):
 def test_beam_search_refuses_a_strict_tool(learned):
     assistant = Assistant(learned.folder / "run")
     with pytest.raises(UserError, match="cannot enforce a strict tool's schema"):
-        assistant.generate("rain", tools=TOOLS, num_beams=2)
+        assistant.generate("rain", tools=[tool("ships", {})], num_beams=2)
 
 
 def test_what_tags_cannot_keep_is_refused():
