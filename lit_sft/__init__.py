@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lit_sft.metrics.text import CharacterRouge, ReferenceScores
     from lit_sft.models.baichuan2 import BaichuanConfig, BaichuanForCausalLM, BaichuanTokenizer
     from lit_sft.models.generation import Generation
-    from lit_sft.models.nn.head import Answers
+    from lit_sft.models.nn.answers import Answers
     from lit_sft.models.tuning.lora import Lora
     from lit_sft.training.callbacks.checkpoints import RunCheckpoint
     from lit_sft.training.datamodule import SFTDataModule
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from lit_sft.training.trainer import Trainer
 
 _MODULES = {
-    "Answers": "models.nn.head",
+    "Answers": "models.nn.answers",
     "Assistant": "inference.assistant",
     "BaichuanConfig": "models.baichuan2",
     "BaichuanForCausalLM": "models.baichuan2",

@@ -29,7 +29,7 @@ from matplotlib.figure import Figure
 
 from lit_sft.cli.parser import CLI
 from lit_sft.memory import tracing
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.pretrained.files import WeightsFile
 from lit_sft.ops import kernels
 

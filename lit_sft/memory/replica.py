@@ -15,7 +15,7 @@ from lit_sft.data.batches.packing import Pack, pack
 from lit_sft.data.sample import IGNORE, Sample
 from lit_sft.models import build, quantization
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.pretrained.loader import materialize
 from lit_sft.parallel.dims import ParallelDims
 from lit_sft.parallel.mesh import tensor

@@ -22,7 +22,7 @@ from lit_sft.memory.placeholders import MemoryCounter, Placeholder, TriedToCommu
 from lit_sft.memory.replica import Loss, MakeLoss, PackShape
 from lit_sft.models import anatomy, build
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.nn.recompute import Recompute
 from lit_sft.ops import cpu_matmul, fused
 from lit_sft.ops.attention import BLOCK, Attention, AttentionSpec, sdpa

@@ -20,7 +20,7 @@ from lit_sft.memory.budget import Budget, BudgetPlanner
 from lit_sft.memory.replica import Convert, PackShape
 from lit_sft.memory.tracing import loss_from_logits
 from lit_sft.models import build
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.ops import cpu_matmul
 from lit_sft.ops.kernels import Kernels
 

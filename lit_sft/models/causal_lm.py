@@ -13,10 +13,11 @@ from lit_sft.data.batches.packing import Pack, long_ones, pack
 from lit_sft.data.sample import Sample
 from lit_sft.models.families import can_be_padded, family_of, short_length, why_unpacked
 from lit_sft.models.nn import moe
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.nn.attention import AttentionBackend, PackedBackend, PromptCache
 from lit_sft.models.nn.decoder import DecoderLayer, layers_of
 from lit_sft.models.nn.four_bit import FourBit
-from lit_sft.models.nn.head import Answers, Head
+from lit_sft.models.nn.head import Head
 from lit_sft.models.nn.lora import AdapterCopies, LoraLinear
 from lit_sft.models.nn.recurrent import GatedDeltaNet
 from lit_sft.models.nn.split_tokens import ContextGroup, SplitBackend

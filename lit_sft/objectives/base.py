@@ -12,7 +12,7 @@ from lit_sft.data.sample import Example, Sample
 from lit_sft.errors import UserError
 from lit_sft.metrics.names import DIVERGENCE
 from lit_sft.metrics.rewards import Reward
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.quantization import Quantization
 
 # Values to log beside the losses, by name. Each is averaged over the step, without its NaNs.

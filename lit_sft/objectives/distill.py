@@ -14,7 +14,7 @@ from torch import Tensor
 from lit_sft.data.records.record import RecordKind
 from lit_sft.errors import at_least, one_of, require
 from lit_sft.metrics.names import DIVERGENCE
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.quantization import Quantization
 from lit_sft.objectives.base import Objective, ScoreTensors
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from lit_sft.errors import at_least
 from lit_sft.metrics.names import REWARD
 from lit_sft.metrics.rewards import Reward
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.objectives.base import Objective, Rollout, ScoreTensors
 
 _LEAST_DEVIATION = 1e-4  # added to a group's standard deviation, as in TRL

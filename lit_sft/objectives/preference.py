@@ -17,7 +17,7 @@ from torch import Tensor
 from lit_sft.data.sample import Example
 from lit_sft.errors import UserError
 from lit_sft.metrics.names import PREFERENCE_SCORES
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.objectives.base import Objective, ScoreTensors, check_one_loss_each
 
 _TIE = 1e-4  # rewards that are closer than this differ only by rounding

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lit_sft.models.nn.head import Cut
+from lit_sft.models.nn.token_rows import Cut
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import ROWS
+from lit_sft.models.nn.token_rows import ROWS
 from lit_sft.models.pretrained import source
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.multimodal import embedding_and_head

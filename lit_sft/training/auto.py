@@ -1,7 +1,7 @@
 """The rules for the settings that change the result and may be `auto`.
 
 Each follows from the data, the model and what trains, and never from the hardware, so a run gives
-the same result anywhere. docs/defaults.md has the experiments behind the numbers.
+the same result anywhere. docs/experiments.md has the measurements behind the numbers.
 """
 
 import math

@@ -52,7 +52,7 @@ from lit_sft.metrics.collection import MetricSpec, make_metrics, without_objects
 from lit_sft.metrics.scoring import Scores, mean_scores
 from lit_sft.models.build import ModelSpec
 from lit_sft.models.generation import Generation
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.source import at_revision, is_folder
 from lit_sft.models.quantization import Quantization

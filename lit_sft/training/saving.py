@@ -20,7 +20,7 @@ from lit_sft.models.build import ModelSpec
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.chat_format import load_chat_format
 from lit_sft.models.generation import Generation
-from lit_sft.models.nn.head import ROWS
+from lit_sft.models.nn.token_rows import ROWS
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.models.pretrained.vocabulary import NewToken, new_tokens_of
 from lit_sft.models.trained import LORA, TunedWeights

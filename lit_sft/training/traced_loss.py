@@ -17,7 +17,7 @@ from lit_sft.data.sample import Example, TeacherOutput
 from lit_sft.memory.budget import TeacherMemory
 from lit_sft.memory.replica import Convert, Loss, MakeLoss
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.objectives import Objective
 
 

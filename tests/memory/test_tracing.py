@@ -12,7 +12,7 @@ from lit_sft import SFTModule
 from lit_sft.memory.replica import PackShape
 from lit_sft.memory.tracing import Tracer
 from lit_sft.models.build import ModelSpec, build_model, set_recompute
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 from lit_sft.models.tuning.full import Full
 from lit_sft.models.tuning.lora import Lora
 from lit_sft.ops import cpu_matmul

@@ -15,7 +15,7 @@ from lit_sft.inference.engine.prefill import Chunk, Prefill, cacheable_prefix, s
 from lit_sft.inference.engine.scoring import score_given_tokens
 from lit_sft.inference.request import Request
 from lit_sft.models.anatomy import CacheSize
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 
 # A pass costs about the same for one prompt as for a few. So a prefill is put off until all waiting
 # prompts fit, or until at least one fits per this many running requests.

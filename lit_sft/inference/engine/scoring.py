@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_sft.inference.request import Request, ScoredToken
-from lit_sft.models.nn.head import Answers
+from lit_sft.models.nn.answers import Answers
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> list[ScoredToken]:

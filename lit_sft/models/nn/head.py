@@ -1,16 +1,15 @@
-"""The output head with its chunked loss, and the trainable rows of a frozen embedding or head."""
+"""The output head, which computes its loss in chunks so that it never holds all the logits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_sft.data.batches.packing import Pack
 from lit_sft.models.families import LogitTransform
+from lit_sft.models.nn.token_rows import TokenRows
 from lit_sft.ops import fused
 from lit_sft.ops.kernels import Kernels
 
@@ -19,54 +18,9 @@ _MIN_GPU_CHUNK = 1024  # with fewer rows, reading the weight takes longer than m
 _ALIGNMENT = 8  # a GPU's fast matrix kernels need a row's length to be a multiple of this
 _ROWS_PER_NORMALIZE = 8192
 _MIN_NORM = 1e-12  # as in F.normalize
-ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for `TokenRows`, within a module
-Cut = Callable[[Tensor], Tensor]  # takes this rank's shard of a tensor
 # Given some rows' logits and targets, returns each row's loss in fp32, and the gradient of that
 # loss with respect to the row's logits. It runs without autograd.
 TokenLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-def uncut(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-class TokenRows(nn.Module):
-    """Trainable rows for some tokens, as with peft's `trainable_token_indices`.
-
-    Despite peft's name "delta", they replace the frozen rows and are not added to them.
-    """
-
-    def __init__(self, ids: Sequence[int], frozen: Tensor) -> None:
-        super().__init__()
-        vocabulary, width = frozen.shape
-        self.trainable_tokens_delta = nn.Parameter(torch.empty(len(ids), width, device="meta"))
-        self.ids: Tensor = nn.Buffer(torch.tensor(ids), persistent=False)
-        slots = torch.full((vocabulary,), -1).index_copy(0, self.ids, torch.arange(len(ids)))
-        self.slots: Tensor = nn.Buffer(slots, persistent=False)  # each token's row here, or -1
-        self.cut: Cut = uncut  # tensor parallelism uses some of the columns
-
-    @property
-    def weight(self) -> Tensor:
-        return self.cut(self.trainable_tokens_delta)
-
-    def attach(self, module: Any) -> None:
-        """`Head` reads its `token_adapter` itself. Any other module needs a hook."""
-        module.token_adapter = self
-        if isinstance(module, nn.Embedding):
-            module.register_forward_hook(self._embed)
-        elif isinstance(module, nn.Linear):
-            module.register_forward_hook(self._project)
-
-    def _embed(self, embedding: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
-        slots = self.slots[arguments[0]]
-        own = F.embedding(slots.clamp(min=0), self.weight).to(output.dtype)
-        if (scale := getattr(embedding, "embed_scale", None)) is not None:  # Gemma's
-            own = own * torch.as_tensor(scale).to(output.dtype)
-        return torch.where(slots[..., None] >= 0, own, output)
-
-    def _project(self, head: Any, arguments: tuple[Tensor], logits: Tensor) -> Tensor:
-        bias = None if head.bias is None else head.bias[self.ids]
-        return logits.index_copy(-1, self.ids, F.linear(arguments[0], self.weight, bias))
 
 
 class Head(nn.Module):
@@ -179,89 +133,6 @@ class Head(nn.Module):
             return gradient @ weight
         aligned = gradient[:, :-excess].contiguous() @ weight[:-excess]
         return aligned.addmm_(gradient[:, -excess:], weight[-excess:])
-
-
-class Answers:
-    """A model's output for one pack, with a row for each answer token.
-
-    Attributes:
-        targets: The id of each answer token.
-        lengths: How many of the rows belong to each sequence, in order.
-        examples: The examples that those sequences belong to, if the objective has examples.
-    """
-
-    def __init__(
-        self,
-        pack: Pack,
-        output: Tensor,
-        head: Head | None = None,
-        all_gather: Callable[[Tensor], Tensor] = uncut,
-    ) -> None:
-        """`output` is the input of `head`. With no head, `output` is the logits.
-
-        If the pack is one rank's part, `output` has only that rank's rows, and each method joins
-        the ranks' results with `all_gather`.
-        """
-        self.targets, self.lengths, self.examples = pack.targets, pack.answer_lengths, pack.examples
-        self._output = output
-        self._head = head
-        self._split, self._all_gather = pack.split, all_gather
-
-    def cross_entropy(self, temperature: float = 1.0) -> Tensor:
-        """One value for each row. The head works in chunks, so it never holds all the logits."""
-        if self._head is None:
-            logits = self._output if temperature == 1 else self._output.float() / temperature
-            return fused.token_losses(logits, self.targets)
-        if temperature == 1:
-            return self._in_head(self.targets, None)
-        return self._in_head(self.targets, partial(_tempered_cross_entropy, temperature))
-
-    def token_losses(self, loss: TokenLoss, targets: Tensor) -> Tensor:
-        """Any loss on the logits, computed in chunks. `targets` has whatever each row needs."""
-        if self._head is not None:
-            return self._in_head(targets, loss)
-        logits = self._output
-        with torch.no_grad():
-            losses, gradient = loss(logits, targets)
-        # The second term is 0, and gives autograd the gradient that `loss` has computed.
-        return losses + ((logits - logits.detach()) * gradient).sum(-1)
-
-    def _in_head(self, targets: Tensor, loss: TokenLoss | None) -> Tensor:
-        assert self._head is not None
-        if split := self._split:
-            targets = targets.index_select(0, split.answers.items[split.rank])
-        return self._of_all_ranks(self._head(self._output, targets, loss))
-
-    def logits(self) -> Tensor:
-        """[rows, vocabulary] in fp32. They take much more memory than `cross_entropy` does."""
-        return self._of_all_ranks(self._logits_of(self._output))
-
-    def in_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits and the targets, a few rows at a time unless ranks split the pack."""
-        if self._split:
-            yield self.logits(), self.targets
-            return
-        rows = self._head.chunk_rows if self._head else max(1, CHUNK_LOGITS // self._output.size(1))
-        for start in range(0, len(self.targets), rows):
-            chunk = slice(start, start + rows)
-            yield self._logits_of(self._output[chunk]), self.targets[chunk]
-
-    def _of_all_ranks(self, own: Tensor) -> Tensor:
-        if self._split is None:
-            return own
-        return self._all_gather(own).index_select(0, self._split.answers.places)
-
-    def _logits_of(self, output: Tensor) -> Tensor:
-        if self._head is None:
-            return output.float()
-        return self._head.transform(self._head(output)).float()
-
-
-def _tempered_cross_entropy(
-    temperature: float, logits: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    losses, gradient = fused.fast_cross_entropy(fused.eager, logits.float() / temperature, targets)
-    return losses, gradient.div_(temperature).to(logits.dtype)
 
 
 class _Loss(torch.autograd.Function):

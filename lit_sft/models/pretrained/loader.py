@@ -15,7 +15,7 @@ from lit_sft.lazy import Tensors, in_fp32
 from lit_sft.models.baichuan2.model import NormHead
 from lit_sft.models.nn import attention
 from lit_sft.models.nn.four_bit import FourBit
-from lit_sft.models.nn.head import Cut, uncut
+from lit_sft.models.nn.token_rows import Cut, uncut
 from lit_sft.models.pretrained import multimodal
 from lit_sft.models.pretrained.key_mapping import Rules, WeightMap
 from lit_sft.models.pretrained.quantized import QuantizedWeights, open_weights

@@ -13,9 +13,9 @@ from torch import nn
 from lit_sft.errors import UserError, first_line, require
 from lit_sft.hub import offline
 from lit_sft.models.causal_lm import ModelParts
-from lit_sft.models.nn.head import TokenRows
 from lit_sft.models.nn.lora import KeyedDropout, LoraLinear
 from lit_sft.models.nn.moe import LoraExperts
+from lit_sft.models.nn.token_rows import TokenRows
 from lit_sft.models.pretrained.loader import Loader
 from lit_sft.models.pretrained.multimodal import embedding_and_head
 from lit_sft.models.trained import LORA_KEYS, TunedWeights, TuningConfig

@@ -14,7 +14,7 @@ from lit_sft.errors import at_least, positive, require, suggest
 from lit_sft.models import quantization
 from lit_sft.models.causal_lm import CausalLM, ModelParts
 from lit_sft.models.nn import moe
-from lit_sft.models.nn.head import ROWS
+from lit_sft.models.nn.token_rows import ROWS
 from lit_sft.models.trained import (
     LORA,
     QUANTIZES_EXPERTS,

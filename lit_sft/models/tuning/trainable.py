@@ -9,10 +9,10 @@ from torch import nn
 
 from lit_sft.models.causal_lm import CausalLM
 from lit_sft.models.nn.decoder import MLP, SelfAttention
-from lit_sft.models.nn.head import Cut, TokenRows
 from lit_sft.models.nn.lora import KeyedDropout, LoraLinear
 from lit_sft.models.nn.moe import LoraExperts
 from lit_sft.models.nn.recurrent import GatedDeltaNet
+from lit_sft.models.nn.token_rows import Cut, TokenRows
 
 
 def needs_unsharded_weights(lm: CausalLM) -> str | None:

@@ -16,7 +16,7 @@ from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.template import CALL, TRIAL_TOOL, trial_message
 from lit_sft.data.records.record import BadRecord, Message, Record
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import ROWS
+from lit_sft.models.nn.token_rows import ROWS
 from lit_sft.models.trained import TunedWeights, TuningConfig
 from lit_sft.models.tuning.lora import PREFIX
 

@@ -27,7 +27,7 @@ from lit_sft.device_memory import free_temporary_weights
 from lit_sft.errors import UserError, at_least, require
 from lit_sft.lazy import Tensors
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import uncut
+from lit_sft.models.nn.token_rows import uncut
 from lit_sft.models.pretrained.loader import materialize
 from lit_sft.parallel import gradients
 from lit_sft.parallel.base import SFTStrategy, TrainingSettings, WithPenalty

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from lit_sft.models.causal_lm import CausalLM
-from lit_sft.models.nn.head import Cut, Head
+from lit_sft.models.nn.head import Head
+from lit_sft.models.nn.token_rows import Cut
 from lit_sft.models.tuning import trainable
 from lit_sft.parallel.mesh.groups import Group
 
