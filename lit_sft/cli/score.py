@@ -10,15 +10,13 @@ from lit_sft.metrics.classification import CLASSIFICATION
 from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import Scorer
 from lit_sft.metrics.text import ReferenceScores, WordRouge
+from lit_sft.storage.predictions import SOURCE_NAME, read_lines, reference_of
 from lit_sft.storage.results import (
     BY_NAME,
     PREDICTIONS,
     RESULTS,
-    SOURCE_NAME,
     ResultsFolder,
     prefixed,
-    read_lines,
-    reference_of,
     warn_if_changed,
 )
 

@@ -26,7 +26,7 @@ from lit_sft.metrics.classification import MACRO_F1, Confusion
 from lit_sft.metrics.collection import NAMES
 from lit_sft.metrics.names import LOSSES
 from lit_sft.metrics.text import main_rouge
-from lit_sft.storage.results import reference_of
+from lit_sft.storage.predictions import reference_of
 
 _MOST_CLASSES = 20  # in a confusion matrix
 

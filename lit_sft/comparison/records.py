@@ -9,7 +9,7 @@ from lit_sft.data.records.columns import Columns
 from lit_sft.data.records.record import BadRecord, Message
 from lit_sft.data.records.row_parser import RowParser
 from lit_sft.data.records.values import as_json, has_value
-from lit_sft.storage.results import Line, reference_of
+from lit_sft.storage.predictions import Line, reference_of
 
 Part = tuple[str, str]  # a field's name or a turn's role, and its text
 

@@ -18,15 +18,8 @@ from lit_sft.metrics.scoring import Pair, Scorer, Scores
 from lit_sft.metrics.text import CharacterRouge, ReferenceScores, WordRouge
 from lit_sft.parsing import read_json
 from lit_sft.storage import results
-from lit_sft.storage.results import (
-    BY_NAME,
-    PREDICTIONS,
-    PREFIX,
-    RESULTS,
-    SOURCE_NAME,
-    Line,
-    ResultsFolder,
-)
+from lit_sft.storage.predictions import SOURCE_NAME, Line, added_scores, read_lines, reference_of
+from lit_sft.storage.results import BY_NAME, PREDICTIONS, PREFIX, RESULTS, ResultsFolder
 from lit_sft.storage.run.folder import Run
 
 RecordKey = tuple[str, int]  # a record's fields as JSON, and the number of its earlier copies
@@ -44,7 +37,7 @@ class Answer:
 
     @property
     def pair(self) -> Pair:
-        return self.text, results.reference_of(self.fields)
+        return self.text, reference_of(self.fields)
 
 
 @dataclass
@@ -144,8 +137,8 @@ def _read_answers(path: Path, scores_field: str | None) -> dict[RecordKey, Answe
     answers = {}
     seen: Counter[str] = Counter()
     renamed = [f"record_{name}" for name in _GENERATED]  # see `make_line`
-    for line in results.read_lines(path, needs_labels=scores_field is None):
-        added = (*_GENERATED, *renamed, scores_field or results.added_scores(line))
+    for line in read_lines(path, needs_labels=scores_field is None):
+        added = (*_GENERATED, *renamed, scores_field or added_scores(line))
         fields = {name: v for name, v in line.items() if name not in added}
         content = jsonstream.dumps(sorted(fields.items()))
         scores = _numbers(line.get(scores_field)) if scores_field else {}

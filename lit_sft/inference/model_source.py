@@ -72,7 +72,7 @@ class ModelSource:
 
     @staticmethod
     def is_run(path: str) -> bool:
-        return Run(Path(path).expanduser()).config_file.exists()
+        return Run(Path(path).expanduser()).is_run
 
     @classmethod
     def _of_run(cls, tuned: RunModel) -> "ModelSource":

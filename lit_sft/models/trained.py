@@ -1,7 +1,8 @@
 """What a run has learned: a LoRA adapter, or the weights of a full run."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,6 +79,17 @@ class Provenance:
     thinks: bool = False  # whether its prompts switch thinking on
     objective: str = "SFT"  # the name of its class
     reference: str | None = None  # the name of its `Reference`, if the objective has one
+
+    @classmethod
+    def read(cls, stored: dict[str, Any] | None, path: Path) -> "Provenance | None":
+        """From the metadata of the weights in `path`."""
+        if not stored:
+            return None
+        require(
+            stored.keys() <= {each.name for each in fields(cls)},
+            f"{path} was written by a later release of lit_sft. Upgrade lit_sft to open it.",
+        )
+        return cls(**stored)
 
 
 @dataclass

@@ -79,7 +79,7 @@ def _verified(read: TunedWeights, metadata: dict[str, Any], path: Path) -> Tuned
     )
     require(metadata.get("tensors") == adapter.tensors_digest(), f"{path / _SAFETENSORS} {problem}")
     require(metadata["config"] == adapter.config_digest(), f"{path / CONFIG} {problem}")
-    adapter.provenance = Provenance(**metadata["provenance"]) if metadata["provenance"] else None
+    adapter.provenance = Provenance.read(metadata["provenance"], path)
     return adapter
 
 

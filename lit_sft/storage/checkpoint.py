@@ -69,7 +69,7 @@ class Checkpoint:
     schedule: dict[str, Any]
     settings: dict[str, Any]  # settings that affect the result, but that a resume may change
     identity: dict[str, Any]  # what a resume must not change, by the config key that sets it
-    chosen: dict[str, Any]  # the value of each setting that can be `auto`, by its config key
+    auto_settings: dict[str, Any]  # the value of each setting that can be `auto`, by config key
 
     @classmethod
     def of(cls, content: CheckpointDict, path: str, base: str | None = None) -> "Checkpoint":
@@ -96,8 +96,8 @@ class Checkpoint:
             optimizer.moments = {
                 kind: adapter_names.convert_moments(each, base) for kind, each in moments
             }
-        schedule, settings, chosen = content["schedule"], content["settings"], content["chosen"]
-        return cls(step, weights, optimizer, schedule, settings, identity, chosen)
+        schedule, settings = content["schedule"], content["settings"]
+        return cls(step, weights, optimizer, schedule, settings, identity, content["auto_settings"])
 
     @classmethod
     def load(cls, path: str | Path) -> "Checkpoint":

@@ -111,7 +111,7 @@ def write_weights(folder: Path, tensors: Tensors, tuned: TunedWeights) -> None:
 def read_weights(folder: Path, advice: str = "Copy it again.") -> TunedWeights:
     file = TensorFile(folder / WEIGHTS, partial(str, advice))
     notes = file.notes
-    provenance = Provenance(**notes["provenance"]) if notes["provenance"] else None
+    provenance = Provenance.read(notes["provenance"], folder)
     return TunedWeights(notes["config"], file.tensors(notes["trained"]), str(folder), provenance)
 
 

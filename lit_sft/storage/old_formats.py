@@ -65,7 +65,7 @@ def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
     return content | {
         "version": 3,
         "identity": {"data.train's weights (in records of an epoch)": None} | content["identity"],
-        "chosen": _values_for_auto(content, config),
+        "auto_settings": _values_for_auto(content, config),
     }
 
 

@@ -195,7 +195,7 @@ def resolve_job(
         trainer: The Trainer's settings.
     """
     stage, trains = trainer.stage, trainer.stage == "fit"
-    stored = trainer.checkpoint.chosen if trainer.checkpoint else {}
+    stored = trainer.checkpoint.auto_settings if trainer.checkpoint else {}
     new_tokens = new_tokens_of(weights.config) if weights else settings.spec(base.source).new_tokens
     model_thinks = weights.thinks if weights and not weights.is_initial else None
     objective, kind = settings.objective, settings.objective.learns_from

@@ -20,7 +20,8 @@ from lit_sft.metrics.collection import make_metrics
 from lit_sft.metrics.scoring import Scorer
 from lit_sft.models.pretrained.fingerprint import Base
 from lit_sft.storage import checkpoint
-from lit_sft.storage.results import PREDICTIONS, RESULTS, SCORES, json_line, make_line, prefixed
+from lit_sft.storage.predictions import SCORES, json_line, make_line
+from lit_sft.storage.results import PREDICTIONS, RESULTS, prefixed
 from lit_sft.training.callbacks.run_folder import run_of
 from scripts.benchmark.workloads import Workload, csl_records, in_new_process, peak_memory, workload
 

@@ -41,7 +41,7 @@ def test_old_files_are_converted_as_they_are_read(stored):
     assert "key_scheme" not in content
     assert content["identity"][SHARES] is None
     assert content["settings"] == {"model.lora.dropout": 0.1}
-    assert content["chosen"]["model.learning_rate"] == 0.002
+    assert content["auto_settings"]["model.learning_rate"] == 0.002
     config = Run(stored / "run").config()
     assert (config["model"]["kernels"], config["data"]["thinking"]) == ("auto", "auto")
 

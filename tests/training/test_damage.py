@@ -7,6 +7,7 @@ import io
 import random
 import shutil
 import zipfile
+from dataclasses import make_dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,9 +21,10 @@ from lit_sft import SFTModule, UserError
 from lit_sft.cli.score import score
 from lit_sft.console import warn_once
 from lit_sft.export import model_card
+from lit_sft.models.trained import Provenance
 from lit_sft.objectives import DPO
 from lit_sft.storage import reference as reference_files
-from lit_sft.storage.adapter import read_adapter
+from lit_sft.storage.adapter import read_adapter, write_adapter
 from lit_sft.storage.run.folder import read_checkpoint
 from lit_sft.storage.run.model import RunModel
 from lit_sft.training.rate_search import RateSearch, Trial
@@ -132,6 +134,14 @@ def test_an_adapter_that_is_replaced_while_it_is_read_is_not_damaged(python):
     adapter = read_adapter("run-1/adapter")
     assert adapter.provenance.step == 2
     assert list(adapter.tensors) == sorted(adapter.tensors)
+
+
+def test_an_adapter_of_a_later_release_asks_for_an_upgrade(run):
+    adapter = RunModel.open("run", None).weights
+    later = make_dataclass("Later", [("sampler", str, "new")], bases=(Provenance,), frozen=True)
+    write_adapter(replace(adapter, provenance=later("base")), Path("later"))
+    with pytest.raises(UserError, match="written by a later release"):
+        read_adapter("later")
 
 
 def test_an_adapter_may_be_changed_on_purpose(run):

@@ -83,6 +83,13 @@ def test_copies_are_held_out_together(models, tmp_path, kind, size, held_out):
     assert len(splits["val"]) == held_out
 
 
+def test_a_greeting_before_the_question_does_not_make_dialogues_copies(models, tmp_path):
+    turns = [(("user", "Hi"), ("user", f"a {n % 2}"), ("assistant", f"b {n}")) for n in range(3)]
+    file = tiny.write(tmp_path / "a.json", [{"messages": tiny.say(*each)} for each in turns])
+    hashes = prepared(models["llama"], train=file, val_size=0)["train"].column("input_hash")
+    assert hashes[0] == hashes[2] != hashes[1]
+
+
 def test_a_held_out_record_that_cannot_be_scored_gets_advice_that_works(models, tmp_path):
     rows = [{"system": "#" * 200, "instruction": f"{n}", "output": "noon"} for n in range(4)]
     options = {"train": tiny.write(tmp_path / "a.json", rows), "max_length": 256}

@@ -116,4 +116,4 @@ def test_frozen_routers_have_no_loss_and_their_evenness_is_logged(python):
 
 def test_a_run_that_began_without_the_loss_goes_on_without_it():
     stored = tiny.ASSETS / "stored/families-v1/qwen2_moe/run/checkpoints/step-00000002.ckpt"
-    assert Checkpoint.load(stored).chosen["model.load_balancing"] == 0
+    assert Checkpoint.load(stored).auto_settings["model.load_balancing"] == 0

@@ -7,7 +7,8 @@ import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import loky
@@ -136,8 +137,10 @@ def _copy_hashes(record: Record, ids: list[int]) -> Row:
     if record.is_text:
         return dict.fromkeys(("input_hash", "prompt_hash"), hashed(repr(ids)))
     prompt = record.messages[:-1]
-    first = next((message for message in prompt if message.role == "user"), prompt[0])
+    # A user may send "Hi" and then the question, so the input is all messages of the first turn.
+    turns = (list(turn) for role, turn in groupby(prompt, attrgetter("role")) if role == "user")
+    first_turn = next(turns, prompt[:1])
     return {
-        "input_hash": hashed(first.content[first.instruction_length :]),
+        "input_hash": hashed(*(m.content[m.instruction_length :] for m in first_turn)),
         "prompt_hash": hashed(*(message.content for message in prompt)),
     }

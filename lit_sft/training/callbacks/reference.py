@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Callback
 from lit_sft import checksums
 from lit_sft.models.trained import Reference
 from lit_sft.storage import reference as reference_files
-from lit_sft.storage.results import PartialFile
+from lit_sft.storage.partial_file import PartialFile
 from lit_sft.training.callbacks.display import EvaluationProgress
 from lit_sft.training.callbacks.run_folder import results_name, run_of
 from lit_sft.training.callbacks.stopping import Interrupts

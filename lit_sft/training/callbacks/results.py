@@ -22,7 +22,9 @@ from lit_sft.models.trained import TunedWeights
 from lit_sft.objectives.config import as_config
 from lit_sft.parsing import plain
 from lit_sft.storage import results
-from lit_sft.storage.results import PREFIX, Line, PartialFile, ResultsFolder, finite, prefixed
+from lit_sft.storage.partial_file import PartialFile
+from lit_sft.storage.predictions import SCORES, Line, json_line, make_line, scores_field
+from lit_sft.storage.results import PREFIX, ResultsFolder, finite, prefixed
 from lit_sft.storage.run.config_file import portable
 from lit_sft.storage.run.folder import Run
 from lit_sft.training.callbacks.display import EvaluationProgress, log_line
@@ -237,11 +239,9 @@ class ResultsWriter(Callback, Journal):
     ) -> tuple[str, dict[str, list[Prediction]]]:
         """Returns the field that has each line's scores, and the scored predictions by source."""
         generated = [prediction for prediction in predictions if not prediction.is_text]
-        field = results.scores_field({name for p in generated for name in self._line(p)})
-        if scorer and field != results.SCORES:
-            warn_once(
-                f"Records have a field {results.SCORES!r}, so each line's scores are in {field!r}."
-            )
+        field = scores_field({name for p in generated for name in self._line(p)})
+        if scorer and field != SCORES:
+            warn_once(f"Records have a field {SCORES!r}, so each line's scores are in {field!r}.")
         by_source = defaultdict(list)
         path = self.folder.path / results.PREDICTIONS
         with files.atomic(path) as scratch, scratch.open("wb") as file:
@@ -252,7 +252,7 @@ class ResultsWriter(Callback, Journal):
                     line[field] = scores | {"tokens": prediction.tokens}
                     if line.get("source") not in (None, ""):
                         by_source[str(line["source"])].append(prediction)
-                file.write(results.json_line(line))
+                file.write(json_line(line))
         return field, by_source
 
     def _line(self, p: Prediction) -> Line:
@@ -260,7 +260,7 @@ class ResultsWriter(Callback, Journal):
         # An answer that is rated as bad leaves no reference, and its `label` is that rating.
         reference = p.reference if p.reference or self._is_rejected[p.index] else None
         name = self._source_names[p.index]
-        return results.make_line(fields, p.text, reference, p.reasoning, p.is_cut_off, name)
+        return make_line(fields, p.text, reference, p.reasoning, p.is_cut_off, name)
 
     def _counts(
         self, predictions: list[Prediction], in_train: np.ndarray | None
