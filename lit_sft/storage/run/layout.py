@@ -35,6 +35,7 @@ class RunLayout:
             self.adapter_dir,
             self.results_file,
             self.status_file,
+            self.search_file,
         )
         return self.config_file.is_file() and any(path.exists() for path in written)
 
