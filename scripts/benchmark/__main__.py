@@ -4,7 +4,7 @@ import torch
 from jsonargparse import auto_cli
 
 from lit_sft.cli.logging_setup import set_up_logging
-from scripts.benchmark.defaults import defaults, distilled, objectives, rewarded
+from scripts.benchmark.defaults import defaults, distilled, objectives
 from scripts.benchmark.everyday import forgetting, tuning
 from scripts.benchmark.generation import generation
 from scripts.benchmark.memory import context, lengths, longest, memory
@@ -45,7 +45,6 @@ if __name__ == "__main__":
             defaults,
             objectives,
             distilled,
-            rewarded,
             tuning,
             forgetting,
         ],

@@ -187,35 +187,6 @@ def distilled(
     dispatch(["compare", sft, *students, tuned])
 
 
-def is_right(prediction: str, record: dict[str, Any]) -> bool:
-    """Whether the first number in the answer is the larger one."""
-    return re.findall(r"\d+", prediction)[:1] == [str(record["larger"])]
-
-
-def is_brief(prediction: str, _record: dict[str, Any]) -> bool:
-    return 0 < len(prediction.split()) <= 8
-
-
-def rewarded(
-    records: int = 130,
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    folder: str = "logs/rewarded",
-) -> None:
-    """GRPO on prompts without answers, against the untuned model on 200 other prompts."""
-    numbers = [(a, b) for a in range(10, 100) for b in range(10, 100) if a != b]
-    question = "Which is larger, {} or {}? Reply with the number only."
-    rows = [
-        {"instruction": question.format(a, b), "larger": max(a, b)}
-        for a, b in random.Random(0).sample(numbers, 700)
-    ]
-    reward = f"[{__name__}.is_right, {{name: {__name__}.is_brief, weight: 0.5}}]"
-    arguments = [f"--model.name_or_path={model}", f"--model.objective.reward={reward}"]
-    arguments += write_splits(Path(folder), rows[: min(records, 400)], rows[400:600])
-    run = fit_and_test(Path(folder), ["--config=grpo", *arguments], "")
-    dispatch(["test", f"--run={run}", "--base"])
-    dispatch(["compare", run])
-
-
 def with_wrong_answers(rows: Rows) -> Rows:
     """Each record with its own answer as `chosen`, and the next record's as `rejected`. In a line
     of codes, only one code is the next record's."""

@@ -15,7 +15,6 @@ from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
 from lit_sft.data.batches.order import Order
 from lit_sft.data.sample import IGNORE, Sample
-from lit_sft.models.build import build_model
 from lit_sft.objectives import GRPO, Rollout
 from lit_sft.training.job import TrainerSettings
 from scripts.benchmark.workloads import (
@@ -128,7 +127,6 @@ def _trl_settings(work: Workload, contender: str, sequences: int) -> dict[str, A
 
 
 def _trl_parts(work: Workload, job: CLI, ends: list[float]) -> dict[str, Any]:
-    from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
 
     class Tick(TrainerCallback):
@@ -139,7 +137,7 @@ def _trl_parts(work: Workload, job: CLI, ends: list[float]) -> dict[str, Any]:
         "model": AutoModelForCausalLM.from_pretrained(
             work.model, dtype=work.dtype, device_map=DEVICE
         ),
-        "peft_config": LoraConfig(**build_model(job.model.model_spec, dtype=work.dtype).tuning),
+        "peft_config": work.peft_config(job),
         "callbacks": [Tick()],
     }
 

@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lit_sft.cli.parser import CLI
 from lit_sft.console import print_table
 from lit_sft.data.batches.order import Order
-from lit_sft.models.build import build_model
 from lit_sft.training.job import TrainerSettings
 from lit_sft.training.logprobs import LogprobRunner
 from scripts.benchmark.defaults import with_wrong_answers
@@ -105,7 +104,6 @@ def _rows_for_trl(job: CLI) -> tuple[list[dict[str, list[int]]], Any]:
 
 def _trl(work: Workload, options: dict[str, Any]) -> _Result:
     from datasets import Dataset
-    from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import DPOConfig, DPOTrainer
 
@@ -128,7 +126,7 @@ def _trl(work: Workload, options: dict[str, Any]) -> _Result:
             args=DPOConfig(str(job.trainer.run.path), **settings),
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,
-            peft_config=LoraConfig(**build_model(job.model.model_spec, dtype=work.dtype).tuning),
+            peft_config=work.peft_config(job),
             callbacks=[Tick()],
         )
         trainer.train()

@@ -18,6 +18,7 @@ import psutil
 
 from lit_sft.cli.export import export
 from lit_sft.console import print_table
+from lit_sft.models.pretrained.source import load_tokenizer
 from scripts.benchmark.workloads import (
     DEVICE,
     SMOLLM,
@@ -116,6 +117,13 @@ def _prepare(work: Workload, with_gguf: bool) -> None:
         export(out=str(work.folder / "gguf"), run=str(run), format="gguf", dtype=dtype)
 
 
+def _without_byte_tokens(work: Workload) -> dict[str, Any]:
+    """Random weights write bytes that are no UTF-8, and llama-server then fails the request."""
+    names = [f"<0x{byte:02X}>" for byte in range(128, 256)]
+    ids = load_tokenizer(work.model).convert_tokens_to_ids(names)
+    return {"logit_bias": dict.fromkeys(map(str, ids), -100)}
+
+
 def _speeds(servers: dict[str, Server], new_tokens: int, rounds: int) -> list[list[str]]:
     """The servers take turns, so that a slow spell of the machine affects them alike."""
     speeds = {(name, clients): [] for clients in (1, _CLIENTS) for name in servers}
@@ -153,7 +161,8 @@ def serving(
         if theirs:
             slots = ("--parallel", _CLIENTS, "--ctx-size", 256 * _CLIENTS)
             command = (theirs, "--model", work.folder / "gguf/model.gguf", *slots)
-            servers["llama-server"] = stack.enter_context(_started(*command))
+            started = stack.enter_context(_started(*command))
+            servers["llama-server"] = replace(started, options=_without_byte_tokens(work))
         columns = ["", "1 client", "of lit_sft's", f"{_CLIENTS} clients", "of lit_sft's"]
         print_table("Tokens a second", columns, _speeds(servers, new_tokens, rounds))
 

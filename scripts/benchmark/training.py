@@ -102,7 +102,6 @@ def _ours(work: Workload, steps: int, arguments: list[str]) -> _Result:
 def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
     """A TRL trainer that sees the job's token ids, in the job's order."""
     from datasets import Dataset
-    from peft import LoraConfig
     from transformers import AutoModelForCausalLM
     from trl import SFTConfig, SFTTrainer
 
@@ -115,11 +114,7 @@ def _trl_trainer(work: Workload, job: CLI, options: dict[str, Any]) -> Any:
         torch.float32 if work.finetuning == "full" else work.dtype
     )  # fp32 master weights, like ours
     model = AutoModelForCausalLM.from_pretrained(work.model, dtype=stored, device_map=DEVICE)
-    lora = (
-        None
-        if work.finetuning == "full"
-        else LoraConfig(**build_model(job.model.model_spec, dtype=work.dtype).tuning)
-    )
+    lora = None if work.finetuning == "full" else work.peft_config(job)
     return SFTTrainer(
         model,
         SFTConfig(str(job.trainer.run.path), **work.trl_settings() | options),

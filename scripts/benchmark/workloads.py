@@ -26,9 +26,11 @@ from lit_sft.cli.parser import CLI
 from lit_sft.data.chat.format import ChatFormat
 from lit_sft.data.chat.tokens import BaichuanTokens
 from lit_sft.models.baichuan2.tokenizer import CHAT_TEMPLATE
+from lit_sft.models.build import build_model
 from lit_sft.models.precision import dtype_of
 from lit_sft.models.pretrained.loader import build_empty
 from lit_sft.models.pretrained.source import load_config, load_tokenizer
+from lit_sft.models.trained import OWN_KEYS
 from lit_sft.ops import cpu_matmul
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -171,6 +173,13 @@ class Workload:
     def fast_products(self) -> AbstractContextManager[Any]:
         """Gives other code the matrix products that lit_sft uses on this device."""
         return cpu_matmul.at_full_speed(torch.device(DEVICE), self.dtype)
+
+    def peft_config(self, job: CLI) -> Any:
+        """The job's LoRA, for TRL."""
+        from peft import LoraConfig
+
+        tuning = build_model(job.model.model_spec, dtype=self.dtype).tuning
+        return LoraConfig(**{key: value for key, value in tuning.items() if key not in OWN_KEYS})
 
     def trl_settings(self) -> dict[str, Any]:
         """For one epoch in the given order, in this precision, that saves and reports nothing."""
