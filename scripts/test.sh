@@ -6,6 +6,7 @@ source "$(dirname "$0")/setup.sh" dev
 ruff check .
 ruff format --check .
 lint-imports
+mkdocs build  # fails on a broken link
 # Many tests start the program anew, and PYTHONDONTWRITEBYTECODE would make each compile it.
 python -m compileall -q lit_sft
 mypy &  # it needs one core for a minute, and the tests can have the other
