@@ -214,7 +214,7 @@ def test_check_shows_a_pair_and_plan_counts_it(cli, job, recipe):
     assert [line["rejected"] for line in dumped] == [False, True] * 17
     report = json.loads(cli("check", *job(), *recipe("kto"), "--json").out)["train"]
     assert (report["chosen_answers"], report["rejected_answers"]) == (11, 6)
-    assert "by the training data" in cli("plan", *job(), *recipe("dpo")).out
+    assert "based on the training data" in cli("plan", *job(), *recipe("dpo")).out
 
 
 @pytest.mark.parametrize(

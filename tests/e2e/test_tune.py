@@ -102,7 +102,7 @@ def test_any_strategy_searches_alike_and_passes_over_a_rate_that_diverges(
         (["--trainer.limit_val_batches=0"], "Leave out trainer.limit_val_batches"),
         (["--trainer.max_epochs=1"], "at least 10 steps. This one has 3"),
         (["--trainer.max_time=00:01:00:00"], "would limit each trial"),
-        (["--trainer.enable_checkpointing=false"], "its trials' checkpoints"),
+        (["--trainer.enable_checkpointing=false"], "from their checkpoints"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused_and_leaves_no_folder(cli, job, options, words):
