@@ -8,12 +8,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_sft.data.chat.template import PLAIN_TEMPLATE
 from lit_sft.errors import UserError
 from lit_sft.models.pretrained.fingerprint import Base
-from lit_sft.models.pretrained.source import load_config, load_tokenizer
+from lit_sft.models.pretrained.source import load_config, load_tokenizer, own_stop_tokens
 from lit_sft.models.trained import Provenance, TunedWeights
 from lit_sft.models.tuning import adapter_names
 from lit_sft.storage.adapter import read_adapter, write_adapter
@@ -181,3 +181,13 @@ def test_another_tools_adapter_is_not_put_on_main_if_it_names_a_revision(logged)
     assert not logged.text
     Base("mirror/model@main").check_matches(adapter)
     assert "made for the revision v2" in logged.text
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_the_stop_tokens_are_those_of_transformers(llama, has_generation_config):
+    change(llama / "config.json", eos_token_id=[2, 7])
+    change(llama / "generation_config.json", eos_token_id=[2, 9])
+    if not has_generation_config:
+        (llama / "generation_config.json").unlink()
+    expected = AutoModelForCausalLM.from_pretrained(llama).generation_config.eos_token_id
+    assert own_stop_tokens(str(llama)) == expected == [2, 9 if has_generation_config else 7]

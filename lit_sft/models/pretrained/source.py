@@ -183,9 +183,15 @@ def stop_tokens(name_or_path: str, eos_id: int) -> list[int]:
 
 
 def own_stop_tokens(name_or_path: str) -> list[int]:
-    """The stop tokens in the model's generation_config.json."""
+    """The stop tokens in the model's generation_config.json. If the model has no such file, they
+    come from config.json, as they do in transformers."""
     path = small_files(name_or_path) / "generation_config.json"
-    listed = read_json(path).get("eos_token_id") if path.exists() else None
+    if not path.exists():
+        path = path.with_name("config.json")
+    config = read_json(path)
+    listed = config.get("eos_token_id")
+    if listed is None:  # a multimodal model may list them in the section of its language model
+        listed = (config.get("text_config") or {}).get("eos_token_id")
     if listed is None:
         return []
     stop = listed if isinstance(listed, list) else [listed]
