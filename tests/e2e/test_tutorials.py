@@ -65,8 +65,9 @@ class Reader:
             case ["lit_sft", "serve", *arguments]:
                 serving = self.cli.serving(*arguments, "--kernels=plain")
                 self.server = self.servers.enter_context(serving)
-            case ["lit_sft", "doctor", *_] if not RUNS_ALL:
-                pass  # it is slow, and has tests of its own
+            case ["lit_sft", "doctor", *arguments]:
+                if RUNS_ALL:  # it is slow, and has tests of its own
+                    self.cli.shell("lit_sft", "doctor", *arguments, *SHORTER["doctor"])
             case ["lit_sft", "fit", *arguments]:
                 self.fit(arguments)
             case ["lit_sft", "test", *arguments]:

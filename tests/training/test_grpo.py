@@ -197,8 +197,9 @@ def test_a_reward_that_fails_stops_the_run_and_loses_no_step(fit, python, bad, p
     ):
         assert part in str(caught.value)
     module = python.module(objective=GRPO(reward, samples=4), generation=Generation(12))
-    python.ours(max_steps=2, run="run").fit(module, python.data(val=None), ckpt_path="last")
-    assert tiny.distance(weights_of(module), weights_of(fit(data={"val": None})[1])) < 1e-5
+    data = python.data(val=None, micro_batch_size="auto")  # as `fit` has, so both round alike
+    python.ours(max_steps=2, run="run").fit(module, data, ckpt_path="last")
+    assert tiny.distance(weights_of(module), weights_of(fit(data={"val": None})[1])) == 0
 
 
 def test_a_score_as_the_reward_needs_references(fit):
